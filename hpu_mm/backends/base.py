@@ -1,0 +1,121 @@
+"""What the rest of the engine may ask of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MASKED = -1e9  # finite, so that a query that sees nothing gives no NaN
+
+
+class Kernels(Protocol):
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`weight` came from `Backend.place_matrix`."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Over the last axis."""
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Llama's rotary embedding of [tokens, heads, dim], by angles of [tokens, 1, dim]."""
+
+    def attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        """Over [batch, heads, tokens, dim], with as many or fewer key heads. The mask is additive."""
+
+
+class KeyValues(NamedTuple):
+    """One layer's cache. Each tensor is [pages x page size, heads, dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        self.keys.index_copy_(0, slots, keys)
+        self.values.index_copy_(0, slots, values)
+
+    def gather(self, pages: Tensor, page_size: int) -> "KeyValues":
+        """A copy of those pages, end to end."""
+        keys = self.keys.unflatten(0, (-1, page_size)).index_select(0, pages)
+        values = self.values.unflatten(0, (-1, page_size)).index_select(0, pages)
+        return KeyValues(keys.flatten(0, 1), values.flatten(0, 1))
+
+
+class SelfAttention(Protocol):
+    """Which tokens of one step see which. Tensors are [tokens, heads, dim]."""
+
+    def attend(self, kernels: Kernels, query: Tensor, new: KeyValues, cache: KeyValues) -> Tensor:
+        """Also stores `new` in the cache."""
+
+
+class CrossAttention(Protocol):
+    """Which tokens of one step see which pages of media."""
+
+    def read(self, kernels: Kernels, query: Tensor, cache: KeyValues) -> Tensor: ...
+
+
+@dataclass
+class Peak:
+    bytes: int = 0
+
+
+class Backend(ABC):
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    needs_static_shapes: bool
+    owns_its_memory: bool  # so the cache may take what no request can use, to keep more prefixes
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """A constant of the model, on the device and in its dtype."""
+        return tensor.to(self.dtype, copy=True).contiguous().to(self.device)
+
+    def place_matrix(self, weight: Tensor) -> Tensor:
+        """Like `place`, in whatever form `Kernels.linear` reads fastest."""
+        return self.place(weight)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def region(self, function: Function) -> Function:
+        """Marks a unit of compilation, such as a layer. Layers that are alike share one recipe."""
+        return function
+
+    def graph(self, function: Function) -> Function:
+        """Marks a unit of replay, for one set of shapes. Its results last until it is called again."""
+        return function
+
+    def synchronize(self) -> None:  # noqa: B027 - a device that works at once has nothing to wait for
+        pass
+
+    def compilations(self) -> int:
+        """Recipes compiled by this process so far."""
+        return 0
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    @abstractmethod
+    def memory_budget(self, utilization: float) -> int:
+        """The most that `memory_in_use` may reach."""
+
+    @abstractmethod
+    def memory_in_use(self) -> int: ...
+
+    @abstractmethod
+    def watch_peak(self) -> AbstractContextManager[Peak]:
+        """After the block, holds the most memory that was in use during it."""
+
+    @contextmanager
+    def on_out_of_memory(self, replacement: Callable[[], Exception]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.is_out_of_memory(error):
+                raise replacement() from error
+            raise

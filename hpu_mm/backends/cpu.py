@@ -1,0 +1,100 @@
+"""The host's processors, where shapes are free."""
+
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hpu_mm.backends.base import Backend, Peak
+from hpu_mm.backends.tensor_tracker import TensorTracker
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class TorchKernels:
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if weight.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return functional.linear(x, weight, bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return torch.addcmul(x * cos, torch.cat((-high, low), -1), sin)
+
+    def attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        return functional.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
+
+
+class CpuBackend(Backend):
+    name = "CPU"
+    needs_static_shapes = False
+    owns_its_memory = False
+
+    def __init__(self, dtype: str) -> None:
+        self.device = torch.device("cpu")
+        self.dtype = _fastest_dtype() if dtype == "auto" else getattr(torch, dtype)
+        self.kernels = TorchKernels()
+        self._prepacks = torch.backends.mkldnn.is_available() and (
+            self.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+        self._in_use = 0
+        self._available = psutil.virtual_memory().available
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return self._count(super().place(tensor))
+
+    def place_matrix(self, weight: Tensor) -> Tensor:
+        if not self._prepacks:
+            return self.place(weight)
+        return self._count(torch.ops.mkldnn._reorder_linear_weight(weight.to(self.dtype).contiguous(), None))
+
+    def zeros(self, *shape: int) -> Tensor:
+        # Unlike torch's, numpy's zeros take no memory until they are written.
+        untouched = np.zeros(math.prod(shape) * self.dtype.itemsize, np.uint8)
+        return self._count(torch.from_numpy(untouched).view(self.dtype).view(shape))
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+
+    def memory_budget(self, utilization: float) -> int:
+        total = psutil.virtual_memory().total
+        for path in _CONTAINER_LIMITS:
+            with suppress(OSError, ValueError):
+                total = min(total, int(Path(path).read_text()))
+        return min(int(utilization * total), self._available)
+
+    def memory_in_use(self) -> int:
+        return self._in_use
+
+    @contextmanager
+    def watch_peak(self) -> Iterator[Peak]:
+        peak = Peak()
+        with TensorTracker() as tracker:
+            yield peak
+        peak.bytes = self._in_use + tracker.peak
+
+    def _count(self, tensor: Tensor) -> Tensor:
+        size = tensor.numel() * tensor.element_size()
+        self._in_use += size
+        weakref.finalize(tensor, self._uncount, size)
+        return tensor
+
+    def _uncount(self, size: int) -> None:
+        self._in_use -= size
+
+
+def _fastest_dtype() -> torch.dtype:
+    """Without instructions for it, bfloat16 is emulated, and slower than float32."""
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    native = any(getattr(torch.cpu, probe, bool)() for probe in probes)
+    return torch.bfloat16 if native else torch.float32

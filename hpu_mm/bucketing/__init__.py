@@ -1,0 +1,1 @@
+"""Which shapes exist, and which one a step takes."""

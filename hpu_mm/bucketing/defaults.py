@@ -1,0 +1,94 @@
+"""The default plan. Every axis is geometric, so doubling a limit adds only a few buckets."""
+
+from collections.abc import Callable, Iterator
+
+from hpu_mm.bucketing.bounds import StepBounds
+from hpu_mm.bucketing.plan import BucketPlan, Method, Phase, Shape
+from hpu_mm.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS
+from hpu_mm.step import pages_for
+
+# Below these sizes a step's time is that of reading the weights, so finer buckets would save nothing.
+_FEWEST_CHUNK_TOKENS = 128
+_FEWEST_CONTEXT_TOKENS = 512
+_FEWEST_DECODE_TOKENS = 1024
+
+_FEW_EDITS = 256
+_SCORED_AT_ONCE = 32
+
+
+def default_plan(bounds: StepBounds) -> BucketPlan:
+    shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.SAMPLER: _sampler(bounds)}
+    if bounds.piece_tiles:
+        shapes[Phase.ENCODER] = ((tiles,) for tiles in _ladder(1, bounds.piece_tiles))
+    if bounds.cross_tiles_per_sequence:
+        shapes[Phase.CROSS_PREFILL] = _cross_prefill(bounds)
+        shapes[Phase.CROSS_DECODE] = _cross_decode(bounds)
+    return BucketPlan({phase: sorted(listed) for phase, listed in shapes.items()})
+
+
+def _ladder(low: int, high: int, ratio: int = 2) -> list[int]:
+    """`low`, its multiples by `ratio`, and `high`."""
+    rungs = []
+    while low < high:
+        rungs.append(low)
+        low *= ratio
+    return [*rungs, high]
+
+
+def _prefill(bounds: StepBounds) -> Iterator[Shape]:
+    limits = bounds.limits
+    batch, budget = limits.max_num_prefill_seqs, limits.max_num_batched_tokens
+    coarse = _ladder(_FEWEST_CHUNK_TOKENS, budget)
+    # Most chunks are whole prompts, so those without context get half steps too.
+    for tokens in {*coarse, *_ladder(3 * _FEWEST_CHUNK_TOKENS, budget)}:
+        yield batch, tokens, 0
+    # Prompts packed together attend under one dense mask, so together they get one prompt's context.
+    fewest = 1
+    for context in _ladder(pages_for(_FEWEST_CONTEXT_TOKENS, limits.block_size), bounds.context_pages):
+        longest = bounds.longest_chunk(fewest) + (batch - 1) * limits.max_model_len
+        if context:
+            yield from ((batch, min(tokens, longest), context) for tokens in coarse)
+        fewest = context + 1
+
+
+def _decode(bounds: StepBounds) -> Iterator[Shape]:
+    fewest = pages_for(_FEWEST_DECODE_TOKENS, bounds.limits.block_size)
+    batches = _ladder(1, bounds.limits.max_num_seqs)
+    return _batches_by_pages(batches, lambda batch: max(fewest, 2 * batch), bounds.decode_pages)
+
+
+def _cross_prefill(bounds: StepBounds) -> Iterator[Shape]:
+    for tokens in _ladder(_FEWEST_CHUNK_TOKENS, bounds.limits.max_num_batched_tokens):
+        yield from ((tokens, tiles) for tiles in _ladder(bounds.item_tiles, bounds.cross_tiles_per_sequence))
+
+
+def _cross_decode(bounds: StepBounds) -> Iterator[Shape]:
+    # Reading the tiles is what costs here, so they get the finer axis.
+    batches = _ladder(2, bounds.limits.max_num_seqs, ratio=4)
+    return _batches_by_pages(batches, lambda batch: max(2, batch // 2), bounds.cross_decode_tiles)
+
+
+def _batches_by_pages(
+    batches: list[int], fewest: Callable[[int], int], most: Callable[[int], int]
+) -> Iterator[Shape]:
+    for smaller, batch in zip([0, *batches], batches, strict=False):
+        # Every row reads a page, so a bucket with no more pages than the smaller batch has rows is idle.
+        useful = [pages for pages in _ladder(fewest(batch), most(batch)) if pages > smaller]
+        yield from ((batch, pages) for pages in useful)
+    yield batches[-1], most(batches[-1])
+
+
+def _sampler(bounds: StepBounds) -> Iterator[Shape]:
+    limits = bounds.limits
+    logprobs = 1 + min(MAX_LOGPROBS, bounds.vocab_size)
+    all_edits = min(bounds.vocab_size, limits.max_model_len + MAX_LISTED_TOKENS)
+    few_edits = min(_FEW_EDITS, all_edits)
+    for batch in _ladder(2, limits.max_num_seqs, ratio=4):
+        yield from ((batch, int(method), 0, 0) for method in Method)
+        for method in (Method.GREEDY, Method.TRUNCATED):
+            yield batch, int(method), logprobs, 0
+            yield batch, int(method), logprobs, few_edits
+        yield batch, int(Method.TRUNCATED), logprobs, all_edits
+    scored = min(_SCORED_AT_ONCE, bounds.longest_chunk(0))  # prompt logprobs, a slice of the chunk at a time
+    if scored > limits.max_num_seqs:
+        yield scored, int(Method.GREEDY), logprobs, 0

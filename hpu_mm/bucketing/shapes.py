@@ -1,0 +1,37 @@
+"""The true size of a step on each phase's axes. The scheduler and the runner both measure with this."""
+
+from collections.abc import Sequence
+
+from hpu_mm.bucketing.plan import Bucket, Method, Phase
+from hpu_mm.step import Draw, Row, pages_for
+
+
+def self_shape(rows: Sequence[Row], decode: bool, block_size: int) -> Bucket:
+    if decode:  # the new token is written to its page first, and read from there
+        return Bucket(Phase.DECODE, (len(rows), sum(pages_for(row.start + 1, block_size) for row in rows)))
+    tokens = sum(len(row.token_ids) for row in rows)
+    return Bucket(Phase.PREFILL, (len(rows), tokens, sum(pages_for(row.start, block_size) for row in rows)))
+
+
+def cross_shape(rows: Sequence[Row], decode: bool) -> Bucket | None:
+    """None if no token of the step attends to media."""
+    seeing = [row for row in rows if row.cross]
+    if not seeing:
+        return None
+    tokens = sum(len(row.token_ids) - row.cross_start for row in seeing)
+    pages = sum(row.cross_pages for row in seeing)
+    return Bucket(Phase.CROSS_DECODE if decode else Phase.CROSS_PREFILL, (tokens, pages))
+
+
+def sampler_shape(draws: Sequence[Draw], vocab_size: int) -> Bucket:
+    method = max(_method(draw) for draw in draws)
+    # The picked token counts as one, so that `logprobs=0` differs from None.
+    logprobs = max(0 if draw.logprobs is None else 1 + min(draw.logprobs, vocab_size) for draw in draws)
+    edits = max(len(draw.edits.token_ids) for draw in draws)
+    return Bucket(Phase.SAMPLER, (len(draws), int(method), logprobs, edits))
+
+
+def _method(draw: Draw) -> Method:
+    if not draw.temperature:
+        return Method.GREEDY
+    return Method.TRUNCATED if draw.top_k > 0 or draw.top_p < 1 else Method.RANDOM

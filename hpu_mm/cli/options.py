@@ -1,0 +1,69 @@
+"""The flags that every command takes, derived from `EngineConfig`."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from hpu_mm.config import EngineConfig
+
+_OPTIONS = [option for option in fields(EngineConfig) if option.metadata]
+
+
+class Parser(argparse.ArgumentParser):
+    """Also takes flags spelled with underscores, as vLLM does, and reports a mistake in one line."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(args and self._with_dashes(args), namespace)
+
+    def error(self, message: str) -> Any:
+        self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
+
+    def _with_dashes(self, args: Sequence[str]) -> list[str]:
+        parts = [arg.partition("=") for arg in args]
+        return [
+            name.replace("_", "-") + sign + value if re.fullmatch(r"--[\w-]+", name) else name + sign + value
+            for name, sign, value in parts
+        ]
+
+
+def flag_name(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def with_flag_names(message: str) -> str:
+    """An error message with `LLM`'s argument names spelled as flags."""
+    names = "|".join(option.name for option in _OPTIONS if "_" in option.name)
+    return re.sub(rf"(?<![\w/.-])({names})(?![\w/-]|\.\w)", lambda match: flag_name(match[0]), message)
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine")
+    for option in _OPTIONS:
+        kind, text = option.metadata["kind"], option.metadata["help"]
+        if option.default is not None:
+            text += f" (default: {option.default})"
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is not bool:
+            placeholder = {int: "N", float: "X", dict: "JSON"}.get(kind, "TEXT")
+            how = {"type": _mapping if kind is dict else kind, "metavar": placeholder}
+        group.add_argument(flag_name(option.name), help=text, default=argparse.SUPPRESS, **how)
+
+
+def engine_config(arguments: argparse.Namespace) -> EngineConfig:
+    given = {option.name: getattr(arguments, option.name) for option in _OPTIONS if option.name in arguments}
+    return EngineConfig(model=arguments.model, **given)
+
+
+def _mapping(text: str) -> Any:
+    try:
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        pairs = (pair.split("=") for pair in text.split(","))
+        return {key.strip(): json.loads(value.lower()) for key, value in pairs}
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither a JSON object nor a list of key=value"
+        ) from None

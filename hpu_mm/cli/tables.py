@@ -1,0 +1,23 @@
+"""Prints a command's result."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(result), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Sequence[int]) -> None:
+    """The columns in `figures` are aligned to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index in figures else "left")
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(markup=False, highlight=False).print(table)

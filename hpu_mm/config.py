@@ -1,0 +1,133 @@
+"""The engine's settings. `LLM`'s arguments and the command line's flags both derive from `EngineConfig`."""
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from hpu_mm.checks import FieldChecks, is_integer
+from hpu_mm.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MAX_MODEL_LEN = 8192
+DEFAULT_MAX_IMAGES = 4
+DEVICES = ("auto", "hpu", "cpu")
+DTYPES = ("auto", "bfloat16", "float32")
+
+# vLLM scripts often pass these. None of them can change an answer here.
+_WITHOUT_EFFECT = {
+    "disable_log_stats",
+    "enable_chunked_prefill",
+    "num_scheduler_steps",
+    "swap_space",
+    "trust_remote_code",
+    "use_padding_aware_scheduling",
+}
+
+
+def _option(default: Any, kind: type, description: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": description})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The bounds on requests and steps, with every default resolved."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_prefill_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    max_images: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str
+    revision: str | None = _option(None, str, "branch, tag or commit of a hub model")
+    device: str = _option("auto", str, "hpu, cpu, or auto: a card if there is one")
+    dtype: str = _option("auto", str, "bfloat16, float32, or auto: the faster one on the device")
+    max_model_len: int | None = _option(
+        None, int, f"prompt and answer, in tokens (default: the model's, up to {DEFAULT_MAX_MODEL_LEN})"
+    )
+    max_num_seqs: int = _option(32, int, "sequences that run at once")
+    max_num_prefill_seqs: int | None = _option(None, int, "prompts in one step (default: 4)")
+    max_num_batched_tokens: int = _option(2048, int, "prompt tokens in one step; longer prompts are cut up")
+    limit_mm_per_prompt: Mapping[str, int] | None = _option(
+        None, dict, f"media items in one prompt (default: image={DEFAULT_MAX_IMAGES})"
+    )
+    block_size: int = _option(128, int, "tokens in a KV page")
+    gpu_memory_utilization: float = _option(0.9, float, "share of the device's memory never to exceed")
+    num_gpu_blocks_override: int | None = _option(None, int, "KV pages, in place of the profiled number")
+    enforce_eager: bool = _option(False, bool, "use neither HPU graphs nor torch.compile")
+    encoder_graphs: bool = _option(True, bool, "capture the vision encoder in HPU graphs too")
+    enable_prefix_caching: bool = _option(True, bool, "reuse the pages of prompts that start alike")
+    tensor_parallel_size: int = _option(1, int, "cards that share the model; only 1 is supported")
+    distributed_executor_backend: str | None = _option(None, str, "mp or ray; one card needs neither")
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(None, dict, "image preprocessing settings")
+    bucket_plan: str | None = _option(None, str, "a bucket plan file, in place of the default plan")
+    recipe_cache: str | None = _option(None, str, "a folder that keeps compiled recipes between starts")
+    allowed_local_media_path: str | None = _option(None, str, "the folder that file: URLs may read")
+    seed: int | None = _option(0, int, "seeds the requests that have no seed of their own")
+
+    @classmethod
+    def from_arguments(cls, **arguments: Any) -> "EngineConfig":
+        known = [option.name for option in fields(cls)]
+        for name in sorted(arguments.keys() - known):
+            if name not in _WITHOUT_EFFECT:
+                close = difflib.get_close_matches(name, known, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"the arguments are {', '.join(known)}"
+                raise ConfigError(f"unknown argument {name}; {hint}")
+            logger.warning("%s has no effect in hpu-mm", name)
+        return cls(**{name: value for name, value in arguments.items() if name in known})
+
+    def __post_init__(self) -> None:
+        check = FieldChecks(self, ConfigError)
+        for name in ("model", "bucket_plan", "recipe_cache", "allowed_local_media_path"):
+            value = getattr(self, name)
+            check.require(name, isinstance(value, str | os.PathLike | None), "a string or a path")
+            check.store(name, os.fspath(value) if value else None)
+        check.require("model", self.model is not None, "a hub id or a folder")
+        check.store("dtype", str(self.dtype).removeprefix("torch."))
+        check.choice("dtype", DTYPES)
+        check.choice("device", DEVICES)
+        check.integer("max_model_len", 2, optional=True)
+        for name in ("max_num_seqs", "max_num_batched_tokens", "block_size"):
+            check.integer(name, 1)
+        for name in ("max_num_prefill_seqs", "num_gpu_blocks_override"):
+            check.integer(name, 1, optional=True)
+        check.integer("seed", optional=True)
+        check.number("gpu_memory_utilization", 0, 1, above_low=True)
+        for name in ("enforce_eager", "encoder_graphs", "enable_prefix_caching"):
+            check.flag(name)
+        check.require(
+            "tensor_parallel_size", self.tensor_parallel_size == 1, "1, as a model runs on one card"
+        )
+        check.choice("distributed_executor_backend", (None, "mp", "ray"))
+        check.require("mm_processor_kwargs", isinstance(self.mm_processor_kwargs, Mapping | None), "a dict")
+        counts = {} if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
+        holds = isinstance(counts, Mapping) and all(
+            is_integer(count) and (count >= 0 if kind == "image" else count == 0)
+            for kind, count in counts.items()
+        )
+        check.require("limit_mm_per_prompt", holds, "a count of images, such as {'image': 4}")
+
+    def limits(self, max_positions: int, takes_images: bool) -> Limits:
+        max_model_len = self.max_model_len or min(max_positions, DEFAULT_MAX_MODEL_LEN)
+        if max_model_len > max_positions:
+            raise ConfigError(
+                f"max_model_len is {max_model_len}, but the model has {max_positions} positions; lower it"
+            )
+        prefill_seqs = min(self.max_num_prefill_seqs or 4, self.max_num_seqs, self.max_num_batched_tokens)
+        images = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
+        return Limits(
+            max_model_len=max_model_len,
+            max_num_seqs=self.max_num_seqs,
+            max_num_prefill_seqs=prefill_seqs,
+            max_num_batched_tokens=min(self.max_num_batched_tokens, prefill_seqs * max_model_len),
+            block_size=self.block_size,
+            max_images=min(int(images), max_model_len - 1) if takes_images else 0,
+        )

@@ -1,0 +1,65 @@
+"""Builds one sample's output from its picks, and decides when it is finished."""
+
+from functools import partial
+
+from hpu_mm.engine.detokenizer import Detokenizer
+from hpu_mm.inputs.tokenizer import Tokenizer
+from hpu_mm.outputs import CompletionOutput, FinishReason, Logprob
+from hpu_mm.request import Request
+from hpu_mm.step import Pick
+
+
+def logprobs_of(pick: Pick, top: int, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    """The picked token first, then the `top` likeliest."""
+    found = {pick.token_id: (pick.logprob, pick.rank)}
+    for rank, (token, logprob) in enumerate(zip(pick.top_ids[:top], pick.top_logprobs, strict=False), 1):
+        found.setdefault(token, (logprob, rank))
+    return {
+        token: Logprob(logprob, rank, tokenizer.decode([token]) if tokenizer else None)
+        for token, (logprob, rank) in found.items()
+    }
+
+
+class Completion:
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, max_model_len: int) -> None:
+        self._request, self._params = request, request.params
+        params, room = request.params, max_model_len - len(request.token_ids)
+        self._max_tokens = min(params.max_tokens or room, room)
+        self._tokenizer = tokenizer if params.detokenize else None
+        decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        self._detokenizer = Detokenizer(decode, request.token_ids) if params.detokenize else None
+        scored = params.logprobs is not None
+        self.output = CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
+
+    def add(self, pick: Pick) -> None:
+        output, params, token = self.output, self._params, pick.token_id
+        output.token_ids.append(token)
+        if output.logprobs is not None:
+            output.logprobs.append(logprobs_of(pick, params.logprobs or 0, self._tokenizer))
+            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + pick.logprob
+        stops = token in self._request.stop_ids
+        known = len(output.text)
+        if self._detokenizer and (params.include_stop_str_in_output or not stops):
+            output.text += self._detokenizer.push(token)
+        if stops:
+            self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
+        elif not self._cut_at_stop_string(known) and len(output.token_ids) == self._max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, cause: int | str | None = None) -> None:
+        if self._detokenizer:
+            self.output.text += self._detokenizer.flush()
+        self.output.finish_reason, self.output.stop_reason = reason, cause
+
+    def _cut_at_stop_string(self, known: int) -> bool:
+        """Of the stop strings that end after `known` characters, the first to end wins."""
+        output, params = self.output, self._params
+        if len(output.token_ids) <= params.min_tokens:
+            return False
+        starts = {stop: output.text.find(stop, max(0, known - len(stop) + 1)) for stop in params.stop or ()}
+        found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
+        if found:
+            end, start, stop = min(found)
+            output.text = output.text[: end if params.include_stop_str_in_output else start]
+            output.finish_reason, output.stop_reason = "stop", stop
+        return bool(found)

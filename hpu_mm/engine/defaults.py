@@ -1,0 +1,31 @@
+"""What a checkpoint says about generating from it."""
+
+from typing import NamedTuple
+
+from hpu_mm.checkpoint import Checkpoint
+from hpu_mm.checks import is_integer
+from hpu_mm.errors import ModelError, RequestError
+from hpu_mm.inputs.tokenizer import Tokenizer
+from hpu_mm.sampling_params import SamplingParams
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class GenerationDefaults(NamedTuple):
+    end_ids: frozenset[int]
+    params: SamplingParams
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "GenerationDefaults":
+        generation, config = (
+            checkpoint.read_json("generation_config.json"),
+            checkpoint.read_json("config.json"),
+        )
+        ends = generation.get("eos_token_id", config.get("text_config", config).get("eos_token_id"))
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.reference.eos_token_id]
+        settings = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
+        try:
+            params = SamplingParams(**settings, max_tokens=generation.get("max_new_tokens") or 16)
+        except RequestError as error:
+            raise ModelError(f"in the generation_config.json of {checkpoint.name}, {error}") from error
+        return cls(frozenset(filter(is_integer, ends)), params)

@@ -1,0 +1,34 @@
+"""Every environment variable that the engine reads or sets."""
+
+import os
+
+from hpu_mm.errors import ConfigError
+
+_BOOLEANS = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+
+
+def _flag(name: str) -> bool | None:
+    value = os.environ.get(name, "").strip().lower()
+    if value and value not in _BOOLEANS:
+        raise ConfigError(f"{name} must be true, false, 1 or 0, not {os.environ[name]!r}")
+    return _BOOLEANS.get(value)
+
+
+def skip_warmup() -> bool:
+    return bool(_flag("VLLM_SKIP_WARMUP"))
+
+
+def prepare_gaudi_stack(prefer_lazy: bool) -> None:
+    """Set what Intel's stack reads once, when it is imported. The user's own values win."""
+    os.environ.setdefault("PT_HPU_LAZY_MODE", str(int(prefer_lazy)))
+    # Sharing tracks parameters across `Module.to`, which we never call.
+    os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")

@@ -1,0 +1,21 @@
+"""The errors that users can cause. Each message names the cause and the fix."""
+
+
+class HpuMmError(ValueError):
+    """Base of every error below."""
+
+
+class ConfigError(HpuMmError):
+    """An engine argument, plan file or environment variable is wrong."""
+
+
+class ModelError(HpuMmError):
+    """The checkpoint cannot be found, read or run."""
+
+
+class DoesNotFitError(HpuMmError):
+    """The model and its limits need more memory than the device allows."""
+
+
+class RequestError(HpuMmError):
+    """One request is wrong. The engine stays usable."""

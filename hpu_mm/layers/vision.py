@@ -1,0 +1,83 @@
+"""The parts of a vision transformer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpu_mm.layers.basic import LayerNorm, Linear, activation
+from hpu_mm.layers.weights import Weights
+
+
+class PixelScale(NamedTuple):
+    """From a byte to the model's input, per channel. The device applies it, so uploads stay bytes."""
+
+    factor: Tensor
+    offset: Tensor
+
+    @classmethod
+    def of(cls, processor: Any) -> "PixelScale":
+        """What a transformers image processor would do after resizing."""
+        factor = torch.full((3,), processor.rescale_factor if processor.do_rescale else 1.0)
+        if not processor.do_normalize:
+            return cls(factor, torch.zeros(3))
+        mean, std = torch.tensor(processor.image_mean), torch.tensor(processor.image_std)
+        return cls(factor / std, (-mean / std).expand(3))
+
+
+class PatchEmbedding:
+    """A convolution whose stride is its size, as the matrix product that it is."""
+
+    def __init__(self, weights: Weights, scale: PixelScale, patch: int, width: int, bias: bool) -> None:
+        backend = weights.backend
+        kernel = weights.read("weight", width, 3, patch, patch).flatten(1)
+        self.project = Linear(backend, kernel, weights.read("bias", width) if bias else None)
+        self.factor, self.offset = (x.reshape(3, 1, 1).contiguous().to(backend.device) for x in scale)
+        self.patch = patch
+        self.dtype = backend.dtype
+
+    def normalize(self, tiles: Tensor) -> Tensor:
+        return (tiles.float() * self.factor + self.offset).to(self.dtype)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """[tiles, 3, height, width] to [tiles, patches, channels]"""
+        side = pixels.shape[-1] // self.patch
+        covered = pixels[:, :, : side * self.patch, : side * self.patch]
+        patches = covered.reshape(-1, 3, side, self.patch, side, self.patch).permute(0, 2, 4, 1, 3, 5)
+        return self.project(patches.reshape(len(pixels), side * side, -1))
+
+
+class VisionStyle(NamedTuple):
+    """A tower's sizes, and how its checkpoint names and biases the layers."""
+
+    width: int
+    heads: int
+    mlp_width: int
+    activation: str
+    eps: float
+    norms: tuple[str, str]
+    attention_output: str
+    attention_bias: bool
+
+
+class VisionLayer:
+    def __init__(self, weights: Weights, style: VisionStyle, gated: bool = False) -> None:
+        width, attention, mlp = style.width, weights.at("self_attn"), weights.at("mlp")
+        self.kernels = weights.backend.kernels
+        self.heads = style.heads
+        self.attention_norm, self.mlp_norm = (LayerNorm(weights.at(n), width, style.eps) for n in style.norms)
+        parts = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
+        self.qkv = Linear.load(attention, width, parts, style.attention_bias)
+        self.output = Linear.load(attention, width, {style.attention_output: width}, style.attention_bias)
+        self.up = Linear.load(mlp, width, {"fc1": style.mlp_width}, bias=True)
+        self.down = Linear.load(mlp, style.mlp_width, {"fc2": width}, bias=True)
+        self.activation = activation(style.activation)
+        self.gates = (weights.gate("gate_attn"), weights.gate("gate_ffn")) if gated else None
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """`x` is [batch, tokens, width]."""
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        seen = self.output(self.kernels.attention(qkv[0], qkv[1], qkv[2], mask).transpose(1, 2).flatten(2))
+        x = x + (seen if self.gates is None else self.gates[0] * seen)
+        update = self.down(self.activation(self.up(self.mlp_norm(x))))
+        return x + (update if self.gates is None else self.gates[1] * update)

@@ -1,0 +1,26 @@
+"""The model families, by the `model_type` of their config. No code outside this package names one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hpu_mm.checkpoint import Checkpoint
+from hpu_mm.errors import ModelError
+from hpu_mm.models.idefics3 import Idefics3
+from hpu_mm.models.llama import Llama
+from hpu_mm.models.mllama import Mllama
+from hpu_mm.models.protocol import Family
+
+FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3, "llama": Llama, "mllama": Mllama}
+
+
+def open_family(checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> Family:
+    config = checkpoint.read_json("config.json")
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ModelError(
+            f"{checkpoint.name} has the model type {model_type!r}; "
+            f"the supported ones are {', '.join(FAMILIES)}"
+        )
+    if config.get("quantization_config"):
+        raise ModelError(f"{checkpoint.name} is quantized; use a bfloat16, float16 or float32 checkpoint")
+    return FAMILIES[model_type](checkpoint, processor_settings)

@@ -1,0 +1,145 @@
+"""The vision tower. An image's tiles, unused ones included, attend to each other as one sequence."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hpu_mm.backends.static_attention import additive_mask
+from hpu_mm.layers.basic import LayerNorm, Linear
+from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle
+from hpu_mm.layers.weights import Weights
+from hpu_mm.models.mllama.cross import CrossKeyValues
+
+logger = logging.getLogger(__name__)
+
+_TILE_ALIGNMENT = 8  # the model was trained with each tile padded to this, and attends to the padding
+_NORM_EPS = 1e-5  # of the two outer norms, whatever the config says
+
+
+def tokens_per_tile(vision: Any) -> int:
+    return int(1 + (vision.image_size // vision.patch_size) ** 2)
+
+
+class TileEmbedding:
+    """A gated table that depends on the image's grid and on the tile's place in it."""
+
+    def __init__(self, weights: Weights, name: str, vision: Any, tokens: int) -> None:
+        grids, slots = vision.supported_aspect_ratios, vision.max_num_tiles
+        table = weights.read(f"{name}.weight", 1 + len(grids), slots * tokens * vision.hidden_size)
+        table = table.view(-1, slots, tokens, vision.hidden_size)
+        unused = [table[grid, rows * columns :] for grid, (rows, columns) in enumerate(grids, 1)]
+        self.unused_tiles_are_alike = all(bool((tiles == tiles[:1]).all()) for tiles in unused)
+        self.table = weights.backend.place(table)
+        self.gate = weights.gate("gate")
+
+    def __call__(self, grid: Tensor, tiles: int) -> Tensor:
+        return self.gate * self.table.index_select(0, grid)[0, :tiles]
+
+
+class MllamaEncoder:
+    def __init__(
+        self,
+        tower: Weights,
+        projector: Weights,
+        config: Any,
+        scale: PixelScale,
+        heads: Sequence[CrossKeyValues],
+    ) -> None:
+        vision, backend = config.vision_config, tower.backend
+        width, text_width = vision.hidden_size, config.text_config.hidden_size
+        self.tokens, self.max_tiles = tokens_per_tile(vision), vision.max_num_tiles
+        self.patches = PatchEmbedding(
+            tower.at("patch_embedding"), scale, vision.patch_size, width, bias=False
+        )
+        self.class_token = tower.load("class_embedding", width)
+        positional = tower.at("gated_positional_embedding")
+        self.positions = positional.load("embedding", self.tokens, width)
+        self.tile_positions = TileEmbedding(positional, "tile_embedding", vision, self.tokens)
+        self.before = TileEmbedding(tower.at("pre_tile_positional_embedding"), "embedding", vision, 1)
+        self.between = TileEmbedding(tower.at("post_tile_positional_embedding"), "embedding", vision, 1)
+        self.first_norm = LayerNorm(tower.at("layernorm_pre"), width, _NORM_EPS)
+        self.middle_norm = LayerNorm(tower.at("layernorm_post"), width, _NORM_EPS)
+        self.taps = list(vision.intermediate_layers_indices)
+        matrix = projector.read("weight", text_width, width * (1 + len(self.taps)))
+        self.projector = Linear(backend, matrix, projector.read("bias", text_width))
+
+        tables = (self.tile_positions, self.before, self.between)
+        self.merges_unused_tiles = all(table.unused_tiles_are_alike for table in tables)
+        if not self.merges_unused_tiles:
+            logger.info("This checkpoint tells unused tiles apart, so every image costs the most tiles")
+
+        self._local = _layers(tower.at("transformer"), vision, vision.num_hidden_layers, gated=False)
+        self._global = _layers(tower.at("global_transformer"), vision, vision.num_global_layers, gated=True)
+        self._first, self._middle = backend.region(self._embed), backend.region(self._mark_tiles)
+        self._last = backend.region(self._project)
+        self._heads = [backend.region(head.forward) for head in heads]
+
+    def __call__(self, tiles: Tensor, info: Tensor) -> Sequence[Tensor]:
+        x, mask = self._first(tiles, info)
+        tapped = {}
+        for index, layer in enumerate(self._local):
+            if index in self.taps:
+                tapped[index] = x  # the layer's input
+            x = layer(x, mask)
+        x = self._middle(x, info)
+        for layer in self._global:
+            x = layer(x, mask)
+        features = self._last(x, [tapped[index] for index in self.taps], len(tiles))
+        return [tensor for head in self._heads for tensor in head(features)]
+
+    @property
+    def _padded_tokens(self) -> int:
+        return self.tokens + -self.tokens % _TILE_ALIGNMENT
+
+    def _embed(self, tiles: Tensor, info: Tensor) -> tuple[Tensor, Tensor]:
+        grid, used = info[:1], info[1]
+        # Unused tiles that are alike stay alike, so one of them can stand for all.
+        count = min(len(tiles) + 1, self.max_tiles) if self.merges_unused_tiles else self.max_tiles
+        real = torch.arange(count, device=tiles.device) < used
+        x = self.patches(self.patches.normalize(tiles))
+        x = functional.pad(x, (0, 0, 0, 0, 0, count - len(tiles))) * real[:, None, None]
+        x = torch.cat((self.class_token.expand(count, 1, -1), x + self.before(grid, count)), 1)
+        x = x + (1 - self.tile_positions.gate) * self.positions + self.tile_positions(grid, count)
+        x = functional.pad(self.first_norm(x), (0, 0, 0, self._padded_tokens - self.tokens))
+        return x.view(1, -1, x.shape[-1]), self._mask(real, x.dtype)
+
+    def _mask(self, real_tiles: Tensor, dtype: torch.dtype) -> Tensor:
+        """Only padding is hidden from padding. The last tile's keys weigh as much as all it stands for."""
+        in_tile = torch.arange(self._padded_tokens, device=real_tiles.device) < self.tokens
+        real = (real_tiles[:, None] & in_tile).flatten()
+        mask = additive_mask(real[:, None] | real, dtype)
+        if left_out := self.max_tiles - len(real_tiles):
+            last_tile = torch.arange(len(real), device=real.device) >= len(real) - self._padded_tokens
+            mask = mask + last_tile.to(dtype) * math.log(1 + left_out)
+        return mask[None, None]
+
+    def _mark_tiles(self, x: Tensor, info: Tensor) -> Tensor:
+        by_tile = self.middle_norm(x).view(-1, self._padded_tokens, x.shape[-1])
+        return (by_tile + self.between(info[:1], len(by_tile))).view(x.shape)
+
+    def _project(self, x: Tensor, tapped: list[Tensor], tiles: int) -> Tensor:
+        x, *tapped = (
+            t.view(-1, self._padded_tokens, t.shape[-1])[:tiles, : self.tokens] for t in (x, *tapped)
+        )
+        interleaved = torch.stack(tapped, -1).flatten(-2)
+        return self.projector(torch.cat((x, interleaved), -1).flatten(0, 1))
+
+
+def _layers(weights: Weights, vision: Any, count: int, gated: bool) -> list[Any]:
+    style = VisionStyle(
+        width=vision.hidden_size,
+        heads=vision.attention_heads,
+        mlp_width=vision.intermediate_size,
+        activation=vision.hidden_act,
+        eps=vision.norm_eps,
+        norms=("input_layernorm", "post_attention_layernorm"),
+        attention_output="o_proj",
+        attention_bias=False,
+    )
+    layers = (VisionLayer(weights.at(f"layers.{index}"), style, gated) for index in range(count))
+    return [weights.backend.region(layer.forward) for layer in layers]

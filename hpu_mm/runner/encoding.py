@@ -1,0 +1,44 @@
+"""The encoder stage: from a piece's pixels to pages of the media cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpu_mm.backends.base import Backend
+from hpu_mm.bucketing.plan import Bucket, Phase
+from hpu_mm.models.protocol import Encoder
+from hpu_mm.runner.caches import Caches
+from hpu_mm.runner.graphs import Graphs
+from hpu_mm.step import SPARE_PAGE, EncodeWork
+
+
+class EncoderStage:
+    def __init__(
+        self, encoder: Encoder, backend: Backend, caches: Caches, graphs: Graphs, captured: bool
+    ) -> None:
+        self._encoder, self._device, self._caches, self._graphs = encoder, backend.device, caches, graphs
+        self._captured = captured
+        self._store = backend.region(_store)
+
+    def __call__(self, work: EncodeWork) -> None:
+        tiles = work.piece.tiles
+        bucket = self._graphs.fit(Bucket(Phase.ENCODER, (len(tiles),)))
+        padding = bucket.shape[0] - len(tiles)
+        tiles = np.concatenate((tiles, np.zeros((padding, *tiles.shape[1:]), tiles.dtype)))
+        numbers = torch.tensor([*work.pages, *[SPARE_PAGE] * padding, *work.piece.info], dtype=torch.int32)
+        run = self._graphs.get(bucket, self._encode, captured=self._captured)
+        run(torch.from_numpy(tiles).to(self._device), numbers.to(self._device), self._caches.media)
+
+    def _encode(self, bucket: Bucket, tiles: Tensor, numbers: Tensor, caches: list[Tensor]) -> list[Tensor]:
+        pages, info = numbers[: len(tiles)], numbers[len(tiles) :]
+        self._store(caches, pages, self._encoder(tiles, info))
+        return caches
+
+
+def _store(caches: list[Tensor], pages: Tensor, results: Sequence[Tensor]) -> None:
+    page_size = len(results[0]) // len(pages)
+    slots = (pages.long()[:, None] * page_size + torch.arange(page_size, device=pages.device)).flatten()
+    for cache, result in zip(caches, results, strict=True):
+        cache.index_copy_(0, slots, result)

@@ -1,0 +1,62 @@
+"""The language model in a step's own shapes, for a device that does not compile them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from hpu_mm.backends.exact_attention import ExactPages, ExactSelfAttention, Reading
+from hpu_mm.models.protocol import Model
+from hpu_mm.runner.caches import Caches
+from hpu_mm.runner.tables import row_origins, seeing_tokens, token_slots
+from hpu_mm.step import NO_MEDIA, Row, StepPlan, pages_for
+
+
+class ExactForward:
+    def __init__(self, model: Model, caches: Caches, block_size: int) -> None:
+        self._decoder, self._caches, self._block_size = model.decoder, caches, block_size
+
+    def __call__(self, plan: StepPlan) -> Tensor:
+        """The hidden states of the packed tokens."""
+        rows, size = plan.rows, self._block_size
+        hidden = self._embed(rows)
+        positions = [row.start + index for row in rows for index in range(len(row.token_ids))]
+        angles = self._decoder.angles(torch.tensor(positions))
+        slots = torch.tensor([slot for row in rows for slot in token_slots(row, size)])
+        own = ExactSelfAttention(slots, ExactPages(list(self._readings(rows)), size, True, hidden.dtype))
+        seeing = torch.tensor(seeing_tokens(rows))
+        cross = ExactPages(
+            list(self._cross_readings(rows)), self._caches.media_page_size, False, hidden.dtype
+        )
+        for segment in self._caches.segments:
+            for layer, cache in zip(segment.layers, segment.caches, strict=True):
+                if not segment.cross:
+                    hidden = layer(hidden, angles, own, cache)
+                elif len(seeing):
+                    hidden.index_copy_(0, seeing, layer(hidden.index_select(0, seeing), cross, cache))
+        return hidden
+
+    def _embed(self, rows: Sequence[Row]) -> Tensor:
+        hidden = self._decoder.embed(torch.tensor([token for row in rows for token in row.token_ids]))
+        for row, origin in zip(rows, row_origins(rows), strict=False):
+            if row.media_slots and self._caches.spliced is not None:
+                slots = torch.tensor(row.media_slots)
+                (spliced,) = torch.where(slots != NO_MEDIA)
+                hidden[origin + spliced] = self._caches.spliced[slots[spliced]]
+        return hidden
+
+    def _readings(self, rows: Sequence[Row]) -> Iterator[Reading]:
+        for row, (first, end) in zip(rows, pairwise(row_origins(rows)), strict=True):
+            length = row.start + len(row.token_ids)
+            yield Reading(first, end, row.pages[: pages_for(length, self._block_size)], length)
+
+    def _cross_readings(self, rows: Sequence[Row]) -> Iterator[Reading]:
+        """One for each stretch of tokens that see the same media."""
+        done = 0
+        for row in rows:
+            edges = sorted({edge for view in row.cross for edge in (view.first, view.end)})
+            for first, end in pairwise(edges):
+                pages = [page for view in row.cross if view.first <= first < view.end for page in view.pages]
+                yield Reading(done, done + end - first, pages, len(pages) * self._caches.media_page_size)
+                done += end - first

@@ -1,0 +1,60 @@
+"""Picks the bucket for each part of a step, and keeps one graph for each."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from hpu_mm.backends.base import Backend
+from hpu_mm.bucketing.plan import Bucket, BucketPlan, Phase
+
+logger = logging.getLogger(__name__)
+
+
+class Graphs:
+    def __init__(self, backend: Backend, plan: BucketPlan, pads: bool) -> None:
+        self.plan = plan
+        self.pads = pads
+        self.serving = False
+        self.late_buckets = 0  # first used while serving
+        self._backend = backend
+        self._graphs: dict[Bucket, dict[int, Callable[..., Any]]] = {}
+        self._pinned: Bucket | None = None
+
+    def fit(self, step: Bucket) -> Bucket:
+        if not self.pads:
+            return step
+        if self._pinned and self._pinned.phase is step.phase:
+            return self._pinned
+        shape = self.plan.find(*step)
+        assert shape is not None, f"the scheduler asked for {step}, which no bucket holds"
+        return Bucket(step.phase, shape)
+
+    @contextmanager
+    def pinned(self, bucket: Bucket) -> Iterator[None]:
+        """Pads that phase to `bucket`, even if an earlier one holds the step."""
+        self._pinned = bucket
+        try:
+            yield
+        finally:
+            self._pinned = None
+
+    def get(
+        self, bucket: Bucket, function: Callable[..., Any], part: int = 0, captured: bool = True
+    ) -> Callable[..., Any]:
+        """`function`, with `bucket` as its first argument. The other arguments must be tensors."""
+        if not self.pads:
+            return partial(function, bucket)
+        if bucket not in self._graphs and self.serving:
+            self.late_buckets += 1
+            logger.warning("%s was not warmed up, so this step compiles", bucket)
+        parts = self._graphs.setdefault(bucket, {})
+        if part not in parts:
+            bound = partial(function, bucket)
+            parts[part] = self._backend.graph(bound) if captured else bound
+        return parts[part]
+
+    def drop(self, *phases: Phase) -> None:
+        self._backend.synchronize()
+        self._graphs = {bucket: parts for bucket, parts in self._graphs.items() if bucket.phase not in phases}

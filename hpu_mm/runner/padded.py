@@ -1,0 +1,129 @@
+"""The language model in bucket shapes.
+
+Self- and cross-attention segments have separate graphs, and pass the hidden states through one buffer.
+So each is keyed by its own bucket alone, and a step with no media skips the cross segments.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hpu_mm.backends.base import Backend, CrossAttention, KeyValues, SelfAttention
+from hpu_mm.backends.static_attention import FlatPages, MaskedPages, PackedPrefill, PagedDecode, PageTable
+from hpu_mm.bucketing.plan import Bucket, Phase
+from hpu_mm.bucketing.shapes import cross_shape, self_shape
+from hpu_mm.layers.rotary import Angles
+from hpu_mm.models.protocol import Model
+from hpu_mm.runner.caches import Caches
+from hpu_mm.runner.graphs import Graphs
+from hpu_mm.runner.tables import Layout, Packer
+from hpu_mm.step import NO_MEDIA, StepPlan
+
+
+class PaddedForward:
+    def __init__(
+        self, model: Model, backend: Backend, caches: Caches, graphs: Graphs, block_size: int
+    ) -> None:
+        self._decoder, self._backend, self._caches, self._graphs = model.decoder, backend, caches, graphs
+        self._block_size, self._media_page_size, self._dtype = (
+            block_size,
+            caches.media_page_size,
+            backend.dtype,
+        )
+        self._prefill, self._decode = Layout.of(graphs.plan, False), Layout.of(graphs.plan, True)
+        rows = max(self._prefill.tokens, self._decode.tokens)
+        self._hand_off = backend.zeros(rows + 1, model.spec.hidden_size)
+        self._packers = [
+            Packer(layout, block_size, self._media_page_size, rows)
+            for layout in (self._prefill, self._decode)
+        ]
+        self._open_self, self._open_cross = (
+            backend.region(self._self_inputs),
+            backend.region(self._cross_inputs),
+        )
+        self._close = backend.region(_store)
+
+    def __call__(self, plan: StepPlan) -> Tensor:
+        """The hidden states of the packed tokens, followed by padding."""
+        buffer = torch.from_numpy(self._packers[plan.decode].pack(plan)).to(self._backend.device)
+        own = self._graphs.fit(self_shape(plan.rows, plan.decode, self._block_size))
+        cross = cross_shape(plan.rows, plan.decode)
+        cross = cross and self._graphs.fit(cross)
+        for index, segment in enumerate(self._caches.segments):
+            if not segment.cross:
+                graph = self._graphs.get(own, partial(self._self_segment, index), index)
+                graph(buffer, self._hand_off, segment.caches, self._caches.spliced)
+            elif cross:
+                graph = self._graphs.get(cross, partial(self._cross_segment, index), index)
+                graph(buffer, self._hand_off, segment.caches)
+        return self._hand_off
+
+    def _self_segment(
+        self,
+        index: int,
+        bucket: Bucket,
+        buffer: Tensor,
+        hand_off: Tensor,
+        caches: list[KeyValues],
+        spliced: Tensor | None,
+    ) -> Tensor:
+        decode = bucket.phase is Phase.DECODE
+        tokens, pages = bucket.shape[-2:]
+        earlier = hand_off if index else None
+        rows, hidden, angles, attention = self._open_self(decode, tokens, pages, buffer, earlier, spliced)
+        for layer, cache in zip(self._caches.segments[index].layers, caches, strict=True):
+            hidden = layer(hidden, angles, attention, cache)
+        return self._close(hand_off, rows, hidden)
+
+    def _cross_segment(
+        self, index: int, bucket: Bucket, buffer: Tensor, hand_off: Tensor, caches: list[KeyValues]
+    ) -> Tensor:
+        decode = bucket.phase is Phase.CROSS_DECODE
+        tokens, pages = bucket.shape
+        rows, hidden, attention = self._open_cross(decode, tokens, pages, buffer, hand_off)
+        for layer, cache in zip(self._caches.segments[index].layers, caches, strict=True):
+            hidden = layer(hidden, attention, cache)
+        return self._close(hand_off, rows, hidden)
+
+    def _self_inputs(
+        self,
+        decode: bool,
+        tokens: int,
+        pages: int,
+        buffer: Tensor,
+        earlier: Tensor | None,
+        spliced: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Angles, SelfAttention]:
+        """Each segment rebuilds its mask, so that no graph has to keep one."""
+        inputs = (self._decode if decode else self._prefill).split(buffer)
+        token_ids, positions, slots, origins, media_slots = inputs.tokens[:, :tokens].long()
+        table = PageTable(*inputs.pages[:, :pages].long())
+        rows = torch.arange(tokens, device=buffer.device)
+        hidden = self._decoder.embed(token_ids) if earlier is None else earlier.index_select(0, rows)
+        if earlier is None and spliced is not None and not decode:
+            hidden = torch.where(
+                media_slots[:, None] == NO_MEDIA, hidden, spliced.index_select(0, media_slots)
+            )
+        attention: SelfAttention
+        if decode:
+            attention = PagedDecode(slots, FlatPages.build(tokens, table, self._block_size))
+        else:
+            attention = PackedPrefill.build(slots, origins, table, self._block_size, self._dtype)
+        return rows, hidden, self._decoder.angles(positions), attention
+
+    def _cross_inputs(
+        self, decode: bool, tokens: int, pages: int, buffer: Tensor, hand_off: Tensor
+    ) -> tuple[Tensor, Tensor, CrossAttention]:
+        inputs = (self._decode if decode else self._prefill).split(buffer)
+        rows, table = inputs.seeing[:tokens].long(), PageTable(*inputs.cross_pages[:, :pages].long())
+        attention: CrossAttention
+        if decode:
+            attention = FlatPages.build(tokens, table, self._media_page_size)
+        else:
+            attention = MaskedPages.build(tokens, table, self._media_page_size, self._dtype)
+        return rows, hand_off.index_select(0, rows), attention
+
+
+def _store(hand_off: Tensor, rows: Tensor, hidden: Tensor) -> Tensor:
+    return hand_off.index_copy_(0, rows, hidden)

@@ -1,0 +1,1 @@
+"""Decides who runs next, and owns the pages of both caches. No tensors here."""

@@ -1,0 +1,54 @@
+"""Turns a sequence's sampling parameters and history into the `Draw` for its next token."""
+
+import hashlib
+import math
+from collections import Counter
+
+from hpu_mm.request import Request
+from hpu_mm.step import Draw, LogitEdits
+
+_COLDEST = 1e-5  # a lower temperature is greedy
+
+
+class Drawer:
+    def __init__(self, request: Request, seed: str) -> None:
+        self._params = params = request.params
+        self._stop_ids = request.stop_ids
+        self._seed = seed
+        self._generated = 0
+        self._counts: Counter[int] = Counter()
+        self._repeated = set(request.token_ids) if params.repetition_penalty != 1 else None
+
+    def note(self, token_id: int) -> None:
+        self._generated += 1
+        if self._params.presence_penalty or self._params.frequency_penalty:
+            self._counts[token_id] += 1
+        if self._repeated is not None:
+            self._repeated.add(token_id)
+
+    def next_draw(self, vocab_size: int) -> Draw:
+        params, edits = self._params, self._edits(vocab_size)
+        if params.temperature < _COLDEST:
+            return Draw(logprobs=params.logprobs, edits=edits)
+        top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+        return Draw(
+            params.temperature, top_k, params.top_p, params.min_p, self._uniform(), params.logprobs, edits
+        )
+
+    def _uniform(self) -> float:
+        """A function of the seed and the position alone, so batching and preemption cannot change it."""
+        digest = hashlib.blake2b(f"{self._seed}/{self._generated}".encode(), digest_size=3).digest()
+        return int.from_bytes(digest, "little") / 2**24
+
+    def _edits(self, vocab_size: int) -> LogitEdits:
+        params, repeated = self._params, self._repeated or set()
+        shifts = dict.fromkeys(repeated, 0.0) | dict(params.logit_bias or {})
+        for token, count in self._counts.items():
+            shifts[token] = (
+                shifts.get(token, 0.0) - params.presence_penalty - count * params.frequency_penalty
+            )
+        if self._generated < params.min_tokens:
+            shifts |= dict.fromkeys(self._stop_ids, -math.inf)
+        tokens = [token for token in shifts if token < vocab_size]  # an image token may have no logit
+        scales = [params.repetition_penalty if token in repeated else 1.0 for token in tokens]
+        return LogitEdits(tokens, scales, [shifts[token] for token in tokens])

@@ -1,0 +1,43 @@
+"""Describes the next tokens of a sequence to the runner."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from hpu_mm.scheduler.media_cache import MediaCache
+from hpu_mm.scheduler.sequence import Sequence
+from hpu_mm.step import NO_MEDIA, CrossView, Row
+
+
+@dataclass(frozen=True)
+class RowMaker:
+    media_cache: MediaCache
+    media_page_size: int
+    vocab_size: int
+
+    def row(self, sequence: Sequence, count: int) -> Row:
+        start, end = sequence.computed, sequence.computed + count
+        draw = sequence.drawer.next_draw(self.vocab_size) if end == len(sequence.token_ids) else None
+        cross: list[CrossView] = []
+        media_slots: list[int] = []
+        for span in sequence.held:
+            if span.start >= end:
+                break
+            pages = self.media_cache.pages(span.media)
+            if not span.positions:
+                cross.append(CrossView(pages, max(span.start, start) - start, min(span.end, end) - start))
+                continue
+            media_slots = media_slots or [NO_MEDIA] * count
+            for index in range(bisect_left(span.positions, start), bisect_left(span.positions, end)):
+                page, offset = divmod(index, self.media_page_size)
+                media_slots[span.positions[index] - start] = pages[page] * self.media_page_size + offset
+        return Row(
+            sequence_id=sequence.id,
+            token_ids=sequence.token_ids[start:end],
+            start=start,
+            pages=tuple(sequence.pages),
+            draw=draw,
+            cross=cross,
+            media_slots=media_slots,
+            score_ids=sequence.token_ids[start + 1 : end + 1] if sequence.scores_prompt else (),
+            score_top=sequence.request.params.prompt_logprobs or 0,
+        )

@@ -1,0 +1,219 @@
+"""Continuous batching: first come, first served, with prefill and decode steps taking turns.
+
+A sequence is admitted with pages for all its known tokens and media, so only decoding can run out of
+them. Then the newest sequence is preempted, and the oldest always advances.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from hpu_mm.bucketing.bounds import StepBounds
+from hpu_mm.bucketing.plan import BucketPlan, Phase
+from hpu_mm.bucketing.shapes import cross_shape, self_shape
+from hpu_mm.scheduler.kv_pool import KvPool
+from hpu_mm.scheduler.media_cache import MediaCache
+from hpu_mm.scheduler.rows import RowMaker
+from hpu_mm.scheduler.sequence import Sequence
+from hpu_mm.step import EncodeWork, Row, StepPlan, StepResult, pages_for
+
+
+@dataclass
+class SchedulerStats:
+    steps: int = 0
+    preemptions: int = 0
+    encoded_items: int = 0
+    peak_prefill_seqs: int = 0
+    prefill_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(
+        self, bounds: StepBounds, buckets: BucketPlan, media_page_size: int, prefix_caching: bool
+    ) -> None:
+        self.stats = SchedulerStats()
+        self._bounds, self._media_page_size = bounds, media_page_size
+        self._limits = bounds.limits
+        self._block_size = bounds.limits.block_size
+        self._buckets = buckets
+        self._prefix_caching = prefix_caching
+        self._encoder_budget = bounds.limits.max_num_prefill_seqs * bounds.item_tiles
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every sequence and all that is cached."""
+        self.kv_pool = KvPool(self._bounds.kv_pages)
+        self.media_cache = MediaCache(self._bounds.media_pages)
+        self._rows = RowMaker(self.media_cache, self._media_page_size, self._bounds.vocab_size)
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._decode_is_due = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+        self.media_cache.expect(sequence.media)
+
+    def remove(self, sequence: Sequence) -> None:
+        """The one way out, for a sequence that finished, failed or was aborted."""
+        if sequence.id in self._running:
+            self._stop_running(sequence)
+        else:
+            self._waiting.remove(sequence)
+            self.media_cache.stop_expecting(sequence.media)
+
+    def readers_of(self, media_key: bytes) -> list[Sequence]:
+        return [s for s in self._running.values() if any(span.media.key == media_key for span in s.held)]
+
+    def schedule(self) -> StepPlan:
+        """The next step. Nothing counts as computed until `commit`, so a plan may be dropped."""
+        plan = self._plan_decode() if self._decode_is_due else None
+        plan = plan or self._plan_prefill() or self._plan_decode()
+        assert plan is not None, "the caches hold one longest request, so some sequence can always run"
+        self._decode_is_due = not plan.decode
+        return plan
+
+    def commit(self, plan: StepPlan, result: StepResult) -> None:
+        stats = self.stats
+        stats.steps += 1
+        stats.encoded_items += sum(self.media_cache.record(work) for work in plan.encode)
+        if not plan.decode:
+            stats.peak_prefill_seqs = max(stats.peak_prefill_seqs, len(plan.rows))
+            stats.prefill_tokens += sum(len(row.token_ids) for row in plan.rows)
+        for row in plan.rows:
+            if sequence := self._running.get(row.sequence_id):
+                self._advance(sequence, len(row.token_ids))
+                if row.draw:
+                    sequence.append(result.picks[sequence.id].token_id)
+                    stats.generated_tokens += 1
+
+    def _plan_prefill(self) -> StepPlan | None:
+        prompts = [sequence for sequence in self._running.values() if not sequence.decoding]
+        rows: list[Row] = []
+        encode: list[EncodeWork] = []
+        room = self._limits.max_num_batched_tokens
+        while room and len(rows) < self._limits.max_num_prefill_seqs:
+            if len(prompts) == len(rows) and not self._admit_next(prompts):
+                break
+            sequence = prompts[len(rows)]
+            row = self._rows.row(sequence, self._chunk_length(sequence, room))
+            if not (
+                row.token_ids and self._has_buckets([*rows, row]) and self._plan_encoding(sequence, encode)
+            ):
+                break
+            rows.append(row)
+            room -= len(row.token_ids)
+        return StepPlan(False, rows, encode) if rows or encode else None
+
+    def _chunk_length(self, sequence: Sequence, room: int) -> int:
+        left = len(sequence.token_ids) - sequence.computed
+        if left <= room or self._limits.max_num_batched_tokens < self._block_size:
+            return min(left, room)
+        return room - room % self._block_size
+
+    def _has_buckets(self, rows: list[Row]) -> bool:
+        shapes = (self_shape(rows, False, self._block_size), cross_shape(rows, False))
+        return all(shape is None or self._buckets.find(*shape) for shape in shapes)
+
+    def _plan_encoding(self, sequence: Sequence, encode: list[EncodeWork]) -> bool:
+        """Add what the sequence's media still needs, within the budget. True if nothing remains."""
+        planned = {work.key for work in encode}
+        room = self._encoder_budget - sum(len(work.pages) for work in encode)
+        for key, media in {span.media.key: span.media for span in sequence.held}.items():
+            for work in () if key in planned else self.media_cache.pending_work(media):
+                room -= len(work.pages)
+                if room < 0:
+                    return False
+                encode.append(work)
+        return True
+
+    def _admit_next(self, prompts: list[Sequence]) -> bool:
+        if not self._waiting or len(self._running) == self._limits.max_num_seqs:
+            return False
+        sequence = self._waiting[0]
+        reusable = self._reusable_pages(sequence)
+        shared = self.kv_pool.cached_prefix(self._page_key(sequence, index) for index in range(reusable))
+        if len(shared) < reusable and any(self._same_page(sequence, other, len(shared)) for other in prompts):
+            return False  # wait for that page, rather than compute it twice
+        computed = len(shared) * self._block_size
+        spans = [span for span in sequence.request.spans if span.end > computed]
+        media = [span.media for span in spans]
+        fresh = pages_for(len(sequence.token_ids), self._block_size) - len(shared)
+        if not (self.kv_pool.can_take(fresh, shared) and self.media_cache.can_hold(media)):
+            return False
+
+        self._running[sequence.id] = self._waiting.popleft()
+        self.media_cache.stop_expecting(sequence.media)
+        self.media_cache.hold(media)
+        sequence.pages, sequence.held, sequence.computed = self.kv_pool.take(fresh, shared), spans, computed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = computed
+            self.stats.cached_tokens += computed
+        prompts.append(sequence)
+        return True
+
+    def _reusable_pages(self, sequence: Sequence) -> int:
+        if not self._prefix_caching or sequence.scores_prompt:
+            return 0
+        return (len(sequence.token_ids) - 1) // self._block_size  # the last token must give its logits
+
+    def _page_key(self, sequence: Sequence, index: int) -> bytes:
+        return sequence.page_key(index, self._block_size)
+
+    def _same_page(self, sequence: Sequence, other: Sequence, index: int) -> bool:
+        to_come = other.computed < (index + 1) * self._block_size <= len(other.token_ids)
+        return to_come and self._page_key(other, index) == self._page_key(sequence, index)
+
+    def _plan_decode(self) -> StepPlan | None:
+        for sequence in list(self._running.values()):
+            if sequence.decoding and sequence.computed == len(sequence.pages) * self._block_size:
+                self._grow(sequence)
+        decoding = [sequence for sequence in self._running.values() if sequence.decoding]
+        # Rows that share pages can refer to more than any bucket holds. Then they take turns.
+        decoding.sort(key=lambda sequence: sequence.last_step)
+        pages_left = self._decode_room(Phase.DECODE, len(decoding))
+        tiles_left = self._decode_room(Phase.CROSS_DECODE, len(decoding))
+        rows = []
+        for sequence in decoding:
+            row = self._rows.row(sequence, 1)
+            pages_left -= len(row.pages)
+            tiles_left -= row.cross_pages
+            if pages_left < 0 or tiles_left < 0:
+                break
+            rows.append(row)
+        return StepPlan(True, rows) if rows else None
+
+    def _decode_room(self, phase: Phase, batch: int) -> int:
+        return max((pages for rows, pages in self._buckets.shapes[phase] if rows >= batch), default=0)
+
+    def _grow(self, sequence: Sequence) -> None:
+        while not self.kv_pool.free:
+            victim = next(reversed(self._running.values()))
+            self._stop_running(victim)
+            self._waiting.appendleft(victim)
+            self.media_cache.expect(victim.media)
+            self.stats.preemptions += 1
+            if victim is sequence:
+                return
+        sequence.pages += self.kv_pool.take(1)
+
+    def _advance(self, sequence: Sequence, count: int) -> None:
+        full_before = sequence.computed // self._block_size
+        sequence.computed += count
+        sequence.last_step = self.stats.steps
+        if self._prefix_caching:
+            for index in range(full_before, sequence.computed // self._block_size):
+                self.kv_pool.publish(sequence.pages[index], self._page_key(sequence, index))
+        while sequence.held and sequence.held[0].end <= sequence.computed:
+            self.media_cache.release(sequence.held.pop(0).media)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        del self._running[sequence.id]
+        self.kv_pool.release(sequence.pages)
+        for span in sequence.held:
+            self.media_cache.release(span.media)
+        sequence.pages, sequence.held, sequence.computed, sequence.decoding = [], [], 0, False

@@ -1,0 +1,45 @@
+"""One sample of one request, and how far it has come."""
+
+import hashlib
+from array import array
+
+from hpu_mm.request import Media, MediaSpan, Request
+from hpu_mm.scheduler.draws import Drawer
+
+
+class Sequence:
+    def __init__(self, sequence_id: int, request: Request, seed: str, scores_prompt: bool) -> None:
+        self.id = sequence_id
+        self.request = request
+        self.drawer = Drawer(request, seed)
+        self.token_ids = list(request.token_ids)
+        self.computed = 0  # tokens whose keys and values are in `pages`
+        self.pages: list[int] = []
+        self.held: list[MediaSpan] = []  # the media that tokens still to be computed read
+        self.decoding = False
+        self.last_step = 0
+        self.scores_prompt = scores_prompt  # until the prompt is through
+        self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
+        self._page_keys: list[bytes] = []
+
+    @property
+    def media(self) -> list[Media]:
+        return [span.media for span in self.request.spans]
+
+    def append(self, token_id: int) -> None:
+        self.token_ids.append(token_id)
+        self.drawer.note(token_id)
+        self.decoding = True
+        self.scores_prompt = False
+
+    def page_key(self, index: int, block_size: int) -> bytes:
+        """Names all that a full page depends on: every token and media item up to its end."""
+        while len(self._page_keys) <= index:
+            start = len(self._page_keys) * block_size
+            digest = hashlib.sha256(self._page_keys[-1] if self._page_keys else b"")
+            digest.update(array("q", self.token_ids[start : start + block_size]))
+            for span in self.request.spans:
+                if start <= span.start < start + block_size:
+                    digest.update(span.start.to_bytes(8, "little") + span.media.key)
+            self._page_keys.append(digest.digest())
+        return self._page_keys[index]
