@@ -31,7 +31,7 @@ class PageTable(NamedTuple):
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return (~visible).to(dtype) * MASKED
+    return torch.full(visible.shape, MASKED, dtype=dtype, device=visible.device).masked_fill(visible, 0)
 
 
 def _masked_attention(kernels: Kernels, query: Tensor, seen: KeyValues, mask: Tensor) -> Tensor:
@@ -86,29 +86,29 @@ class FlatPages(NamedTuple):
 
     pages: Tensor
     owners: Tensor
-    readers: Tensor
+    readers: Tensor  # 1 where a query reads a page
     bias: Tensor
 
     @staticmethod
-    def build(queries: int, table: PageTable, page_size: int) -> "FlatPages":
-        bias = additive_mask(table.filled(page_size), torch.float32)
-        return FlatPages(table.ids, table.first, table.readers(queries), bias)
+    def build(queries: int, table: PageTable, page_size: int, dtype: torch.dtype) -> "FlatPages":
+        bias = additive_mask(table.filled(page_size), dtype)
+        readers = bias.new_zeros(queries, len(bias)).masked_fill(table.readers(queries), 1)
+        return FlatPages(table.ids, table.first, readers, bias)
 
     def read(self, kernels: Kernels, query: Tensor, cache: KeyValues) -> Tensor:
         pages, page_size = self.bias.shape
         kv_heads, dim = cache.keys.shape[1:]
         keys, values = (x.view(pages, page_size, kv_heads, dim) for x in cache.gather(self.pages, page_size))
         per_page = (query * dim**-0.5).index_select(0, self.owners).view(pages, kv_heads, -1, dim)
-        scores = (per_page @ keys.permute(0, 2, 3, 1)).float() + self.bias[:, None, None]
+        scores = per_page @ keys.permute(0, 2, 3, 1) + self.bias[:, None, None]
 
         # One softmax across all the pages of a row.
         page_top = scores.amax(-1).flatten(1)
-        row_top = torch.where(self.readers[:, :, None], page_top, MASKED).amax(1)
+        row_top = torch.where(self.readers[:, :, None] > 0, page_top, MASKED).amax(1)
         weights = (scores - row_top.index_select(0, self.owners).view(pages, kv_heads, -1, 1)).exp()
-        page_sums = (weights.to(values.dtype) @ values.transpose(1, 2)).float()
-        add_up = self.readers.float()
-        total = (add_up @ weights.sum(-1).flatten(1)).clamp(min=1)  # a padding row has no pages
-        return ((add_up @ page_sums.flatten(1)).view(query.shape) / total[:, :, None]).to(query.dtype)
+        total = (self.readers @ weights.sum(-1).flatten(1)).clamp(min=1)  # a padding row has no pages
+        seen = self.readers @ (weights @ values.transpose(1, 2)).flatten(1)
+        return seen.view(query.shape) / total[:, :, None]
 
 
 class PagedDecode(NamedTuple):

@@ -3,7 +3,8 @@
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from hpu_mm import __version__
 from hpu_mm.cli import generate, profile, warmup
@@ -30,9 +31,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(sys.argv[1:] if argv is None else argv)
-    _log_to_stderr()
     try:
-        arguments.run(arguments)
+        with _logging_to_stderr():
+            arguments.run(arguments)
     except HpuMmError as error:
         print(f"hpu-mm: error: {with_flag_names(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, DoesNotFitError) else 2
@@ -43,7 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("hpu_mm")
-    logger.handlers = [logging.StreamHandler()]
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("hpu_mm"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -11,7 +11,8 @@ from hpu_mm.engine.llm import prepare
 def run(arguments: argparse.Namespace) -> None:
     startup = prepare(engine_config(arguments))
     setup = startup.load(pads=True)
-    warmed = startup.warm_up(startup.allocate(setup, startup.plan_memory(setup, profile=True)))
+    memory = startup.plan_memory(setup, profile=True)
+    warmed = startup.warm_up(startup.allocate(setup, memory), memory)
     total = sum(seconds for _, seconds in warmed)
     if arguments.json:
         buckets = [

@@ -16,6 +16,7 @@ from hpu_mm.inputs.tokenizer import Tokenizer
 from hpu_mm.layers.weights import TensorFiles, Weights
 from hpu_mm.models import open_family
 from hpu_mm.runner.memory import MemoryPlan, MemoryPlanner, largest_request, step_bounds
+from hpu_mm.runner.profile import serving_peak
 from hpu_mm.runner.runner import Runner, Setup
 from hpu_mm.runner.warmup import WarmedBucket, warm_up
 from hpu_mm.units import format_bytes
@@ -50,7 +51,7 @@ class Startup:
         if self.pads and self._skip_warmup:
             logger.warning("VLLM_SKIP_WARMUP is set, so each bucket compiles when it is first used")
         elif self.pads:
-            self.warm_up(runner)
+            self.warm_up(runner, memory)
         return Engine(runner, self.tokenizer, self.config)
 
     def load(self, pads: bool) -> Setup:
@@ -84,9 +85,17 @@ class Startup:
         with self.backend.on_out_of_memory(_out_of_memory):
             return Runner(setup, bounds, self._plan_for(bounds), memory.pages)
 
-    def warm_up(self, runner: Runner) -> list[WarmedBucket]:
+    def warm_up(self, runner: Runner, memory: MemoryPlan) -> list[WarmedBucket]:
         with self.backend.on_out_of_memory(_out_of_memory):
-            return warm_up(runner)
+            warmed = warm_up(runner)
+            # Recipes take memory that no profile sees. If that is too much, fail now and not while serving.
+            peak = serving_peak(runner) if self.backend.needs_static_shapes else 0
+        if peak > memory.budget:
+            logger.warning(
+                "With every bucket warm the peak is %s over the budget; lower gpu_memory_utilization by that",
+                format_bytes(peak - memory.budget),
+            )
+        return warmed
 
     def _check_room_for_one_request(self) -> None:
         spec, override = self._family.spec, self.config.num_gpu_blocks_override

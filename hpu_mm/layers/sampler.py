@@ -35,7 +35,7 @@ def sample(logits: Tensor, settings: Settings, edits: Edits | None, method: int,
     edited = logits if edits is None else _edit(logits, edits)
     tokens = edited.argmax(-1, keepdim=True).float()
     if method != Method.GREEDY:
-        weights = ((edited - edited.amax(-1, keepdim=True)) / settings.temperature.clamp(min=1e-5)).exp()
+        weights = (_below_top(edited) / settings.temperature.clamp(min=1e-5)).exp()
         weights = weights * (weights >= settings.min_p)  # the likeliest token weighs 1
         if method == Method.TRUNCATED:
             weights = weights * _survivors(weights, settings.top_k, settings.top_p)
@@ -44,17 +44,26 @@ def sample(logits: Tensor, settings: Settings, edits: Edits | None, method: int,
     if not logprobs:
         return tokens
     tokens = torch.where(settings.forced == NOT_FORCED, tokens, settings.forced)
-    scores = logits.log_softmax(-1)
+    scores = _below_top(logits).log_softmax(-1)
     own = scores.gather(1, tokens.long())
-    columns = [tokens, own, 1 + (scores > own).float().sum(-1, keepdim=True)]
+    columns = [tokens, own, 1 + _count(scores > own)]
     if logprobs > 1:
         top = scores.topk(logprobs - 1)
         columns += [top.indices.float(), top.values]
     return torch.cat(columns, 1)
 
 
+def _below_top(logits: Tensor) -> Tensor:
+    """In float32. Greedy steps never need that copy."""
+    return logits - logits.amax(-1, keepdim=True).float()
+
+
+def _count(flags: Tensor) -> Tensor:
+    return torch.where(flags, 1.0, 0.0).sum(-1, keepdim=True)
+
+
 def _edit(logits: Tensor, edits: Edits) -> Tensor:
-    with_spare = torch.nn.functional.pad(logits, (0, 1))
+    with_spare = torch.cat((logits, edits.shifts.new_zeros(len(logits), 1)), 1)
     index = edits.token_ids.long()
     old = with_spare.gather(1, index)
     new = torch.where(old > 0, old / edits.scales, old * edits.scales) + edits.shifts
@@ -71,11 +80,11 @@ def _survivors(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     ranked = weights.sort(-1, descending=True).values * within_k
     mass = ranked.cumsum(-1)
     within_p = (mass - ranked < top_p * mass[:, -1:]) | (top_p >= 1)
-    count = (within_k & within_p).float().sum(-1, keepdim=True).clamp(min=1)
+    count = _count(within_k & within_p).clamp(min=1)
     cut = ranked.gather(1, count.long() - 1)
     above, tied = weights > cut, weights == cut
-    room = count - above.float().sum(-1, keepdim=True)
-    return above | (tied & (tied.float().cumsum(-1) <= room))
+    room = count - _count(above)
+    return above | (tied & (torch.where(tied, 1.0, 0.0).cumsum(-1) <= room))
 
 
 def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class PatchEmbedding:
         self.dtype = backend.dtype
 
     def normalize(self, tiles: Tensor) -> Tensor:
-        return (tiles.float() * self.factor + self.offset).to(self.dtype)
+        return (tiles * self.factor + self.offset).to(self.dtype)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[tiles, 3, height, width] to [tiles, patches, channels]"""

@@ -27,7 +27,7 @@ class EncoderStage:
         bucket = self._graphs.fit(Bucket(Phase.ENCODER, (len(tiles),)))
         padding = bucket.shape[0] - len(tiles)
         tiles = np.concatenate((tiles, np.zeros((padding, *tiles.shape[1:]), tiles.dtype)))
-        numbers = torch.tensor([*work.pages, *[SPARE_PAGE] * padding, *work.piece.info], dtype=torch.int32)
+        numbers = torch.tensor([*work.pages, *[SPARE_PAGE] * padding, *work.piece.info])
         run = self._graphs.get(bucket, self._encode, captured=self._captured)
         run(torch.from_numpy(tiles).to(self._device), numbers.to(self._device), self._caches.media)
 
@@ -39,6 +39,6 @@ class EncoderStage:
 
 def _store(caches: list[Tensor], pages: Tensor, results: Sequence[Tensor]) -> None:
     page_size = len(results[0]) // len(pages)
-    slots = (pages.long()[:, None] * page_size + torch.arange(page_size, device=pages.device)).flatten()
+    slots = (pages[:, None] * page_size + torch.arange(page_size, device=pages.device)).flatten()
     for cache, result in zip(caches, results, strict=True):
         cache.index_copy_(0, slots, result)

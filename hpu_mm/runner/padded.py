@@ -53,7 +53,9 @@ class PaddedForward:
         for index, segment in enumerate(self._caches.segments):
             if not segment.cross:
                 graph = self._graphs.get(own, partial(self._self_segment, index), index)
-                graph(buffer, self._hand_off, segment.caches, self._caches.spliced)
+                # A replay copies each argument that its graph does not read.
+                spliced = None if index or plan.decode else self._caches.spliced
+                graph(buffer, self._hand_off, segment.caches, spliced)
             elif cross:
                 graph = self._graphs.get(cross, partial(self._cross_segment, index), index)
                 graph(buffer, self._hand_off, segment.caches)
@@ -97,17 +99,17 @@ class PaddedForward:
     ) -> tuple[Tensor, Tensor, Angles, SelfAttention]:
         """Each segment rebuilds its mask, so that no graph has to keep one."""
         inputs = (self._decode if decode else self._prefill).split(buffer)
-        token_ids, positions, slots, origins, media_slots = inputs.tokens[:, :tokens].long()
-        table = PageTable(*inputs.pages[:, :pages].long())
+        token_ids, positions, slots, origins, media_slots = inputs.tokens[:, :tokens]
+        table = PageTable(*inputs.pages[:, :pages])
         rows = torch.arange(tokens, device=buffer.device)
         hidden = self._decoder.embed(token_ids) if earlier is None else earlier.index_select(0, rows)
-        if earlier is None and spliced is not None and not decode:
+        if spliced is not None:
             hidden = torch.where(
                 media_slots[:, None] == NO_MEDIA, hidden, spliced.index_select(0, media_slots)
             )
         attention: SelfAttention
         if decode:
-            attention = PagedDecode(slots, FlatPages.build(tokens, table, self._block_size))
+            attention = PagedDecode(slots, FlatPages.build(tokens, table, self._block_size, self._dtype))
         else:
             attention = PackedPrefill.build(slots, origins, table, self._block_size, self._dtype)
         return rows, hidden, self._decoder.angles(positions), attention
@@ -116,10 +118,10 @@ class PaddedForward:
         self, decode: bool, tokens: int, pages: int, buffer: Tensor, hand_off: Tensor
     ) -> tuple[Tensor, Tensor, CrossAttention]:
         inputs = (self._decode if decode else self._prefill).split(buffer)
-        rows, table = inputs.seeing[:tokens].long(), PageTable(*inputs.cross_pages[:, :pages].long())
+        rows, table = inputs.seeing[:tokens], PageTable(*inputs.cross_pages[:, :pages])
         attention: CrossAttention
         if decode:
-            attention = FlatPages.build(tokens, table, self._media_page_size)
+            attention = FlatPages.build(tokens, table, self._media_page_size, self._dtype)
         else:
             attention = MaskedPages.build(tokens, table, self._media_page_size, self._dtype)
         return rows, hand_off.index_select(0, rows), attention

@@ -60,6 +60,16 @@ def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> No
             profile.graph_bytes[phase] = max(profile.graph_bytes.get(phase, 0), kept)
 
 
+def serving_peak(runner: Runner) -> int:
+    """The most memory in use during the largest steps, with the real caches and graphs."""
+    steps = SyntheticSteps(runner.spec, runner.bounds)
+    with runner.backend.watch_peak() as peak:
+        for phase in Phase:
+            for shape in runner.graphs.plan.largest(phase):
+                rehearse(runner, Bucket(phase, shape), steps.filling(Bucket(phase, shape)))
+    return peak.bytes
+
+
 def _too_large(bucket: Bucket) -> DoesNotFitError:
     return DoesNotFitError(
         f"the device ran out of memory in the step {bucket}, before it held any cache; "

@@ -72,7 +72,7 @@ class SamplerStage:
         return self._region(hidden, table, method, logprobs)
 
     def _sample(self, hidden: Tensor, table: Tensor, method: int, logprobs: int) -> Tensor:
-        logits = self._decoder.logits(hidden.index_select(0, table[:, 0].long())).float()
+        logits = self._decoder.logits(hidden.index_select(0, table[:, 0].long()))
         settings = Settings(*table[:, 1:_SETTINGS_END].split(1, 1))
         edits = Edits(*table[:, _SETTINGS_END:].chunk(3, 1)) if table.shape[1] > _SETTINGS_END else None
         return sample(logits, settings, edits, method, logprobs)

@@ -78,8 +78,8 @@ class Packer(NamedTuple):
     media_page_size: int
     spare_row: int
 
-    def pack(self, plan: StepPlan) -> NDArray[np.int32]:
-        buffer = np.zeros(self.layout.ends()[-1], np.int32)
+    def pack(self, plan: StepPlan) -> NDArray[np.int64]:
+        buffer = np.zeros(self.layout.ends()[-1], np.int64)
         inputs = self.layout.split(buffer)
         _fill(inputs.tokens, self._tokens(plan.rows))
         _fill(inputs.pages, self._pages(plan))
@@ -113,6 +113,6 @@ class Packer(NamedTuple):
                 )
 
 
-def _fill(table: NDArray[np.int32], entries: Iterator[tuple[int, ...]]) -> None:
+def _fill(table: NDArray[np.int64], entries: Iterator[tuple[int, ...]]) -> None:
     if listed := list(entries):
-        table[:, : len(listed)] = np.array(listed, np.int32).T
+        table[:, : len(listed)] = np.array(listed, np.int64).T

@@ -5,6 +5,11 @@ import random
 import numpy as np
 from PIL import Image
 
+from hpu_mm import SamplingParams
+
+ANSWER_TOKENS = 24
+GREEDY = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True, logprobs=1)
+
 # On mllama-tiny these are 1, 2, 2, 3, 4, 4 and 4 tiles.
 SIZES = [(40, 40), (110, 50), (50, 110), (160, 50), (100, 100), (220, 50), (50, 220)]
 WORDS = ["bako", "the", "picture", "what", "is", "in", "of", "two", "cats", "mide", "sulo", "é", "猫"]
@@ -51,7 +56,11 @@ def mixed_chats():
 
 def text_chats():
     rng = random.Random(1)
-    return [[{"role": "user", "content": words(rng, count)}] for count in (1, 7, 30, 16)]
+    return [[{"role": "user", "content": words(rng, count)}] for count in (1, 7, 30, 16, 2, 3, 4, 5)]
+
+
+def standard(checkpoint_name):
+    return text_chats() if checkpoint_name.startswith("llama") else mixed_chats()
 
 
 def random_chat(rng, max_images, max_words):

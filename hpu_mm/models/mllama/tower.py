@@ -115,7 +115,7 @@ class MllamaEncoder:
         mask = additive_mask(real[:, None] | real, dtype)
         if left_out := self.max_tiles - len(real_tiles):
             last_tile = torch.arange(len(real), device=real.device) >= len(real) - self._padded_tokens
-            mask = mask + last_tile.to(dtype) * math.log(1 + left_out)
+            mask = torch.where(last_tile, mask + math.log(1 + left_out), mask)
         return mask[None, None]
 
     def _mark_tiles(self, x: Tensor, info: Tensor) -> Tensor:

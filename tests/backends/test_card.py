@@ -1,0 +1,130 @@
+"""The promises, on the simulated card in both of its modes."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import chats, on_card
+from tests.support.parity import assert_close_in_bfloat16, assert_idle, assert_same_answers
+
+pytestmark = pytest.mark.card
+
+SMALL = {"dtype": "float32", "max_model_len": 256, "block_size": 16, "max_num_batched_tokens": 64}
+ROOMY = {
+    **SMALL,
+    "block_size": 64,
+    "max_num_batched_tokens": 256,
+    "max_num_seqs": 8,
+    "max_num_prefill_seqs": 2,
+}
+# name: (checkpoint, MiB on the card, random requests, engine options)
+LOADS = {
+    "roomy": ("mllama-tiny", 64, 200, ROOMY),
+    "tight": ("mllama-tiny", 12.6, 40, {**SMALL, "max_num_seqs": 8, "max_num_batched_tokens": 32}),
+    "single": ("mllama-tiny", 32, 12, {**SMALL, "max_num_seqs": 1, "max_num_batched_tokens": 13}),
+    "spliced": ("idefics3-tiny", 16, 30, {**SMALL, "max_num_seqs": 3}),
+}
+
+
+@pytest.mark.parametrize("mode", on_card.MODES)
+@pytest.mark.parametrize("load", LOADS)
+def test_traffic_after_warm_up(checkpoint, expected, mode, load):
+    name, memory, requests, options = LOADS[load]
+    env = on_card.environment(mode, memory)
+    seen = on_card.scenario("traffic", env, checkpoint(name), chats.standard(name), requests, 35, **options)
+    card, stats, profile = seen["card"], seen["stats"], seen["profile"]
+
+    assert_same_answers(seen["results"], expected(name))
+    assert (card["compilations"], card["captures"], card["dynamic_kernels"]) == (0, 0, 0)
+    assert stats["late_compilations"] == 0
+    assert card["replays"] > stats["steps"]
+    assert card["loose_kernels"] == 0
+    assert seen["peak"] <= profile["peak_bytes"] <= 0.9 * seen["capacity"]
+    assert profile["peak_bytes"] > 0.89 * seen["capacity"]  # what remains became pages
+    assert profile["kv_blocks"] == stats["kv_blocks_total"]
+    cap = min(options.get("max_num_prefill_seqs", 4), options["max_num_seqs"])
+    assert 1 <= stats["peak_prefill_seqs"] <= profile["prefill_seqs"] == cap
+    assert bool(stats["preemptions"]) == (load == "tight")
+    assert_idle(stats)
+
+
+def test_a_decode_step_moves_little_whatever_the_images(mllama):
+    small, large = chats.picture(0, (40, 40)), [chats.picture(seed) for seed in range(4)]
+    cases = [
+        ([chats.user(small, "what?")], {"temperature": 0}),
+        ([chats.user(*large, "what?")], {"temperature": 0}),
+        ([chats.user("what?")], {"temperature": 0}),
+        ([chats.user(*large, "what?")], {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}),
+    ]
+    costs = on_card.scenario("decode_costs", on_card.environment(), mllama, cases, max_num_seqs=2, **SMALL)
+    assert [(cost["uploads"], cost["downloads"]) for cost in costs] == [(2, 1)] * len(cases)
+    assert costs[0]["upload_bytes"] == costs[1]["upload_bytes"] == costs[2]["upload_bytes"]
+    assert costs[2]["replays"] == costs[0]["replays"] - 2  # text skips both cross-attention segments
+
+
+@pytest.mark.parametrize("mode", on_card.MODES)
+def test_enforce_eager(mllama, expected, mode):
+    options = {**SMALL, "max_num_seqs": 2, "enforce_eager": True}
+    seen = on_card.scenario("answers", on_card.environment(mode), mllama, chats.mixed_chats()[:4], **options)
+    assert_same_answers(seen["results"], expected("mllama-tiny")[:4])
+    assert (seen["card"]["replays"], seen["card"]["compilations"]) == (0, 0)
+    assert seen["card"]["fused_kernels"] > 0
+    assert seen["memory_after_close"] == 0
+
+
+def test_the_encoder_can_run_outside_graphs(mllama, expected):
+    options = {**SMALL, "max_num_seqs": 2, "encoder_graphs": False}
+    seen = on_card.scenario("answers", on_card.environment(), mllama, chats.mixed_chats()[:4], **options)
+    assert_same_answers(seen["results"], expected("mllama-tiny")[:4])
+    assert seen["card"]["loose_kernels"] > 0
+    assert seen["card"]["compilations"] == 0
+    assert seen["memory_after_close"] == 0
+
+
+def test_the_defaults_are_bfloat16_and_on_stock_torch_compile(mllama):
+    env = on_card.environment(mode=None, VLLM_SKIP_WARMUP="true")
+    seen = on_card.scenario(
+        "answers", env, mllama, chats.mixed_chats()[:5], max_model_len=128, max_num_seqs=2
+    )
+    assert_close_in_bfloat16(mllama, chats.mixed_chats()[:5], seen["results"])
+    assert seen["card"]["captures"] == 0 < seen["card"]["replays"]
+    assert seen["stats"]["late_compilations"] >= seen["card"]["compilations"] > 0
+
+
+def test_bfloat16_in_graphs(mllama):
+    options = {**SMALL, "dtype": "auto", "max_num_seqs": 4}
+    seen = on_card.scenario("answers", on_card.environment(), mllama, chats.mixed_chats(), **options)
+    assert_close_in_bfloat16(mllama, chats.mixed_chats(), seen["results"])
+
+
+def test_a_mask_past_the_fused_kernels_limit_is_cut_up():
+    (whole, calls), (cut, cut_calls) = on_card.scenario(
+        "attention_in_slices", on_card.environment(), 4 * 16 * 4
+    )
+    assert (calls, cut_calls) == (1, 4)  # three of the ten queries stay below the limit
+    torch.testing.assert_close(cut, whole)
+
+
+@pytest.mark.parametrize(
+    ("memory", "flags", "message"),
+    [
+        (3, [], "the weights of"),
+        (8, [], "ran out of memory in the step prefill(batch=4, tokens=2048, context"),
+        (12, ["--max-num-batched-tokens=8", "--max-num-seqs=1"], "lower --max-"),
+    ],
+)
+def test_what_does_not_fit_fails_at_start_up(mllama, memory, flags, message):
+    done = on_card.command(on_card.environment("lazy", memory), "profile", mllama, *flags)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_without_a_visible_card(mllama):
+    env, ask = on_card.environment(GAUDI_SIM_CARDS="0"), ["generate", mllama, "--prompt=hi", "--max-tokens=2"]
+    refused, served = on_card.command(env, *ask, "--device=hpu"), on_card.command(env, *ask, "--json")
+    assert refused.returncode == 2
+    assert "no Gaudi card is visible" in refused.stderr
+    assert "Running on CPU" in served.stderr
+    assert len(json.loads(served.stdout)["token_ids"]) == 2

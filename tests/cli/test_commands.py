@@ -1,0 +1,124 @@
+import json
+from dataclasses import fields
+
+import pytest
+from safetensors.torch import load_file
+
+from hpu_mm.cli import build_parser, main
+from hpu_mm.cli.options import engine_config
+from hpu_mm.config import EngineConfig
+from tests.support import chats, reference
+
+SMALL = ["--max-model-len", "128", "--max-num-seqs", "2", "--dtype", "float32"]
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call
+
+
+def test_generate(run, mllama, tmp_path):
+    images, flags = [chats.picture(1), chats.picture(2, (120, 40))], []
+    for index, image in enumerate(images):
+        image.save(tmp_path / f"{index}.png")
+        flags += ["--image", tmp_path / f"{index}.png"]
+    wanted = reference.greedy(mllama, [chats.user(*images, "what?")], 9).token_ids
+    ask = ["generate", mllama, "--prompt", "what?", "--max-tokens", 9, *flags, *SMALL]
+    status, printed, _ = run(*ask, "--json")
+    assert (status, json.loads(printed)["token_ids"]) == (0, wanted)
+    assert run(*ask)[1] == json.loads(printed)["text"].strip() + "\n"
+
+
+@pytest.mark.parametrize("name", ["mllama-tiny", "idefics3-tiny", "llama-tiny"])
+def test_profile(run, checkpoint, name):
+    status, printed, _ = run("profile", checkpoint(name), "--json", *SMALL)
+    report = json.loads(printed)
+    stored = sum(
+        t.numel() for file in checkpoint(name).glob("*.safetensors") for t in load_file(file).values()
+    )
+    assert (status, report["weights_bytes"], report["prefill_seqs"], report["kv_blocks"]) == (
+        0,
+        4 * stored,
+        2,
+        2,
+    )
+    assert report["peak_bytes"] > report["weights_bytes"] + report["kv_bytes"] + max(
+        report["step_bytes"].values()
+    )
+    assert "KV cache" in run("profile", checkpoint(name), *SMALL)[1]
+
+
+def test_the_profile_holds_only_as_many_prompts_as_a_step_can(run, mllama):
+    def profile(*flags):
+        return json.loads(
+            run("profile", mllama, "--json", "--max-model-len=128", "--max-num-seqs=64", *flags)[1]
+        )
+
+    few, many = profile("--max-num-prefill-seqs=2"), profile("--max-num-prefill-seqs=8")
+    assert (few["prefill_seqs"], many["prefill_seqs"]) == (2, 8)
+    assert many["step_bytes"]["prefill"] > 3 * few["step_bytes"]["prefill"]
+
+
+def test_warmup_of_the_reference_limits_has_at_most_96_buckets(run, mllama):
+    limits = [
+        "--max-num-seqs=32",
+        "--max-model-len=4096",
+        "--max-num-batched-tokens=2048",
+        "--max-num-prefill-seqs=1",
+    ]
+    status, printed, progress = run("warmup", mllama, "--json", "--limit-mm-per-prompt", "image=4", *limits)
+    buckets = json.loads(printed)["buckets"]
+    assert status == 0
+    assert {"encoder", "prefill", "decode", "cross_prefill", "cross_decode", "sampler"} == {
+        b["phase"] for b in buckets
+    }
+    assert sum(bucket["phase"] not in ("encoder", "sampler") for bucket in buckets) <= 96
+    assert all(bucket["seconds"] > 0 for bucket in buckets)
+    assert f"{len(buckets)}/{len(buckets)}" in progress
+
+
+def test_warmup_prints_a_table(run, mllama):
+    assert "batch=2, tokens=128, context_blocks=0" in run("warmup", mllama, *SMALL)[1]
+
+
+def test_every_engine_argument_is_a_flag():
+    flags = ["--max_num_seqs=3", "--no-enable-prefix-caching", "--limit-mm-per-prompt", '{"image": 2}']
+    arguments = build_parser().parse_args(
+        ["profile", "m", *flags, "--mm_processor_kwargs", "do_image_splitting=False"]
+    )
+    assert engine_config(arguments) == EngineConfig(
+        model="m",
+        max_num_seqs=3,
+        enable_prefix_caching=False,
+        limit_mm_per_prompt={"image": 2},
+        mm_processor_kwargs={"do_image_splitting": False},
+    )
+    assert all(option.metadata or option.name == "model" for option in fields(EngineConfig))
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ([], 2, "required: --prompt"),
+        (["--prompt", ""], 2, "the prompt is empty"),
+        (["--prompt=a", "--image=missing.png"], 2, "image 0: missing.png cannot be read"),
+        (["--prompt=a", "--temperature=-1"], 2, "temperature must be"),
+        (["--prompt=a", "--max-num-seqs=0"], 2, "--max-num-seqs must be"),
+        (["--prompt=a", "--limit-mm-per-prompt=four"], 2, "neither a JSON object"),
+        (["--prompt=a", "--max-model-len=8"], 2, "raise --max-model-len"),
+        (["--prompt=a", "--bucket-plan=missing.json"], 2, "missing.json cannot be read"),
+        (["--prompt=a", "--num-gpu-blocks-override=1"], 1, "lower --max-model-len"),
+    ],
+)
+def test_errors_are_one_line(run, mllama, flags, status, message):
+    code, printed, errors = run("generate", mllama, *flags)
+    assert (code, printed) == (status, "")
+    assert message in errors.splitlines()[-1]

@@ -1,0 +1,47 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from hpu_mm import LLM
+from tests.support import chats, checkpoints, reference
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a small checkpoint, by name."""
+    return functools.cache(lambda name: checkpoints.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def mllama(checkpoint):
+    return checkpoint("mllama-tiny")
+
+
+@pytest.fixture(scope="session")
+def expected(checkpoint):
+    """The reference's answers to a checkpoint's standard conversations."""
+
+    @functools.cache
+    def answers(name):
+        return [
+            reference.greedy(checkpoint(name), chat, chats.ANSWER_TOKENS) for chat in chats.standard(name)
+        ]
+
+    return answers
+
+
+@pytest.fixture(scope="module")
+def llm(mllama):
+    options = {"max_model_len": 256, "block_size": 16, "max_num_batched_tokens": 64}
+    with LLM(mllama, device="cpu", dtype="float32", **options) as opened:
+        yield opened

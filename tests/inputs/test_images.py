@@ -1,0 +1,125 @@
+import base64
+import io
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from hpu_mm import RequestError
+from hpu_mm.inputs import fetch
+from hpu_mm.inputs.images import ImageUrl, load_image
+from tests.support.chats import picture
+
+IMAGE = picture(0, (40, 24))
+
+
+def saved(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def assert_shows(loaded, wanted, tolerance=0):
+    assert (loaded.mode, loaded.size) == ("RGB", wanted.size)
+    assert np.abs(np.asarray(loaded, int) - np.asarray(wanted.convert("RGB"), int)).mean() <= tolerance
+
+
+@pytest.fixture
+def served(tmp_path):
+    """The address of a loopback server for `tmp_path`."""
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_every_source_gives_the_upright_picture(tmp_path, served):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content, path = saved(IMAGE.transpose(Image.Transpose.ROTATE_90), exif=exif), tmp_path / "a b.jpg"
+    path.write_bytes(content)
+    wrapped = base64.encodebytes(content).decode().rstrip("=\n")
+    urls = [f"data:image/jpeg;base64,{wrapped}", path.as_uri(), f"{served}/a%20b.jpg"]
+    for source in (
+        content,
+        path,
+        str(path),
+        Image.open(io.BytesIO(content)),
+        np.asarray(IMAGE),
+        *map(ImageUrl, urls),
+    ):
+        assert_shows(load_image(source, str(tmp_path)), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options", "tolerance"),
+    [
+        ("RGB", "BMP", {}, 0),
+        ("RGB", "TIFF", {}, 0),
+        ("RGB", "WEBP", {"lossless": True}, 0),
+        ("RGB", "JPEG", {"progressive": True, "quality": 100, "subsampling": 0}, 2),
+        ("CMYK", "JPEG", {"quality": 100}, 2),
+        ("P", "GIF", {}, 0),
+        ("L", "PNG", {}, 0),
+        ("1", "PNG", {}, 0),
+    ],
+)
+def test_formats_and_modes(mode, kind, options, tolerance):
+    assert_shows(load_image(saved(IMAGE.convert(mode), kind, **options)), IMAGE.convert(mode), tolerance)
+
+
+def test_transparency_lies_on_white():
+    white = Image.new("RGB", (2, 2), "white")
+    assert_shows(load_image(Image.new("RGBA", (2, 2), (9, 9, 9, 0))), white)
+    assert_shows(load_image(Image.new("LA", (2, 2), (0, 128))), Image.new("L", (2, 2), 127))
+    assert_shows(load_image(saved(Image.new("P", (2, 2), 0), transparency=0)), white)
+
+
+def test_sixteen_bits_are_scaled():
+    grey = IMAGE.convert("L")
+    assert_shows(load_image(saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))), grey)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (saved(picture(0), "JPEG")[:-128], "cannot be decoded"),
+        (Image.open(io.BytesIO(saved(picture(0))[:-900])), "cannot be decoded"),
+        (b"", "not in a supported format"),
+        (b"P5 100000 100000 255 ", "pixels; resize it"),
+        (b"P5 12000 12000 255 ", "pixels; resize it"),
+        (Image.new("RGB", (0, 5)), "pixels; resize it"),
+        (np.zeros((4, 4, 3)), "must be uint8"),
+        ("no-such-file.png", "cannot be read"),
+        ("data:image/png;base64,???", "not valid base64"),
+        ("data:image/png,abc", "must look like"),
+        ("file:///picture.png", "set allowed_local_media_path"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
+)
+def test_a_broken_image_is_refused(source, message):
+    with pytest.raises(RequestError, match=message):
+        load_image(source)
+
+
+def test_file_urls_stay_in_their_folder(tmp_path):
+    (tmp_path / "open").mkdir()
+    (tmp_path / "other.png").write_bytes(saved(IMAGE))
+    (tmp_path / "open" / "link.png").symlink_to(tmp_path / "other.png")
+    for name in ("open/link.png", "open/../other.png"):
+        with pytest.raises(RequestError, match="outside allowed_local_media_path"):
+            load_image(f"{tmp_path.as_uri()}/{name}", str(tmp_path / "open"))
+
+
+def test_downloads_have_limits(tmp_path, served, monkeypatch):
+    (tmp_path / "a.png").write_bytes(saved(IMAGE))
+    with pytest.raises(RequestError, match=r"could not be downloaded .*404"):
+        load_image(f"{served}/missing.png")
+    monkeypatch.setattr(fetch, "MAX_BYTES", 100)
+    with pytest.raises(RequestError, match="larger than 100 B"):
+        load_image(f"{served}/a.png")

@@ -1,0 +1,74 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpu_mm.request import Media, MediaPiece
+from hpu_mm.scheduler.kv_pool import KvPool
+from hpu_mm.scheduler.media_cache import MediaCache
+
+
+def item(key, tiles):
+    return Media(bytes([key]), (MediaPiece(np.zeros((tiles, 1), np.uint8)),))
+
+
+def encode(cache, media):
+    """True if it was not in the cache."""
+    cache.hold([media])
+    work = list(cache.pending_work(media))
+    for one in work:
+        cache.record(one)
+    return bool(work)
+
+
+@given(st.lists(st.binary(max_size=4).map(lambda text: bytes(byte % 2 for byte in text)), max_size=40))
+def test_a_cached_page_holds_what_its_key_says(prompts):
+    """An empty prompt releases the oldest one."""
+    pool, held, content = KvPool(8), [], {}
+    for prompt in prompts:
+        keys = [prompt[: end + 1] for end in range(len(prompt))]
+        shared = pool.cached_prefix(keys)
+        assert [content[page] for page in shared] == keys[: len(shared)]
+        if not prompt and held:
+            pool.release(held.pop(0))
+        elif prompt and pool.can_take(len(keys) - len(shared), shared):
+            pages = pool.take(len(keys) - len(shared), shared)
+            assert not set(pages[len(shared) :]) & {page for other in held for page in other}
+            for page, key in zip(pages, keys, strict=True):
+                content[page] = key
+                pool.publish(page, key)
+            held.append(pages)
+        assert pool.free == 8 - len({page for pages in held for page in pages})
+
+
+def test_the_end_of_the_oldest_prefix_is_evicted_first():
+    pool = KvPool(4)
+    for keys in ([b"a", b"ab"], [b"x", b"xy"]):
+        pages = pool.take(2)
+        for page, key in zip(pages, keys, strict=True):
+            pool.publish(page, key)
+        pool.release(pages)
+    pool.take(1)
+    assert [len(pool.cached_prefix(keys)) for keys in ([b"a", b"ab"], [b"x", b"xy"])] == [1, 2]
+
+
+@given(st.lists(st.none() | st.integers(0, 5), max_size=40))
+def test_held_media_never_share_a_page(choices):
+    cache, held = MediaCache(6), []
+    for choice in choices:
+        if choice is None and held:
+            cache.release(held.pop(0))
+        elif choice is not None and cache.can_hold([media := item(choice, 1 + choice % 3)]):
+            encode(cache, media)
+            held.append(media)
+        pages = [page for media in {m.key: m for m in held}.values() for page in cache.pages(media)]
+        assert len(set(pages)) == len(pages) == 6 - cache.free
+
+
+def test_media_that_a_queued_request_needs_is_evicted_last():
+    cache, (awaited, other, new) = MediaCache(4), (item(key, 2) for key in range(3))
+    cache.expect([awaited])
+    for media in (awaited, other, new):
+        assert encode(cache, media)
+        cache.release(media)
+    assert not encode(cache, awaited)
+    assert encode(cache, other)

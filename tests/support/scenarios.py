@@ -1,0 +1,101 @@
+"""What tests do on the simulated card. Each function runs in a new process, and returns what it saw."""
+
+import contextlib
+import io
+import json
+import random
+
+from hpu_mm import LLM, SamplingParams
+from hpu_mm.cli import main
+from tests.support import chats
+
+
+def _card():
+    from habana_frameworks.sim import card, stats
+
+    return card, stats
+
+
+def random_params(rng):
+    choices = {
+        "temperature": [0, 0.7, 1.3],
+        "top_p": [0.5, 0.95],
+        "top_k": [1, 40],
+        "min_p": [0.05],
+        "seed": [rng.randrange(1000)],
+        "n": [3],
+        "presence_penalty": [0.5],
+        "frequency_penalty": [-0.3],
+        "repetition_penalty": [1.2],
+        "logit_bias": [{5: 3.0}, dict.fromkeys(range(300), 0.5)],
+        "logprobs": [0, 3, 20],
+        "prompt_logprobs": [0, 2],
+        "min_tokens": [1],
+        "stop": ["ba"],
+    }
+    chosen = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.2}
+    return SamplingParams(max_tokens=rng.randint(1, 12), **chosen)
+
+
+def profile(folder, options):
+    flags = [text for name, value in options.items() for text in (f"--{name}", json.dumps(value).strip('"'))]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["profile", str(folder), "--json", *flags]) == 0
+    return json.loads(printed.getvalue())
+
+
+def answers(folder, conversations, params=chats.GREEDY, **options):
+    with LLM(folder, **options) as llm:
+        card, stats = _card()
+        before = stats.snapshot()
+        seen = {"results": llm.chat(conversations, params), "stats": llm.stats(), "card": stats.since(before)}
+    return seen | {"memory_after_close": card.in_use}
+
+
+def traffic(folder, conversations, requests, max_words, **options):
+    """The standard conversations, then random requests in bursts of any size."""
+    llm, rng = LLM(folder, **options), random.Random(0)
+    card, stats = _card()
+    before, card.peak = stats.snapshot(), card.in_use
+    results = llm.chat(conversations, chats.GREEDY)
+    while requests:
+        burst = min(requests, rng.choice([1, 2, 5, 20, 40]))
+        asked = [chats.random_chat(rng, 4, max_words) for _ in range(burst)]
+        assert all(result.finished for result in llm.chat(asked, [random_params(rng) for _ in asked]))
+        requests -= burst
+    seen = {"results": results, "stats": llm.stats(), "card": stats.since(before), "peak": card.peak}
+    llm.close()
+    return seen | {"capacity": card.capacity, "profile": profile(folder, options)}
+
+
+def decode_costs(folder, cases, **options):
+    """For each (conversation, settings): the card's counts in one decode step."""
+    llm, costs = LLM(folder, enable_prefix_caching=False, **options), []
+    _, stats = _card()
+
+    def total(chat, tokens, settings):
+        before = stats.snapshot()
+        llm.chat(chat, SamplingParams(max_tokens=tokens, ignore_eos=True, **settings))
+        return stats.since(before)
+
+    for chat, settings in cases:
+        total(chat, 1, settings)  # encodes the images
+        short, long = total(chat, 2, settings), total(chat, 6, settings)
+        costs.append({name: (long[name] - short[name]) / 4 for name in long})
+    return costs
+
+
+def attention_in_slices(limit):
+    """The fused kernel's result and calls, without and with that limit on a mask's size."""
+    import torch
+
+    from hpu_mm.backends import hpu
+
+    _, stats = _card()
+    torch.manual_seed(0)
+    shapes = [(1, 4, 10, 8), (1, 2, 16, 8), (1, 2, 16, 8), (1, 1, 10, 16)]
+    tensors, seen = [torch.randn(shape).to("hpu") for shape in shapes], []
+    for hpu._MASK_BYTES_LIMIT in (2**31, limit):
+        before = stats.snapshot()
+        seen.append((hpu.FusedKernels().attention(*tensors).cpu(), stats.since(before)["fused_kernels"]))
+    return seen
