@@ -115,6 +115,10 @@ class EngineConfig:
         )
         check.require("limit_mm_per_prompt", holds, "a count of images, such as {'image': 4}")
 
+    @property
+    def card_dtype(self) -> str:
+        return "bfloat16" if self.dtype == "auto" else self.dtype
+
     def limits(self, max_positions: int, takes_images: bool) -> Limits:
         max_model_len = self.max_model_len or min(max_positions, DEFAULT_MAX_MODEL_LEN)
         if max_model_len > max_positions:

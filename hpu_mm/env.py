@@ -32,3 +32,11 @@ def prepare_gaudi_stack(prefer_lazy: bool) -> None:
     os.environ.setdefault("PT_HPU_LAZY_MODE", str(int(prefer_lazy)))
     # Sharing tracks parameters across `Module.to`, which we never call.
     os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
+
+
+def lazy_mode() -> str | None:
+    return os.environ.get("PT_HPU_LAZY_MODE")
+
+
+def set_recipe_cache(setting: str) -> None:
+    os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = setting

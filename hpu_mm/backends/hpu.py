@@ -23,8 +23,12 @@ def has_card() -> bool:
     return bool(hpu.is_available())
 
 
+def card_name() -> str:
+    return str(hpu.get_device_name())
+
+
 def open_card(config: EngineConfig) -> Backend:
-    dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
+    dtype = getattr(torch, config.card_dtype)
     if is_lazy():
         return LazyBackend(dtype) if config.enforce_eager else GraphBackend(dtype)
     return HpuBackend(dtype) if config.enforce_eager else CompileBackend(dtype)

@@ -6,6 +6,7 @@ from importlib import metadata, util
 from typing import TYPE_CHECKING
 
 from hpu_mm import env
+from hpu_mm.backends.recipe_cache import RecipeCache
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError
 
@@ -23,6 +24,8 @@ def open_backend(config: EngineConfig) -> "Backend":
         from hpu_mm.backends.cpu import CpuBackend
 
         backend = CpuBackend(config.dtype)
+        if config.recipe_cache:
+            logger.warning("recipe_cache has no effect on the CPU, which compiles no recipes")
     logger.info("Running on %s in %s", backend.name, str(backend.dtype).removeprefix("torch."))
     return backend
 
@@ -33,6 +36,11 @@ def _open_card(config: EngineConfig) -> "Backend | None":
     else:
         if f"{_STACK}.torch" not in sys.modules:
             env.prepare_gaudi_stack(prefer_lazy=_has_intel_torch())
+        recipes = RecipeCache(config.recipe_cache, config) if config.recipe_cache else None
+        if recipes and f"{_STACK}.torch" in sys.modules:
+            logger.warning("recipe_cache takes effect only if this process has not used the card yet")
+        if recipes:
+            recipes.enable()
         try:
             from hpu_mm.backends import hpu
         except Exception as error:  # the stack asserts its versions on import
@@ -40,6 +48,8 @@ def _open_card(config: EngineConfig) -> "Backend | None":
                 f"Intel's Gaudi software does not load ({error}); repair it, or set device to cpu"
             ) from error
         if hpu.has_card():
+            if recipes:
+                recipes.claim(hpu.card_name())
             return hpu.open_card(config)
         missing = "no Gaudi card is visible (check hl-smi and HABANA_VISIBLE_DEVICES)"
     if config.device == "hpu":

@@ -1,6 +1,7 @@
 """The promises, on the simulated card in both of its modes."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ ROOMY = {
 # name: (checkpoint, MiB on the card, random requests, engine options)
 LOADS = {
     "roomy": ("mllama-tiny", 64, 200, ROOMY),
-    "tight": ("mllama-tiny", 12.6, 40, {**SMALL, "max_num_seqs": 8, "max_num_batched_tokens": 32}),
+    "tight": ("mllama-tiny", 10.5, 40, {**SMALL, "max_num_seqs": 8, "max_num_batched_tokens": 32}),
     "single": ("mllama-tiny", 32, 12, {**SMALL, "max_num_seqs": 1, "max_num_batched_tokens": 13}),
     "spliced": ("idefics3-tiny", 16, 30, {**SMALL, "max_num_seqs": 3}),
 }
@@ -128,3 +129,27 @@ def test_without_a_visible_card(mllama):
     assert "no Gaudi card is visible" in refused.stderr
     assert "Running on CPU" in served.stderr
     assert len(json.loads(served.stdout)["token_ids"]) == 2
+
+
+def test_the_recipe_cache_has_a_folder_for_each_model_dtype_and_mode(checkpoint, tmp_path):
+    def setting(name, mode, dtype):
+        options = {"model": checkpoint(name), "dtype": dtype, "recipe_cache": tmp_path}
+        return on_card.scenario("recipe_setting", on_card.environment(mode), **options)
+
+    first = setting("llama-tiny", "lazy", "auto")
+    assert first == setting("llama-tiny", "lazy", "bfloat16")
+    others = [
+        ("mllama-tiny", "lazy", "auto"),
+        ("llama-tiny", "compile", "auto"),
+        ("llama-tiny", "lazy", "float32"),
+    ]
+    assert len({first, *(setting(*other) for other in others)}) == 4
+    folder, clears, _ = first.split(",")
+    assert (Path(folder).parents[1], clears) == (tmp_path, "false")
+
+    key = Path(folder).parent / "key.json"
+    key.write_text(key.read_text().replace("GAUDI2", "GAUDI3"))
+    done = on_card.command(
+        on_card.environment(), "warmup", checkpoint("llama-tiny"), "--recipe-cache", tmp_path
+    )
+    assert (done.returncode, "was not filled on a GAUDI2" in done.stderr) == (2, True)

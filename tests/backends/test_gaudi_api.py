@@ -43,7 +43,7 @@ def check(source):
         if isinstance(node, ast.Attribute) and (owner := resolve(node.value)):
             return f"{owner}.{node.attr}"
         if isinstance(node, ast.Call) and (function := resolve(node.func)):
-            return RETURNS.get(function, function)
+            return RETURNS.get(function)
         return None
 
     names = {*imported.values(), *(resolve(n) for n in ast.walk(tree) if isinstance(n, ast.Attribute))} - {
@@ -79,7 +79,7 @@ def test_our_calls_match():
         "hpu.wrap_in_hpu_graph_func(f, pool=None)",
         "hpu.synchronize(0, 1)",
         "hpu.metric_global('x').total()",
-        "from habana_frameworks.torch.hpex.kernels import FusedSDPA; FusedSDPA.apply(q, k, v, is_causal=True)",
+        "from habana_frameworks.torch.hpex.kernels import FusedSDPA; FusedSDPA.apply(q, k, v, scale=1)",
         "from habana_frameworks.torch.hpex.kernels import PagedAttention",
     ],
 )

@@ -135,7 +135,7 @@ def _shapes(
 
 
 def _draw(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """One tensor, a function of its name, shape and seed only, scaled so that no part of the model is idle."""
+    """A function of its name, shape and seed only, scaled so that no part of the model is idle."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     uniform = torch.rand(shape, generator=generator)
     noise = (2 * uniform - 1) * 3**0.5

@@ -3,10 +3,13 @@
 import contextlib
 import io
 import json
+import os
 import random
 
 from hpu_mm import LLM, SamplingParams
+from hpu_mm.backends.select import open_backend
 from hpu_mm.cli import main
+from hpu_mm.config import EngineConfig
 from tests.support import chats
 
 
@@ -99,3 +102,8 @@ def attention_in_slices(limit):
         before = stats.snapshot()
         seen.append((hpu.FusedKernels().attention(*tensors).cpu(), stats.since(before)["fused_kernels"]))
     return seen
+
+
+def recipe_setting(**options):
+    open_backend(EngineConfig(**options))
+    return os.environ["PT_HPU_RECIPE_CACHE_CONFIG"]

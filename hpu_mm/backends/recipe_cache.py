@@ -1,0 +1,72 @@
+"""Gives Intel's recipe cache a folder of its own for each model, dtype, card and software version."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from hpu_mm import env, files
+from hpu_mm.config import EngineConfig
+from hpu_mm.errors import ConfigError
+
+FORMAT = 1
+_MOST_MEGABYTES = 16384  # the stack's default, 1024, evicts recipes within one warm-up of a large plan
+_DRIVER = Path("/sys/class/accel")
+
+
+class RecipeCache:
+    """The stack reads the folder's name when it opens the card, so before it can tell us the card's type."""
+
+    def __init__(self, root: str, config: EngineConfig) -> None:
+        local = Path(config.model).expanduser()
+        self._key: dict[str, Any] = {
+            "format": FORMAT,
+            "model": str(local.resolve()) if local.is_dir() else config.model,
+            "revision": config.revision or _content_hash(local / "config.json"),
+            "dtype": config.card_dtype,
+            "tensor_parallel_size": config.tensor_parallel_size,
+            "lazy_mode": env.lazy_mode(),
+            "driver_cards": _card_types(),
+            "software": {name: _version(name) for name in ("habana-torch-plugin", "torch")},
+        }
+        digest = hashlib.sha256(json.dumps(self._key).encode()).hexdigest()[:12]
+        name = re.sub(r"[^\w.-]", "_", Path(self._key["model"]).name)
+        self.folder = Path(root).expanduser().resolve() / f"{name}-{config.card_dtype}-{digest}"
+        if "," in str(self.folder):
+            raise ConfigError(f"Intel's stack takes no comma in recipe_cache; rename {self.folder.parent}")
+
+    def enable(self) -> None:
+        try:
+            (self.folder / "recipes").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"recipe_cache {self.folder.parent} cannot be written: {error.strerror}; choose another folder"
+            ) from error
+        env.set_recipe_cache(f"{self.folder / 'recipes'},false,{_MOST_MEGABYTES}")
+
+    def claim(self, card: str) -> None:
+        """Records whose recipes these are, for people and for a host whose driver does not name its cards."""
+        note, text = self.folder / "key.json", json.dumps(self._key | {"card": card}, indent=2) + "\n"
+        if not note.exists():
+            files.write_text(note, text)
+        elif files.read_text(note, "recipe cache key") != text:
+            raise ConfigError(f"{self.folder} was not filled on a {card}; give another recipe_cache folder")
+
+
+def _content_hash(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+def _card_types() -> list[str]:
+    with suppress(OSError):
+        return sorted({path.read_text().strip() for path in _DRIVER.glob("accel*/device/device_type")})
+    return []
+
+
+def _version(distribution: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(distribution)
+    return None

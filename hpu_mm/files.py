@@ -1,0 +1,51 @@
+"""Reads text as editors and spreadsheets save it, and writes files whole or not at all."""
+
+import codecs
+import os
+import tempfile
+from pathlib import Path
+
+from hpu_mm.errors import ConfigError
+
+_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: str | Path, what: str) -> str:
+    """With plain newlines and no byte order mark. `what` names the kind of file in errors."""
+    try:
+        content = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{what} {path} cannot be read: {error.strerror}") from error
+    marked = next((name for mark, name in _BY_MARK.items() if content.startswith(mark)), None)
+    for encoding in [marked] if marked else ["utf-8-sig", "cp1252"]:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    raise ConfigError(f"{what} {path} is not a text file; save it as UTF-8 text")
+
+
+def write_text(path: str | Path, text: str) -> None:
+    """A reader, or a crash, finds either the old content or all of the new."""
+    target = Path(path).expanduser().resolve()
+    try:
+        if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
+            target.write_text(text, encoding="utf-8")
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hpu-mm-") as folder:
+            draft = Path(folder, target.name)
+            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}; choose another path") from error
