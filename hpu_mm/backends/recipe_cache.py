@@ -43,7 +43,7 @@ class RecipeCache:
             (self.folder / "recipes").mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(
-                f"recipe_cache {self.folder.parent} cannot be written: {error.strerror}; choose another folder"
+                f"recipe_cache {self.folder.parent} cannot be written: {error.strerror}; choose another"
             ) from error
         env.set_recipe_cache(f"{self.folder / 'recipes'},false,{_MOST_MEGABYTES}")
 

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpu_mm import ConfigError
+from hpu_mm.bucketing.plan import Phase
+from hpu_mm.bucketing.plan_file import PlanFile
+from tests.bucketing.test_defaults import bounds_of
+
+BOUNDS = bounds_of(max_model_len=512, max_num_seqs=4, max_num_prefill_seqs=1)
+PLAN = {"format": 1, "prefill": [[1, 64, 0], [1, 512, 3]], "decode": [[2, 4], [4, 16]]}
+JSON = st.recursive(st.none() | st.booleans() | st.integers(-1, 600) | st.text(max_size=3), st.lists)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("plans") / "plan.json"
+
+    def from_content(content):
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        return PlanFile.read(str(path))
+
+    return from_content
+
+
+def test_phases_that_are_left_out_get_the_defaults(read):
+    plan = read(PLAN).plan(BOUNDS)
+    assert plan.shapes[Phase.DECODE] == [(2, 4), (4, 16)]
+    assert BOUNDS.uncovered_step(plan) is None
+
+
+def test_an_uncovered_step_is_named(read):
+    with pytest.raises(ConfigError, match=r"decode\(batch=4, blocks=16\); add \[4, 16\]"):
+        read(PLAN | {"decode": [[4, 15]]}).require_coverage(BOUNDS)
+
+
+def test_a_newer_format_is_refused(read):
+    with pytest.raises(ConfigError, match="has format 2; upgrade"):
+        read(PLAN | {"format": 2})
+
+
+@given(st.sampled_from(["format", "prefill", "decode", "encoder"]), JSON)
+def test_any_value_gives_a_plan_or_a_clear_error(read, key, value):
+    try:
+        file = read(PLAN | {key: value})
+        file.require_coverage(BOUNDS)
+    except ConfigError as error:
+        assert "plan.json" in str(error)  # noqa: PT017 - either outcome is right
+    else:
+        assert BOUNDS.uncovered_step(file.plan(BOUNDS)) is None
