@@ -3,7 +3,7 @@
 import difflib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -13,7 +13,7 @@ from hpu_mm.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_MODEL_LEN = 8192
-DEFAULT_MAX_IMAGES = 4
+DEFAULT_MAX_ITEMS = {"image": 4, "video": 1, "audio": 1}
 DEVICES = ("auto", "hpu", "cpu")
 DTYPES = ("auto", "bfloat16", "float32")
 
@@ -41,7 +41,11 @@ class Limits:
     max_num_prefill_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    max_images: int
+    max_items: Mapping[str, int]  # in one prompt, for each kind of media that the model takes
+
+    @property
+    def allows_media(self) -> bool:
+        return any(self.max_items.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +61,7 @@ class EngineConfig:
     max_num_prefill_seqs: int | None = _option(None, int, "prompts in one step (default: 4)")
     max_num_batched_tokens: int = _option(2048, int, "prompt tokens in one step; longer prompts are cut up")
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
-        None, dict, f"media items in one prompt (default: image={DEFAULT_MAX_IMAGES})"
+        None, dict, "media items in one prompt (default: image=4,video=1)"
     )
     block_size: int = _option(128, int, "tokens in a KV page")
     gpu_memory_utilization: float = _option(0.9, float, "share of the device's memory never to exceed")
@@ -65,11 +69,12 @@ class EngineConfig:
     enforce_eager: bool = _option(False, bool, "use neither HPU graphs nor torch.compile")
     encoder_graphs: bool = _option(True, bool, "capture the vision encoder in HPU graphs too")
     enable_prefix_caching: bool = _option(True, bool, "reuse the pages of prompts that start alike")
-    tensor_parallel_size: int = _option(1, int, "cards that share the model; only 1 is supported")
+    tensor_parallel_size: int = _option(1, int, "cards that share the model")
     distributed_executor_backend: str | None = _option(None, str, "mp or ray; one card needs neither")
     mm_processor_kwargs: Mapping[str, Any] | None = _option(None, dict, "image preprocessing settings")
     bucket_plan: str | None = _option(None, str, "a bucket plan file, in place of the default plan")
     recipe_cache: str | None = _option(None, str, "a folder that keeps compiled recipes between starts")
+    record_trace: str | None = _option(None, str, "a CSV file to which the sizes of requests are added")
     allowed_local_media_path: str | None = _option(None, str, "the folder that file: URLs may read")
     seed: int | None = _option(0, int, "seeds the requests that have no seed of their own")
 
@@ -86,7 +91,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         check = FieldChecks(self, ConfigError)
-        for name in ("model", "bucket_plan", "recipe_cache", "allowed_local_media_path"):
+        for name in ("model", "bucket_plan", "recipe_cache", "record_trace", "allowed_local_media_path"):
             value = getattr(self, name)
             check.require(name, isinstance(value, str | os.PathLike | None), "a string or a path")
             check.store(name, os.fspath(value) if value else None)
@@ -95,7 +100,7 @@ class EngineConfig:
         check.choice("dtype", DTYPES)
         check.choice("device", DEVICES)
         check.integer("max_model_len", 2, optional=True)
-        for name in ("max_num_seqs", "max_num_batched_tokens", "block_size"):
+        for name in ("max_num_seqs", "max_num_batched_tokens", "block_size", "tensor_parallel_size"):
             check.integer(name, 1)
         for name in ("max_num_prefill_seqs", "num_gpu_blocks_override"):
             check.integer(name, 1, optional=True)
@@ -103,35 +108,31 @@ class EngineConfig:
         check.number("gpu_memory_utilization", 0, 1, above_low=True)
         for name in ("enforce_eager", "encoder_graphs", "enable_prefix_caching"):
             check.flag(name)
-        check.require(
-            "tensor_parallel_size", self.tensor_parallel_size == 1, "1, as a model runs on one card"
-        )
         check.choice("distributed_executor_backend", (None, "mp", "ray"))
         check.require("mm_processor_kwargs", isinstance(self.mm_processor_kwargs, Mapping | None), "a dict")
         counts = {} if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
         holds = isinstance(counts, Mapping) and all(
-            is_integer(count) and (count >= 0 if kind == "image" else count == 0)
-            for kind, count in counts.items()
+            kind in DEFAULT_MAX_ITEMS and is_integer(count) and count >= 0 for kind, count in counts.items()
         )
-        check.require("limit_mm_per_prompt", holds, "a count of images, such as {'image': 4}")
+        check.require("limit_mm_per_prompt", holds, "counts of image, video or audio, such as {'image': 4}")
 
     @property
     def card_dtype(self) -> str:
         return "bfloat16" if self.dtype == "auto" else self.dtype
 
-    def limits(self, max_positions: int, takes_images: bool) -> Limits:
+    def limits(self, max_positions: int, kinds: Iterable[str]) -> Limits:
         max_model_len = self.max_model_len or min(max_positions, DEFAULT_MAX_MODEL_LEN)
         if max_model_len > max_positions:
             raise ConfigError(
                 f"max_model_len is {max_model_len}, but the model has {max_positions} positions; lower it"
             )
         prefill_seqs = min(self.max_num_prefill_seqs or 4, self.max_num_seqs, self.max_num_batched_tokens)
-        images = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
+        counts = {**DEFAULT_MAX_ITEMS, **(self.limit_mm_per_prompt or {})}
         return Limits(
             max_model_len=max_model_len,
             max_num_seqs=self.max_num_seqs,
             max_num_prefill_seqs=prefill_seqs,
             max_num_batched_tokens=min(self.max_num_batched_tokens, prefill_seqs * max_model_len),
             block_size=self.block_size,
-            max_images=min(int(images), max_model_len - 1) if takes_images else 0,
+            max_items={kind: min(int(counts[kind]), max_model_len - 1) for kind in kinds},
         )

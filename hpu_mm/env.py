@@ -1,6 +1,8 @@
 """Every environment variable that the engine reads or sets."""
 
 import os
+import re
+from contextlib import suppress
 
 from hpu_mm.errors import ConfigError
 
@@ -40,3 +42,19 @@ def lazy_mode() -> str | None:
 
 def set_recipe_cache(setting: str) -> None:
     os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = setting
+
+
+def graph_share() -> float | None:
+    """Of the memory that weights and steps leave, the most that graphs may take."""
+    if not (text := os.environ.get("VLLM_GRAPH_RESERVED_MEM", "").strip()):
+        return None
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise ConfigError(f"VLLM_GRAPH_RESERVED_MEM must be a share from 0 to 1, not {text!r}")
+
+
+def bucket_variables() -> dict[str, str]:
+    """All that vLLM's Gaudi ports would read for their buckets, whether or not we know them."""
+    names = filter(re.compile(r"VLLM_(.*BUCKET|MULTIMODAL_RESOLUTIONS|GRAPH_PROMPT_RATIO)").match, os.environ)
+    return {name: os.environ[name].strip() for name in sorted(names) if os.environ[name].strip()}

@@ -1,32 +1,41 @@
 """A validated request: token ids, preprocessed media and sampling parameters. It never changes."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from hpu_mm.sampling_params import SamplingParams
 
 UNTIL_THE_END = sys.maxsize
+_TILES_AT_ONCE = 4
 
 
 @dataclass(frozen=True, eq=False)
 class MediaPiece:
     """The input of one encoder call. Each tile fills one page of the media cache."""
 
-    tiles: NDArray[np.uint8]
+    tiles: NDArray[Any]
     info: tuple[int, ...] = ()  # whatever else the family's encoder needs, such as the tile grid
 
     def first(self, tiles: int) -> "MediaPiece":
         return MediaPiece(self.tiles[:tiles], self.info)
 
 
+def independent_pieces(tiles: NDArray[Any]) -> tuple[MediaPiece, ...]:
+    """For tiles that do not attend to each other. Short pieces bound the encoder's memory and buckets."""
+    return tuple(MediaPiece(tiles[i : i + _TILES_AT_ONCE]) for i in range(0, len(tiles), _TILES_AT_ONCE))
+
+
 @dataclass(frozen=True, eq=False)
 class Media:
     key: bytes  # equal keys give equal encoder results
     pieces: tuple[MediaPiece, ...]
-    placeholder: str = ""  # the text that stands for a spliced item in the prompt
+    kind: str = "image"
+    slots: Sequence[int] = ()  # for each token that it splices in: the slot, counted through its pages
+    grid: tuple[Any, ...] = ()  # whatever else the family needs to write it into a prompt
 
     @property
     def num_pages(self) -> int:

@@ -59,6 +59,7 @@ class Row(NamedTuple):
     media_slots: Sequence[int] = ()  # per token: the spliced embedding, or NO_MEDIA
     score_ids: Sequence[int] = ()  # the tokens that follow each token, for prompt logprobs
     score_top: int = 0
+    positions: Sequence[Sequence[int]] = ()  # [axes, tokens], where they are not the tokens' indices
 
     @property
     def cross_start(self) -> int:

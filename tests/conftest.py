@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from hpu_mm import LLM
+from hpu_mm.cli import main
 from tests.support import chats, checkpoints, reference
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -45,3 +46,18 @@ def llm(mllama):
     options = {"max_model_len": 256, "block_size": 16, "max_num_batched_tokens": 64}
     with LLM(mllama, device="cpu", dtype="float32", **options) as opened:
         yield opened
+
+
+@pytest.fixture
+def run(capsys):
+    """The command line, in this process: its exit status, stdout and stderr."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from hpu_mm.backends.group import Group
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,10 +73,17 @@ class Backend(ABC):
     kernels: Kernels
     needs_static_shapes: bool
     owns_its_memory: bool  # so the cache may take what no request can use, to keep more prefixes
+    group = Group()
 
-    def place(self, tensor: Tensor) -> Tensor:
-        """A constant of the model, on the device and in its dtype."""
-        return tensor.to(self.dtype, copy=True).contiguous().to(self.device)
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A constant of the model, on the device and by default in its dtype."""
+        return tensor.to(dtype or self.dtype, copy=True).contiguous().to(self.device)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
 
     def place_matrix(self, weight: Tensor) -> Tensor:
         """Like `place`, in whatever form `Kernels.linear` reads fastest."""

@@ -1,7 +1,6 @@
 """The host's processors, where shapes are free."""
 
 import math
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -47,21 +46,23 @@ class CpuBackend(Backend):
         self._prepacks = torch.backends.mkldnn.is_available() and (
             self.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
-        self._in_use = 0
+        self._tracker = TensorTracker(self.device)
         self._available = psutil.virtual_memory().available
 
-    def place(self, tensor: Tensor) -> Tensor:
-        return self._count(super().place(tensor))
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._tracker.add(super().place(tensor, dtype))
 
     def place_matrix(self, weight: Tensor) -> Tensor:
         if not self._prepacks:
             return self.place(weight)
-        return self._count(torch.ops.mkldnn._reorder_linear_weight(weight.to(self.dtype).contiguous(), None))
+        return self._tracker.add(
+            torch.ops.mkldnn._reorder_linear_weight(weight.to(self.dtype).contiguous(), None)
+        )
 
     def zeros(self, *shape: int) -> Tensor:
         # Unlike torch's, numpy's zeros take no memory until they are written.
         untouched = np.zeros(math.prod(shape) * self.dtype.itemsize, np.uint8)
-        return self._count(torch.from_numpy(untouched).view(self.dtype).view(shape))
+        return self._tracker.add(torch.from_numpy(untouched).view(self.dtype).view(shape))
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
@@ -74,23 +75,14 @@ class CpuBackend(Backend):
         return min(int(utilization * total), self._available)
 
     def memory_in_use(self) -> int:
-        return self._in_use
+        return self._tracker.live
 
     @contextmanager
     def watch_peak(self) -> Iterator[Peak]:
-        peak = Peak()
-        with TensorTracker() as tracker:
+        peak, self._tracker.peak = Peak(), self._tracker.live
+        with self._tracker:
             yield peak
-        peak.bytes = self._in_use + tracker.peak
-
-    def _count(self, tensor: Tensor) -> Tensor:
-        size = tensor.numel() * tensor.element_size()
-        self._in_use += size
-        weakref.finalize(tensor, self._uncount, size)
-        return tensor
-
-    def _uncount(self, size: int) -> None:
-        self._in_use -= size
+        peak.bytes = self._tracker.peak
 
 
 def _fastest_dtype() -> torch.dtype:

@@ -3,33 +3,50 @@
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
 class TensorTracker(TorchDispatchMode):
-    """Counts the results of operators while they live. A kernel's own scratch space is not seen."""
+    """Counts tensors while they live: those added, and the results of operators run under it.
 
-    def __init__(self) -> None:
+    A kernel's own scratch space is not seen.
+    """
+
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.live = 0
         self.peak = 0
+        self._device = device
+
+    def add(self, tensor: Tensor) -> Tensor:
+        if tensor.is_mkldnn:  # it has no storage
+            self._take(tensor, tensor.numel() * tensor.element_size())
+        elif not hasattr(storage := tensor.untyped_storage(), "counted"):
+            storage.counted = True  # type: ignore[attr-defined]
+            self._take(storage, storage.nbytes())
+        return tensor
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        return operator(*args, **kwargs)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        operands = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
-            if key not in operands:  # or else it is a view, or was written in place
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._release, storage.nbytes())
-        self.peak = max(self.peak, self.live)
+        with self:  # an operator made of others has intermediate results
+            result = operator.decompose(*args, **(kwargs or {}))
+        if result is not NotImplemented:
+            return result
+        result = self.run(operator, args, kwargs or {})
+        if not operator.is_view:
+            for tensor in result if isinstance(result, tuple | list) else (result,):
+                if isinstance(tensor, Tensor) and tensor.device == self._device:
+                    self.add(tensor)
         return result
+
+    def _take(self, owner: object, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+        weakref.finalize(owner, self._release, size)
 
     def _release(self, size: int) -> None:
         self.live -= size
-
-
-def _storages(tree: Any) -> dict[int, Any]:
-    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_mkldnn]
-    return {id(storage): storage for storage in map(Tensor.untyped_storage, tensors)}

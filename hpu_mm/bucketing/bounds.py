@@ -18,15 +18,11 @@ class StepBounds:
     media_pages: int = 0
     piece_tiles: int = 0  # in the largest encoder call
     item_tiles: int = 0  # in the largest media item
-    cross_attention: bool = False
+    cross_tiles_per_sequence: int = 0
 
     @property
     def pages_per_sequence(self) -> int:
         return pages_for(self.limits.max_model_len, self.limits.block_size)
-
-    @property
-    def cross_tiles_per_sequence(self) -> int:
-        return self.limits.max_images * self.item_tiles if self.cross_attention else 0
 
     @property
     def context_pages(self) -> int:

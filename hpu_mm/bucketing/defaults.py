@@ -12,6 +12,7 @@ _FEWEST_CHUNK_TOKENS = 128
 _FEWEST_CONTEXT_TOKENS = 512
 _FEWEST_DECODE_TOKENS = 1024
 
+_BUSY_ROWS = 16
 _FEW_EDITS = 256
 _SCORED_AT_ONCE = 32
 
@@ -52,9 +53,12 @@ def _prefill(bounds: StepBounds) -> Iterator[Shape]:
 
 
 def _decode(bounds: StepBounds) -> Iterator[Shape]:
-    fewest = pages_for(_FEWEST_DECODE_TOKENS, bounds.limits.block_size)
-    batches = _ladder(1, bounds.limits.max_num_seqs)
-    return _batches_by_pages(batches, lambda batch: max(fewest, 2 * batch), bounds.decode_pages)
+    """Real traffic is mostly large batches of 4 to 16 pages a row, so those get half steps."""
+    rows, fewest = bounds.limits.max_num_seqs, pages_for(_FEWEST_DECODE_TOKENS, bounds.limits.block_size)
+    batches = sorted({*_ladder(1, rows), *([rows * 3 // 4] if rows >= _BUSY_ROWS else [])})
+    yield from _batches_by_pages(batches, lambda batch: max(fewest, 4 * batch), bounds.decode_pages)
+    for batch in (batch for batch in batches[-3:] if batch >= _BUSY_ROWS):
+        yield from ((batch, n) for n in (6 * batch, 12 * batch) if fewest < n < bounds.decode_pages(batch))
 
 
 def _cross_prefill(bounds: StepBounds) -> Iterator[Shape]:

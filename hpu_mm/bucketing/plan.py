@@ -1,5 +1,6 @@
 """Buckets, the only thing that sets a tensor's shape."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, IntEnum
 from typing import NamedTuple
@@ -55,7 +56,10 @@ def holds(bucket: Shape, step: Shape) -> bool:
 class BucketPlan:
     """A step takes the first listed bucket that holds it."""
 
-    def __init__(self, shapes: Mapping[Phase, Iterable[Shape]]) -> None:
+    def __init__(
+        self, shapes: Mapping[Phase, Iterable[Shape]], hits: Mapping[Bucket, float] | None = None
+    ) -> None:
+        self.hits = hits or {}  # expected ones
         self.shapes: dict[Phase, list[Shape]] = {phase: [] for phase in Phase}
         for phase, listed in shapes.items():
             for shape in listed:
@@ -67,6 +71,17 @@ class BucketPlan:
 
     def __len__(self) -> int:
         return sum(map(len, self.shapes.values()))
+
+    def most_used_first(self) -> list[Bucket]:
+        """Without expected hits: a token's steps before a prompt's, and small steps before large ones."""
+        often = (Phase.SAMPLER, Phase.DECODE, Phase.CROSS_DECODE)
+
+        def rank(bucket: Bucket) -> tuple[float, bool, float]:
+            plain_sampler = bucket.phase is Phase.SAMPLER and not any(bucket.shape[2:])
+            hits = math.inf if plain_sampler else self.hits.get(bucket, 0)
+            return -hits, bucket.phase not in often, math.prod(size + 1 for size in bucket.shape)
+
+        return sorted(self, key=rank)
 
     def find(self, phase: Phase, step: Shape) -> Shape | None:
         return next((shape for shape in self.shapes[phase] if holds(shape, step)), None)

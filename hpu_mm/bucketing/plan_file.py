@@ -1,90 +1,76 @@
-"""Reads a bucket plan from a JSON file."""
+"""Bucket plans as JSON files."""
 
+import difflib
 import json
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.defaults import default_plan
-from hpu_mm.bucketing.plan import AXES, BucketPlan, Phase, Shape
-from hpu_mm.checks import brief, is_integer
-from hpu_mm.errors import ConfigError
+from hpu_mm import files
+from hpu_mm.bucketing.given import GivenPlan
+from hpu_mm.bucketing.plan import AXES, Bucket, BucketPlan, Phase, Shape
+from hpu_mm.documents import Value
 
 FORMAT = 1
 _REQUIRED = (Phase.PREFILL, Phase.DECODE)
-_OPTIONAL = (Phase.ENCODER, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
+_STORED = (*_REQUIRED, Phase.ENCODER, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
 
 
-@dataclass(frozen=True)
-class PlanFile:
-    path: str
-    shapes: dict[Phase, list[Shape]]
-
-    @classmethod
-    def read(cls, path: str) -> "PlanFile":
-        try:
-            content = json.loads(Path(path).expanduser().read_bytes())
-        except OSError as error:
-            raise ConfigError(f"bucket plan {path} cannot be read: {error.strerror}") from error
-        except ValueError as error:
-            raise ConfigError(f"bucket plan {path} is not valid JSON: {error}") from error
-        version = content.get("format") if isinstance(content, dict) else None
-        if isinstance(version, int) and version > FORMAT:
-            raise ConfigError(
-                f"bucket plan {path} has format {version}; upgrade hpu-mm, which reads {FORMAT}"
-            )
-        if version != FORMAT:
-            raise ConfigError(f'bucket plan {path} must be a JSON object with "format": {FORMAT}')
-        phases = [*_REQUIRED, *(phase for phase in _OPTIONAL if content.get(phase.value))]
-        return cls(path, {phase: _shapes(path, phase, content.get(phase.value)) for phase in phases})
-
-    def plan(self, bounds: StepBounds) -> BucketPlan:
-        """The file's buckets, cut to the limits. A phase that it leaves out gets the default ones."""
-        shapes = default_plan(bounds).shapes
-        for phase, listed in self.shapes.items():
-            if shapes[phase]:  # or else the model has no such phase
-                shapes[phase] = [_within_limits(phase, shape, bounds) for shape in listed]
-        return BucketPlan(shapes)
-
-    def require_coverage(self, bounds: StepBounds) -> None:
-        if step := bounds.uncovered_step(self.plan(bounds)):
-            raise ConfigError(
-                f"bucket plan {self.path} has no bucket for the step {step}; add {list(step.shape)} "
-                f'to its "{step.phase.value}" list, or lower the limits'
-            )
+def write_plan(path: str, plan: BucketPlan, notes: Mapping[str, Any]) -> None:
+    """A bucket a line, for editing by hand. `notes` are for people, and are never read back."""
+    phases = [phase for phase in _STORED if plan.shapes[phase]]
+    entries = {"format": json.dumps(FORMAT)} | {key: json.dumps(note) for key, note in notes.items()}
+    for phase in phases:
+        entries[phase.value] = "[\n" + ",\n".join(f"    {list(s)}" for s in plan.shapes[phase]) + "\n  ]"
+    if plan.hits:
+        hits = {p.value: [[*s, plan.hits.get(Bucket(p, s), 0)] for s in plan.shapes[p]] for p in phases}
+        entries["hits"] = json.dumps(hits)
+    files.write_text(
+        path, "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in entries.items()) + "\n}\n"
+    )
 
 
-def _shapes(path: str, phase: Phase, listed: Any) -> list[Shape]:
-    axes = AXES[phase]
-    form = f"[{', '.join(axes)}]"
-    if not isinstance(listed, list) or not listed:
-        raise ConfigError(f'bucket plan {path}: "{phase.value}" must be a list of {form}')
-    lowest = [0 if axis == "context_blocks" else 1 for axis in axes]
-    shapes = [entry if isinstance(entry, list) else [entry] for entry in listed]
-    for shape in shapes:
-        if len(shape) != len(axes) or not all(
-            is_integer(size) and size >= low for size, low in zip(shape, lowest, strict=True)
-        ):
-            raise ConfigError(
-                f'bucket plan {path}: {brief(shape)} in "{phase.value}" must be {form}, '
-                f"in whole numbers of at least {lowest}"
-            )
-    return [tuple(shape) for shape in shapes]
+def parse_plan(text: str, origin: str) -> GivenPlan:
+    document = Value.parse(text, origin)
+    content = document.entries("a plan")
+    if "format" not in content:
+        raise document.error(f'it has no format; add "format": {FORMAT}')
+    if (version := content["format"].integer("format", 1)) > FORMAT:
+        raise content["format"].error(f"it has format {version}; upgrade hpu-mm, which reads {FORMAT}")
+    names = [phase.value for phase in _STORED]
+    for key in sorted(content.keys() - names):
+        if close := difflib.get_close_matches(key, [name for name in names if name not in content], 1, 0.87):
+            raise content[key].error(f"a plan has no phase {key}; did you mean {close[0]}?")
+    shapes = {phase: _shapes(phase, content[phase.value]) for phase in _STORED if phase.value in content}
+    for phase in _REQUIRED:
+        if not shapes.get(phase):
+            raise document.error(f'it needs "{phase.value}": a list of {_form(phase)}')
+    hits = _hits(content["hits"]) if "hits" in content else {}
+    return GivenPlan(origin, {phase: listed for phase, listed in shapes.items() if listed}, hits)
 
 
-def _within_limits(phase: Phase, shape: Shape, bounds: StepBounds) -> Shape:
-    """Room that no step can use would only be padding."""
-    limits = bounds.limits
-    if phase is Phase.ENCODER:
-        return (min(shape[0], bounds.piece_tiles),)
-    if phase is Phase.PREFILL:
-        batch = min(shape[0], shape[1], limits.max_num_prefill_seqs)
-        tokens = min(shape[1], limits.max_num_batched_tokens, batch * limits.max_model_len)
-        return batch, tokens, min(shape[2], batch * bounds.context_pages)
-    if phase is Phase.CROSS_PREFILL:
-        most_tiles = limits.max_num_prefill_seqs * bounds.cross_tiles_per_sequence
-        return min(shape[0], limits.max_num_batched_tokens), min(shape[1], most_tiles)
-    per_row = bounds.pages_per_sequence if phase is Phase.DECODE else bounds.cross_tiles_per_sequence
-    batch = min(shape[0], limits.max_num_seqs)
-    return batch, min(shape[1], batch * per_row)
+def _form(phase: Phase) -> str:
+    return f"[{', '.join(AXES[phase])}]"
+
+
+def _shapes(phase: Phase, listed: Value) -> list[Shape]:
+    entries = listed.items(phase.value)
+    return [_shape(phase, entry, entry.items("") if entry.is_list else [entry]) for entry in entries]
+
+
+def _shape(phase: Phase, entry: Value, sizes: list[Value]) -> Shape:
+    if len(sizes) != len(AXES[phase]):
+        raise entry.error(f"a {phase.value} bucket must be {_form(phase)}, with commas between")
+    return tuple(
+        size.integer(f"{axis} of a {phase.value} bucket", 0 if axis == "context_blocks" else 1)
+        for axis, size in zip(AXES[phase], sizes, strict=True)
+    )
+
+
+def _hits(listed: Value) -> dict[Bucket, float]:
+    hits, by_phase = {}, listed.entries("hits")
+    for phase in (phase for phase in _STORED if phase.value in by_phase):
+        for entry in by_phase[phase.value].items("hits"):
+            sizes = entry.items("an entry of hits")
+            bucket = Bucket(phase, _shape(phase, entry, sizes[:-1]))
+            hits[bucket] = sizes[-1].number("a count of hits")
+    return hits

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hpu_mm import __version__
-from hpu_mm.cli import generate, profile, warmup
+from hpu_mm.cli import generate, plan, profile, warmup
 from hpu_mm.cli.options import Parser, add_engine_options, with_flag_names
 from hpu_mm.errors import DoesNotFitError, HpuMmError
 
-_COMMANDS = {"generate": generate, "profile": profile, "warmup": warmup}
+_COMMANDS = {"generate": generate, "plan": plan, "profile": profile, "warmup": warmup}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(sys.argv[1:] if argv is None else argv)
     try:
         with _logging_to_stderr():
-            arguments.run(arguments)
+            return arguments.run(arguments) or 0
     except HpuMmError as error:
         print(f"hpu-mm: error: {with_flag_names(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, DoesNotFitError) else 2

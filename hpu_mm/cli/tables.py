@@ -1,6 +1,7 @@
 """Prints a command's result."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,4 +21,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figur
         table.add_column(heading, justify="right" if index in figures else "left")
     for row in rows:
         table.add_row(*map(str, row))
-    Console(markup=False, highlight=False).print(table)
+    width = None if sys.stdout.isatty() else 1000  # a file or a pipe gets a row a line
+    Console(markup=False, highlight=False, width=width).print(table)

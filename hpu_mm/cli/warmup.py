@@ -1,4 +1,4 @@
-"""Warm up every bucket, and show how long each took. The CPU pads as a card would."""
+"""Warm up every bucket, and show the time and memory that each took. The CPU pads as a card would."""
 
 import argparse
 
@@ -6,21 +6,31 @@ from hpu_mm.bucketing.plan import AXES
 from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.engine.llm import prepare
+from hpu_mm.units import format_bytes
 
 
 def run(arguments: argparse.Namespace) -> None:
-    startup = prepare(engine_config(arguments))
-    setup = startup.load(pads=True)
-    memory = startup.plan_memory(setup, profile=True)
-    warmed = startup.warm_up(startup.allocate(setup, memory), memory)
-    total = sum(seconds for _, seconds in warmed)
+    device, _, memory, warmed = prepare(engine_config(arguments)).rehearse()
+    total = sum(entry.seconds for entry in warmed)
     if arguments.json:
         buckets = [
-            {"phase": phase.value, "shape": shape, "seconds": seconds} for (phase, shape), seconds in warmed
+            {
+                "phase": b.phase.value,
+                "shape": b.shape,
+                "seconds": seconds,
+                "peak_bytes": peak,
+                "kept_bytes": kept,
+            }
+            | {"left_without_graph": b in memory.without_graph}
+            for b, seconds, peak, kept in warmed
         ]
         axes = {phase.value: names for phase, names in AXES.items()}
-        print_json({"device": startup.backend.name, "buckets": buckets, "axes": axes, "seconds": total})
+        print_json({"device": device, "buckets": buckets, "axes": axes, "seconds": total})
         return
-    rows = [(bucket.phase.value, bucket.sizes, f"{seconds:.2f}") for bucket, seconds in warmed]
-    rows.append(("total", f"{len(warmed)} buckets on {startup.backend.name}", f"{total:.2f}"))
-    print_table(("Phase", "Shape", "Seconds"), rows, figures=[2])
+    rows = [
+        (bucket.phase.value, bucket.sizes, f"{seconds:.2f}", format_bytes(peak), format_bytes(kept))
+        for bucket, seconds, peak, kept in warmed
+    ]
+    all_kept = format_bytes(sum(entry.kept_bytes for entry in warmed))
+    rows.append(("total", f"{len(warmed)} buckets on {device}", f"{total:.2f}", "", all_kept))
+    print_table(("Phase", "Shape", "Seconds", "Peak", "Kept"), rows, figures=[2, 3, 4])

@@ -3,10 +3,10 @@
 from functools import partial
 
 from hpu_mm.engine.detokenizer import Detokenizer
-from hpu_mm.inputs.tokenizer import Tokenizer
 from hpu_mm.outputs import CompletionOutput, FinishReason, Logprob
 from hpu_mm.request import Request
 from hpu_mm.step import Pick
+from hpu_mm.tokenizer import Tokenizer
 
 
 def logprobs_of(pick: Pick, top: int, tokenizer: Tokenizer | None) -> dict[int, Logprob]:

@@ -1,29 +1,38 @@
 """The step loop: schedule, run, and hand the picks to their requests."""
 
 import itertools
+import logging
 import secrets
+import time
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from hpu_mm.bucketing.trace import Arrival, TraceRecorder
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.completion import Completion, logprobs_of
-from hpu_mm.inputs.tokenizer import Tokenizer
 from hpu_mm.outputs import RequestOutput
-from hpu_mm.request import Request
+from hpu_mm.request import UNTIL_THE_END, Request
 from hpu_mm.runner.runner import Runner
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.step import Pick
+from hpu_mm.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class _Sample(NamedTuple):
     sequence: Sequence
     completion: Completion
     result: RequestOutput
+    arrival: float
 
 
 class Engine:
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, config: EngineConfig) -> None:
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer, config: EngineConfig, recorder: TraceRecorder | None
+    ) -> None:
+        self._recorder = recorder
         self._runner, self._tokenizer = runner, tokenizer
         page_size = runner.spec.media.page_size if runner.spec.media else 0
         self._scheduler = Scheduler(
@@ -32,8 +41,6 @@ class Engine:
         self._seed = secrets.randbits(64) if config.seed is None else config.seed
         self._request_ids, self._sequence_ids = itertools.count(), itertools.count()
         self._samples: dict[int, _Sample] = {}  # unfinished, by sequence id
-        self._warm_compilations = runner.backend.compilations()
-        runner.graphs.serving = True
 
     @property
     def has_work(self) -> bool:
@@ -51,7 +58,7 @@ class Engine:
             sequence = Sequence(next(self._sequence_ids), request, f"{seed}/{index}", scored and index == 0)
             completion = Completion(index, request, self._tokenizer, self._runner.bounds.limits.max_model_len)
             result.outputs.append(completion.output)
-            self._samples[sequence.id] = _Sample(sequence, completion, result)
+            self._samples[sequence.id] = _Sample(sequence, completion, result, time.time())
             self._scheduler.add(sequence)
         return result
 
@@ -91,16 +98,17 @@ class Engine:
         return finished
 
     def stats(self) -> dict[str, Any]:
-        scheduler, runner = self._scheduler, self._runner
-        # The card counts neither a capture that reuses a recipe nor a hit in its disk cache.
-        late = max(runner.graphs.late_buckets, runner.backend.compilations() - self._warm_compilations)
-        return asdict(scheduler.stats) | {
-            "late_compilations": late,
-            "kv_blocks_total": scheduler.kv_pool.size,
-            "kv_blocks_free": scheduler.kv_pool.free,
-            "media_blocks_total": scheduler.media_cache.size,
-            "media_blocks_free": scheduler.media_cache.free,
-        }
+        scheduler = self._scheduler
+        return (
+            asdict(scheduler.stats)
+            | self._runner.stats()
+            | {
+                "kv_blocks_total": scheduler.kv_pool.size,
+                "kv_blocks_free": scheduler.kv_pool.free,
+                "media_blocks_total": scheduler.media_cache.size,
+                "media_blocks_free": scheduler.media_cache.free,
+            }
+        )
 
     def _add_prompt_logprobs(self, sample: _Sample, start: int, picks: list[Pick]) -> None:
         request, entries = sample.sequence.request, sample.result.prompt_logprobs
@@ -120,4 +128,25 @@ class Engine:
             sample.result.num_cached_tokens = sample.sequence.cached_tokens or 0
         self._scheduler.remove(sample.sequence)
         del self._samples[sample.sequence.id]
+        self._record(sample)
         return [sample.result] if sample.result.finished else []
+
+    def _record(self, sample: _Sample) -> None:
+        if not (self._recorder and sample.completion.output.token_ids):
+            return
+        request = sample.sequence.request
+        media_tokens = tuple(len(span.positions) or 1 for span in request.spans)
+        row = Arrival(
+            arrival_s=sample.arrival,
+            text_tokens=len(request.token_ids) - sum(media_tokens),
+            image_tokens=media_tokens,
+            output_tokens=len(sample.completion.output.token_ids),
+            image_tiles=tuple(span.media.num_pages for span in request.spans),
+            cross_pages=sum(span.media.num_pages for span in request.spans if span.end == UNTIL_THE_END),
+            cached_tokens=sample.sequence.cached_tokens or 0,
+        )
+        try:
+            self._recorder.add(row)
+        except OSError as error:  # a full disk must not cost a request
+            logger.error("The trace cannot be written, so recording stops: %s", error)
+            self._recorder = None

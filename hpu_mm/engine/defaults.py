@@ -5,8 +5,8 @@ from typing import NamedTuple
 from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.checks import is_integer
 from hpu_mm.errors import ModelError, RequestError
-from hpu_mm.inputs.tokenizer import Tokenizer
 from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.tokenizer import Tokenizer
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 

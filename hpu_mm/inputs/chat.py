@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 from hpu_mm.checks import brief
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.images import ImageUrl
-from hpu_mm.models.protocol import Part
+from hpu_mm.models.prompts import Part
+
+Sources = dict[str, list[Any]]  # by kind of media; not loaded yet
 
 
 class Chat(NamedTuple):
     turns: list[tuple[Mapping[str, Any], list[Part]]]  # each message, and its content with bare image parts
-    images: list[Any]  # not loaded yet
+    media: Sources
 
 
 def parse_chat(messages: Any) -> Chat:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("a conversation must be a list of at least one message")
-    chat = Chat([], [])
+    chat = Chat([], {})
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError(f'message {index} must be a dict with "role" and "content"')
@@ -29,13 +31,13 @@ def parse_chat(messages: Any) -> Chat:
         if not isinstance(content, list | tuple) or not content:
             raise RequestError(f'the "content" of message {index} must be a string or a list of parts')
         try:
-            chat.turns.append((message, [_parse_part(part, chat.images) for part in content]))
+            chat.turns.append((message, [_parse_part(part, chat.media) for part in content]))
         except RequestError as error:
             raise RequestError(f"message {index}: {error}") from None
     return chat
 
 
-def _parse_part(part: Any, images: list[Any]) -> Part:
+def _parse_part(part: Any, media: Sources) -> Part:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     kind = part.get("type") if isinstance(part, Mapping) else None
@@ -49,5 +51,5 @@ def _parse_part(part: Any, images: list[Any]) -> Part:
         raise RequestError(f'a part of type {kind} needs {form} under "{kind}"')
     if kind == "text":
         return {"type": "text", "text": value}
-    images.append(ImageUrl(value) if kind == "image_url" else value)
+    media.setdefault("image", []).append(ImageUrl(value) if kind == "image_url" else value)
     return {"type": "image"}

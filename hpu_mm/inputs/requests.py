@@ -6,12 +6,12 @@ from typing import Any
 from hpu_mm.checks import brief, is_integer
 from hpu_mm.config import Limits
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.chat import parse_chat
+from hpu_mm.inputs.chat import Sources, parse_chat
 from hpu_mm.inputs.media import MediaLoader
-from hpu_mm.inputs.tokenizer import Tokenizer
-from hpu_mm.models.protocol import Family
-from hpu_mm.request import Media, MediaSpan, Request
+from hpu_mm.models.protocol import Family, ModelSpec
+from hpu_mm.request import Media, Request
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
+from hpu_mm.tokenizer import Tokenizer
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 
@@ -20,23 +20,25 @@ class RequestBuilder:
     def __init__(
         self,
         family: Family,
+        spec: ModelSpec,
         tokenizer: Tokenizer,
         limits: Limits,
         end_ids: frozenset[int],
         allowed_folder: str | None = None,
     ) -> None:
-        self._family, self._tokenizer, self._limits, self._end_ids = family, tokenizer, limits, end_ids
-        most_tiles = family.spec.media.largest.num_pages if family.spec.media else 0
-        self._media = MediaLoader(family.images, most_tiles, allowed_folder) if family.images else None
+        self._spec, self._tokenizer, self._limits, self._end_ids = spec, tokenizer, limits, end_ids
+        self._prompter = family.prompter(tokenizer, limits)
+        self._media = MediaLoader(family.inputs, limits.max_model_len - 1, allowed_folder)
 
     def from_chat(
         self, messages: Any, params: SamplingParams, template_options: Mapping[str, Any], settings: Any = None
     ) -> Request:
         chat = parse_chat(messages)
-        self._check_image_count(len(chat.images))
-        turns = [{**message, "content": self._family.message_content(parts)} for message, parts in chat.turns]
+        self._check_counts(chat.media)
+        contents = self._prompter.contents([parts for _, parts in chat.turns])
+        turns = [{**message, "content": own} for (message, _), own in zip(chat.turns, contents, strict=True)]
         text = self._tokenizer.render(turns, template_options)
-        return self._build(text, self._tokenizer.encode(text), chat.images, params, settings)
+        return self._build(text, self._prompter.encode(text, False), chat.media, params, settings)
 
     def from_prompt(self, prompt: Any, params: SamplingParams) -> Request:
         prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
@@ -46,38 +48,63 @@ class RequestBuilder:
             raise RequestError(
                 f"a prompt has no key {brief(unknown[0])}; its keys are {', '.join(_PROMPT_KEYS)}"
             )
-        images = _listed_images(prompt.get("multi_modal_data"))
-        self._check_image_count(len(images))
+        sources = _listed_media(prompt.get("multi_modal_data"))
+        self._check_counts(sources)
         text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
         if token_ids is None and isinstance(text, str):
-            token_ids = self._tokenizer.encode(text, add_start=True) if text else []
+            token_ids = self._prompter.encode(text, add_start=True)
         token_ids = getattr(token_ids, "tolist", lambda: token_ids)()  # an array or a tensor
         if not isinstance(token_ids, list | tuple) or not all(map(is_integer, token_ids)):
             raise RequestError('a prompt needs a string under "prompt", or integers under "prompt_token_ids"')
-        return self._build(text, list(map(int, token_ids)), images, params, prompt.get("mm_processor_kwargs"))
+        return self._build(
+            text, list(map(int, token_ids)), sources, params, prompt.get("mm_processor_kwargs")
+        )
 
     def _build(
-        self, text: str | None, token_ids: list[int], images: list[Any], params: SamplingParams, settings: Any
+        self, text: str | None, token_ids: list[int], sources: Sources, params: SamplingParams, settings: Any
     ) -> Request:
         if not token_ids:
             raise RequestError("the prompt is empty; give it some text")
-        _check_ids("the prompt", token_ids, self._family.spec.embedded_tokens)
+        _check_ids("the prompt", token_ids, self._spec.embedded_tokens)
         self._check_length(token_ids)
         stop_ids = self._stop_ids(params)
-        token_ids, spans = self._place(token_ids, self._load(images, settings))
-        self._check_length(token_ids, sum(len(span.positions) for span in spans))
-        return Request(tuple(token_ids), params, tuple(spans), stop_ids, text)
+        items = self._prompter.in_order(text or "", self._load(sources, settings))
+        request = self._prompter.request(token_ids, items, params=params, stop_ids=stop_ids, prompt=text)
+        self._check_length(request.token_ids, sum(len(span.positions) for span in request.spans))
+        self._check_tiles([span.media for span in request.spans])
+        return request
 
-    def _check_image_count(self, count: int) -> None:
-        if count and not self._media:
-            raise RequestError("this model takes no images; send text alone")
-        if count > self._limits.max_images:
-            raise RequestError(
-                f"it has {count} images, and the limit is {self._limits.max_images}; "
-                "send fewer, or raise limit_mm_per_prompt"
-            )
+    def _check_counts(self, sources: Sources) -> None:
+        for kind, listed in sources.items():
+            if listed and kind not in self._limits.max_items:
+                taken = " and ".join(["text", *self._limits.max_items])
+                raise RequestError(
+                    f"this model takes no {kind}s; send only {taken}".replace("audios", "audio")
+                )
+            if len(listed) > self._limits.max_items.get(kind, 0):
+                raise RequestError(
+                    f"it has {len(listed)} {kind}s, and the limit is {self._limits.max_items[kind]}; "
+                    "send fewer, or raise limit_mm_per_prompt"
+                )
 
-    def _check_length(self, token_ids: list[int], image_tokens: int = 0) -> None:
+    def _check_tiles(self, items: list[Media]) -> None:
+        """A request's own settings may ask for more than was profiled."""
+        if not (media := self._spec.media):
+            return
+        largest = media.largest
+        needs = [
+            (sum(item.num_pages for item in items), media.request_pages),
+            *((item.num_pages, largest.num_pages) for item in items if item.kind == largest.kind),
+            *((len(item.pieces[0].tiles), len(largest.pieces[0].tiles)) for item in items),
+        ]
+        for tiles, most in needs:
+            if tiles > most:
+                raise RequestError(
+                    f"its media has {tiles} tiles, but the engine was sized for {most}; "
+                    "give the same mm_processor_kwargs to the engine too"
+                )
+
+    def _check_length(self, token_ids: Sequence[int], image_tokens: int = 0) -> None:
         if len(token_ids) >= self._limits.max_model_len:
             share = f" ({image_tokens} of them for images)" if image_tokens else ""
             raise RequestError(
@@ -87,7 +114,7 @@ class RequestBuilder:
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         vocab_size, own, biased = (
-            self._family.spec.vocab_size,
+            self._spec.vocab_size,
             params.stop_token_ids or (),
             params.logit_bias or {},
         )
@@ -102,53 +129,31 @@ class RequestBuilder:
             )
         return stop_ids
 
-    def _load(self, images: list[Any], settings: Any) -> list[Media]:
+    def _load(self, sources: Sources, settings: Any) -> dict[str, list[Media]]:
         if not isinstance(settings, Mapping | None):
             raise RequestError(f"mm_processor_kwargs must be a dict, not {brief(settings)}")
-        items = []
-        for index, source in enumerate(images):
-            assert self._media is not None
-            try:
-                items.append(self._media.load(source, settings or {}))
-            except RequestError as error:
-                raise RequestError(f"image {index}: {error}") from error.__cause__
+        items: dict[str, list[Media]] = {kind: [] for kind in sources}
+        for kind, listed in sources.items():
+            for index, source in enumerate(listed):
+                try:
+                    items[kind].append(self._media.load(kind, source, settings or {}))
+                except RequestError as error:
+                    raise RequestError(f"{kind} {index}: {error}") from error.__cause__
         return items
 
-    def _place(self, token_ids: list[int], items: list[Media]) -> tuple[list[int], list[MediaSpan]]:
-        if (images := self._family.images) is None:
-            return token_ids, []
-        bare = token_ids
-        if token_ids.count(images.token_id) > len(items):  # perhaps the `prompt_token_ids` of a result
-            for item in items:
-                bare = _fold(bare, self._tokenizer.encode(item.placeholder), images.token_id)
-        if bare.count(images.token_id) != len(items):
-            token = self._tokenizer.decode([images.token_id])
-            raise RequestError(
-                f"the prompt has {token_ids.count(images.token_id)} image placeholders ({token}) "
-                f"for {len(items)} images; it needs exactly one for each"
-            )
-        return images.place(bare, items, self._tokenizer.encode)
 
-
-def _listed_images(media: Any) -> list[Any]:
+def _listed_media(media: Any) -> Sources:
     if media is None:
-        return []
+        return {}
     if not isinstance(media, Mapping) or any(kind != "image" for kind in media):
         raise RequestError('multi_modal_data must be {"image": one image or a list of them}')
-    images = media.get("image")
-    if images is None:
-        return []
-    return list(images) if isinstance(images, list | tuple) else [images]
+    return {
+        kind: list(given) if isinstance(given, list | tuple) else [given]
+        for kind, given in media.items()
+        if given is not None
+    }
 
 
 def _check_ids(owner: str, token_ids: Sequence[int], end: int) -> None:
     if wrong := [token for token in token_ids if not 0 <= token < end]:
         raise RequestError(f"{owner} has the token id {wrong[0]}; this model's go from 0 to {end - 1}")
-
-
-def _fold(token_ids: list[int], block: list[int], token: int) -> list[int]:
-    """With the first `block` replaced by `token`."""
-    for start in range(len(token_ids) if block else 0):
-        if token_ids[start] == block[0] and token_ids[start : start + len(block)] == block:
-            return [*token_ids[:start], token, *token_ids[start + len(block) :]]
-    return token_ids

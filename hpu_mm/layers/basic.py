@@ -1,6 +1,6 @@
-"""Linear maps, norms and activations."""
+"""Linear maps, MLPs, norms and activations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 
 import torch
@@ -9,36 +9,93 @@ from torch.nn import functional
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.errors import ModelError
-from hpu_mm.layers.weights import Weights
+from hpu_mm.layers.weights import Axis, Split, Weights
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+Activation = Callable[[Tensor], Tensor]
+
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": _quick_gelu,
 }
 
 
-def activation(name: str) -> Callable[[Tensor], Tensor]:
+def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ModelError(f"the activation {name} is not supported; these are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
 class Linear:
-    def __init__(self, backend: Backend, weight: Tensor, bias: Tensor | None = None) -> None:
+    """Where its outputs are split, each rank computes its own. Where its inputs are, the ranks sum."""
+
+    def __init__(
+        self, backend: Backend, weight: Tensor, bias: Tensor | None = None, summed: bool = False
+    ) -> None:
         self.kernels = backend.kernels
+        self.group = backend.group if summed and backend.group.size > 1 else None
         self.weight = backend.place_matrix(weight)
+        if bias is not None and self.group and self.group.rank:
+            bias = torch.zeros_like(bias)  # it must count once
         self.bias = None if bias is None else backend.place(bias)
 
     @classmethod
-    def load(cls, weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> "Linear":
-        """The named maps of one input, merged into one product."""
-        matrices = [weights.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [weights.read(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return cls(weights.backend, torch.cat(matrices), torch.cat(biases) if bias else None)
+    def load(
+        cls, weights: Weights, inputs: Axis, outputs: Mapping[str, Axis], bias: bool | Container[str] = False
+    ) -> "Linear":
+        """The named maps of one input, merged into one product. `bias` may name those that have one."""
+        matrices = {name: weights.read(f"{name}.weight", size, inputs) for name, size in outputs.items()}
+        biases = [
+            weights.read(f"{name}.bias", outputs[name])
+            if isinstance(bias, bool) or name in bias
+            else matrix.new_zeros(len(matrix))
+            for name, matrix in (matrices if bias else {}).items()
+        ]
+        matrix, summed = torch.cat(list(matrices.values())), isinstance(inputs, Split)
+        return cls(weights.backend, matrix, torch.cat(biases) if biases else None, summed)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.kernels.linear(x, self.weight, self.bias)
+        y = self.kernels.linear(x, self.weight, self.bias)
+        return y if self.group is None else self.group.sum(y)
+
+
+class Mlp:
+    def __init__(self, weights: Weights, width: int, inner: int, activate: Activation) -> None:
+        self.up = Linear.load(weights, width, {"fc1": Split(inner)}, bias=True)
+        self.down = Linear.load(weights, Split(inner), {"fc2": width}, bias=True)
+        self.activate = activate
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.activate(self.up(x)))
+
+
+class GatedMlp:
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        inner: int,
+        activate: Activation,
+        bias: bool,
+        stacked: bool = False,
+    ) -> None:
+        half = Split(inner)
+        parts: dict[str, Axis] = (
+            {"gate_up_proj": (half, half)} if stacked else {"gate_proj": half, "up_proj": half}
+        )
+        self.gate_up = Linear.load(weights, width, parts, bias)
+        self.down = Linear.load(weights, half, {"down_proj": width}, bias)
+        self.activate = activate
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, -1)
+        return self.down(self.activate(gate) * up)
 
 
 class RmsNorm:

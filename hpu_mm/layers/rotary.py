@@ -1,7 +1,7 @@
 """Rotary position embeddings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,10 +35,13 @@ def frequencies(settings: Mapping[str, Any], head_dim: int) -> Tensor:
 class RotaryTable:
     """Computed on the host, so that large angles do not depend on the device's sine."""
 
-    def __init__(self, backend: Backend, frequencies: Tensor, positions: int) -> None:
-        angles = torch.outer(torch.arange(positions).float(), frequencies).repeat(1, 2)[:, None]
-        self.cos = backend.place(angles.cos())
-        self.sin = backend.place(angles.sin())
+    def __init__(self, backend: Backend, runs: Sequence[tuple[Tensor, int]], scale: float = 1.0) -> None:
+        """Each run is frequencies and a count of positions, from 0. The table holds the runs end to end."""
+        angles = torch.cat([torch.outer(torch.arange(count).float(), rates) for rates, count in runs])
+        self.cos = backend.place((scale * angles.cos()).repeat(1, 2)[:, None])
+        self.sin = backend.place((scale * angles.sin()).repeat(1, 2)[:, None])
 
     def __call__(self, positions: Tensor) -> Angles:
-        return Angles(self.cos.index_select(0, positions), self.sin.index_select(0, positions))
+        """From [axes, tokens] to the axes' angles end to end."""
+        rows = positions.flatten()
+        return Angles(self.cos.index_select(0, rows), self.sin.index_select(0, rows))

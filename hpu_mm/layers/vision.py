@@ -1,12 +1,13 @@
 """The parts of a vision transformer."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpu_mm.layers.basic import LayerNorm, Linear, activation
-from hpu_mm.layers.weights import Weights
+from hpu_mm.layers.basic import LayerNorm, Linear, Mlp, activation
+from hpu_mm.layers.weights import Split, Weights
 
 
 class PixelScale(NamedTuple):
@@ -32,7 +33,7 @@ class PatchEmbedding:
         backend = weights.backend
         kernel = weights.read("weight", width, 3, patch, patch).flatten(1)
         self.project = Linear(backend, kernel, weights.read("bias", width) if bias else None)
-        self.factor, self.offset = (x.reshape(3, 1, 1).contiguous().to(backend.device) for x in scale)
+        self.factor, self.offset = (backend.place(x.reshape(3, 1, 1), torch.float32) for x in scale)
         self.patch = patch
         self.dtype = backend.dtype
 
@@ -57,21 +58,21 @@ class VisionStyle(NamedTuple):
     eps: float
     norms: tuple[str, str]
     attention_output: str
-    attention_bias: bool
+    attention_bias: bool | Container[str]
+    mlp: str | None = "mlp"  # None where its matrices stand in the layer itself
 
 
 class VisionLayer:
     def __init__(self, weights: Weights, style: VisionStyle, gated: bool = False) -> None:
-        width, attention, mlp = style.width, weights.at("self_attn"), weights.at("mlp")
+        width, attention, bias = style.width, weights.at("self_attn"), style.attention_bias
+        heads = Split(style.heads, width // style.heads)
         self.kernels = weights.backend.kernels
-        self.heads = style.heads
+        self.heads = weights.own_units(heads)
         self.attention_norm, self.mlp_norm = (LayerNorm(weights.at(n), width, style.eps) for n in style.norms)
-        parts = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
-        self.qkv = Linear.load(attention, width, parts, style.attention_bias)
-        self.output = Linear.load(attention, width, {style.attention_output: width}, style.attention_bias)
-        self.up = Linear.load(mlp, width, {"fc1": style.mlp_width}, bias=True)
-        self.down = Linear.load(mlp, style.mlp_width, {"fc2": width}, bias=True)
-        self.activation = activation(style.activation)
+        self.qkv = Linear.load(attention, width, dict.fromkeys(("q_proj", "k_proj", "v_proj"), heads), bias)
+        self.output = Linear.load(attention, heads, {style.attention_output: width}, bool(bias))
+        mlp = weights.at(style.mlp) if style.mlp else weights
+        self.mlp = Mlp(mlp, width, style.mlp_width, activation(style.activation))
         self.gates = (weights.gate("gate_attn"), weights.gate("gate_ffn")) if gated else None
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -79,5 +80,5 @@ class VisionLayer:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         seen = self.output(self.kernels.attention(qkv[0], qkv[1], qkv[2], mask).transpose(1, 2).flatten(2))
         x = x + (seen if self.gates is None else self.gates[0] * seen)
-        update = self.down(self.activation(self.up(self.mlp_norm(x))))
+        update = self.mlp(self.mlp_norm(x))
         return x + (update if self.gates is None else self.gates[1] * update)

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors one at a time, as the layers ask for them."""
+"""Reads a checkpoint's tensors one at a time, as the layers ask for them, and of each only a rank's share."""
 
 import math
 from collections.abc import Sequence
@@ -6,46 +6,82 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.errors import ModelError
 
+Shape = tuple[int, ...]
 
-class TensorFiles:
+
+@dataclass(frozen=True)
+class Split:
+    """An axis that ranks divide in whole units, such as heads. The last share is padded with zeros.
+
+    With fewer units than ranks, neighbouring ranks hold copies of one.
+    """
+
+    units: int
+    width: int = 1
+
+    def units_each(self, ranks: int) -> int:
+        return -(-self.units // ranks)
+
+    def share(self, rank: int, ranks: int) -> range:
+        each = self.units_each(ranks)
+        first = rank * each if self.units >= ranks else rank * self.units // ranks
+        return range(first * self.width, (first + each) * self.width)
+
+    def __int__(self) -> int:
+        return self.units * self.width
+
+
+Axis = int | Split | tuple[Split, ...]  # a tuple where a checkpoint stacks several matrices in one
+
+
+class TensorSource:
+    """Gives any tensor that is asked for, without data. That is enough to build a model for a plan."""
+
+    def __init__(self) -> None:
+        self.elements_read: dict[str, int] = {}
+
+    def has_prefix(self, prefix: str) -> bool:
+        return True
+
+    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+        return torch.empty(shape, device="meta")[part]
+
+
+class TensorFiles(TensorSource):
     def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__()
         self._paths: dict[str, Path] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._read: set[str] = set()
+        self.shapes: dict[str, Shape] = {}
         for path in paths:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 - it is not a dict
                     self._paths[name] = path
-                    self._shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self._shapes.values()))
-
-    @property
-    def parameters_read(self) -> int:
-        return sum(math.prod(self._shapes[name]) for name in self._read)
+        return sum(map(math.prod, self.shapes.values()))
 
     def has_prefix(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._shapes)
+        return any(name.startswith(prefix) for name in self.shapes)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._shapes:
+    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+        if name not in self.shapes:
             raise ModelError(f"the checkpoint has no tensor {name}; check that it matches its config.json")
-        if self._shapes[name] != shape:
+        if self.shapes[name] != shape:
             raise ModelError(
-                f"tensor {name} is {list(self._shapes[name])}, but config.json implies {list(shape)}; "
+                f"tensor {name} is {list(self.shapes[name])}, but config.json implies {list(shape)}; "
                 "check that the two belong together"
             )
-        self._read.add(name)
         with _open(self._paths[name]) as file:  # an open file would keep all that was read resident
-            return file.get_tensor(name)
+            return file.get_slice(name)[part] if part else file.get_tensor(name)
 
 
 def _open(path: Path) -> Any:
@@ -59,21 +95,43 @@ def _open(path: Path) -> Any:
 class Weights:
     """The tensors under one prefix, and the back end that they go to."""
 
-    files: TensorFiles
+    source: TensorSource
     backend: Backend
     prefix: str = ""
 
     def at(self, *names: str) -> "Weights":
         """Under the first of `names` that the checkpoint has: releases of transformers differ in them."""
         prefixes = [f"{self.prefix}{name}." for name in names]
-        return replace(self, prefix=next(filter(self.files.has_prefix, prefixes), prefixes[0]))
+        return replace(self, prefix=next(filter(self.source.has_prefix, prefixes), prefixes[0]))
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """On the host, as stored."""
-        return self.files.read(self.prefix + name, shape)
+    def own_units(self, split: Split) -> int:
+        return split.units_each(self.backend.group.size)
 
-    def load(self, name: str, *shape: int) -> Tensor:
-        return self.backend.place(self.read(name, *shape))
+    def read(self, name: str, *axes: Axis) -> Tensor:
+        """On the host, in the stored dtype. At most one axis is split."""
+        name = self.prefix + name
+        shape = tuple(sum(map(int, axis)) if isinstance(axis, tuple) else int(axis) for axis in axes)
+        split = next((index for index, axis in enumerate(axes) if not isinstance(axis, int)), None)
+        if split is None or self.backend.group.size == 1:
+            tensor = self.source.read(name, shape, ())
+        else:
+            tensor = self._read_share(name, shape, split, axes[split])
+        self.source.elements_read[name] = tensor.numel()
+        return tensor
+
+    def load(self, name: str, *axes: Axis) -> Tensor:
+        return self.backend.place(self.read(name, *axes))
 
     def gate(self, name: str) -> Tensor:
         return self.backend.place(self.read(name, 1).float().tanh())
+
+    def _read_share(self, name: str, shape: Shape, dim: int, axis: Any) -> Tensor:
+        group, parts, offset = self.backend.group, [], 0
+        for split in axis if isinstance(axis, tuple) else (axis,):
+            share = split.share(group.rank, group.size)
+            start, stop = (offset + min(edge, int(split)) for edge in (share.start, share.stop))
+            stored = self.source.read(name, shape, (*[slice(None)] * dim, slice(start, stop)))
+            padding = stored.new_zeros(*shape[:dim], len(share) - (stop - start), *shape[dim + 1 :])
+            parts += [stored, padding]
+            offset += int(split)
+        return torch.cat(parts, dim)

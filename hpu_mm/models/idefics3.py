@@ -1,7 +1,6 @@
 """SmolVLM and Idefics3: a SigLIP tower whose embeddings are spliced into a Llama prompt."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,13 @@ from hpu_mm.layers.basic import LayerNorm, Linear
 from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.borrowed import ImageProcessor, Rules, read_config
-from hpu_mm.models.llama import LlamaDecoder, TextConfig
-from hpu_mm.models.protocol import Family, MediaSpec, Model, Part, Tokenize
-from hpu_mm.request import Media, MediaPiece, MediaSpan
+from hpu_mm.models.llama import LlamaDecoder, TextConfig, plain_rotary
+from hpu_mm.models.prompts import Part, Prompter
+from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaSpec, ModelSpec
+from hpu_mm.request import Media, independent_pieces
+from hpu_mm.step import pages_for
+from hpu_mm.tokenizer import Tokenizer
 
-_TILES_AT_ONCE = 4  # tiles are independent, so this bounds the encoder's memory and buckets
 _LONGEST_EDGE = 4096  # the processor never goes beyond it
 _FENCE = "<fake_token_around_image>"
 
@@ -41,49 +42,43 @@ class Idefics3Images:
             "max_image_size": (lambda value: value == tile, f"the tower's tile, {tile}"),
         }
         self.processor = ImageProcessor(checkpoint, "Idefics3ImageProcessor", rules, settings)
-        self.token_id: int = config.image_token_id
         self.tokens_per_tile: int = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
         self._tile = tile
 
     def largest(self) -> Media:
         """The longest side is scaled to a fixed length, so any square has the most tiles."""
-        return self.prepare(Image.new("RGB", (64, 64)), b"largest", {})
+        return self.prepare(Image.new("RGB", (64, 64)), b"largest", {}, 1)
 
-    def prepare(self, image: Image.Image, key: bytes, settings: Mapping[str, Any]) -> Media:
+    def prepare(
+        self, content: Image.Image, key: bytes, settings: Mapping[str, Any], most_tokens: int
+    ) -> Media:
         cut = self.processor(
-            image, settings, max_image_size=self._tile, do_resize=True, do_pad=False, return_row_col_info=True
+            content,
+            settings,
+            max_image_size=self._tile,
+            do_resize=True,
+            do_pad=False,
+            return_row_col_info=True,
         )
         tiles = np.asarray(cut["pixel_values"][0], np.uint8)
-        starts = range(0, len(tiles), _TILES_AT_ONCE)
-        pieces = tuple(MediaPiece(tiles[start : start + _TILES_AT_ONCE]) for start in starts)
-        return Media(key, pieces, self._placeholder(cut["rows"][0][0], cut["cols"][0][0]))
+        grid = (cut["rows"][0][0], cut["cols"][0][0])
+        return Media(
+            key, independent_pieces(tiles), slots=range(len(tiles) * self.tokens_per_tile), grid=grid
+        )
 
-    def _placeholder(self, rows: int, columns: int) -> str:
-        tile = "<image>" * self.tokens_per_tile
+
+class Idefics3Prompter(Prompter):
+    def contents(self, turns: Sequence[list[Part]]) -> Sequence[list[Part]]:
+        return turns
+
+    def block(self, item: Media) -> list[int]:
+        tile, (rows, columns) = "<image>" * (len(item.slots) // item.num_pages), item.grid
         lines = [
             "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
             for row in range(rows)
         ]
         grid = "\n".join(lines) + "\n\n" if lines else ""
-        return f"{grid}{_FENCE}<global-img>{tile}{_FENCE}"
-
-    def place(
-        self, token_ids: list[int], items: Sequence[Media], tokenize: Tokenize
-    ) -> tuple[list[int], list[MediaSpan]]:
-        placed: list[int] = []
-        spans: list[MediaSpan] = []
-        for token in token_ids:
-            if token != self.token_id:
-                placed.append(token)
-                continue
-            item = items[len(spans)]
-            block = tokenize(item.placeholder)
-            positions = tuple(len(placed) + i for i, token in enumerate(block) if token == self.token_id)
-            if len(positions) != item.num_pages * self.tokens_per_tile:
-                raise ModelError("the tokenizer's <image> is not the config's image_token_id; correct one")
-            spans.append(MediaSpan(item, positions[0], positions[-1] + 1, positions))
-            placed += block
-        return placed, spans
+        return self.tokenizer.encode(f"{grid}{_FENCE}<global-img>{tile}{_FENCE}")
 
 
 class Idefics3Encoder:
@@ -129,25 +124,30 @@ class Idefics3Encoder:
 
 
 class Idefics3(Family):
-    images: Idefics3Images
-
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
         if config.text_config.model_type != "llama":
             raise ModelError(
                 f"{checkpoint.name} is built on {config.text_config.model_type}; only llama runs"
             )
-        self._text = TextConfig(config.text_config, config.tie_word_embeddings)
-        self.images = Idefics3Images(checkpoint, config, processor_settings)
-        media = MediaSpec(False, self.images.tokens_per_tile, ((self._text.width,),), self.images.largest())
-        self.spec = replace(self._text.spec, media=media)
+        self._text = text = TextConfig(config.text_config, config.tie_word_embeddings)
+        self._images = Idefics3Images(checkpoint, config, processor_settings)
+        self.inputs = {"image": self._images}
+        self.max_positions, self.kv_heads = text.max_positions, text.kv_heads
+        self.heads = (text.heads, config.vision_config.num_attention_heads)
 
-    def load(self, weights: Weights, limits: Limits) -> Model:
-        decoder = LlamaDecoder(weights.at("model.text_model"), weights.at("lm_head"), self._text, limits)
-        if not limits.max_images:
-            return Model(replace(self.spec, media=None), decoder)
-        scale = PixelScale.of(self.images.processor.reference)
-        return Model(self.spec, decoder, Idefics3Encoder(weights.at("model"), self._config, scale))
+    def describe(self, limits: Limits) -> ModelSpec:
+        largest, page_size = self._images.largest(), self._images.tokens_per_tile
+        pages = min(limits.max_items["image"] * largest.num_pages, pages_for(limits.max_model_len, page_size))
+        return self._text.spec(MediaSpec(page_size, largest, pages) if pages else None)
 
-    def message_content(self, parts: list[Part]) -> list[Part]:
-        return parts
+    def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
+        return Idefics3Prompter(tokenizer, {"image": self._config.image_token_id})
+
+    def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, Encoder | None]:
+        rotary = plain_rotary(weights, self._text, limits)
+        decoder = LlamaDecoder(weights.at("model.text_model"), weights.at("lm_head"), self._text, rotary)
+        if not limits.allows_media:
+            return decoder, None
+        scale = PixelScale.of(self._images.processor.reference)
+        return decoder, Idefics3Encoder(weights.at("model"), self._config, scale)

@@ -1,6 +1,6 @@
-"""Llama: a family of its own, and the language model of the others."""
+"""Llama: a family of its own, and the language model of most others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,43 +9,46 @@ from hpu_mm.backends.base import KeyValues, SelfAttention
 from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError
-from hpu_mm.layers.basic import Linear, RmsNorm, activation
+from hpu_mm.layers.basic import GatedMlp, Linear, RmsNorm, activation
+from hpu_mm.layers.embedding import Embedding, Head
 from hpu_mm.layers.rotary import Angles, RotaryTable, frequencies
-from hpu_mm.layers.weights import Weights
+from hpu_mm.layers.weights import Axis, Split, Weights
 from hpu_mm.models.borrowed import read_config
-from hpu_mm.models.protocol import CrossLayer, Family, Model, ModelSpec, SelfLayer
+from hpu_mm.models.protocol import CrossLayer, Decoder, Family, MediaSpec, ModelSpec, SelfLayer
 
 
 class TextConfig:
-    """A Llama config of any release of transformers, with nothing left implicit."""
+    """A Llama-like config of any release of transformers, with nothing left implicit."""
 
-    def __init__(self, config: Any, tied: bool) -> None:
+    def __init__(self, config: Any, tied: bool, extra_tokens: int = 0, stacked: bool = False) -> None:
         self.vocab_size: int = config.vocab_size
+        self.embedded_tokens = self.vocab_size + extra_tokens
         self.width: int = config.hidden_size
         self.mlp_width: int = config.intermediate_size
         self.layers: int = config.num_hidden_layers
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads or self.heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.width // self.heads
+        self.query, self.key = Split(self.heads, self.head_dim), Split(self.kv_heads, self.head_dim)
         self.eps: float = config.rms_norm_eps
         self.max_positions: int = config.max_position_embeddings
-        self.attention_bias: bool = getattr(config, "attention_bias", False)
+        self.qkv_bias = self.output_bias = getattr(config, "attention_bias", False)
         self.mlp_bias: bool = getattr(config, "mlp_bias", False)
         self.tied = tied
+        self.stacked = stacked  # the checkpoint has qkv_proj and gate_up_proj
         self.activation = activation(config.hidden_act)
         rope = getattr(config, "rope_parameters", None) or config.rope_scaling or {}
-        theta = rope.get("rope_theta") or config.rope_theta
-        self.frequencies = frequencies({**rope, "rope_theta": theta}, self.head_dim)
+        self.rope = {**rope, "rope_theta": rope.get("rope_theta") or config.rope_theta}
 
-    @property
-    def spec(self) -> ModelSpec:
+    def spec(self, media: MediaSpec | None = None, position_axes: int = 1) -> ModelSpec:
         return ModelSpec(
             vocab_size=self.vocab_size,
-            embedded_tokens=self.vocab_size,
+            embedded_tokens=self.embedded_tokens,
             hidden_size=self.width,
-            max_positions=self.max_positions,
-            kv_layers=self.layers,
+            kv_layers=self.layers - (media.cross_layers if media else 0),
             kv_shape=(self.kv_heads, self.head_dim),
+            position_axes=position_axes,
+            media=media,
         )
 
 
@@ -53,30 +56,37 @@ class FeedForward:
     """The second half of a layer, with its norm."""
 
     def __init__(self, layer: Weights, config: TextConfig) -> None:
-        mlp, parts = layer.at("mlp"), dict.fromkeys(("gate_proj", "up_proj"), config.mlp_width)
         self.norm = RmsNorm(layer.at("post_attention_layernorm"), config.width, config.eps)
-        self.gate_up = Linear.load(mlp, config.width, parts, config.mlp_bias)
-        self.down = Linear.load(mlp, config.mlp_width, {"down_proj": config.width}, config.mlp_bias)
-        self.activation = config.activation
+        self.mlp = GatedMlp(
+            layer.at("mlp"),
+            config.width,
+            config.mlp_width,
+            config.activation,
+            config.mlp_bias,
+            config.stacked,
+        )
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        gate, up = self.gate_up(self.norm(hidden)).chunk(2, -1)
-        return self.down(self.activation(gate) * up)
+        return self.mlp(self.norm(hidden))
 
 
 class LlamaLayer(SelfLayer):
     def __init__(self, weights: Weights, config: TextConfig) -> None:
-        self.kernels = weights.backend.kernels
-        self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
-        query_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        attention, bias = weights.at("self_attn"), config.attention_bias
-        parts = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
+        self.kernels, self.head_dim = weights.backend.kernels, config.head_dim
+        self.heads, self.kv_heads = weights.own_units(config.query), weights.own_units(config.key)
+        attention = weights.at("self_attn")
+        parts: dict[str, Axis] = {"q_proj": config.query, "k_proj": config.key, "v_proj": config.key}
+        if config.stacked:
+            parts = {"qkv_proj": (config.query, config.key, config.key)}
         self.norm = RmsNorm(weights.at("input_layernorm"), config.width, config.eps)
-        self.qkv = Linear.load(attention, config.width, parts, bias)
-        self.output = Linear.load(attention, query_width, {"o_proj": config.width}, bias)
+        self.qkv = Linear.load(attention, config.width, parts, config.qkv_bias)
+        self.output = Linear.load(attention, config.query, {"o_proj": config.width}, config.output_bias)
         self.feed_forward = FeedForward(weights, config)
 
-    def forward(self, hidden: Tensor, angles: Angles, attention: SelfAttention, cache: KeyValues) -> Tensor:
+    def forward(
+        self, hidden: Tensor, angles: Angles | None, attention: SelfAttention, cache: KeyValues
+    ) -> Tensor:
+        assert angles is not None
         qkv = self.qkv(self.norm(hidden)).view(len(hidden), -1, self.head_dim)
         rotated = self.kernels.rotate(qkv[:, : -self.kv_heads], angles.cos, angles.sin)
         new = KeyValues(rotated[:, self.heads :], qkv[:, -self.kv_heads :])
@@ -91,31 +101,32 @@ class LlamaDecoder:
         trunk: Weights,
         head: Weights,
         config: TextConfig,
-        limits: Limits,
+        rotary: Callable[[Tensor], Angles],
         layers: Sequence[SelfLayer | CrossLayer] | None = None,
-        extra_tokens: int = 0,
     ) -> None:
-        backend, rows = trunk.backend, config.vocab_size + extra_tokens
         self.layers: Sequence[SelfLayer | CrossLayer] = layers or [
             LlamaLayer(trunk.at(f"layers.{index}"), config) for index in range(config.layers)
         ]
-        self.embeddings = trunk.load("embed_tokens.weight", rows, config.width)
-        self.rotary = RotaryTable(backend, config.frequencies, limits.max_model_len)
+        self.embedding = Embedding(trunk.at("embed_tokens"), config.embedded_tokens, config.width)
+        self.rotary = rotary
         self.norm = RmsNorm(trunk.at("norm"), config.width, config.eps)
-        self.kernels = backend.kernels
         if config.tied:
-            self.head = self.embeddings[: config.vocab_size] if extra_tokens else self.embeddings
+            self.head = Head(trunk.backend, self.embedding.table, config.vocab_size)
         else:
-            self.head = backend.place_matrix(head.read("weight", config.vocab_size, config.width))
+            self.head = Head.load(head, config.vocab_size, config.width)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embeddings.index_select(0, token_ids)
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        return self.embedding(token_ids)
 
     def angles(self, positions: Tensor) -> Angles:
         return self.rotary(positions)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(self.norm(hidden), self.head, None)
+        return self.head(self.norm(hidden))
+
+
+def plain_rotary(weights: Weights, config: TextConfig, limits: Limits) -> RotaryTable:
+    return RotaryTable(weights.backend, [(frequencies(config.rope, config.head_dim), limits.max_model_len)])
 
 
 class Llama(Family):
@@ -123,8 +134,12 @@ class Llama(Family):
         if processor_settings:
             raise ConfigError(f"{checkpoint.name} takes no images; leave out mm_processor_kwargs")
         config = read_config(checkpoint)
-        self._text = TextConfig(config, config.tie_word_embeddings)
-        self.spec = self._text.spec
+        self._text = text = TextConfig(config, config.tie_word_embeddings)
+        self.max_positions, self.heads, self.kv_heads = text.max_positions, (text.heads,), text.kv_heads
 
-    def load(self, weights: Weights, limits: Limits) -> Model:
-        return Model(self.spec, LlamaDecoder(weights.at("model"), weights.at("lm_head"), self._text, limits))
+    def describe(self, limits: Limits) -> ModelSpec:
+        return self._text.spec()
+
+    def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, None]:
+        rotary = plain_rotary(weights, self._text, limits)
+        return LlamaDecoder(weights.at("model"), weights.at("lm_head"), self._text, rotary), None

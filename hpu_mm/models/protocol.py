@@ -1,49 +1,55 @@
 """What a model family gives the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from PIL.Image import Image
 from torch import Tensor
 
 from hpu_mm.backends.base import CrossAttention, KeyValues, SelfAttention
 from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.config import Limits
+from hpu_mm.errors import ConfigError
 from hpu_mm.layers.rotary import Angles
-from hpu_mm.layers.weights import Weights
-from hpu_mm.request import Media, MediaSpan
-
-Part = dict[str, str]  # of a message, as chat templates take it: {"type": "text", "text": ...} or an image
-Tokenize = Callable[[str], list[int]]
+from hpu_mm.layers.weights import Split, Weights
+from hpu_mm.models.prompts import Prompter
+from hpu_mm.request import Media
+from hpu_mm.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class MediaSpec:
-    cross_attention: bool  # or else the results are spliced in as the embeddings of tokens
     page_size: int  # slots that one tile fills
-    slot_shapes: tuple[tuple[int, ...], ...]  # one for each tensor that the encoder returns
     largest: Media  # both the declared worst case and the profile run's dummy data
+    request_pages: int  # the most that the media of one prompt can fill
+    cross_layers: int = 0  # with none, the slots are spliced in as the embeddings of tokens
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that can be known from the config files alone."""
+    """All that can be known from the config files and the limits."""
 
     vocab_size: int  # tokens that have a logit
     embedded_tokens: int
     hidden_size: int
-    max_positions: int
     kv_layers: int
     kv_shape: tuple[int, int]  # heads, dim
+    position_axes: int = 1
     media: MediaSpec | None = None
+
+    @property
+    def media_shapes(self) -> list[tuple[int, ...]]:
+        """Of one slot, for each tensor that the encoder returns."""
+        if self.media is None:
+            return []
+        return [self.kv_shape] * (2 * self.media.cross_layers) or [(self.hidden_size,)]
 
 
 class SelfLayer(ABC):
     @abstractmethod
     def forward(
-        self, hidden: Tensor, angles: Angles, attention: SelfAttention, cache: KeyValues
+        self, hidden: Tensor, angles: Angles | None, attention: SelfAttention, cache: KeyValues
     ) -> Tensor: ...
 
 
@@ -55,13 +61,13 @@ class CrossLayer(ABC):
 
 
 class Decoder(Protocol):
-    """Tokens are packed: `hidden` is [tokens, width], whichever sequences they belong to."""
+    """Tokens are packed, whichever sequences they belong to. `positions` is [axes, tokens]."""
 
     layers: Sequence[SelfLayer | CrossLayer]
 
-    def embed(self, token_ids: Tensor) -> Tensor: ...
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor: ...
 
-    def angles(self, positions: Tensor) -> Angles: ...
+    def angles(self, positions: Tensor) -> Angles | None: ...
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 
@@ -80,34 +86,50 @@ class Model(NamedTuple):
     encoder: Encoder | None = None
 
 
-class ImageInput(Protocol):
-    """How images become tiles, and where they stand in a prompt."""
+class MediaInput(Protocol):
+    def prepare(self, content: Any, key: bytes, settings: Mapping[str, Any], most_tokens: int) -> Media:
+        """Cuts a PIL image, a `Video` or an `Audio` into tiles. `settings` are a request's own.
 
-    token_id: int
-
-    def prepare(self, image: Image, key: bytes, settings: Mapping[str, Any]) -> Media:
-        """`settings` are a request's own `mm_processor_kwargs`."""
-
-    def place(
-        self, token_ids: list[int], items: Sequence[Media], tokenize: Tokenize
-    ) -> tuple[list[int], list[MediaSpan]]:
-        """The final prompt, from one that has a `token_id` for each item."""
+        It may refuse an item of more than `most_tokens` before doing that work.
+        """
 
 
 class Family(ABC):
-    spec: ModelSpec
-    images: ImageInput | None = None
+    max_positions: int
+    heads: tuple[int, ...]  # the query heads of each of its transformers
+    kv_heads: int
+    inputs: Mapping[str, MediaInput] = {}  # by kind of media
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         """Reads the config files, and no weights."""
 
     @abstractmethod
-    def load(self, weights: Weights, limits: Limits) -> Model:
-        """If the limits allow no images, the weights that only images need stay on disk."""
+    def describe(self, limits: Limits) -> ModelSpec:
+        """Of the whole model. If the limits allow no media, it has none."""
 
-    def message_content(self, parts: list[Part]) -> str | list[Part]:
-        """A message's parts in the form that the family's chat templates expect."""
-        if all(part["type"] == "text" for part in parts):
-            return "\n".join(part["text"] for part in parts)
-        return parts
+    @abstractmethod
+    def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, Encoder | None]:
+        """If the limits allow no media, the weights that only media need stay on disk."""
+
+    def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
+        return Prompter(tokenizer, {})
+
+    @property
+    def parallel_sizes(self) -> list[int]:
+        return [
+            size
+            for size in range(1, min(self.heads) + 1)
+            if not any(count % size for count in self.heads)
+            and not (self.kv_heads % size and size % self.kv_heads)
+        ]
+
+    def spec(self, limits: Limits, ranks: int) -> ModelSpec:
+        """Of one rank's share."""
+        if ranks not in self.parallel_sizes:
+            raise ConfigError(
+                f"tensor_parallel_size {ranks} does not divide this model's attention heads; "
+                f"these sizes do: {', '.join(map(str, self.parallel_sizes))}"
+            )
+        whole = self.describe(limits)
+        return replace(whole, kv_shape=(Split(self.kv_heads).units_each(ranks), whole.kv_shape[1]))

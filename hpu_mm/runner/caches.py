@@ -19,7 +19,7 @@ class Pools(NamedTuple):
 
 def page_bytes(spec: ModelSpec, block_size: int, itemsize: int) -> Pools:
     kv = 2 * spec.kv_layers * block_size * math.prod(spec.kv_shape)
-    media = spec.media.page_size * sum(map(math.prod, spec.media.slot_shapes)) if spec.media else 0
+    media = spec.media.page_size * sum(map(math.prod, spec.media_shapes)) if spec.media else 0
     return Pools(kv * itemsize, media * itemsize)
 
 
@@ -42,8 +42,8 @@ class Caches:
         self.media_page_size = spec.media.page_size if spec.media else 0
         if spec.media:
             slots = (1 + pages.media) * self.media_page_size
-            self.media = [backend.zeros(slots, *shape) for shape in spec.media.slot_shapes]
-        self.spliced = self.media[0] if spec.media and not spec.media.cross_attention else None
+            self.media = [backend.zeros(slots, *shape) for shape in spec.media_shapes]
+        self.spliced = self.media[0] if spec.media and not spec.media.cross_layers else None
 
         seen = map(KeyValues, self.media[::2], self.media[1::2])
         self.segments: list[Segment] = []

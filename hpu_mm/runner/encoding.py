@@ -18,7 +18,7 @@ class EncoderStage:
     def __init__(
         self, encoder: Encoder, backend: Backend, caches: Caches, graphs: Graphs, captured: bool
     ) -> None:
-        self._encoder, self._device, self._caches, self._graphs = encoder, backend.device, caches, graphs
+        self._encoder, self._upload, self._caches, self._graphs = encoder, backend.upload, caches, graphs
         self._captured = captured
         self._store = backend.region(_store)
 
@@ -27,9 +27,9 @@ class EncoderStage:
         bucket = self._graphs.fit(Bucket(Phase.ENCODER, (len(tiles),)))
         padding = bucket.shape[0] - len(tiles)
         tiles = np.concatenate((tiles, np.zeros((padding, *tiles.shape[1:]), tiles.dtype)))
-        numbers = torch.tensor([*work.pages, *[SPARE_PAGE] * padding, *work.piece.info])
+        numbers = np.array([*work.pages, *[SPARE_PAGE] * padding, *work.piece.info], np.int64)
         run = self._graphs.get(bucket, self._encode, captured=self._captured)
-        run(torch.from_numpy(tiles).to(self._device), numbers.to(self._device), self._caches.media)
+        run(self._upload(tiles), self._upload(numbers), self._caches.media)
 
     def _encode(self, bucket: Bucket, tiles: Tensor, numbers: Tensor, caches: list[Tensor]) -> list[Tensor]:
         pages, info = numbers[: len(tiles)], numbers[len(tiles) :]

@@ -9,20 +9,20 @@ from torch import Tensor
 from hpu_mm.backends.exact_attention import ExactPages, ExactSelfAttention, Reading
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.caches import Caches
-from hpu_mm.runner.tables import row_origins, seeing_tokens, token_slots
+from hpu_mm.runner.tables import row_origins, seeing_tokens, token_positions, token_slots
 from hpu_mm.step import NO_MEDIA, Row, StepPlan, pages_for
 
 
 class ExactForward:
     def __init__(self, model: Model, caches: Caches, block_size: int) -> None:
         self._decoder, self._caches, self._block_size = model.decoder, caches, block_size
+        self._position_axes = model.spec.position_axes
 
     def __call__(self, plan: StepPlan) -> Tensor:
         """The hidden states of the packed tokens."""
         rows, size = plan.rows, self._block_size
-        hidden = self._embed(rows)
-        positions = [row.start + index for row in rows for index in range(len(row.token_ids))]
-        angles = self._decoder.angles(torch.tensor(positions))
+        positions = torch.tensor(token_positions(rows, self._position_axes))
+        hidden, angles = self._embed(rows, positions), self._decoder.angles(positions)
         slots = torch.tensor([slot for row in rows for slot in token_slots(row, size)])
         own = ExactSelfAttention(slots, ExactPages(list(self._readings(rows)), size, True, hidden.dtype))
         seeing = torch.tensor(seeing_tokens(rows))
@@ -37,8 +37,10 @@ class ExactForward:
                     hidden.index_copy_(0, seeing, layer(hidden.index_select(0, seeing), cross, cache))
         return hidden
 
-    def _embed(self, rows: Sequence[Row]) -> Tensor:
-        hidden = self._decoder.embed(torch.tensor([token for row in rows for token in row.token_ids]))
+    def _embed(self, rows: Sequence[Row], positions: Tensor) -> Tensor:
+        hidden = self._decoder.embed(
+            torch.tensor([token for row in rows for token in row.token_ids]), positions
+        )
         for row, origin in zip(rows, row_origins(rows), strict=False):
             if row.media_slots and self._caches.spliced is not None:
                 slots = torch.tensor(row.media_slots)

@@ -8,16 +8,19 @@ from typing import Any
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.plan import Bucket, BucketPlan, Phase
+from hpu_mm.bucketing.usage import Usage
 
 logger = logging.getLogger(__name__)
 
 
 class Graphs:
-    def __init__(self, backend: Backend, plan: BucketPlan, pads: bool) -> None:
+    def __init__(self, backend: Backend, plan: BucketPlan, pads: bool, block_size: int) -> None:
         self.plan = plan
         self.pads = pads
         self.serving = False
         self.late_buckets = 0  # first used while serving
+        self.without_graph: frozenset[Bucket] = frozenset()
+        self.usage = Usage(block_size)
         self._backend = backend
         self._graphs: dict[Bucket, dict[int, Callable[..., Any]]] = {}
         self._pinned: Bucket | None = None
@@ -29,7 +32,10 @@ class Graphs:
             return self._pinned
         shape = self.plan.find(*step)
         assert shape is not None, f"the scheduler asked for {step}, which no bucket holds"
-        return Bucket(step.phase, shape)
+        bucket = Bucket(step.phase, shape)
+        if self.serving:
+            self.usage.add(bucket, step.shape)
+        return bucket
 
     @contextmanager
     def pinned(self, bucket: Bucket) -> Iterator[None]:
@@ -52,6 +58,7 @@ class Graphs:
         parts = self._graphs.setdefault(bucket, {})
         if part not in parts:
             bound = partial(function, bucket)
+            captured = captured and bucket not in self.without_graph
             parts[part] = self._backend.graph(bound) if captured else bound
         return parts[part]
 

@@ -1,46 +1,21 @@
-"""Decides how many pages each cache gets."""
+"""Decides how many pages each cache gets, and which buckets get a graph."""
 
 import copy
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.plan import BucketPlan, Phase
-from hpu_mm.config import EngineConfig, Limits
+from hpu_mm import env
+from hpu_mm.bucketing.plan import Bucket, Phase
 from hpu_mm.errors import DoesNotFitError
-from hpu_mm.models.protocol import ModelSpec
+from hpu_mm.runner.blueprint import Blueprint
 from hpu_mm.runner.caches import Pools, page_bytes
 from hpu_mm.runner.profile import LIMITS_THAT_SIZE, Profile, run_profile
 from hpu_mm.runner.runner import Runner, Setup
-from hpu_mm.step import pages_for
 from hpu_mm.units import format_bytes
 
 _MOST_SLOTS = 2**31  # lazy mode computes indices in 32 bits
-
-
-def largest_request(spec: ModelSpec, limits: Limits) -> Pools:
-    """The pages that one request can need."""
-    tiles = limits.max_images * spec.media.largest.num_pages if spec.media else 0
-    if spec.media and not spec.media.cross_attention:  # each spliced slot is also a token of the prompt
-        tiles = min(tiles, pages_for(limits.max_model_len, spec.media.page_size))
-    return Pools(pages_for(limits.max_model_len, limits.block_size), tiles)
-
-
-def step_bounds(spec: ModelSpec, limits: Limits, pages: Pools) -> StepBounds:
-    most_tiles = largest_request(spec, limits).media
-    if not (spec.media and most_tiles):
-        return StepBounds(limits, spec.vocab_size, pages.kv)
-    largest = spec.media.largest
-    return StepBounds(
-        limits,
-        spec.vocab_size,
-        pages.kv,
-        pages.media,
-        piece_tiles=min(most_tiles, max(len(piece.tiles) for piece in largest.pieces)),
-        item_tiles=min(most_tiles, largest.num_pages),
-        cross_attention=spec.media.cross_attention,
-    )
+_MOST_FOR_GRAPHS = 0.25  # of the budget: beyond that, pages serve better
 
 
 @dataclass(frozen=True)
@@ -49,59 +24,109 @@ class MemoryPlan:
     pages: Pools
     page_bytes: Pools
     profile: Profile
-    graph_bytes: int
+    graph_bytes: int = 0
+    without_graph: frozenset[Bucket] = frozenset()
+
+    @property
+    def cache_bytes(self) -> Pools:
+        return Pools(self.pages.kv * self.page_bytes.kv, self.pages.media * self.page_bytes.media)
 
     @property
     def peak(self) -> int:
-        caches = _bytes(self.pages, self.page_bytes)
-        return self.profile.resident + self.profile.activations + self.graph_bytes + caches
+        return self.profile.resident + self.profile.activations + self.graph_bytes + sum(self.cache_bytes)
 
-
-def _bytes(pages: Pools, page_bytes: Pools) -> int:
-    return pages.kv * page_bytes.kv + pages.media * page_bytes.media
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.budget
 
 
 class MemoryPlanner:
-    def __init__(
-        self, setup: Setup, config: EngineConfig, limits: Limits, plan_for: Callable[[StepBounds], BucketPlan]
-    ) -> None:
-        self._setup, self._limits, self._plan_for = setup, limits, plan_for
-        self._spec, self._override = setup.model.spec, config.num_gpu_blocks_override
-        self._budget = setup.backend.memory_budget(config.gpu_memory_utilization)
-        self._page_bytes = page_bytes(self._spec, limits.block_size, setup.backend.dtype.itemsize)
-        self._request = largest_request(self._spec, limits)
-        self._fewest = Pools(self._override or self._request.kv, self._request.media)
+    """Every rank runs one, and all come to the same plan."""
+
+    def __init__(self, setup: Setup, blueprint: Blueprint) -> None:
+        self._setup, self._blueprint, self._limits = setup, blueprint, blueprint.limits
+        config, backend = blueprint.config, setup.backend
+        self._override, self._graph_share = config.num_gpu_blocks_override, env.graph_share()
+        self._budget = backend.group.least(backend.memory_budget(config.gpu_memory_utilization))
+        self._page_bytes = page_bytes(blueprint.spec, self._limits.block_size, backend.dtype.itemsize)
+        self._request, self._fewest = blueprint.largest_request, blueprint.fewest_pages
 
     def without_profile(self) -> MemoryPlan:
         """What the limits can use, but at most half of the free memory: the rest is for the steps."""
-        profile = Profile(resident=self._setup.backend.memory_in_use())
-        self._require_fit(self._memory_plan(self._fewest, profile))
-        return self._memory_plan(self._split((self._budget - profile.resident) // 2), profile)
+        backend = self._setup.backend
+        profile = Profile(resident=backend.group.most(backend.memory_in_use()))
+        fewest = self._memory_plan(self._fewest, profile)
+        return (
+            self._memory_plan(self._split((self._budget - profile.resident) // 2), profile)
+            if fewest.fits
+            else fewest
+        )
+
+    def for_one_request(self) -> MemoryPlan:
+        """The least that can serve. It may not fit."""
+        return self._memory_plan(self._fewest, self._profile(self._fewest, Phase, Profile()))
 
     def with_profile(self) -> MemoryPlan:
         """A decode step gathers pages, so its peak grows with the caches. Hence the second pass."""
-        small = Profile()
-        self._profile(self._fewest, Phase, small)
-        fewest = self._require_fit(self._memory_plan(self._fewest, small))
+        fewest, buckets = self.for_one_request(), self._blueprint.buckets
+        if not fewest.fits:
+            return fewest
+        hoped, profile = self._split(self._room(fewest)), copy.deepcopy(fewest.profile)
+        if buckets(hoped).shapes != buckets(self._fewest).shapes:
+            self._profile(hoped, (Phase.DECODE, Phase.CROSS_DECODE), profile)
+        plan = self._memory_plan(self._split(self._room(self._memory_plan(hoped, profile))), profile)
+        return plan if plan.fits else fewest
 
-        hoped = self._split(self._budget - small.total(self._plan(self._fewest)))
-        large = copy.deepcopy(small)
-        if self._plan(hoped).shapes != self._plan(self._fewest).shapes:
-            self._profile(hoped, (Phase.DECODE, Phase.CROSS_DECODE), large)
-        plan = self._memory_plan(self._split(self._budget - large.total(self._plan(hoped))), large)
-        return plan if plan.peak <= self._budget else fewest
+    def shortfall(self, plan: MemoryPlan) -> DoesNotFitError:
+        profile, pages, caches = plan.profile, plan.pages, plan.cache_bytes
+        needs = [
+            (
+                caches.kv,
+                f"{pages.kv} KV pages",
+                "num_gpu_blocks_override" if self._override else "max_model_len",
+            ),
+            (caches.media, f"{pages.media} media pages", "limit_mm_per_prompt"),
+        ]
+        if profile.step_peaks:
+            phase = max(profile.step_peaks, key=profile.step_peaks.__getitem__)
+            needs.append((profile.activations, f"the largest step ({phase.value})", LIMITS_THAT_SIZE[phase]))
+        listed = ", ".join(f"{format_bytes(size)} for {what}" for size, what, _ in needs if size)
+        return DoesNotFitError(
+            f"serving one longest request needs {format_bytes(plan.peak)}, and the budget is "
+            f"{format_bytes(plan.budget)}: {format_bytes(profile.resident)} for weights and buffers, "
+            f"{listed}; lower {max(needs)[2]}, or raise gpu_memory_utilization"
+        )
 
-    def _plan(self, pages: Pools) -> BucketPlan:
-        return self._plan_for(step_bounds(self._spec, self._limits, pages))
-
-    def _profile(self, pages: Pools, phases: Iterable[Phase], profile: Profile) -> None:
+    def _profile(self, pages: Pools, phases: Iterable[Phase], profile: Profile) -> Profile:
         """Runs the shapes of caches that large, on the spare pages alone."""
-        bounds = step_bounds(self._spec, self._limits, pages)
-        run_profile(Runner(self._setup, bounds, self._plan_for(bounds), Pools(0, 0)), phases, profile)
+        blueprint = self._blueprint
+        run_profile(
+            Runner(self._setup, blueprint.bounds(pages), blueprint.buckets(pages), Pools(0, 0)),
+            phases,
+            profile,
+        )
         gc.collect()  # the runner's stages refer to themselves
+        return profile
+
+    def _room(self, plan: MemoryPlan) -> int:
+        return self._budget - plan.peak + sum(plan.cache_bytes)
 
     def _memory_plan(self, pages: Pools, profile: Profile) -> MemoryPlan:
-        return MemoryPlan(self._budget, pages, self._page_bytes, profile, profile.graphs(self._plan(pages)))
+        """The most used buckets get graphs first."""
+        least = MemoryPlan(self._budget, self._fewest, self._page_bytes, profile)
+        most = (
+            _MOST_FOR_GRAPHS * self._budget
+            if self._graph_share is None
+            else self._graph_share * self._room(least)
+        )
+        allowance, used, without_graph = min(most, self._budget - least.peak), 0, set()
+        for bucket in self._blueprint.buckets(pages).most_used_first():
+            size = profile.graph_bytes.get(bucket.phase, 0)
+            if size and used + size > allowance:
+                without_graph.add(bucket)
+            else:
+                used += size
+        return MemoryPlan(self._budget, pages, self._page_bytes, profile, used, frozenset(without_graph))
 
     def _split(self, room: int) -> Pools:
         """Both caches hold the same number of largest requests, up to `max_num_seqs`; KV gets the rest."""
@@ -109,30 +134,10 @@ class MemoryPlanner:
         if self._override:
             media = (room - self._override * sizes.kv) // max(sizes.media, 1)
         else:
-            media = room * request.media // _bytes(request, sizes)
+            media = room * request.media // (request.kv * sizes.kv + request.media * sizes.media)
         media = max(request.media, min(media, sequences * request.media))
         usable = _MOST_SLOTS // self._limits.block_size - 1
         if not self._setup.backend.owns_its_memory:
             usable = sequences * request.kv
         kv = min((room - media * sizes.media) // sizes.kv, usable)
         return Pools(self._override or max(request.kv, kv), media)
-
-    def _require_fit(self, plan: MemoryPlan) -> MemoryPlan:
-        if plan.peak <= plan.budget:
-            return plan
-        profile, pages, sizes = plan.profile, plan.pages, plan.page_bytes
-        kv_limit = "num_gpu_blocks_override" if self._override else "max_model_len"
-        needs = [
-            (pages.kv * sizes.kv, f"{pages.kv} KV pages", kv_limit),
-            (pages.media * sizes.media, f"{pages.media} image pages", "limit_mm_per_prompt"),
-            (plan.graph_bytes, "graphs", "the number of buckets, or set enforce_eager"),
-        ]
-        if profile.step_peaks:
-            phase = max(profile.step_peaks, key=profile.step_peaks.__getitem__)
-            needs.append((profile.activations, f"the largest step ({phase.value})", LIMITS_THAT_SIZE[phase]))
-        listed = ", ".join(f"{format_bytes(size)} for {what}" for size, what, _ in needs if size)
-        raise DoesNotFitError(
-            f"serving one longest request needs {format_bytes(plan.peak)}, and the budget is "
-            f"{format_bytes(plan.budget)}: {format_bytes(profile.resident)} for weights and buffers, "
-            f"{listed}; lower {max(needs)[2]}, or raise gpu_memory_utilization"
-        )

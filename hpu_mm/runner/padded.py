@@ -31,7 +31,9 @@ class PaddedForward:
             caches.media_page_size,
             backend.dtype,
         )
-        self._prefill, self._decode = Layout.of(graphs.plan, False), Layout.of(graphs.plan, True)
+        self._prefill, self._decode = (
+            Layout.of(graphs.plan, decode, model.spec.position_axes) for decode in (False, True)
+        )
         rows = max(self._prefill.tokens, self._decode.tokens)
         self._hand_off = backend.zeros(rows + 1, model.spec.hidden_size)
         self._packers = [
@@ -46,7 +48,7 @@ class PaddedForward:
 
     def __call__(self, plan: StepPlan) -> Tensor:
         """The hidden states of the packed tokens, followed by padding."""
-        buffer = torch.from_numpy(self._packers[plan.decode].pack(plan)).to(self._backend.device)
+        buffer = self._backend.upload(self._packers[plan.decode].pack(plan))
         own = self._graphs.fit(self_shape(plan.rows, plan.decode, self._block_size))
         cross = cross_shape(plan.rows, plan.decode)
         cross = cross and self._graphs.fit(cross)
@@ -96,13 +98,16 @@ class PaddedForward:
         buffer: Tensor,
         earlier: Tensor | None,
         spliced: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Angles, SelfAttention]:
+    ) -> tuple[Tensor, Tensor, Angles | None, SelfAttention]:
         """Each segment rebuilds its mask, so that no graph has to keep one."""
         inputs = (self._decode if decode else self._prefill).split(buffer)
-        token_ids, positions, slots, origins, media_slots = inputs.tokens[:, :tokens]
+        token_ids, slots, origins, media_slots = inputs.tokens[:, :tokens]
+        positions = inputs.positions[:, :tokens]
         table = PageTable(*inputs.pages[:, :pages])
         rows = torch.arange(tokens, device=buffer.device)
-        hidden = self._decoder.embed(token_ids) if earlier is None else earlier.index_select(0, rows)
+        hidden = (
+            self._decoder.embed(token_ids, positions) if earlier is None else earlier.index_select(0, rows)
+        )
         if spliced is not None:
             hidden = torch.where(
                 media_slots[:, None] == NO_MEDIA, hidden, spliced.index_select(0, media_slots)

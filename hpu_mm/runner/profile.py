@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from hpu_mm.bucketing.plan import Bucket, BucketPlan, Phase
+from hpu_mm.bucketing.plan import Bucket, Phase
 from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.runner import Runner
 from hpu_mm.runner.synthetic import SyntheticSteps, rehearse
@@ -30,18 +30,13 @@ class Profile:
     def activations(self) -> int:
         return max(self.step_peaks.values(), default=0)
 
-    def graphs(self, plan: BucketPlan) -> int:
-        return sum(size * len(plan.shapes[phase]) for phase, size in self.graph_bytes.items())
-
-    def total(self, plan: BucketPlan) -> int:
-        return self.resident + self.activations + self.graphs(plan)
-
 
 def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> None:
     """Raises the figures in `profile` to what this runner needs. Its graphs are dropped."""
     backend, graphs, steps = runner.backend, runner.graphs, SyntheticSteps(runner.spec, runner.bounds)
     resident = backend.memory_in_use()
-    profile.resident = max(profile.resident, resident)
+    most = backend.group.most  # so that every rank comes to the same plan
+    profile.resident = max(profile.resident, most(resident))
     for phase in phases:
         for bucket in graphs.plan.largest(phase):
             step = steps.filling(Bucket(phase, bucket))
@@ -56,8 +51,8 @@ def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> No
             graphs.drop(phase)
             kept = with_graph - backend.memory_in_use()
             graphs.drop(*Phase)
-            profile.step_peaks[phase] = max(profile.step_peaks.get(phase, 0), peak.bytes - resident)
-            profile.graph_bytes[phase] = max(profile.graph_bytes.get(phase, 0), kept)
+            profile.step_peaks[phase] = max(profile.step_peaks.get(phase, 0), most(peak.bytes - resident))
+            profile.graph_bytes[phase] = max(profile.graph_bytes.get(phase, 0), most(kept))
 
 
 def serving_peak(runner: Runner) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ class Runner:
     def __init__(self, setup: Setup, bounds: StepBounds, plan: BucketPlan, pages: Pools) -> None:
         model, backend, block_size = setup.model, setup.backend, bounds.limits.block_size
         self.backend, self.spec, self.bounds = backend, model.spec, bounds
-        self.graphs = graphs = Graphs(backend, plan, setup.pads)
+        self.graphs = graphs = Graphs(backend, plan, setup.pads, block_size)
         caches = Caches(model, backend, block_size, pages)
         self._encoder = None
         if model.encoder:
@@ -60,7 +60,18 @@ class Runner:
             else ExactForward(model, caches, block_size)
         )
         self._sampler = SamplerStage(model, backend, graphs)
+        self._warm_compilations = 0
         backend.synchronize()
+
+    def start_serving(self) -> None:
+        self._warm_compilations = self.backend.compilations()
+        self.graphs.serving = True
+
+    def stats(self) -> dict[str, Any]:
+        # The card counts neither a capture that reuses a recipe nor a hit in its disk cache.
+        late = max(self.graphs.late_buckets, self.backend.compilations() - self._warm_compilations)
+        usage = self.graphs.usage
+        return {"late_compilations": late, "padding": usage.by_phase(), "buckets": usage.by_bucket()}
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> PendingStep:

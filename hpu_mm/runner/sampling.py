@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -28,11 +27,12 @@ class Query(NamedTuple):
 class PendingPicks(NamedTuple):
     """Still on the device. The next call of the same bucket overwrites them."""
 
+    backend: Backend
     table: Tensor
     rows: int
 
     def download(self) -> list[Pick]:
-        return [_pick(*row) for row in self.table.cpu()[: self.rows].tolist()]
+        return [_pick(*row) for row in self.backend.download(self.table)[: self.rows].tolist()]
 
 
 def _pick(token_id: float, logprob: float = 0.0, rank: float = 0, *top: float) -> Pick:
@@ -43,13 +43,15 @@ def _pick(token_id: float, logprob: float = 0.0, rank: float = 0, *top: float) -
 class SamplerStage:
     def __init__(self, model: Model, backend: Backend, graphs: Graphs) -> None:
         self._decoder, self._vocab_size = model.decoder, model.spec.vocab_size
-        self._device, self._graphs = backend.device, graphs
+        self._backend, self._graphs = backend, graphs
         self._region = backend.region(self._sample)
 
     def __call__(self, hidden: Tensor, queries: Sequence[Query]) -> PendingPicks:
         bucket = self._graphs.fit(sampler_shape([query.draw for query in queries], self._vocab_size))
-        settings = torch.from_numpy(self._pack(queries, bucket)).to(self._device)
-        return PendingPicks(self._graphs.get(bucket, self._run)(hidden, settings), len(queries))
+        settings = self._backend.upload(self._pack(queries, bucket))
+        return PendingPicks(
+            self._backend, self._graphs.get(bucket, self._run)(hidden, settings), len(queries)
+        )
 
     def _pack(self, queries: Sequence[Query], bucket: Bucket) -> NDArray[np.float32]:
         """Integers travel as float32, which holds them exactly up to 2**24."""

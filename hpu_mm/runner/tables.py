@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hpu_mm.bucketing.plan import BucketPlan, Phase
 from hpu_mm.step import Row, StepPlan, pages_for
 
-_TOKEN_COLUMNS = 5
+_TOKEN_COLUMNS = 4
 _PAGE_COLUMNS = 4  # those of `PageTable`
 
 
@@ -18,6 +18,20 @@ def token_slots(row: Row, block_size: int) -> list[int]:
     """Where the keys and values of the row's tokens go."""
     positions = range(row.start, row.start + len(row.token_ids))
     return [row.pages[position // block_size] * block_size + position % block_size for position in positions]
+
+
+def token_positions(rows: Sequence[Row], axes: int) -> list[list[int]]:
+    """[axes, tokens]"""
+    return [
+        [
+            position
+            for row in rows
+            for position in (
+                row.positions[axis] if row.positions else range(row.start, row.start + len(row.token_ids))
+            )
+        ]
+        for axis in range(axes)
+    ]
 
 
 def row_origins(rows: Sequence[Row]) -> list[int]:
@@ -34,7 +48,8 @@ def seeing_tokens(rows: Sequence[Row]) -> list[int]:
 class StepInputs(NamedTuple):
     """Views of one buffer, on the host or on the device. Zeros are padding, and use the spare pages."""
 
-    tokens: Any  # rows of: id, position, cache slot, origin of its chunk, slot of its spliced embedding
+    tokens: Any  # rows of: id, cache slot, origin of its chunk, slot of its spliced embedding
+    positions: Any
     pages: Any
     seeing: Any  # padded with the index of the hand-off buffer's spare row
     cross_pages: Any
@@ -44,32 +59,38 @@ class Layout(NamedTuple):
     """Sized for the largest buckets, so that one upload serves any pair of self and cross buckets."""
 
     tokens: int
+    position_axes: int
     pages: int
     seeing: int
     cross_pages: int
 
     @classmethod
-    def of(cls, plan: BucketPlan, decode: bool) -> "Layout":
+    def of(cls, plan: BucketPlan, decode: bool, position_axes: int) -> "Layout":
         if decode:
             own, cross, tokens, pages = Phase.DECODE, Phase.CROSS_DECODE, "batch", "blocks"
         else:
             own, cross, tokens, pages = Phase.PREFILL, Phase.CROSS_PREFILL, "tokens", "context_blocks"
         most = plan.most
-        return cls(most(own, tokens), most(own, pages), most(cross, tokens), most(cross, "tiles"))
+        return cls(
+            most(own, tokens), position_axes, most(own, pages), most(cross, tokens), most(cross, "tiles")
+        )
 
-    def ends(self) -> tuple[int, int, int, int]:
-        tokens = _TOKEN_COLUMNS * self.tokens
-        pages = tokens + _PAGE_COLUMNS * self.pages
-        return tokens, pages, pages + self.seeing, pages + self.seeing + _PAGE_COLUMNS * self.cross_pages
+    def shapes(self) -> list[tuple[int, int]]:
+        return [
+            (_TOKEN_COLUMNS, self.tokens),
+            (self.position_axes, self.tokens),
+            (_PAGE_COLUMNS, self.pages),
+            (1, self.seeing),
+            (_PAGE_COLUMNS, self.cross_pages),
+        ]
 
     def split(self, buffer: Any) -> StepInputs:
-        tokens, pages, seeing, _ = self.ends()
-        return StepInputs(
-            buffer[:tokens].reshape(_TOKEN_COLUMNS, self.tokens),
-            buffer[tokens:pages].reshape(_PAGE_COLUMNS, self.pages),
-            buffer[pages:seeing],
-            buffer[seeing:].reshape(_PAGE_COLUMNS, self.cross_pages),
-        )
+        parts, start = [], 0
+        for columns, length in self.shapes():
+            parts.append(buffer[start : start + columns * length].reshape(columns, length))
+            start += columns * length
+        tokens, positions, pages, seeing, cross_pages = parts
+        return StepInputs(tokens, positions, pages, seeing[0], cross_pages)
 
 
 class Packer(NamedTuple):
@@ -79,9 +100,11 @@ class Packer(NamedTuple):
     spare_row: int
 
     def pack(self, plan: StepPlan) -> NDArray[np.int64]:
-        buffer = np.zeros(self.layout.ends()[-1], np.int64)
+        buffer = np.zeros(sum(columns * length for columns, length in self.layout.shapes()), np.int64)
         inputs = self.layout.split(buffer)
         _fill(inputs.tokens, self._tokens(plan.rows))
+        positions = token_positions(plan.rows, self.layout.position_axes)
+        inputs.positions[:, : len(positions[0])] = positions
         _fill(inputs.pages, self._pages(plan))
         _fill(inputs.cross_pages, self._cross_pages(plan.rows))
         seeing = seeing_tokens(plan.rows)
@@ -91,9 +114,8 @@ class Packer(NamedTuple):
     def _tokens(self, rows: Sequence[Row]) -> Iterator[tuple[int, ...]]:
         for row, origin in zip(rows, row_origins(rows), strict=False):
             count, slots = len(row.token_ids), token_slots(row, self.block_size)
-            positions = range(row.start, row.start + count)
             spliced = row.media_slots or [0] * count
-            yield from zip(row.token_ids, positions, slots, [origin] * count, spliced, strict=True)
+            yield from zip(row.token_ids, slots, [origin] * count, spliced, strict=True)
 
     def _pages(self, plan: StepPlan) -> Iterator[tuple[int, ...]]:
         size = self.block_size

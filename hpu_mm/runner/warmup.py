@@ -14,6 +14,8 @@ from hpu_mm.runner.synthetic import SyntheticSteps, rehearse
 class WarmedBucket(NamedTuple):
     bucket: Bucket
     seconds: float
+    peak_bytes: int  # above what was in use before
+    kept_bytes: int
 
 
 def warm_up(runner: Runner) -> list[WarmedBucket]:
@@ -22,11 +24,13 @@ def warm_up(runner: Runner) -> list[WarmedBucket]:
     buckets = sorted(
         runner.graphs.plan, key=lambda b: (phases.index(b.phase), -math.prod(n + 1 for n in b.shape))
     )
-    warmed = []
-    with tqdm(buckets, desc="Warming up", unit="bucket") as progress:
+    warmed, backend = [], runner.backend
+    with tqdm(buckets, desc="Warming up", unit="bucket", disable=backend.group.rank > 0) as progress:
         for bucket in progress:
             progress.set_postfix_str(str(bucket), refresh=False)
-            started = time.perf_counter()
-            rehearse(runner, bucket, steps.filling(bucket))
-            warmed.append(WarmedBucket(bucket, time.perf_counter() - started))
+            step, before, started = steps.filling(bucket), backend.memory_in_use(), time.perf_counter()
+            with backend.watch_peak() as peak:
+                rehearse(runner, bucket, step)
+            seconds, kept = time.perf_counter() - started, max(0, backend.memory_in_use() - before)
+            warmed.append(WarmedBucket(bucket, seconds, peak.bytes - before, kept))
     return warmed

@@ -28,7 +28,7 @@ class RowMaker:
                 continue
             media_slots = media_slots or [NO_MEDIA] * count
             for index in range(bisect_left(span.positions, start), bisect_left(span.positions, end)):
-                page, offset = divmod(index, self.media_page_size)
+                page, offset = divmod(span.media.slots[index], self.media_page_size)
                 media_slots[span.positions[index] - start] = pages[page] * self.media_page_size + offset
         return Row(
             sequence_id=sequence.id,

@@ -153,3 +153,12 @@ def test_the_recipe_cache_has_a_folder_for_each_model_dtype_and_mode(checkpoint,
         on_card.environment(), "warmup", checkpoint("llama-tiny"), "--recipe-cache", tmp_path
     )
     assert (done.returncode, "was not filled on a GAUDI2" in done.stderr) == (2, True)
+
+
+def test_buckets_whose_graphs_do_not_fit_are_still_compiled_ahead(mllama, expected):
+    env = on_card.environment(VLLM_GRAPH_RESERVED_MEM="0.00004")
+    seen = on_card.scenario("answers", env, mllama, chats.mixed_chats()[:4], **SMALL, max_num_seqs=2)
+    assert_same_answers(seen["results"], expected("mllama-tiny")[:4])
+    assert (seen["card"]["compilations"], seen["card"]["captures"]) == (0, 0)
+    assert seen["card"]["replays"] > seen["stats"]["steps"]
+    assert seen["card"]["loose_kernels"] > 0

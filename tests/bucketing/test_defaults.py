@@ -9,9 +9,17 @@ from hpu_mm.step import pages_for
 
 
 def bounds_of(spare_pages=10**6, **options):
-    limits = EngineConfig(model="m", **options).limits(2**20, takes_images=True)
+    limits = EngineConfig(model="m", **options).limits(2**20, ["image"])
     kv_pages = pages_for(limits.max_model_len, limits.block_size) + spare_pages
-    return StepBounds(limits, 128256, kv_pages, 4 * limits.max_images + spare_pages, 4, 4, True)
+    return StepBounds(
+        limits,
+        128256,
+        kv_pages,
+        4 * limits.max_items["image"] + spare_pages,
+        4,
+        4,
+        4 * limits.max_items["image"],
+    )
 
 
 BOUNDS = st.builds(
@@ -37,11 +45,13 @@ def test_every_legal_step_has_a_bucket(bounds, data):
         start -= start % limits.block_size
     tokens = min(limits.max_num_batched_tokens, limits.max_model_len - 1 - start)
     assert plan.find(Phase.PREFILL, (1, tokens, pages_for(start, limits.block_size)))
-    assert plan.find(Phase.CROSS_PREFILL, (tokens, 4 * limits.max_images))
+    assert plan.find(Phase.CROSS_PREFILL, (tokens, 4 * limits.max_items["image"]))
     batch = data.draw(st.integers(1, limits.max_num_seqs))
     pages = min(bounds.kv_pages, batch * pages_for(limits.max_model_len, limits.block_size))
     assert plan.find(Phase.DECODE, (batch, pages))
-    assert plan.find(Phase.CROSS_DECODE, (batch, min(bounds.media_pages, batch * 4 * limits.max_images)))
+    assert plan.find(
+        Phase.CROSS_DECODE, (batch, min(bounds.media_pages, batch * 4 * limits.max_items["image"]))
+    )
     assert plan.find(Phase.SAMPLER, (batch, 2, 21, limits.max_model_len + 1024))
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hpu_mm import ConfigError
 from hpu_mm.bucketing.plan import Phase
-from hpu_mm.bucketing.plan_file import PlanFile
+from hpu_mm.bucketing.select import given_plan
 from tests.bucketing.test_defaults import bounds_of
 
 BOUNDS = bounds_of(max_model_len=512, max_num_seqs=4, max_num_prefill_seqs=1)
@@ -20,7 +20,7 @@ def read(tmp_path_factory):
 
     def from_content(content):
         path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        return PlanFile.read(str(path))
+        return given_plan(str(path))
 
     return from_content
 
@@ -36,9 +36,38 @@ def test_an_uncovered_step_is_named(read):
         read(PLAN | {"decode": [[4, 15]]}).require_coverage(BOUNDS)
 
 
-def test_a_newer_format_is_refused(read):
-    with pytest.raises(ConfigError, match="has format 2; upgrade"):
-        read(PLAN | {"format": 2})
+TEXT = json.dumps(PLAN, indent="\t")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.upper().replace('"', "'").encode(),
+        TEXT.replace("]\n", "], // mine\n").replace("512", '"512"').replace("64", "64.0").encode(),
+        json.dumps(PLAN | {"note": {"by": None}}, separators=(",", ":")).encode(),
+    ],
+)
+def test_as_people_edit_it(read, content):
+    assert read(content).shapes == read(PLAN).shapes
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (PLAN | {"format": 2}, "has format 2; upgrade"),
+        (PLAN | {"cross_decod": []}, "did you mean cross_decode"),
+        (b'{"format": 1,\n"prefill": [[1 64 0]]}', "line 2: a prefill bucket must be"),
+        (b'{"format": 1,\n"decode": [],\n"Decode": []}', "line 3: decode appears twice"),
+        (b'{"format": 1, "prefill": [\n[1, 64, 0]\n[1, 2, 3]]}', "line 3: expected ','"),
+        (PLAN | {"decode": [[1, 0.5]]}, "blocks of a decode bucket must be"),
+        (b"", "is empty"),
+    ],
+)
+def test_a_broken_one_gets_its_line_and_cause(read, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(content)
 
 
 @given(st.sampled_from(["format", "prefill", "decode", "encoder"]), JSON)

@@ -4,25 +4,12 @@ from dataclasses import fields
 import pytest
 from safetensors.torch import load_file
 
-from hpu_mm.cli import build_parser, main
+from hpu_mm.cli import build_parser
 from hpu_mm.cli.options import engine_config
 from hpu_mm.config import EngineConfig
 from tests.support import chats, reference
 
 SMALL = ["--max-model-len", "128", "--max-num-seqs", "2", "--dtype", "float32"]
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments):
-        capsys.readouterr()
-        try:
-            status = main(list(map(str, arguments)))
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return call
 
 
 def test_generate(run, mllama, tmp_path):

@@ -100,6 +100,7 @@ def test_spliced_images_count_against_the_context(checkpoint):
         assert_refused(llm, llm.generate, "fine", with_images("<image>", IMAGE), r"\(20 of them for images\)")
         one_tile = with_images("<image>", IMAGE) | {"mm_processor_kwargs": {"do_image_splitting": False}}
         assert len(llm.generate(one_tile)[0].prompt_token_ids) == 7
+    with LLM(checkpoint("idefics3-tiny"), device="cpu") as llm:
         more_tiles = one_tile | {"mm_processor_kwargs": {"size": {"longest_edge": 96}}}
         assert_refused(llm, llm.generate, "fine", more_tiles, "10 tiles, but the engine was sized for 5")
 

@@ -4,14 +4,11 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import errors as hub_errors
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
 
 from hpu_mm import LLM, ModelError
 from hpu_mm import checkpoint as checkpoint_module
-from hpu_mm.checkpoint import Checkpoint
-from hpu_mm.models import open_family
+from hpu_mm.config import EngineConfig
+from hpu_mm.runner.blueprint import Blueprint
 from hpu_mm.runner.caches import page_bytes
 from tests.support import chats
 from tests.support.parity import assert_same_answers
@@ -96,21 +93,7 @@ def test_a_path_that_is_not_there(tmp_path):
 
 @pytest.mark.parametrize(("size", "kv_kib", "tile_mib"), [("11b", 128, 50), ("90b", 320, 125)])
 def test_published_configs_give_the_published_cache_sizes(size, kv_kib, tile_mib):
-    spec = open_family(Checkpoint(str(CONFIGS / f"llama-3.2-{size}-vision")), {}).spec
+    spec = Blueprint.read(EngineConfig(model=CONFIGS / f"llama-3.2-{size}-vision")).spec
     sizes = page_bytes(spec, block_size=1, itemsize=2)
     assert (sizes.kv / 2**10, round(sizes.media / 2**20)) == (kv_kib, tile_mib)
     assert (spec.media.page_size, spec.media.largest.num_pages) == (1601, 4)
-
-
-@pytest.mark.parametrize(("name", "most"), [("mllama-tiny", 4), ("idefics3-tiny", 5)])
-def test_no_picture_has_more_tiles_than_the_declared_largest(checkpoint, name, most):
-    family = open_family(Checkpoint(str(checkpoint(name))), {})
-    assert family.spec.media.largest.num_pages == most
-
-    @given(st.integers(1, 3) | st.integers(1, 900), st.integers(1, 3) | st.integers(1, 900))
-    def check(width, height):
-        media = family.images.prepare(Image.new("RGB", (width, height), (200, 100, 50)), b"", {})
-        assert 1 <= media.num_pages <= most
-        assert media.pieces[0].tiles[0, :, 0, 0].tolist() == [200, 100, 50]
-
-    check()

@@ -18,7 +18,11 @@ from hpu_mm.step import NO_MEDIA, SPARE_PAGE, Pick, StepResult, pages_for
 
 LENGTH, IMAGE_TOKEN, MEDIA_PAGE = 40, 9, 2
 ITEMS = [
-    Media(bytes([key]), tuple(MediaPiece(np.zeros((tiles, 1), np.uint8)) for tiles in pieces))
+    Media(
+        bytes([key]),
+        tuple(MediaPiece(np.zeros((tiles, 1), np.uint8)) for tiles in pieces),
+        slots=range(MEDIA_PAGE * sum(pieces)),
+    )
     for key, pieces in enumerate([(1,), (1,), (2,), (2, 1), (2, 1)])
 ]
 
@@ -103,7 +107,9 @@ def all_bounds(draw):
     config = EngineConfig(model="m", max_model_len=LENGTH, limit_mm_per_prompt={"image": 2}, **options)
     kv_pages = pages_for(LENGTH, config.block_size) + draw(st.sampled_from([0, 0, 2, 50]))
     media_pages = draw(st.sampled_from([6, 8, 30]))
-    return StepBounds(config.limits(LENGTH, True), 3, kv_pages, media_pages, 2, 3, draw(st.booleans()))
+    return StepBounds(
+        config.limits(LENGTH, ["image"]), 3, kv_pages, media_pages, 2, 3, 6 * draw(st.booleans())
+    )
 
 
 def assert_legal(plan, bounds, buckets):
@@ -121,7 +127,8 @@ def test_every_job_gets_its_own_answer_and_frees_its_pages(bounds, jobs, prefix_
     buckets, device = default_plan(bounds), Device(bounds.limits.block_size)
     scheduler = Scheduler(bounds, buckets, MEDIA_PAGE, prefix_caching)
     sequences = [
-        Sequence(i, make_request(job.parts, bounds.cross_attention), "", False) for i, job in enumerate(jobs)
+        Sequence(i, make_request(job.parts, bounds.cross_tiles_per_sequence), "", False)
+        for i, job in enumerate(jobs)
     ]
     unfinished = dict(zip(sequences, jobs, strict=True))
     for now in range(len(jobs) * LENGTH * 10):  # far more than any job needs, unless it starves
@@ -143,7 +150,7 @@ def test_every_job_gets_its_own_answer_and_frees_its_pages(bounds, jobs, prefix_
 
 
 def test_neither_a_long_prompt_nor_a_running_answer_starves():
-    limits = EngineConfig(model="m", max_num_batched_tokens=4, block_size=4).limits(LENGTH, False)
+    limits = EngineConfig(model="m", max_num_batched_tokens=4, block_size=4).limits(LENGTH, [])
     bounds, device = StepBounds(limits, 3, 14), Device(4)
     scheduler = Scheduler(bounds, default_plan(bounds), 0, False)
     running, long = (

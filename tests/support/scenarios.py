@@ -1,6 +1,7 @@
 """What tests do on the simulated card. Each function runs in a new process, and returns what it saw."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -40,11 +41,17 @@ def random_params(rng):
     return SamplingParams(max_tokens=rng.randint(1, 12), **chosen)
 
 
-def profile(folder, options):
+def report(command, folder, options):
+    """What that command prints with --json."""
     flags = [text for name, value in options.items() for text in (f"--{name}", json.dumps(value).strip('"'))]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        assert main(["profile", str(folder), "--json", *flags]) == 0
+        assert main([command, str(folder), "--json", *flags]) == 0
+    gc.collect()
     return json.loads(printed.getvalue())
+
+
+def profiles(cases):
+    return [report("profile", folder, options) for folder, options in cases]
 
 
 def answers(folder, conversations, params=chats.GREEDY, **options):
@@ -68,7 +75,7 @@ def traffic(folder, conversations, requests, max_words, **options):
         requests -= burst
     seen = {"results": results, "stats": llm.stats(), "card": stats.since(before), "peak": card.peak}
     llm.close()
-    return seen | {"capacity": card.capacity, "profile": profile(folder, options)}
+    return seen | {"capacity": card.capacity, "profile": report("profile", folder, options)}
 
 
 def decode_costs(folder, cases, **options):

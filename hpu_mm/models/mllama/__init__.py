@@ -9,48 +9,52 @@ from hpu_mm.config import Limits
 from hpu_mm.layers.vision import PixelScale
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.borrowed import read_config
-from hpu_mm.models.llama import LlamaDecoder, LlamaLayer, TextConfig
+from hpu_mm.models.llama import LlamaDecoder, LlamaLayer, TextConfig, plain_rotary
 from hpu_mm.models.mllama.cross import CrossKeyValues, MllamaCrossLayer
-from hpu_mm.models.mllama.images import MllamaImages
+from hpu_mm.models.mllama.images import MllamaImages, MllamaPrompter
 from hpu_mm.models.mllama.tower import MllamaEncoder, tokens_per_tile
-from hpu_mm.models.protocol import CrossLayer, Family, MediaSpec, Model, SelfLayer
+from hpu_mm.models.prompts import Prompter
+from hpu_mm.models.protocol import CrossLayer, Decoder, Encoder, Family, MediaSpec, ModelSpec, SelfLayer
+from hpu_mm.tokenizer import Tokenizer
 
 _TOKENS_WITHOUT_LOGITS = 8  # the image token is the first
 
 
 class Mllama(Family):
-    images: MllamaImages
-
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
-        self._text = text = TextConfig(config.text_config, tied=False)
+        self._text = text = TextConfig(config.text_config, tied=False, extra_tokens=_TOKENS_WITHOUT_LOGITS)
         self._cross = [i for i in range(text.layers) if i in config.text_config.cross_attention_layers]
-        self.images = MllamaImages(checkpoint, config, processor_settings)
-        slot_shapes = (text.spec.kv_shape,) * (2 * len(self._cross))
-        self.spec = replace(
-            text.spec,
-            embedded_tokens=text.vocab_size + _TOKENS_WITHOUT_LOGITS,
-            kv_layers=text.layers - len(self._cross),
-            media=MediaSpec(True, tokens_per_tile(config.vision_config), slot_shapes, self.images.largest()),
-        )
+        self._images = MllamaImages(checkpoint, config, processor_settings)
+        self.inputs = {"image": self._images}
+        self.max_positions, self.kv_heads = text.max_positions, text.kv_heads
+        self.heads = (text.heads, config.vision_config.attention_heads)
 
-    def load(self, weights: Weights, limits: Limits) -> Model:
+    def describe(self, limits: Limits) -> ModelSpec:
+        largest, page_size = self._images.largest(), tokens_per_tile(self._config.vision_config)
+        pages = limits.max_items["image"] * largest.num_pages
+        spec = self._text.spec(MediaSpec(page_size, largest, pages, len(self._cross)))
+        return spec if pages else replace(spec, media=None)
+
+    def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
+        return MllamaPrompter(tokenizer, {"image": self._config.image_token_index})
+
+    def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, Encoder | None]:
         text, trunk = self._text, weights.at("language_model.model", "model.language_model")
         layers: list[SelfLayer | CrossLayer] = []
         for index in range(text.layers):
             if index not in self._cross:
                 layers.append(LlamaLayer(trunk.at(f"layers.{index}"), text))
-            elif limits.max_images:
+            elif limits.allows_media:
                 layers.append(MllamaCrossLayer(trunk.at(f"layers.{index}"), text))
         head = weights.at("language_model.lm_head", "lm_head")
-        decoder = LlamaDecoder(trunk, head, text, limits, layers, _TOKENS_WITHOUT_LOGITS)
-        if not limits.max_images:
-            return Model(replace(self.spec, media=None), decoder)
-        encoder = MllamaEncoder(
+        decoder = LlamaDecoder(trunk, head, text, plain_rotary(weights, text, limits), layers)
+        if not limits.allows_media:
+            return decoder, None
+        return decoder, MllamaEncoder(
             weights.at("vision_model", "model.vision_model"),
             weights.at("multi_modal_projector", "model.multi_modal_projector"),
             self._config,
-            PixelScale.of(self.images.processor.reference),
+            PixelScale.of(self._images.processor.reference),
             [CrossKeyValues(trunk.at(f"layers.{index}"), text) for index in self._cross],
         )
-        return Model(self.spec, decoder, encoder)

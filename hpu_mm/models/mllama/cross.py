@@ -12,7 +12,7 @@ from hpu_mm.models.protocol import CrossLayer
 class CrossKeyValues:
     def __init__(self, layer: Weights, config: TextConfig) -> None:
         attention = layer.at("cross_attn")
-        parts = dict.fromkeys(("k_proj", "v_proj"), config.kv_heads * config.head_dim)
+        parts = dict.fromkeys(("k_proj", "v_proj"), config.key)
         self.project = Linear.load(attention, config.width, parts)
         self.key_norm = RmsNorm(attention.at("k_norm"), config.head_dim, config.eps)
         self.head_dim = config.head_dim
@@ -24,13 +24,13 @@ class CrossKeyValues:
 
 class MllamaCrossLayer(CrossLayer):
     def __init__(self, weights: Weights, config: TextConfig) -> None:
-        attention, query_width = weights.at("cross_attn"), config.heads * config.head_dim
+        attention = weights.at("cross_attn")
         self.kernels = weights.backend.kernels
-        self.heads = config.heads
+        self.heads = weights.own_units(config.query)
         self.norm = RmsNorm(weights.at("input_layernorm"), config.width, config.eps)
-        self.query = Linear.load(attention, config.width, {"q_proj": query_width})
+        self.query = Linear.load(attention, config.width, {"q_proj": config.query})
         self.query_norm = RmsNorm(attention.at("q_norm"), config.head_dim, config.eps)
-        self.output = Linear.load(attention, query_width, {"o_proj": config.width})
+        self.output = Linear.load(attention, config.query, {"o_proj": config.width})
         self.feed_forward = FeedForward(weights, config)
         self.attention_gate = weights.gate("cross_attn_attn_gate")
         self.mlp_gate = weights.gate("cross_attn_mlp_gate")

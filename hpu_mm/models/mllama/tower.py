@@ -33,7 +33,8 @@ class TileEmbedding:
         table = weights.read(f"{name}.weight", 1 + len(grids), slots * tokens * vision.hidden_size)
         table = table.view(-1, slots, tokens, vision.hidden_size)
         unused = [table[grid, rows * columns :] for grid, (rows, columns) in enumerate(grids, 1)]
-        self.unused_tiles_are_alike = all(bool((tiles == tiles[:1]).all()) for tiles in unused)
+        # A plan has no values, and assumes the published ones.
+        self.unused_tiles_are_alike = table.is_meta or all(bool((x == x[:1]).all()) for x in unused)
         self.table = weights.backend.place(table)
         self.gate = weights.gate("gate")
 

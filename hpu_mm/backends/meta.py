@@ -1,0 +1,129 @@
+"""A card on paper: the real model code runs on tensors without data, and only their sizes are counted."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from hpu_mm.backends.base import Backend, Function, Peak
+from hpu_mm.backends.group import Group
+from hpu_mm.backends.tensor_tracker import TensorTracker
+
+_META = torch.device("meta")
+
+
+class _FusedShapes:
+    """A fused kernel allocates its result, and works in the card's shared workspace."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.nn.functional.linear(x, weight, bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return x.reshape(-1, x.shape[-1]).new_empty(x.shape)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return x.new_empty(x.shape)
+
+    def attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        return query.new_empty(query.shape)
+
+
+class _ShapeTracker(TensorTracker):
+    """Remembers each operator's result, because working it out is slow and the layers repeat."""
+
+    _known: dict[Hashable, Any] = {}  # noqa: RUF012 - shared on purpose
+
+    def __init__(self) -> None:
+        super().__init__(_META)
+        self.conversions: list[Tensor] | None = None
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if any(result.alias_info for result in operator._schema.returns) or operator is _UNSAFE_VIEW:
+            return operator(*args, **kwargs)
+        key = operator, _describe(args), _describe(list(kwargs.items()))
+        if key in self._known:
+            shape, strides, dtype = self._known[key]
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+        else:
+            result = operator(*args, **kwargs)
+            if isinstance(result, Tensor) and result.is_meta:
+                self._known[key] = result.shape, result.stride(), result.dtype
+        if self.conversions is not None and operator is torch.ops.aten._to_copy.default:
+            self.conversions.append(result)
+        return result
+
+
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_describe, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+class MetaBackend(Backend):
+    """With `graphs`, it errs on the side of more memory: a capture holds every layer's result until it
+    ends, and a graph keeps its outputs and its dtype conversions.
+    """
+
+    name = "an estimate"
+    needs_static_shapes = True
+    owns_its_memory = True
+
+    def __init__(self, dtype: str, memory: int, ranks: int, graphs: bool) -> None:
+        self.device, self.dtype, self.kernels = _META, getattr(torch, dtype), _FusedShapes()
+        self.group = Group(0, ranks)
+        self._memory, self._graphs = memory, graphs
+        self._tracker = _ShapeTracker()
+        self._captured: list[Any] | None = None
+
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._tracker.add(torch.empty(tensor.shape, dtype=dtype or self.dtype, device=_META))
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self._tracker.add(super().zeros(*shape))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return self._tracker.add(super().upload(array))
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+    def region(self, function: Function) -> Function:
+        def run(*args: Any) -> Any:
+            result = function(*args)
+            if self._captured is not None:
+                self._captured += tree_leaves(result)
+            return result
+
+        return cast(Function, run)
+
+    def graph(self, function: Function) -> Function:
+        kept: list[Any] = []
+
+        def capture(*args: Any) -> Any:
+            if not kept:
+                self._captured, self._tracker.conversions = [], kept
+                kept.append(function(*args))
+                self._captured = self._tracker.conversions = None
+            return kept[-1]
+
+        return cast(Function, capture) if self._graphs else function
+
+    def memory_budget(self, utilization: float) -> int:
+        return int(utilization * self._memory)
+
+    def memory_in_use(self) -> int:
+        return self._tracker.live
+
+    @contextmanager
+    def watch_peak(self) -> Iterator[Peak]:
+        peak, self._tracker.peak = Peak(), self._tracker.live
+        with self._tracker:
+            yield peak
+        peak.bytes = self._tracker.peak

@@ -1,0 +1,157 @@
+"""The bucket variables and bucket files of vLLM's Gaudi ports. Each works, or is refused by name."""
+
+import ast
+import itertools
+import logging
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hpu_mm.bucketing.bounds import StepBounds
+from hpu_mm.bucketing.defaults import default_plan
+from hpu_mm.bucketing.given import GivenPlan
+from hpu_mm.bucketing.plan import Bucket, Phase, Shape
+from hpu_mm.checks import brief, is_integer
+from hpu_mm.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+FILE_VARIABLE = "VLLM_BUCKETING_FROM_FILE"
+_MOST_BUCKETS = 2048  # at a second each, more is a mistake
+_AXIS = re.compile(r"VLLM_(PROMPT_(?:BS|SEQ|QUERY|CTX)|DECODE_(?:BS|BLOCK))_BUCKET_(MIN|STEP|MAX)")
+_INSTEAD = "unset it, and fit buckets with `hpu-mm plan --trace` if the default ones pad too much"
+
+
+def parse_variables(variables: Mapping[str, str]) -> GivenPlan | None:
+    axes: dict[str, dict[str, int]] = {}
+    linear = False
+    for name, value in sorted(variables.items(), reverse=True):  # QUERY, the newer spelling, after SEQ
+        if match := _AXIS.fullmatch(name):
+            lowest = 0 if match[1] == "PROMPT_CTX" and match[2] != "STEP" else 1
+            if not value.isdecimal() or int(value) < lowest:
+                raise ConfigError(f"{name} must be a whole number of at least {lowest}, not {brief(value)}")
+            axes.setdefault(match[1].replace("SEQ", "QUERY"), {})[match[2]] = int(value)
+            if match[1] == "PROMPT_BS" and match[2] != "MAX":
+                logger.warning("%s has no effect: prompts are packed, so their number is never padded", name)
+        elif (name, value.lower()) in _STRATEGIES:
+            linear |= _STRATEGIES[name, value.lower()]
+        else:
+            raise ConfigError(f"hpu-mm does not support {name}={value}; {_INSTEAD}")
+    return _LinearPlan(" with ".join(variables), axes=axes, linear=linear) if axes or linear else None
+
+
+_STRATEGIES = {
+    ("VLLM_BUCKETING_STRATEGY", "exp"): False,
+    ("VLLM_BUCKETING_STRATEGY", "lin"): True,
+    **{("VLLM_EXPONENTIAL_BUCKETING", value): False for value in ("true", "1")},
+    **{("VLLM_EXPONENTIAL_BUCKETING", value): True for value in ("false", "0")},
+}
+
+
+@dataclass(frozen=True)
+class _LinearPlan(GivenPlan):
+    """An axis that no variable names keeps the default plan's sizes, unless the strategy is linear."""
+
+    axes: dict[str, dict[str, int]] = field(default_factory=dict)
+    linear: bool = False
+
+    def _listed(self, bounds: StepBounds) -> dict[Phase, list[Shape]]:
+        limits, defaults, listed = bounds.limits, default_plan(bounds).shapes, {}
+        size, rows = limits.block_size, limits.max_num_seqs
+        if self.linear or any(name.startswith("PROMPT") for name in self.axes):
+            _, tokens, contexts = zip(*defaults[Phase.PREFILL], strict=True)
+            listed[Phase.PREFILL] = self._product(
+                [self.axes.get("PROMPT_BS", {}).get("MAX", limits.max_num_prefill_seqs)],
+                self._sizes("PROMPT_QUERY", size, size, limits.max_num_batched_tokens, tokens),
+                self._sizes("PROMPT_CTX", 0, 2, bounds.context_pages, contexts),
+            )
+        if self.linear or any(name.startswith("DECODE") for name in self.axes):
+            batches, pages = zip(*defaults[Phase.DECODE], strict=True)
+            listed[Phase.DECODE] = self._product(
+                self._sizes("DECODE_BS", 1, 2, rows, batches),
+                self._sizes("DECODE_BLOCK", size, size, bounds.decode_pages(rows), pages),
+            )
+        return listed
+
+    def _sizes(self, name: str, low: int, step: int, most: int, default: Sequence[int]) -> list[int]:
+        """From MIN, doubling up to STEP, then every multiple of STEP, and MAX."""
+        if name not in self.axes and not self.linear:
+            return sorted(set(default))
+        given = self.axes.get(name, {})
+        low, step, high = given.get("MIN", low), given.get("STEP", step), min(given.get("MAX", most), most)
+        ramp = (low << doublings for doublings in range(step.bit_length()) if low << doublings < step)
+        return sorted(
+            {size for size in (low, *ramp, *range(step, high, step)) if low <= size < high} | {high}
+        )
+
+    def _product(self, *axes: list[int]) -> list[Shape]:
+        _require_few(math.prod(map(len, axes)), self.origin)
+        return list(itertools.product(*axes))
+
+    def _remedy(self, step: Bucket) -> str:
+        names = (
+            ("PROMPT_QUERY", "PROMPT_CTX") if step.phase is Phase.PREFILL else ("DECODE_BS", "DECODE_BLOCK")
+        )
+        return "raise or unset " + " and ".join(
+            f"VLLM_{name}_BUCKET_MAX" for name in names if name in self.axes
+        )
+
+
+class _BucketFile(GivenPlan):
+    def _remedy(self, step: Bucket) -> str:
+        batch, *_, blocks = step.shape
+        return f"add the line ({batch}, {step.shape[1] if step.phase is Phase.PREFILL else 1}, {blocks})"
+
+
+def is_bucket_file(text: str) -> bool:
+    return bool(re.match(r"\s*(#.*\s*)*\(", text))
+
+
+def parse_bucket_file(text: str, origin: str) -> GivenPlan:
+    """Its prompt buckets are for each prompt, where ours are totals."""
+    shapes: dict[Phase, set[Shape]] = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith("#"):
+            continue
+        try:
+            members = [_members(node) for node in ast.parse(line.rstrip(","), mode="eval").body.elts]  # type: ignore[attr-defined]
+            batches, queries, _ = members
+            _require_few(math.prod(map(len, members)), f"{origin}, line {number},")
+            if min(*batches, *queries) < 1:
+                raise ValueError
+        except ConfigError:
+            raise
+        except (SyntaxError, ValueError, AttributeError, TypeError, OverflowError):
+            raise ConfigError(
+                f"{origin}, line {number}: {brief(line)} must be (batch, query, blocks), "
+                "each a positive number, a [list] or a range()"
+            ) from None
+        for batch, query, blocks in itertools.product(*members):
+            if query > 1:
+                shapes.setdefault(Phase.PREFILL, set()).add((batch, batch * query, batch * blocks))
+            elif blocks:
+                shapes.setdefault(Phase.DECODE, set()).add((batch, blocks))
+    if not shapes:
+        raise ConfigError(f"{origin} has no buckets; add lines of (batch, query, blocks)")
+    return _BucketFile(origin, {phase: sorted(listed) for phase, listed in shapes.items()})
+
+
+def _members(node: ast.expr) -> Sequence[int]:
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "range" and not node.keywords:
+        sizes = range(*map(ast.literal_eval, node.args))
+        if min(sizes.start, sizes.stop) < 0:
+            raise ValueError
+        return sizes
+    value = ast.literal_eval(node)
+    listed = value if isinstance(value, list) else [value]
+    if not all(is_integer(size) and size >= 0 for size in listed):
+        raise ValueError
+    return listed
+
+
+def _require_few(count: int, origin: str) -> None:
+    if count > _MOST_BUCKETS:
+        raise ConfigError(
+            f"{origin} makes {count} buckets, and the limit is {_MOST_BUCKETS}; use larger steps"
+        )

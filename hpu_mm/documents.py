@@ -1,0 +1,91 @@
+"""YAML and JSON as people type them, with the line number of every value.
+
+JSON is read as YAML, which also takes comments, trailing commas and other quotes.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+
+import yaml
+
+from hpu_mm.checks import brief
+from hpu_mm.errors import ConfigError
+
+_TYPOGRAPHIC = str.maketrans({"\u201c": '"', "\u201d": '"', "\xa0": " "})
+_NULL = "tag:yaml.org,2002:null"
+
+
+@dataclass(frozen=True)
+class Value:
+    origin: str
+    node: yaml.Node
+
+    @classmethod
+    def parse(cls, text: str, origin: str) -> "Value":
+        if re.match(r"\s*(//.*\s*)*[{\[]", text):  # JSON, where tabs and // cannot be part of our values
+            text = re.sub(r"(?m)(^|(?<=[\s,\]{}]))//.*", "", text.translate(_TYPOGRAPHIC).expandtabs(1))
+        try:
+            node = yaml.compose(text, yaml.SafeLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+            where = f", line {mark.line + 1}" if mark else ""
+            raise ConfigError(
+                f"{origin}{where}: {problem or ' '.join(str(error).split())}; correct it"
+            ) from None
+        if node is None:
+            raise ConfigError(f"{origin} is empty; restore it")
+        return cls(origin, node)
+
+    @property
+    def is_null(self) -> bool:
+        return self.node.tag == _NULL
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.node, yaml.SequenceNode)
+
+    def error(self, cause: str) -> ConfigError:
+        return ConfigError(f"{self.origin}, line {self.node.start_mark.line + 1}: {cause}")
+
+    def entries(self, name: str) -> dict[str, "Value"]:
+        """By key, in lower case and with underscores. Null values count as left out."""
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self._not(name, "keys with values")
+        found: dict[str, Value] = {}
+        for key_node, node in self.node.value:
+            key = Value(self.origin, key_node)
+            spelled = re.sub(r"[\s-]+", "_", key.text("a key").strip().lower())
+            if spelled in found:
+                raise key.error(f"{spelled} appears twice; keep one")
+            found[spelled] = Value(self.origin, node)
+        return {key: value for key, value in found.items() if not value.is_null}
+
+    def items(self, name: str) -> list["Value"]:
+        if not self.is_list:
+            raise self._not(name, "a list")
+        return [Value(self.origin, node) for node in self.node.value]
+
+    def text(self, name: str) -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self._not(name, "a single value")
+        return str(self.node.value)
+
+    def number(self, name: str, low: float = 0) -> float:
+        text = self.text(name).strip()
+        if re.fullmatch(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?", text):
+            value = float(text.replace("_", ""))
+            if low <= value < math.inf:
+                return value
+        raise self._not(name, f"a number of at least {low:g}")
+
+    def integer(self, name: str, low: int = 0) -> int:
+        value = self.number(name, low)
+        if not value.is_integer() or re.fullmatch(r"\s*\d+\.000\s*", self.text(name)):  # perhaps thousands
+            raise self._not(name, "a whole number in plain digits")
+        return int(value)
+
+    def _not(self, name: str, expected: str) -> ConfigError:
+        scalar = isinstance(self.node, yaml.ScalarNode)
+        found = brief(self.node.value) if scalar else "a list" if self.is_list else "keys with values"
+        return self.error(f"{name} must be {expected}, not {found}")

@@ -1,0 +1,35 @@
+"""The token embeddings and the output head. Ranks divide both by vocabulary."""
+
+from torch import Tensor
+
+from hpu_mm.backends.base import Backend
+from hpu_mm.layers.weights import Split, Weights
+
+
+class Embedding:
+    def __init__(self, weights: Weights, tokens: int, width: int) -> None:
+        self.group = weights.backend.group
+        self.table = weights.load("weight", Split(tokens), width)
+        self.first = Split(tokens).share(self.group.rank, self.group.size).start
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return self.table.index_select(0, token_ids)
+        rows = token_ids - self.first
+        own = rows.clamp(0, len(self.table) - 1)
+        return self.group.sum(self.table.index_select(0, own) * (own == rows)[:, None])
+
+
+class Head:
+    def __init__(self, backend: Backend, matrix: Tensor, vocab_size: int) -> None:
+        self.kernels, self.group = backend.kernels, backend.group
+        self.matrix, self.vocab_size = matrix, vocab_size
+
+    @classmethod
+    def load(cls, weights: Weights, vocab_size: int, width: int) -> "Head":
+        matrix = weights.backend.place_matrix(weights.read("weight", Split(vocab_size), width))
+        return cls(weights.backend, matrix, vocab_size)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Every rank gets all the logits, and so picks the same token."""
+        return self.group.join(self.kernels.linear(hidden, self.matrix, None))[:, : self.vocab_size]

@@ -1,0 +1,82 @@
+"""How a family writes media into a prompt. The defaults suit one that splices embeddings in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hpu_mm.errors import ModelError, RequestError
+from hpu_mm.request import Media, MediaSpan, Request
+from hpu_mm.tokenizer import Tokenizer
+
+Part = dict[str, str]  # of a message, as chat templates take it: {"type": "text", "text": ...} or a medium
+Items = Mapping[str, Sequence[Media]]  # by kind, in the order of their placeholders
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer, placeholders: Mapping[str, int]) -> None:
+        self.tokenizer = tokenizer
+        self.placeholders = placeholders  # by kind of media: the token that stands for one item
+
+    def contents(self, turns: Sequence[list[Part]]) -> Sequence[str | list[Part]]:
+        """Each message's parts in the form that the family's chat templates expect."""
+        return [
+            "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+            for parts in turns
+        ]
+
+    def encode(self, text: str, add_start: bool) -> list[int]:
+        """With one placeholder for each item."""
+        return self.tokenizer.encode(text, add_start) if text else []
+
+    def in_order(self, text: str, items: Items) -> Items:
+        """For a family whose placeholders name their items."""
+        return items
+
+    def block(self, item: Media) -> list[int]:
+        """What an item's placeholder becomes. It has one placeholder for each of the item's slots."""
+        return [self.placeholders[item.kind]] * len(item.slots)
+
+    def request(self, token_ids: list[int], items: Items, **fields: Any) -> Request:
+        """`fields` are those of `Request` that do not depend on the family."""
+        placed: list[int] = []
+        spans: list[MediaSpan] = []
+        for entry in self.with_items(token_ids, items):
+            if not isinstance(entry, Media):
+                placed.append(entry)
+                continue
+            block, placeholder = self.block(entry), self.placeholders[entry.kind]
+            positions = tuple(len(placed) + i for i, token in enumerate(block) if token == placeholder)
+            if len(positions) != len(entry.slots):
+                raise ModelError(f"the tokenizer's {entry.kind} token is not the config's; correct one")
+            spans.append(MediaSpan(entry, positions[0], positions[-1] + 1, positions))
+            placed += block
+        return Request(tuple(placed), spans=tuple(spans), **fields)
+
+    def with_items(self, token_ids: list[int], items: Items) -> list[int | Media]:
+        """The tokens, with each placeholder replaced by its item."""
+        bare, pending = token_ids, {}
+        for kind, placeholder in self.placeholders.items():
+            listed = items.get(kind, ())
+            if bare.count(placeholder) > len(listed):  # perhaps the `prompt_token_ids` of a result
+                bare = _fold(bare, [self.block(item) for item in listed], placeholder)
+            if bare.count(placeholder) != len(listed):
+                raise RequestError(
+                    f"the prompt has {token_ids.count(placeholder)} {kind} placeholders "
+                    f"({self.tokenizer.decode([placeholder])}) for {len(listed)} {kind}s; "
+                    "it needs exactly one for each"
+                )
+            pending[placeholder] = iter(listed)
+        return [next(pending[token]) if token in pending else token for token in bare]
+
+
+def _fold(token_ids: list[int], blocks: list[list[int]], placeholder: int) -> list[int]:
+    """With each of `blocks` in turn replaced by `placeholder`."""
+    folded, index = [], 0
+    while index < len(token_ids):
+        block = blocks[0] if blocks else []
+        if block and token_ids[index] == block[0] and token_ids[index : index + len(block)] == block:
+            folded.append(placeholder)
+            index, blocks = index + len(block), blocks[1:]
+        else:
+            folded.append(token_ids[index])
+            index += 1
+    return folded

@@ -1,0 +1,95 @@
+"""Joins the memory estimate with buckets fitted to a trace."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from hpu_mm.bucketing.bounds import StepBounds
+from hpu_mm.bucketing.defaults import default_plan
+from hpu_mm.bucketing.fit import BUDGETED, fit_plans
+from hpu_mm.bucketing.given import GivenPlan
+from hpu_mm.bucketing.plan import BucketPlan, Phase
+from hpu_mm.bucketing.trace import Arrival
+from hpu_mm.bucketing.traffic import Steps, jobs_of, likely_steps, simulate
+from hpu_mm.bucketing.usage import Usage
+from hpu_mm.planning.advice import smallest_changes
+from hpu_mm.planning.estimate import Card, Estimate, estimate
+from hpu_mm.runner.blueprint import Blueprint
+from hpu_mm.runner.caches import Pools
+from hpu_mm.step import pages_for
+
+_TYPICAL_TOKENS = 1024  # without a trace; such a request also has one largest image
+
+
+class Traffic(NamedTuple):
+    """A trace's steps at the usual load, and the weighted days that buckets are fitted to."""
+
+    requests: int
+    steps: Steps
+    days: list[tuple[Steps, float]]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    estimate: Estimate
+    typical: Pools
+    changes: dict[str, Any]  # any one of which makes the model fit
+    traffic: Traffic | None
+
+    @property
+    def bounds(self) -> StepBounds:
+        return self.estimate.blueprint.bounds(self.estimate.memory.pages)
+
+    def padding(self, plan: BucketPlan) -> dict[str, dict[str, float]]:
+        steps = self.traffic.steps if self.traffic else {}
+        return Usage.of(plan, steps, self.bounds.limits.block_size).by_phase()
+
+    def portable_plan(self) -> BucketPlan:
+        """With a last bucket for any number of pages, since a card may have more than the estimate."""
+        blueprint, rows = self.estimate.blueprint, self.bounds.limits.max_num_seqs
+        plan, request = self.estimate.buckets, blueprint.largest_request
+        widest = {Phase.DECODE: blueprint.config.num_gpu_blocks_override or rows * request.kv}
+        widest[Phase.CROSS_DECODE] = rows * request.media
+        shapes = {phase: list(listed) for phase, listed in plan.shapes.items()}
+        for phase, pages in widest.items():
+            if shapes[phase]:
+                shapes[phase][-1] = (rows, max(pages, shapes[phase][-1][1]))
+        if not self.traffic:
+            return BucketPlan(shapes)
+        return BucketPlan(shapes, Usage.of(BucketPlan(shapes), self.traffic.steps, 1).hits)
+
+
+def budgeted_count(plan: BucketPlan) -> int:
+    return sum(len(plan.shapes[phase]) for phase in BUDGETED)
+
+
+def propose(blueprint: Blueprint, card: Card, trace: Sequence[Arrival], max_graphs: int | None) -> Proposal:
+    """With a trace or `max_graphs`, it fits new buckets. A given plan is only judged."""
+    found, limits, media = estimate(blueprint, card), blueprint.limits, blueprint.spec.media
+    bounds, page_size = blueprint.bounds(found.memory.pages), media.page_size if media else 0
+    tokens, tiles, traffic = min(_TYPICAL_TOKENS, limits.max_model_len), bounds.item_tiles, None
+    if not found.memory.fits:
+        return Proposal(
+            found, Pools(pages_for(tokens, limits.block_size), tiles), smallest_changes(found), None
+        )
+    if trace:
+        jobs = jobs_of(trace, bounds, page_size)
+        traffic = Traffic(len(trace), simulate(jobs, bounds), likely_steps(trace, bounds, page_size))
+        tokens = statistics.median_high(job.prompt + job.output for job in jobs)
+        tiles = statistics.median_high(job.cross_pages for job in jobs)
+    if max_graphs is not None or (trace and not blueprint.given_plan):
+        budget = budgeted_count(default_plan(bounds)) if max_graphs is None else max_graphs
+        (plan,) = fit_plans(traffic.days if traffic else [], bounds, [budget])
+        found = estimate(replace(blueprint, given_plan=_Fitted("the fitted plan", plan.shapes)), card)
+    return Proposal(found, Pools(pages_for(tokens, limits.block_size), tiles), {}, traffic)
+
+
+class _Fitted(GivenPlan):
+    def _listed(self, bounds: StepBounds) -> dict[Phase, list[tuple[int, ...]]]:
+        """Each decode phase's last bucket grows with the caches, which the new buckets may enlarge."""
+        listed = dict(self.shapes)
+        del listed[Phase.SAMPLER]  # its buckets are not fitted
+        for phase in (Phase.DECODE, Phase.CROSS_DECODE):
+            listed[phase] = [*listed[phase][:-1], (bounds.limits.max_num_seqs, 2**31)]
+        return listed

@@ -1,0 +1,117 @@
+"""One rank's way from a blueprint to a warm runner."""
+
+import logging
+from typing import NamedTuple
+
+from hpu_mm import env
+from hpu_mm.backends.base import Backend
+from hpu_mm.errors import DoesNotFitError
+from hpu_mm.layers.weights import TensorFiles, TensorSource, Weights
+from hpu_mm.models.protocol import Model
+from hpu_mm.runner.blueprint import Blueprint
+from hpu_mm.runner.memory import MemoryPlan, MemoryPlanner
+from hpu_mm.runner.profile import serving_peak
+from hpu_mm.runner.runner import Runner, Setup
+from hpu_mm.runner.warmup import WarmedBucket, warm_up
+from hpu_mm.units import format_bytes
+
+logger = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    setup: Setup
+    weights_bytes: int
+
+
+class Report(NamedTuple):
+    """What start-up found."""
+
+    device: str
+    weights_bytes: int
+    memory: MemoryPlan
+    warmed: list[WarmedBucket]
+
+
+def load(blueprint: Blueprint, backend: Backend, source: TensorSource, pads: bool) -> Loaded:
+    model = Model(blueprint.spec, *blueprint.family.load(Weights(source, backend), blueprint.limits))
+    size = sum(source.elements_read.values()) * backend.dtype.itemsize
+    return Loaded(Setup(model, backend, pads, blueprint.config.encoder_graphs), size)
+
+
+class Worker:
+    runner: Runner
+
+    def __init__(self, blueprint: Blueprint, backend: Backend) -> None:
+        self._blueprint, self._backend = blueprint, backend
+        self._pads = backend.needs_static_shapes or blueprint.given_plan is not None
+
+    def profile(self) -> Report:
+        setup, weights_bytes = self._load(self._pads)
+        return Report(self._backend.name, weights_bytes, self._plan_memory(setup, profile=True), [])
+
+    def start(self, rehearsal: bool = False) -> Report:
+        """A rehearsal pads and warms up on any device."""
+        pads, blueprint = self._pads or rehearsal, self._blueprint
+        skips = env.skip_warmup() and not rehearsal
+        setup, weights_bytes = self._load(pads)
+        memory, warmed = self._plan_memory(setup, profile=pads), []
+        with self._backend.on_out_of_memory(_out_of_memory):
+            pages = memory.pages
+            self.runner = Runner(setup, blueprint.bounds(pages), blueprint.buckets(pages), pages)
+            self.runner.graphs.without_graph = memory.without_graph
+            if pads and skips:
+                logger.warning("VLLM_SKIP_WARMUP is set, so each bucket compiles when it is first used")
+            elif pads:
+                warmed = warm_up(self.runner)
+                self._check_peak(memory)
+        self.runner.start_serving()
+        return Report(self._backend.name, weights_bytes, memory, warmed)
+
+    def _load(self, pads: bool) -> Loaded:
+        blueprint, backend = self._blueprint, self._backend
+        files, itemsize = TensorFiles(blueprint.checkpoint.weight_files()), backend.dtype.itemsize
+        room = backend.memory_budget(blueprint.config.gpu_memory_utilization) - backend.memory_in_use()
+        share = files.parameters * itemsize // backend.group.size
+        too_large = DoesNotFitError(
+            f"the weights of {blueprint.checkpoint.name} take {format_bytes(share)} a device, and the budget "
+            f"is {format_bytes(max(room, 0))}; raise tensor_parallel_size or gpu_memory_utilization"
+            f"{', or use dtype bfloat16' * (itemsize > 2)}"
+        )
+        loads_all = blueprint.limits.allows_media or not blueprint.family.inputs
+        if loads_all and share > room:
+            raise too_large
+        with backend.on_out_of_memory(lambda: too_large):
+            return load(blueprint, backend, files, pads)
+
+    def _plan_memory(self, setup: Setup, profile: bool) -> MemoryPlan:
+        planner = MemoryPlanner(setup, self._blueprint)
+        with self._backend.on_out_of_memory(_out_of_memory):
+            memory = planner.with_profile() if profile else planner.without_profile()
+        if not memory.fits:
+            raise planner.shortfall(memory)
+        self._blueprint.require_coverage(memory.pages)
+        logger.info("The caches have %d KV pages and %d media pages", *memory.pages)
+        if memory.without_graph:
+            logger.warning(
+                "The graphs of %d buckets do not fit. These are the least used, and are still compiled ahead",
+                len(memory.without_graph),
+            )
+        elif env.graph_share() is not None and not memory.graph_bytes:
+            logger.warning("VLLM_GRAPH_RESERVED_MEM has no effect: %s keeps no graphs", self._backend.name)
+        return memory
+
+    def _check_peak(self, memory: MemoryPlan) -> None:
+        """Recipes take memory that no profile sees. If that is too much, fail now and not while serving."""
+        peak = serving_peak(self.runner) if self._backend.needs_static_shapes else 0
+        if peak > memory.budget:
+            logger.warning(
+                "With every bucket warm the peak is %s over the budget; lower gpu_memory_utilization by that",
+                format_bytes(peak - memory.budget),
+            )
+
+
+def _out_of_memory() -> DoesNotFitError:
+    return DoesNotFitError(
+        "the device ran out of memory during start-up; lower gpu_memory_utilization, "
+        "max_num_batched_tokens or max_num_seqs"
+    )

@@ -1,0 +1,72 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import on_card, scenarios
+
+CONFIGS = Path(__file__).parents[1] / "support" / "configs"
+MEMORY_MB = 96
+GRID = [
+    {"max_model_len": 256, "max_num_seqs": 1, "block_size": 16, "dtype": "float32"},
+    {"max_model_len": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 512, "max_num_prefill_seqs": 2},
+]
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("name", ["mllama-tiny", "idefics3-tiny", "llama-tiny"])
+def test_the_estimate_is_just_below_the_profile(checkpoint, name):
+    cases = [(checkpoint(name), options) for options in GRID]
+    measured = on_card.scenario("profiles", on_card.environment("lazy", MEMORY_MB), cases)
+    for (folder, options), profile in zip(cases, measured, strict=True):
+        plan = scenarios.report("plan", folder, options | {"memory_gib": MEMORY_MB / 1024})
+        assert plan["weights_bytes"] == profile["weights_bytes"]
+        assert 0.95 * profile["kv_blocks"] <= plan["kv_blocks"] <= profile["kv_blocks"]
+
+
+def test_11b_fits_one_card_and_90b_needs_four(run):
+    def plan(size, *flags):
+        status, printed, _ = run("plan", CONFIGS / f"llama-3.2-{size}-vision", "--json", *flags)
+        return status, json.loads(printed)
+
+    status, small = plan("11b", "--card=gaudi2")
+    assert (status, small["fits"], round(small["weights_bytes"] / 2e9, 2)) == (0, True, 10.67)
+    status, large = plan("90b", "--card=gaudi2")
+    assert (status, large["fits"], round(large["weights_bytes"] / 2e9, 2)) == (1, False, 88.59)
+    assert large["changes_that_fit"] == {"tensor_parallel_size": 4}
+    status, shared = plan("90b", "--tensor-parallel-size=4")
+    assert status == 0
+    assert 0.25 < shared["weights_bytes"] / large["weights_bytes"] < 0.255
+
+
+def test_each_advised_change_fits_and_a_milder_one_does_not(run, mllama):
+    ask = [
+        "plan",
+        mllama,
+        "--json",
+        "--memory-gib=0.03",
+        "--max-model-len=4096",
+        "--max-num-batched-tokens=1024",
+    ]
+    status, printed, _ = run(*ask)
+    changes = json.loads(printed)["changes_that_fit"]
+    assert status == 1
+    for name in ("max_model_len", "max_num_batched_tokens"):
+        assert run(*ask, f"--{name}={changes[name]}")[0] == 0
+        assert run(*ask, f"--{name}={2 * changes[name]}")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tensor-parallel-size=3"], "these sizes do: 1, 2, 4"),
+        (["--memory-gib=nan"], "must be above 0"),
+        (["--card=gaudi1"], "invalid choice"),
+        (["--max-graphs=1"], "at least 2"),
+        (["--trace=missing.csv"], "missing.csv cannot be read"),
+        (["--trace=a.csv", "--output=./a.csv"], "must be different files"),
+    ],
+)
+def test_a_wrong_call(run, mllama, flags, message):
+    status, printed, errors = run("plan", mllama, *flags)
+    assert (status, printed, message in errors) == (2, "", True)
