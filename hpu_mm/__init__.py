@@ -5,7 +5,7 @@ Importing this package does not import torch: Intel's stack reads its environmen
 
 from hpu_mm.engine.llm import LLM
 from hpu_mm.errors import ConfigError, DoesNotFitError, HpuMmError, ModelError, RequestError
-from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput
+from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput, Segment, Transcript
 from hpu_mm.sampling_params import SamplingParams
 
 __version__ = "0.1.0"
@@ -21,4 +21,6 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "Segment",
+    "Transcript",
 ]

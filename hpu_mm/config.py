@@ -42,6 +42,7 @@ class Limits:
     max_num_batched_tokens: int
     block_size: int
     max_items: Mapping[str, int]  # in one prompt, for each kind of media that the model takes
+    max_video_frames: int
 
     @property
     def allows_media(self) -> bool:
@@ -76,6 +77,14 @@ class EngineConfig:
     recipe_cache: str | None = _option(None, str, "a folder that keeps compiled recipes between starts")
     record_trace: str | None = _option(None, str, "a CSV file to which the sizes of requests are added")
     allowed_local_media_path: str | None = _option(None, str, "the folder that file: URLs may read")
+    allow_private_media_hosts: bool | None = _option(
+        None, bool, "fetch media from private, loopback and link-local addresses (default: not when serving)"
+    )
+    media_timeout: float = _option(20.0, float, "seconds for one download")
+    max_media_bytes: int = _option(2**28, int, "the largest media file")
+    max_image_pixels: int = _option(2**27, int, "the largest image, checked before it is decoded")
+    max_video_frames: int = _option(256, int, "frames in one video")
+    max_audio_seconds: int = _option(3600, int, "the longest recording")
     seed: int | None = _option(0, int, "seeds the requests that have no seed of their own")
 
     @classmethod
@@ -104,6 +113,10 @@ class EngineConfig:
             check.integer(name, 1)
         for name in ("max_num_prefill_seqs", "num_gpu_blocks_override"):
             check.integer(name, 1, optional=True)
+        for name in ("max_media_bytes", "max_image_pixels", "max_video_frames", "max_audio_seconds"):
+            check.integer(name, 1)
+        check.number("media_timeout", 0, 3600, above_low=True)
+        check.choice("allow_private_media_hosts", (None, True, False))
         check.integer("seed", optional=True)
         check.number("gpu_memory_utilization", 0, 1, above_low=True)
         for name in ("enforce_eager", "encoder_graphs", "enable_prefix_caching"):
@@ -135,4 +148,5 @@ class EngineConfig:
             max_num_batched_tokens=min(self.max_num_batched_tokens, prefill_seqs * max_model_len),
             block_size=self.block_size,
             max_items={kind: min(int(counts[kind]), max_model_len - 1) for kind in kinds},
+            max_video_frames=self.max_video_frames,
         )

@@ -38,3 +38,18 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: float  # seconds
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    language: str  # the code of the spoken one
+    duration: float
+    segments: list[Segment]  # without timestamps, one for each window

@@ -1,10 +1,11 @@
 """A validated request: token ids, preprocessed media and sampling parameters. It never changes."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hpu_mm.sampling_params import SamplingParams
@@ -19,9 +20,10 @@ class MediaPiece:
 
     tiles: NDArray[Any]
     info: tuple[int, ...] = ()  # whatever else the family's encoder needs, such as the tile grid
+    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # more, for each tile
 
     def first(self, tiles: int) -> "MediaPiece":
-        return MediaPiece(self.tiles[:tiles], self.info)
+        return MediaPiece(self.tiles[:tiles], self.info, self.labels[:tiles])
 
 
 def independent_pieces(tiles: NDArray[Any]) -> tuple[MediaPiece, ...]:
@@ -52,6 +54,24 @@ class MediaSpan:
     positions: tuple[int, ...] = ()
 
 
+class TokenMask(NamedTuple):
+    bits: bytes  # one for each token that is allowed, lowest first
+    # If the tokens from here on are together likelier than any one before, only they are allowed.
+    pooled_from: int = 0
+
+    @classmethod
+    def of(cls, allowed: NDArray[np.bool_], pooled_from: int = 0) -> "TokenMask":
+        return cls(np.packbits(allowed, bitorder="little").tobytes(), pooled_from)
+
+
+class Constraint(Protocol):
+    """Follows one answer. Either method may raise `RequestError`, which ends that answer alone."""
+
+    def allowed(self) -> TokenMask: ...
+
+    def note(self, token_id: int) -> None: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     token_ids: tuple[int, ...]
@@ -59,3 +79,10 @@ class Request:
     spans: tuple[MediaSpan, ...] = ()
     stop_ids: frozenset[int] = frozenset()  # the request's own, and the model's unless it ignores them
     prompt: str | None = None
+    constraint: Callable[[], Constraint] | None = None
+    positions: NDArray[np.int64] | None = (
+        None  # [axes, prompt], if not the indices; answers follow the largest
+    )
+    # A longer sequence has other angles for all its tokens, that far down the rotary table.
+    short_context: int = UNTIL_THE_END
+    sequels: tuple["Request", ...] = ()  # later windows of a recording, whose answers continue this one's

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpu_mm.request import MediaPiece
+from hpu_mm.request import MediaPiece, TokenMask
 
 SPARE_PAGE = 0  # never handed out: padding reads and writes it
 NO_MEDIA = 0  # a slot of the spare page
@@ -45,6 +45,7 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # the only randomness, so that the batch cannot change the result
     logprobs: int | None = None
     edits: LogitEdits = LogitEdits()
+    mask: TokenMask | None = None
 
 
 class Row(NamedTuple):

@@ -38,6 +38,11 @@ class Tokenizer:
         start = self.reference.bos_token
         return self.reference.encode(text, add_special_tokens=add_start and not (start and start in text))
 
+    def token_id(self, token: str) -> int:
+        if len(ids := self.encode(token)) != 1:
+            raise ModelError(f"the tokenizer has no token {token}; restore the model's tokenizer.json")
+        return ids[0]
+
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self.reference.decode(
             list(token_ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False

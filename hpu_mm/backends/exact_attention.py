@@ -40,7 +40,7 @@ class _Reader:
         keys, values = (x[None, self._slots].transpose(1, 2) for x in cache)
         query = query[self._queries]
         if len(query) == 1:  # heads that share keys become rows of one product, which reads the keys once
-            grouped = query.view(1, keys.shape[1], -1, query.shape[-1])
+            grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1])
             return scaled_dot_product_attention(grouped, keys, values).reshape(query.shape)
         return scaled_dot_product_attention(
             query[None].transpose(1, 2),

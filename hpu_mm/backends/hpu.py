@@ -46,7 +46,7 @@ class FusedKernels:
 
     def attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         rows = (_MASK_BYTES_LIMIT - 1) // (keys.shape[2] * query.element_size())
-        if mask is None or query.shape[2] <= rows:
+        if mask is None or mask.shape[2] <= rows:
             return FusedSDPA.apply(query, keys, values, mask, 0.0, False, None, "None", True)
         parts = zip(query.split(rows, 2), mask.split(rows, 2), strict=True)
         return torch.cat([self.attention(part, keys, values, part_mask) for part, part_mask in parts], 2)

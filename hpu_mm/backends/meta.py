@@ -111,6 +111,8 @@ class MetaBackend(Backend):
                 self._captured, self._tracker.conversions = [], kept
                 kept.append(function(*args))
                 self._captured = self._tracker.conversions = None
+                if len(kept) > 1:  # a replay has the conversions from its start
+                    function(*args)
             return kept[-1]
 
         return cast(Function, capture) if self._graphs else function

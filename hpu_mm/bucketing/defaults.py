@@ -20,7 +20,9 @@ _SCORED_AT_ONCE = 32
 def default_plan(bounds: StepBounds) -> BucketPlan:
     shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.SAMPLER: _sampler(bounds)}
     if bounds.piece_tiles:
-        shapes[Phase.ENCODER] = ((tiles,) for tiles in _ladder(1, bounds.piece_tiles))
+        shapes[Phase.ENCODER] = (
+            (n,) for n in {*_ladder(1, bounds.piece_tiles), *_ladder(12, bounds.piece_tiles)}
+        )
     if bounds.cross_tiles_per_sequence:
         shapes[Phase.CROSS_PREFILL] = _cross_prefill(bounds)
         shapes[Phase.CROSS_DECODE] = _cross_decode(bounds)
@@ -88,11 +90,13 @@ def _sampler(bounds: StepBounds) -> Iterator[Shape]:
     all_edits = min(bounds.vocab_size, limits.max_model_len + MAX_LISTED_TOKENS)
     few_edits = min(_FEW_EDITS, all_edits)
     for batch in _ladder(2, limits.max_num_seqs, ratio=4):
-        yield from ((batch, int(method), 0, 0) for method in Method)
+        yield from ((batch, int(method), 0, 0, 0) for method in Method)
         for method in (Method.GREEDY, Method.TRUNCATED):
-            yield batch, int(method), logprobs, 0
-            yield batch, int(method), logprobs, few_edits
-        yield batch, int(Method.TRUNCATED), logprobs, all_edits
+            yield batch, int(method), 0, 0, 1
+            yield batch, int(method), logprobs, 0, 0
+            yield batch, int(method), logprobs, few_edits, 0
+        yield batch, int(Method.TRUNCATED), logprobs, all_edits, 0
+        yield batch, int(Method.TRUNCATED), logprobs, all_edits, 1
     scored = min(_SCORED_AT_ONCE, bounds.longest_chunk(0))  # prompt logprobs, a slice of the chunk at a time
     if scored > limits.max_num_seqs:
-        yield scored, int(Method.GREEDY), logprobs, 0
+        yield scored, int(Method.GREEDY), logprobs, 0, 0

@@ -25,7 +25,7 @@ AXES = {
     Phase.DECODE: ("batch", "blocks"),
     Phase.CROSS_PREFILL: ("tokens", "tiles"),
     Phase.CROSS_DECODE: ("batch", "tiles"),
-    Phase.SAMPLER: ("batch", "method", "logprobs", "edits"),
+    Phase.SAMPLER: ("batch", "method", "logprobs", "edits", "masked"),
 }
 
 

@@ -28,7 +28,8 @@ def sampler_shape(draws: Sequence[Draw], vocab_size: int) -> Bucket:
     # The picked token counts as one, so that `logprobs=0` differs from None.
     logprobs = max(0 if draw.logprobs is None else 1 + min(draw.logprobs, vocab_size) for draw in draws)
     edits = max(len(draw.edits.token_ids) for draw in draws)
-    return Bucket(Phase.SAMPLER, (len(draws), int(method), logprobs, edits))
+    masked = any(draw.mask for draw in draws)
+    return Bucket(Phase.SAMPLER, (len(draws), int(method), logprobs, edits, int(masked)))
 
 
 def _method(draw: Draw) -> Method:

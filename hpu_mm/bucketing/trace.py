@@ -16,6 +16,7 @@ FORMAT = 1
 _REQUIRED = ("arrival_s", "text_tokens", "output_tokens")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # but not a spreadsheet's #N/A
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '\xa0\u202f])\d{3})(?:\1\d{3})*")
 
 
@@ -110,7 +111,7 @@ def _cells(text: str) -> Iterator[tuple[int, list[str]]]:
         for row in reader:
             if (
                 not "".join(row).strip()
-                or row[0].startswith("#")
+                or _COMMENT.match(row[0])
                 or _name(row[columns[0] % len(row)]) == wanted[0]
             ):
                 continue

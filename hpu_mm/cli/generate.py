@@ -1,20 +1,30 @@
-"""Answer one prompt, about any number of images."""
+"""Answer one prompt about images or a video, or transcribe a recording."""
 
 import argparse
+from dataclasses import asdict, replace
 
 from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.tables import print_json
-from hpu_mm.engine.llm import prepare, run_to_end
+from hpu_mm.engine.llm import prepare, run_to_end, run_transcription
 from hpu_mm.errors import RequestError
 from hpu_mm.sampling_params import SamplingParams
+
+_MAX_TOKENS = 256
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt", required=True, metavar="TEXT", help="the user's message; the images come before it")
+    add("--prompt", metavar="TEXT", help="the user's message, after the media; for audio, the text before it")
     add("--image", action="append", default=[], metavar="FILE", help="a file or a URL; repeat it for more")
+    add("--video", action="append", default=[], metavar="FILE", help="a file or a URL")
+    add("--audio", metavar="FILE", help="a recording to transcribe")
+    add("--language", metavar="CODE", help="of the recording (default: detect it)")
+    add("--task", choices=("transcribe", "translate"), default="transcribe", help="translate gives English")
+    add("--timestamps", action="store_true", help="print each segment with its times")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-    add("--max-tokens", type=int, default=256, metavar="N", help="longest answer (default: 256)")
+    add(
+        "--max-tokens", type=int, metavar="N", help=f"longest answer (default: {_MAX_TOKENS}; for audio, all)"
+    )
     add("--temperature", type=float, default=0.0, metavar="X", help="0 is greedy (default: 0)")
     add("--top-p", type=float, default=1.0, metavar="X", help="probability to sample from (default: 1)")
     add("--top-k", type=int, default=0, metavar="N", help="tokens to sample from (default: all)")
@@ -25,16 +35,43 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     names = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
     params = SamplingParams(**{name: getattr(arguments, name) for name in names})
-    if not (arguments.prompt.strip() or arguments.image):
-        raise RequestError("the prompt is empty; give --prompt some text")
+    if arguments.audio:
+        _transcribe(arguments, params)
+    elif arguments.prompt is None:
+        raise RequestError("one of these is required: --prompt, --audio")
+    else:
+        _answer(arguments, replace(params, max_tokens=params.max_tokens or _MAX_TOKENS))
 
+
+def _transcribe(arguments: argparse.Namespace, params: SamplingParams) -> None:
+    if arguments.image or arguments.video:
+        raise RequestError("--audio is transcribed alone; leave out --image and --video")
+    startup = prepare(engine_config(arguments))
+    from hpu_mm.engine.transcription import Transcription
+
+    options = (arguments.language, arguments.task, arguments.timestamps, arguments.prompt or "")
+    job = Transcription(startup.requests, arguments.audio, params, *options)
+    transcript = run_transcription(startup.serve(), job)
+    if arguments.json:
+        print_json(asdict(transcript))
+    elif arguments.timestamps:
+        print(*(f"[{s.start:.2f} - {s.end:.2f}] {s.text.strip()}" for s in transcript.segments), sep="\n")
+    else:
+        print(transcript.text, flush=True)
+
+
+def _answer(arguments: argparse.Namespace, params: SamplingParams) -> None:
+    media = {"image": arguments.image, "video": arguments.video}
+    if not (arguments.prompt.strip() or any(media.values())):
+        raise RequestError("the prompt is empty; give --prompt some text")
     startup = prepare(engine_config(arguments))  # the request is checked before any weight is loaded
     if arguments.raw or not startup.tokenizer.has_chat_template:
-        prompt = {"prompt": arguments.prompt, "multi_modal_data": {"image": arguments.image}}
-        request = startup.requests.from_prompt(prompt, params)
+        request = startup.requests.from_prompt(
+            {"prompt": arguments.prompt, "multi_modal_data": media}, params
+        )
     else:
-        content = [*({"type": "image", "image": image} for image in arguments.image), arguments.prompt]
-        messages = [{"role": "user", "content": content}]
+        parts = [{"type": kind, kind: file} for kind, files in media.items() for file in files]
+        messages = [{"role": "user", "content": [*parts, arguments.prompt]}]
         request = startup.requests.from_chat(messages, params, {"add_generation_prompt": True})
 
     (result,) = run_to_end(startup.serve(), [request], show_progress=False)

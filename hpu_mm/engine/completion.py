@@ -24,7 +24,7 @@ class Completion:
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer, max_model_len: int) -> None:
         self._request, self._params = request, request.params
         params, room = request.params, max_model_len - len(request.token_ids)
-        self._max_tokens = min(params.max_tokens or room, room)
+        self._max_tokens = self._end = min(params.max_tokens or room, room)
         self._tokenizer = tokenizer if params.detokenize else None
         decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         self._detokenizer = Detokenizer(decode, request.token_ids) if params.detokenize else None
@@ -43,8 +43,13 @@ class Completion:
             output.text += self._detokenizer.push(token)
         if stops:
             self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
-        elif not self._cut_at_stop_string(known) and len(output.token_ids) == self._max_tokens:
+        elif not self._cut_at_stop_string(known) and len(output.token_ids) == self._end:
             self.finish("length")
+
+    def resume(self) -> None:
+        """For a sequel, which has as many tokens again."""
+        self._end = len(self.output.token_ids) + self._max_tokens
+        self.output.finish_reason = None
 
     def finish(self, reason: FinishReason, cause: int | str | None = None) -> None:
         if self._detokenizer:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hpu_mm.bucketing.trace import Arrival, TraceRecorder
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.completion import Completion, logprobs_of
+from hpu_mm.errors import RequestError
 from hpu_mm.outputs import RequestOutput
 from hpu_mm.request import UNTIL_THE_END, Request
 from hpu_mm.runner.runner import Runner
@@ -26,6 +27,8 @@ class _Sample(NamedTuple):
     completion: Completion
     result: RequestOutput
     arrival: float
+    seed: str
+    sequels: tuple[Request, ...]
 
 
 class Engine:
@@ -55,11 +58,12 @@ class Engine:
         )
         seed = f"{self._seed}:{request_id}" if params.seed is None else str(params.seed)
         for index in range(params.n):
-            sequence = Sequence(next(self._sequence_ids), request, f"{seed}/{index}", scored and index == 0)
             completion = Completion(index, request, self._tokenizer, self._runner.bounds.limits.max_model_len)
             result.outputs.append(completion.output)
-            self._samples[sequence.id] = _Sample(sequence, completion, result, time.time())
-            self._scheduler.add(sequence)
+            sequence = Sequence(next(self._sequence_ids), request, f"{seed}/{index}", scored and index == 0)
+            self._start(
+                _Sample(sequence, completion, result, time.time(), f"{seed}/{index}", request.sequels)
+            )
         return result
 
     def abort(self, request_id: str) -> None:
@@ -92,9 +96,7 @@ class Engine:
             if row.score_ids:
                 self._add_prompt_logprobs(sample, row.start + 1, result.scores[row.sequence_id])
             if row.draw:
-                sample.completion.add(result.picks[row.sequence_id])
-                if sample.completion.output.finish_reason:
-                    finished += self._retire(sample)
+                finished += self._add_pick(sample, result.picks[row.sequence_id])
         return finished
 
     def stats(self) -> dict[str, Any]:
@@ -109,6 +111,25 @@ class Engine:
                 "media_blocks_free": scheduler.media_cache.free,
             }
         )
+
+    def _start(self, sample: _Sample) -> None:
+        self._samples[sample.sequence.id] = sample
+        self._scheduler.add(sample.sequence)
+
+    def _add_pick(self, sample: _Sample, pick: Pick) -> list[RequestOutput]:
+        completion, output = sample.completion, sample.completion.output
+        completion.add(pick)
+        if not output.finish_reason:
+            try:
+                sample.sequence.drawer.constrain_next(pick.token_id)
+                return []
+            except RequestError as error:
+                completion.finish("error", str(error))
+        elif sample.sequels and output.stop_reason is None:
+            completion.resume()
+            sequel = Sequence(next(self._sequence_ids), sample.sequels[0], sample.seed, False)
+            self._start(sample._replace(sequence=sequel, sequels=sample.sequels[1:]))
+        return self._retire(sample)
 
     def _add_prompt_logprobs(self, sample: _Sample, start: int, picks: list[Pick]) -> None:
         request, entries = sample.sequence.request, sample.result.prompt_logprobs

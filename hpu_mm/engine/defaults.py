@@ -1,6 +1,7 @@
 """What a checkpoint says about generating from it."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.checks import is_integer
@@ -16,7 +17,9 @@ class GenerationDefaults(NamedTuple):
     params: SamplingParams
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "GenerationDefaults":
+    def read(
+        cls, checkpoint: Checkpoint, tokenizer: Tokenizer, of_family: Mapping[str, Any]
+    ) -> "GenerationDefaults":
         generation, config = (
             checkpoint.read_json("generation_config.json"),
             checkpoint.read_json("config.json"),
@@ -25,7 +28,9 @@ class GenerationDefaults(NamedTuple):
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.reference.eos_token_id]
         settings = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
         try:
-            params = SamplingParams(**settings, max_tokens=generation.get("max_new_tokens") or 16)
+            params = SamplingParams(
+                **{"max_tokens": generation.get("max_new_tokens") or 16, **of_family, **settings}
+            )
         except RequestError as error:
             raise ModelError(f"in the generation_config.json of {checkpoint.name}, {error}") from error
         return cls(frozenset(filter(is_integer, ends)), params)

@@ -10,13 +10,14 @@ from tqdm import tqdm
 from hpu_mm.backends.select import open_backend
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.outputs import RequestOutput
+from hpu_mm.outputs import RequestOutput, Transcript
 from hpu_mm.request import Request
 from hpu_mm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from hpu_mm.engine.core import Engine
     from hpu_mm.engine.startup import Startup
+    from hpu_mm.engine.transcription import Transcription
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -67,9 +68,27 @@ class LLM:
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """Continues one prompt or a list of them: each a string, or a dict of text or ids, and images."""
+        """Continues one prompt or a list of them: each a string, or a dict of text or ids, and media."""
         listed = prompts if isinstance(prompts, list | tuple) else [prompts]
         return self._run(listed, sampling_params, self._requests.from_prompt, use_tqdm)
+
+    def transcribe(
+        self,
+        audio: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        timestamps: bool = False,
+        prompt: str = "",
+    ) -> Transcript:
+        """`audio` is a file or (samples, rate). "translate" gives English. `prompt` is earlier text."""
+        from hpu_mm.engine.transcription import Transcription
+
+        params = sampling_params or self._default_params
+        job = Transcription(self._requests, audio, params, language, task, timestamps, prompt)
+        with self._lock:
+            return run_transcription(self._open_engine(), job)
 
     def stats(self) -> dict[str, Any]:
         """Totals since warm-up, and the state of the caches."""
@@ -144,3 +163,8 @@ def run_to_end(engine: "Engine", requests: Sequence[Request], show_progress: boo
         engine.abort_all()
         raise
     return results
+
+
+def run_transcription(engine: "Engine", job: "Transcription") -> Transcript:
+    detection = run_to_end(engine, job.detection(), show_progress=False)
+    return job.transcript(run_to_end(engine, job.requests(detection), show_progress=True))

@@ -15,14 +15,16 @@ class Startup:
     def __init__(self, config: EngineConfig, backend: Backend) -> None:
         self.blueprint = blueprint = Blueprint.read(config)
         self.tokenizer = Tokenizer(blueprint.checkpoint)
-        self.defaults = GenerationDefaults.read(blueprint.checkpoint, self.tokenizer)
+        self.defaults = GenerationDefaults.read(
+            blueprint.checkpoint, self.tokenizer, blueprint.family.default_sampling
+        )
         self.requests = RequestBuilder(
             blueprint.family,
             blueprint.spec,
             self.tokenizer,
             blueprint.limits,
             self.defaults.end_ids,
-            config.allowed_local_media_path,
+            config,
         )
         self._backend = backend
 

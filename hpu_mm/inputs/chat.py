@@ -5,14 +5,20 @@ from typing import Any, NamedTuple
 
 from hpu_mm.checks import brief
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.images import ImageUrl
-from hpu_mm.models.prompts import Part
+from hpu_mm.inputs.fetch import Url
+from hpu_mm.models.prompts import Part, Turn
 
 Sources = dict[str, list[Any]]  # by kind of media; not loaded yet
 
+_KINDS = {
+    **dict.fromkeys(("image_url", "image_pil", "image"), "image"),
+    **dict.fromkeys(("video_url", "video"), "video"),
+    **dict.fromkeys(("input_audio", "audio_url", "audio"), "audio"),
+}
+
 
 class Chat(NamedTuple):
-    turns: list[tuple[Mapping[str, Any], list[Part]]]  # each message, and its content with bare image parts
+    turns: list[Turn]
     media: Sources
 
 
@@ -31,7 +37,7 @@ def parse_chat(messages: Any) -> Chat:
         if not isinstance(content, list | tuple) or not content:
             raise RequestError(f'the "content" of message {index} must be a string or a list of parts')
         try:
-            chat.turns.append((message, [_parse_part(part, chat.media) for part in content]))
+            chat.turns.append(Turn(message, [_parse_part(part, chat.media) for part in content]))
         except RequestError as error:
             raise RequestError(f"message {index}: {error}") from None
     return chat
@@ -40,16 +46,28 @@ def parse_chat(messages: Any) -> Chat:
 def _parse_part(part: Any, media: Sources) -> Part:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind not in ("text", "image_url", "image_pil", "image"):
-        raise RequestError(f'a part\'s "type" must be text, image_url or image_pil, not {brief(kind)}')
-    value = part.get(kind)
-    if kind == "image_url" and isinstance(value, Mapping):
-        value = value.get("url")
-    if value is None or (kind in ("text", "image_url") and not isinstance(value, str)):
-        form = {"text": "a string", "image_url": '{"url": ...}'}.get(kind, "an image")
-        raise RequestError(f'a part of type {kind} needs {form} under "{kind}"')
-    if kind == "text":
-        return {"type": "text", "text": value}
-    media.setdefault("image", []).append(ImageUrl(value) if kind == "image_url" else value)
-    return {"type": "image"}
+    name = part.get("type") if isinstance(part, Mapping) else None
+    if name in ("text", "refusal"):
+        return {"type": "text", "text": _string(part.get(name), name, "a string")}
+    if not isinstance(name, str) or name not in _KINDS:
+        raise RequestError(f'a part\'s "type" must be one of text, {", ".join(_KINDS)}, not {brief(name)}')
+    kind, source = _KINDS[name], part.get(name)
+    if name.endswith("_url"):
+        source = Url(
+            _string(source.get("url") if isinstance(source, Mapping) else source, name, '{"url": ...}')
+        )
+    elif name == "input_audio":
+        data = _string(source.get("data") if isinstance(source, Mapping) else None, name, '{"data": base64}')
+        source = Url(f"data:;base64,{data}")
+    elif source is None:
+        raise RequestError(f'a part of type {name} needs its {kind} under "{name}"')
+    if kind == "video" and part.get("fps") is not None:
+        source = (source, {"fps": part["fps"]})
+    media.setdefault(kind, []).append(source)
+    return {"type": kind}
+
+
+def _string(value: Any, name: str, form: str) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f'a part of type {name} needs {form} under "{name}"')
+    return value

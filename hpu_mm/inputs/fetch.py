@@ -1,42 +1,62 @@
-"""The bytes behind a media URL."""
+"""The bytes behind a path or a media URL."""
 
 import base64
 import binascii
-import time
-from http.client import HTTPException
+import os
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib import parse, request
 
+from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.download import download
 from hpu_mm.units import format_bytes
 
-MAX_BYTES = 64 * 2**20
-TIMEOUT_SECONDS = 20
+
+class Url(NamedTuple):
+    """From a chat message. Unlike a plain string, it is never taken for a path."""
+
+    url: str
 
 
-def fetch(url: str, allowed_folder: str | None) -> bytes:
+def file_content(source: Any, config: EngineConfig) -> bytes | None:
+    """None if `source` is not bytes, a path or a URL."""
+    if isinstance(source, str) and source.lower().startswith(("data:", "file:", "http:", "https:")):
+        source = Url(source)
+    if isinstance(source, Url):
+        source = _fetch(source.url, config)
+    elif isinstance(source, str | os.PathLike):
+        source = _read(Path(source).expanduser(), config.max_media_bytes)
+    if not isinstance(source, bytes | bytearray):
+        return None
+    if len(source) > config.max_media_bytes:
+        raise RequestError(
+            f"it is larger than {format_bytes(config.max_media_bytes)}; "
+            "send a smaller file, or raise max_media_bytes"
+        )
+    if not source:
+        raise RequestError("it is empty; send a complete file")
+    return bytes(source)
+
+
+def _fetch(url: str, config: EngineConfig) -> bytes:
     scheme = url.partition(":")[0].lower()
     if scheme == "data":
         return _decode(url)
     if scheme == "file":
-        return _read_allowed(url, allowed_folder)
+        return _read(_allowed_path(url, config.allowed_local_media_path), config.max_media_bytes)
     if scheme in ("http", "https"):
-        return _download(url)
+        private = config.allow_private_media_hosts is not False
+        return download(url, config.max_media_bytes + 1, config.media_timeout, private)
     raise RequestError("its URL must start with data:, file:, http: or https:")
 
 
-def read_file(path: Path) -> bytes:
+def _read(path: Path, most: int) -> bytes:
     try:
         with path.open("rb") as file:
-            return _within_limit(file.read(MAX_BYTES + 1))
-    except OSError as error:
-        raise RequestError(f"{path} cannot be read: {error.strerror}") from error
-
-
-def _within_limit(content: bytes) -> bytes:
-    if len(content) > MAX_BYTES:
-        raise RequestError(f"it is larger than {format_bytes(MAX_BYTES)}; send a smaller file")
-    return content
+            return file.read(most + 1)
+    except (OSError, ValueError) as error:
+        raise RequestError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from error
 
 
 def _decode(url: str) -> bytes:
@@ -45,32 +65,24 @@ def _decode(url: str) -> bytes:
         raise RequestError("a data URL must look like data:image/png;base64,...")
     digits = "".join(parse.unquote(payload).split()).rstrip("=")
     try:
-        return _within_limit(base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True))
-    except binascii.Error as error:
-        raise RequestError("its data URL is not valid base64; encode the file again") from error
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise RequestError("its data is not valid base64; encode the file again") from error
 
 
-def _read_allowed(url: str, allowed_folder: str | None) -> bytes:
+def _allowed_path(url: str, allowed_folder: str | None) -> Path:
     if allowed_folder is None:
         raise RequestError(
             "file: URLs are off; set allowed_local_media_path to the folder that they may read"
         )
-    path = Path(request.url2pathname(parse.urlsplit(url).path)).resolve()
-    if not path.is_relative_to(Path(allowed_folder).expanduser().resolve()):
-        raise RequestError("its file is outside allowed_local_media_path; move it there")
-    return read_file(path)
-
-
-def _download(url: str) -> bytes:
-    deadline, content = time.monotonic() + TIMEOUT_SECONDS, bytearray()
     try:
-        with request.urlopen(
-            request.Request(url, headers={"User-Agent": "hpu-mm"}), None, TIMEOUT_SECONDS
-        ) as reply:
-            while len(content) <= MAX_BYTES and (chunk := reply.read1(2**20)):
-                content += chunk
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"not complete after {TIMEOUT_SECONDS} s")
-    except (OSError, HTTPException) as error:
-        raise RequestError(f"it could not be downloaded ({error}); check the URL") from error
-    return _within_limit(bytes(content))
+        path = Path(request.url2pathname(parse.urlsplit(url).path)).resolve()
+        if not path.is_relative_to(Path(allowed_folder).expanduser().resolve()):
+            raise RequestError("its file is outside allowed_local_media_path; move it there")
+        if not path.is_file():  # a pipe would never end
+            raise RequestError("its file does not exist; check the URL")
+    except RequestError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RequestError("its file: URL is not a valid path; check it") from error
+    return path

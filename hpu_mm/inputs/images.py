@@ -1,42 +1,38 @@
 """Any image that users have, as the upright 8-bit RGB picture that a viewer shows."""
 
 import io
-import os
 import warnings
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import pi_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.fetch import fetch, read_file
+from hpu_mm.inputs.fetch import file_content
 
-MAX_PIXELS = 2**27
+pi_heif.register_heif_opener()
 # Pillow opens more, but hands some of those to outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
 
 
-class ImageUrl(NamedTuple):
-    """From a chat message. Unlike a plain string, it is never taken for a path."""
-
-    url: str
-
-
-def load_image(source: Any, allowed_folder: str | None = None) -> Image.Image:
+def load_image(source: Any, config: EngineConfig) -> Image.Image:
     """`source` is a PIL image, an array of bytes, a file's content, a path or a URL."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we check the size ourselves
-            image = _open(source, allowed_folder)
-        if not 0 < image.width * image.height <= MAX_PIXELS:
+            image = _open(source, config)
+        if not 0 < image.width * image.height <= config.max_image_pixels:
             raise Image.DecompressionBombError
         image.load()
         return _as_rgb(ImageOps.exif_transpose(image))
     except RequestError:
         raise
     except Image.DecompressionBombError as error:
-        raise RequestError(f"it must have from 1 to {MAX_PIXELS:,} pixels; resize it") from error
+        raise RequestError(
+            f"it must have from 1 to {config.max_image_pixels:,} pixels; resize it, or raise max_image_pixels"
+        ) from error
     except UnidentifiedImageError as error:
         raise RequestError(
             f"it is not in a supported format; convert it to {', '.join(_formats())}"
@@ -50,24 +46,18 @@ def _formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _open(source: Any, allowed_folder: str | None) -> Image.Image:
+def _open(source: Any, config: EngineConfig) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or not (source.ndim == 2 or source.shape[2:] in ((3,), (4,))):
             raise RequestError("an array must be uint8, of [height, width] or [height, width, 3 or 4]")
         return Image.fromarray(source)
-    if isinstance(source, str) and source.lower().startswith(("data:", "file:", "http:", "https:")):
-        source = ImageUrl(source)
-    if isinstance(source, ImageUrl):
-        source = fetch(source.url, allowed_folder)
-    elif isinstance(source, str | os.PathLike):
-        source = read_file(Path(source).expanduser())
-    if not isinstance(source, bytes | bytearray):
+    if (content := file_content(source, config)) is None:
         raise RequestError(
             f"it is a {type(source).__name__}; pass a PIL image, an array, bytes, a path or a URL"
         )
-    return Image.open(io.BytesIO(source), formats=_formats())
+    return Image.open(io.BytesIO(content), formats=_formats())
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -1,18 +1,25 @@
 """Builds a `Request` from a conversation or a prompt, and holds it to the engine's limits."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from hpu_mm.checks import brief, is_integer
-from hpu_mm.config import Limits
+from PIL.Image import Image
+
+from hpu_mm.checks import brief, is_integer, is_number
+from hpu_mm.config import DEFAULT_MAX_ITEMS, EngineConfig, Limits
+from hpu_mm.contents import Audio
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.audio import load_audio, split_at_pauses
 from hpu_mm.inputs.chat import Sources, parse_chat
 from hpu_mm.inputs.media import MediaLoader
+from hpu_mm.models.prompts import Items, SpeechPrompter
 from hpu_mm.models.protocol import Family, ModelSpec
 from hpu_mm.request import Media, Request
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
 from hpu_mm.tokenizer import Tokenizer
 
+_PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 
 
@@ -24,26 +31,46 @@ class RequestBuilder:
         tokenizer: Tokenizer,
         limits: Limits,
         end_ids: frozenset[int],
-        allowed_folder: str | None = None,
+        config: EngineConfig,
     ) -> None:
         self._spec, self._tokenizer, self._limits, self._end_ids = spec, tokenizer, limits, end_ids
         self._prompter = family.prompter(tokenizer, limits)
-        self._media = MediaLoader(family.inputs, limits.max_model_len - 1, allowed_folder)
+        self._media = MediaLoader(family.inputs, limits.max_model_len - 1, config)
+        self._config = config
+
+    @property
+    def speech(self) -> SpeechPrompter:
+        if not isinstance(self._prompter, SpeechPrompter):
+            raise RequestError("this model takes no audio; use a speech model, such as openai/whisper-tiny")
+        return self._prompter
+
+    def windows(self, audio: Any) -> list[Audio]:
+        if isinstance(audio, Audio):
+            return [audio]
+        most = self.speech.window
+        try:
+            return split_at_pauses(load_audio(audio, self._config), most)
+        except RequestError as error:
+            raise RequestError(f"audio 0: {error}") from error.__cause__
 
     def from_chat(
         self, messages: Any, params: SamplingParams, template_options: Mapping[str, Any], settings: Any = None
     ) -> Request:
         chat = parse_chat(messages)
         self._check_counts(chat.media)
-        contents = self._prompter.contents([parts for _, parts in chat.turns])
-        turns = [{**message, "content": own} for (message, _), own in zip(chat.turns, contents, strict=True)]
-        text = self._tokenizer.render(turns, template_options)
+        text = self._prompter.render(chat.turns, template_options)
         return self._build(text, self._prompter.encode(text, False), chat.media, params, settings)
 
     def from_prompt(self, prompt: Any, params: SamplingParams) -> Request:
         prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(prompt, Mapping):
             raise RequestError(f'a prompt must be a string or a dict with "prompt", not {brief(prompt)}')
+        if isinstance(prompt.get("encoder_prompt"), Mapping):  # vLLM's form for Whisper
+            decoder = prompt.get("decoder_prompt") or ""
+            prompt = {
+                **prompt["encoder_prompt"],
+                **(decoder if isinstance(decoder, Mapping) else {"prompt": decoder}),
+            }
         if unknown := [key for key in prompt if key not in _PROMPT_KEYS]:
             raise RequestError(
                 f"a prompt has no key {brief(unknown[0])}; its keys are {', '.join(_PROMPT_KEYS)}"
@@ -51,6 +78,8 @@ class RequestBuilder:
         sources = _listed_media(prompt.get("multi_modal_data"))
         self._check_counts(sources)
         text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        if text is None and token_ids is None and sources:
+            text = ""
         if token_ids is None and isinstance(text, str):
             token_ids = self._prompter.encode(text, add_start=True)
         token_ids = getattr(token_ids, "tolist", lambda: token_ids)()  # an array or a tensor
@@ -67,9 +96,22 @@ class RequestBuilder:
             raise RequestError("the prompt is empty; give it some text")
         _check_ids("the prompt", token_ids, self._spec.embedded_tokens)
         self._check_length(token_ids)
-        stop_ids = self._stop_ids(params)
-        items = self._prompter.in_order(text or "", self._load(sources, settings))
-        request = self._prompter.request(token_ids, items, params=params, stop_ids=stop_ids, prompt=text)
+        fields = {
+            "params": params,
+            "stop_ids": self._stop_ids(params),
+            "short_context": self._spec.short_context,
+        }
+        windows = [sources]
+        if len(sources.get("audio", ())) == 1:
+            windows = [{**sources, "audio": [window]} for window in self.windows(sources["audio"][0])]
+        first, *sequels = (self._place(text, token_ids, self._load(own, settings), fields) for own in windows)
+        return replace(first, sequels=tuple(sequels))
+
+    def _place(
+        self, text: str | None, token_ids: list[int], items: Items, fields: Mapping[str, Any]
+    ) -> Request:
+        items = self._prompter.in_order(text or "", items)
+        request = self._prompter.request(token_ids, items, prompt=text, **fields)
         self._check_length(request.token_ids, sum(len(span.positions) for span in request.spans))
         self._check_tiles([span.media for span in request.spans])
         return request
@@ -78,13 +120,11 @@ class RequestBuilder:
         for kind, listed in sources.items():
             if listed and kind not in self._limits.max_items:
                 taken = " and ".join(["text", *self._limits.max_items])
-                raise RequestError(
-                    f"this model takes no {kind}s; send only {taken}".replace("audios", "audio")
-                )
+                raise RequestError(f"this model takes no {_PLURALS[kind]}; send only {taken}")
             if len(listed) > self._limits.max_items.get(kind, 0):
                 raise RequestError(
-                    f"it has {len(listed)} {kind}s, and the limit is {self._limits.max_items[kind]}; "
-                    "send fewer, or raise limit_mm_per_prompt"
+                    f"it has {len(listed)} {_PLURALS[kind]}, and the limit is "
+                    f"{self._limits.max_items[kind]}; send fewer, or raise limit_mm_per_prompt"
                 )
 
     def _check_tiles(self, items: list[Media]) -> None:
@@ -106,7 +146,7 @@ class RequestBuilder:
 
     def _check_length(self, token_ids: Sequence[int], image_tokens: int = 0) -> None:
         if len(token_ids) >= self._limits.max_model_len:
-            share = f" ({image_tokens} of them for images)" if image_tokens else ""
+            share = f" ({image_tokens} of them for media)" if image_tokens else ""
             raise RequestError(
                 f"the prompt has {len(token_ids)} tokens{share}, and max_model_len is "
                 f"{self._limits.max_model_len} with the answer; shorten it, or raise max_model_len"
@@ -145,13 +185,26 @@ class RequestBuilder:
 def _listed_media(media: Any) -> Sources:
     if media is None:
         return {}
-    if not isinstance(media, Mapping) or any(kind != "image" for kind in media):
-        raise RequestError('multi_modal_data must be {"image": one image or a list of them}')
+    if not isinstance(media, Mapping) or any(kind not in DEFAULT_MAX_ITEMS for kind in media):
+        raise RequestError(
+            "multi_modal_data must be a dict with an item or a list under image, video or audio"
+        )
     return {
-        kind: list(given) if isinstance(given, list | tuple) else [given]
+        kind: list(given) if _is_several(kind, given) else [given]
         for kind, given in media.items()
         if given is not None
     }
+
+
+def _is_several(kind: str, given: Any) -> bool:
+    """One video may be a list of frames, and one video or clip a pair."""
+    if not isinstance(given, list | tuple):
+        return False
+    if kind == "image" or not given:
+        return True
+    if len(given) == 2 and (is_number(given[1]) or isinstance(given[1], Mapping)):
+        return False
+    return not (isinstance(given[0], Image) or getattr(given[0], "ndim", 0) == 3)
 
 
 def _check_ids(owner: str, token_ids: Sequence[int], end: int) -> None:

@@ -66,9 +66,17 @@ class Linear:
 
 
 class Mlp:
-    def __init__(self, weights: Weights, width: int, inner: int, activate: Activation) -> None:
-        self.up = Linear.load(weights, width, {"fc1": Split(inner)}, bias=True)
-        self.down = Linear.load(weights, Split(inner), {"fc2": width}, bias=True)
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        inner: int,
+        activate: Activation,
+        names: tuple[str, str] = ("fc1", "fc2"),
+        outputs: int | None = None,
+    ) -> None:
+        self.up = Linear.load(weights, width, {names[0]: Split(inner)}, bias=True)
+        self.down = Linear.load(weights, Split(inner), {names[1]: outputs or width}, bias=True)
         self.activate = activate
 
     def __call__(self, x: Tensor) -> Tensor:

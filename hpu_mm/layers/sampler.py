@@ -9,6 +9,7 @@ from hpu_mm.bucketing.plan import Method
 
 NOT_FORCED = -1
 _BANNED = -1e30
+_NOT_ALLOWED = 2 * _BANNED  # where a ban and a mask leave no token, the mask wins
 
 
 class Settings(NamedTuple):
@@ -20,19 +21,29 @@ class Settings(NamedTuple):
     min_p: Tensor
     uniform: Tensor
     forced: Tensor  # the token to score in place of a pick, or NOT_FORCED
+    pooled_from: Tensor  # see `TokenMask`
 
 
 class Edits(NamedTuple):
-    """Each is float32 [batch, edits]. A padding entry names the token just past the vocabulary."""
+    """Each is [batch, edits]. A padding entry names the token just past the vocabulary."""
 
     token_ids: Tensor
     scales: Tensor
     shifts: Tensor
 
 
-def sample(logits: Tensor, settings: Settings, edits: Edits | None, method: int, logprobs: int) -> Tensor:
+def sample(
+    logits: Tensor,
+    settings: Settings,
+    edits: Edits | None,
+    allowed: Tensor | None,
+    method: int,
+    logprobs: int,
+) -> Tensor:
     """Float32 rows of: the token; then, with `logprobs`, its logprob and rank, the top ids and theirs."""
     edited = logits if edits is None else _edit(logits, edits)
+    if allowed is not None:
+        edited = _restrict(edited, allowed, settings.pooled_from)
     tokens = edited.argmax(-1, keepdim=True).float()
     if method != Method.GREEDY:
         weights = (_below_top(edited) / settings.temperature.clamp(min=1e-5)).exp()
@@ -64,10 +75,17 @@ def _count(flags: Tensor) -> Tensor:
 
 def _edit(logits: Tensor, edits: Edits) -> Tensor:
     with_spare = torch.cat((logits, edits.shifts.new_zeros(len(logits), 1)), 1)
-    index = edits.token_ids.long()
+    index = edits.token_ids
     old = with_spare.gather(1, index)
     new = torch.where(old > 0, old / edits.scales, old * edits.scales) + edits.shifts
     return with_spare.scatter(1, index, new.clamp(min=_BANNED))[:, :-1]
+
+
+def _restrict(logits: Tensor, allowed: Tensor, pooled_from: Tensor) -> Tensor:
+    logits = torch.where(allowed, logits, _NOT_ALLOWED)
+    weights, pooled = _below_top(logits).exp(), _positions(logits) >= pooled_from
+    likelier = (weights * pooled).sum(-1, keepdim=True) > (weights * ~pooled).amax(-1, keepdim=True)
+    return torch.where(likelier & ~pooled, _NOT_ALLOWED, logits)
 
 
 def _positions(weights: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The parts of a vision transformer."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +17,22 @@ class PixelScale(NamedTuple):
     offset: Tensor
 
     @classmethod
-    def of(cls, processor: Any) -> "PixelScale":
-        """What a transformers image processor would do after resizing."""
-        factor = torch.full((3,), processor.rescale_factor if processor.do_rescale else 1.0)
-        if not processor.do_normalize:
+    def of(cls, stored: Mapping[str, Any]) -> "PixelScale":
+        """What an image processor with these settings would do after resizing. The defaults are CLIP's."""
+        factor = torch.full(
+            (3,), stored.get("rescale_factor", 1 / 255) if stored.get("do_rescale", True) else 1.0
+        )
+        if not stored.get("do_normalize", True):
             return cls(factor, torch.zeros(3))
-        mean, std = torch.tensor(processor.image_mean), torch.tensor(processor.image_std)
+        mean = torch.tensor(stored.get("image_mean") or (0.48145466, 0.4578275, 0.40821073))
+        std = torch.tensor(stored.get("image_std") or (0.26862954, 0.26130258, 0.27577711))
         return cls(factor / std, (-mean / std).expand(3))
+
+
+def join_squares(x: Tensor, side: int, merge: int) -> Tensor:
+    """In [tiles, side x side, width], each square of `merge` x `merge` patches becomes one wider token."""
+    squares = side // merge
+    return x.reshape(len(x), squares, merge, squares, -1).transpose(2, 3).flatten(3).flatten(1, 2)
 
 
 class PatchEmbedding:

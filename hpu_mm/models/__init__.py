@@ -1,16 +1,21 @@
 """The model families, by the `model_type` of their config. No code outside this package names one."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.errors import ModelError
-from hpu_mm.models.idefics3 import Idefics3
-from hpu_mm.models.llama import Llama
-from hpu_mm.models.mllama import Mllama
 from hpu_mm.models.protocol import Family
 
-FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3, "llama": Llama, "mllama": Mllama}
+FAMILIES = {
+    "idefics3": "Idefics3",
+    "llama": "Llama",
+    "mllama": "Mllama",
+    "phi3_v": "Phi3Vision",
+    "qwen2_5_vl": "Qwen25Vl",
+    "whisper": "Whisper",
+}  # each is a class in the module of the same name as its type
 
 
 def open_family(checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> Family:
@@ -23,4 +28,5 @@ def open_family(checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -
         )
     if config.get("quantization_config"):
         raise ModelError(f"{checkpoint.name} is quantized; use a bfloat16, float16 or float32 checkpoint")
-    return FAMILIES[model_type](checkpoint, processor_settings)
+    family = getattr(import_module(f"{__name__}.{model_type}"), FAMILIES[model_type])
+    return family(checkpoint, processor_settings)

@@ -12,7 +12,7 @@ from hpu_mm.checks import is_integer
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
 from hpu_mm.layers.basic import LayerNorm, Linear
-from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle
+from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle, join_squares
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.borrowed import ImageProcessor, Rules, read_config
 from hpu_mm.models.llama import LlamaDecoder, TextConfig, plain_rotary
@@ -117,10 +117,7 @@ class Idefics3Encoder:
         return self.patches(self.patches.normalize(tiles)) + self.positions
 
     def _connect(self, x: Tensor) -> Tensor:
-        """Each square of `merge` x `merge` patches becomes one token."""
-        squares = self.side // self.merge
-        x = self.norm(x).view(-1, squares, self.merge, squares, self.merge * x.shape[-1])
-        return self.connector(x.transpose(2, 3).flatten(3).flatten(0, 2))
+        return self.connector(join_squares(self.norm(x), self.side, self.merge).flatten(0, 1))
 
 
 class Idefics3(Family):
@@ -149,5 +146,5 @@ class Idefics3(Family):
         decoder = LlamaDecoder(weights.at("model.text_model"), weights.at("lm_head"), self._text, rotary)
         if not limits.allows_media:
             return decoder, None
-        scale = PixelScale.of(self._images.processor.reference)
+        scale = self._images.processor.scale
         return decoder, Idefics3Encoder(weights.at("model"), self._config, scale)

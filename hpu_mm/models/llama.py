@@ -15,6 +15,7 @@ from hpu_mm.layers.rotary import Angles, RotaryTable, frequencies
 from hpu_mm.layers.weights import Axis, Split, Weights
 from hpu_mm.models.borrowed import read_config
 from hpu_mm.models.protocol import CrossLayer, Decoder, Family, MediaSpec, ModelSpec, SelfLayer
+from hpu_mm.models.reference import TextReference
 
 
 class TextConfig:
@@ -130,6 +131,8 @@ def plain_rotary(weights: Weights, config: TextConfig, limits: Limits) -> Rotary
 
 
 class Llama(Family):
+    reference = TextReference
+
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         if processor_settings:
             raise ConfigError(f"{checkpoint.name} takes no images; leave out mm_processor_kwargs")

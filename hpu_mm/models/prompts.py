@@ -1,7 +1,8 @@
 """How a family writes media into a prompt. The defaults suit one that splices embeddings in."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpu_mm.errors import ModelError, RequestError
 from hpu_mm.request import Media, MediaSpan, Request
@@ -11,10 +12,20 @@ Part = dict[str, str]  # of a message, as chat templates take it: {"type": "text
 Items = Mapping[str, Sequence[Media]]  # by kind, in the order of their placeholders
 
 
+class Turn(NamedTuple):
+    message: Mapping[str, Any]
+    parts: list[Part]
+
+
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, placeholders: Mapping[str, int]) -> None:
         self.tokenizer = tokenizer
         self.placeholders = placeholders  # by kind of media: the token that stands for one item
+
+    def render(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> str:
+        contents = self.contents([turn.parts for turn in turns])
+        messages = [{**turn.message, "content": own} for turn, own in zip(turns, contents, strict=True)]
+        return self.tokenizer.render(messages, options)
 
     def contents(self, turns: Sequence[list[Part]]) -> Sequence[str | list[Part]]:
         """Each message's parts in the form that the family's chat templates expect."""
@@ -66,6 +77,27 @@ class Prompter:
                 )
             pending[placeholder] = iter(listed)
         return [next(pending[token]) if token in pending else token for token in bare]
+
+
+class SpeechPrompter(Prompter, ABC):
+    """Of a family that transcribes."""
+
+    window: int  # the most samples in one request
+    detection: list[int] | None  # the prompt whose next token is the spoken language
+
+    @abstractmethod
+    def language_code(self, name: str) -> str: ...
+
+    @abstractmethod
+    def detected(self, token_ids: Sequence[int]) -> str:
+        """The language that the answer to `detection` names. With no answer, the model's default."""
+
+    @abstractmethod
+    def header(self, language: str, task: str, timestamps: bool, context: str) -> list[int]: ...
+
+    @abstractmethod
+    def segments(self, token_ids: Sequence[int], seconds: float) -> list[tuple[float, float, str]]:
+        """The start, end and text of each, from the answer for a window that long."""
 
 
 def _fold(token_ids: list[int], blocks: list[list[int]], placeholder: int) -> list[int]:

@@ -14,7 +14,8 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.layers.rotary import Angles
 from hpu_mm.layers.weights import Split, Weights
 from hpu_mm.models.prompts import Prompter
-from hpu_mm.request import Media
+from hpu_mm.models.reference import Reference
+from hpu_mm.request import UNTIL_THE_END, Media
 from hpu_mm.tokenizer import Tokenizer
 
 
@@ -37,6 +38,7 @@ class ModelSpec:
     kv_shape: tuple[int, int]  # heads, dim
     position_axes: int = 1
     media: MediaSpec | None = None
+    short_context: int = UNTIL_THE_END  # see `Request`
 
     @property
     def media_shapes(self) -> list[tuple[int, ...]]:
@@ -76,7 +78,8 @@ class Encoder(Protocol):
     def __call__(self, tiles: Tensor, info: Tensor) -> Sequence[Tensor]:
         """From a `MediaPiece`, perhaps with padding tiles, to [tiles x page size, *slot shape] tensors.
 
-        These are the embeddings to splice in, or the keys and values of each cross layer in turn.
+        `info` is the piece's `info`, then its `labels`, which are zeros for padding. The results are
+        the embeddings to splice in, or the keys and values of each cross layer in turn.
         """
 
 
@@ -99,6 +102,9 @@ class Family(ABC):
     heads: tuple[int, ...]  # the query heads of each of its transformers
     kv_heads: int
     inputs: Mapping[str, MediaInput] = {}  # by kind of media
+    context_is_fixed = False  # so a larger `max_model_len` is cut to `max_positions`, and is no mistake
+    reference: type[Reference] = Reference
+    default_sampling: Mapping[str, Any] = {}
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:

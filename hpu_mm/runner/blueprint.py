@@ -1,6 +1,7 @@
 """All that follows from the settings and the model's config files. It needs no weights and no device."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hpu_mm.bucketing.bounds import StepBounds
@@ -15,6 +16,8 @@ from hpu_mm.models import open_family
 from hpu_mm.models.protocol import Family, ModelSpec
 from hpu_mm.runner.caches import Pools
 from hpu_mm.step import pages_for
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,13 @@ class Blueprint:
 
     @cached_property
     def limits(self) -> Limits:
-        return self.config.limits(self.family.max_positions, self.family.inputs)
+        config, most = self.config, self.family.max_positions
+        if self.family.context_is_fixed and (config.max_model_len or 0) > most:
+            logger.warning(
+                "This model writes at most %d tokens at once, so max_model_len is cut to that", most
+            )
+            config = replace(config, max_model_len=most)
+        return config.limits(most, self.family.inputs)
 
     @cached_property
     def spec(self) -> ModelSpec:

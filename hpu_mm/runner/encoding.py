@@ -1,9 +1,11 @@
 """The encoder stage: from a piece's pixels to pages of the media cache."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hpu_mm.backends.base import Backend
@@ -26,8 +28,9 @@ class EncoderStage:
         tiles = work.piece.tiles
         bucket = self._graphs.fit(Bucket(Phase.ENCODER, (len(tiles),)))
         padding = bucket.shape[0] - len(tiles)
-        tiles = np.concatenate((tiles, np.zeros((padding, *tiles.shape[1:]), tiles.dtype)))
+        tiles, labels = (_padded(array, padding) for array in (tiles, work.piece.labels))
         numbers = np.array([*work.pages, *[SPARE_PAGE] * padding, *work.piece.info], np.int64)
+        numbers = np.concatenate((numbers, labels.flatten()))
         run = self._graphs.get(bucket, self._encode, captured=self._captured)
         run(self._upload(tiles), self._upload(numbers), self._caches.media)
 
@@ -35,6 +38,10 @@ class EncoderStage:
         pages, info = numbers[: len(tiles)], numbers[len(tiles) :]
         self._store(caches, pages, self._encoder(tiles, info))
         return caches
+
+
+def _padded(array: NDArray[Any], tiles: int) -> NDArray[Any]:
+    return np.concatenate((array, np.zeros((tiles, *array.shape[1:]), array.dtype))) if len(array) else array
 
 
 def _store(caches: list[Tensor], pages: Tensor, results: Sequence[Tensor]) -> None:

@@ -1,9 +1,10 @@
-"""The sampler stage: one upload of settings, the output head and the draw, one download of picks."""
+"""The sampler stage: the output head and the draw. Edits and masks are uploaded only if used."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from hpu_mm.bucketing.shapes import sampler_shape
 from hpu_mm.layers.sampler import NOT_FORCED, Edits, Settings, sample
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.graphs import Graphs
-from hpu_mm.step import Draw, Pick
+from hpu_mm.step import Draw, Pick, pages_for
 
 _SETTINGS_END = 1 + len(Settings._fields)  # the first column is the row of the hidden states
 
@@ -44,37 +45,71 @@ class SamplerStage:
     def __init__(self, model: Model, backend: Backend, graphs: Graphs) -> None:
         self._decoder, self._vocab_size = model.decoder, model.spec.vocab_size
         self._backend, self._graphs = backend, graphs
+        self._bits = backend.place(2 ** torch.arange(8), torch.uint8)
         self._region = backend.region(self._sample)
 
     def __call__(self, hidden: Tensor, queries: Sequence[Query]) -> PendingPicks:
         bucket = self._graphs.fit(sampler_shape([query.draw for query in queries], self._vocab_size))
-        settings = self._backend.upload(self._pack(queries, bucket))
+        batch, _, _, width, masked = bucket.shape
+        arrays = [*self._tables(queries, batch, width), self._masks(queries, batch) if masked else None]
+        tensors = [None if array is None else self._backend.upload(array) for array in arrays]
         return PendingPicks(
-            self._backend, self._graphs.get(bucket, self._run)(hidden, settings), len(queries)
+            self._backend, self._graphs.get(bucket, self._run)(hidden, *tensors), len(queries)
         )
 
-    def _pack(self, queries: Sequence[Query], bucket: Bucket) -> NDArray[np.float32]:
-        """Integers travel as float32, which holds them exactly up to 2**24."""
-        batch, _, _, width = bucket.shape
-        table = np.zeros((batch, _SETTINGS_END + len(Edits._fields) * width), np.float32)
+    def _tables(
+        self, queries: Sequence[Query], batch: int, width: int
+    ) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        """The settings, with the edits' values, and the edited tokens. float32 holds integers up to 2**24."""
+        table = np.zeros((batch, _SETTINGS_END + 2 * width), np.float32)
         table[: len(queries), :_SETTINGS_END] = [
-            (row, draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.uniform, forced)
-            for row, draw, forced in queries
+            (
+                row,
+                d.temperature,
+                d.top_k,
+                d.top_p,
+                d.min_p,
+                d.uniform,
+                forced,
+                d.mask.pooled_from if d.mask else 0,
+            )
+            for row, d, forced in queries
         ]
-        if width:
-            edits = np.empty((batch, len(Edits._fields), width), np.float32)
-            edits[:] = [[self._vocab_size], [1], [0]]
-            for own, query in zip(edits, queries, strict=False):
-                own[:, : len(query.draw.edits.token_ids)] = query.draw.edits
-            table[:, _SETTINGS_END:] = edits.reshape(batch, -1)
-        return table
+        if not width:
+            return table, None
+        token_ids = np.full((batch, width), self._vocab_size, np.int64)
+        scales, shifts = np.split(table[:, _SETTINGS_END:], 2, 1)
+        scales[:] = 1
+        for index, query in enumerate(queries):
+            columns: tuple[Any, ...] = (token_ids, scales, shifts)
+            for column, values in zip(columns, query.draw.edits, strict=True):
+                column[index, : len(values)] = values
+        return table, token_ids
 
-    def _run(self, bucket: Bucket, hidden: Tensor, table: Tensor) -> Tensor:
-        _, method, logprobs, _ = bucket.shape
-        return self._region(hidden, table, method, logprobs)
+    def _masks(self, queries: Sequence[Query], batch: int) -> NDArray[np.uint8]:
+        masks = np.full((batch, pages_for(self._vocab_size, 8)), 0xFF, np.uint8)
+        for own, query in zip(masks, queries, strict=False):
+            if query.draw.mask:
+                own[:] = np.frombuffer(query.draw.mask.bits, np.uint8, len(own))
+        return masks
 
-    def _sample(self, hidden: Tensor, table: Tensor, method: int, logprobs: int) -> Tensor:
+    def _run(self, bucket: Bucket, *tensors: Any) -> Tensor:
+        _, method, logprobs, *_ = bucket.shape
+        return self._region(method, logprobs, *tensors)
+
+    def _sample(
+        self,
+        method: int,
+        logprobs: int,
+        hidden: Tensor,
+        table: Tensor,
+        edited: Tensor | None,
+        masks: Tensor | None,
+    ) -> Tensor:
         logits = self._decoder.logits(hidden.index_select(0, table[:, 0].long()))
         settings = Settings(*table[:, 1:_SETTINGS_END].split(1, 1))
-        edits = Edits(*table[:, _SETTINGS_END:].chunk(3, 1)) if table.shape[1] > _SETTINGS_END else None
-        return sample(logits, settings, edits, method, logprobs)
+        edits = None if edited is None else Edits(edited, *table[:, _SETTINGS_END:].chunk(2, 1))
+        allowed = (
+            None if masks is None else (masks[:, :, None] & self._bits).flatten(1)[:, : self._vocab_size] > 0
+        )
+        return sample(logits, settings, edits, allowed, method, logprobs)

@@ -1,8 +1,11 @@
 """Made-up steps for the profile run and warm-up. They touch only the spare pages."""
 
+import numpy as np
+
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.plan import Bucket, Method, Phase
 from hpu_mm.models.protocol import ModelSpec
+from hpu_mm.request import TokenMask
 from hpu_mm.runner.runner import Runner
 from hpu_mm.step import SPARE_PAGE, CrossView, Draw, EncodeWork, LogitEdits, Row, StepPlan, pages_for
 
@@ -67,11 +70,12 @@ class SyntheticSteps:
         rows = self._short_rows(min(batch, tiles))
         return StepPlan(True, list(map(_seeing, rows, _shares(tiles, len(rows)))))
 
-    def _sampler(self, batch: int, method: int, logprobs: int, edits: int) -> StepPlan:
+    def _sampler(self, batch: int, method: int, logprobs: int, edits: int, masked: int) -> StepPlan:
         draw = Draw(
             temperature=0.0 if method == Method.GREEDY else 1.0,
             logprobs=logprobs - 1 if logprobs else None,
             edits=LogitEdits(range(edits), [1.0] * edits, [0.0] * edits),
+            mask=TokenMask.of(np.ones(self._spec.vocab_size, bool)) if masked else None,
         )
         if method == Method.TRUNCATED:
             draw = draw._replace(top_k=self._spec.vocab_size - 1, top_p=0.99)

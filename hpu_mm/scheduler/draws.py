@@ -18,6 +18,8 @@ class Drawer:
         self._generated = 0
         self._counts: Counter[int] = Counter()
         self._repeated = set(request.token_ids) if params.repetition_penalty != 1 else None
+        self._constraint = request.constraint() if request.constraint else None
+        self._mask = self._constraint.allowed() if self._constraint else None
 
     def note(self, token_id: int) -> None:
         self._generated += 1
@@ -26,13 +28,26 @@ class Drawer:
         if self._repeated is not None:
             self._repeated.add(token_id)
 
+    def constrain_next(self, token_id: int) -> None:
+        """For an answer that goes on after that token. It may raise `RequestError`."""
+        if self._constraint:
+            self._constraint.note(token_id)
+            self._mask = self._constraint.allowed()
+
     def next_draw(self, vocab_size: int) -> Draw:
         params, edits = self._params, self._edits(vocab_size)
         if params.temperature < _COLDEST:
-            return Draw(logprobs=params.logprobs, edits=edits)
+            return Draw(logprobs=params.logprobs, edits=edits, mask=self._mask)
         top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         return Draw(
-            params.temperature, top_k, params.top_p, params.min_p, self._uniform(), params.logprobs, edits
+            params.temperature,
+            top_k,
+            params.top_p,
+            params.min_p,
+            self._uniform(),
+            params.logprobs,
+            edits,
+            self._mask,
         )
 
     def _uniform(self) -> float:

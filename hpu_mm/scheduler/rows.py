@@ -40,4 +40,5 @@ class RowMaker:
             media_slots=media_slots,
             score_ids=sequence.token_ids[start + 1 : end + 1] if sequence.scores_prompt else (),
             score_top=sequence.request.params.prompt_logprobs or 0,
+            positions=sequence.positions(start, end),
         )

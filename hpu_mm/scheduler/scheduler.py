@@ -90,6 +90,8 @@ class Scheduler:
                 if row.draw:
                     sequence.append(result.picks[sequence.id].token_id)
                     stats.generated_tokens += 1
+                    if len(sequence.token_ids) - 1 == sequence.request.short_context:
+                        self._requeue(sequence)  # its cached keys have the short context's angles
 
     def _plan_prefill(self) -> StepPlan | None:
         prompts = [sequence for sequence in self._running.values() if not sequence.decoding]
@@ -193,9 +195,7 @@ class Scheduler:
     def _grow(self, sequence: Sequence) -> None:
         while not self.kv_pool.free:
             victim = next(reversed(self._running.values()))
-            self._stop_running(victim)
-            self._waiting.appendleft(victim)
-            self.media_cache.expect(victim.media)
+            self._requeue(victim)
             self.stats.preemptions += 1
             if victim is sequence:
                 return
@@ -210,6 +210,11 @@ class Scheduler:
                 self.kv_pool.publish(sequence.pages[index], self._page_key(sequence, index))
         while sequence.held and sequence.held[0].end <= sequence.computed:
             self.media_cache.release(sequence.held.pop(0).media)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self._waiting.appendleft(sequence)
+        self.media_cache.expect(sequence.media)
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence.id]

@@ -21,22 +21,39 @@ class Sequence:
         self.scores_prompt = scores_prompt  # until the prompt is through
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
         self._page_keys: list[bytes] = []
+        given = request.positions
+        self._answer_shift = 0 if given is None else int(given.max()) + 1 - given.shape[1]
 
     @property
     def media(self) -> list[Media]:
         return [span.media for span in self.request.spans]
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.token_ids) > self.request.short_context
+
+    def positions(self, start: int, end: int) -> list[list[int]]:
+        """[axes, tokens], or nothing where they are the tokens' indices."""
+        given = self.request.positions
+        if given is None:
+            offset = self.request.short_context
+            return [list(range(offset + start, offset + end))] if self.is_long else []
+        answer = range(max(start, given.shape[1]) + self._answer_shift, end + self._answer_shift)
+        return [[*axis, *answer] for axis in given[:, start:end].tolist()]
 
     def append(self, token_id: int) -> None:
         self.token_ids.append(token_id)
         self.drawer.note(token_id)
         self.decoding = True
         self.scores_prompt = False
+        if len(self.token_ids) - 1 == self.request.short_context:
+            self._page_keys.clear()
 
     def page_key(self, index: int, block_size: int) -> bytes:
         """Names all that a full page depends on: every token and media item up to its end."""
         while len(self._page_keys) <= index:
             start = len(self._page_keys) * block_size
-            digest = hashlib.sha256(self._page_keys[-1] if self._page_keys else b"")
+            digest = hashlib.sha256(self._page_keys[-1] if self._page_keys else bytes([self.is_long]))
             digest.update(array("q", self.token_ids[start : start + block_size]))
             for span in self.request.spans:
                 if start <= span.start < start + block_size:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import chats, on_card
-from tests.support.parity import assert_close_in_bfloat16, assert_idle, assert_same_answers
+from tests.support.parity import assert_close_in_bfloat16, assert_promises_kept, assert_same_answers
 
 pytestmark = pytest.mark.card
 
@@ -24,7 +24,6 @@ LOADS = {
     "roomy": ("mllama-tiny", 64, 200, ROOMY),
     "tight": ("mllama-tiny", 10.5, 40, {**SMALL, "max_num_seqs": 8, "max_num_batched_tokens": 32}),
     "single": ("mllama-tiny", 32, 12, {**SMALL, "max_num_seqs": 1, "max_num_batched_tokens": 13}),
-    "spliced": ("idefics3-tiny", 16, 30, {**SMALL, "max_num_seqs": 3}),
 }
 
 
@@ -33,21 +32,9 @@ LOADS = {
 def test_traffic_after_warm_up(checkpoint, expected, mode, load):
     name, memory, requests, options = LOADS[load]
     env = on_card.environment(mode, memory)
-    seen = on_card.scenario("traffic", env, checkpoint(name), chats.standard(name), requests, 35, **options)
-    card, stats, profile = seen["card"], seen["stats"], seen["profile"]
-
-    assert_same_answers(seen["results"], expected(name))
-    assert (card["compilations"], card["captures"], card["dynamic_kernels"]) == (0, 0, 0)
-    assert stats["late_compilations"] == 0
-    assert card["replays"] > stats["steps"]
-    assert card["loose_kernels"] == 0
-    assert seen["peak"] <= profile["peak_bytes"] <= 0.9 * seen["capacity"]
-    assert profile["peak_bytes"] > 0.89 * seen["capacity"]  # what remains became pages
-    assert profile["kv_blocks"] == stats["kv_blocks_total"]
-    cap = min(options.get("max_num_prefill_seqs", 4), options["max_num_seqs"])
-    assert 1 <= stats["peak_prefill_seqs"] <= profile["prefill_seqs"] == cap
-    assert bool(stats["preemptions"]) == (load == "tight")
-    assert_idle(stats)
+    seen = on_card.scenario("traffic", env, checkpoint(name), name, requests, **options)
+    assert_promises_kept(seen, expected(name), options)
+    assert bool(seen["stats"]["preemptions"]) == (load == "tight")
 
 
 def test_a_decode_step_moves_little_whatever_the_images(mllama):
@@ -162,3 +149,13 @@ def test_buckets_whose_graphs_do_not_fit_are_still_compiled_ahead(mllama, expect
     assert (seen["card"]["compilations"], seen["card"]["captures"]) == (0, 0)
     assert seen["card"]["replays"] > seen["stats"]["steps"]
     assert seen["card"]["loose_kernels"] > 0
+
+
+def test_decode_after_a_video_moves_as_little_as_after_text(checkpoint):
+    cases = [([chats.user(part)], {"temperature": 0}) for part in (chats.video(0, 16, (56, 56)), "a" * 34)]
+    options = {**SMALL, "max_num_seqs": 1}
+    video, text = on_card.scenario(
+        "decode_costs", on_card.environment(), checkpoint("qwen2.5-vl-tiny"), cases, **options
+    )
+    assert video == text
+    assert video["uploads"] == 2

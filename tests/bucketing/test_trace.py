@@ -56,6 +56,7 @@ def test_as_people_save_it(read, content):
         (CLEAN.replace("990 1260", "990,1260"), "line 2: it has 5 cells under 4 columns"),
         (HEADER + '"1,250",1,,1\n', "line 2: arrival_s 1,250 is ambiguous"),
         (CLEAN.replace("1.25", "nan"), "line 3: arrival_s must be a number"),
+        (CLEAN.replace("1.25", "#N/A"), "line 3: arrival_s must be a number"),
         (CLEAN + "2,5", "line 4: output_tokens must be"),
         (HEADER.strip() + ",format\n0,1,,1,2\n", "line 2: it has format 2; upgrade"),
         (b"PK\x03\x04\x00", "is not a text file"),

@@ -9,11 +9,16 @@ import pytest
 from PIL import Image
 
 from hpu_mm import RequestError
-from hpu_mm.inputs import fetch
-from hpu_mm.inputs.images import ImageUrl, load_image
+from hpu_mm.config import EngineConfig
+from hpu_mm.inputs import images
+from hpu_mm.inputs.fetch import Url
 from tests.support.chats import picture
 
 IMAGE = picture(0, (40, 24))
+
+
+def load_image(source, folder=None, **settings):
+    return images.load_image(source, EngineConfig(model="m", allowed_local_media_path=folder, **settings))
 
 
 def saved(image, kind="PNG", **options):
@@ -51,7 +56,7 @@ def test_every_source_gives_the_upright_picture(tmp_path, served):
         str(path),
         Image.open(io.BytesIO(content)),
         np.asarray(IMAGE),
-        *map(ImageUrl, urls),
+        *map(Url, urls),
     ):
         assert_shows(load_image(source, str(tmp_path)), IMAGE)
 
@@ -90,7 +95,8 @@ def test_sixteen_bits_are_scaled():
     [
         (saved(picture(0), "JPEG")[:-128], "cannot be decoded"),
         (Image.open(io.BytesIO(saved(picture(0))[:-900])), "cannot be decoded"),
-        (b"", "not in a supported format"),
+        (b"", "it is empty"),
+        (b"junk", "not in a supported format"),
         (b"P5 100000 100000 255 ", "pixels; resize it"),
         (b"P5 12000 12000 255 ", "pixels; resize it"),
         (Image.new("RGB", (0, 5)), "pixels; resize it"),
@@ -116,10 +122,9 @@ def test_file_urls_stay_in_their_folder(tmp_path):
             load_image(f"{tmp_path.as_uri()}/{name}", str(tmp_path / "open"))
 
 
-def test_downloads_have_limits(tmp_path, served, monkeypatch):
+def test_downloads_have_limits(tmp_path, served):
     (tmp_path / "a.png").write_bytes(saved(IMAGE))
     with pytest.raises(RequestError, match=r"could not be downloaded .*404"):
         load_image(f"{served}/missing.png")
-    monkeypatch.setattr(fetch, "MAX_BYTES", 100)
     with pytest.raises(RequestError, match="larger than 100 B"):
-        load_image(f"{served}/a.png")
+        load_image(f"{served}/a.png", max_media_bytes=100)

@@ -34,7 +34,10 @@ def test_head_dim_may_be_null(checkpoint, expected, tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c.update(model_type="gpt2"), "'gpt2'; the supported ones are idefics3, llama, mllama"),
+        (
+            lambda c: c.update(model_type="gpt2"),
+            "'gpt2'; the supported ones are idefics3, llama, mllama, phi",
+        ),
         (lambda c: c.pop("model_type"), "the supported ones are"),
         (lambda c: c.update(quantization_config={"bits": 4}), "is quantized"),
         (

@@ -1,4 +1,4 @@
-"""Every family gives the reference's answers on the CPU, however its steps are cut."""
+"""What is particular to each family of images, against its reference."""
 
 import json
 import shutil
@@ -8,49 +8,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hpu_mm import LLM
+from hpu_mm.checkpoint import Checkpoint
+from hpu_mm.models import open_family
+from hpu_mm.models.phi3_v.reference import PhiReference
 from tests.support import chats, reference
-from tests.support.parity import assert_close_in_bfloat16, assert_idle, assert_same_answers
+from tests.support.parity import assert_idle, assert_same_answers, own_logprobs
 
-FAMILIES = ["mllama-tiny", "idefics3-tiny", "llama-tiny"]
-CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 192}
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize(("chunk", "block"), [(1, 16), (3, 16), (7, 4), (16, 16), (50, 8), (2048, 128)])
-@pytest.mark.parametrize("prefix_caching", [True, False])
-def test_any_chunk_size(checkpoint, expected, name, chunk, block, prefix_caching):
-    options = {"max_num_batched_tokens": chunk, "block_size": block, "enable_prefix_caching": prefix_caching}
-    with LLM(checkpoint(name), **CPU, **options) as llm:
-        for _ in range(2):  # the second round meets warm caches
-            assert_same_answers(llm.chat(chats.standard(name), chats.GREEDY), expected(name))
-        assert bool(llm.stats()["cached_tokens"]) == prefix_caching
-        assert_idle(llm.stats())
+CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 1024}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("prefix_caching", [True, False])
-@pytest.mark.parametrize("padded", [False, True])
-def test_under_preemption(checkpoint, expected, tmp_path, name, prefix_caching, padded):
-    options = {"block_size": 8, "max_num_batched_tokens": 32, "enable_prefix_caching": prefix_caching}
-    if padded:
-        plan = {"format": 1, "prefill": [[2, 16, 0], [4, 32, 24]], "decode": [[2, 16], [32, 25]]}
-        (tmp_path / "plan.json").write_text(json.dumps(plan))
-        options["bucket_plan"] = tmp_path / "plan.json"
-    with LLM(checkpoint(name), **CPU, num_gpu_blocks_override=25, **options) as llm:
-        assert_same_answers(llm.chat(chats.standard(name), chats.GREEDY), expected(name))
-        assert llm.stats()["preemptions"] > 0
-        assert llm.stats()["late_compilations"] == 0
-        assert_idle(llm.stats())
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_bfloat16(checkpoint, name):
-    with LLM(checkpoint(name), **CPU | {"dtype": "bfloat16"}) as llm:
-        results = llm.chat(chats.standard(name), chats.GREEDY)
-    assert_close_in_bfloat16(checkpoint(name), chats.standard(name), results)
-
-
-@pytest.mark.parametrize("name", FAMILIES[:2])
+@pytest.mark.parametrize("name", ["mllama-tiny", "idefics3-tiny", "qwen2.5-vl-tiny", "phi3v-tiny"])
 def test_pictures_of_odd_sizes(checkpoint, name):
     sizes = [(600, 9), (9, 600), (57, 56), (5, 5), (640, 480)]
     conversations = [[chats.user(chats.picture(1, size), "what?")] for size in sizes]
@@ -59,9 +26,18 @@ def test_pictures_of_odd_sizes(checkpoint, name):
         assert_same_answers(llm.chat(conversations, chats.GREEDY), answers)
 
 
-@pytest.mark.parametrize("settings", [{"do_image_splitting": False}, {"size": {"longest_edge": 100}}])
-def test_processor_settings(checkpoint, settings):
-    folder, chat = checkpoint("idefics3-tiny"), [chats.user(chats.picture(1, (90, 60)), "what?")]
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("idefics3-tiny", {"do_image_splitting": False}),
+        ("idefics3-tiny", {"size": {"longest_edge": 100}}),
+        ("qwen2.5-vl-tiny", {"max_pixels": 4 * 28 * 28}),
+        ("qwen2.5-vl-tiny", {"min_pixels": 40 * 28 * 28, "max_pixels": 40 * 28 * 28}),
+        ("phi3v-tiny", {"num_crops": 2}),
+    ],
+)
+def test_processor_settings(checkpoint, name, settings):
+    folder, chat = checkpoint(name), [chats.user(chats.picture(1, (90, 60)), "what?")]
     answer = reference.greedy(folder, chat, chats.ANSWER_TOKENS, **settings)
     with LLM(folder, **CPU, mm_processor_kwargs=settings) as llm:
         assert_same_answers(llm.chat(chat, chats.GREEDY), [answer])
@@ -97,3 +73,59 @@ def test_a_tower_whose_unused_tiles_differ(mllama, tmp_path):
     answers = [reference.greedy(folder, chat, chats.ANSWER_TOKENS) for chat in conversations]
     with LLM(folder, **CPU) as llm:
         assert_same_answers(llm.chat(conversations, chats.GREEDY), answers)
+
+
+@pytest.mark.parametrize(
+    ("crops", "size", "tokens"),
+    [(4, (336, 1344), 781), (16, (336, 5376), 2653), (4, (500, 500), 757), (16, (1024, 768), 1921)],
+)
+def test_phi_has_the_published_token_counts(checkpoint, crops, size, tokens):
+    family = open_family(Checkpoint(str(checkpoint("phi3v-tiny"))), {"num_crops": crops})
+    assert len(family.inputs["image"].prepare(chats.picture(0, size), b"", {}, 0).slots) == tokens
+
+
+def test_phi_reads_its_tags_by_number(checkpoint):
+    a, b = chats.picture(1), chats.picture(2)
+    asked = [
+        ("<|image_1|>x<|image_2|>", [a, b]),
+        ("<|image_2|>x<|image_1|>", [b, a]),
+        ("<|image_1|><|image_1|>", [a, b]),
+    ]
+    prompts = [{"prompt": text, "multi_modal_data": {"image": images}} for text, images in asked]
+    with LLM(checkpoint("phi3v-tiny"), device="cpu", mm_processor_kwargs={"num_crops": 1}) as llm:
+        plain, swapped = llm.generate(prompts[:2], chats.GREEDY)
+        assert plain.outputs[0].token_ids == swapped.outputs[0].token_ids
+        assert llm.stats()["encoded_items"] == 2
+        with pytest.raises(ValueError, match="exactly one for each"):
+            llm.generate(prompts[2])
+
+
+def test_phi_turns_to_long_factors_as_a_sequence_passes_its_short_context(checkpoint, tmp_path):
+    """Each token is what the reference gives for the whole sequence so far, without a cache."""
+    folder = shutil.copytree(checkpoint("phi3v-tiny"), tmp_path / "short")
+    config = json.loads((folder / "config.json").read_text()) | {"original_max_position_embeddings": 32}
+    (folder / "config.json").write_text(json.dumps(config))
+    model = PhiReference(folder, {}).model
+    prompts = [{"prompt_token_ids": list(range(100, 100 + length))} for length in (20, 32, 33, 5)]
+    with LLM(folder, **CPU, block_size=4) as llm:
+        results = llm.generate(prompts, chats.GREEDY)
+        assert_idle(llm.stats())
+    for result in results:
+        ids, output = result.prompt_token_ids, result.outputs[0]
+        for index, (token, logprob) in enumerate(zip(output.token_ids, own_logprobs(output), strict=True)):
+            logits = model(torch.tensor([ids + output.token_ids[:index]])).logits[0, -1].detach()
+            assert (token, logprob) == (
+                logits.argmax(),
+                pytest.approx(float(logits.log_softmax(-1).max()), abs=1e-3),
+            )
+
+
+def test_qwen_clamps_its_largest_image_to_the_context(checkpoint):
+    settings = {"max_pixels": 16384 * 28 * 28}
+    with LLM(
+        checkpoint("qwen2.5-vl-tiny"), device="cpu", max_model_len=128, mm_processor_kwargs=settings
+    ) as llm:
+        for part in (chats.picture(0, (4000, 3000)), chats.video(0, 70, (56, 56))):
+            with pytest.raises(ValueError, match="max_model_len is 128; lower max_pixels"):
+                llm.chat([chats.user(part)])
+        assert llm.chat([chats.user(chats.picture(0))])[0].finished

@@ -3,25 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import on_card, scenarios
-
 CONFIGS = Path(__file__).parents[1] / "support" / "configs"
-MEMORY_MB = 96
-GRID = [
-    {"max_model_len": 256, "max_num_seqs": 1, "block_size": 16, "dtype": "float32"},
-    {"max_model_len": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 512, "max_num_prefill_seqs": 2},
-]
-
-
-@pytest.mark.card
-@pytest.mark.parametrize("name", ["mllama-tiny", "idefics3-tiny", "llama-tiny"])
-def test_the_estimate_is_just_below_the_profile(checkpoint, name):
-    cases = [(checkpoint(name), options) for options in GRID]
-    measured = on_card.scenario("profiles", on_card.environment("lazy", MEMORY_MB), cases)
-    for (folder, options), profile in zip(cases, measured, strict=True):
-        plan = scenarios.report("plan", folder, options | {"memory_gib": MEMORY_MB / 1024})
-        assert plan["weights_bytes"] == profile["weights_bytes"]
-        assert 0.95 * profile["kv_blocks"] <= plan["kv_blocks"] <= profile["kv_blocks"]
 
 
 def test_11b_fits_one_card_and_90b_needs_four(run):

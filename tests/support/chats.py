@@ -1,5 +1,6 @@
 """Seeded pictures and conversations."""
 
+import functools
 import random
 
 import numpy as np
@@ -21,12 +22,27 @@ def picture(seed, size=(100, 100)):
     return Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC)
 
 
+def video(seed, frames, size, **more):
+    return {"type": "video", "video": [picture(seed + index, size) for index in range(frames)], **more}
+
+
+def sound(seed, seconds):
+    """Tones that change ten times a second."""
+    pitches = np.random.default_rng(seed).uniform(100, 6000, 1 + int(10 * seconds)).repeat(1600)
+    return 0.5 * np.sin(2 * np.pi * pitches.cumsum() / 16000)[: int(16000 * seconds)].astype(np.float32)
+
+
+def clip(seed, seconds):
+    return {"type": "audio", "audio": (sound(seed, seconds), 16000)}
+
+
 def user(*parts):
-    content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image_pil", "image_pil": part}
-        for part in parts
-    ]
-    return {"role": "user", "content": content}
+    def as_part(part):
+        if isinstance(part, Image.Image):
+            return {"type": "image_pil", "image_pil": part}
+        return {"type": "text", "text": part} if isinstance(part, str) else part
+
+    return {"role": "user", "content": list(map(as_part, parts))}
 
 
 def assistant(text):
@@ -59,8 +75,37 @@ def text_chats():
     return [[{"role": "user", "content": words(rng, count)}] for count in (1, 7, 30, 16, 2, 3, 4, 5)]
 
 
+def video_chats():
+    """Odd and single frames, rates that are not whole, and pictures of more than one window."""
+    return [
+        [user(video(0, 5, (90, 60)), "what happens?")],
+        [user(picture(1, (170, 140)), "and", video(2, 4, (30, 150), fps=0.3), "then", picture(3, (28, 28)))],
+        [user("one frame", video(4, 1, (120, 120), fps=30))],
+    ]
+
+
+def speech_chats():
+    rng, seconds = random.Random(2), (2, 0.3, 1.1, 1.9, 0.01, 1.5, 0.7, 1.2)
+    return [[user(clip(seed, length), speech_prompt(rng, 4 * seed))] for seed, length in enumerate(seconds)]
+
+
+def speech_prompt(rng, earlier_words):
+    earlier = f"<|startofprev|>{words(rng, earlier_words)}" if earlier_words else ""
+    return f"{earlier}<|startoftranscript|><|{rng.choice(['en', 'de'])}|><|transcribe|><|notimestamps|>"
+
+
+@functools.cache
 def standard(checkpoint_name):
-    return text_chats() if checkpoint_name.startswith("llama") else mixed_chats()
+    if checkpoint_name.startswith("qwen"):
+        return [*mixed_chats()[:6], *video_chats()]
+    if checkpoint_name.startswith("phi"):  # an image is 457 to 781 tokens
+        return [*mixed_chats()[1:4], *text_chats()]
+    return {"llama-tiny": text_chats, "whisper-tiny": speech_chats}.get(checkpoint_name, mixed_chats)()
+
+
+def context(checkpoint_name):
+    """A `max_model_len` that just holds the standard conversations."""
+    return {"phi3v-tiny": 1664, "qwen2.5-vl-tiny": 256}.get(checkpoint_name, 192)
 
 
 def random_chat(rng, max_images, max_words):
@@ -71,3 +116,14 @@ def random_chat(rng, max_images, max_words):
         size = (10 + seed * 37 % 230, 10 + seed * 101 % 230)
         parts.insert(rng.randint(0, len(parts)), picture(seed, size))
     return [user(*parts)]
+
+
+def random_for(checkpoint_name, rng):
+    """One that fits `context`, with any media that the family takes."""
+    if checkpoint_name.startswith("whisper"):
+        return [user(clip(rng.randrange(40), rng.uniform(0.1, 5)), speech_prompt(rng, rng.randrange(9)))]
+    if checkpoint_name.startswith("qwen") and rng.random() < 0.3:
+        size = (rng.randint(10, 130), rng.randint(10, 130))
+        return [user(video(rng.randrange(9), rng.randint(1, 9), size, fps=rng.uniform(0.1, 9)), "so?")]
+    images = {"llama-tiny": 0, "phi3v-tiny": 1, "qwen2.5-vl-tiny": 2}.get(checkpoint_name, 4)
+    return random_chat(rng, images, 35 if checkpoint_name.startswith("mllama") else 15)

@@ -6,8 +6,10 @@ import torch
 from tests.support import reference
 
 FLOAT32_TOLERANCE = 1e-3
-# On logprobs of the engine's own tokens. transformers in bfloat16 is off by about 0.1 on mllama-tiny.
+# On logprobs of the engine's own tokens. In bfloat16, transformers itself is off by up to 0.29 on mllama-tiny,
+# 0.26 on qwen2.5-vl-tiny and 0.57 on phi3v-tiny.
 BFLOAT16_TOLERANCE = 0.25
+NOISIER = {"qwen2.5-vl-tiny": 0.4, "phi3v-tiny": 0.8}
 
 
 def own_logprobs(output):
@@ -24,16 +26,34 @@ def assert_same_answers(results, expected):
         )
 
 
-def assert_close_in_bfloat16(folder, conversations, results, **settings):
+def assert_close_in_bfloat16(folder, conversations, results, tolerance=BFLOAT16_TOLERANCE, **settings):
     """Tokens may differ where two are close, so the reference scores the engine's own."""
     for chat, result in zip(conversations, results, strict=True):
         (output,) = result.outputs
         scores = reference.score(folder, chat, output.token_ids, **settings).log_softmax(-1)
         own = scores.gather(1, torch.tensor(output.token_ids)[:, None])[:, 0]
-        assert own_logprobs(output) == pytest.approx(own.tolist(), abs=BFLOAT16_TOLERANCE)
-        assert (scores.amax(-1) - own).max() <= 2 * BFLOAT16_TOLERANCE
+        assert own_logprobs(output) == pytest.approx(own.tolist(), abs=tolerance)
+        for step, row in enumerate(scores):
+            row[reference.banned(folder, step)] = -torch.inf
+        assert (scores.amax(-1) - own).max() <= 2 * tolerance
 
 
 def assert_idle(stats):
     assert stats["kv_blocks_free"] == stats["kv_blocks_total"]
     assert stats["media_blocks_free"] == stats["media_blocks_total"]
+
+
+def assert_promises_kept(seen, expected, options):
+    """`seen` is the result of the scenario `traffic`."""
+    card, stats, profile = seen["card"], seen["stats"], seen["profile"]
+    assert_same_answers(seen["results"], expected)
+    assert (card["compilations"], card["captures"], card["dynamic_kernels"]) == (0, 0, 0)
+    assert stats["late_compilations"] == 0
+    assert card["replays"] > stats["steps"]
+    assert card["loose_kernels"] == 0
+    assert seen["peak"] <= profile["peak_bytes"] <= 0.9 * seen["capacity"]
+    assert profile["peak_bytes"] > 0.89 * seen["capacity"]  # what remains became pages
+    assert profile["kv_blocks"] == stats["kv_blocks_total"]
+    cap = min(options.get("max_num_prefill_seqs", 4), options["max_num_seqs"])
+    assert 1 <= stats["peak_prefill_seqs"] <= profile["prefill_seqs"] == cap
+    assert_idle(stats)

@@ -62,15 +62,15 @@ def answers(folder, conversations, params=chats.GREEDY, **options):
     return seen | {"memory_after_close": card.in_use}
 
 
-def traffic(folder, conversations, requests, max_words, **options):
+def traffic(folder, name, requests, **options):
     """The standard conversations, then random requests in bursts of any size."""
     llm, rng = LLM(folder, **options), random.Random(0)
     card, stats = _card()
     before, card.peak = stats.snapshot(), card.in_use
-    results = llm.chat(conversations, chats.GREEDY)
+    results = llm.chat(chats.standard(name), chats.GREEDY)
     while requests:
         burst = min(requests, rng.choice([1, 2, 5, 20, 40]))
-        asked = [chats.random_chat(rng, 4, max_words) for _ in range(burst)]
+        asked = [chats.random_for(name, rng) for _ in range(burst)]
         assert all(result.finished for result in llm.chat(asked, [random_params(rng) for _ in asked]))
         requests -= burst
     seen = {"results": results, "stats": llm.stats(), "card": stats.since(before), "peak": card.peak}

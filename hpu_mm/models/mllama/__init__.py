@@ -6,12 +6,12 @@ from typing import Any
 
 from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.config import Limits
-from hpu_mm.layers.vision import PixelScale
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.borrowed import read_config
 from hpu_mm.models.llama import LlamaDecoder, LlamaLayer, TextConfig, plain_rotary
 from hpu_mm.models.mllama.cross import CrossKeyValues, MllamaCrossLayer
 from hpu_mm.models.mllama.images import MllamaImages, MllamaPrompter
+from hpu_mm.models.mllama.reference import MllamaReference
 from hpu_mm.models.mllama.tower import MllamaEncoder, tokens_per_tile
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import CrossLayer, Decoder, Encoder, Family, MediaSpec, ModelSpec, SelfLayer
@@ -21,6 +21,8 @@ _TOKENS_WITHOUT_LOGITS = 8  # the image token is the first
 
 
 class Mllama(Family):
+    reference = MllamaReference
+
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
         self._text = text = TextConfig(config.text_config, tied=False, extra_tokens=_TOKENS_WITHOUT_LOGITS)
@@ -55,6 +57,6 @@ class Mllama(Family):
             weights.at("vision_model", "model.vision_model"),
             weights.at("multi_modal_projector", "model.multi_modal_projector"),
             self._config,
-            PixelScale.of(self._images.processor.reference),
+            self._images.processor.scale,
             [CrossKeyValues(trunk.at(f"layers.{index}"), text) for index in self._cross],
         )

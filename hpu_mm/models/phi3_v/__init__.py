@@ -1,0 +1,80 @@
+"""Phi-3-Vision and Phi-3.5-Vision. Their repositories' code is never run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from hpu_mm.backends.base import Backend
+from hpu_mm.checkpoint import Checkpoint
+from hpu_mm.config import Limits
+from hpu_mm.errors import ModelError
+from hpu_mm.layers.rotary import RotaryTable, frequencies
+from hpu_mm.layers.weights import Weights
+from hpu_mm.models.llama import LlamaDecoder, TextConfig
+from hpu_mm.models.phi3_v.crops import CROP_TOKENS, PAGE_SIZE, PhiCrops
+from hpu_mm.models.phi3_v.reference import PhiReference
+from hpu_mm.models.phi3_v.tags import PhiPrompter
+from hpu_mm.models.phi3_v.tower import CLIP, PhiEncoder
+from hpu_mm.models.prompts import Prompter
+from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaSpec, ModelSpec
+from hpu_mm.step import pages_for
+from hpu_mm.tokenizer import Tokenizer
+
+_DEFAULTS = {"num_key_value_heads": None, "hidden_act": "silu", "rms_norm_eps": 1e-5, "rope_theta": 10_000.0}
+
+
+class Phi3Vision(Family):
+    reference = PhiReference
+
+    def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
+        stored: dict[str, Any] = _DEFAULTS | checkpoint.read_json("config.json")
+        try:
+            self._text = text = TextConfig(
+                SimpleNamespace(**stored), stored.get("tie_word_embeddings", False), stacked=True
+            )
+            self._short_context: int = stored["original_max_position_embeddings"]
+            self._factors = [
+                torch.tensor(text.rope[f"{name}_factor"]).view(text.head_dim // 2)
+                for name in ("short", "long")
+            ]
+        except (AttributeError, KeyError, TypeError, RuntimeError) as error:
+            raise ModelError(
+                f"the config.json of {checkpoint.name} is not complete ({error}); restore it"
+            ) from error
+        self._vision = CLIP | stored.get("vision_config", {})
+        self._crops = PhiCrops(checkpoint, processor_settings)
+        self.inputs = {"image": self._crops}
+        self.max_positions, self.kv_heads = text.max_positions, text.kv_heads
+        self.heads = (text.heads, self._vision["num_attention_heads"])
+
+    def describe(self, limits: Limits) -> ModelSpec:
+        largest = self._crops.largest()
+        pages = min(
+            limits.max_items["image"] * largest.num_pages, pages_for(limits.max_model_len, CROP_TOKENS)
+        )
+        spec = self._text.spec(MediaSpec(PAGE_SIZE, largest, pages) if pages else None)
+        return replace(spec, short_context=self._short_context)
+
+    def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
+        return PhiPrompter(tokenizer, {"image": tokenizer.token_id("<|image|>")})
+
+    def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, Encoder | None]:
+        rotary = self._long_rope(weights.backend, limits.max_model_len)
+        decoder = LlamaDecoder(weights.at("model"), weights.at("lm_head"), self._text, rotary)
+        if not limits.allows_media:
+            return decoder, None
+        tower = weights.at("model.vision_embed_tokens")
+        return decoder, PhiEncoder(tower, self._vision, self._text.width, self._crops.scale)
+
+    def _long_rope(self, backend: Backend, positions: int) -> RotaryTable:
+        text, short = self._text, self._short_context
+        plain = frequencies({"rope_theta": text.rope["rope_theta"]}, text.head_dim)
+        runs = [(plain / self._factors[0], min(short, positions))]
+        if positions > short:
+            runs.append((plain / self._factors[1], positions))
+        stretch = max(1, text.max_positions / short)
+        return RotaryTable(backend, runs, math.sqrt(1 + math.log(stretch) / math.log(short)))

@@ -1,0 +1,68 @@
+"""CLIP without its last layer, and the projection to the language model's width."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hpu_mm.layers.basic import LayerNorm, Mlp
+from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle, join_squares
+from hpu_mm.layers.weights import Weights
+from hpu_mm.models.phi3_v.crops import CROP, LINE
+
+# ViT-L/14, which the published configs name but do not describe.
+CLIP = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 24}
+_SIDE = 2 * LINE
+
+
+class PhiEncoder:
+    def __init__(
+        self, weights: Weights, vision: Mapping[str, Any], text_width: int, scale: PixelScale
+    ) -> None:
+        tower, region, width = (
+            weights.at("img_processor.vision_model"),
+            weights.backend.region,
+            vision["hidden_size"],
+        )
+        style = VisionStyle(
+            width=width,
+            heads=vision["num_attention_heads"],
+            mlp_width=vision["intermediate_size"],
+            activation="quick_gelu",
+            eps=1e-5,
+            norms=("layer_norm1", "layer_norm2"),
+            attention_output="out_proj",
+            attention_bias=True,
+        )
+        self.patches = PatchEmbedding(
+            tower.at("embeddings.patch_embedding"), scale, CROP // _SIDE, width, bias=False
+        )
+        self.class_token = tower.load("embeddings.class_embedding", width)
+        self.positions = tower.load("embeddings.position_embedding.weight", 1 + _SIDE**2, width)
+        self.norm = LayerNorm(tower.at("pre_layrnorm"), width, style.eps)
+        separators = (weights.read("sub_GN", 1, 1, 1, 4 * width)[0], weights.read("glb_GN", 1, 1, 4 * width))
+        self.separators = weights.backend.place(torch.cat(separators, 1))
+        self.projection = Mlp(
+            weights.at("img_projection"), 4 * width, text_width, functional.gelu, ("0", "2"), text_width
+        )
+        self._layers = [
+            region(VisionLayer(tower.at(f"encoder.layers.{index}"), style).forward)
+            for index in range(vision["num_hidden_layers"] - 1)
+        ]
+        self._first, self._last = region(self._embed), region(self._project)
+
+    def __call__(self, tiles: Tensor, info: Tensor) -> Sequence[Tensor]:
+        x = self._first(tiles)
+        for layer in self._layers:
+            x = layer(x, None)
+        return [self._last(x)]
+
+    def _embed(self, tiles: Tensor) -> Tensor:
+        x = self.patches(self.patches.normalize(tiles))
+        return self.norm(torch.cat((self.class_token.expand(len(x), 1, -1), x), 1) + self.positions)
+
+    def _project(self, x: Tensor) -> Tensor:
+        tokens = torch.cat((join_squares(x[:, 1:], _SIDE, 2), self.separators.expand(len(x), -1, -1)), 1)
+        return self.projection(tokens.flatten(0, 1))

@@ -1,0 +1,81 @@
+"""Qwen2.5-VL: images of any resolution and video, spliced in with positions in time, row and column."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpu_mm.backends.base import Backend
+from hpu_mm.checkpoint import Checkpoint
+from hpu_mm.config import Limits
+from hpu_mm.errors import ModelError
+from hpu_mm.layers.rotary import Angles, RotaryTable, frequencies
+from hpu_mm.layers.weights import Weights
+from hpu_mm.models.borrowed import read_config
+from hpu_mm.models.llama import LlamaDecoder, TextConfig
+from hpu_mm.models.prompts import Prompter
+from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaSpec, ModelSpec
+from hpu_mm.models.qwen2_5_vl.pixels import QwenPixels
+from hpu_mm.models.qwen2_5_vl.positions import QwenPrompter, spare_positions
+from hpu_mm.models.qwen2_5_vl.reference import QwenReference
+from hpu_mm.models.qwen2_5_vl.tower import QwenEncoder
+from hpu_mm.step import pages_for
+from hpu_mm.tokenizer import Tokenizer
+
+
+class SectionedRotary:
+    """M-RoPE: each section of the frequencies turns with the position on one axis."""
+
+    def __init__(self, backend: Backend, text: TextConfig, positions: int) -> None:
+        rates = frequencies({"rope_theta": text.rope["rope_theta"]}, text.head_dim)
+        self.table = RotaryTable(backend, [(rates, positions)])
+        sections = torch.eye(3).repeat_interleave(torch.tensor(text.rope["mrope_section"]), 1)
+        self.sections = backend.place(sections.repeat(1, 2)[:, None, None])
+
+    def __call__(self, positions: Tensor) -> Angles:
+        cos, sin = (x.unflatten(0, (3, -1)) * self.sections for x in self.table(positions))
+        return Angles(cos.sum(0), sin.sum(0))
+
+
+class Qwen25Vl(Family):
+    reference = QwenReference
+
+    def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
+        self._config = config = read_config(checkpoint)
+        stored = checkpoint.read_json("config.json")  # releases disagree on where the tie is written
+        tied = stored.get(
+            "tie_word_embeddings", stored.get("text_config", {}).get("tie_word_embeddings", False)
+        )
+        self._text = text = TextConfig(config.text_config, tied)
+        text.qkv_bias = True
+        if text.rope.get("rope_type", text.rope.get("type")) not in ("default", "mrope", None):
+            raise ModelError(f"{checkpoint.name} scales its positions; only plain M-RoPE is supported")
+        self._pixels = QwenPixels(checkpoint, config.vision_config, processor_settings)
+        self.inputs = {"image": self._pixels, "video": self._pixels}
+        self.max_positions, self.kv_heads = text.max_positions, text.kv_heads
+        self.heads = (text.heads, config.vision_config.num_heads)
+
+    def describe(self, limits: Limits) -> ModelSpec:
+        if not limits.allows_media:
+            return self._text.spec(position_axes=3)
+        tokens, page_size = limits.max_model_len - 1, self._pixels.page_size
+        largest = self._pixels.largest(tokens)
+        pieces = limits.max_items["image"] + limits.max_items["video"] * pages_for(limits.max_video_frames, 2)
+        # The last page of each image, and of each pair of frames, is partly empty.
+        pages = pages_for(tokens, page_size) + min(pieces, pages_for(tokens, self._pixels.fewest_tokens))
+        return self._text.spec(MediaSpec(page_size, largest, min(pages, pieces * largest.num_pages)), 3)
+
+    def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
+        return QwenPrompter(tokenizer, self._config, spare_positions(limits))
+
+    def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, Encoder | None]:
+        rotary = SectionedRotary(weights.backend, self._text, limits.max_model_len + spare_positions(limits))
+        trunk = weights.at("model.language_model", "model")
+        decoder = LlamaDecoder(trunk, weights.at("lm_head"), self._text, rotary)
+        if not limits.allows_media:
+            return decoder, None
+        tower = weights.at("visual", "model.visual")
+        return decoder, QwenEncoder(
+            tower, self._config.vision_config, self._pixels.scale, limits.max_model_len
+        )

@@ -1,0 +1,147 @@
+"""From an image or video to patches.
+
+A piece is an image or a pair of frames. Its tokens are put in the order of their attention windows and cut
+into tiles of one full window's size, so the encoder's shapes depend on their number alone.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from hpu_mm.checkpoint import Checkpoint
+from hpu_mm.checks import is_integer, is_number
+from hpu_mm.contents import Video
+from hpu_mm.errors import ConfigError, RequestError
+from hpu_mm.layers.vision import PixelScale
+from hpu_mm.models.borrowed import Rules, Settings, read_preprocessor
+from hpu_mm.request import Media, MediaPiece
+from hpu_mm.step import pages_for
+
+_MOST_ASPECT = 200
+_SAMPLED_TOKENS = 768  # the most for a pair of frames from a file, as in the reference's video processor
+_SAMPLED_SHARE = 0.75  # of the context, for a whole file
+_POSITIVE = (lambda value: is_integer(value) and value > 0, "a positive integer")
+_RULES: Rules = {
+    **dict.fromkeys(("min_pixels", "max_pixels", "max_frames"), _POSITIVE),
+    "fps": (lambda value: is_number(value) and value > 0, "a positive number"),
+}
+
+Grid = tuple[int, int]  # rows and columns of tokens
+
+
+class QwenPixels:
+    def __init__(self, checkpoint: Checkpoint, vision: Any, settings: Mapping[str, Any]) -> None:
+        stored = read_preprocessor(checkpoint)
+        size = stored.get("size") or {}
+        defaults = {
+            "min_pixels": stored.get("min_pixels") or size.get("shortest_edge", 56 * 56),
+            "max_pixels": stored.get("max_pixels") or size.get("longest_edge", 28 * 28 * 1280),
+        }
+        self._settings, self.scale = Settings(_RULES, settings, defaults), PixelScale.of(stored)
+        self._patch, self._merge, self._depth = (
+            vision.patch_size,
+            vision.spatial_merge_size,
+            vision.temporal_patch_size,
+        )
+        self._side: int = self._patch * self._merge
+        self._window: int = vision.window_size // self._side
+        self.page_size = self._window**2
+        fewest, most = self._limits({})
+        if settings.get("min_pixels", 0) > most:
+            raise ConfigError(
+                f"min_pixels in mm_processor_kwargs must be at most max_pixels, which is {most}"
+            )
+        self.fewest_tokens = max(1, fewest // self._side**2)
+        self._most_tokens = max(math.prod(self._grid(*size, fewest, most)) for size in self._extreme_sizes())
+
+    def largest(self, most_tokens: int) -> Media:
+        rows, columns = _fullest_grid(min(most_tokens, self._most_tokens))
+        frame = Image.new("RGB", (columns * self._side, rows * self._side))
+        return self._cut([frame], (rows, columns), b"largest", "image", 0.0)
+
+    def prepare(self, content: Any, key: bytes, settings: Mapping[str, Any], most_tokens: int) -> Media:
+        video = content if isinstance(content, Video) else None
+        frames = video.frames if video else [content]
+        (width, height), steps = frames[0].size, pages_for(len(frames), self._depth)
+        fewest, most = self._limits(settings)
+        if video and video.sampled:
+            share = max(1, min(_SAMPLED_TOKENS, int(_SAMPLED_SHARE * most_tokens / steps)))
+            most = min(most, share * self._side**2)
+        grid = self._grid(height, width, min(fewest, most), most)
+        if math.prod(grid) > self._most_tokens and (fewest, most) == self._limits({}):
+            grid = self._grid(height, width, 0, most)  # enlarging rounds up, which may pass the declared most
+        if (tokens := steps * math.prod(grid)) > most_tokens:
+            raise RequestError(
+                f"it makes {tokens} tokens, and max_model_len is {most_tokens + 1}; "
+                "lower max_pixels in mm_processor_kwargs, or raise max_model_len"
+            )
+        return self._cut(
+            frames, grid, key, "video" if video else "image", self._depth / video.fps if video else 0.0
+        )
+
+    def _limits(self, settings: Mapping[str, Any]) -> tuple[int, int]:
+        merged = self._settings.merged(settings)
+        return min(merged["min_pixels"], merged["max_pixels"]), merged["max_pixels"]
+
+    def _grid(self, height: int, width: int, fewest: int, most: int) -> Grid:
+        """The reference's rounding. Where it refuses a thin strip, we stretch it to the thinnest allowed."""
+        height, width = (
+            max(height, pages_for(width, _MOST_ASPECT)),
+            max(width, pages_for(height, _MOST_ASPECT)),
+        )
+        side = self._side
+        rows, columns = round(height / side), round(width / side)
+        if rows * columns * side**2 > most:
+            factor = math.sqrt(height * width / most)
+            return max(1, math.floor(height / factor / side)), max(1, math.floor(width / factor / side))
+        if rows * columns * side**2 < fewest:
+            factor = math.sqrt(fewest / (height * width))
+            return math.ceil(height * factor / side), math.ceil(width * factor / side)
+        return max(1, rows), max(1, columns)
+
+    def _extreme_sizes(self) -> Iterator[tuple[int, int]]:
+        """Rounding lets a thin image, and a tiny one that is enlarged, pass `max_pixels`."""
+        rows, columns = _fullest_grid(max(1, self._limits({})[1] // self._side**2))
+        yield rows * self._side, columns * self._side
+        yield 2**16, _MOST_ASPECT * 2**16
+        yield from (
+            (height, width) for height in range(1, 5) for width in range(1, _MOST_ASPECT * height + 1)
+        )
+
+    def _cut(
+        self, frames: Sequence[Image.Image], grid: Grid, key: bytes, kind: str, step_seconds: float
+    ) -> Media:
+        rows, columns = np.indices(grid).reshape(2, -1)
+        windows = 1 + rows // self._window * grid[1] + columns // self._window  # 0 is left for padding
+        order = np.argsort(windows, kind="stable")
+        labels = self._in_tiles(np.stack((windows, rows, columns), 1)[order])
+        size = (grid[1] * self._side, grid[0] * self._side)
+        pieces = []
+        for start in range(0, len(frames), self._depth):
+            step = [
+                np.asarray(f.resize(size, Image.Resampling.BICUBIC))
+                for f in frames[start : start + self._depth]
+            ]
+            pixels = np.stack(step + step[-1:] * (self._depth - len(step)))
+            pixels = pixels.reshape(
+                self._depth, grid[0], self._merge, self._patch, grid[1], self._merge, self._patch, 3
+            )
+            # By token: its patches, each as channel, time, y, x.
+            tokens = pixels.transpose(1, 4, 2, 5, 7, 0, 3, 6).reshape(len(order), self._merge**2, 3, -1)
+            pieces.append(MediaPiece(self._in_tiles(tokens[order]), labels=labels))
+        slots = np.arange(len(pieces))[:, None] * len(labels) * self.page_size + np.argsort(order)
+        return Media(key, tuple(pieces), kind, slots.flatten().tolist(), (len(pieces), *grid, step_seconds))
+
+    def _in_tiles(self, tokens: NDArray[Any]) -> NDArray[Any]:
+        padding = np.zeros((-len(tokens) % self.page_size, *tokens.shape[1:]), tokens.dtype)
+        return np.concatenate((tokens, padding)).reshape(-1, self.page_size, *tokens.shape[1:])
+
+
+def _fullest_grid(tokens: int) -> Grid:
+    """The one with the most tokens, up to that many, that an image can have."""
+    grids = ((rows, min(tokens // rows, _MOST_ASPECT * rows)) for rows in range(math.isqrt(tokens), 0, -1))
+    return max(grids, key=math.prod)

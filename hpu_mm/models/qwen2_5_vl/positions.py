@@ -1,0 +1,41 @@
+"""A prompt's positions in time, row and column. Text has the same on all three."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hpu_mm.config import Limits
+from hpu_mm.errors import RequestError
+from hpu_mm.models.prompts import Items, Prompter
+from hpu_mm.request import Request
+from hpu_mm.tokenizer import Tokenizer
+
+_VIDEO_POSITIONS = 8192  # over an hour, at the published two a second
+
+
+def spare_positions(limits: Limits) -> int:
+    """Frames far apart in time take more positions than they have tokens."""
+    return _VIDEO_POSITIONS if limits.max_items["video"] else 0
+
+
+class QwenPrompter(Prompter):
+    def __init__(self, tokenizer: Tokenizer, config: Any, spare: int) -> None:
+        super().__init__(tokenizer, {"image": config.image_token_id, "video": config.video_token_id})
+        self._per_second, self._spare = config.vision_config.tokens_per_second, spare
+
+    def request(self, token_ids: list[int], items: Items, **fields: Any) -> Request:
+        request = super().request(token_ids, items, **fields)
+        if not request.spans:
+            return request
+        positions = np.tile(np.arange(len(request.token_ids)), (3, 1))
+        for span in request.spans:
+            steps, rows, columns, step_seconds = span.media.grid
+            grid = np.indices((steps, rows, columns)).reshape(3, -1)
+            # In float32, as the reference rounds.
+            grid[0] = grid[0].astype(np.float32) * (np.float32(step_seconds) * np.float32(self._per_second))
+            positions[:, span.start : span.end] = positions[0, span.start] + grid
+            positions[:, span.end :] += grid.max() + 1 - (span.end - span.start)
+        if positions.max() >= len(request.token_ids) + self._spare:
+            raise RequestError(f"its video spans over {self._spare / self._per_second:.0f} s; cut it")
+        return replace(request, positions=positions)

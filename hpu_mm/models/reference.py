@@ -1,0 +1,140 @@
+"""The answers that the engine must give: those of transformers' own model classes, on the CPU.
+
+This code shares nothing with the engine's but the checkpoint.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+Messages = Sequence[Mapping[str, Any]]  # with parts of the types text, image_pil, video and audio
+Inputs = dict[str, Any]
+
+FLOAT32 = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": torch.float32}
+
+
+class Generation(NamedTuple):
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class Chat(NamedTuple):
+    turns: list[dict[str, Any]]  # in the form that chat templates take
+    media: dict[str, list[Any]]  # by kind: the parts, in order
+
+    @classmethod
+    def of(cls, messages: Messages) -> "Chat":
+        chat = cls([], {"image": [], "video": [], "audio": []})
+        for message in messages:
+            content, parts = message["content"], []
+            for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+                kind = part["type"].removesuffix("_pil")
+                parts.append(part if kind == "text" else {"type": kind})
+                chat.media.get(kind, []).append(part)
+            chat.turns.append({"role": message["role"], "content": parts})
+        return chat
+
+    @property
+    def images(self) -> list[Any]:
+        return [part["image_pil"] for part in self.media["image"]]
+
+
+class Reference:
+    """For a model whose own processor prepares its inputs."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self.folder, self.settings = folder, settings
+        self.model, self.processor = self.load()
+
+    def load(self) -> tuple[Any, Any]:
+        model = transformers.AutoModelForImageTextToText.from_pretrained(self.folder, **FLOAT32)
+        return model, transformers.AutoProcessor.from_pretrained(self.folder)
+
+    def render(self, turns: Messages) -> str:
+        return self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+
+    def prompt(self, chat: Chat) -> Inputs:
+        text, images = self.render(chat.turns), [chat.images] if chat.images else None
+        return dict(
+            self.processor(
+                text=text, images=images, add_special_tokens=False, return_tensors="pt", **self.settings
+            )
+        )
+
+    def continuation(self, prompt: Inputs, start: int, count: int) -> Inputs:
+        """Further inputs for `count` generated tokens, the first of them at index `start`."""
+        return {}
+
+    def forward(self, inputs: Inputs, logits_to_keep: int) -> Any:
+        return self.model(**inputs, use_cache=True, logits_to_keep=logits_to_keep)
+
+    def banned(self, step: int) -> list[int]:
+        return []
+
+    @torch.no_grad()
+    def greedy(self, messages: Messages, max_tokens: int) -> Generation:
+        """Exactly `max_tokens` tokens, whatever the end token, with the log-probability of each."""
+        prompt_ids, logits, feed = self._prefill(messages, 1)
+        result = Generation(prompt_ids, [], [])
+        for step in range(max_tokens):
+            scores = (feed(result.token_ids[-1:]) if step else logits)[-1].log_softmax(-1)
+            token = int(
+                scores.index_fill(0, torch.tensor(self.banned(step), dtype=torch.long), -torch.inf).argmax()
+            )
+            result.token_ids.append(token)
+            result.logprobs.append(float(scores[token]))
+        return result
+
+    @torch.no_grad()
+    def score(self, messages: Messages, token_ids: Sequence[int]) -> Tensor:
+        """Logits [tokens, vocabulary]. Row i predicts token i from the prompt and the tokens before it."""
+        _, logits, feed = self._prefill(messages, 1)
+        return torch.cat([logits[-1:], feed(token_ids[:-1])]) if len(token_ids) > 1 else logits[-1:]
+
+    @torch.no_grad()
+    def prompt_logits(self, messages: Messages) -> Tensor:
+        return self._prefill(messages, 0)[1]
+
+    def _prefill(
+        self, messages: Messages, logits_to_keep: int
+    ) -> tuple[list[int], Tensor, Callable[[Sequence[int]], Tensor]]:
+        """The prompt's ids, its last logits, and a function that feeds further tokens."""
+        prompt = self.prompt(Chat.of(messages))
+        unused = {"attention_mask", *(["input_ids"] if "inputs_embeds" in prompt else [])}
+        output = self.forward(
+            {name: value for name, value in prompt.items() if name not in unused}, logits_to_keep
+        )
+        cache = "cache" if "cache" in output else "past_key_values"  # renamed during transformers 5
+        length = prompt["input_ids"].shape[1]
+
+        def feed(token_ids: Sequence[int]) -> Tensor:
+            nonlocal length
+            inputs = self.continuation(prompt, length, len(token_ids))
+            if "cache_position" in inspect.signature(self.model.forward).parameters:  # transformers 4
+                inputs["cache_position"] = torch.arange(length, length + len(token_ids))
+            length += len(token_ids)
+            return self.forward(
+                {"input_ids": torch.tensor([token_ids]), cache: output[cache], **inputs}, 0
+            ).logits[0]
+
+        return prompt["input_ids"][0].tolist(), output.logits[0], feed
+
+
+class TextReference(Reference):
+    def load(self) -> tuple[Any, Any]:
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, **FLOAT32)
+        return model, transformers.AutoTokenizer.from_pretrained(self.folder)
+
+    def prompt(self, chat: Chat) -> Inputs:
+        turns = [
+            {**turn, "content": "\n".join(part["text"] for part in turn["content"])} for turn in chat.turns
+        ]
+        return {
+            "input_ids": torch.tensor([self.processor.encode(self.render(turns), add_special_tokens=False)])
+        }

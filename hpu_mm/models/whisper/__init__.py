@@ -1,0 +1,83 @@
+"""Whisper: speech to text, through the same cross-attention cache as Llama 3.2 Vision."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import transformers
+
+from hpu_mm.checkpoint import Checkpoint
+from hpu_mm.config import Limits
+from hpu_mm.contents import SAMPLE_RATE, Audio
+from hpu_mm.errors import ConfigError
+from hpu_mm.layers.weights import Weights
+from hpu_mm.models.borrowed import Settings, read_config, read_preprocessor
+from hpu_mm.models.prompts import Prompter
+from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaSpec, ModelSpec
+from hpu_mm.models.whisper.network import WhisperDecoder, WhisperEncoder
+from hpu_mm.models.whisper.reference import WhisperReference
+from hpu_mm.models.whisper.speech import WhisperPrompter
+from hpu_mm.models.whisper.tokens import SpecialTokens
+from hpu_mm.request import Media, MediaPiece
+from hpu_mm.tokenizer import Tokenizer
+
+_SILENCE = 2**-13  # four steps of 16-bit audio: dither, and no sound
+
+
+class Spectrograms:
+    """A window is one tile. The encoder makes all its positions, however short the sound."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+        self._settings = Settings({}, settings, {})
+        names = ("feature_size", "chunk_length", "hop_length", "n_fft")
+        stored = read_preprocessor(checkpoint)
+        self._extractor = transformers.WhisperFeatureExtractor(**{n: stored[n] for n in names if n in stored})
+        self.window: int = self._extractor.n_samples
+
+    def largest(self) -> Media:
+        return self.prepare(Audio(np.zeros(self.window, np.float32)), b"largest", {}, 0)
+
+    def prepare(self, content: Audio, key: bytes, settings: Mapping[str, Any], most_tokens: int) -> Media:
+        self._settings.merged(settings)
+        mel = self._extractor(content.samples, sampling_rate=SAMPLE_RATE, return_tensors="np")[
+            "input_features"
+        ]
+        silent = bool(np.abs(content.samples).max() < _SILENCE)
+        return Media(key, (MediaPiece(np.ascontiguousarray(mel, np.float32)),), "audio", grid=(silent,))
+
+
+class Whisper(Family):
+    reference = WhisperReference
+    context_is_fixed = True
+    default_sampling = {"temperature": 0.0, "max_tokens": None}  # noqa: RUF012 - never changed
+
+    def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
+        self._checkpoint = checkpoint
+        self._config = config = read_config(checkpoint)
+        self._audio = Spectrograms(checkpoint, processor_settings)
+        self.inputs = {"audio": self._audio}
+        self.max_positions, self.kv_heads = config.max_target_positions, config.decoder_attention_heads
+        self.heads = (config.decoder_attention_heads, config.encoder_attention_heads)
+
+    def describe(self, limits: Limits) -> ModelSpec:
+        if not limits.allows_media:
+            raise ConfigError("Whisper needs audio; leave audio=0 out of limit_mm_per_prompt")
+        config = self._config
+        return ModelSpec(
+            vocab_size=config.vocab_size,
+            embedded_tokens=config.vocab_size,
+            hidden_size=config.d_model,
+            kv_layers=config.decoder_layers,
+            kv_shape=(self.kv_heads, config.d_model // self.kv_heads),
+            media=MediaSpec(config.max_source_positions, self._audio.largest(), 1, config.decoder_layers),
+        )
+
+    def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
+        tokens = SpecialTokens.read(self._checkpoint, tokenizer, self._config.vocab_size)
+        return WhisperPrompter(tokenizer, tokens, self._audio.window, limits.max_model_len)
+
+    def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, Encoder]:
+        decoder = weights.at("model.decoder")
+        return WhisperDecoder(decoder, self._config), WhisperEncoder(
+            weights.at("model.encoder"), decoder, self._config
+        )

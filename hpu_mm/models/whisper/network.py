@@ -1,0 +1,135 @@
+"""The encoder and the decoder. Each decoder layer is a self-attention layer and a cross-attention layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from hpu_mm.backends.base import CrossAttention, KeyValues, SelfAttention
+from hpu_mm.layers.basic import LayerNorm, Linear, Mlp, activation
+from hpu_mm.layers.embedding import Embedding, Head
+from hpu_mm.layers.rotary import Angles
+from hpu_mm.layers.vision import VisionLayer, VisionStyle
+from hpu_mm.layers.weights import Split, Weights
+from hpu_mm.models.protocol import CrossLayer, SelfLayer
+
+_EPS = 1e-5
+_BIASED = ("q_proj", "v_proj")
+
+
+class _Projection:
+    """To [tokens, heads, dim], for each of the names."""
+
+    def __init__(self, attention: Weights, config: Any, *names: str) -> None:
+        self.parts, self.head_dim = len(names), _heads(config).width
+        self.linear = Linear.load(attention, config.d_model, dict.fromkeys(names, _heads(config)), _BIASED)
+
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
+        return self.linear(x).view(len(x), -1, self.head_dim).chunk(self.parts, 1)
+
+
+def _heads(config: Any) -> Split:
+    return Split(config.decoder_attention_heads, config.d_model // config.decoder_attention_heads)
+
+
+class _SelfAttentionLayer(SelfLayer):
+    def __init__(self, layer: Weights, config: Any) -> None:
+        self.kernels = layer.backend.kernels
+        self.norm = LayerNorm(layer.at("self_attn_layer_norm"), config.d_model, _EPS)
+        self.qkv = _Projection(layer.at("self_attn"), config, "q_proj", "k_proj", "v_proj")
+        self.output = Linear.load(layer.at("self_attn"), _heads(config), {"out_proj": config.d_model}, True)
+
+    def forward(
+        self, hidden: Tensor, angles: Angles | None, attention: SelfAttention, cache: KeyValues
+    ) -> Tensor:
+        query, keys, values = self.qkv.forward(self.norm(hidden))
+        return hidden + self.output(
+            attention.attend(self.kernels, query, KeyValues(keys, values), cache).flatten(1)
+        )
+
+
+class _CrossAttentionLayer(CrossLayer):
+    def __init__(self, layer: Weights, config: Any) -> None:
+        width, self.kernels = config.d_model, layer.backend.kernels
+        self.norm = LayerNorm(layer.at("encoder_attn_layer_norm"), width, _EPS)
+        self.query = _Projection(layer.at("encoder_attn"), config, "q_proj")
+        self.output = Linear.load(layer.at("encoder_attn"), _heads(config), {"out_proj": width}, True)
+        self.mlp_norm = LayerNorm(layer.at("final_layer_norm"), width, _EPS)
+        self.mlp = Mlp(layer, width, config.decoder_ffn_dim, activation(config.activation_function))
+
+    def forward(self, hidden: Tensor, attention: CrossAttention, cache: KeyValues) -> Tensor:
+        (query,) = self.query.forward(self.norm(hidden))
+        hidden = hidden + self.output(attention.read(self.kernels, query, cache).flatten(1))
+        return hidden + self.mlp(self.mlp_norm(hidden))
+
+
+class WhisperDecoder:
+    def __init__(self, weights: Weights, config: Any) -> None:
+        self.layers: Sequence[SelfLayer | CrossLayer] = [
+            kind(weights.at(f"layers.{index}"), config)
+            for index in range(config.decoder_layers)
+            for kind in (_SelfAttentionLayer, _CrossAttentionLayer)
+        ]
+        self.embedding = Embedding(weights.at("embed_tokens"), config.vocab_size, config.d_model)
+        self.positions = weights.load("embed_positions.weight", config.max_target_positions, config.d_model)
+        self.norm = LayerNorm(weights.at("layer_norm"), config.d_model, _EPS)
+        self.head = Head(weights.backend, self.embedding.table, config.vocab_size)
+
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        return self.embedding(token_ids) + self.positions.index_select(0, positions[0])
+
+    def angles(self, positions: Tensor) -> None:
+        return None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.norm(hidden))
+
+
+class WhisperEncoder:
+    def __init__(self, weights: Weights, decoder: Weights, config: Any) -> None:
+        width, region = config.d_model, weights.backend.region
+        style = VisionStyle(
+            width=width,
+            heads=config.encoder_attention_heads,
+            mlp_width=config.encoder_ffn_dim,
+            activation=config.activation_function,
+            eps=_EPS,
+            norms=("self_attn_layer_norm", "final_layer_norm"),
+            attention_output="out_proj",
+            attention_bias=_BIASED,
+            mlp=None,
+        )
+        self.convolutions = [
+            (weights.load(f"{name}.weight", width, inputs, 3), weights.load(f"{name}.bias", width), stride)
+            for name, inputs, stride in (("conv1", config.num_mel_bins, 1), ("conv2", width, 2))
+        ]
+        self.positions = weights.load("embed_positions.weight", config.max_source_positions, width)
+        self.norm = LayerNorm(weights.at("layer_norm"), width, _EPS)
+        self._layers = [
+            region(VisionLayer(weights.at(f"layers.{i}"), style).forward)
+            for i in range(config.encoder_layers)
+        ]
+        self._heads = [
+            region(
+                _Projection(decoder.at(f"layers.{index}.encoder_attn"), config, "k_proj", "v_proj").forward
+            )
+            for index in range(config.decoder_layers)
+        ]
+        self._first, self._last = region(self._embed), region(self._finish)
+
+    def __call__(self, tiles: Tensor, info: Tensor) -> Sequence[Tensor]:
+        x = self._first(tiles)
+        for layer in self._layers:
+            x = layer(x, None)
+        features = self._last(x)
+        return [tensor for head in self._heads for tensor in head(features)]
+
+    def _embed(self, tiles: Tensor) -> Tensor:
+        x = tiles.to(self.positions.dtype)
+        for weight, bias, stride in self.convolutions:
+            x = functional.gelu(functional.conv1d(x, weight, bias, stride, padding=1))
+        return x.transpose(1, 2).contiguous() + self.positions
+
+    def _finish(self, x: Tensor) -> Tensor:
+        return self.norm(x).flatten(0, 1)

@@ -1,0 +1,31 @@
+"""transformers' Whisper, on one window at 16 kHz, after a header that asks for no timestamps."""
+
+from typing import Any
+
+import transformers
+
+from hpu_mm.models.reference import FLOAT32, Chat, Inputs, Reference
+
+
+class WhisperReference(Reference):
+    def load(self) -> tuple[Any, Any]:
+        model = transformers.WhisperForConditionalGeneration.from_pretrained(self.folder, **FLOAT32)
+        self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.folder)
+        return model, transformers.AutoTokenizer.from_pretrained(self.folder)
+
+    def prompt(self, chat: Chat) -> Inputs:
+        ((samples, rate),) = (part["audio"] for part in chat.media["audio"])
+        text = "".join(part.get("text", "") for turn in chat.turns for part in turn["content"])
+        features = self._extractor(samples, sampling_rate=rate, return_tensors="pt")["input_features"]
+        ids = self.processor(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
+        return {"input_ids": ids, "encoder_outputs": self.model.model.encoder(features)}
+
+    def continuation(self, prompt: Inputs, start: int, count: int) -> Inputs:
+        return {"encoder_outputs": prompt["encoder_outputs"]}
+
+    def forward(self, inputs: Inputs, logits_to_keep: int) -> Any:
+        return self.model(decoder_input_ids=inputs.pop("input_ids"), **inputs, use_cache=True)
+
+    def banned(self, step: int) -> list[int]:
+        settings = self.model.generation_config
+        return [*(settings.suppress_tokens or []), *([] if step else settings.begin_suppress_tokens or [])]

@@ -1,0 +1,85 @@
+"""Whisper's prompts, and how its answers are read."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from hpu_mm.checks import brief
+from hpu_mm.errors import RequestError
+from hpu_mm.models.prompts import Items, SpeechPrompter, Turn
+from hpu_mm.models.whisper.tokens import SpecialTokens, TranscriptRules
+from hpu_mm.request import UNTIL_THE_END, MediaSpan, Request
+from hpu_mm.tokenizer import Tokenizer
+
+_TIMESTAMP_SECONDS = 0.02
+
+
+class WhisperPrompter(SpeechPrompter):
+    def __init__(self, tokenizer: Tokenizer, tokens: SpecialTokens, window: int, max_model_len: int) -> None:
+        super().__init__(tokenizer, {})
+        self._tokens, self._most_context = tokens, max_model_len // 2 - 1
+        self.window = window
+        self.detection = [tokens.start] if tokens.languages else None
+
+    def render(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> str:
+        """The model follows no instructions, so only text in its own special tokens is kept."""
+        texts = (part.get("text", "") for turn in turns for part in turn.parts)
+        return "".join(text for text in texts if text.startswith("<|"))
+
+    def encode(self, text: str, add_start: bool) -> list[int]:
+        tokens = self._tokens
+        return self.tokenizer.encode(text) or [
+            tokens.start,
+            *([] if tokens.languages else [tokens.no_timestamps]),
+        ]
+
+    def request(self, token_ids: list[int], items: Items, **fields: Any) -> Request:
+        if len(clips := items.get("audio", ())) != 1:
+            raise RequestError(f"it has {len(clips)} audio clips; Whisper takes exactly one")
+        if self._tokens.start not in token_ids:
+            raise RequestError("a prompt for Whisper must be empty, or contain <|startoftranscript|>")
+        rules = partial(TranscriptRules, self._tokens, token_ids, *clips[0].grid)
+        return Request(
+            tuple(token_ids), spans=(MediaSpan(clips[0], 0, UNTIL_THE_END),), constraint=rules, **fields
+        )
+
+    def language_code(self, name: str) -> str:
+        name = name.strip("<|> ").lower()
+        code, known = TO_LANGUAGE_CODE.get(name, name.partition("-")[0]), self._tokens.languages or ["en"]
+        if code not in known:
+            raise RequestError(f"this model has no language {brief(name)}; it has {', '.join(known)}")
+        return str(code)
+
+    def detected(self, token_ids: Sequence[int]) -> str:
+        return next((code for code, token in self._tokens.languages.items() if token in token_ids), "en")
+
+    def header(self, language: str, task: str, timestamps: bool, context: str) -> list[int]:
+        tokens = self._tokens
+        if task != "transcribe" and not (tokens.languages and task == "translate"):
+            tasks = (
+                "transcribe or translate"
+                if tokens.languages
+                else "transcribe, as this model knows only English"
+            )
+            raise RequestError(f"task must be {tasks}, not {brief(task)}")
+        words = [token for token in self.tokenizer.encode(f" {context.strip()}") if token < tokens.end]
+        return [
+            *([tokens.previous_text, *words[-self._most_context :]] if context.strip() else []),
+            tokens.start,
+            *([tokens.languages[language], tokens.tasks[task]] if tokens.languages else []),
+            *([] if timestamps else [tokens.no_timestamps]),
+        ]
+
+    def segments(self, token_ids: Sequence[int], seconds: float) -> list[tuple[float, float, str]]:
+        zero, start, text, found = self._tokens.no_timestamps + 1, 0.0, "", []
+        for is_time, run in groupby(token_ids, lambda token: token >= zero):
+            if not is_time:
+                text = self.tokenizer.decode([token for token in run if token < self._tokens.end])
+                continue
+            times = [min(seconds, (token - zero) * _TIMESTAMP_SECONDS) for token in run]
+            found.append((start, times[0], text))
+            start, text = times[-1], ""
+        return [segment for segment in [*found, (start, seconds, text)] if segment[2]]

@@ -1,0 +1,159 @@
+"""What every registered family must do. A new one gets all of this by adding a small checkpoint."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpu_mm import LLM
+from hpu_mm.config import EngineConfig
+from hpu_mm.contents import Audio, Video
+from hpu_mm.errors import RequestError
+from hpu_mm.models import FAMILIES
+from hpu_mm.runner.blueprint import Blueprint
+from hpu_mm.step import pages_for
+from tests.support import chats, checkpoints, on_card, scenarios
+from tests.support.parity import (
+    BFLOAT16_TOLERANCE,
+    NOISIER,
+    assert_close_in_bfloat16,
+    assert_idle,
+    assert_promises_kept,
+    assert_same_answers,
+)
+
+CARD_MB = 64
+
+
+@pytest.fixture(params=FAMILIES)
+def name(request):
+    return checkpoints.TINY[request.param]
+
+
+def limits(name, **more):
+    return {"dtype": "float32", "max_model_len": chats.context(name), **more}
+
+
+def scaled(name, size):
+    """Larger for a family whose images are, so that its tests take no more steps."""
+    return size * max(1, chats.context(name) // 192)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "block", "sequences", "prefix_caching"),
+    [
+        (1, 16, 11, True),
+        (3, 16, 2, False),
+        (7, 4, 1, True),
+        (16, 16, 32, False),
+        (50, 8, 11, True),
+        (2048, 128, 32, True),
+    ],
+)
+def test_any_chunk_size(checkpoint, expected, name, chunk, block, sequences, prefix_caching):
+    options = limits(
+        name, max_num_batched_tokens=scaled(name, chunk), block_size=block, max_num_seqs=sequences
+    )
+    with LLM(checkpoint(name), device="cpu", enable_prefix_caching=prefix_caching, **options) as llm:
+        assert_same_answers(llm.chat(chats.standard(name), chats.GREEDY), expected(name))
+        assert_same_answers(llm.chat(chats.standard(name)[::-1], chats.GREEDY), expected(name)[::-1])  # warm
+        assert bool(llm.stats()["cached_tokens"]) == prefix_caching or block == 128
+        assert_idle(llm.stats())
+
+
+@pytest.mark.parametrize(("padded", "prefix_caching"), [(False, False), (False, True), (True, True)])
+def test_under_preemption(checkpoint, expected, tmp_path, name, padded, prefix_caching):
+    longest = max(len(answer.prompt_ids) for answer in expected(name)) + chats.ANSWER_TOKENS
+    pages, chunk = pages_for(longest, 4), scaled(name, 32)
+    options = {"block_size": 4, "max_num_batched_tokens": chunk, "num_gpu_blocks_override": pages}
+    if padded:
+        plan = {"format": 1, "prefill": [[2, 16, 0], [4, chunk, pages]], "decode": [[2, 16], [32, pages]]}
+        (tmp_path / "plan.json").write_text(json.dumps(plan))
+        options["bucket_plan"] = tmp_path / "plan.json"
+    options |= limits(name, max_model_len=longest, enable_prefix_caching=prefix_caching)
+    with LLM(checkpoint(name), device="cpu", **options) as llm:
+        assert_same_answers(llm.chat(chats.standard(name), chats.GREEDY), expected(name))
+        assert llm.stats()["preemptions"] > 0
+        assert llm.stats()["late_compilations"] == 0
+        assert_idle(llm.stats())
+
+
+def test_bfloat16(checkpoint, name):
+    with LLM(checkpoint(name), device="cpu", **limits(name, dtype="bfloat16")) as llm:
+        results = llm.chat(chats.standard(name), chats.GREEDY)
+    assert_close_in_bfloat16(
+        checkpoint(name), chats.standard(name), results, NOISIER.get(name, BFLOAT16_TOLERANCE)
+    )
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("mode", on_card.MODES)
+def test_on_the_card(checkpoint, expected, tmp_path, name, mode):
+    length, chunk = chats.context(name), scaled(name, 24)
+    plan = {"format": 1, "prefill": [[2, chunk, length]], "decode": [[1, 4], [2, length]]}  # few, to be quick
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    options = limits(
+        name,
+        max_num_seqs=2,
+        block_size=32,
+        max_num_batched_tokens=chunk,
+        bucket_plan=str(tmp_path / "plan.json"),
+    )
+    seen = on_card.scenario(
+        "traffic", on_card.environment(mode, CARD_MB), checkpoint(name), name, 12, **options
+    )
+    assert_promises_kept(seen, expected(name), options)
+
+    configs = shutil.copytree(
+        checkpoint(name), tmp_path / "configs", ignore=shutil.ignore_patterns("model*", "tok*")
+    )
+    estimate, profile = (
+        scenarios.report("plan", configs, options | {"memory_gib": CARD_MB / 1024}),
+        seen["profile"],
+    )
+    assert estimate["weights_bytes"] == profile["weights_bytes"]
+    assert 0.95 * profile["kv_blocks"] <= estimate["kv_blocks"] <= profile["kv_blocks"]
+
+
+@pytest.mark.parametrize(("sequences", "length"), [(1, 48), (2, 2000), (11, 48)])
+def test_profile_with_a_context_below_and_above_the_largest_item(checkpoint, name, sequences, length):
+    options = {"max_num_seqs": sequences, "max_model_len": length, "max_num_batched_tokens": 32}
+    report = scenarios.report("profile", checkpoint(name), options)
+    assert report["prefill_seqs"] == min(4, sequences)
+    assert report["step_bytes"].get("encoder", 1) > 0
+
+
+SIDES = st.integers(1, 3) | st.integers(1, 700) | st.sampled_from([3000, 5600])
+PICTURES = (
+    st.tuples(SIDES, SIDES).filter(lambda size: min(size) < 3000).map(lambda size: chats.picture(0, size))
+)
+CONTENTS = {
+    "image": PICTURES,
+    "video": st.builds(lambda frame, count: Video([frame] * count, 2.0), PICTURES, st.integers(1, 2)),
+    "audio": st.floats(0.001, 2).map(lambda seconds: Audio(chats.sound(0, seconds))),
+}
+
+
+@pytest.mark.parametrize("length", [102, 2000])
+def test_the_dummy_data_is_the_largest_that_media_can_be(checkpoint, name, length):
+    blueprint = Blueprint.read(EngineConfig(model=checkpoint(name), max_model_len=length))
+    assert (blueprint.spec.media is None) == (not blueprint.family.inputs)
+    media, inputs = blueprint.spec.media, blueprint.family.inputs
+
+    @settings(max_examples=30)
+    @given(st.one_of(*(st.tuples(st.just(kind), CONTENTS[kind]) for kind in inputs)))
+    def check(case):
+        kind, content = case
+        try:
+            item = inputs[kind].prepare(content, b"", {}, length - 1)
+        except RequestError as error:
+            assert "max_model_len" in str(error)  # noqa: PT017 - either outcome is right
+        else:
+            assert len(item.slots) <= len(media.largest.slots)
+            assert item.num_pages <= media.largest.num_pages
+
+    if inputs:
+        check()
+        assert (len(media.largest.slots), media.largest.num_pages) == checkpoints.LARGEST[name](length)

@@ -1,0 +1,87 @@
+"""Small random-weight checkpoints, laid out like the published Hugging Face ones."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from tests.support.checkpoints.llamas import idefics3, llama, mllama
+from tests.support.checkpoints.phi import phi3v
+from tests.support.checkpoints.qwen import qwen
+from tests.support.checkpoints.whisper import whisper
+
+BUILDERS: dict[str, Callable[[Path, int], None]] = {
+    "mllama-tiny": partial(
+        mllama,
+        text={
+            "vocab_size": 512,
+            "hidden_size": 128,
+            "intermediate_size": 448,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "num_hidden_layers": 6,
+            "cross_attention_layers": [1, 4],
+        },
+        vision={
+            "image_size": 56,
+            "hidden_size": 64,
+            "attention_heads": 4,
+            "num_hidden_layers": 5,
+            "num_global_layers": 2,
+            "intermediate_layers_indices": [1, 2, 3],
+        },
+    ),
+    "mllama-small": partial(
+        mllama,
+        text={
+            "vocab_size": 8192,
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "num_hidden_layers": 10,
+            "cross_attention_layers": [3, 8],
+        },
+        vision={
+            "image_size": 224,
+            "hidden_size": 320,
+            "attention_heads": 4,
+            "num_hidden_layers": 8,
+            "num_global_layers": 2,
+            "intermediate_layers_indices": [1, 3, 6],
+        },
+    ),
+    "idefics3-tiny": idefics3,
+    "llama-tiny": llama,
+    "qwen2.5-vl-tiny": qwen,
+    "phi3v-tiny": phi3v,
+    "whisper-tiny": whisper,
+}
+
+# By model type. A family without one fails the conformance suite.
+TINY = {
+    "idefics3": "idefics3-tiny",
+    "llama": "llama-tiny",
+    "mllama": "mllama-tiny",
+    "phi3_v": "phi3v-tiny",
+    "qwen2_5_vl": "qwen2.5-vl-tiny",
+    "whisper": "whisper-tiny",
+}
+
+# For a `max_model_len`: the spliced tokens and the tiles of the largest item.
+LARGEST = {
+    "idefics3-tiny": lambda length: (20, 5),
+    "mllama-tiny": lambda length: (0, 4),
+    "phi3v-tiny": lambda length: (781, 5),
+    "qwen2.5-vl-tiny": lambda length: (min(256, length - 1), -(-min(256, length - 1) // 16)),
+    "whisper-tiny": lambda length: (0, 1),
+}
+
+
+def build(name: str, directory: str | Path, seed: int = 0) -> Path:
+    """Write the checkpoint `name` into `directory` and return that folder."""
+    if name not in BUILDERS:
+        raise ValueError(f"unknown checkpoint {name!r}; choose from {', '.join(BUILDERS)}")
+    directory = Path(directory)
+    directory.mkdir(parents=True, exist_ok=True)
+    BUILDERS[name](directory, seed)
+    return directory

@@ -1,0 +1,114 @@
+from pathlib import Path
+
+from tests.support.checkpoints.parts import (
+    CLIP_PIXELS,
+    byte_tokenizer,
+    random_weights,
+    tensor_shapes,
+    write_json,
+    write_tokenizer,
+    write_weights,
+)
+
+QWEN_SPECIALS = [
+    f"<|{name}|>"
+    for name in (
+        *("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end"),
+        *("quad_start", "quad_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
+    )
+]
+
+QWEN_TEMPLATE = r"""
+{%- set seen = namespace(image=0, video=0) %}
+{%- if messages[0].role != 'system' %}
+    {{- '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}
+{%- endif %}
+{%- for turn in messages %}
+    {{- '<|im_start|>' ~ turn.role ~ '\n' }}
+    {%- for part in ([{'text': turn.content}] if turn.content is string else turn.content) %}
+        {%- if part.type == 'image' or 'image' in part or 'image_url' in part %}
+            {%- set seen.image = seen.image + 1 %}
+            {{- ('Picture %d: ' % seen.image if add_vision_id else '') }}
+            {{- '<|vision_start|><|image_pad|><|vision_end|>' }}
+        {%- elif part.type == 'video' or 'video' in part %}
+            {%- set seen.video = seen.video + 1 %}
+            {{- ('Video %d: ' % seen.video if add_vision_id else '') }}
+            {{- '<|vision_start|><|video_pad|><|vision_end|>' }}
+        {%- else %}{{ part.text }}
+        {%- endif %}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+""".strip()
+
+
+def qwen(directory: Path, seed: int) -> None:
+    tokenizer = byte_tokenizer(504, QWEN_SPECIALS)  # fewer tokens than lm_head rows, as published
+    end, im_end = tokenizer.token_to_id("<|endoftext|>"), tokenizer.token_to_id("<|im_end|>")
+    write_tokenizer(
+        directory,
+        tokenizer,
+        QWEN_TEMPLATE,
+        tokenizer_class="Qwen2Tokenizer",
+        bos_token=None,
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        unk_token=None,
+    )
+    tokenizer.model.save(str(directory))
+    markers = {"vision_start": "vision_start", "vision_end": "vision_end", "vision": "vision_pad"}
+    markers |= {"image": "image_pad", "video": "video_pad"}
+    config = {
+        "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+        "model_type": "qwen2_5_vl",
+        "bos_token_id": end,
+        "eos_token_id": im_end,
+        **{f"{key}_token_id": tokenizer.token_to_id(f"<|{token}|>") for key, token in markers.items()},
+        "hidden_act": "silu",
+        "hidden_size": 128,
+        "intermediate_size": 384,
+        "max_position_embeddings": 128000,
+        "num_attention_heads": 8,
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 4,
+        "rms_norm_eps": 1e-6,
+        "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+        "rope_theta": 1000.0,  # low, so that the few frequencies given to height and width still turn
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        "use_sliding_window": False,
+        "vocab_size": 512,
+        "vision_config": {
+            "depth": 4,
+            "fullatt_block_indexes": [1, 3],
+            "hidden_act": "silu",
+            "hidden_size": 64,
+            "in_chans": 3,
+            "intermediate_size": 172,
+            "num_heads": 4,
+            "out_hidden_size": 128,
+            "patch_size": 14,
+            "spatial_merge_size": 2,
+            "spatial_patch_size": 14,
+            "temporal_patch_size": 2,
+            "tokens_per_second": 2,
+            "window_size": 112,
+        },
+    }
+    preprocessor = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen2_5_VLProcessor",
+        **CLIP_PIXELS,
+        "min_pixels": 4 * 28 * 28,
+        "max_pixels": 256 * 28 * 28,
+        "merge_size": 2,
+        "patch_size": 14,
+        "temporal_patch_size": 2,
+    }
+    write_json(directory / "config.json", config)
+    write_json(directory / "preprocessor_config.json", preprocessor)
+    generation = {"bos_token_id": end, "eos_token_id": [im_end, end], "pad_token_id": end}
+    write_json(directory / "generation_config.json", generation)
+    prefixes = {"model.language_model.": "model.", "model.visual.": "visual.", "": ""}
+    write_weights(directory, random_weights(tensor_shapes(directory, prefixes), tokenizer, seed))
