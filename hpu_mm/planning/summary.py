@@ -65,6 +65,7 @@ def facts(proposal: Proposal) -> list[tuple[str, str]]:
     return [
         ("Worst-case requests", f"{found.at_once(found.blueprint.largest_request):,} fit at once"),
         ("Typical requests", f"{found.at_once(proposal.typical):,} fit at once, of up to {typical:,} tokens"),
+        ("Running at once", f"at most {limits.max_num_seqs:,}, by max_num_seqs"),
         ("Buckets", ", ".join(counts)),
         ("Warm-up", f"roughly {seconds:.0f} s, or {seconds * CACHED_SHARE:.0f} s with a full recipe cache"),
     ]

@@ -41,7 +41,7 @@ def memory_shares(memory: MemoryPlan, weights_bytes: int) -> list[Share]:
             f"{memory.pages.media:,} pages of embeddings or cross-attention",
         ),
         Share("KV cache", memory.cache_bytes.kv, f"{memory.pages.kv:,} pages of self-attention"),
-        Share("Largest step", profile.activations, f"with up to {profile.prefill_seqs} prompts"),
+        Share("Largest step", profile.activations, f"prompts in a step: {profile.prefill_seqs}"),
     ]
 
 

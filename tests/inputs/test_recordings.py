@@ -30,7 +30,7 @@ def strength(samples, pitch):
 @pytest.mark.parametrize("rate", [8000, 44100])
 def test_any_format_and_rate_in_stereo(kind, rate):
     samples = samples_of(audio_file([tone(rate), tone(rate, 1000)], rate, kind))
-    assert len(samples) == pytest.approx(16000, rel=0.1)
+    assert 16000 <= len(samples) <= 16000 * (1 + 2048 / rate)  # AAC adds up to two frames
     assert [strength(samples, pitch) for pitch in (440, 700, 1000)] == pytest.approx(
         [0.25, 0, 0.25], abs=0.02
     )
@@ -80,8 +80,8 @@ def test_windows_lose_nothing_and_end_in_pauses(length):
 )
 def test_a_file_is_sampled_evenly(kind, codec, settings, count):
     video = load_video(video_file(GREYS, 10, kind, codec), CONFIG, settings)
-    greys = [np.asarray(frame).mean() for frame in video.frames]
-    assert greys == pytest.approx(np.linspace(0, 4 * 59, count), abs=5)
+    greys = [float(np.asarray(frame).mean()) for frame in video.frames]
+    assert greys == pytest.approx(list(4 * np.linspace(0, 59, count).round()), abs=5)
     assert video.fps == pytest.approx(count / 6)
 
 

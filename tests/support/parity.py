@@ -6,8 +6,8 @@ import torch
 from tests.support import reference
 
 FLOAT32_TOLERANCE = 1e-3
-# On logprobs of the engine's own tokens. In bfloat16, transformers itself is off by up to 0.29 on mllama-tiny,
-# 0.26 on qwen2.5-vl-tiny and 0.57 on phi3v-tiny.
+# On logprobs of the engine's own tokens. In bfloat16, transformers itself is off by up to 0.29 on
+# mllama-tiny, 0.26 on qwen2.5-vl-tiny and 0.57 on phi3v-tiny.
 BFLOAT16_TOLERANCE = 0.25
 NOISIER = {"qwen2.5-vl-tiny": 0.4, "phi3v-tiny": 0.8}
 
