@@ -3,18 +3,21 @@
 Importing this package does not import torch: Intel's stack reads its environment at that moment.
 """
 
+from hpu_mm.engine.async_llm import AsyncLLM
 from hpu_mm.engine.llm import LLM
-from hpu_mm.errors import ConfigError, DoesNotFitError, HpuMmError, ModelError, RequestError
+from hpu_mm.errors import ConfigError, DoesNotFitError, EngineError, HpuMmError, ModelError, RequestError
 from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput, Segment, Transcript
-from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "ConfigError",
     "DoesNotFitError",
+    "EngineError",
     "HpuMmError",
     "Logprob",
     "ModelError",
@@ -22,5 +25,6 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Segment",
+    "StructuredOutputsParams",
     "Transcript",
 ]

@@ -71,7 +71,7 @@ class EngineConfig:
     encoder_graphs: bool = _option(True, bool, "capture the vision encoder in HPU graphs too")
     enable_prefix_caching: bool = _option(True, bool, "reuse the pages of prompts that start alike")
     tensor_parallel_size: int = _option(1, int, "cards that share the model")
-    distributed_executor_backend: str | None = _option(None, str, "mp or ray; one card needs neither")
+    distributed_executor_backend: str | None = _option(None, str, "mp (the default for several cards) or ray")
     mm_processor_kwargs: Mapping[str, Any] | None = _option(None, dict, "image preprocessing settings")
     bucket_plan: str | None = _option(None, str, "a bucket plan file, in place of the default plan")
     recipe_cache: str | None = _option(None, str, "a folder that keeps compiled recipes between starts")
@@ -85,6 +85,9 @@ class EngineConfig:
     max_image_pixels: int = _option(2**27, int, "the largest image, checked before it is decoded")
     max_video_frames: int = _option(256, int, "frames in one video")
     max_audio_seconds: int = _option(3600, int, "the longest recording")
+    max_schema_bytes: int = _option(2**17, int, "the longest schema or pattern of a structured output")
+    max_schema_depth: int = _option(48, int, "its levels of nested JSON")
+    worker_timeout: float = _option(120.0, float, "seconds after which a silent rank counts as hung")
     seed: int | None = _option(0, int, "seeds the requests that have no seed of their own")
 
     @classmethod
@@ -115,6 +118,9 @@ class EngineConfig:
             check.integer(name, 1, optional=True)
         for name in ("max_media_bytes", "max_image_pixels", "max_video_frames", "max_audio_seconds"):
             check.integer(name, 1)
+        for name in ("max_schema_bytes", "max_schema_depth"):
+            check.integer(name, 1)
+        check.number("worker_timeout", 0, 1e6, above_low=True)
         check.number("media_timeout", 0, 3600, above_low=True)
         check.choice("allow_private_media_hosts", (None, True, False))
         check.integer("seed", optional=True)
@@ -128,6 +134,10 @@ class EngineConfig:
             kind in DEFAULT_MAX_ITEMS and is_integer(count) and count >= 0 for kind, count in counts.items()
         )
         check.require("limit_mm_per_prompt", holds, "counts of image, video or audio, such as {'image': 4}")
+
+    @property
+    def runs_in_process(self) -> bool:
+        return self.tensor_parallel_size == 1 and self.distributed_executor_backend is None
 
     @property
     def card_dtype(self) -> str:

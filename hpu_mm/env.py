@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from contextlib import suppress
 
 from hpu_mm.errors import ConfigError
@@ -58,3 +59,36 @@ def bucket_variables() -> dict[str, str]:
     """All that vLLM's Gaudi ports would read for their buckets, whether or not we know them."""
     names = filter(re.compile(r"VLLM_(.*BUCKET|MULTIMODAL_RESOLUTIONS|GRAPH_PROMPT_RATIO)").match, os.environ)
     return {name: os.environ[name].strip() for name in sorted(names) if os.environ[name].strip()}
+
+
+def prepare_rank(rank: int, local_rank: int, size: int, host: str) -> None:
+    """Intel's stack picks its card from these, when it is imported."""
+    os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(local_rank))
+    os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")  # or else no graph may hold one
+    if host.startswith("127.") and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def for_local_rank(ranks: int) -> dict[str, str]:
+    """The environment of a rank's process: it finds the same modules, and takes its share of the cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    paths = os.pathsep.join(path for path in sys.path if path)
+    return {"OMP_NUM_THREADS": str(max(1, cores // ranks)), **os.environ, "PYTHONPATH": paths}
+
+
+def engine_variables() -> dict[str, str]:
+    """Those that a rank on another host must share with this process."""
+    prefixes = ("PT_HPU_", "VLLM_", "HF_", "HCCL_")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(prefixes) and name != "VLLM_API_KEY"
+    }
+
+
+def keep_ray_private() -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+
+
+def api_key() -> str | None:
+    return os.environ.get("VLLM_API_KEY") or None

@@ -1,8 +1,8 @@
-"""The errors that users can cause. Each message names the cause and the fix."""
+"""Our errors. Each message names the cause and the fix."""
 
 
 class HpuMmError(ValueError):
-    """Base of every error below."""
+    """Base of the errors that users can cause."""
 
 
 class ConfigError(HpuMmError):
@@ -19,3 +19,7 @@ class DoesNotFitError(HpuMmError):
 
 class RequestError(HpuMmError):
     """One request is wrong. The engine stays usable."""
+
+
+class EngineError(RuntimeError):
+    """The engine has failed or is closed, through no fault of the request. Start a new one."""

@@ -1,6 +1,6 @@
 """What a request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -27,6 +27,16 @@ class CompletionOutput:
 
 
 @dataclass
+class RequestMetrics:
+    """In seconds since the epoch."""
+
+    arrival_time: float = 0.0
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -34,6 +44,7 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # None at 0, and at a token with no logit
     outputs: list[CompletionOutput]
     num_cached_tokens: int = 0
+    metrics: RequestMetrics = field(default_factory=RequestMetrics, compare=False)
 
     @property
     def finished(self) -> bool:

@@ -12,7 +12,34 @@ MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # logit_bias entries and stop ids together
 
 _MAX_SAMPLES = 4096
+_MAX_STOPS = 256  # the step loop looks for each after every token
 _MAX_BIAS = 1e9  # decisive for any logit, yet safe in float32 arithmetic
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Give exactly one."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if (
+            sum(value is not None for value in (self.json, self.json_object or None, self.regex, self.choice))
+            != 1
+        ):
+            raise RequestError("a structured output needs exactly one of json, json_object, regex and choice")
+        check, choice = FieldChecks(self, RequestError), self.choice
+        check.require("json", isinstance(self.json, dict | str | None), "a schema, as a dict or as JSON text")
+        check.require("regex", isinstance(self.regex, str | None), "a string")
+        listed = (
+            isinstance(choice, list | tuple)
+            and bool(choice)
+            and all(isinstance(text, str) for text in choice)
+        )
+        check.require("choice", choice is None or listed, "a list of strings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +66,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         check = FieldChecks(self, RequestError)
@@ -59,6 +87,8 @@ class SamplingParams:
             check.integer(name, 0, MAX_LOGPROBS, optional=True)
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
             check.flag(name)
+        wanted = isinstance(self.structured_outputs, StructuredOutputsParams | None)
+        check.require("structured_outputs", wanted, "a StructuredOutputsParams")
         self._check_stops(check)
         self._check_bias(check)
 
@@ -66,6 +96,8 @@ class SamplingParams:
         stop = [self.stop] if isinstance(self.stop, str) else _or_empty(self.stop)
         holds = isinstance(stop, list | tuple) and all(isinstance(text, str) and text for text in stop)
         check.require("stop", holds, "a non-empty string or a list of them")
+        few = len(stop) <= _MAX_STOPS and all(len(text) <= _MAX_STOPS for text in stop)
+        check.require("stop", few, f"at most {_MAX_STOPS} strings of as many characters")
         check.require("detokenize", self.detokenize or not stop, "True when there are stop strings")
         check.store("stop", list(stop))
 

@@ -55,7 +55,7 @@ class Row(NamedTuple):
     token_ids: Sequence[int]
     start: int  # tokens already in the cache
     pages: Sequence[int]
-    draw: Draw | None  # None while more of the prompt is to come
+    carried: int = 0  # if its token is still on the device: which of the last draws, counted from 1
     cross: Sequence[CrossView] = ()
     media_slots: Sequence[int] = ()  # per token: the spliced embedding, or NO_MEDIA
     score_ids: Sequence[int] = ()  # the tokens that follow each token, for prompt logprobs
@@ -86,9 +86,3 @@ class Pick(NamedTuple):
     rank: int = 0
     top_ids: Sequence[int] = ()
     top_logprobs: Sequence[float] = ()
-
-
-class StepResult(NamedTuple):
-    picks: dict[int, Pick]  # by sequence id
-    scores: dict[int, list[Pick]]  # one for each of a row's `score_ids`
-    failed_media: dict[bytes, str]

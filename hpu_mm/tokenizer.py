@@ -1,6 +1,7 @@
 """The checkpoint's tokenizer and chat template."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import transformers
@@ -22,10 +23,19 @@ class Tokenizer:
             ) from error
         if len(self.reference) <= len(self.reference.all_special_ids):  # transformers 5 makes up an empty one
             raise ModelError(f"{checkpoint.name} has no tokenizer.json; restore it")
+        self._backend = self.reference.backend_tokenizer
         self.reference.model_max_length = 2**62  # we check lengths ourselves, so it need not warn
         # A multimodal model's own template is its processor's.
         self._template = checkpoint.read_json("chat_template.json").get("chat_template")
         self.has_chat_template = bool(self._template or self.reference.chat_template)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self.reference.get_vocab()))
+
+    def template_lists_tools(self, options: Mapping[str, Any]) -> bool:
+        return "tools" in str(options.get("chat_template") or self._template or self.reference.chat_template)
 
     def encode(self, text: str, add_start: bool = False) -> list[int]:
         """With `add_start`, the start token is added unless the text has it already."""
@@ -44,9 +54,8 @@ class Tokenizer:
         return ids[0]
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self.reference.decode(
-            list(token_ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
+        # Without transformers' slow wrapper, as the step loop calls this for every token.
+        return self._backend.decode(token_ids, skip_special_tokens)
 
     def render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
         template = options.get("chat_template") or self._template

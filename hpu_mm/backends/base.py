@@ -73,6 +73,7 @@ class Backend(ABC):
     kernels: Kernels
     needs_static_shapes: bool
     owns_its_memory: bool  # so the cache may take what no request can use, to keep more prefixes
+    collectives = "gloo"
     group = Group()
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -99,6 +100,9 @@ class Backend(ABC):
     def graph(self, function: Function) -> Function:
         """Marks a unit of replay, for one set of shapes. Its results last until it is called again."""
         return function
+
+    def flush(self) -> None:  # noqa: B027 - most devices launch work at once
+        """Launches the work that has been held back."""
 
     def synchronize(self) -> None:  # noqa: B027 - a device that works at once has nothing to wait for
         pass

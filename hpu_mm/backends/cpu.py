@@ -39,7 +39,8 @@ class CpuBackend(Backend):
     needs_static_shapes = False
     owns_its_memory = False
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, ranks: int = 1) -> None:
+        self._ranks = ranks  # at worst, they all share this host
         self.device = torch.device("cpu")
         self.dtype = _fastest_dtype() if dtype == "auto" else getattr(torch, dtype)
         self.kernels = TorchKernels()
@@ -72,7 +73,7 @@ class CpuBackend(Backend):
         for path in _CONTAINER_LIMITS:
             with suppress(OSError, ValueError):
                 total = min(total, int(Path(path).read_text()))
-        return min(int(utilization * total), self._available)
+        return min(int(utilization * total), self._available) // self._ranks
 
     def memory_in_use(self) -> int:
         return self._tracker.live

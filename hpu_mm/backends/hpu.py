@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 from habana_frameworks.torch import core, hpu
+from habana_frameworks.torch.distributed import hccl  # noqa: F401 - it registers itself, and picks our card
 from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingMode, apply_rotary_pos_emb
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from habana_frameworks.torch.utils.internal import is_lazy
@@ -19,8 +20,8 @@ _MASK_BYTES_LIMIT = 2**31  # from this size of a query x key plane, FusedSDPA si
 _OUT_OF_MEMORY = ("PT_DEVMEM Allocation failed", "workspace Allocation of size")
 
 
-def has_card() -> bool:
-    return bool(hpu.is_available())
+def card_count() -> int:
+    return int(hpu.device_count()) if hpu.is_available() else 0
 
 
 def card_name() -> str:
@@ -54,6 +55,7 @@ class FusedKernels:
 
 class HpuBackend(Backend):
     name = "Gaudi (eager mode)"
+    collectives = "hccl"
     needs_static_shapes = True
     owns_its_memory = True
 
@@ -115,6 +117,9 @@ class LazyBackend(HpuBackend):
             return result
 
         return cast(Function, one_recipe)
+
+    def flush(self) -> None:
+        core.mark_step()
 
     def synchronize(self) -> None:
         core.mark_step()

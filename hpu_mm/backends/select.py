@@ -3,7 +3,7 @@
 import logging
 import sys
 from importlib import metadata, util
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpu_mm import env
 from hpu_mm.backends.recipe_cache import RecipeCache
@@ -18,24 +18,49 @@ logger = logging.getLogger(__name__)
 _STACK = "habana_frameworks"
 
 
-def open_backend(config: EngineConfig) -> "Backend":
-    backend = None if config.device == "cpu" else _open_card(config)
+class Place(NamedTuple):
+    """A rank's place in its group, and where the group meets."""
+
+    rank: int
+    local_rank: int  # which of the cards that this process sees
+    host: str
+    port: int
+
+
+def set_up_stack(config: EngineConfig) -> bool:
+    """False if the config or the host rules a card out."""
+    if config.device == "cpu" or util.find_spec(_STACK) is None:
+        return False
+    if f"{_STACK}.torch" not in sys.modules:
+        env.prepare_gaudi_stack(prefer_lazy=_has_intel_torch())
+    return True
+
+
+def open_backend(config: EngineConfig, place: Place | None = None) -> "Backend":
+    size = config.tensor_parallel_size
+    if place and size > 1:
+        env.prepare_rank(place.rank, place.local_rank, size, place.host)
+    backend = None if config.device == "cpu" else _open_card(config, place.local_rank if place else 0)
     if backend is None:
         from hpu_mm.backends.cpu import CpuBackend
 
-        backend = CpuBackend(config.dtype)
+        backend = CpuBackend(config.dtype, size)
         if config.recipe_cache:
             logger.warning("recipe_cache has no effect on the CPU, which compiles no recipes")
+    if place and size > 1:
+        from hpu_mm.backends.distributed import DistributedGroup
+
+        backend.group = DistributedGroup(
+            backend.collectives, place.rank, size, place.host, place.port, backend.flush
+        )
     logger.info("Running on %s in %s", backend.name, str(backend.dtype).removeprefix("torch."))
     return backend
 
 
-def _open_card(config: EngineConfig) -> "Backend | None":
-    if util.find_spec(_STACK) is None:
+def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
+    if not set_up_stack(config):
         missing = f"Intel's Gaudi software ({_STACK}) is not installed"
     else:
-        if f"{_STACK}.torch" not in sys.modules:
-            env.prepare_gaudi_stack(prefer_lazy=_has_intel_torch())
         recipes = RecipeCache(config.recipe_cache, config) if config.recipe_cache else None
         if recipes and f"{_STACK}.torch" in sys.modules:
             logger.warning("recipe_cache takes effect only if this process has not used the card yet")
@@ -47,7 +72,11 @@ def _open_card(config: EngineConfig) -> "Backend | None":
             raise ConfigError(
                 f"Intel's Gaudi software does not load ({error}); repair it, or set device to cpu"
             ) from error
-        if hpu.has_card():
+        if 0 < (cards := hpu.card_count()) <= local_rank:
+            raise ConfigError(
+                f"this host has {cards} Gaudi cards; lower tensor_parallel_size, or add hosts with Ray"
+            )
+        if cards:
             if recipes:
                 recipes.claim(hpu.card_name())
             return hpu.open_card(config)

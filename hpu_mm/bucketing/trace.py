@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import math
 import re
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from hpu_mm import files
 from hpu_mm.checks import brief
 from hpu_mm.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 _REQUIRED = ("arrival_s", "text_tokens", "output_tokens")
@@ -39,7 +42,7 @@ class TraceRecorder:
     """Adds whole lines, so a trace can be read at any time, and a restart continues it."""
 
     def __init__(self, path: str) -> None:
-        self._path = Path(path).expanduser()
+        self._path, self._has_failed = Path(path).expanduser(), False
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a+b") as file:
@@ -55,8 +58,13 @@ class TraceRecorder:
 
     def add(self, row: Arrival) -> None:
         cells = [" ".join(map(str, cell)) if isinstance(cell, tuple) else str(cell) for cell in row[1:]]
-        with self._path.open("a") as file:
-            file.write(",".join([f"{row.arrival_s:.4f}", *cells, str(FORMAT)]) + "\n")
+        try:
+            with self._path.open("a") as file:
+                file.write(",".join([f"{row.arrival_s:.4f}", *cells, str(FORMAT)]) + "\n")
+        except OSError as error:  # a full disk must not cost a request
+            if not self._has_failed:
+                logger.error("The trace %s is losing rows: %s", self._path, error.strerror)
+            self._has_failed = True
 
 
 def read_trace(path: str) -> list[Arrival]:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hpu_mm import __version__
-from hpu_mm.cli import generate, plan, profile, warmup
+from hpu_mm.cli import generate, plan, profile, serve, warmup
 from hpu_mm.cli.options import Parser, add_engine_options, with_flag_names
-from hpu_mm.errors import DoesNotFitError, HpuMmError
+from hpu_mm.errors import DoesNotFitError, EngineError, HpuMmError
 
-_COMMANDS = {"generate": generate, "plan": plan, "profile": profile, "warmup": warmup}
+_COMMANDS = {"generate": generate, "plan": plan, "profile": profile, "serve": serve, "warmup": warmup}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _logging_to_stderr():
             return arguments.run(arguments) or 0
-    except HpuMmError as error:
+    except (HpuMmError, EngineError) as error:
         print(f"hpu-mm: error: {with_flag_names(str(error))}", file=sys.stderr)
-        return 1 if isinstance(error, DoesNotFitError) else 2
+        return 1 if isinstance(error, DoesNotFitError | EngineError) else 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

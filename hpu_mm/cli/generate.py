@@ -1,8 +1,9 @@
-"""Answer one prompt about images or a video, or transcribe a recording."""
+"""Answer one prompt about images or a video, transcribe a recording, or run a batch file."""
 
 import argparse
 from dataclasses import asdict, replace
 
+from hpu_mm.cli.batch import run_batch
 from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.tables import print_json
 from hpu_mm.engine.llm import prepare, run_to_end, run_transcription
@@ -21,6 +22,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--language", metavar="CODE", help="of the recording (default: detect it)")
     add("--task", choices=("transcribe", "translate"), default="transcribe", help="translate gives English")
     add("--timestamps", action="store_true", help="print each segment with its times")
+    add("--input", metavar="IN.jsonl", help="requests in OpenAI's batch format")
+    add("--output", metavar="OUT.jsonl", help="their answers; the same command continues an interrupted run")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     add(
         "--max-tokens", type=int, metavar="N", help=f"longest answer (default: {_MAX_TOKENS}; for audio, all)"
@@ -35,10 +38,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     names = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
     params = SamplingParams(**{name: getattr(arguments, name) for name in names})
-    if arguments.audio:
+    if arguments.input or arguments.output:
+        run_batch(arguments)
+    elif arguments.audio:
         _transcribe(arguments, params)
     elif arguments.prompt is None:
-        raise RequestError("one of these is required: --prompt, --audio")
+        raise RequestError("one of these is required: --prompt, --audio, --input")
     else:
         _answer(arguments, replace(params, max_tokens=params.max_tokens or _MAX_TOKENS))
 

@@ -10,7 +10,7 @@ from hpu_mm.units import format_bytes
 
 
 def run(arguments: argparse.Namespace) -> None:
-    device, _, memory, warmed = prepare(engine_config(arguments)).rehearse()
+    device, _, memory, warmed, *_ = prepare(engine_config(arguments)).rehearse()
     total = sum(entry.seconds for entry in warmed)
     if arguments.json:
         buckets = [

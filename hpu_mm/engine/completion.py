@@ -24,12 +24,13 @@ class Completion:
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer, max_model_len: int) -> None:
         self._request, self._params = request, request.params
         params, room = request.params, max_model_len - len(request.token_ids)
-        self._max_tokens = self._end = min(params.max_tokens or room, room)
+        self.max_tokens = self._end = min(params.max_tokens or room, room)
         self._tokenizer = tokenizer if params.detokenize else None
         decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         self._detokenizer = Detokenizer(decode, request.token_ids) if params.detokenize else None
         scored = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
+        self._told_text = self._told_tokens = 0
 
     def add(self, pick: Pick) -> None:
         output, params, token = self.output, self._params, pick.token_id
@@ -46,9 +47,21 @@ class Completion:
         elif not self._cut_at_stop_string(known) and len(output.token_ids) == self._end:
             self.finish("length")
 
+    def take_news(self) -> CompletionOutput:
+        """What was added since the last call, but no text that a stop string may yet remove."""
+        output, first = self.output, self._told_tokens
+        held_back = 0 if output.finish_reason else max(map(len, self._params.stop or ()), default=1) - 1
+        text = output.text[self._told_text : max(0, len(output.text) - held_back)]
+        self._told_text, self._told_tokens = self._told_text + len(text), len(output.token_ids)
+        logprobs = None if output.logprobs is None else output.logprobs[first:]
+        ending = output.finish_reason, output.stop_reason
+        return CompletionOutput(
+            output.index, text, output.token_ids[first:], output.cumulative_logprob, logprobs, *ending
+        )
+
     def resume(self) -> None:
         """For a sequel, which has as many tokens again."""
-        self._end = len(self.output.token_ids) + self._max_tokens
+        self._end = len(self.output.token_ids) + self.max_tokens
         self.output.finish_reason = None
 
     def finish(self, reason: FinishReason, cause: int | str | None = None) -> None:
@@ -59,9 +72,9 @@ class Completion:
     def _cut_at_stop_string(self, known: int) -> bool:
         """Of the stop strings that end after `known` characters, the first to end wins."""
         output, params = self.output, self._params
-        if len(output.token_ids) <= params.min_tokens:
+        if not params.stop or len(output.token_ids) <= params.min_tokens:
             return False
-        starts = {stop: output.text.find(stop, max(0, known - len(stop) + 1)) for stop in params.stop or ()}
+        starts = {stop: output.text.find(stop, max(0, known - len(stop) + 1)) for stop in params.stop}
         found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
         if found:
             end, start, stop = min(found)

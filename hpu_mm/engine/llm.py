@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from hpu_mm.backends.select import open_backend
+from hpu_mm.backends.select import open_backend, set_up_stack
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.outputs import RequestOutput, Transcript
@@ -23,14 +23,16 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def prepare(config: EngineConfig) -> "Startup":
-    backend = open_backend(config)
+    backend = open_backend(config) if config.runs_in_process else None
+    if backend is None:
+        set_up_stack(config)
     from hpu_mm.engine.startup import Startup  # it imports torch, which must come after the device's set-up
 
     return Startup(config, backend)
 
 
 class LLM:
-    """A model on one device. `model` is a hub id or a folder; the options are `EngineConfig`'s fields."""
+    """A model on its devices. `model` is a hub id or a folder; the options are `EngineConfig`'s fields."""
 
     def __init__(self, model: Any, **options: Any) -> None:
         startup = prepare(EngineConfig.from_arguments(model=model, **options))
@@ -48,12 +50,14 @@ class LLM:
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them."""
         options = {
             "chat_template": chat_template,
+            "tools": tools,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
@@ -105,6 +109,8 @@ class LLM:
     def close(self) -> None:
         """Frees the weights, caches and graphs."""
         with self._lock:
+            if self._engine:
+                self._engine.executor.close()
             self._engine = None
         gc.collect()
 
@@ -158,7 +164,9 @@ def run_to_end(engine: "Engine", requests: Sequence[Request], show_progress: boo
         hidden = None if show_progress else True  # None shows it on a terminal only
         with tqdm(total=len(results), desc="Generating", unit="request", disable=hidden, delay=1) as progress:
             while engine.has_work:
-                progress.update(len(engine.step()))
+                progress.update(
+                    len({s.result.request_id for s in engine.step() if s.result.metrics.finished_time})
+                )
     except BaseException:  # Ctrl-C too: the next call must not inherit these requests
         engine.abort_all()
         raise

@@ -1,10 +1,16 @@
 """From a config to a warm engine. Whatever can be refused without the weights is refused first."""
 
+from contextlib import closing
+from importlib import util
+
 from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.trace import TraceRecorder
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.core import Engine
 from hpu_mm.engine.defaults import GenerationDefaults
+from hpu_mm.errors import ConfigError
+from hpu_mm.executors.base import Executor, LocalExecutor
+from hpu_mm.executors.processes import ProcessExecutor
 from hpu_mm.inputs.requests import RequestBuilder
 from hpu_mm.runner.blueprint import Blueprint
 from hpu_mm.runner.worker import Report, Worker
@@ -12,31 +18,39 @@ from hpu_mm.tokenizer import Tokenizer
 
 
 class Startup:
-    def __init__(self, config: EngineConfig, backend: Backend) -> None:
+    """`backend` is None where the ranks are other processes, which open their own."""
+
+    def __init__(self, config: EngineConfig, backend: Backend | None) -> None:
         self.blueprint = blueprint = Blueprint.read(config)
         self.tokenizer = Tokenizer(blueprint.checkpoint)
         self.defaults = GenerationDefaults.read(
             blueprint.checkpoint, self.tokenizer, blueprint.family.default_sampling
         )
         self.requests = RequestBuilder(
-            blueprint.family,
-            blueprint.spec,
-            self.tokenizer,
-            blueprint.limits,
-            self.defaults.end_ids,
-            config,
+            blueprint.family, blueprint.spec, self.tokenizer, blueprint.limits, self.defaults.end_ids, config
         )
-        self._backend = backend
+        self._config, self._backend = config, backend
 
     def profile(self) -> Report:
-        return Worker(self.blueprint, self._backend).profile()
+        with closing(self._executor()) as executor:
+            return executor.call("profile")
 
     def rehearse(self) -> Report:
-        return Worker(self.blueprint, self._backend).start(rehearsal=True)
+        with closing(self._executor()) as executor:
+            return executor.call("start", True)
 
     def serve(self) -> Engine:
-        path = self.blueprint.config.record_trace
-        recorder = TraceRecorder(path) if path else None
-        worker = Worker(self.blueprint, self._backend)
-        worker.start()
-        return Engine(worker.runner, self.tokenizer, self.blueprint.config, recorder)
+        recorder = TraceRecorder(self._config.record_trace) if self._config.record_trace else None
+        executor = self._executor()
+        return Engine(executor, self.blueprint, executor.call("start"), self.tokenizer, recorder)
+
+    def _executor(self) -> Executor:
+        if self._backend:
+            return LocalExecutor(Worker(self.blueprint, self._backend))
+        if self._config.distributed_executor_backend != "ray":
+            return ProcessExecutor(self._config)
+        if util.find_spec("ray") is None:
+            raise ConfigError("distributed_executor_backend is ray; install hpu-mm with its extra: '.[ray]'")
+        from hpu_mm.executors.on_ray import RayExecutor
+
+        return RayExecutor(self._config)

@@ -1,10 +1,13 @@
 """A recording of any length as requests, and their results as one transcript."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from hpu_mm.checks import brief
+from hpu_mm.engine.background import BackgroundEngine, Stream
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.requests import RequestBuilder
 from hpu_mm.outputs import RequestOutput, Segment, Transcript
@@ -45,9 +48,23 @@ class Transcription:
         header = self._speech.header(self._language, *self._options)
         return [self._request(header, window, self._params) for window in self._windows]
 
+    async def stream(self, engine: BackgroundEngine, cleanup: ExitStack) -> AsyncIterator[RequestOutput]:
+        """Runs all that, and yields each window's result in order. `cleanup` aborts what is left."""
+
+        def submit(requests: list[Request]) -> list[Stream]:
+            streams = list(map(engine.submit, requests))
+            for stream in streams:
+                cleanup.callback(stream.abort)
+            return streams
+
+        detection = [await stream.whole() for stream in submit(await asyncio.to_thread(self.detection))]
+        for stream in submit(await asyncio.to_thread(self.requests, detection)):
+            yield await stream.whole()
+
     def transcript(self, results: Sequence[RequestOutput]) -> Transcript:
+        """Of as many windows as there are results."""
         segments = []
-        for window, result in zip(self._windows, results, strict=True):
+        for window, result in zip(self._windows, results, strict=False):
             (output,) = result.outputs
             if output.finish_reason == "error":
                 raise RequestError(str(output.stop_reason))

@@ -1,5 +1,6 @@
 """Reads OpenAI-style messages."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -37,10 +38,32 @@ def parse_chat(messages: Any) -> Chat:
         if not isinstance(content, list | tuple) or not content:
             raise RequestError(f'the "content" of message {index} must be a string or a list of parts')
         try:
-            chat.turns.append(Turn(message, [_parse_part(part, chat.media) for part in content]))
+            chat.turns.append(
+                Turn(_for_templates(message), [_parse_part(part, chat.media) for part in content])
+            )
         except RequestError as error:
             raise RequestError(f"message {index}: {error}") from None
     return chat
+
+
+def _for_templates(message: Mapping[str, Any]) -> dict[str, Any]:
+    """They take a call's arguments as an object, and read any key that is present as a call."""
+    plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    if message["role"] == "developer":
+        plain["role"] = "system"
+    try:
+        for call in message.get("tool_calls") or ():
+            name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+            function = {
+                "name": name,
+                "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
+            }
+            plain.setdefault("tool_calls", []).append({**call, "function": function})
+    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        raise RequestError(
+            'each of its tool_calls needs a "function" with a name, and arguments in JSON'
+        ) from None
+    return plain
 
 
 def _parse_part(part: Any, media: Sources) -> Part:

@@ -12,6 +12,7 @@ from hpu_mm.contents import Audio
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.audio import load_audio, split_at_pauses
 from hpu_mm.inputs.chat import Sources, parse_chat
+from hpu_mm.inputs.grammars import Grammars
 from hpu_mm.inputs.media import MediaLoader
 from hpu_mm.models.prompts import Items, SpeechPrompter
 from hpu_mm.models.protocol import Family, ModelSpec
@@ -36,7 +37,8 @@ class RequestBuilder:
         self._spec, self._tokenizer, self._limits, self._end_ids = spec, tokenizer, limits, end_ids
         self._prompter = family.prompter(tokenizer, limits)
         self._media = MediaLoader(family.inputs, limits.max_model_len - 1, config)
-        self._config = config
+        self._config, self._grammars = config, Grammars(tokenizer, spec.vocab_size, config)
+        self.tool_format = self._prompter.tool_format
 
     @property
     def speech(self) -> SpeechPrompter:
@@ -59,7 +61,7 @@ class RequestBuilder:
         chat = parse_chat(messages)
         self._check_counts(chat.media)
         text = self._prompter.render(chat.turns, template_options)
-        return self._build(text, self._prompter.encode(text, False), chat.media, params, settings)
+        return self._build(text, self.encode(text, add_start=False), chat.media, params, settings)
 
     def from_prompt(self, prompt: Any, params: SamplingParams) -> Request:
         prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
@@ -81,7 +83,7 @@ class RequestBuilder:
         if text is None and token_ids is None and sources:
             text = ""
         if token_ids is None and isinstance(text, str):
-            token_ids = self._prompter.encode(text, add_start=True)
+            token_ids = self.encode(text, add_start=True)
         token_ids = getattr(token_ids, "tolist", lambda: token_ids)()  # an array or a tensor
         if not isinstance(token_ids, list | tuple) or not all(map(is_integer, token_ids)):
             raise RequestError('a prompt needs a string under "prompt", or integers under "prompt_token_ids"')
@@ -89,12 +91,25 @@ class RequestBuilder:
             text, list(map(int, token_ids)), sources, params, prompt.get("mm_processor_kwargs")
         )
 
+    def check_tokens(self, token_ids: Sequence[int]) -> None:
+        _check_ids("the prompt", token_ids, self._spec.embedded_tokens)
+
+    def encode(self, text: str, add_start: bool) -> list[int]:
+        if (
+            len(text) > self._limits.max_model_len * self._tokenizer.longest_token
+        ):  # tokenizing it would take long
+            raise RequestError(
+                f"the prompt has {len(text)} characters, and max_model_len is {self._limits.max_model_len}; "
+                "shorten it, or raise max_model_len"
+            )
+        return self._prompter.encode(text, add_start)
+
     def _build(
         self, text: str | None, token_ids: list[int], sources: Sources, params: SamplingParams, settings: Any
     ) -> Request:
         if not token_ids:
             raise RequestError("the prompt is empty; give it some text")
-        _check_ids("the prompt", token_ids, self._spec.embedded_tokens)
+        self.check_tokens(token_ids)
         self._check_length(token_ids)
         fields = {
             "params": params,
@@ -105,6 +120,12 @@ class RequestBuilder:
         if len(sources.get("audio", ())) == 1:
             windows = [{**sources, "audio": [window]} for window in self.windows(sources["audio"][0])]
         first, *sequels = (self._place(text, token_ids, self._load(own, settings), fields) for own in windows)
+        if params.structured_outputs and first.constraint:
+            raise RequestError(
+                "this model has rules of its own for its answers; leave out the structured output"
+            )
+        if params.structured_outputs:
+            first = replace(first, constraint=self._grammars.constraint(params.structured_outputs))
         return replace(first, sequels=tuple(sequels))
 
     def _place(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hpu_mm.errors import ModelError, RequestError
+from hpu_mm.models.tool_formats import BARE_JSON, ToolCall
 from hpu_mm.request import Media, MediaSpan, Request
 from hpu_mm.tokenizer import Tokenizer
 
@@ -18,11 +19,15 @@ class Turn(NamedTuple):
 
 
 class Prompter:
+    tool_format = BARE_JSON
+
     def __init__(self, tokenizer: Tokenizer, placeholders: Mapping[str, int]) -> None:
         self.tokenizer = tokenizer
         self.placeholders = placeholders  # by kind of media: the token that stands for one item
 
     def render(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> str:
+        if not self.tokenizer.template_lists_tools(options):
+            turns = self._with_tools_as_text(turns, options.get("tools"))
         contents = self.contents([turn.parts for turn in turns])
         messages = [{**turn.message, "content": own} for turn, own in zip(turns, contents, strict=True)]
         return self.tokenizer.render(messages, options)
@@ -77,6 +82,22 @@ class Prompter:
                 )
             pending[placeholder] = iter(listed)
         return [next(pending[token]) if token in pending else token for token in bare]
+
+    def _with_tools_as_text(self, turns: Sequence[Turn], tools: Any) -> list[Turn]:
+        """A template that knows no tools would drop them, their calls and their results."""
+        written, instructions = [], self.tool_format.instructions(tools) if tools else ""
+        for message, parts in turns:
+            if calls := [ToolCall(**call["function"]) for call in message.get("tool_calls") or ()]:
+                parts = [*parts, {"type": "text", "text": "\n".join(map(self.tool_format.write, calls))}]
+            if message["role"] == "tool":
+                message, parts = (
+                    {"role": "user"},
+                    [{"type": "text", "text": "The function returned:"}, *parts],
+                )
+            if instructions and message["role"] in ("system", "user"):
+                parts, instructions = [{"type": "text", "text": instructions}, *parts], ""
+            written.append(Turn(message, parts))
+        return written
 
 
 class SpeechPrompter(Prompter, ABC):

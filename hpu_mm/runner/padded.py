@@ -23,8 +23,9 @@ from hpu_mm.step import NO_MEDIA, StepPlan
 
 class PaddedForward:
     def __init__(
-        self, model: Model, backend: Backend, caches: Caches, graphs: Graphs, block_size: int
+        self, model: Model, backend: Backend, caches: Caches, graphs: Graphs, block_size: int, picked: Tensor
     ) -> None:
+        self._picked = picked
         self._decoder, self._backend, self._caches, self._graphs = model.decoder, backend, caches, graphs
         self._block_size, self._media_page_size, self._dtype = (
             block_size,
@@ -101,7 +102,9 @@ class PaddedForward:
     ) -> tuple[Tensor, Tensor, Angles | None, SelfAttention]:
         """Each segment rebuilds its mask, so that no graph has to keep one."""
         inputs = (self._decode if decode else self._prefill).split(buffer)
-        token_ids, slots, origins, media_slots = inputs.tokens[:, :tokens]
+        token_ids, slots, origins, media_slots, carried = inputs.tokens[:, :tokens]
+        if decode and earlier is None:
+            token_ids = torch.where(carried > 0, self._picked.index_select(0, carried), token_ids)
         positions = inputs.positions[:, :tokens]
         table = PageTable(*inputs.pages[:, :pages])
         rows = torch.arange(tokens, device=buffer.device)

@@ -1,7 +1,11 @@
-"""One step: encode media, run the language model, pick tokens."""
+"""One step, in three calls: `forward`, `sample` and `collect`.
+
+Only `collect` waits for the device. The next step's `forward` may come before it, since a decode row can
+take its token from the device; the next `sample` comes after it, and so knows every earlier token.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +22,7 @@ from hpu_mm.runner.graphs import Graphs
 from hpu_mm.runner.padded import PaddedForward
 from hpu_mm.runner.sampling import PendingPicks, Query, SamplerStage
 from hpu_mm.runner.tables import row_origins
-from hpu_mm.step import Draw, EncodeWork, Pick, Row, StepPlan, StepResult
+from hpu_mm.step import Draw, EncodeWork, Pick, Row, StepPlan
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +36,6 @@ class Setup(NamedTuple):
     encoder_graphs: bool
 
 
-class PendingStep(NamedTuple):
-    """A step that the device may still be running. Take its result before submitting the next."""
-
-    sequence_ids: list[int]
-    picks: PendingPicks | None
-    scores: dict[int, list[Pick]]
-    failed_media: dict[bytes, str]
-
-    def result(self) -> StepResult:
-        picks = self.picks.download() if self.picks else []
-        return StepResult(dict(zip(self.sequence_ids, picks, strict=True)), self.scores, self.failed_media)
-
-
 class Runner:
     def __init__(self, setup: Setup, bounds: StepBounds, plan: BucketPlan, pages: Pools) -> None:
         model, backend, block_size = setup.model, setup.backend, bounds.limits.block_size
@@ -54,12 +45,14 @@ class Runner:
         self._encoder = None
         if model.encoder:
             self._encoder = EncoderStage(model.encoder, backend, caches, graphs, setup.encoder_graphs)
+        self._sampler = SamplerStage(model, backend, graphs)
         self._forward = (
-            PaddedForward(model, backend, caches, graphs, block_size)
+            PaddedForward(model, backend, caches, graphs, block_size, self._sampler.picked)
             if setup.pads
             else ExactForward(model, caches, block_size)
         )
-        self._sampler = SamplerStage(model, backend, graphs)
+        self._forwarded: tuple[Sequence[Row], Tensor] | None = None
+        self._pending: PendingPicks | None = None
         self._warm_compilations = 0
         backend.synchronize()
 
@@ -71,23 +64,35 @@ class Runner:
         # The card counts neither a capture that reuses a recipe nor a hit in its disk cache.
         late = max(self.graphs.late_buckets, self.backend.compilations() - self._warm_compilations)
         usage = self.graphs.usage
-        return {"late_compilations": late, "padding": usage.by_phase(), "buckets": usage.by_bucket()}
+        return {
+            "late_compilations": self.backend.group.most(late),
+            "padding": usage.by_phase(),
+            "buckets": usage.by_bucket(),
+        }
 
     @torch.inference_mode()
-    def submit(self, plan: StepPlan) -> PendingStep:
+    def forward(self, plan: StepPlan) -> dict[bytes, str]:
+        """Encodes media and runs the language model. Returns the causes of failed media, by key."""
         failed_media = self._encode(plan.encode)
-        if not plan.rows:
-            return PendingStep([], None, {}, failed_media)
-        hidden, origins = self._forward(plan), row_origins(plan.rows)
-        scores = {
-            row.sequence_id: self._score(hidden, row, origin)
-            for row, origin in zip(plan.rows, origins, strict=False)
-            if row.score_ids
-        }
-        ends = zip(plan.rows, origins[1:], strict=True)
-        queries = {row.sequence_id: Query(end - 1, row.draw) for row, end in ends if row.draw}
-        picks = self._sampler(hidden, list(queries.values())) if queries else None
-        return PendingStep(list(queries), picks, scores, failed_media)
+        self._forwarded = (plan.rows, self._forward(plan)) if plan.rows else None
+        return failed_media
+
+    @torch.inference_mode()
+    def sample(self, draws: Mapping[int, Draw]) -> dict[int, list[Pick]]:
+        """`draws` are by row. Returns, by row, a pick for each of its `score_ids`."""
+        if self._forwarded is None:
+            return {}
+        (rows, hidden), self._forwarded = self._forwarded, None
+        origins = row_origins(rows)
+        scores = {i: self._score(hidden, row, origins[i]) for i, row in enumerate(rows) if row.score_ids}
+        queries = [Query(origins[index + 1] - 1, draw) for index, draw in draws.items()]
+        self._pending = self._sampler(hidden, queries) if queries else None
+        return scores
+
+    def collect(self) -> list[Pick]:
+        """One for each of the last draws."""
+        pending, self._pending = self._pending, None
+        return pending.download() if pending else []
 
     def _encode(self, works: Sequence[EncodeWork]) -> dict[bytes, str]:
         failed = {}
@@ -96,10 +101,15 @@ class Runner:
             try:
                 self._encoder(work)
             except Exception as error:
-                if not self.graphs.serving or self.backend.is_out_of_memory(error):
+                # Other ranks would wait in a collective that this one has left.
+                if (
+                    not self.graphs.serving
+                    or self.backend.is_out_of_memory(error)
+                    or self.backend.group.size > 1
+                ):
                     raise
                 logger.exception("The encoder failed on one item")
-                failed[work.key] = f"the encoder failed on an image: {error}"
+                failed[work.key] = f"the encoder failed on its media: {error}"
         return failed
 
     def _score(self, hidden: Tensor, row: Row, origin: int) -> list[Pick]:

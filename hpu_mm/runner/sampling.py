@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hpu_mm.backends.base import Backend
-from hpu_mm.bucketing.plan import Bucket
+from hpu_mm.bucketing.plan import Bucket, Phase
 from hpu_mm.bucketing.shapes import sampler_shape
 from hpu_mm.layers.sampler import NOT_FORCED, Edits, Settings, sample
 from hpu_mm.models.protocol import Model
@@ -33,7 +33,10 @@ class PendingPicks(NamedTuple):
     rows: int
 
     def download(self) -> list[Pick]:
-        return [_pick(*row) for row in self.backend.download(self.table)[: self.rows].tolist()]
+        table = self.backend.download(self.table)[: self.rows]
+        if table.shape[1] == 1:
+            return list(map(Pick, table[:, 0].int().tolist()))
+        return [_pick(*row) for row in table.tolist()]
 
 
 def _pick(token_id: float, logprob: float = 0.0, rank: float = 0, *top: float) -> Pick:
@@ -46,6 +49,8 @@ class SamplerStage:
         self._decoder, self._vocab_size = model.decoder, model.spec.vocab_size
         self._backend, self._graphs = backend, graphs
         self._bits = backend.place(2 ** torch.arange(8), torch.uint8)
+        # The last draws' tokens, from index 1, for a decode step that starts before the host has read them.
+        self.picked = backend.place(torch.zeros(1 + graphs.plan.most(Phase.SAMPLER, "batch")), torch.int64)
         self._region = backend.region(self._sample)
 
     def __call__(self, hidden: Tensor, queries: Sequence[Query]) -> PendingPicks:
@@ -112,4 +117,6 @@ class SamplerStage:
         allowed = (
             None if masks is None else (masks[:, :, None] & self._bits).flatten(1)[:, : self._vocab_size] > 0
         )
-        return sample(logits, settings, edits, allowed, method, logprobs)
+        picks = sample(logits, settings, edits, allowed, method, logprobs)
+        self.picked.index_copy_(0, torch.arange(1, 1 + len(picks), device=picks.device), picks[:, 0].long())
+        return picks

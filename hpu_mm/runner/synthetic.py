@@ -13,7 +13,12 @@ from hpu_mm.step import SPARE_PAGE, CrossView, Draw, EncodeWork, LogitEdits, Row
 def rehearse(runner: Runner, bucket: Bucket, step: StepPlan) -> None:
     """Serve `step` in `bucket`, and wait for the device."""
     with runner.graphs.pinned(bucket):
-        runner.submit(step).result()
+        runner.forward(step)
+        if bucket.phase is Phase.SAMPLER:
+            runner.sample(
+                dict.fromkeys(range(len(step.rows)), _costliest_draw(bucket, runner.spec.vocab_size))
+            )
+            runner.collect()
     runner.backend.synchronize()
 
 
@@ -70,16 +75,8 @@ class SyntheticSteps:
         rows = self._short_rows(min(batch, tiles))
         return StepPlan(True, list(map(_seeing, rows, _shares(tiles, len(rows)))))
 
-    def _sampler(self, batch: int, method: int, logprobs: int, edits: int, masked: int) -> StepPlan:
-        draw = Draw(
-            temperature=0.0 if method == Method.GREEDY else 1.0,
-            logprobs=logprobs - 1 if logprobs else None,
-            edits=LogitEdits(range(edits), [1.0] * edits, [0.0] * edits),
-            mask=TokenMask.of(np.ones(self._spec.vocab_size, bool)) if masked else None,
-        )
-        if method == Method.TRUNCATED:
-            draw = draw._replace(top_k=self._spec.vocab_size - 1, top_p=0.99)
-        return StepPlan(True, [row._replace(draw=draw) for row in self._short_rows(batch)])
+    def _sampler(self, batch: int, *features: int) -> StepPlan:
+        return StepPlan(True, self._short_rows(batch))
 
     def _short_rows(self, most: int) -> list[Row]:
         count = min(most, self._limits.max_num_seqs, self._bounds.kv_pages)
@@ -87,8 +84,19 @@ class SyntheticSteps:
 
     def _row(self, index: int, count: int, start: int) -> Row:
         return Row(
-            index, [0] * count, start, [SPARE_PAGE] * pages_for(start + count, self._limits.block_size), None
+            index, [0] * count, start, [SPARE_PAGE] * pages_for(start + count, self._limits.block_size)
         )
+
+
+def _costliest_draw(bucket: Bucket, vocab_size: int) -> Draw:
+    _, method, logprobs, edits, masked = bucket.shape
+    draw = Draw(
+        temperature=0.0 if method == Method.GREEDY else 1.0,
+        logprobs=logprobs - 1 if logprobs else None,
+        edits=LogitEdits(range(edits), [1.0] * edits, [0.0] * edits),
+        mask=TokenMask.of(np.ones(vocab_size, bool)) if masked else None,
+    )
+    return draw._replace(top_k=vocab_size - 1, top_p=0.99) if method == Method.TRUNCATED else draw
 
 
 def _seeing(row: Row, tiles: int) -> Row:

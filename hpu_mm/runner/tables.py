@@ -1,16 +1,16 @@
 """A step's rows as columns of integers, padded on the host and uploaded in one buffer."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpu_mm.bucketing.plan import BucketPlan, Phase
-from hpu_mm.step import Row, StepPlan, pages_for
+from hpu_mm.step import NO_MEDIA, Row, StepPlan
 
-_TOKEN_COLUMNS = 4
+_TOKEN_COLUMNS = 5
 _PAGE_COLUMNS = 4  # those of `PageTable`
 
 
@@ -48,7 +48,7 @@ def seeing_tokens(rows: Sequence[Row]) -> list[int]:
 class StepInputs(NamedTuple):
     """Views of one buffer, on the host or on the device. Zeros are padding, and use the spare pages."""
 
-    tokens: Any  # rows of: id, cache slot, origin of its chunk, slot of its spliced embedding
+    tokens: Any  # rows of: id, cache slot, origin of its chunk, slot of its spliced embedding, carried draw
     positions: Any
     pages: Any
     seeing: Any  # padded with the index of the hand-off buffer's spare row
@@ -102,39 +102,60 @@ class Packer(NamedTuple):
     def pack(self, plan: StepPlan) -> NDArray[np.int64]:
         buffer = np.zeros(sum(columns * length for columns, length in self.layout.shapes()), np.int64)
         inputs = self.layout.split(buffer)
-        _fill(inputs.tokens, self._tokens(plan.rows))
-        positions = token_positions(plan.rows, self.layout.position_axes)
-        inputs.positions[:, : len(positions[0])] = positions
-        _fill(inputs.pages, self._pages(plan))
-        _fill(inputs.cross_pages, self._cross_pages(plan.rows))
-        seeing = seeing_tokens(plan.rows)
-        inputs.seeing[: len(seeing)], inputs.seeing[len(seeing) :] = seeing, self.spare_row
+        rows, size = plan.rows, self.block_size
+        counts = np.fromiter((len(row.token_ids) for row in rows), np.int64, len(rows))
+        starts = np.fromiter((row.start for row in rows), np.int64, len(rows))
+        held = np.fromiter((len(row.pages) for row in rows), np.int64, len(rows))
+        pages = np.fromiter(chain.from_iterable(row.pages for row in rows), np.int64, held.sum())
+        origins, first_pages = counts.cumsum() - counts, held.cumsum() - held
+
+        owners, offsets = _spread(counts)
+        indices, tokens = starts[owners] + offsets, inputs.tokens[:, : len(owners)]
+        tokens[0] = list(chain.from_iterable(row.token_ids for row in rows))
+        tokens[1] = pages[first_pages[owners] + indices // size] * size + indices % size
+        tokens[2] = origins[owners]
+        if plan.decode:
+            tokens[4] = [row.carried for row in rows]
+        else:
+            tokens[3] = [slot for row in rows for slot in row.media_slots or [NO_MEDIA] * len(row.token_ids)]
+        own_positions = any(row.positions for row in rows)
+        inputs.positions[:, : len(owners)] = (
+            token_positions(rows, self.layout.position_axes) if own_positions else indices
+        )
+
+        lengths = starts + plan.decode  # a decode step reads its own token from the cache
+        owners, offsets = _spread(-(-lengths // size))
+        used = np.minimum(size, lengths[owners] - offsets * size)
+        inputs.pages[:, : len(owners)] = (
+            pages[first_pages[owners] + offsets],
+            used,
+            origins[owners],
+            (origins + counts)[owners],
+        )
+
+        inputs.seeing[:] = self.spare_row
+        if views := list(self._cross_views(rows)):
+            seen, firsts, ends = zip(*views, strict=True)
+            owners, _ = _spread(np.fromiter(map(len, seen), np.int64, len(seen)))
+            table = inputs.cross_pages[:, : len(owners)]
+            table[0], table[1] = list(chain.from_iterable(seen)), self.media_page_size
+            table[2:] = np.array((firsts, ends))[:, owners]
+            seeing = seeing_tokens(rows)
+            inputs.seeing[: len(seeing)] = seeing
         return buffer
 
-    def _tokens(self, rows: Sequence[Row]) -> Iterator[tuple[int, ...]]:
-        for row, origin in zip(rows, row_origins(rows), strict=False):
-            count, slots = len(row.token_ids), token_slots(row, self.block_size)
-            spliced = row.media_slots or [0] * count
-            yield from zip(row.token_ids, slots, [origin] * count, spliced, strict=True)
-
-    def _pages(self, plan: StepPlan) -> Iterator[tuple[int, ...]]:
-        size = self.block_size
-        for row, origin in zip(plan.rows, row_origins(plan.rows), strict=False):
-            length, end = row.start + plan.decode, origin + len(row.token_ids)
-            for index in range(pages_for(length, size)):
-                yield row.pages[index], min(size, length - index * size), origin, end
-
-    def _cross_pages(self, rows: Sequence[Row]) -> Iterator[tuple[int, ...]]:
+    def _cross_views(self, rows: Sequence[Row]) -> Iterator[tuple[Sequence[int], int, int]]:
+        """With their queries counted among the tokens that see media."""
         end = 0
         for row in rows:
-            end += len(row.token_ids) - row.cross_start
-            origin = end - len(row.token_ids)  # of the chunk, counted in seeing tokens
-            for view in row.cross:
-                yield from (
-                    (p, self.media_page_size, origin + view.first, origin + view.end) for p in view.pages
-                )
+            if row.cross:
+                origin = end - row.cross[0].first
+                end = origin + len(row.token_ids)
+                for pages, first, last in row.cross:
+                    yield pages, origin + first, origin + last
 
 
-def _fill(table: NDArray[np.int64], entries: Iterator[tuple[int, ...]]) -> None:
-    if listed := list(entries):
-        table[:, : len(listed)] = np.array(listed, np.int64).T
+def _spread(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For runs that long, end to end: each element's run, and its place in that run."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -1,7 +1,8 @@
-"""One rank's way from a blueprint to a warm runner."""
+"""One rank: its way from a blueprint to a warm runner, and the calls that an executor makes on it."""
 
 import logging
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from hpu_mm import env
 from hpu_mm.backends.base import Backend
@@ -13,6 +14,7 @@ from hpu_mm.runner.memory import MemoryPlan, MemoryPlanner
 from hpu_mm.runner.profile import serving_peak
 from hpu_mm.runner.runner import Runner, Setup
 from hpu_mm.runner.warmup import WarmedBucket, warm_up
+from hpu_mm.step import Draw, Pick, StepPlan
 from hpu_mm.units import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ class Report(NamedTuple):
     weights_bytes: int
     memory: MemoryPlan
     warmed: list[WarmedBucket]
+    pads: bool
+    dtype: str
 
 
 def load(blueprint: Blueprint, backend: Backend, source: TensorSource, pads: bool) -> Loaded:
@@ -47,7 +51,7 @@ class Worker:
 
     def profile(self) -> Report:
         setup, weights_bytes = self._load(self._pads)
-        return Report(self._backend.name, weights_bytes, self._plan_memory(setup, profile=True), [])
+        return self._report(weights_bytes, self._plan_memory(setup, profile=True), [], self._pads)
 
     def start(self, rehearsal: bool = False) -> Report:
         """A rehearsal pads and warms up on any device."""
@@ -65,7 +69,28 @@ class Worker:
                 warmed = warm_up(self.runner)
                 self._check_peak(memory)
         self.runner.start_serving()
-        return Report(self._backend.name, weights_bytes, memory, warmed)
+        return self._report(weights_bytes, memory, warmed, pads)
+
+    def forward(self, plan: StepPlan) -> dict[bytes, str]:
+        return self.runner.forward(plan)
+
+    def sample(self, draws: Mapping[int, Draw]) -> dict[int, list[Pick]]:
+        return self.runner.sample(draws)
+
+    def collect(self) -> list[Pick]:
+        return self.runner.collect()
+
+    def stats(self) -> dict[str, Any]:
+        return self.runner.stats()
+
+    def ping(self) -> None:
+        pass
+
+    def _report(
+        self, weights_bytes: int, memory: MemoryPlan, warmed: list[WarmedBucket], pads: bool
+    ) -> Report:
+        dtype = str(self._backend.dtype).removeprefix("torch.")
+        return Report(self._backend.name, weights_bytes, memory, warmed, pads, dtype)
 
     def _load(self, pads: bool) -> Loaded:
         blueprint, backend = self._blueprint, self._backend

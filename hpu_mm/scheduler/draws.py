@@ -8,34 +8,39 @@ from hpu_mm.request import Request
 from hpu_mm.step import Draw, LogitEdits
 
 _COLDEST = 1e-5  # a lower temperature is greedy
+_NO_EDITS = LogitEdits()
 
 
 class Drawer:
     def __init__(self, request: Request, seed: str) -> None:
         self._params = params = request.params
         self._stop_ids = request.stop_ids
-        self._seed = seed
+        self.seed = seed
         self._generated = 0
         self._counts: Counter[int] = Counter()
         self._repeated = set(request.token_ids) if params.repetition_penalty != 1 else None
         self._constraint = request.constraint() if request.constraint else None
         self._mask = self._constraint.allowed() if self._constraint else None
+        edited = params.logit_bias or params.presence_penalty or params.frequency_penalty or params.min_tokens
+        self._has_edits = bool(edited) or self._repeated is not None
+        plain = params.temperature < _COLDEST and not (self._has_edits or self._constraint)
+        self._constant = Draw(logprobs=params.logprobs) if plain else None
 
     def note(self, token_id: int) -> None:
+        """For an answer that goes on after that token. A constraint may raise `RequestError`."""
         self._generated += 1
         if self._params.presence_penalty or self._params.frequency_penalty:
             self._counts[token_id] += 1
         if self._repeated is not None:
             self._repeated.add(token_id)
-
-    def constrain_next(self, token_id: int) -> None:
-        """For an answer that goes on after that token. It may raise `RequestError`."""
         if self._constraint:
             self._constraint.note(token_id)
             self._mask = self._constraint.allowed()
 
     def next_draw(self, vocab_size: int) -> Draw:
-        params, edits = self._params, self._edits(vocab_size)
+        if self._constant:
+            return self._constant
+        params, edits = self._params, self._edits(vocab_size) if self._has_edits else _NO_EDITS
         if params.temperature < _COLDEST:
             return Draw(logprobs=params.logprobs, edits=edits, mask=self._mask)
         top_k = params.top_k if 0 < params.top_k < vocab_size else 0
@@ -52,7 +57,7 @@ class Drawer:
 
     def _uniform(self) -> float:
         """A function of the seed and the position alone, so batching and preemption cannot change it."""
-        digest = hashlib.blake2b(f"{self._seed}/{self._generated}".encode(), digest_size=3).digest()
+        digest = hashlib.blake2b(f"{self.seed}/{self._generated}".encode(), digest_size=3).digest()
         return int.from_bytes(digest, "little") / 2**24
 
     def _edits(self, vocab_size: int) -> LogitEdits:

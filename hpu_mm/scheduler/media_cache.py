@@ -45,7 +45,9 @@ class MediaCache:
         unheld = {i.key: i.num_pages for i in items if i.key in self._idle or i.key not in self._entries}
         return sum(unheld.values()) <= self.free
 
-    def hold(self, items: list[Media]) -> None:
+    def hold(self, items: list[Media]) -> int:
+        """Returns how many were not there yet."""
+        missing = len({item.key for item in items} - self._entries.keys())
         # Those present go first, so that making room for the others cannot evict them.
         for item in sorted(items, key=lambda item: item.key not in self._entries):
             if item.key not in self._entries:
@@ -55,6 +57,7 @@ class MediaCache:
                 self._idle.pop(item.key, None)
                 self.free -= len(entry.pages)
             entry.users += 1
+        return missing
 
     def release(self, item: Media) -> None:
         entry = self._entries[item.key]

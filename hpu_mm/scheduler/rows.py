@@ -12,11 +12,26 @@ from hpu_mm.step import NO_MEDIA, CrossView, Row
 class RowMaker:
     media_cache: MediaCache
     media_page_size: int
-    vocab_size: int
+
+    def decode_row(self, sequence: Sequence) -> Row:
+        start = sequence.computed
+        cross = [CrossView(self.media_cache.pages(span.media), 0, 1) for span in sequence.held]
+        positions = sequence.positions(start, start + 1)
+        return Row(
+            sequence.id,
+            sequence.token_ids[start:],
+            start,
+            sequence.pages[:],
+            sequence.carried,
+            cross,
+            (),
+            (),
+            0,
+            positions,
+        )
 
     def row(self, sequence: Sequence, count: int) -> Row:
         start, end = sequence.computed, sequence.computed + count
-        draw = sequence.drawer.next_draw(self.vocab_size) if end == len(sequence.token_ids) else None
         cross: list[CrossView] = []
         media_slots: list[int] = []
         for span in sequence.held:
@@ -35,7 +50,6 @@ class RowMaker:
             token_ids=sequence.token_ids[start:end],
             start=start,
             pages=tuple(sequence.pages),
-            draw=draw,
             cross=cross,
             media_slots=media_slots,
             score_ids=sequence.token_ids[start + 1 : end + 1] if sequence.scores_prompt else (),

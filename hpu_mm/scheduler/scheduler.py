@@ -6,6 +6,7 @@ them. Then the newest sequence is preempted, and the oldest always advances.
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import chain
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.plan import BucketPlan, Phase
@@ -14,7 +15,7 @@ from hpu_mm.scheduler.kv_pool import KvPool
 from hpu_mm.scheduler.media_cache import MediaCache
 from hpu_mm.scheduler.rows import RowMaker
 from hpu_mm.scheduler.sequence import Sequence
-from hpu_mm.step import EncodeWork, Row, StepPlan, StepResult, pages_for
+from hpu_mm.step import EncodeWork, Row, StepPlan, pages_for
 
 
 @dataclass
@@ -26,6 +27,9 @@ class SchedulerStats:
     prefill_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    prompt_tokens: int = 0
+    media_items: int = 0
+    cached_items: int = 0
 
 
 class Scheduler:
@@ -45,7 +49,7 @@ class Scheduler:
         """Forget every sequence and all that is cached."""
         self.kv_pool = KvPool(self._bounds.kv_pages)
         self.media_cache = MediaCache(self._bounds.media_pages)
-        self._rows = RowMaker(self.media_cache, self._media_page_size, self._bounds.vocab_size)
+        self._rows = RowMaker(self.media_cache, self._media_page_size)
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._decode_is_due = False
@@ -53,6 +57,14 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -69,29 +81,33 @@ class Scheduler:
     def readers_of(self, media_key: bytes) -> list[Sequence]:
         return [s for s in self._running.values() if any(span.media.key == media_key for span in s.held)]
 
-    def schedule(self) -> StepPlan:
-        """The next step. Nothing counts as computed until `commit`, so a plan may be dropped."""
+    def schedule(self) -> StepPlan | None:
+        """The next step, or None if every sequence waits for a token. Nothing is computed until `commit`."""
         plan = self._plan_decode() if self._decode_is_due else None
         plan = plan or self._plan_prefill() or self._plan_decode()
-        assert plan is not None, "the caches hold one longest request, so some sequence can always run"
-        self._decode_is_due = not plan.decode
+        # The caches hold one longest request, so otherwise some sequence can always run.
+        assert plan or any(sequence.carried for sequence in chain(self._running.values(), self._waiting))
+        self._decode_is_due = not (plan and plan.decode)
         return plan
 
-    def commit(self, plan: StepPlan, result: StepResult) -> None:
-        stats = self.stats
+    def commit(self, plan: StepPlan) -> dict[int, Sequence]:
+        """By row, the sequences that now need a token. All earlier ones must have been received."""
+        stats, picking = self.stats, {}
         stats.steps += 1
         stats.encoded_items += sum(self.media_cache.record(work) for work in plan.encode)
         if not plan.decode:
             stats.peak_prefill_seqs = max(stats.peak_prefill_seqs, len(plan.rows))
             stats.prefill_tokens += sum(len(row.token_ids) for row in plan.rows)
-        for row in plan.rows:
+        for index, row in enumerate(plan.rows):
             if sequence := self._running.get(row.sequence_id):
                 self._advance(sequence, len(row.token_ids))
-                if row.draw:
-                    sequence.append(result.picks[sequence.id].token_id)
-                    stats.generated_tokens += 1
-                    if len(sequence.token_ids) - 1 == sequence.request.short_context:
+                if sequence.computed == len(sequence.token_ids):
+                    picking[index] = sequence
+                    sequence.expect_token(len(picking))
+                    if sequence.computed == sequence.request.short_context:
                         self._requeue(sequence)  # its cached keys have the short context's angles
+        stats.generated_tokens += len(picking)
+        return picking
 
     def _plan_prefill(self) -> StepPlan | None:
         prompts = [sequence for sequence in self._running.values() if not sequence.decoding]
@@ -134,7 +150,7 @@ class Scheduler:
         return True
 
     def _admit_next(self, prompts: list[Sequence]) -> bool:
-        if not self._waiting or len(self._running) == self._limits.max_num_seqs:
+        if not self._waiting or len(self._running) == self._limits.max_num_seqs or self._waiting[0].carried:
             return False
         sequence = self._waiting[0]
         reusable = self._reusable_pages(sequence)
@@ -150,11 +166,14 @@ class Scheduler:
 
         self._running[sequence.id] = self._waiting.popleft()
         self.media_cache.stop_expecting(sequence.media)
-        self.media_cache.hold(media)
+        missing = self.media_cache.hold(media)
         sequence.pages, sequence.held, sequence.computed = self.kv_pool.take(fresh, shared), spans, computed
         if sequence.cached_tokens is None:
             sequence.cached_tokens = computed
             self.stats.cached_tokens += computed
+            self.stats.prompt_tokens += len(sequence.token_ids)
+            self.stats.media_items += len(sequence.media)
+            self.stats.cached_items += len(sequence.media) - missing
         prompts.append(sequence)
         return True
 
@@ -171,19 +190,20 @@ class Scheduler:
         return to_come and self._page_key(other, index) == self._page_key(sequence, index)
 
     def _plan_decode(self) -> StepPlan | None:
-        for sequence in list(self._running.values()):
+        decoding = [s for s in self._running.values() if s.decoding and len(s.token_ids) < s.most_tokens]
+        for sequence in decoding:
             if sequence.decoding and sequence.computed == len(sequence.pages) * self._block_size:
                 self._grow(sequence)
-        decoding = [sequence for sequence in self._running.values() if sequence.decoding]
+        decoding = [sequence for sequence in decoding if sequence.decoding]  # unless it was just preempted
         # Rows that share pages can refer to more than any bucket holds. Then they take turns.
         decoding.sort(key=lambda sequence: sequence.last_step)
         pages_left = self._decode_room(Phase.DECODE, len(decoding))
         tiles_left = self._decode_room(Phase.CROSS_DECODE, len(decoding))
         rows = []
         for sequence in decoding:
-            row = self._rows.row(sequence, 1)
+            row = self._rows.decode_row(sequence)
             pages_left -= len(row.pages)
-            tiles_left -= row.cross_pages
+            tiles_left -= row.cross_pages if row.cross else 0
             if pages_left < 0 or tiles_left < 0:
                 break
             rows.append(row)
@@ -205,7 +225,7 @@ class Scheduler:
         full_before = sequence.computed // self._block_size
         sequence.computed += count
         sequence.last_step = self.stats.steps
-        if self._prefix_caching:
+        if self._prefix_caching and sequence.computed // self._block_size > full_before:
             for index in range(full_before, sequence.computed // self._block_size):
                 self.kv_pool.publish(sequence.pages[index], self._page_key(sequence, index))
         while sequence.held and sequence.held[0].end <= sequence.computed:

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 
-from hpu_mm.request import Media, MediaSpan, Request
+from hpu_mm.request import UNTIL_THE_END, Media, MediaSpan, Request
 from hpu_mm.scheduler.draws import Drawer
 
 
@@ -17,6 +17,8 @@ class Sequence:
         self.pages: list[int] = []
         self.held: list[MediaSpan] = []  # the media that tokens still to be computed read
         self.decoding = False
+        self.carried = 0  # see `Row`
+        self.most_tokens = UNTIL_THE_END
         self.last_step = 0
         self.scores_prompt = scores_prompt  # until the prompt is through
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
@@ -41,13 +43,16 @@ class Sequence:
         answer = range(max(start, given.shape[1]) + self._answer_shift, end + self._answer_shift)
         return [[*axis, *answer] for axis in given[:, start:end].tolist()]
 
-    def append(self, token_id: int) -> None:
-        self.token_ids.append(token_id)
-        self.drawer.note(token_id)
-        self.decoding = True
-        self.scores_prompt = False
+    def expect_token(self, draw: int) -> None:
+        """Holds a place for the token of that draw, so that the next step can be planned without it."""
+        self.token_ids.append(0)
+        self.carried = draw
+        self.decoding, self.scores_prompt = True, False
         if len(self.token_ids) - 1 == self.request.short_context:
             self._page_keys.clear()
+
+    def receive(self, token_id: int) -> None:
+        self.token_ids[-1], self.carried = token_id, 0
 
     def page_key(self, index: int, block_size: int) -> bytes:
         """Names all that a full page depends on: every token and media item up to its end."""

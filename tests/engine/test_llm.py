@@ -110,7 +110,7 @@ def test_an_encoder_failure_costs_only_its_own_request(mllama, expected, monkeyp
 
 @pytest.mark.parametrize("steps", [0, 2, 9])
 def test_an_interrupted_call_leaves_the_engine_usable(llm, expected, monkeypatch, steps):
-    real, left = Runner.submit, iter(range(steps))
+    real, left = Runner.forward, iter(range(steps))
 
     def interrupted(runner, plan):
         if next(left, None) is None:
@@ -118,7 +118,7 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, expected, monkeypatch
         return real(runner, plan)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "submit", interrupted)
+        patch.setattr(Runner, "forward", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.chat(chats.mixed_chats(), GREEDY)
     assert_idle(llm.stats())
@@ -145,7 +145,7 @@ def test_a_closed_engine_says_so(mllama):
 
 
 def test_the_cpu_takes_only_what_the_limits_can_use(mllama, monkeypatch):
-    monkeypatch.setattr(Runner, "submit", None)  # and runs no step
+    monkeypatch.setattr(Runner, "forward", None)  # and runs no step
     stats = LLM(mllama, **CPU, max_model_len=100, max_num_seqs=3, limit_mm_per_prompt={"image": 2}).stats()
     assert (stats["kv_blocks_total"], stats["media_blocks_total"]) == (3 * 13, 3 * 2 * 4)
 

@@ -5,14 +5,15 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
-from hpu_mm import RequestError
+from hpu_mm import LLM, RequestError
 from hpu_mm.config import EngineConfig
 from hpu_mm.inputs import images
 from hpu_mm.inputs.fetch import Url
-from tests.support.chats import picture
+from tests.support.chats import GREEDY, picture, user
 
 IMAGE = picture(0, (40, 24))
 
@@ -69,6 +70,7 @@ def test_every_source_gives_the_upright_picture(tmp_path, served):
         ("RGB", "WEBP", {"lossless": True}, 0),
         ("RGB", "JPEG", {"progressive": True, "quality": 100, "subsampling": 0}, 2),
         ("CMYK", "JPEG", {"quality": 100}, 2),
+        ("RGB", "AVIF", {"quality": 100, "subsampling": "4:4:4"}, 2),
         ("P", "GIF", {}, 0),
         ("L", "PNG", {}, 0),
         ("1", "PNG", {}, 0),
@@ -76,6 +78,21 @@ def test_every_source_gives_the_upright_picture(tmp_path, served):
 )
 def test_formats_and_modes(mode, kind, options, tolerance):
     assert_shows(load_image(saved(IMAGE.convert(mode), kind, **options)), IMAGE.convert(mode), tolerance)
+
+
+def test_heic():
+    buffer = io.BytesIO()
+    pillow_heif.from_pillow(IMAGE).save(buffer, quality=-1, chroma=444)
+    assert_shows(load_image(buffer.getvalue()), IMAGE, 2)
+
+
+@pytest.mark.parametrize("name", ["mllama-tiny", "idefics3-tiny", "qwen2.5-vl-tiny", "phi3v-tiny"])
+def test_the_thinnest_pictures_get_the_answer_of_their_png(checkpoint, name):
+    with LLM(checkpoint(name), device="cpu", dtype="float32") as llm:
+        for size in ((1, 1), (1, 3000), (3000, 1)):
+            forms = [{"type": "image", "image": saved(picture(3, size), kind)} for kind in ("PNG", "BMP")]
+            png, bmp = llm.chat([[user(form)] for form in forms], GREEDY)
+            assert png.outputs[0].token_ids == bmp.outputs[0].token_ids
 
 
 def test_transparency_lies_on_white():

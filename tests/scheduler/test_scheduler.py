@@ -14,7 +14,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.request import UNTIL_THE_END, Media, MediaPiece, MediaSpan, Request
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
-from hpu_mm.step import NO_MEDIA, SPARE_PAGE, Pick, StepResult, pages_for
+from hpu_mm.step import NO_MEDIA, SPARE_PAGE, Draw, pages_for
 
 LENGTH, IMAGE_TOKEN, MEDIA_PAGE = 40, 9, 2
 ITEMS = [
@@ -64,7 +64,7 @@ def answer_alone(request, count):
 
 class Device:
     def __init__(self, block_size):
-        self.block_size, self.slots, self.tiles = block_size, {}, {}
+        self.block_size, self.slots, self.tiles, self.picking = block_size, {}, {}, []
 
     def run(self, plan):
         for work in plan.encode:
@@ -75,7 +75,9 @@ class Device:
         for row in plan.rows:
             assert SPARE_PAGE not in row.pages
             slots = [(page, offset) for page in row.pages for offset in range(self.block_size)]
-            for index, token in enumerate(row.token_ids):
+            for index, token in enumerate(
+                [self.picking[row.carried - 1][1]] if row.carried else row.token_ids
+            ):
                 pages = [page for view in row.cross if view.first <= index < view.end for page in view.pages]
                 if row.media_slots and row.media_slots[index] != NO_MEDIA:
                     pages = [row.media_slots[index] // MEDIA_PAGE]
@@ -83,8 +85,21 @@ class Device:
                 state = self.slots[slots[row.start + index]] = hash(
                     (*before, token, *(self.tiles[p] for p in pages))
                 )
-            picks[row.sequence_id] = Pick(state % 3)
-        return StepResult(picks, {}, {})
+            picks[row.sequence_id] = state % 3
+        return picks
+
+    def step(self, scheduler, plan, overlaps):
+        """In the engine's order: with `overlaps`, a plan is made and run before the last tokens are read."""
+        picks = self.run(plan) if plan else {}
+        self.collect()
+        self.picking = [(s, picks[s.id]) for s in scheduler.commit(plan).values()] if plan else []
+        if not overlaps:
+            self.collect()
+
+    def collect(self):
+        for sequence, token in self.picking:
+            sequence.receive(token)
+        self.picking = []
 
 
 class Job(NamedTuple):
@@ -113,7 +128,7 @@ def all_bounds(draw):
 
 
 def assert_legal(plan, bounds, buckets):
-    limits, draws = bounds.limits, [row.draw for row in plan.rows if row.draw]
+    limits, draws = bounds.limits, [Draw()] * len(plan.rows)
     assert len(plan.rows) <= (limits.max_num_seqs if plan.decode else limits.max_num_prefill_seqs)
     assert plan.decode or sum(len(row.token_ids) for row in plan.rows) <= limits.max_num_batched_tokens
     assert sum(len(work.pages) for work in plan.encode) <= limits.max_num_prefill_seqs * bounds.item_tiles
@@ -122,8 +137,8 @@ def assert_legal(plan, bounds, buckets):
 
 
 @settings(max_examples=400)
-@given(all_bounds(), st.lists(JOBS, min_size=1, max_size=10), st.booleans())
-def test_every_job_gets_its_own_answer_and_frees_its_pages(bounds, jobs, prefix_caching):
+@given(all_bounds(), st.lists(JOBS, min_size=1, max_size=10), st.booleans(), st.booleans())
+def test_every_job_gets_its_own_answer_and_frees_its_pages(bounds, jobs, prefix_caching, overlaps):
     buckets, device = default_plan(bounds), Device(bounds.limits.block_size)
     scheduler = Scheduler(bounds, buckets, MEDIA_PAGE, prefix_caching)
     sequences = [
@@ -134,8 +149,9 @@ def test_every_job_gets_its_own_answer_and_frees_its_pages(bounds, jobs, prefix_
     for now in range(len(jobs) * LENGTH * 10):  # far more than any job needs, unless it starves
         for sequence, job in list(unfinished.items()):
             if now == job.arrives:
+                sequence.most_tokens = len(sequence.token_ids) + job.tokens
                 scheduler.add(sequence)
-            done = len(sequence.token_ids) == len(sequence.request.token_ids) + job.tokens
+            done = len(sequence.token_ids) == sequence.most_tokens and not sequence.carried
             if done:
                 assert sequence.token_ids == answer_alone(sequence.request, job.tokens)
             if done or (job.aborted is not None and now == job.arrives + job.aborted):
@@ -143,8 +159,9 @@ def test_every_job_gets_its_own_answer_and_frees_its_pages(bounds, jobs, prefix_
                 del unfinished[sequence]
         if scheduler.has_work:
             plan = scheduler.schedule()
-            assert_legal(plan, bounds, buckets)
-            scheduler.commit(plan, device.run(plan))
+            if plan:
+                assert_legal(plan, bounds, buckets)
+            device.step(scheduler, plan, overlaps)
     assert not unfinished
     assert (scheduler.kv_pool.free, scheduler.media_cache.free) == (bounds.kv_pages, bounds.media_pages)
 
@@ -160,7 +177,6 @@ def test_neither_a_long_prompt_nor_a_running_answer_starves():
     scheduler.add(long)
     for index in range(20):
         scheduler.add(Sequence(2 + index, make_request([2], False), "", False))
-        plan = scheduler.schedule()
-        scheduler.commit(plan, device.run(plan))
+        device.step(scheduler, scheduler.schedule(), overlaps=False)
     assert len(long.token_ids) > 36
     assert len(running.token_ids) >= 2 + 10

@@ -8,6 +8,7 @@ import numpy as np
 from hpu_mm.config import Limits
 from hpu_mm.errors import RequestError
 from hpu_mm.models.prompts import Items, Prompter
+from hpu_mm.models.tool_formats import TAGGED_JSON
 from hpu_mm.request import Request
 from hpu_mm.tokenizer import Tokenizer
 
@@ -20,6 +21,8 @@ def spare_positions(limits: Limits) -> int:
 
 
 class QwenPrompter(Prompter):
+    tool_format = TAGGED_JSON
+
     def __init__(self, tokenizer: Tokenizer, config: Any, spare: int) -> None:
         super().__init__(tokenizer, {"image": config.image_token_id, "video": config.video_token_id})
         self._per_second, self._spare = config.vision_config.tokens_per_second, spare

@@ -1,0 +1,119 @@
+"""The Python API for programs that serve many users."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hpu_mm.config import EngineConfig
+from hpu_mm.engine.background import BackgroundEngine, Stream
+from hpu_mm.engine.llm import prepare
+from hpu_mm.errors import RequestError
+from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
+from hpu_mm.request import Request
+from hpu_mm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hpu_mm.engine.startup import Startup
+
+
+def prepare_to_serve(config: EngineConfig) -> "Startup":
+    """Requests come from other people now, so private addresses are closed unless they were opened."""
+    return prepare(replace(config, allow_private_media_hosts=bool(config.allow_private_media_hosts)))
+
+
+class AsyncLLM:
+    """Takes `LLM`'s arguments, and returns once it is warm. Media is decoded in other threads.
+
+    `generate` and `chat` yield the whole result so far. Leaving one early aborts its request.
+    """
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        startup = prepare_to_serve(EngineConfig.from_arguments(model=model, **options))
+        self._requests, self._default_params = startup.requests, startup.defaults.params
+        self._streams: dict[str, Stream | None] = {}  # None while its media is being prepared
+        self._engine = BackgroundEngine(startup.serve)
+        self._engine.wait_until_ready()
+
+    def generate(
+        self, prompt: Any, sampling_params: SamplingParams | None = None, request_id: str | None = None
+    ) -> AsyncIterator[RequestOutput]:
+        params = sampling_params or self._default_params
+        return self._results(partial(self._requests.from_prompt, prompt, params), request_id)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncIterator[RequestOutput]:
+        params = sampling_params or self._default_params
+        options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
+        return self._results(
+            partial(self._requests.from_chat, messages, params, options, mm_processor_kwargs), request_id
+        )
+
+    async def transcribe(
+        self, audio: Any, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> Transcript:
+        """The options are those of `LLM.transcribe`."""
+        from hpu_mm.engine.transcription import Transcription
+
+        params = sampling_params or self._default_params
+        job = await asyncio.to_thread(Transcription, self._requests, audio, params, **options)
+        with ExitStack() as cleanup:
+            return job.transcript([result async for result in job.stream(self._engine, cleanup)])
+
+    async def abort(self, request_id: str) -> None:
+        """Its last result has the finish reason "abort". An unknown id is ignored."""
+        if stream := self._streams.pop(request_id, None):
+            stream.abort()
+
+    def stats(self) -> dict[str, Any]:
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Open requests get an `EngineError`."""
+        self._engine.close()
+
+    async def __aenter__(self) -> "AsyncLLM":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _results(
+        self, build: Callable[[], Request], request_id: str | None
+    ) -> AsyncIterator[RequestOutput]:
+        request_id = request_id or uuid.uuid4().hex
+        if request_id in self._streams:
+            raise RequestError(f"the request id {request_id} is in use; choose another")
+        self._streams[request_id] = stream = None
+        try:
+            stream = self._engine.submit(await asyncio.to_thread(build))
+            if request_id in self._streams:
+                self._streams[request_id] = stream
+            else:
+                stream.abort()
+            outputs = [CompletionOutput(index, "", [], None, None) for index in range(stream.params.n)]
+            async for news in stream:
+                outputs[news.index] = _joined(outputs[news.index], news)
+                yield replace(stream.result, request_id=request_id, outputs=list(outputs))
+        finally:
+            if self._streams.get(request_id) is stream:
+                self._streams.pop(request_id, None)
+            if stream:
+                stream.abort()
+
+
+def _joined(old: CompletionOutput, news: CompletionOutput) -> CompletionOutput:
+    logprobs = None if news.logprobs is None else [*(old.logprobs or []), *news.logprobs]
+    return replace(
+        news, text=old.text + news.text, token_ids=old.token_ids + news.token_ids, logprobs=logprobs
+    )

@@ -1,0 +1,96 @@
+"""A Ray actor for each rank, in one placement group, on as few hosts as hold them."""
+
+import logging
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from hpu_mm import env
+from hpu_mm.backends.select import Place
+from hpu_mm.config import EngineConfig
+from hpu_mm.errors import ConfigError
+from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
+
+_PLACEMENT_SECONDS = 60
+
+
+class _RayRank(Rank):
+    def meeting_point(self) -> tuple[str, int]:
+        host = ray.util.get_node_ip_address()
+        return host, free_port(host)
+
+
+def rank_resources(config: EngineConfig) -> dict[str, float]:
+    """What each rank reserves."""
+    has_cards = config.device == "hpu" or (config.device == "auto" and "HPU" in ray.cluster_resources())
+    return {"HPU": 1} if has_cards else {"CPU": 1}
+
+
+class RayExecutor(RemoteExecutor):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        if not ray.is_initialized():  # it joins a running cluster, or else starts one here
+            env.keep_ray_private()
+            ray.init(include_dashboard=False)
+        each = rank_resources(config)
+        self._actors: list[Any] = []
+        self._calls: dict[Any, int] = {}
+        group = ray.util.placement_group([each] * self._size, "PACK")
+        self._ending = weakref.finalize(self, _end, self._actors, group)
+        if not group.wait(_PLACEMENT_SECONDS):
+            self._ending()
+            raise ConfigError(
+                f"Ray has no {self._size} free {next(iter(each))}s after {_PLACEMENT_SECONDS} s; "
+                "add nodes, or lower tensor_parallel_size"
+            )
+        level = logging.getLogger("hpu_mm").getEffectiveLevel()
+        for rank in range(self._size):
+            actor = ray.remote(_RayRank).options(
+                num_cpus=each.get("CPU", 0),
+                resources={"HPU": each["HPU"]} if "HPU" in each else None,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+                runtime_env={"env_vars": env.engine_variables()},
+            )
+            self._actors.append(actor.remote(config, rank, level))
+        host, port = ray.get(self._actors[0].meeting_point.remote())
+        # Ray shows each actor its own card alone, so every local rank is 0.
+        self._exchange("open", [(Place(rank, 0, host, port),) for rank in range(self._size)])
+
+    def check(self) -> None:
+        self.call("ping")
+
+    def _send(self, rank: int, method: str, args: tuple[Any, ...]) -> None:
+        self._calls[self._actors[rank].call.remote(method, *args)] = rank
+
+    def _replies(self, seconds: float) -> Iterator[tuple[int, Any]]:
+        deadline = time.monotonic() + seconds
+        while self._calls and (
+            ready := ray.wait(list(self._calls), timeout=max(0, deadline - time.monotonic()))[0]
+        ):
+            rank = self._calls.pop(ready[0])
+            try:
+                yield rank, ray.get(ready[0])
+            except ray.exceptions.RayError as error:
+                yield rank, Failure(f"its actor died ({str(error).splitlines()[0]})")
+
+    def _error(self, rank: int, failure: Failure) -> Exception:
+        if not failure.error:  # a broken collective is often only the echo of another rank's death
+            deaths = ((other, reply) for other, reply in self._replies(2) if "actor died" in str(reply))
+            rank, failure = next(deaths, (rank, failure))
+        return super()._error(rank, failure)
+
+    def _end_ranks(self) -> None:
+        self._ending()
+
+
+def _end(actors: list[Any], group: Any) -> None:
+    if ray.is_initialized():
+        with suppress(ray.exceptions.RayError):
+            for actor in actors:
+                ray.kill(actor)
+            ray.util.remove_placement_group(group)

@@ -1,0 +1,146 @@
+"""A process for each rank, on this host.
+
+Each is a fresh `python -m`, since a forked one can hang on exit, and multiprocessing's spawn would run the
+user's script again.
+"""
+
+import logging
+import math
+import os
+import pickle
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+
+from hpu_mm import env
+from hpu_mm.backends.select import Place
+from hpu_mm.config import EngineConfig
+from hpu_mm.errors import EngineError
+from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
+
+_LOOPBACK = "127.0.0.1"
+_GRACE_SECONDS = 0.5
+
+
+class ProcessExecutor(RemoteExecutor):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._links: list[Connection] = []
+        self._ending = weakref.finalize(self, _end, self._processes, self._links)
+        for _ in range(self._size):
+            ours, theirs = socket.socketpair()
+            # A full pipe to a stuck rank must not block us for good.
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _timeval(self._timeout))
+            with theirs:
+                command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+                variables = env.for_local_rank(self._size)
+                self._processes.append(
+                    subprocess.Popen(
+                        command, pass_fds=[theirs.fileno()], stdin=subprocess.PIPE, stdout=2, env=variables
+                    )
+                )
+            self._links.append(Connection(ours.detach()))
+        for rank, link in enumerate(self._links):
+            link.send((config, rank, logging.getLogger("hpu_mm").getEffectiveLevel()))
+        port = free_port(_LOOPBACK)
+        self._exchange("open", [(Place(rank, rank, _LOOPBACK, port),) for rank in range(self._size)])
+
+    def check(self) -> None:
+        if not self._failure and (dead := self._dead()):
+            self._failure = f"rank {dead[0]}: {self._death(dead[0]).cause}"
+            self._end_ranks()
+        if self._failure:
+            raise EngineError(self._failure)
+
+    def _send(self, rank: int, method: str, args: tuple[Any, ...]) -> None:
+        with suppress(OSError):  # its reply tells why
+            self._links[rank].send_bytes(pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL))
+
+    def _replies(self, seconds: float) -> Iterator[tuple[int, Any]]:
+        waiting, deadline = list(self._links), time.monotonic() + seconds
+        while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+            for link in (link for link in self._links if link in ready):
+                waiting.remove(link)
+                rank = self._links.index(link)
+                try:
+                    yield rank, link.recv()
+                except (EOFError, OSError):
+                    yield rank, self._death(rank)
+
+    def _error(self, rank: int, failure: Failure) -> Exception:
+        if not failure.error:  # a broken collective is often only the echo of another rank's death
+            time.sleep(_GRACE_SECONDS)
+            rank, failure = next(((dead, self._death(dead)) for dead in self._dead()), (rank, failure))
+        return super()._error(rank, failure)
+
+    def _stuck(self, silent: list[int]) -> str:
+        stopped = [
+            r for r in silent if psutil.Process(self._processes[r].pid).status() == psutil.STATUS_STOPPED
+        ]
+        return super()._stuck(stopped or silent)
+
+    def _dead(self) -> list[int]:
+        return [rank for rank, process in enumerate(self._processes) if process.poll() is not None]
+
+    def _death(self, rank: int) -> Failure:
+        with suppress(subprocess.TimeoutExpired):
+            self._processes[rank].wait(_GRACE_SECONDS)
+        status = self._processes[rank].returncode or 0
+        how = (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        )
+        return Failure(f"its process {how}")
+
+    def _end_ranks(self) -> None:
+        self._ending()
+
+
+def _timeval(seconds: float) -> bytes:
+    return struct.pack("ll", math.ceil(seconds), 0)
+
+
+def _end(processes: list["subprocess.Popen[bytes]"], links: list[Connection]) -> None:
+    for link in links:
+        link.close()
+    deadline = time.monotonic() + 2  # an idle rank leaves by itself, and so releases its card in order
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.communicate()
+
+
+def _exit_with_parent() -> None:
+    """Our stdin closes when the parent ends in any way, even while this rank waits in a collective."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _serve(link: Connection) -> None:
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+    ):  # they reach a whole group, and the parent may want to drain
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with suppress(EOFError, OSError):
+        rank = Rank(*link.recv())
+        while True:
+            method, args = link.recv()
+            link.send(rank.call(method, *args))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

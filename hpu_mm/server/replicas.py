@@ -1,0 +1,78 @@
+"""A Ray Serve application: several engines behind the same routes.
+
+serve run hpu_mm.server.replicas:application model=MODEL replicas=8 max_model_len=4096
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+import ray
+from ray import serve
+
+from hpu_mm import env
+from hpu_mm.config import EngineConfig
+from hpu_mm.executors.on_ray import rank_resources
+from hpu_mm.server.settings import ServerSettings
+
+
+class _Replica:
+    def __init__(self, config: EngineConfig, settings: ServerSettings) -> None:
+        from hpu_mm.engine.async_llm import prepare_to_serve
+        from hpu_mm.engine.background import BackgroundEngine
+
+        startup = prepare_to_serve(config)
+        from hpu_mm.server.app import build_app  # it imports torch, which must follow the device's set-up
+
+        self._engine = BackgroundEngine(startup.serve)
+        self._app = build_app(startup, self._engine, settings)
+        self._engine.wait_until_ready()
+
+    def check_health(self) -> None:
+        """Ray Serve replaces a replica for which this raises."""
+        self._engine.wait_until_ready()
+
+    async def route(self, scope: Any, receive: Any, send: Any) -> None:
+        await self._app(scope, receive, send)
+
+
+async def _routes(scope: Any, receive: Any, send: Any) -> None:
+    if scope["type"] == "http":
+        await serve.get_replica_context().servable_object.route(scope, receive, send)
+
+
+def application(arguments: Mapping[str, Any]) -> Any:
+    """`arguments` are `replicas`, and the settings of the engine and of the server."""
+    given = {name: _parsed(name, value) for name, value in arguments.items()}
+    replicas = given.pop("replicas", 1)
+    settings = ServerSettings(
+        **{f.name: given.pop(f.name) for f in fields(ServerSettings) if f.name in given}
+    )
+    config = EngineConfig.from_arguments(**given)
+    if not ray.is_initialized():
+        ray.init(include_dashboard=False)
+    # With the Ray executor, a replica's ranks reserve their own devices.
+    ranks = 0 if config.distributed_executor_backend == "ray" else config.tensor_parallel_size
+    each = rank_resources(config)
+    actor = {
+        "num_cpus": ranks * each.get("CPU", 0),
+        "resources": {"HPU": ranks} if ranks and "HPU" in each else {},
+    }
+    deployment = serve.deployment(
+        serve.ingress(_routes)(type("Replica", (_Replica,), {})),
+        name="hpu-mm",
+        num_replicas=replicas,
+        max_ongoing_requests=2 * config.max_num_seqs,
+        ray_actor_options=actor | {"runtime_env": {"env_vars": env.engine_variables()}},
+    )
+    return deployment.bind(config, settings)
+
+
+def _parsed(name: str, value: Any) -> Any:
+    """`serve run` passes every value as a string."""
+    if isinstance(value, str) and name not in ("model", "revision", "api_key", "served_model_name"):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value

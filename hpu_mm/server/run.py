@@ -1,0 +1,54 @@
+"""Runs the server until a signal drains it, or its engine dies."""
+
+import asyncio
+import logging
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+
+from hpu_mm.engine.background import BackgroundEngine
+from hpu_mm.engine.startup import Startup
+from hpu_mm.server.app import build_app
+from hpu_mm.server.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+_PREPARING_AT_ONCE = 16  # each may hold a decoded photo, or wait for a download
+_WATCH_SECONDS = 0.05
+
+
+def serve(startup: Startup, settings: ServerSettings, listener: socket.socket, drain_seconds: int) -> None:
+    """It answers during warm-up, with 503. Raises whatever ended the engine."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has drained
+        signal.signal(number, lambda *_: None)
+    engine = BackgroundEngine(startup.serve)
+    app = build_app(startup, engine, settings)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app, log_level="warning", timeout_graceful_shutdown=drain_seconds, timeout_keep_alive=75
+        )
+    )
+
+    async def watch() -> None:
+        while not engine.started.is_set():
+            await asyncio.sleep(_WATCH_SECONDS)
+        if engine.is_ready:
+            host, port = listener.getsockname()[:2]
+            logger.info("Serving at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        while not engine.failure:
+            await asyncio.sleep(_WATCH_SECONDS)
+        server.should_exit = True
+
+    async def main() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_AT_ONCE))
+        helpers = [asyncio.create_task(watch()), asyncio.create_task(app.state.metrics.log_throughput())]
+        await server.serve([listener])
+        for helper in helpers:
+            helper.cancel()
+
+    asyncio.run(main())
+    if engine.failure:
+        raise engine.failure
+    engine.close()

@@ -1,0 +1,85 @@
+"""The audio routes' form and their response formats."""
+
+import asyncio
+import html
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from typing import Literal
+
+from fastapi import UploadFile
+from pydantic import Field
+
+from hpu_mm.engine.transcription import Transcription
+from hpu_mm.errors import RequestError
+from hpu_mm.outputs import Transcript
+from hpu_mm.server.bodies import Body, Json
+from hpu_mm.server.service import Reply, Service
+
+
+class AudioForm(Body):
+    file: UploadFile
+    model: str | None = None
+    language: str | None = None
+    prompt: str = ""
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: float = 0.0
+    seed: int | None = None
+    stream: bool = False
+    granularities: list[Literal["segment"]] = Field([], alias="timestamp_granularities[]")
+
+
+async def transcribe(service: Service, form: AudioForm, task: str, cleanup: ExitStack) -> Reply | str:
+    service.admit(form.model, 1, cleanup)
+    timed = form.response_format in ("srt", "vtt", "verbose_json")
+    if timed and form.stream:
+        raise RequestError(f"{form.response_format} cannot be streamed; ask for json or text")
+    params = replace(service.startup.defaults.params, temperature=form.temperature, seed=form.seed)
+    options = (form.language, task, timed, form.prompt)
+    job = await asyncio.to_thread(
+        Transcription, service.startup.requests, await form.file.read(), params, *options
+    )
+    if form.stream:
+        return _events(job, service, cleanup)
+    transcript = job.transcript([result async for result in job.stream(service.engine, cleanup)])
+    if form.response_format in ("srt", "vtt"):
+        return _subtitles(transcript, vtt=form.response_format == "vtt")
+    if form.response_format == "text":
+        return transcript.text + "\n"
+    reply: Json = {
+        "text": transcript.text,
+        "usage": {"type": "duration", "seconds": round(transcript.duration)},
+    }
+    if timed:
+        segments = [{"id": index, **asdict(segment)} for index, segment in enumerate(transcript.segments)]
+        reply |= {
+            "task": task,
+            "language": transcript.language,
+            "duration": transcript.duration,
+            "segments": segments,
+        }
+    return reply
+
+
+async def _events(job: Transcription, service: Service, cleanup: ExitStack) -> AsyncIterator[Json]:
+    """A window at a time. OpenAI's clients read `delta`, and vLLM's read `choices`."""
+    results, told = [], ""
+    async for result in job.stream(service.engine, cleanup):
+        results.append(result)
+        text = job.transcript(results).text
+        delta, told = text[len(told) :], text
+        yield {"type": "transcript.text.delta", "delta": delta, "choices": [{"delta": {"content": delta}}]}
+    yield {"type": "transcript.text.done", "text": told, "choices": []}
+
+
+def _subtitles(transcript: Transcript, vtt: bool) -> str:
+    def clock(seconds: float) -> str:
+        minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{'.' if vtt else ','}{milliseconds % 1000:03}"
+
+    cues = ["WEBVTT\n"] if vtt else []
+    for number, segment in enumerate(transcript.segments, 1):
+        line = " ".join(segment.text.split())  # an empty line would end the cue
+        line = html.escape(line, quote=False) if vtt else line.replace("-->", "->")
+        cues.append(f"{number}\n{clock(segment.start)} --> {clock(segment.end)}\n{line}\n")
+    return "\n".join(cues)

@@ -1,0 +1,89 @@
+"""Only this file's own loopback server is ever contacted. Names go to a fake resolver."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from hpu_mm import RequestError
+from hpu_mm.inputs.download import download, is_public
+
+PUBLIC = "93.184.216.34"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self.path)
+        if self.path == "/drip":
+            with suppress(OSError):
+                for byte in b"HTTP/1.0 200 OK\r\nX: " + b"x" * 200:
+                    self.wfile.write(bytes([byte]))
+                    time.sleep(0.05)
+            return
+        self.send_response(302 if "?" in self.path else 200)
+        self.send_header("Location", self.path.partition("?")[2])
+        self.end_headers()
+        self.wfile.write(b"content")
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The paths that were asked for. Every connection goes to our server, whatever its address."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, addresses = (
+            [],
+            {"open.test": [PUBLIC], "inner.test": ["10.0.0.1"], "both.test": [PUBLIC, "::1"]},
+        )
+
+        def connect(target, timeout):
+            assert target[0] in (PUBLIC, "10.0.0.1")
+            connection = socket.socket()
+            connection.connect(server.server_address)
+            return connection
+
+        monkeypatch.setattr(
+            socket, "getaddrinfo", lambda host, port, **_: [(0, 0, 0, "", (a, port)) for a in addresses[host]]
+        )
+        monkeypatch.setattr(socket, "create_connection", connect)
+        monkeypatch.setenv("no_proxy", "*")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.seen
+        server.shutdown()
+
+
+def test_private_hosts_are_refused_also_after_a_redirect(seen):
+    assert download("http://open.test/a?http://open.test/b", 99, 5, private=False) == b"content"
+    for url in ("http://inner.test/c", "http://both.test/c", "http://open.test/a?http://inner.test/c"):
+        with pytest.raises(RequestError, match="private address"):
+            download(url, 99, 5, private=False)
+    assert "/c" not in seen
+    assert download("http://inner.test/c", 4, 5, private=True) == b"cont"
+
+
+def test_a_redirect_stays_on_http(seen):
+    for target in ("file:///picture.png", "ftp://open.test/a"):
+        with pytest.raises(RequestError, match="could not be downloaded"):
+            download(f"http://open.test/a?{target}", 99, 5, private=False)
+
+
+def test_a_slow_server_has_one_deadline(seen):
+    with pytest.raises(RequestError, match=r"not complete after 0\.3 s"):
+        download("http://open.test/drip", 99, 0.3, private=False)
+
+
+def test_which_addresses_are_public():
+    closed = [
+        "127.0.0.2",
+        "0.0.0.0",
+        "192.168.1.1",
+        "169.254.0.1",
+        "100.64.0.1",
+        "224.0.0.1",
+        "fe80::1%eth0",
+        "fd00::1",
+    ]
+    assert not any(map(is_public, [*closed, "::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::"]))
+    assert all(map(is_public, [PUBLIC, f"::ffff:{PUBLIC}", "2606:2800::1"]))

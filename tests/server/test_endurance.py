@@ -1,0 +1,53 @@
+import socket
+
+import openai
+import psutil
+import pytest
+
+from tests.support import on_card
+from tests.support.serving import serving
+from tests.support.soak import soak
+
+LIMITS = ["--dtype=float32", "--max-model-len=256", "--block-size=16"]
+LONG = {"model": "m", "prompt": "a", "max_tokens": 250, "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+def test_a_soak_and_then_a_drain(mllama):
+    with serving(mllama, *LIMITS) as server:
+        halfway, end = soak(server, requests=2000, clients=64, distinct=100)
+        assert end < 1.03 * halfway
+        chunks = iter(server.client.completions.create(**LONG))
+        next(chunks)
+        server.process.terminate()
+        assert len(list(chunks)) == 249
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.card
+def test_a_soak_on_the_card(mllama):
+    with serving(
+        mllama, *LIMITS, "--max-num-seqs=4", "--max-num-batched-tokens=64", env=on_card.environment()
+    ) as server:
+        soak(server, requests=60, clients=8, distinct=8)
+        assert server.metric("hpu_mm:late_compilations_total") == 0
+        assert server.metric("hpu_mm:bucket_hits_total") > 100
+        assert server.metric("hpu_mm:padding_perc") > 0
+
+
+def test_when_the_engine_dies_so_does_the_server(mllama):
+    with serving(mllama, *LIMITS, "--distributed-executor-backend=mp") as server:
+        chunks = iter(server.client.completions.create(**LONG))
+        next(chunks)
+        (rank,) = psutil.Process(server.process.pid).children()
+        rank.kill()
+        with pytest.raises(openai.APIError, match="rank 0: its process was killed by SIGKILL"):
+            list(chunks)
+        assert server.process.wait(30) == 1
+        assert "Traceback" not in server.log
+
+
+def test_a_taken_port_or_an_empty_key_is_refused_first(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, errors = run("serve", "no-such-model", "--port", taken.getsockname()[1])
+    assert (status, "change --host or --port" in errors) == (2, True)
+    assert "the API key is empty" in run("serve", "no-such-model", "--api-key=")[2]

@@ -1,0 +1,238 @@
+"""The official client against a real server process."""
+
+import json
+import re
+import socket
+import struct
+import zlib
+from base64 import b64encode
+
+import httpx
+import jsonschema
+import openai
+import pytest
+
+from tests.support import chats
+from tests.support.serving import as_json, serving, wait_for
+
+HELLO = [{"role": "user", "content": "private words"}]
+GREEDY = {"model": "m", "temperature": 0, "max_completion_tokens": chats.ANSWER_TOKENS}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "legs": {"type": "integer", "minimum": 0, "maximum": 99},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 2},
+    },
+    "required": ["name", "legs", "tags"],
+    "additionalProperties": False,
+    "$defs": {"tag": {"enum": ["wild", "tame", None]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "pet", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "nap"}},
+]
+
+
+@pytest.fixture(scope="module")
+def server(mllama):
+    limits = [
+        "--dtype=float32",
+        "--max-model-len=4096",
+        "--max-num-seqs=20",
+        "--max-queue=0",
+        "--max-body-bytes=3000000",
+    ]
+    with serving(mllama, *limits) as running:
+        yield running
+
+
+def test_chat_gives_the_references_answer_streamed_or_not(server, expected):
+    create = server.client.chat.completions.create
+    for chat, answer in zip(chats.mixed_chats(), expected("mllama-tiny"), strict=True):
+        whole = create(messages=as_json(chat), logprobs=True, top_logprobs=2, **GREEDY)
+        (choice,), scored = whole.choices, whole.choices[0].logprobs.content
+        assert [entry.logprob for entry in scored] == pytest.approx(answer.logprobs, abs=1e-3)
+        assert all(
+            entry.top_logprobs[0].token == entry.token and len(entry.top_logprobs) == 2 for entry in scored
+        )
+        *chunks, last = create(
+            messages=as_json(chat), stream=True, stream_options={"include_usage": True}, **GREEDY
+        )
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
+        assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
+            "assistant",
+            "length",
+        )
+        assert (
+            last.usage.total_tokens
+            == whole.usage.total_tokens
+            == len(answer.prompt_ids) + chats.ANSWER_TOKENS
+        )
+
+
+def test_several_answers_stream_without_their_stop_strings(server):
+    ask = {"model": "m", "prompt": ["a cat", "two"], "n": 3, "seed": 1, "max_tokens": 40, "temperature": 1}
+    plain = server.client.completions.create(**ask)
+    ask["stop"] = [choice.text[9:14] for choice in plain.choices[:2]]
+    whole, texts = server.client.completions.create(**ask), [""] * 6
+    for chunk in server.client.completions.create(stream=True, **ask):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [choice.text for choice in whole.choices]
+    assert (texts[0], whole.choices[0].finish_reason) == (plain.choices[0].text[:9], "stop")
+
+
+def test_echo_scores_the_prompt(server):
+    tokens = server.http.post("/tokenize", json={"prompt": "the cats"}).json()["tokens"]
+    assert server.http.post("/detokenize", json={"tokens": tokens[1:]}).json() == {"prompt": "the cats"}
+    ask = {"model": "m", "logprobs": 1, "temperature": 0}
+    first = server.client.completions.create(prompt=tokens, max_tokens=1, **ask).choices[0]
+    more = server.http.post("/tokenize", json={"prompt": first.text, "add_special_tokens": False}).json()[
+        "tokens"
+    ]
+    scored = (
+        server.client.completions.create(prompt=tokens + more, max_tokens=0, echo=True, **ask)
+        .choices[0]
+        .logprobs
+    )
+    assert (scored.token_logprobs[0], len(scored.tokens)) == (None, len(tokens) + 1)
+    assert scored.token_logprobs[-1] == pytest.approx(first.logprobs.token_logprobs[0], abs=1e-3)
+
+
+def test_a_hundred_constrained_answers_validate(server):
+    form = {"type": "json_schema", "json_schema": {"name": "pet", "schema": SCHEMA}}
+    ask = {"model": "m", "messages": HELLO, "response_format": form, "n": 20, "temperature": 1.5}
+    answers = [
+        c for seed in range(5) for c in server.client.chat.completions.create(seed=seed, **ask).choices
+    ]
+    assert [answer.finish_reason for answer in answers] == ["stop"] * 100
+    for answer in answers:
+        jsonschema.validate(json.loads(answer.message.content), SCHEMA)
+    assert len({answer.message.content for answer in answers}) > 50
+
+
+@pytest.mark.parametrize(
+    ("extra", "allowed"),
+    [
+        ({"guided_choice": ["yes", "nö"]}, {"yes", "nö"}),
+        ({"structured_outputs": {"regex": "[ab]c?"}, "min_tokens": 9}, {"a", "b", "ac", "bc"}),
+    ],
+)
+def test_choices_and_patterns(server, extra, allowed):
+    reply = server.client.chat.completions.create(model="m", messages=HELLO, n=8, extra_body=extra)
+    assert {choice.message.content for choice in reply.choices} <= allowed
+
+
+def test_a_forced_tool_call_and_its_result(server):
+    create, named = server.client.chat.completions.create, {"type": "function", "function": {"name": "pet"}}
+    ask = {"model": "m", "messages": HELLO, "tools": TOOLS, "temperature": 0}
+    (choice,) = create(tool_choice=named, **ask).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "pet")
+    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    deltas = [chunk.choices[0].delta for chunk in create(tool_choice=named, stream=True, **ask)]
+    assert not any(delta.content for delta in deltas)
+    assert deltas[-1].tool_calls[0].function.arguments == call.function.arguments
+    assert create(tool_choice="required", **ask).choices[0].message.tool_calls[0].function.name in (
+        "pet",
+        "nap",
+    )
+
+    history = [
+        *HELLO,
+        choice.message.model_dump(),
+        {"role": "tool", "tool_call_id": call.id, "content": "purr"},
+    ]
+    tokens = server.http.post("/tokenize", json={"messages": history}).json()["tokens"]
+    prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert prompt.index('{"name": "pet", "parameters"') < prompt.index("purr")
+
+
+def huge_png():
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 100_000, 100_000, 8, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(10**6))) + chunk(b"IEND", b"")
+
+
+def with_image(url):
+    return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ({"model": "other\ud800"}, 404, "this server has m"),
+        ({"reasoning_effort": "high"}, 400, "reasoning_effort is not supported"),
+        ({"store": True}, 400, "store"),
+        ({"n": 21}, 400, "the queue holds 20"),
+        ({"top_logprobs": 2}, 400, "needs logprobs"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "may not set chat_template"),
+        ({"messages": [{"role": "user", "content": "a <|image|>"}]}, 400, "1 image placeholders"),
+        ({"messages": [{"role": "user", "content": "a" * 10**6}]}, 400, "1000\\d+ characters"),
+        (with_image(f"data:;base64,{b64encode(huge_png()).decode()}"), 400, "pixels; resize it"),
+        (with_image("file:///picture.png"), 400, "file: URLs are off"),
+        ({"guided_json": {"type": "string", "title": "x" * 2**17}}, 400, "raise max_schema_bytes"),
+        ({"guided_json": json.loads('{"items":' * 60 + "{}" + "}" * 60)}, 400, "raise max_schema_depth"),
+        ({"guided_json": {"type": "cat"}}, 400, "structured output is not"),
+        ({"tool_choice": "required"}, 400, "not in tools"),
+        ({"user": "x" * 4_000_000}, 413, "raise --max-body-bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request(server, change, status, message):
+    body, headers = json.dumps({"messages": HELLO} | change), {"Content-Type": "application/json"}
+    reply = server.http.post("/v1/chat/completions", content=body, headers=headers)
+    assert reply.status_code == reply.json()["error"]["code"] == status
+    assert re.search(message, reply.json()["error"]["message"])
+
+
+def test_its_own_address_is_private(server):
+    reply = server.http.post("/v1/chat/completions", json=with_image(f"{server.url}/health"))
+    assert (reply.status_code, "private address" in reply.text) == (400, True)
+
+
+def test_a_body_without_a_length_has_the_same_limit(server):
+    assert server.http.post("/tokenize", content=(b" " * 10**6 for _ in range(4))).status_code == 413
+
+
+def test_the_key_guards_all_but_health_and_metrics(server):
+    paths = [*server.http.get("/openapi.json").json()["paths"], "/openapi.json"]
+    statuses = {path: httpx.get(server.url + path, trust_env=False).status_code for path in paths}
+    assert {path for path, status in statuses.items() if status != 401} == {"/health", "/metrics"}
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").models.list()
+    assert [model.id for model in server.client.models.list()] == ["m"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_full_queue_empties_when_its_client_leaves(server, stream):
+    body = json.dumps({"prompt": "a", "n": 20, "max_tokens": 4000, "ignore_eos": True, "stream": stream})
+    head = f"Host: a\r\nAuthorization: Bearer secret\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    before = server.metric("vllm:generation_tokens_total")
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        wait_for(lambda: server.metric("vllm:num_requests_running") == 20)
+        refused = server.http.post("/v1/completions", json={"prompt": "b"})
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    server.wait_until_idle()
+    assert server.metric("vllm:generation_tokens_total") - before < 20 * 2000
+    assert server.http.post("/v1/completions", json={"prompt": "b"}).status_code == 200
+
+
+def test_metrics_count_requests_and_the_log_has_no_prompts(server):
+    names = [
+        "vllm:generation_tokens_total",
+        "vllm:inter_token_latency_seconds_count",
+        "hpu_mm:encoder_cache_hits_total",
+    ]
+    names += ["vllm:time_to_first_token_seconds_count", "vllm:e2e_request_latency_seconds_count"]
+    chat = as_json([chats.user(chats.picture(999), "private words")])
+    before = list(map(server.metric, names))
+    for _ in range(2):
+        server.client.chat.completions.create(messages=chat, **GREEDY)
+    assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [48, 46, 1, 2, 2]
+    assert "private words" not in server.log

@@ -1,0 +1,96 @@
+"""A real server process on loopback."""
+
+import base64
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def data_url(image, kind="PNG"):
+    buffer = io.BytesIO()
+    image.save(buffer, kind)
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def as_json(messages):
+    """With PIL images as data URLs."""
+
+    def part(given):
+        is_image = given["type"] == "image_pil"
+        return (
+            {"type": "image_url", "image_url": {"url": data_url(given["image_pil"])}} if is_image else given
+        )
+
+    return [
+        m if isinstance(m["content"], str) else m | {"content": list(map(part, m["content"]))}
+        for m in messages
+    ]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return found
+
+
+class Server:
+    def __init__(self, process, log, key):
+        self.process, self._log = process, log
+
+        def address():
+            assert process.poll() is None, self.log
+            return re.search(r"Serving at (\S+)", self.log)
+
+        self.url = wait_for(address)[1]
+        self.http = httpx.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120, trust_env=False
+        )
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 2**24, 0).decode()
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        found = [sample.value for family in families for sample in family.samples if sample.name == name]
+        assert found, name
+        return sum(found)
+
+    def wait_until_idle(self):
+        names = ("vllm:num_requests_waiting", "vllm:kv_cache_usage_perc", "hpu_mm:encoder_cache_usage_perc")
+        wait_for(lambda: not any(map(self.metric, names)), 30)
+
+
+@contextmanager
+def serving(model, *flags, env=None, key="secret"):
+    command = [
+        sys.executable,
+        "-m",
+        "hpu_mm",
+        "serve",
+        model,
+        "--port=0",
+        "--served-model-name=m",
+        "--api-key",
+        key,
+    ]
+    with tempfile.TemporaryFile() as log:
+        env = env or {"OMP_NUM_THREADS": "1", **os.environ}
+        process = subprocess.Popen([*command, *map(str, flags)], stderr=log, env=env)
+        try:
+            yield Server(process, log, key)
+        finally:
+            process.kill()
+            process.wait()
