@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from hpu_mm.errors import RequestError
-from hpu_mm.models.tool_formats import ToolFormat
+from hpu_mm.models.tool_formats import ToolCall, ToolFormat
 from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput
 from hpu_mm.server.bodies import ChatBody, CompletionBody, Json
 from hpu_mm.tokenizer import Tokenizer
@@ -47,7 +47,8 @@ class ChatAnswer:
     def _with_calls(self, news: CompletionOutput) -> Json:
         """Text that may be a call is held back until the answer ends."""
         self._text += news.text
-        text, calls = self._text[: self._format.certain_text(self._text)], []
+        text = self._text[: self._format.certain_text(self._text)]
+        calls: list[ToolCall] = []
         if news.finish_reason:
             text, calls = self._format.parse(self._text, self._tools)
         content, self._told = text[self._told :], max(self._told, len(text))
@@ -100,8 +101,7 @@ class TextAnswer:
             scored["tokens"].append(token := self._tokenizer.decode([token_id]))
             scored["text_offset"].append(self._offset)
             scored["token_logprobs"].append(_value(listed[token_id]) if listed else None)
-            scored["top_logprobs"].append(
-                listed and {entry.decoded_token: _value(entry) for entry in listed.values()}
-            )
+            top = {entry.decoded_token: _value(entry) for entry in (listed or {}).values()}
+            scored["top_logprobs"].append(top or None)
             self._offset += len(token)
         return scored

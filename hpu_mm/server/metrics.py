@@ -101,7 +101,7 @@ class Metrics:
                     for key in ("prefill_tokens", "generated_tokens")
                 ]
                 logger.info(
-                    "Prefill %.1f tokens/s, generation %.1f tokens/s, %d running, %d waiting, KV cache %.0f%%",
+                    "Prefill %.1f tokens/s, decode %.1f tokens/s, %d running, %d waiting, KV cache %.0f%%",
                     *(*rates, now["running"], now["waiting"], 100 * _usage(now, "kv")),
                 )
             before = now

@@ -75,7 +75,8 @@ async def _events(job: Transcription, service: Service, cleanup: ExitStack) -> A
 def _subtitles(transcript: Transcript, vtt: bool) -> str:
     def clock(seconds: float) -> str:
         minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
-        return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{'.' if vtt else ','}{milliseconds % 1000:03}"
+        whole = f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}"
+        return f"{whole}{'.' if vtt else ','}{milliseconds % 1000:03}"
 
     cues = ["WEBVTT\n"] if vtt else []
     for number, segment in enumerate(transcript.segments, 1):

@@ -157,3 +157,8 @@ def test_the_dummy_data_is_the_largest_that_media_can_be(checkpoint, name, lengt
     if inputs:
         check()
         assert (len(media.largest.slots), media.largest.num_pages) == checkpoints.LARGEST[name](length)
+
+
+def test_on_two_ranks(checkpoint, expected, name):
+    with LLM(checkpoint(name), device="cpu", tensor_parallel_size=2, **limits(name)) as llm:
+        assert_same_answers(llm.chat(chats.standard(name), chats.GREEDY), expected(name))

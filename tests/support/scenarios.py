@@ -15,6 +15,7 @@ from tests.support import chats
 
 
 def _card():
+    import habana_frameworks.torch  # noqa: F401 - with several ranks, the engine has not
     from habana_frameworks.sim import card, stats
 
     return card, stats

@@ -208,13 +208,19 @@ def idefics3(directory: Path, seed: int) -> None:
     write_weights(directory, random_weights(tensor_shapes(directory, {"": ""}), tokenizer, seed))
 
 
-def llama(directory: Path, seed: int) -> None:
+def llama(directory: Path, seed: int, **changes: int) -> None:
     """With what the others lack: a tied head, biases, a head size of its own and linear rope scaling."""
     tokenizer = byte_tokenizer(512, LLAMA_SPECIALS[:-1])
     names = {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"}
     write_tokenizer(directory, tokenizer, LLAMA_TEMPLATE, tokenizer_class="PreTrainedTokenizerFast", **names)
     config = TINY_TEXT | {f"{name}_id": tokenizer.token_to_id(token) for name, token in names.items()}
-    config |= {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 24}
+    config |= {
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "head_dim": 24,
+        **changes,
+    }
     write_json(directory / "config.json", config | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}})
     weights = random_weights(tensor_shapes(directory, {"": ""}, AutoModelForCausalLM), tokenizer, seed)
     weights["model.embed_tokens.weight"] = weights.pop("lm_head.weight")

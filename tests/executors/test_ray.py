@@ -1,0 +1,65 @@
+"""A real cluster of two nodes, on loopback."""
+
+import os
+
+import openai
+import pytest
+
+from hpu_mm import LLM, EngineError
+from hpu_mm.executors.remote import free_port
+from tests.support import chats
+from tests.support.parity import assert_same_answers
+from tests.support.serving import as_json
+
+PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second is loopback
+os.environ.update(PRIVATE)
+ray = pytest.importorskip("ray")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    nodes = Cluster()
+    node = {"num_cpus": 1, "object_store_memory": 80 * 2**20, "node_ip_address": "127.0.0.1"}
+    nodes.add_node(include_dashboard=False, **node)
+    nodes.add_node(**node)
+    ray.init(nodes.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+    yield nodes
+    ray.shutdown()
+    nodes.shutdown()
+
+
+def test_ranks_on_two_nodes_and_two_replicas(cluster, mllama, expected, llm):
+    """One test, so that one cluster serves it all."""
+    options = {"device": "cpu", "dtype": "float32", "max_model_len": 256}
+    with LLM(mllama, tensor_parallel_size=2, distributed_executor_backend="ray", **options) as shared:
+        assert_same_answers(shared.chat(chats.mixed_chats(), chats.GREEDY), expected("mllama-tiny"))
+        (group,) = ray.util.placement_group_table().values()
+        assert len(set(group["bundles_to_node_id"].values())) == 2
+        ray.kill(shared._engine.executor._actors[1])
+        with pytest.raises(EngineError, match="rank 1: its actor died"):
+            shared.generate("a")
+
+    from ray import serve
+
+    from hpu_mm.server.replicas import application
+
+    port = free_port("127.0.0.1")
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    try:
+        serve.run(application({"model": str(mllama), "replicas": "2", "served_model_name": "m", **options}))
+        assert serve.status().applications["default"].deployments["hpu-mm"].replica_states == {"RUNNING": 2}
+        create = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none").chat.completions.create
+        for chat in chats.mixed_chats()[:6]:
+            ask = {
+                "model": "m",
+                "messages": as_json(chat),
+                "temperature": 0,
+                "max_tokens": chats.ANSWER_TOKENS,
+            }
+            wanted = llm.chat(chat, chats.GREEDY)[0].outputs[0].text
+            assert create(**ask).choices[0].message.content == wanted
+            assert "".join(chunk.choices[0].delta.content for chunk in create(stream=True, **ask)) == wanted
+    finally:
+        serve.shutdown()
