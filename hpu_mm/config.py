@@ -14,13 +14,15 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_MODEL_LEN = 8192
 DEFAULT_MAX_ITEMS = {"image": 4, "video": 1, "audio": 1}
+KERNELS = ("attention", "rms_norm", "rotate")
 DEVICES = ("auto", "hpu", "cpu")
 DTYPES = ("auto", "bfloat16", "float32")
 
 # vLLM scripts often pass these. None of them can change an answer here.
-_WITHOUT_EFFECT = {
+WITHOUT_EFFECT = {
     "disable_log_stats",
     "enable_chunked_prefill",
+    "enable_expert_parallel",
     "num_scheduler_steps",
     "swap_space",
     "trust_remote_code",
@@ -69,6 +71,7 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = _option(None, int, "KV pages, in place of the profiled number")
     enforce_eager: bool = _option(False, bool, "use neither HPU graphs nor torch.compile")
     encoder_graphs: bool = _option(True, bool, "capture the vision encoder in HPU graphs too")
+    disabled_kernels: str | None = _option(None, str, f"fused kernels to do without, of {','.join(KERNELS)}")
     enable_prefix_caching: bool = _option(True, bool, "reuse the pages of prompts that start alike")
     tensor_parallel_size: int = _option(1, int, "cards that share the model")
     distributed_executor_backend: str | None = _option(None, str, "mp (the default for several cards) or ray")
@@ -94,7 +97,7 @@ class EngineConfig:
     def from_arguments(cls, **arguments: Any) -> "EngineConfig":
         known = [option.name for option in fields(cls)]
         for name in sorted(arguments.keys() - known):
-            if name not in _WITHOUT_EFFECT:
+            if name not in WITHOUT_EFFECT:
                 close = difflib.get_close_matches(name, known, n=1)
                 hint = f"did you mean {close[0]}?" if close else f"the arguments are {', '.join(known)}"
                 raise ConfigError(f"unknown argument {name}; {hint}")
@@ -110,6 +113,8 @@ class EngineConfig:
         check.require("model", self.model is not None, "a hub id or a folder")
         check.store("dtype", str(self.dtype).removeprefix("torch."))
         check.choice("dtype", DTYPES)
+        known = isinstance(self.disabled_kernels, str | None) and set(self.kernels_off) <= set(KERNELS)
+        check.require("disabled_kernels", known, f"some of {', '.join(KERNELS)}, with commas between")
         check.choice("device", DEVICES)
         check.integer("max_model_len", 2, optional=True)
         for name in ("max_num_seqs", "max_num_batched_tokens", "block_size", "tensor_parallel_size"):
@@ -134,6 +139,10 @@ class EngineConfig:
             kind in DEFAULT_MAX_ITEMS and is_integer(count) and count >= 0 for kind, count in counts.items()
         )
         check.require("limit_mm_per_prompt", holds, "counts of image, video or audio, such as {'image': 4}")
+
+    @property
+    def kernels_off(self) -> list[str]:
+        return (self.disabled_kernels or "").replace(",", " ").split()
 
     @property
     def runs_in_process(self) -> bool:

@@ -5,14 +5,17 @@ JSON is read as YAML, which also takes comments, trailing commas and other quote
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
 from hpu_mm.checks import brief
+from hpu_mm.env import BOOLEANS
 from hpu_mm.errors import ConfigError
 
-_TYPOGRAPHIC = str.maketrans({"\u201c": '"', "\u201d": '"', "\xa0": " "})
+_TYPOGRAPHIC = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\xa0": " "})
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -23,8 +26,9 @@ class Value:
 
     @classmethod
     def parse(cls, text: str, origin: str) -> "Value":
-        if re.match(r"\s*(//.*\s*)*[{\[]", text):  # JSON, where tabs and // cannot be part of our values
-            text = re.sub(r"(?m)(^|(?<=[\s,\]{}]))//.*", "", text.translate(_TYPOGRAPHIC).expandtabs(1))
+        text = text.translate(_TYPOGRAPHIC).expandtabs(4)  # none of these can be part of our values
+        if re.match(r"\s*(//.*\s*)*[{\[]", text):
+            text = re.sub(r"(?m)(^|(?<=[\s,\]{}]))//.*", "", text)
         try:
             node = yaml.compose(text, yaml.SafeLoader)
         except (yaml.YAMLError, RecursionError) as error:
@@ -84,6 +88,23 @@ class Value:
         if not value.is_integer() or re.fullmatch(r"\s*\d+\.000\s*", self.text(name)):  # perhaps thousands
             raise self._not(name, "a whole number in plain digits")
         return int(value)
+
+    def flag(self, name: str) -> bool:
+        if (value := BOOLEANS.get(self.text(name).strip().lower())) is None:
+            raise self._not(name, "true or false")
+        return value
+
+    def plain(self, name: str, depth: int = 0) -> Any:
+        """For values whose type we do not know. A quoted number or boolean counts as one."""
+        if depth > 8:  # or an anchor that contains itself
+            raise self.error(f"{name} is nested too deeply; flatten it")
+        if self.is_list:
+            return [item.plain(name, depth + 1) for item in self.items(name)]
+        if isinstance(self.node, yaml.MappingNode):
+            return {key: value.plain(key, depth + 1) for key, value in self.entries(name).items()}
+        with suppress(ConfigError):
+            return int(number) if (number := self.number(name)).is_integer() else number
+        return BOOLEANS.get(self.text(name).strip().lower(), self.text(name))
 
     def _not(self, name: str, expected: str) -> ConfigError:
         scalar = isinstance(self.node, yaml.ScalarNode)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from hpu_mm.errors import ConfigError
 
-_BOOLEANS = {
+BOOLEANS = {
     "1": True,
     "true": True,
     "yes": True,
@@ -21,9 +21,9 @@ _BOOLEANS = {
 
 def _flag(name: str) -> bool | None:
     value = os.environ.get(name, "").strip().lower()
-    if value and value not in _BOOLEANS:
+    if value and value not in BOOLEANS:
         raise ConfigError(f"{name} must be true, false, 1 or 0, not {os.environ[name]!r}")
-    return _BOOLEANS.get(value)
+    return BOOLEANS.get(value)
 
 
 def skip_warmup() -> bool:
@@ -92,3 +92,11 @@ def keep_ray_private() -> None:
 
 def api_key() -> str | None:
     return os.environ.get("VLLM_API_KEY") or None
+
+
+def gaudi_variables() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(("PT_HPU_", "HABANA_VISIBLE"))
+    }

@@ -3,6 +3,7 @@
 import codecs
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from hpu_mm.errors import ConfigError
@@ -49,3 +50,10 @@ def write_text(path: str | Path, text: str) -> None:
             draft.replace(target)
     except OSError as error:
         raise ConfigError(f"{path} cannot be written: {error.strerror}; choose another path") from error
+
+
+def require_distinct(paths: Iterable[str | None]) -> None:
+    """So that no output replaces an input, or another output."""
+    resolved = [Path(path).expanduser().resolve() for path in paths if path]
+    if twice := [path for path in resolved if resolved.count(path) > 1]:
+        raise ConfigError(f"{twice[0]} is named twice; inputs and outputs must be different files")

@@ -111,6 +111,14 @@ class Backend(ABC):
         """Recipes compiled by this process so far."""
         return 0
 
+    def fallbacks(self) -> int:
+        """Operators that ran on the host so far, for want of a kernel."""
+        return 0
+
+    def facts(self) -> dict[str, str]:
+        """For a bug report."""
+        return {}
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 

@@ -12,23 +12,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.backends.base import Backend, Peak
+from hpu_mm.backends.plain import PlainKernels
 from hpu_mm.backends.tensor_tracker import TensorTracker
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class TorchKernels:
+class TorchKernels(PlainKernels):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return functional.linear(x, weight, bias)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, eps)
-
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        low, high = x.chunk(2, -1)
-        return torch.addcmul(x * cos, torch.cat((-high, low), -1), sin)
 
     def attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         return functional.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)

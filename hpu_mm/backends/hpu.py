@@ -14,6 +14,7 @@ from habana_frameworks.torch.utils.internal import is_lazy
 from torch import Tensor
 
 from hpu_mm.backends.base import Backend, Function, Peak
+from hpu_mm.backends.plain import PlainKernels
 from hpu_mm.config import EngineConfig
 
 _MASK_BYTES_LIMIT = 2**31  # from this size of a query x key plane, FusedSDPA silently returns NaN
@@ -31,14 +32,15 @@ def card_name() -> str:
 def open_card(config: EngineConfig) -> Backend:
     dtype = getattr(torch, config.card_dtype)
     if is_lazy():
-        return LazyBackend(dtype) if config.enforce_eager else GraphBackend(dtype)
-    return HpuBackend(dtype) if config.enforce_eager else CompileBackend(dtype)
+        backend: Backend = LazyBackend(dtype) if config.enforce_eager else GraphBackend(dtype)
+    else:
+        backend = HpuBackend(dtype) if config.enforce_eager else CompileBackend(dtype)
+    for kernel in config.kernels_off:
+        setattr(backend.kernels, kernel, getattr(PlainKernels(), kernel))
+    return backend
 
 
-class FusedKernels:
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.nn.functional.linear(x, weight, bias)
-
+class FusedKernels(PlainKernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return FusedRMSNorm.apply(x.reshape(1, -1, x.shape[-1]), weight, eps).view(x.shape)  # it needs 3-D
 
@@ -71,6 +73,13 @@ class HpuBackend(Backend):
     def compilations(self) -> int:
         self.synchronize()
         return dict(hpu.metric_global("graph_compilation").stats())["TotalNumber"]
+
+    def fallbacks(self) -> int:
+        self.synchronize()
+        return dict(hpu.metric_global("cpu_fallback").stats())["TotalNumber"]
+
+    def facts(self) -> dict[str, str]:
+        return {"cards": f"{card_count()} x {card_name()}"}
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)

@@ -4,13 +4,13 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from hpu_mm import env, files
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError
+from hpu_mm.versions import version_of
 
 FORMAT = 1
 _MOST_MEGABYTES = 16384  # the stack's default, 1024, evicts recipes within one warm-up of a large plan
@@ -30,7 +30,7 @@ class RecipeCache:
             "tensor_parallel_size": config.tensor_parallel_size,
             "lazy_mode": env.lazy_mode(),
             "driver_cards": _card_types(),
-            "software": {name: _version(name) for name in ("habana-torch-plugin", "torch")},
+            "software": {name: version_of(name) for name in ("habana-torch-plugin", "torch")},
         }
         digest = hashlib.sha256(json.dumps(self._key).encode()).hexdigest()[:12]
         name = re.sub(r"[^\w.-]", "_", Path(self._key["model"]).name)
@@ -64,9 +64,3 @@ def _card_types() -> list[str]:
     with suppress(OSError):
         return sorted({path.read_text().strip() for path in _DRIVER.glob("accel*/device/device_type")})
     return []
-
-
-def _version(distribution: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(distribution)
-    return None

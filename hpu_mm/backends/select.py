@@ -32,7 +32,7 @@ def set_up_stack(config: EngineConfig) -> bool:
     if config.device == "cpu" or util.find_spec(_STACK) is None:
         return False
     if f"{_STACK}.torch" not in sys.modules:
-        env.prepare_gaudi_stack(prefer_lazy=_has_intel_torch())
+        env.prepare_gaudi_stack(prefer_lazy=has_intel_torch(metadata.version("torch")))
     return True
 
 
@@ -86,7 +86,7 @@ def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
     return None
 
 
-def _has_intel_torch() -> bool:
+def has_intel_torch(version: str) -> bool:
     """Lazy mode needs Intel's fork, whose versions look like 2.6.0+hpu_1.21.0 or 2.5.1a0+git6fc067b."""
-    build = metadata.version("torch").partition("+")[2]
+    build = version.partition("+")[2]
     return build.startswith("git") or "hpu" in build

@@ -7,20 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hpu_mm import __version__
-from hpu_mm.cli import generate, plan, profile, serve, warmup
+from hpu_mm.cli import doctor, generate, plan, profile, qa, serve, warmup
 from hpu_mm.cli.options import Parser, add_engine_options, with_flag_names
 from hpu_mm.errors import DoesNotFitError, EngineError, HpuMmError
 
-_COMMANDS = {"generate": generate, "plan": plan, "profile": profile, "serve": serve, "warmup": warmup}
+_COMMANDS = (generate, serve, plan, profile, warmup, qa, doctor)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="hpu-mm", description="Runs multimodal models on Intel Gaudi, or on the CPU.")
     parser.add_argument("--version", action="version", version=f"hpu-mm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+        if getattr(module, "TAKES_MODEL", True):
+            command.add_argument("model", metavar="MODEL", help="a hub id or a folder")
         command.add_argument("--json", action="store_true", help="print one JSON object")
         if hasattr(module, "add_options"):
             module.add_options(command)

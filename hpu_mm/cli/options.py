@@ -52,9 +52,13 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag_name(option.name), help=text, default=argparse.SUPPRESS, **how)
 
 
+def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Only those that were given."""
+    return {option.name: getattr(arguments, option.name) for option in _OPTIONS if option.name in arguments}
+
+
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
-    given = {option.name: getattr(arguments, option.name) for option in _OPTIONS if option.name in arguments}
-    return EngineConfig(model=arguments.model, **given)
+    return EngineConfig(model=arguments.model, **engine_settings(arguments))
 
 
 def _mapping(text: str) -> Any:

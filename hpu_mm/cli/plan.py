@@ -3,8 +3,8 @@
 import argparse
 import math
 from dataclasses import asdict
-from pathlib import Path
 
+from hpu_mm import files
 from hpu_mm.bucketing.plan_file import write_plan
 from hpu_mm.bucketing.trace import read_trace
 from hpu_mm.cli.options import engine_config
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--memory-gib must be above 0, not {gib:g}")
     if arguments.max_graphs is not None and arguments.max_graphs < 2:
         raise ConfigError("--max-graphs must be at least 2: one prefill bucket and one decode bucket")
-    _require_distinct(arguments.trace, arguments.output, arguments.report)
+    files.require_distinct([arguments.trace, arguments.output, arguments.report])
     trace = read_trace(arguments.trace) if arguments.trace else []
 
     # These import torch, which takes seconds, so mistakes are reported first.
@@ -69,9 +69,3 @@ def run(arguments: argparse.Namespace) -> int:
         print_table(("Padding on the trace", "This plan", "Default plan"), padding, figures=[1, 2])
     print("", summary.CAVEAT, summary.verdict(proposal), sep="\n", flush=True)
     return int(not found.memory.fits)
-
-
-def _require_distinct(*paths: str | None) -> None:
-    given = [Path(path).expanduser().resolve() for path in paths if path]
-    if len(set(given)) < len(given):
-        raise ConfigError("--trace, --output and --report must be different files")

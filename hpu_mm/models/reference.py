@@ -15,6 +15,7 @@ from torch import Tensor
 Messages = Sequence[Mapping[str, Any]]  # with parts of the types text, image_pil, video and audio
 Inputs = dict[str, Any]
 
+TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024"}  # or else some templates write today's
 FLOAT32 = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": torch.float32}
 
 
@@ -57,7 +58,9 @@ class Reference:
         return model, transformers.AutoProcessor.from_pretrained(self.folder)
 
     def render(self, turns: Messages) -> str:
-        return self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        return self.processor.apply_chat_template(
+            turns, add_generation_prompt=True, tokenize=False, **TEMPLATE_VARIABLES
+        )
 
     def prompt(self, chat: Chat) -> Inputs:
         text, images = self.render(chat.turns), [chat.images] if chat.images else None

@@ -18,7 +18,7 @@ class Graphs:
         self.plan = plan
         self.pads = pads
         self.serving = False
-        self.late_buckets = 0  # first used while serving
+        self.late_buckets: list[Bucket] = []  # first used while serving
         self.without_graph: frozenset[Bucket] = frozenset()
         self.usage = Usage(block_size)
         self._backend = backend
@@ -53,7 +53,7 @@ class Graphs:
         if not self.pads:
             return partial(function, bucket)
         if bucket not in self._graphs and self.serving:
-            self.late_buckets += 1
+            self.late_buckets.append(bucket)
             logger.warning("%s was not warmed up, so this step compiles", bucket)
         parts = self._graphs.setdefault(bucket, {})
         if part not in parts:

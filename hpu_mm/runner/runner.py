@@ -53,19 +53,21 @@ class Runner:
         )
         self._forwarded: tuple[Sequence[Row], Tensor] | None = None
         self._pending: PendingPicks | None = None
-        self._warm_compilations = 0
+        self._warm_compilations = self._warm_fallbacks = 0
         backend.synchronize()
 
     def start_serving(self) -> None:
-        self._warm_compilations = self.backend.compilations()
+        self._warm_compilations, self._warm_fallbacks = self.backend.compilations(), self.backend.fallbacks()
         self.graphs.serving = True
 
     def stats(self) -> dict[str, Any]:
         # The card counts neither a capture that reuses a recipe nor a hit in its disk cache.
-        late = max(self.graphs.late_buckets, self.backend.compilations() - self._warm_compilations)
+        late = max(len(self.graphs.late_buckets), self.backend.compilations() - self._warm_compilations)
         usage = self.graphs.usage
         return {
             "late_compilations": self.backend.group.most(late),
+            "late_buckets": list(map(str, self.graphs.late_buckets)),
+            "cpu_fallbacks": self.backend.group.most(self.backend.fallbacks() - self._warm_fallbacks),
             "padding": usage.by_phase(),
             "buckets": usage.by_bucket(),
         }

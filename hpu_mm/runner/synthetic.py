@@ -10,16 +10,18 @@ from hpu_mm.runner.runner import Runner
 from hpu_mm.step import SPARE_PAGE, CrossView, Draw, EncodeWork, LogitEdits, Row, StepPlan, pages_for
 
 
-def rehearse(runner: Runner, bucket: Bucket, step: StepPlan) -> None:
-    """Serve `step` in `bucket`, and wait for the device."""
-    with runner.graphs.pinned(bucket):
-        runner.forward(step)
-        if bucket.phase is Phase.SAMPLER:
-            runner.sample(
-                dict.fromkeys(range(len(step.rows)), _costliest_draw(bucket, runner.spec.vocab_size))
-            )
-            runner.collect()
+def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
+    """Runs `step`, which was made for that size, and waits for the device."""
+    runner.forward(step)
+    if size.phase is Phase.SAMPLER:
+        runner.sample(dict.fromkeys(range(len(step.rows)), _costliest_draw(size, runner.spec.vocab_size)))
+        runner.collect()
     runner.backend.synchronize()
+
+
+def rehearse(runner: Runner, bucket: Bucket, step: StepPlan) -> None:
+    with runner.graphs.pinned(bucket):
+        serve_step(runner, bucket, step)
 
 
 class SyntheticSteps:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from hpu_mm import env
@@ -10,6 +11,7 @@ from hpu_mm.errors import DoesNotFitError
 from hpu_mm.layers.weights import TensorFiles, TensorSource, Weights
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.blueprint import Blueprint
+from hpu_mm.runner.edges import run_edges
 from hpu_mm.runner.memory import MemoryPlan, MemoryPlanner
 from hpu_mm.runner.profile import serving_peak
 from hpu_mm.runner.runner import Runner, Setup
@@ -47,6 +49,7 @@ class Worker:
 
     def __init__(self, blueprint: Blueprint, backend: Backend) -> None:
         self._blueprint, self._backend = blueprint, backend
+        self._watching = ExitStack()
         self._pads = backend.needs_static_shapes or blueprint.given_plan is not None
 
     def profile(self) -> Report:
@@ -82,6 +85,19 @@ class Worker:
 
     def stats(self) -> dict[str, Any]:
         return self.runner.stats()
+
+    def run_edges(self) -> int:
+        return run_edges(self.runner)
+
+    def memory_in_use(self) -> int:
+        return self._backend.group.most(self._backend.memory_in_use())
+
+    def watch_peak(self) -> None:
+        self._peak = self._watching.enter_context(self._backend.watch_peak())
+
+    def watched_peak(self) -> int:
+        self._watching.close()
+        return self._backend.group.most(self._peak.bytes)
 
     def ping(self) -> None:
         pass

@@ -5,8 +5,9 @@ them. Then the newest sequence is preempted, and the oldest always advances.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.plan import BucketPlan, Phase
@@ -45,6 +46,11 @@ class Scheduler:
         self._encoder_budget = bounds.limits.max_num_prefill_seqs * bounds.item_tiles
         self.clear()
 
+    def variant(self, prefix_caching: bool, **smaller_limits: Any) -> "Scheduler":
+        """An empty scheduler for the same runner."""
+        bounds = replace(self._bounds, limits=replace(self._limits, **smaller_limits))
+        return Scheduler(bounds, self._buckets, self._media_page_size, prefix_caching)
+
     def clear(self) -> None:
         """Forget every sequence and all that is cached."""
         self.kv_pool = KvPool(self._bounds.kv_pages)
@@ -77,6 +83,13 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
             self.media_cache.stop_expecting(sequence.media)
+
+    def preempt_newest(self) -> None:
+        """As if the pages had run out, once it has an answer to recompute."""
+        victim = next(reversed(self._running.values()), None)
+        if victim and victim.decoding:
+            self._requeue(victim)
+            self.stats.preemptions += 1
 
     def readers_of(self, media_key: bytes) -> list[Sequence]:
         return [s for s in self._running.values() if any(span.media.key == media_key for span in s.held)]

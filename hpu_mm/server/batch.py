@@ -41,8 +41,7 @@ class Line(NamedTuple):
 class Batch:
     def __init__(self, source: str, target: str, cleanup: ExitStack) -> None:
         self._source, self._target = Path(source).expanduser(), Path(target).expanduser()
-        if self._source.resolve() == self._target.resolve():
-            raise ConfigError("--input and --output are the same file; write to another")
+        files.require_distinct([source, target])
         try:
             ids = [line.id for line in self._lines()]
             if not ids:

@@ -149,7 +149,8 @@ def test_a_rank_that_cannot_load_is_named(mllama, tmp_path):
 
 
 def test_no_rank_outlives_a_killed_parent(mllama):
-    script = f"from hpu_mm import *; llm = LLM({str(mllama)!r}, **{CPU}); print(flush=True); llm.generate('a', {ENDLESS})"
+    script = f"from hpu_mm import *; llm = LLM({str(mllama)!r}, **{CPU}); print(flush=True)"
+    script += f"; llm.generate('a', {ENDLESS})"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         ranks = ranks_of(parent.pid)

@@ -11,6 +11,7 @@ from hpu_mm import LLM, SamplingParams
 from hpu_mm.backends.select import open_backend
 from hpu_mm.cli import main
 from hpu_mm.config import EngineConfig
+from hpu_mm.qa.doctor import examine
 from tests.support import chats
 
 
@@ -115,3 +116,17 @@ def attention_in_slices(limit):
 def recipe_setting(**options):
     open_backend(EngineConfig(**options))
     return os.environ["PT_HPU_RECIPE_CACHE_CONFIG"]
+
+
+def doctor_with_a_wrong_kernel():
+    """The failures before the fault, with it, and with every fused kernel switched off."""
+
+    def failures(**settings):
+        _, checks = examine(EngineConfig(model="none", **settings))
+        return {check.name: check.detail for check in checks if check.status != "passed"}
+
+    sound = failures()
+    from hpu_mm.backends import hpu
+
+    hpu.FusedKernels.rotate = lambda kernels, x, cos, sin: x * cos
+    return sound, failures(), failures(disabled_kernels="attention,rms_norm,rotate")

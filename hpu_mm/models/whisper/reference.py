@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 
 from hpu_mm.models.reference import FLOAT32, Chat, Inputs, Reference
@@ -16,7 +17,8 @@ class WhisperReference(Reference):
     def prompt(self, chat: Chat) -> Inputs:
         ((samples, rate),) = (part["audio"] for part in chat.media["audio"])
         text = "".join(part.get("text", "") for turn in chat.turns for part in turn["content"])
-        features = self._extractor(samples, sampling_rate=rate, return_tensors="pt")["input_features"]
+        with torch.autocast("cpu", enabled=False):
+            features = self._extractor(samples, sampling_rate=rate, return_tensors="pt")["input_features"]
         ids = self.processor(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
         return {"input_ids": ids, "encoder_outputs": self.model.model.encoder(features)}
 

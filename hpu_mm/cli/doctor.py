@@ -1,0 +1,27 @@
+"""Report versions and conflicts, and try on a card what the engine assumes of Intel's stack."""
+
+import argparse
+
+from hpu_mm.cli.options import engine_settings, with_flag_names
+from hpu_mm.cli.tables import print_json, print_table
+from hpu_mm.config import EngineConfig
+from hpu_mm.qa.doctor import examine
+
+TAKES_MODEL = False
+
+
+def run(arguments: argparse.Namespace) -> int:
+    facts, checks = examine(EngineConfig(model="none", **engine_settings(arguments)))
+    rows = [(check.name, check.status, with_flag_names(check.detail)) for check in checks]
+    if arguments.json:
+        print_json(
+            {
+                "facts": facts,
+                "checks": [dict(zip(("name", "status", "detail"), row, strict=True)) for row in rows],
+            }
+        )
+    else:
+        print_table(("Fact", "Value"), ((name, value) for name, value in facts.items()), [])
+        print()
+        print_table(("Check", "Result", "Detail"), rows, [])
+    return int(any(check.status == "failed" for check in checks))

@@ -1,0 +1,65 @@
+"""Check that a model is right on this machine, compiles nothing late and stays in memory."""
+
+import argparse
+import json
+import sys
+
+from hpu_mm import files
+from hpu_mm.cli.options import engine_settings
+from hpu_mm.cli.tables import print_json, print_table
+from hpu_mm.qa import record_golden, run_card
+from hpu_mm.qa.card import CHECKS
+
+TAKES_MODEL = False
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("cards", nargs="+", metavar="CARD.yaml", help="engine flags win over the cards' settings")
+    add("--model", help="in place of the cards' own")
+    add("--checks", type=lambda text: text.split(","), metavar="A,B", help=f"of {', '.join(CHECKS)}")
+    add("--strict", action="store_true", help="a skipped check fails the run")
+    add("--record", action="store_true", help="run only the reference, and write each card's golden file")
+    add("--junit", metavar="FILE.xml", help="write a test case for each check")
+    add("--results", metavar="FILE.json", help="write what --json prints")
+    add("--report", metavar="FILE.html", help="write one page, with the failing prompts")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from hpu_mm.qa import reports
+
+    overrides = engine_settings(arguments) | ({"model": arguments.model} if arguments.model else {})
+    if arguments.record:
+        written = [str(record_golden(card, **overrides)) for card in arguments.cards]
+        print(json.dumps({"golden_files": written}) if arguments.json else "\n".join(written))
+        return 0
+    files.require_distinct(
+        [*dict.fromkeys(arguments.cards), arguments.junit, arguments.results, arguments.report]
+    )
+    results = [run_card(card, arguments.checks, **overrides) for card in arguments.cards]
+    for result in results:
+        for note in [
+            *result.notices,
+            *(c.detail for c in result.with_status("failed") if result.is_bad_input),
+        ]:
+            print(reports.printable(f"hpu-mm: {result.card}: {note}"), file=sys.stderr)
+    if arguments.json:
+        print_json(reports.as_json(results))
+    else:
+        rows = [(r.card, c.name, c.status, c.detail) for r in results for c in r.checks]
+        print_table(
+            ("Card", "Check", "Result", "Detail"), (list(map(reports.printable, row)) for row in rows), []
+        )
+        for check in (check for result in results for check in result.with_status("failed")):
+            print(reports.printable(f"To repeat: {check.repeat}"))
+    if arguments.junit:
+        reports.write_junit(arguments.junit, results)
+    if arguments.results:
+        files.write_text(arguments.results, json.dumps(reports.as_json(results), indent=2) + "\n")
+    if arguments.report:
+        reports.write_html(arguments.report, results)
+
+    ran = [result for result in results if not result.is_bad_input]
+    if any(r.with_status("failed") or (arguments.strict and r.with_status("skipped")) for r in ran):
+        return 1
+    return 0 if len(ran) == len(results) else 2

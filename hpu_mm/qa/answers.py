@@ -1,0 +1,153 @@
+"""The checks of what the engine says. Each returns its figures, or raises."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from PIL import Image, ImageDraw, ImageFont
+
+from hpu_mm.engine import made_up
+from hpu_mm.engine.made_up import Chat
+from hpu_mm.outputs import RequestOutput
+from hpu_mm.qa.golden import Errors, Golden
+from hpu_mm.qa.results import CannotRunError, CheckFailedError
+from hpu_mm.qa.rig import Rig, evidence_of, own_logprobs
+
+_MOVED = 1e-4  # alone and in the same shapes, an engine that ignores an image repeats itself exactly
+_ODD_CHUNK = 7
+_COLOURS = {"red": "#e00000", "green": "#00a000", "blue": "#0030e0", "yellow": "#f8e800"}
+_WORDS = ("STOP", "HELLO", "OPEN", "WATER")
+
+
+def parity(rig: Rig) -> str:
+    if not isinstance(golden := rig.golden, Golden):
+        raise golden or CannotRunError("there is no reference")
+    chats = rig.prompts.mixed()
+    requests = [
+        rig.forced(chat, answer.token_ids) for chat, answer in zip(chats, golden.answers, strict=True)
+    ]
+    for chat, request, answer in zip(chats, requests, golden.answers, strict=True):
+        if list(request.token_ids) != answer.prompt_ids:
+            raise CheckFailedError("a prompt's tokens are not the reference's", evidence_of(chat))
+    with rig.scheduling(prefix_caching=False):
+        results = rig.run(requests)
+    errors = rig.compare(
+        chats, results, [answer.logprobs for answer in golden.answers], "against the reference"
+    )
+    return f"{len(chats)} prompts; {_figures(rig, errors)}"
+
+
+def images(rig: Rig) -> str:
+    chat = rig.prompts.with_most_media()
+    if len(chat[0]["content"]) == 1:
+        raise CannotRunError("the model or its limits allow no media")
+    (usual,), changes = (
+        rig.alone([rig.prompts.request(chat)]),
+        dict(_changes(chat, rig.prompts.with_most_media(1))),
+    )
+    results = rig.alone([rig.forced(changed, usual.outputs[0].token_ids) for changed in changes.values()])
+    moves = [Errors.between([own_logprobs(result)], [own_logprobs(usual)]).largest for result in results]
+    for change, move in zip(changes, moves, strict=True):
+        if not move > _MOVED:
+            raise CheckFailedError(f"{change} does not move the logits", evidence_of(chat))
+    return f"{len(changes)} changes each move a logprob by {min(moves):.3g} or more"
+
+
+def _changes(chat: Chat, other: Chat) -> Iterator[tuple[str, Chat]]:
+    (*items, text), others = chat[0]["content"], other[0]["content"]
+    for index, item in enumerate(items):
+        before, after = items[:index], items[index + 1 :]
+        yield f"changing item {index}", made_up.user(*before, others[index], *after, text)
+        if item["type"] != "audio":
+            yield f"dropping item {index}", made_up.user(*before, *after, text)
+    for a, b in pairwise(range(len(items))):
+        yield (
+            f"swapping items {a} and {b}",
+            made_up.user(*items[:a], items[b], items[a], *items[b + 1 :], text),
+        )
+
+
+def invariance(rig: Rig) -> str:
+    twins = [_filling_a_page(rig, rig.prompts.with_most_media(variant)) for variant in range(2)]
+    chats = [*rig.prompts.mixed(), *twins]
+    alone = rig.alone([rig.prompts.request(chat) for chat in chats])
+    requests = [
+        rig.forced(chat, result.outputs[0].token_ids) for chat, result in zip(chats, alone, strict=True)
+    ]
+    wanted, found = list(map(own_logprobs, alone)), []
+
+    def compare(how: str, results: list[RequestOutput]) -> None:
+        found.append(rig.compare(chats, results, wanted, f"{how}, against each prompt alone"))
+
+    with rig.scheduling(prefix_caching=False):
+        compare("in one batch", rig.run(requests))
+    longest = max(len(request.token_ids) for request in requests)
+    chunk = min(rig.limits.max_num_batched_tokens, max(_ODD_CHUNK, longest // 8 | 1))
+    with rig.scheduling(prefix_caching=False, max_num_batched_tokens=chunk):
+        compare(f"in chunks of {chunk} tokens", rig.run(requests))
+    with rig.scheduling(prefix_caching=True):
+        for _ in range(2):
+            compare("with the prefix cache", rig.run(requests))
+        cached = rig.engine.counters()["cached_tokens"]
+    with rig.scheduling(prefix_caching=False):
+        compare("under preemption", rig.run(requests, preempt_every=3))
+        preemptions = rig.engine.counters()["preemptions"]
+    worst = Errors(*map(max, zip(*found, strict=True)))
+    return (
+        f"batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions; {_figures(rig, worst)}"
+    )
+
+
+def _filling_a_page(rig: Rig, chat: Chat) -> Chat:
+    """With text after its media until a page is full, since only full pages are cached."""
+    size, request = rig.limits.block_size, rig.prompts.request(chat)
+    wanted = (max((span.start for span in request.spans), default=0) // size + 1) * size + 1
+    if (
+        "audio" in rig.limits.max_items
+        or wanted + 4 + rig.card.workload.max_tokens > rig.limits.max_model_len
+    ):
+        return chat
+    while len(rig.prompts.request(chat).token_ids) < wanted:
+        *media, text = chat[0]["content"]
+        chat = made_up.user(*media, text["text"] + " a")
+    return chat
+
+
+def accuracy(rig: Rig) -> str:
+    if (floor := rig.card.thresholds.accuracy) is None:
+        raise CannotRunError("the card gives no accuracy threshold")
+    if not rig.limits.max_items.get("image"):
+        raise CannotRunError("the model or its limits allow no images")
+    questions = dict(_questions())
+    results = rig.run(
+        [rig.prompts.request(chat, ignore_eos=False, max_tokens=24) for chat in questions.values()]
+    )
+    texts = dict(zip(questions, (result.outputs[0].text for result in results), strict=True))
+    wrong = [known for known, text in texts.items() if known.lower() not in text.lower()]
+    detail = (
+        f"{len(questions) - len(wrong)} of {len(questions)} drawn pictures are right; the floor is {floor:g}"
+    )
+    if 1 - len(wrong) / len(questions) < floor:
+        evidence = replace(evidence_of(questions[wrong[0]]), answer=texts[wrong[0]])
+        raise CheckFailedError(detail, replace(evidence, wrong_token=f"it should say {wrong[0]}"))
+    return detail
+
+
+def _questions() -> Iterator[tuple[str, Chat]]:
+    for known in (*_COLOURS, *_WORDS):
+        image = Image.new("RGB", (448, 448), "white")
+        if known in _COLOURS:
+            ImageDraw.Draw(image).ellipse((64, 64, 384, 384), _COLOURS[known])
+        else:
+            ImageDraw.Draw(image).text((224, 224), known, "black", ImageFont.load_default(110), "mm")
+        question = "What color is the circle?" if known in _COLOURS else "What word is written here?"
+        yield (
+            known,
+            made_up.user({"type": "image_pil", "image_pil": image}, f"{question} Answer with one word."),
+        )
+
+
+def _figures(rig: Rig, errors: Errors) -> str:
+    limits = rig.tolerance
+    largest = f"largest error {errors.largest:.2g} of {limits.largest:.2g}"
+    return f"{largest}, mean {errors.mean:.2g} of {limits.mean:.2g}"

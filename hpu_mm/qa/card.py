@@ -1,0 +1,141 @@
+"""A QA card: a model, the engine's limits, a workload and thresholds. Intel's vision cards read too."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from hpu_mm import files
+from hpu_mm.checks import brief
+from hpu_mm.config import WITHOUT_EFFECT, EngineConfig
+from hpu_mm.documents import Value
+from hpu_mm.errors import ConfigError
+
+FORMAT = 1
+CHECKS = ("parity", "images", "invariance", "shapes", "memory", "leaks", "accuracy", "speed")
+
+_SETTINGS = {option.name: option.metadata["kind"] for option in fields(EngineConfig) if option.metadata}
+_OWN_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds")
+_INTEL_KEYS = ("model_name", "num_prompts", "limit_mm_per_prompt_image")
+_INTEL_DEFAULTS = {
+    "dtype": "bfloat16",
+    "max_model_len": 4096,
+    "max_num_seqs": 128,
+    "limit_mm_per_prompt": {"image": 1},
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int = 6
+    max_tokens: int = 16
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    max_logprob_error: float | None = None  # by default, these two follow from the measured noise
+    mean_logprob_error: float | None = None
+    accuracy: float | None = None
+    tokens_per_second: float | None = None
+    first_token_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Card:
+    config: EngineConfig
+    golden: Path
+    checks: tuple[str, ...]
+    workload: Workload = Workload()
+    thresholds: Thresholds = Thresholds()
+    notices: list[str] = field(default_factory=list)
+
+
+def read_card(path: str | Path, overrides: Mapping[str, Any]) -> Card:
+    """`overrides` are engine settings that win over the card's."""
+    document = Value.parse(files.read_text(path, "card"), f"card {path}")
+    content, folder = document.entries("a card"), Path(path).expanduser().parent
+    if "format" in content and (version := content["format"].integer("format", 1)) > FORMAT:
+        raise content["format"].error(f"it has format {version}; upgrade hpu-mm, which reads {FORMAT}")
+    _require_known(content, [*_OWN_KEYS, *_INTEL_KEYS, *_SETTINGS, *WITHOUT_EFFECT])
+    engine = _section(content, "engine", [*_SETTINGS, *WITHOUT_EFFECT])
+    if twice := sorted(engine.keys() & content.keys()):
+        raise engine[twice[0]].error(f"{twice[0]} appears twice; keep one")
+    given = content | engine
+    settings = {name: _setting(name, value) for name, value in given.items() if name in _SETTINGS}
+    if "limit_mm_per_prompt_image" in content:
+        settings["limit_mm_per_prompt"] = {
+            "image": content["limit_mm_per_prompt_image"].integer("the image limit")
+        }
+    if "model_name" in content:
+        settings = {**_INTEL_DEFAULTS, **settings}
+    if len(names := [content[key] for key in ("model", "model_name") if key in content]) != 1:
+        raise document.error("it needs exactly one model: a hub id or a folder")
+    settings["model"] = names[0].text("model").strip()
+    for name in ("model", "bucket_plan"):  # a path may start at the card
+        if name in settings and (folder / settings[name]).exists():
+            settings[name] = folder / settings[name]
+    try:
+        config = EngineConfig(**{**settings, **overrides})
+    except ConfigError as error:
+        raise ConfigError(f"card {path}: {error}") from None
+
+    golden = content["golden"].text("golden") if "golden" in content else f"{Path(path).stem}.golden.json"
+    notices = [f"{name} means nothing here, and is ignored" for name in given if name in WITHOUT_EFFECT]
+    thresholds = _thresholds(content)
+    return Card(
+        config, folder / golden, _checks(content, thresholds), _workload(content), thresholds, notices
+    )
+
+
+def _require_known(entries: Mapping[str, Value], known: Collection[str]) -> None:
+    for name, value in entries.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, list(known), n=1)
+            raise value.error(
+                f"unknown key {brief(name)}; " + (f"did you mean {close[0]}?" if close else "remove it")
+            )
+
+
+def _section(content: Mapping[str, Value], name: str, known: Collection[str]) -> dict[str, Value]:
+    entries = content[name].entries(name) if name in content else {}
+    _require_known(entries, known)
+    return entries
+
+
+def _setting(name: str, value: Value) -> Any:
+    kind = _SETTINGS[name]
+    if kind is str:
+        text = value.text(name).strip()
+        return text.lower() if name in ("dtype", "device") else text
+    readers: dict[type, Any] = {int: value.integer, float: value.number, bool: value.flag, dict: value.plain}
+    return readers[kind](name)
+
+
+def _workload(content: Mapping[str, Value]) -> Workload:
+    entries = _section(content, "workload", [option.name for option in fields(Workload)])
+    given = {name: value.integer(name, int(name != "seed")) for name, value in entries.items()}
+    if "num_prompts" in content:  # Intel's are all alike, and its default of one would mix nothing
+        given.setdefault("prompts", max(content["num_prompts"].integer("num_prompts", 1), 2))
+    return Workload(**given)
+
+
+def _thresholds(content: Mapping[str, Value]) -> Thresholds:
+    entries = _section(content, "thresholds", [option.name for option in fields(Thresholds)])
+    given = {name: value.number(name) for name, value in entries.items()}
+    if given.get("accuracy", 0) > 1:
+        raise entries["accuracy"].error("accuracy must be a share from 0 to 1")
+    return Thresholds(**given)
+
+
+def _checks(content: Mapping[str, Value], thresholds: Thresholds) -> tuple[str, ...]:
+    if "checks" not in content:
+        speed = (thresholds.tokens_per_second, thresholds.first_token_seconds) != (None, None)
+        wanted = {"accuracy": thresholds.accuracy is not None, "speed": speed}
+        return tuple(name for name in CHECKS if wanted.get(name, True))
+    listed = {item.text("a check").strip().lower(): item for item in content["checks"].items("checks")}
+    _require_known(listed, CHECKS)
+    if not listed:
+        raise content["checks"].error("checks is empty; leave it out to run them all")
+    return tuple(name for name in CHECKS if name in listed)

@@ -1,0 +1,130 @@
+"""The reference's answers, and its own noise in bfloat16. They can be recorded once, on another machine."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from PIL.Image import Image
+
+from hpu_mm import files
+from hpu_mm.engine.made_up import Chat
+from hpu_mm.errors import ConfigError
+from hpu_mm.layers.weights import TensorFiles
+from hpu_mm.models.reference import Generation
+from hpu_mm.qa.results import CannotRunError, CheckFailedError
+from hpu_mm.runner.blueprint import Blueprint
+from hpu_mm.units import format_bytes
+from hpu_mm.versions import versions
+
+FORMAT = 1
+_SAMPLED_BYTES = 4096
+
+
+class Errors(NamedTuple):
+    """Absolute differences of logprobs."""
+
+    largest: float
+    mean: float
+
+    @classmethod
+    def between(cls, ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> "Errors":
+        differences = np.abs(np.concatenate(ours) - np.concatenate(theirs))
+        return cls(float(differences.max()), float(differences.mean()))
+
+
+@dataclass(frozen=True)
+class Golden:
+    model: str  # fingerprints
+    inputs: str
+    answers: list[Generation]
+    noise: Errors
+    versions: dict[str, str]
+
+    @classmethod
+    def compute(cls, blueprint: Blueprint, chats: list[Chat], max_tokens: int) -> "Golden":
+        paths = blueprint.checkpoint.weight_files()
+        need, free = 5 * TensorFiles(paths).parameters, psutil.virtual_memory().available
+        if need > free:
+            raise CannotRunError(
+                f"the reference needs about {format_bytes(need)} of host memory, "
+                f"and {format_bytes(free)} is free; record a golden file on a larger machine with `hpu-mm qa --record`"
+            )
+        reference = blueprint.family.reference(paths[0].parent, blueprint.config.mm_processor_kwargs or {})
+        answers = [reference.greedy(chat, max_tokens) for chat in chats]
+        for parameter in reference.model.parameters():  # not the buffers: rotary frequencies stay exact
+            parameter.data = parameter.data.bfloat16()
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = [
+                reference.score(chat, answer.token_ids) for chat, answer in zip(chats, answers, strict=True)
+            ]
+        rounded = [
+            [
+                float(row[token])
+                for row, token in zip(rows.float().log_softmax(-1), answer.token_ids, strict=True)
+            ]
+            for rows, answer in zip(logits, answers, strict=True)
+        ]
+        noise = Errors.between(rounded, [answer.logprobs for answer in answers])
+        return cls(*_fingerprints(blueprint, chats, max_tokens), answers, noise, versions())
+
+    @classmethod
+    def read(cls, path: Path, blueprint: Blueprint, chats: list[Chat], max_tokens: int) -> "Golden":
+        again = "record it again with `hpu-mm qa --record`"
+        text = files.read_text(path, "golden file")
+        try:
+            stored = json.loads(text)
+            newer = stored["format"] > FORMAT
+            if not newer:
+                answers = [Generation(**answer) for answer in stored["answers"]]
+                golden = cls(
+                    stored["model"], stored["inputs"], answers, Errors(**stored["noise"]), stored["versions"]
+                )
+                if not np.isfinite(
+                    [*golden.noise, *np.array([a.logprobs for a in answers]).reshape(len(chats) * max_tokens)]
+                ).all():
+                    raise ValueError("a figure is not finite")
+        except (ValueError, TypeError, KeyError) as error:
+            raise ConfigError(
+                f"golden file {path} is damaged or for another workload ({error}); {again}"
+            ) from None
+        if newer:
+            raise ConfigError(f"golden file {path} has format {stored['format']}; upgrade hpu-mm")
+        model, inputs = _fingerprints(blueprint, chats, max_tokens)
+        if (golden.model, golden.inputs) != (model, inputs):
+            other = "another model" if golden.model != model else "other inputs"
+            raise CheckFailedError(f"golden file {path} was recorded for {other}; {again}")
+        return golden
+
+    def write(self, path: Path) -> None:
+        parts = {"answers": [answer._asdict() for answer in self.answers], "noise": self.noise._asdict()}
+        files.write_text(path, json.dumps({"format": FORMAT, **asdict(self), **parts}) + "\n")
+
+
+def _fingerprints(blueprint: Blueprint, chats: list[Chat], max_tokens: int) -> tuple[str, str]:
+    """Of the config and the first bytes of every tensor; and of the inputs."""
+    model = hashlib.sha256(json.dumps(blueprint.checkpoint.read_json("config.json"), sort_keys=True).encode())
+    for path in blueprint.checkpoint.weight_files():
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            for name, entry in sorted(json.loads(file.read(length)).items()):
+                start, end = entry.get("data_offsets", (0, 0))
+                file.seek(8 + length + start)
+                model.update(name.encode() + file.read(min(end - start, _SAMPLED_BYTES)))
+    inputs = json.dumps(
+        [chats, max_tokens, blueprint.config.mm_processor_kwargs], sort_keys=True, default=_content
+    )
+    return model.hexdigest(), hashlib.sha256(inputs.encode()).hexdigest()
+
+
+def _content(medium: Any) -> list[Any]:
+    return [
+        medium.size if isinstance(medium, Image) else len(medium),
+        hashlib.sha256(medium.tobytes()).hexdigest(),
+    ]

@@ -1,0 +1,106 @@
+"""Results as JSON, JUnit XML and one HTML page."""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from PIL.Image import Image
+
+from hpu_mm import files
+from hpu_mm.pages import write_page
+from hpu_mm.qa.results import CardResult, CheckResult
+from hpu_mm.versions import versions
+
+FORMAT = 1
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """XML has no way to hold these characters, and a terminal would obey them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def as_json(results: Sequence[CardResult]) -> dict[str, Any]:
+    cards = [
+        {
+            "card": r.card,
+            "model": r.model,
+            "device": r.device,
+            "notices": r.notices,
+            "checks": list(map(_fields, r.checks)),
+        }
+        for r in results
+    ]
+    passed = not any(result.with_status("failed") for result in results)
+    return {"format": FORMAT, "passed": passed, "versions": versions(), "cards": cards}
+
+
+def _fields(check: CheckResult) -> dict[str, Any]:
+    shown = {
+        name: getattr(check.evidence, name) for name in ("prompt", "answer", "wrong_token") if check.evidence
+    }
+    return {name: getattr(check, name) for name in ("name", "status", "detail", "seconds", "repeat")} | shown
+
+
+def write_junit(path: str, results: Sequence[CardResult]) -> None:
+    def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+        return ElementTree.SubElement(
+            parent, tag, {name: printable(str(x)) for name, x in attributes.items()}
+        )
+
+    root = ElementTree.Element("testsuites")
+    for result in results:
+        failures, skipped = len(result.with_status("failed")), len(result.with_status("skipped"))
+        suite = add(
+            root,
+            "testsuite",
+            name=result.card,
+            tests=len(result.checks),
+            failures=failures,
+            errors=0,
+            skipped=skipped,
+        )
+        properties = add(suite, "properties")
+        for name, value in {
+            "format": FORMAT,
+            "model": result.model,
+            "device": result.device,
+            **versions(),
+        }.items():
+            add(properties, "property", name=name, value=value)
+        for check in result.checks:
+            case = add(
+                suite,
+                "testcase",
+                classname=Path(result.card).stem,
+                name=check.name,
+                time=f"{check.seconds:.3f}",
+            )
+            if check.status == "passed":
+                add(case, "system-out").text = printable(check.detail)
+            else:
+                outcome = add(
+                    case, "failure" if check.status == "failed" else "skipped", message=check.detail
+                )
+                outcome.text = printable(
+                    "\n".join(f"{name}: {value}" for name, value in _fields(check).items())
+                )
+    ElementTree.indent(root)
+    files.write_text(
+        path, '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+    )
+
+
+def write_html(path: str, results: Sequence[CardResult]) -> None:
+    write_page(path, "qa.html", results=results, versions=versions(), printable=printable, data_url=_data_url)
+
+
+def _data_url(image: Image) -> str:
+    small, buffer = image.copy(), io.BytesIO()
+    small.thumbnail((320, 320))
+    small.save(buffer, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,103 @@
+"""The checks of what the engine costs. Each returns its figures, or raises."""
+
+import time
+from dataclasses import replace
+
+from hpu_mm.qa.results import CannotRunError, CheckFailedError
+from hpu_mm.qa.rig import Rig
+from hpu_mm.request import Request
+from hpu_mm.units import format_bytes
+
+_NOT_PADDED = "on the CPU without a bucket plan, nothing is"
+
+
+def shapes(rig: Rig) -> str:
+    if not rig.engine.report.pads:
+        raise CannotRunError(f"{_NOT_PADDED} bucketed or compiled")
+    rig.run([rig.prompts.request(chat) for chat in rig.prompts.mixed()])
+    steps = rig.engine.executor.call("run_edges")
+    stats = rig.engine.stats()
+    counts = (
+        f"{stats['late_compilations']} compilations and {stats['cpu_fallbacks']} CPU fallbacks after warm-up"
+    )
+    if stats["late_compilations"] or stats["cpu_fallbacks"]:
+        raise CheckFailedError(
+            counts + "".join(f"; {late} was not warm" for late in stats["late_buckets"][:3])
+        )
+    return f"{steps} steps at the edges of every bucket; {counts}"
+
+
+def memory(rig: Rig) -> str:
+    report, call = rig.engine.report, rig.engine.executor.call
+    if not report.pads:
+        raise CannotRunError(f"{_NOT_PADDED} profiled")
+    limits = rig.limits
+    packed = -(-limits.max_num_batched_tokens // limits.max_num_prefill_seqs)
+    held = report.memory.pages.kv * limits.block_size // limits.max_model_len
+    loads = [(limits.max_num_seqs, packed), (min(limits.max_num_seqs, held + 1), limits.max_model_len)]
+    with rig.scheduling(prefix_caching=False):
+        call("watch_peak")
+        try:
+            for count, tokens in loads:
+                rig.run([_costliest(rig, index, tokens) for index in range(count)])
+            call("run_edges")
+        finally:
+            peak = call("watched_peak")
+        prompts = rig.engine.counters()["peak_prefill_seqs"]
+    detail = f"the peak is {format_bytes(peak)}, and the profile allows {format_bytes(report.memory.peak)}"
+    if peak > report.memory.peak:
+        raise CheckFailedError(f"{detail}: {format_bytes(peak - report.memory.peak)} too much")
+    if prompts > report.memory.profile.prefill_seqs:
+        raise CheckFailedError(
+            f"a step had {prompts} prompts, and the profile {report.memory.profile.prefill_seqs}"
+        )
+    return detail
+
+
+def _costliest(rig: Rig, index: int, tokens: int) -> Request:
+    """The largest media, text up to that many tokens, and the sampling that sorts and edits."""
+    vocab_size = rig.startup.blueprint.spec.vocab_size
+    sampling = {"temperature": 1.0, "top_p": 0.99, "top_k": vocab_size - 1, "repetition_penalty": 1.1}
+    request = rig.prompts.request(rig.prompts.largest(index), max_tokens=4, logprobs=20, **sampling)
+    missing = min(tokens, rig.limits.max_model_len - 4) - len(request.token_ids)
+    return replace(request, token_ids=(*request.token_ids, *(n % vocab_size for n in range(missing))))
+
+
+def leaks(rig: Rig) -> str:
+    """Requests leave in every way: finished, preempted, and aborted at each stage."""
+    engine, requests = rig.engine, [rig.prompts.request(chat) for chat in rig.prompts.mixed()]
+    with rig.scheduling(prefix_caching=True):
+        rig.run(requests, preempt_every=3)
+        before = engine.executor.call("memory_in_use")
+        for steps in (0, 1, 2, 5):
+            results = [engine.add(request) for request in requests]
+            for _ in range(steps):
+                if engine.has_work:
+                    engine.step()
+            for result in results:
+                engine.abort(result.request_id)
+        rig.run(requests)
+        stats, grown = engine.counters(), engine.executor.call("memory_in_use") - before
+    held = [stats[f"{cache}_blocks_total"] - stats[f"{cache}_blocks_free"] for cache in ("kv", "media")]
+    detail = f"at idle, {held[0]} KV and {held[1]} media pages are held; memory grew by {max(0, grown)} B"
+    if any(held) or grown > 0:
+        raise CheckFailedError(detail)
+    return detail
+
+
+def speed(rig: Rig) -> str:
+    floor, ceiling = rig.card.thresholds.tokens_per_second, rig.card.thresholds.first_token_seconds
+    if floor is None and ceiling is None:
+        raise CannotRunError("the card gives no speed threshold")
+    requests = [rig.prompts.request(chat, logprobs=None) for chat in rig.prompts.mixed()]
+    times = rig.alone(requests[:1])[0].metrics
+    with rig.scheduling(prefix_caching=False):
+        started = time.perf_counter()
+        rate = sum(len(r.outputs[0].token_ids) for r in rig.run(requests)) / (time.perf_counter() - started)
+    wait = (times.first_token_time or 0) - times.arrival_time
+    detail = f"{rate:.1f} tokens/s, and the first token of a lone request after {wait:.3f} s"
+    if floor is not None and rate < floor:
+        raise CheckFailedError(f"{detail}; the floor is {floor:g} tokens/s")
+    if ceiling is not None and wait > ceiling:
+        raise CheckFailedError(f"{detail}; the ceiling is {ceiling:g} s")
+    return detail

@@ -1,0 +1,125 @@
+"""One warm engine, and the ways in which checks drive it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hpu_mm.engine.core import Engine
+from hpu_mm.engine.made_up import Chat
+from hpu_mm.engine.startup import Startup
+from hpu_mm.outputs import RequestOutput
+from hpu_mm.qa.card import Card
+from hpu_mm.qa.golden import Errors, Golden
+from hpu_mm.qa.results import CheckFailedError, Evidence
+from hpu_mm.qa.workload import Prompts
+from hpu_mm.request import Request, TokenMask
+
+_FLOAT32 = Errors(1e-3, 1e-3)
+_BFLOAT16_NOISE = Errors(0.25, 0.05)  # that of the small checkpoints, for when none was measured
+_TIMES_THE_NOISE = Errors(4.0, 2.5)  # two roundings differ more than one from the truth, and samples vary
+
+
+class _Forced:
+    """Makes the engine decode the given tokens, so that a near-tie cannot send two answers apart."""
+
+    def __init__(self, token_ids: Sequence[int], vocab_size: int) -> None:
+        self._left, self._vocab_size = list(token_ids), vocab_size
+
+    def allowed(self) -> TokenMask:
+        return TokenMask.of(np.arange(self._vocab_size) == self._left[0])
+
+    def note(self, token_id: int) -> None:
+        self._left.pop(0)
+
+
+def own_logprobs(result: RequestOutput) -> list[float]:
+    (output,) = result.outputs
+    return [
+        entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs or (), strict=True)
+    ]
+
+
+class Rig:
+    def __init__(
+        self, card: Card, startup: Startup, engine: Engine, golden: Golden | Exception | None
+    ) -> None:
+        self.card, self.startup, self.engine, self.golden = card, startup, engine, golden
+        self.prompts, self.limits = Prompts(startup, card.workload), startup.blueprint.limits
+
+    @property
+    def tolerance(self) -> Errors:
+        noise = self.golden.noise if isinstance(self.golden, Golden) else _BFLOAT16_NOISE
+        derived = Errors(*(max(n * times, 0.01) for n, times in zip(noise, _TIMES_THE_NOISE, strict=True)))
+        derived = _FLOAT32 if self.engine.report.dtype == "float32" else derived
+        given = self.card.thresholds.max_logprob_error, self.card.thresholds.mean_logprob_error
+        return Errors(*(default if own is None else own for own, default in zip(given, derived, strict=True)))
+
+    def forced(self, chat: Chat, token_ids: Sequence[int]) -> Request:
+        constraint = partial(_Forced, token_ids, self.startup.blueprint.spec.vocab_size)
+        return replace(self.prompts.request(chat), constraint=constraint)
+
+    def run(self, requests: Sequence[Request], preempt_every: int = 0) -> list[RequestOutput]:
+        engine, steps = self.engine, 0
+        results = [engine.add(request) for request in requests]
+        while engine.has_work:
+            engine.step()
+            steps += 1
+            if preempt_every and steps % preempt_every == 0:
+                engine.scheduler.preempt_newest()
+        if failed := [output for r in results for output in r.outputs if output.finish_reason == "error"]:
+            raise CheckFailedError(f"a request failed: {failed[0].stop_reason}")
+        return results
+
+    def alone(self, requests: Sequence[Request]) -> list[RequestOutput]:
+        with self.scheduling(prefix_caching=False):
+            return [self.run([request])[0] for request in requests]
+
+    @contextmanager
+    def scheduling(self, prefix_caching: bool, **smaller_limits: Any) -> Iterator[None]:
+        """A scheduler with empty caches. Its steps fit the warm buckets, so nothing restarts."""
+        usual = self.engine.scheduler
+        self.engine.scheduler = usual.variant(prefix_caching, **smaller_limits)
+        try:
+            yield
+        finally:
+            self.engine.abort_all()
+            self.engine.scheduler = usual
+            usual.clear()
+
+    def compare(
+        self,
+        chats: Sequence[Chat],
+        results: Sequence[RequestOutput],
+        wanted: Sequence[Sequence[float]],
+        against: str,
+    ) -> Errors:
+        ours, tolerance = [own_logprobs(result) for result in results], self.tolerance
+        errors = Errors.between(ours, wanted)
+        if errors.largest <= tolerance.largest and errors.mean <= tolerance.mean:  # so that NaN fails
+            return errors
+        each = [
+            np.nan_to_num(np.abs(np.subtract(a, b)), nan=np.inf) for a, b in zip(ours, wanted, strict=True)
+        ]
+        worst = max(range(len(each)), key=lambda index: each[index].max())
+        step = int((each[worst] >= min(tolerance.largest, each[worst].max())).argmax())
+        output, decode = results[worst].outputs[0], self.startup.tokenizer.decode
+        favourite = min((output.logprobs or [])[step].values(), key=lambda entry: entry.rank).decoded_token
+        wrong = (
+            f"token {step}, {decode([output.token_ids[step]])!r}: logprob {ours[worst][step]:.4f}, "
+            f"expected {wanted[worst][step]:.4f}; the engine's likeliest is {favourite!r}"
+        )
+        raise CheckFailedError(
+            f"{against}, logprobs are off by up to {errors.largest:.3g} and {errors.mean:.3g} on average; "
+            f"the limits are {tolerance.largest:.3g} and {tolerance.mean:.3g}",
+            replace(evidence_of(chats[worst]), answer=decode(output.token_ids[:step]), wrong_token=wrong),
+        )
+
+
+def evidence_of(chat: Chat) -> Evidence:
+    parts = [part for message in chat for part in message["content"]]
+    text = " ".join(part.get("text") or f"[{part['type'].removesuffix('_pil')}]" for part in parts)
+    return Evidence(text, [x for part in parts for x in part.get("video") or [part.get("image_pil")] if x])

@@ -1,0 +1,121 @@
+"""Runs a card. Whatever goes wrong becomes a result, so that one card cannot stop the others."""
+
+import gc
+import json
+import logging
+import shlex
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpu_mm import env
+from hpu_mm.engine.llm import prepare
+from hpu_mm.errors import ConfigError, DoesNotFitError, EngineError, HpuMmError
+from hpu_mm.qa.card import CHECKS, Card, read_card
+from hpu_mm.qa.results import CannotRunError, CardResult, CheckFailedError, CheckResult
+
+if TYPE_CHECKING:
+    from hpu_mm.engine.startup import Startup
+    from hpu_mm.qa.golden import Golden
+
+logger = logging.getLogger(__name__)
+
+
+def run_card(path: str | Path, checks: Sequence[str] | None = None, **overrides: Any) -> CardResult:
+    """`checks` replaces the card's list, and `overrides` are engine settings that win over its own."""
+    if unknown := [name for name in checks or () if name not in CHECKS]:
+        raise ConfigError(f"there is no check {unknown[0]}; they are {', '.join(CHECKS)}")
+    result, card = CardResult(str(path)), None
+    try:
+        card = read_card(path, overrides)
+        card = replace(card, checks=tuple(checks or card.checks))
+        result.model, result.notices = card.config.model, card.notices
+        _run(card, result)
+    except Exception as error:
+        result.is_bad_input = isinstance(error, HpuMmError) and not isinstance(error, DoesNotFitError)
+        result.checks.append(CheckResult("start-up" if card else "card", "failed", _cause(error)))
+        result.checks += [
+            CheckResult(name, "skipped", "the engine did not start") for name in (card.checks if card else ())
+        ]
+    gc.collect()  # the next card needs the device
+    for check in result.checks:
+        check.repeat = _command(path, check.name, overrides)
+    return result
+
+
+def record_golden(path: str | Path, **overrides: Any) -> Path:
+    """Runs the reference alone, on the CPU, and writes the card's golden file."""
+    card = read_card(path, overrides)
+    try:
+        _golden(card, prepare(replace(card.config, device="cpu")), stored=False).write(card.golden)
+    except CannotRunError as error:
+        raise DoesNotFitError(str(error)) from None
+    return card.golden
+
+
+def _run(card: Card, result: CardResult) -> None:
+    startup = prepare(card.config)
+    from hpu_mm.qa import answers, resources  # they import torch, which must follow the device's set-up
+    from hpu_mm.qa.rig import Rig
+
+    golden: Golden | Exception | None = None
+    try:  # before the engine takes the memory; in bfloat16, invariance needs the reference's noise too
+        if "parity" in card.checks or ("invariance" in card.checks and card.config.dtype != "float32"):
+            golden = _golden(card, startup, stored=card.golden.exists())
+    except Exception as error:
+        golden = error
+    engine = startup.serve()
+    with closing(engine.executor):
+        result.device, rig = (
+            f"{engine.report.device}, {engine.report.dtype}",
+            Rig(card, startup, engine, golden),
+        )
+        for name in card.checks:
+            logger.info("Checking %s", name)
+            result.checks.append(
+                _check(name, partial(getattr(answers, name, None) or getattr(resources, name), rig))
+            )
+            engine.abort_all()
+
+
+def _golden(card: Card, startup: "Startup", stored: bool) -> "Golden":
+    from hpu_mm.qa.golden import Golden
+    from hpu_mm.qa.workload import Prompts
+
+    inputs = startup.blueprint, Prompts(startup, card.workload).mixed(), card.workload.max_tokens
+    return Golden.read(card.golden, *inputs) if stored else Golden.compute(*inputs)
+
+
+def _check(name: str, run: Callable[[], str]) -> CheckResult:
+    started = time.perf_counter()
+    try:
+        result = CheckResult(name, "passed", run())
+    except CannotRunError as error:
+        result = CheckResult(name, "skipped", str(error))
+    except Exception as error:
+        result = CheckResult(name, "failed", _cause(error), getattr(error, "evidence", None))
+    result.seconds = time.perf_counter() - started
+    return result
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, HpuMmError | EngineError | CheckFailedError):
+        return str(error)
+    logger.error("Something unexpected failed", exc_info=error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _command(path: str | Path, check: str, overrides: Mapping[str, Any]) -> str:
+    words = ["hpu-mm", "qa", str(path), *([f"--checks={check}"] if check in CHECKS else [])]
+    for name, value in overrides.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words.append(f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    mode = env.lazy_mode()
+    return (f"PT_HPU_LAZY_MODE={shlex.quote(mode)} " if mode else "") + shlex.join(words)

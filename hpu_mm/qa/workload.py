@@ -1,0 +1,97 @@
+"""The conversations of a card. They mix numbers, sizes and places of media, as far as the limits allow."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hpu_mm.contents import SAMPLE_RATE
+from hpu_mm.engine import made_up
+from hpu_mm.engine.made_up import Chat
+from hpu_mm.errors import RequestError
+from hpu_mm.models.reference import TEMPLATE_VARIABLES
+from hpu_mm.qa.card import Workload
+from hpu_mm.request import Request
+from hpu_mm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hpu_mm.engine.startup import Startup
+
+_SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2)]  # in units that shrink until a prompt fits
+_UNITS = (224, 112, 56, 28)
+
+
+class Prompts:
+    def __init__(self, startup: "Startup", workload: Workload) -> None:
+        self._startup, self._workload, self._limits = startup, workload, startup.blueprint.limits
+        self._items = self._limits.max_items
+
+    def request(self, chat: Chat, **settings: Any) -> Request:
+        usual: dict[str, Any] = {
+            "temperature": 0,
+            "max_tokens": self._workload.max_tokens,
+            "ignore_eos": True,
+            "logprobs": 1,
+        }
+        options = {"add_generation_prompt": True, **TEMPLATE_VARIABLES}
+        return self._startup.requests.from_chat(chat, SamplingParams(**usual | settings), options)
+
+    def mixed(self) -> list[Chat]:
+        return [self._fitting(self._mixed(index)) for index in range(self._workload.prompts)]
+
+    def with_most_media(self, variant: int = 0) -> Chat:
+        """Items of one size, side by side, so that the answer sees them all. Variants differ in those."""
+        return self._fitting(self._side_by_side(variant, _UNITS[1:]))
+
+    def largest(self, variant: int) -> Chat:
+        """With the most and largest media that fit."""
+        return self._fitting(self._side_by_side(variant, (3584, 1120, *_UNITS)))
+
+    def _rng(self, *keys: int) -> np.random.Generator:
+        return np.random.default_rng([self._workload.seed, *keys])
+
+    def _speech(self, rng: np.random.Generator, share: float) -> Chat:
+        speech = self._startup.requests.speech
+        header = speech.header(speech.detected([]), "transcribe", False, made_up.words(rng, int(8 * share)))
+        seconds = max(0.1, 0.9 * share * speech.window / SAMPLE_RATE)
+        return made_up.user(made_up.audio_part(rng, seconds), self._startup.tokenizer.decode(header))
+
+    def _mixed(self, index: int) -> Iterator[Chat]:
+        """From the most demanding form to the least."""
+        most = self._items.get("image", 0)
+        if "audio" in self._items:
+            yield self._speech(self._rng(index), 1 / (1 + index % 4))
+            return
+        for count in range((most - index) % (most + 1), -1, -1):
+            for unit in _UNITS:
+                rng, parts = self._rng(index), list[Any]()
+                for number in range(count):
+                    if (index + number) % 3 != 1:  # some follow text, and some another image
+                        parts.append(made_up.words(rng, 1 + int(rng.integers(unit // 16))))
+                    parts.append(made_up.image_part(rng, [unit * n for n in _SHAPES[(index + number) % 4]]))
+                if self._items.get("video") and index % 3 == 1:
+                    parts.append(made_up.video_part(rng, (unit, unit), 3))
+                yield made_up.user(*parts, made_up.words(rng, 2 + int(rng.integers(unit // 8))))
+
+    def _side_by_side(self, variant: int, units: tuple[int, ...]) -> Iterator[Chat]:
+        text = made_up.words(self._rng(), 3)
+        if "audio" in self._items:
+            (message,), (other,) = (self._speech(self._rng(v, 1), 1) for v in (0, variant))
+            yield made_up.user(other["content"][0], message["content"][1])
+            return
+        for count in range(self._items.get("image", 0), -1, -1):
+            for unit in units:
+                rng = self._rng(variant, 1)
+                yield made_up.user(*(made_up.image_part(rng, (unit, unit)) for _ in range(count)), text)
+
+    def _fitting(self, chats: Iterator[Chat]) -> Chat:
+        room = self._limits.max_model_len - self._workload.max_tokens
+        for chat in chats:
+            with suppress(RequestError):
+                if len(self.request(chat).token_ids) <= room:
+                    return chat
+        self.request(chat)  # it may have a cause of its own
+        raise RequestError(
+            "no prompt and answer fit in max_model_len; raise it, or lower the card's max_tokens"
+        )

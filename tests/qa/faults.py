@@ -1,0 +1,100 @@
+"""Faults that QA must catch. Each takes pytest's monkeypatch."""
+
+from dataclasses import replace
+
+from hpu_mm.bucketing.plan import BucketPlan, Phase
+from hpu_mm.inputs.requests import RequestBuilder
+from hpu_mm.request import UNTIL_THE_END
+from hpu_mm.runner import worker
+from hpu_mm.runner.sampling import SamplerStage
+from hpu_mm.scheduler.kv_pool import KvPool
+from hpu_mm.scheduler.rows import RowMaker
+from hpu_mm.scheduler.sequence import Sequence
+
+
+def wrap(patch, owner, name, replacement):
+    """`replacement` gets the real function first."""
+    real = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args: replacement(real, *args))
+
+
+def only_the_last_image(patch):
+    def load(real, builder, sources, settings):
+        return {kind: items[-1:] * len(items) for kind, items in real(builder, sources, settings).items()}
+
+    wrap(patch, RequestBuilder, "_load", load)
+
+
+def cross_mask_off_by_one(patch):
+    def request(real, builder, *args):
+        built = real(builder, *args)
+        shifted = [replace(s, start=s.start + 1, end=min(s.end + 1, UNTIL_THE_END)) for s in built.spans]
+        return replace(built, spans=tuple(shifted))
+
+    wrap(patch, RequestBuilder, "_place", request)
+
+
+def prefix_hash_without_images(patch):
+    patch.setattr(
+        Sequence, "page_key", lambda self, index, size: repr(self.token_ids[: (index + 1) * size]).encode()
+    )
+
+
+def stale_graph_output(patch):
+    """A sampler bucket of several rows keeps returning its first logprobs."""
+    first = {}
+
+    def run(real, stage, bucket, *tensors):
+        picks = real(stage, bucket, *tensors)
+        if stage._graphs.serving and bucket.shape[2] and tensors[1][1:, 0].any():
+            picks[:, 1] = first.setdefault(bucket, picks[:, 1].clone())
+        return picks
+
+    wrap(patch, SamplerStage, "_run", run)
+
+
+def bucket_missing_from_warm_up(patch):
+    def warm_up(real, runner):
+        warmed = real(runner)
+        del runner.graphs._graphs[next(b for b in runner.graphs.plan if b.phase is Phase.CROSS_DECODE)]
+        return warmed
+
+    wrap(patch, worker, "warm_up", warm_up)
+
+
+def halved_profile_batch(patch):
+    def largest(real, plan, phase):
+        shapes = real(plan, phase)
+        return [(max(1, a // 2), b // 2, c) for a, b, c in shapes] if phase is Phase.PREFILL else shapes
+
+    wrap(patch, BucketPlan, "largest", largest)
+
+
+def leaked_page(patch):
+    leaked = set()
+
+    def release(real, pool, pages):
+        real(pool, pages if pool in leaked else pages[:-1])
+        leaked.add(pool)
+
+    wrap(patch, KvPool, "release", release)
+
+
+def wrong_positions_after_a_chunk(patch):
+    def row(real, maker, sequence, count):
+        built = real(maker, sequence, count)
+        return built._replace(positions=[range(count)])
+
+    wrap(patch, RowMaker, "row", row)
+
+
+FAULTS = {
+    only_the_last_image: "images",
+    cross_mask_off_by_one: "parity",
+    prefix_hash_without_images: "invariance",
+    stale_graph_output: "parity",
+    bucket_missing_from_warm_up: "shapes",
+    halved_profile_batch: "memory",
+    leaked_page: "leaks",
+    wrong_positions_after_a_chunk: "invariance",
+}

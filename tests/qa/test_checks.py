@@ -1,0 +1,93 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hpu_mm.qa import record_golden, run_card
+from tests.qa.faults import FAULTS
+from tests.support import checkpoints, on_card
+
+CARDS = Path(__file__).parents[2] / "cards"
+MLLAMA = CARDS / "small" / "mllama-tiny.yaml"
+PLAN = {"format": 1, "prefill": [[1, 16, 0], [2, 64, 99]], "decode": [[1, 4], [2, 99]]}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (tmp_path / "plan.json").write_text(json.dumps(PLAN))
+    return tmp_path / "plan.json"
+
+
+def statuses(result):
+    return {check.name: check.status for check in result.checks}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_fails_its_check(mllama, plan, monkeypatch, fault, dtype):
+    fault(monkeypatch)
+    padded = {"bucket_plan": plan} if FAULTS[fault] in ("shapes", "memory") else {}
+    result = run_card(MLLAMA, [FAULTS[fault]], model=mllama, device="cpu", dtype=dtype, **padded)
+    assert statuses(result) == {FAULTS[fault]: "failed"}
+    assert "Error" not in result.checks[0].detail  # the check's own verdict, and no crash
+    with pytest.raises(AssertionError, match=f"--checks={FAULTS[fault]}"):
+        result.assert_passed()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_sound_engine_passes(tmp_path, seed):
+    folder, card = checkpoints.build("mllama-tiny", tmp_path / "model", seed), tmp_path / "card.yaml"
+    card.write_text(MLLAMA.read_text().replace("{prompts", f"{{seed: {seed}, prompts"))
+    record_golden(card, model=folder)
+    for dtype in ("float32", "bfloat16"):
+        result = run_card(card, model=folder, device="cpu", dtype=dtype)
+        result.assert_passed()
+        assert [check.name for check in result.with_status("skipped")] == ["shapes", "memory"]
+
+
+@pytest.mark.parametrize("name", checkpoints.TINY.values())
+def test_the_small_cards_pass_on_the_cpu(checkpoint, plan, name):
+    padded = {"bucket_plan": plan} if name == "mllama-tiny" else {}
+    result = run_card(CARDS / "small" / f"{name}.yaml", model=checkpoint(name), device="cpu", **padded)
+    result.assert_passed(strict=bool(padded))
+    assert statuses(result)["parity"] == "passed"
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("mode", on_card.MODES)
+def test_a_small_card_passes_on_the_card(mllama, plan, mode):
+    done = on_card.command(
+        on_card.environment(mode), "qa", MLLAMA, "--model", mllama, "--bucket-plan", plan, "--strict"
+    )
+    assert (done.returncode, done.stdout.count("passed")) == (0, 6), done.stdout + done.stderr[-2000:]
+
+
+@pytest.mark.real_weights
+def test_the_smolvlm_card_is_accurate():
+    result = run_card(CARDS / "smolvlm-256m.yaml", ["accuracy"], device="cpu")
+    result.assert_passed(strict=True)
+
+
+def test_random_weights_are_not_accurate_and_nothing_is_that_fast(mllama, tmp_path):
+    card = tmp_path / "card.yaml"
+    card.write_text(MLLAMA.read_text() + "thresholds: {accuracy: 0.5, tokens_per_second: 1e12}\n")
+    result = run_card(card, ["accuracy", "speed"], model=mllama, device="cpu")
+    assert statuses(result) == {"accuracy": "failed", "speed": "failed"}
+    assert result.checks[0].evidence.pictures
+
+
+def test_a_golden_file_notices_another_model_or_input(mllama, tmp_path):
+    card = Path(shutil.copy(MLLAMA, tmp_path))
+    golden = record_golden(card, model=mllama)
+
+    def detail(model=mllama, **overrides):
+        (check,) = run_card(card, ["parity"], model=model, device="cpu", **overrides).with_status("failed")
+        return check.detail
+
+    assert "another model" in detail(checkpoints.build("mllama-tiny", tmp_path / "other", seed=1))
+    assert "other inputs" in detail(limit_mm_per_prompt={"image": 1})
+    golden.write_text(golden.read_text().replace('"format": 1', '"format": 2'))
+    assert "has format 2; upgrade" in detail()
+    golden.write_text(golden.read_text()[:-99])
+    assert "is damaged" in detail()
