@@ -56,7 +56,7 @@ class EngineConfig:
     model: str
     revision: str | None = _option(None, str, "branch, tag or commit of a hub model")
     device: str = _option("auto", str, "hpu, cpu, or auto: a card if there is one")
-    dtype: str = _option("auto", str, "bfloat16, float32, or auto: the faster one on the device")
+    dtype: str = _option("auto", str, "bfloat16, float32, or auto, which is bfloat16")
     max_model_len: int | None = _option(
         None, int, f"prompt and answer, in tokens (default: the model's, up to {DEFAULT_MAX_MODEL_LEN})"
     )

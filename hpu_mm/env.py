@@ -73,7 +73,8 @@ def for_local_rank(ranks: int) -> dict[str, str]:
     """The environment of a rank's process: it finds the same modules, and takes its share of the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     paths = os.pathsep.join(path for path in sys.path if path)
-    return {"OMP_NUM_THREADS": str(max(1, cores // ranks)), **os.environ, "PYTHONPATH": paths}
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // ranks))
+    return {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads, **os.environ, "PYTHONPATH": paths}
 
 
 def engine_variables() -> dict[str, str]:

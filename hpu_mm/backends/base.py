@@ -13,13 +13,17 @@ from torch import Tensor
 from hpu_mm.backends.group import Group
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Activation = Callable[[Tensor], Tensor]
 
 MASKED = -1e9  # finite, so that a query that sees nothing gives no NaN
 
 
 class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`weight` came from `Backend.place_matrix`."""
+        """`weight` is [outputs, inputs]."""
+
+    def gate(self, x: Tensor, activate: Activation) -> Tensor:
+        """In [tokens, 2 x width], the first half is activated and multiplies the second."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last axis."""
@@ -85,10 +89,6 @@ class Backend(ABC):
 
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
-
-    def place_matrix(self, weight: Tensor) -> Tensor:
-        """Like `place`, in whatever form `Kernels.linear` reads fastest."""
-        return self.place(weight)
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)

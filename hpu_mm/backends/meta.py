@@ -11,16 +11,14 @@ from torch.utils._pytree import tree_leaves
 
 from hpu_mm.backends.base import Backend, Function, Peak
 from hpu_mm.backends.group import Group
+from hpu_mm.backends.plain import PlainKernels
 from hpu_mm.backends.tensor_tracker import TensorTracker
 
 _META = torch.device("meta")
 
 
-class _FusedShapes:
+class _FusedShapes(PlainKernels):
     """A fused kernel allocates its result, and works in the card's shared workspace."""
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.nn.functional.linear(x, weight, bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x.reshape(-1, x.shape[-1]).new_empty(x.shape)

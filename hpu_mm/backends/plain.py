@@ -4,10 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hpu_mm.backends.base import Activation
+
 
 class PlainKernels:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
+
+    def gate(self, x: Tensor, activate: Activation) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return activate(gate) * up
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, weight.shape, weight, eps)

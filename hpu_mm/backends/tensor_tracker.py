@@ -21,9 +21,7 @@ class TensorTracker(TorchDispatchMode):
         self._device = device
 
     def add(self, tensor: Tensor) -> Tensor:
-        if tensor.is_mkldnn:  # it has no storage
-            self._take(tensor, tensor.numel() * tensor.element_size())
-        elif not hasattr(storage := tensor.untyped_storage(), "counted"):
+        if not hasattr(storage := tensor.untyped_storage(), "counted"):
             storage.counted = True  # type: ignore[attr-defined]
             self._take(storage, storage.nbytes())
         return tensor

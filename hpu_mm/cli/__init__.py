@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hpu_mm import __version__
-from hpu_mm.cli import doctor, generate, plan, profile, qa, serve, warmup
+from hpu_mm.cli import bench, doctor, generate, plan, profile, qa, serve, warmup
 from hpu_mm.cli.options import Parser, add_engine_options, with_flag_names
 from hpu_mm.errors import DoesNotFitError, EngineError, HpuMmError
 
-_COMMANDS = (generate, serve, plan, profile, warmup, qa, doctor)
+_COMMANDS = (generate, serve, plan, profile, warmup, qa, bench, doctor)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,17 +1,15 @@
 """Linear maps, MLPs, norms and activations."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.backends.base import Backend
+from hpu_mm.backends.base import Activation, Backend
 from hpu_mm.errors import ModelError
 from hpu_mm.layers.weights import Axis, Split, Weights
-
-Activation = Callable[[Tensor], Tensor]
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
@@ -40,7 +38,7 @@ class Linear:
     ) -> None:
         self.kernels = backend.kernels
         self.group = backend.group if summed and backend.group.size > 1 else None
-        self.weight = backend.place_matrix(weight)
+        self.weight = backend.place(weight)
         if bias is not None and self.group and self.group.rank:
             bias = torch.zeros_like(bias)  # it must count once
         self.bias = None if bias is None else backend.place(bias)
@@ -102,8 +100,7 @@ class GatedMlp:
         self.activate = activate
 
     def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, -1)
-        return self.down(self.activate(gate) * up)
+        return self.down(self.down.kernels.gate(self.gate_up(x), self.activate))
 
 
 class RmsNorm:

@@ -27,8 +27,7 @@ class Head:
 
     @classmethod
     def load(cls, weights: Weights, vocab_size: int, width: int) -> "Head":
-        matrix = weights.backend.place_matrix(weights.read("weight", Split(vocab_size), width))
-        return cls(weights.backend, matrix, vocab_size)
+        return cls(weights.backend, weights.load("weight", Split(vocab_size), width), vocab_size)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Every rank gets all the logits, and so picks the same token."""

@@ -16,6 +16,7 @@ Messages = Sequence[Mapping[str, Any]]  # with parts of the types text, image_pi
 Inputs = dict[str, Any]
 
 TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024"}  # or else some templates write today's
+_PADDED = {"add_special_tokens": False, "padding": True, "padding_side": "left", "return_tensors": "pt"}
 FLOAT32 = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": torch.float32}
 
 
@@ -52,6 +53,7 @@ class Reference:
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder, self.settings = folder, settings
         self.model, self.processor = self.load()
+        self.generation_options: dict[str, Any] = {}
 
     def load(self) -> tuple[Any, Any]:
         model = transformers.AutoModelForImageTextToText.from_pretrained(self.folder, **FLOAT32)
@@ -77,6 +79,24 @@ class Reference:
     def forward(self, inputs: Inputs, logits_to_keep: int) -> Any:
         return self.model(**inputs, use_cache=True, logits_to_keep=logits_to_keep)
 
+    def batch(self, chats: Sequence[Chat]) -> Any:
+        """The inputs of one padded batch, or None if only `prompt` can prepare this model's."""
+        if type(self).prompt is not Reference.prompt:
+            return None
+        texts, images = [self.render(chat.turns) for chat in chats], [chat.images for chat in chats]
+        return self.processor(text=texts, images=images if any(images) else None, **_PADDED, **self.settings)
+
+    def generate(self, conversations: Sequence[Messages], lengths: Sequence[int]) -> None:
+        """Does the work of answering as transformers' users would, to be timed."""
+        if (inputs := self.batch(list(map(Chat.of, conversations)))) is None:
+            with torch.autocast("cpu", self.model.dtype, enabled=self.model.dtype != torch.float32):
+                list(map(self.greedy, conversations, lengths))
+            return
+        sizes = {"min_new_tokens": max(lengths), "max_new_tokens": max(lengths)}
+        self.model.generate(
+            **inputs.to(self.model.device), do_sample=False, **sizes, **self.generation_options
+        )
+
     def banned(self, step: int) -> list[int]:
         return []
 
@@ -95,14 +115,11 @@ class Reference:
         return result
 
     @torch.no_grad()
-    def score(self, messages: Messages, token_ids: Sequence[int]) -> Tensor:
-        """Logits [tokens, vocabulary]. Row i predicts token i from the prompt and the tokens before it."""
-        _, logits, feed = self._prefill(messages, 1)
-        return torch.cat([logits[-1:], feed(token_ids[:-1])]) if len(token_ids) > 1 else logits[-1:]
-
-    @torch.no_grad()
-    def prompt_logits(self, messages: Messages) -> Tensor:
-        return self._prefill(messages, 0)[1]
+    def score(self, messages: Messages, token_ids: Sequence[int], with_prompt: bool = False) -> Tensor:
+        """The logits that predict each of the tokens, after those for the prompt's own if asked."""
+        _, logits, feed = self._prefill(messages, 0 if with_prompt else 1)
+        logits = logits if with_prompt else logits[-1:]
+        return torch.cat([logits, feed(token_ids[:-1])]) if len(token_ids) > 1 else logits
 
     def _prefill(
         self, messages: Messages, logits_to_keep: int
@@ -134,10 +151,16 @@ class TextReference(Reference):
         model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, **FLOAT32)
         return model, transformers.AutoTokenizer.from_pretrained(self.folder)
 
+    def render(self, turns: Messages) -> str:
+        return super().render(
+            [{**turn, "content": "\n".join(p["text"] for p in turn["content"])} for turn in turns]
+        )
+
     def prompt(self, chat: Chat) -> Inputs:
-        turns = [
-            {**turn, "content": "\n".join(part["text"] for part in turn["content"])} for turn in chat.turns
-        ]
-        return {
-            "input_ids": torch.tensor([self.processor.encode(self.render(turns), add_special_tokens=False)])
-        }
+        return {"input_ids": self.batch([chat])["input_ids"]}
+
+    def batch(self, chats: Sequence[Chat]) -> Any:
+        self.processor.pad_token = self.processor.pad_token or self.processor.eos_token
+        return self.processor(
+            [self.render(chat.turns) for chat in chats], return_token_type_ids=False, **_PADDED
+        )

@@ -24,7 +24,8 @@ def parity(rig: Rig) -> str:
         raise golden or CannotRunError("there is no reference")
     chats = rig.prompts.mixed()
     requests = [
-        rig.forced(chat, answer.token_ids) for chat, answer in zip(chats, golden.answers, strict=True)
+        rig.forced(chat, answer.token_ids, prompt_logprobs=1)
+        for chat, answer in zip(chats, golden.answers, strict=True)
     ]
     for chat, request, answer in zip(chats, requests, golden.answers, strict=True):
         if list(request.token_ids) != answer.prompt_ids:

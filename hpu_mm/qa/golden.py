@@ -19,6 +19,7 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.layers.weights import TensorFiles
 from hpu_mm.models.reference import Generation
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
+from hpu_mm.qa.workload import Prompts
 from hpu_mm.runner.blueprint import Blueprint
 from hpu_mm.units import format_bytes
 from hpu_mm.versions import versions
@@ -43,39 +44,47 @@ class Errors(NamedTuple):
 class Golden:
     model: str  # fingerprints
     inputs: str
-    answers: list[Generation]
+    answers: list[Generation]  # with the logprobs of the prompt's scored tokens before the answer's
     noise: Errors
     versions: dict[str, str]
 
     @classmethod
-    def compute(cls, blueprint: Blueprint, chats: list[Chat], max_tokens: int) -> "Golden":
+    def compute(cls, blueprint: Blueprint, prompts: Prompts, max_tokens: int) -> "Golden":
         paths = blueprint.checkpoint.weight_files()
         need, free = 5 * TensorFiles(paths).parameters, psutil.virtual_memory().available
         if need > free:
             raise CannotRunError(
                 f"the reference needs about {format_bytes(need)} of host memory, "
-                f"and {format_bytes(free)} is free; record a golden file on a larger machine with `hpu-mm qa --record`"
+                f"and {format_bytes(free)} is free; record a golden file elsewhere with `hpu-mm qa --record`"
             )
         reference = blueprint.family.reference(paths[0].parent, blueprint.config.mm_processor_kwargs or {})
+        chats = prompts.mixed()
         answers = [reference.greedy(chat, max_tokens) for chat in chats]
+
+        def logprobs(chat: Chat, answer: Generation) -> list[float]:
+            ids = answer.prompt_ids + answer.token_ids
+            logits = reference.score(chat, answer.token_ids, with_prompt=True)
+            own = (
+                logits.float()
+                .log_softmax(-1)
+                .gather(1, torch.tensor(ids[1:]).clamp(max=logits.shape[1] - 1)[:, None])
+            )
+            scored = [
+                *prompts.scored_positions(prompts.request(chat)),
+                *range(len(answer.prompt_ids), len(ids)),
+            ]
+            return [float(own[index - 1]) for index in scored if index < len(ids)]
+
+        answers = [a._replace(logprobs=logprobs(chat, a)) for chat, a in zip(chats, answers, strict=True)]
         for parameter in reference.model.parameters():  # not the buffers: rotary frequencies stay exact
             parameter.data = parameter.data.bfloat16()
         with torch.autocast("cpu", torch.bfloat16):
-            logits = [
-                reference.score(chat, answer.token_ids) for chat, answer in zip(chats, answers, strict=True)
-            ]
-        rounded = [
-            [
-                float(row[token])
-                for row, token in zip(rows.float().log_softmax(-1), answer.token_ids, strict=True)
-            ]
-            for rows, answer in zip(logits, answers, strict=True)
-        ]
+            rounded = list(map(logprobs, chats, answers))
         noise = Errors.between(rounded, [answer.logprobs for answer in answers])
         return cls(*_fingerprints(blueprint, chats, max_tokens), answers, noise, versions())
 
     @classmethod
-    def read(cls, path: Path, blueprint: Blueprint, chats: list[Chat], max_tokens: int) -> "Golden":
+    def read(cls, path: Path, blueprint: Blueprint, prompts: Prompts, max_tokens: int) -> "Golden":
         again = "record it again with `hpu-mm qa --record`"
         text = files.read_text(path, "golden file")
         try:
@@ -86,17 +95,13 @@ class Golden:
                 golden = cls(
                     stored["model"], stored["inputs"], answers, Errors(**stored["noise"]), stored["versions"]
                 )
-                if not np.isfinite(
-                    [*golden.noise, *np.array([a.logprobs for a in answers]).reshape(len(chats) * max_tokens)]
-                ).all():
+                if not np.isfinite([*golden.noise, *(x for a in answers for x in a.logprobs)]).all():
                     raise ValueError("a figure is not finite")
         except (ValueError, TypeError, KeyError) as error:
-            raise ConfigError(
-                f"golden file {path} is damaged or for another workload ({error}); {again}"
-            ) from None
+            raise ConfigError(f"golden file {path} is damaged ({error}); {again}") from None
         if newer:
             raise ConfigError(f"golden file {path} has format {stored['format']}; upgrade hpu-mm")
-        model, inputs = _fingerprints(blueprint, chats, max_tokens)
+        model, inputs = _fingerprints(blueprint, prompts.mixed(), max_tokens)
         if (golden.model, golden.inputs) != (model, inputs):
             other = "another model" if golden.model != model else "other inputs"
             raise CheckFailedError(f"golden file {path} was recorded for {other}; {again}")

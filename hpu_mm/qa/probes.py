@@ -133,8 +133,8 @@ def _replay(backend: Backend) -> None:
 
 def _compilations(backend: Backend) -> None:
     run, counts = backend.region(lambda x: (x * 3).sin()), [backend.compilations()]
-    for _ in range(2):
-        backend.download(run(backend.place(torch.ones(37, 41))))
+    for _ in range(2):  # a shape that this process cannot have met
+        backend.download(run(backend.place(torch.ones(37, 41 + counts[0]))))
         counts.append(backend.compilations())
     if not counts[0] < counts[1] == counts[2]:
         raise AssertionError(f"before a new shape, after it and after its repeat, it was {counts}")

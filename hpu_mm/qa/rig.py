@@ -58,9 +58,9 @@ class Rig:
         given = self.card.thresholds.max_logprob_error, self.card.thresholds.mean_logprob_error
         return Errors(*(default if own is None else own for own, default in zip(given, derived, strict=True)))
 
-    def forced(self, chat: Chat, token_ids: Sequence[int]) -> Request:
+    def forced(self, chat: Chat, token_ids: Sequence[int], **settings: Any) -> Request:
         constraint = partial(_Forced, token_ids, self.startup.blueprint.spec.vocab_size)
-        return replace(self.prompts.request(chat), constraint=constraint)
+        return replace(self.prompts.request(chat, **settings), constraint=constraint)
 
     def run(self, requests: Sequence[Request], preempt_every: int = 0) -> list[RequestOutput]:
         engine, steps = self.engine, 0
@@ -97,7 +97,8 @@ class Rig:
         wanted: Sequence[Sequence[float]],
         against: str,
     ) -> Errors:
-        ours, tolerance = [own_logprobs(result) for result in results], self.tolerance
+        scored, tolerance = list(map(self._scored, chats, results)), self.tolerance
+        ours = [[entry[token].logprob for _, token, entry in listed] for listed in scored]
         errors = Errors.between(ours, wanted)
         if errors.largest <= tolerance.largest and errors.mean <= tolerance.mean:  # so that NaN fails
             return errors
@@ -106,17 +107,32 @@ class Rig:
         ]
         worst = max(range(len(each)), key=lambda index: each[index].max())
         step = int((each[worst] >= min(tolerance.largest, each[worst].max())).argmax())
-        output, decode = results[worst].outputs[0], self.startup.tokenizer.decode
-        favourite = min((output.logprobs or [])[step].values(), key=lambda entry: entry.rank).decoded_token
+        (position, token, entry), decode = scored[worst][step], self.startup.tokenizer.decode
+        answered = position - len(results[worst].prompt_token_ids)
+        where = f"token {answered} of the answer" if answered >= 0 else f"token {position} of the prompt"
+        favourite = min(entry.values(), key=lambda listed: listed.rank).decoded_token
         wrong = (
-            f"token {step}, {decode([output.token_ids[step]])!r}: logprob {ours[worst][step]:.4f}, "
+            f"{where}, {decode([token])!r}: logprob {ours[worst][step]:.4f}, "
             f"expected {wanted[worst][step]:.4f}; the engine's likeliest is {favourite!r}"
         )
+        answer = decode(results[worst].outputs[0].token_ids[: max(0, answered)])
         raise CheckFailedError(
             f"{against}, logprobs are off by up to {errors.largest:.3g} and {errors.mean:.3g} on average; "
             f"the limits are {tolerance.largest:.3g} and {tolerance.mean:.3g}",
-            replace(evidence_of(chats[worst]), answer=decode(output.token_ids[:step]), wrong_token=wrong),
+            replace(evidence_of(chats[worst]), answer=answer, wrong_token=wrong),
         )
+
+    def _scored(self, chat: Chat, result: RequestOutput) -> list[tuple[int, int, Any]]:
+        """The position, token and logprobs of the answer's tokens, after the prompt's if it was scored."""
+        prompt, (output,) = result.prompt_token_ids, result.outputs
+        ids, entries = (
+            prompt + output.token_ids,
+            [*(result.prompt_logprobs or [None] * len(prompt)), *(output.logprobs or ())],
+        )
+        positions = (
+            self.prompts.scored_positions(self.prompts.request(chat)) if result.prompt_logprobs else []
+        )
+        return [(index, ids[index], entries[index]) for index in (*positions, *range(len(prompt), len(ids)))]
 
 
 def evidence_of(chat: Chat) -> Evidence:

@@ -86,7 +86,7 @@ def _golden(card: Card, startup: "Startup", stored: bool) -> "Golden":
     from hpu_mm.qa.golden import Golden
     from hpu_mm.qa.workload import Prompts
 
-    inputs = startup.blueprint, Prompts(startup, card.workload).mixed(), card.workload.max_tokens
+    inputs = startup.blueprint, Prompts(startup, card.workload), card.workload.max_tokens
     return Golden.read(card.golden, *inputs) if stored else Golden.compute(*inputs)
 
 

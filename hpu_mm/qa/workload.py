@@ -37,6 +37,14 @@ class Prompts:
         options = {"add_generation_prompt": True, **TEMPLATE_VARIABLES}
         return self._startup.requests.from_chat(chat, SamplingParams(**usual | settings), options)
 
+    def scored_positions(self, request: Request) -> list[int]:
+        """The prompt's tokens whose logprobs mean something. A fault near an image shows there first."""
+        spliced = {index for s in request.spans if s.positions for index in range(s.start, s.end + 1)}
+        has_logit = range(self._startup.blueprint.spec.vocab_size)
+        return [
+            i for i, token in enumerate(request.token_ids) if i and i not in spliced and token in has_logit
+        ]
+
     def mixed(self) -> list[Chat]:
         return [self._fitting(self._mixed(index)) for index in range(self._workload.prompts)]
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_mm.backends.exact_attention import ExactPages, ExactSelfAttention, Reading
+from hpu_mm.backends.cpu.attention import ExactPages, ExactSelfAttention, Reading
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.caches import Caches
 from hpu_mm.runner.tables import row_origins, seeing_tokens, token_positions, token_slots
@@ -23,7 +24,7 @@ class ExactForward:
         rows, size = plan.rows, self._block_size
         positions = torch.tensor(token_positions(rows, self._position_axes))
         hidden, angles = self._embed(rows, positions), self._decoder.angles(positions)
-        slots = torch.tensor([slot for row in rows for slot in token_slots(row, size)])
+        slots = np.array([slot for row in rows for slot in token_slots(row, size)], np.int64)
         own = ExactSelfAttention(slots, ExactPages(list(self._readings(rows)), size, True, hidden.dtype))
         seeing = torch.tensor(seeing_tokens(rows))
         cross = ExactPages(

@@ -36,7 +36,7 @@ def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> No
     backend, graphs, steps = runner.backend, runner.graphs, SyntheticSteps(runner.spec, runner.bounds)
     resident = backend.memory_in_use()
     most = backend.group.most  # so that every rank comes to the same plan
-    profile.resident = max(profile.resident, most(resident))
+    profile.resident = max(profile.resident, most(resident) + runner.most_pending_bytes)
     for phase in phases:
         for bucket in graphs.plan.largest(phase):
             step = steps.filling(Bucket(phase, bucket))

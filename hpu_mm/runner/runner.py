@@ -51,6 +51,7 @@ class Runner:
             if setup.pads
             else ExactForward(model, caches, block_size)
         )
+        self.most_pending_bytes = self._sampler.most_pending_bytes
         self._forwarded: tuple[Sequence[Row], Tensor] | None = None
         self._pending: PendingPicks | None = None
         self._warm_compilations = self._warm_fallbacks = 0

@@ -53,6 +53,12 @@ class SamplerStage:
         self.picked = backend.place(torch.zeros(1 + graphs.plan.most(Phase.SAMPLER, "batch")), torch.int64)
         self._region = backend.region(self._sample)
 
+    @property
+    def most_pending_bytes(self) -> int:
+        """One step's picks stay on the device while the next one runs."""
+        most = self._graphs.plan.most
+        return 4 * most(Phase.SAMPLER, "batch") * (1 + 2 * most(Phase.SAMPLER, "logprobs"))
+
     def __call__(self, hidden: Tensor, queries: Sequence[Query]) -> PendingPicks:
         bucket = self._graphs.fit(sampler_shape([query.draw for query in queries], self._vocab_size))
         batch, _, _, width, masked = bucket.shape

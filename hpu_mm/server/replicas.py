@@ -27,20 +27,15 @@ class _Replica:
         from hpu_mm.server.app import build_app  # it imports torch, which must follow the device's set-up
 
         self._engine = BackgroundEngine(startup.serve)
-        self._app = build_app(startup, self._engine, settings)
+        self._routes = build_app(startup, self._engine, settings)
         self._engine.wait_until_ready()
 
     def check_health(self) -> None:
         """Ray Serve replaces a replica for which this raises."""
         self._engine.wait_until_ready()
 
-    async def route(self, scope: Any, receive: Any, send: Any) -> None:
-        await self._app(scope, receive, send)
-
-
-async def _routes(scope: Any, receive: Any, send: Any) -> None:
-    if scope["type"] == "http":
-        await serve.get_replica_context().servable_object.route(scope, receive, send)
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._routes
 
 
 def application(arguments: Mapping[str, Any]) -> Any:
@@ -61,7 +56,7 @@ def application(arguments: Mapping[str, Any]) -> Any:
         "resources": {"HPU": ranks} if ranks and "HPU" in each else {},
     }
     deployment = serve.deployment(
-        serve.ingress(_routes)(type("Replica", (_Replica,), {})),
+        serve.ingress()(_Replica),
         name="hpu-mm",
         num_replicas=replicas,
         max_ongoing_requests=2 * config.max_num_seqs,

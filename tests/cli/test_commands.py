@@ -109,3 +109,29 @@ def test_errors_are_one_line(run, mllama, flags, status, message):
     code, printed, errors = run("generate", mllama, *flags)
     assert (code, printed) == (status, "")
     assert message in errors.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["mllama-tiny", "qwen2.5-vl-tiny", "llama-tiny"])
+def test_bench_runs_the_same_work_on_a_baseline(run, checkpoint, name):
+    load = ["--requests=3", "--output-tokens=5", "--image-side=30-60", "--baseline=transformers"]
+    status, printed, _ = run("bench", checkpoint(name), *load, "--json")
+    found = json.loads(printed)
+    assert (status, found["output_tokens"], found["baseline"]["output_tokens"]) == (0, 15, 15)
+    assert 0 < found["first_token_ms"]["median"] <= found["first_token_ms"]["p99"] <= 1000 * found["seconds"]
+
+
+def test_bench_replays_a_trace(run, mllama, tmp_path):
+    (tmp_path / "trace.csv").write_text(
+        "arrival_s,text_tokens,image_tokens,output_tokens\n5,3,9 9,4\n5.5,2,,1\n"
+    )
+    status, printed, _ = run(
+        "bench", mllama, "--trace", tmp_path / "trace.csv", "--trace-dir", tmp_path, "--json"
+    )
+    assert (status, json.loads(printed)["output_tokens"], json.loads(printed)["seconds"] > 0.5) == (
+        0,
+        5,
+        True,
+    )
+    assert json.loads((tmp_path / "hpu-mm.trace.json").read_text())["traceEvents"]
+    assert "First token, p99" in run("bench", mllama, "--requests=1", "--output-tokens=2")[1]
+    assert run("bench", mllama, "--images=3-1")[0] == run("bench", mllama, "--rate=0")[0] == 2

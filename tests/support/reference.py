@@ -23,7 +23,7 @@ def score(source, messages, token_ids, **settings):
 
 
 def prompt_logits(source, messages):
-    return _load(str(source), "{}").prompt_logits(messages)
+    return _load(str(source), "{}").score(messages, [], with_prompt=True)
 
 
 def banned(source, step):

@@ -1,13 +1,17 @@
 """Attention over pages where shapes are free: each row reads just what it sees, in place if it can."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from hpu_mm.backends.base import Kernels, KeyValues
+from hpu_mm.backends.cpu.kernels import Bfloat16Kernels, TorchKernels
 
 
 class Reading(NamedTuple):
@@ -34,39 +38,53 @@ class _Reader:
         if causal and 1 < count < length:
             self._mask = torch.full((count, length), -torch.inf, dtype=dtype).triu_(length - count + 1)
 
-    def read(self, query: Tensor, cache: KeyValues) -> Tensor:
+    def read(self, kernels: TorchKernels, query: Tensor, cache: KeyValues) -> Tensor:
         if self._scattered is not None:
             cache = cache.gather(self._scattered, self._page_size)
         keys, values = (x[None, self._slots].transpose(1, 2) for x in cache)
         query = query[self._queries]
         if len(query) == 1:  # heads that share keys become rows of one product, which reads the keys once
             grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1])
-            return scaled_dot_product_attention(grouped, keys, values).reshape(query.shape)
-        return scaled_dot_product_attention(
-            query[None].transpose(1, 2),
-            keys,
-            values,
-            self._mask,
-            is_causal=self._whole_prompt,
-            enable_gqa=True,
-        )[0].transpose(0, 1)
+            return kernels.attention(grouped, keys, values, None).reshape(query.shape)
+        seen = kernels.attention(query[None].transpose(1, 2), keys, values, self._mask, self._whole_prompt)
+        return seen[0].transpose(0, 1)
 
 
 class ExactPages:
     """The readings must cover the queries, in order."""
 
     def __init__(self, readings: Sequence[Reading], page_size: int, causal: bool, dtype: torch.dtype) -> None:
-        self._readers = [_Reader(reading, page_size, causal, dtype) for reading in readings]
+        self._readings, self._page_size, self._causal, self._dtype = readings, page_size, causal, dtype
+        self._one_query_each = bool(readings) and readings[-1].end == len(readings)
 
     def read(self, kernels: Kernels, query: Tensor, cache: KeyValues) -> Tensor:
-        parts = [reader.read(query, cache) for reader in self._readers]
+        assert isinstance(kernels, TorchKernels)
+        if self._one_query_each and isinstance(kernels, Bfloat16Kernels) and kernels.can_read_pages(query):
+            return kernels.read_pages(query, cache, *self._tables, self._page_size)
+        parts = [reader.read(kernels, query, cache) for reader in self._readers]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    @cached_property
+    def _readers(self) -> list[_Reader]:
+        return [_Reader(reading, self._page_size, self._causal, self._dtype) for reading in self._readings]
+
+    @cached_property
+    def _tables(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """All the pages, and for each reading its first among them and its length."""
+        firsts = accumulate((len(reading.pages) for reading in self._readings), initial=0)
+        rows = [(first, reading.length) for first, reading in zip(firsts, self._readings, strict=False)]
+        return np.array([page for reading in self._readings for page in reading.pages], np.int64), np.array(
+            rows, np.int64
+        )
 
 
 class ExactSelfAttention(NamedTuple):
-    slots: Tensor
+    slots: NDArray[np.int64]
     pages: ExactPages
 
     def attend(self, kernels: Kernels, query: Tensor, new: KeyValues, cache: KeyValues) -> Tensor:
-        cache.write(self.slots, *new)
+        if isinstance(kernels, Bfloat16Kernels):
+            kernels.write_slots(cache, self.slots, new)
+        else:
+            cache.write(torch.from_numpy(self.slots), *new)
         return self.pages.read(kernels, query, cache)

@@ -1,0 +1,165 @@
+"""What decides speed on any device: host time with the device stubbed out, and counted arithmetic.
+
+Then the CPU back end against the machine's own limits. Run it as `python -m benchmarks.costs`.
+"""
+
+import gc
+import statistics
+import tempfile
+import time
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.peers import MODEL, machine_limits
+from hpu_mm import LLM, SamplingParams
+from hpu_mm.backends.cpu import CpuBackend
+from hpu_mm.backends.meta import MetaBackend
+from hpu_mm.backends.plain import PlainKernels
+from hpu_mm.config import EngineConfig
+from hpu_mm.engine import made_up
+from hpu_mm.engine.startup import Startup
+from hpu_mm.layers.weights import TensorSource
+from hpu_mm.runner.blueprint import Blueprint
+from hpu_mm.runner.worker import load
+from tests.support import checkpoints
+
+RNG = np.random.default_rng(0)
+
+
+class StubbedCard(CpuBackend):
+    """It pads as a card does. A graph runs once, and then only returns that result."""
+
+    needs_static_shapes = True
+
+    def graph(self, function):
+        kept = []
+
+        def replay(*args):
+            kept.extend([] if kept else [function(*args)])
+            return kept[0]
+
+        return replay
+
+
+def host_times(folder):
+    limits = {
+        "max_num_seqs": 128,
+        "max_model_len": 5632,
+        "max_num_batched_tokens": 512,
+        "max_num_prefill_seqs": 1,
+    }
+    config = EngineConfig(
+        model=folder, limit_mm_per_prompt={"image": 1}, enable_prefix_caching=False, **limits
+    )
+    startup = Startup(config, StubbedCard("bfloat16"))
+    engine = startup.serve()
+
+    def requests(count, prompt_tokens, answer_tokens):
+        params = SamplingParams(temperature=0, max_tokens=answer_tokens, ignore_eos=True)
+        media = {"image": made_up.picture(RNG, (100, 100))}
+        prompt = {"prompt_token_ids": [512] + [7] * prompt_tokens, "multi_modal_data": media}
+        return [startup.requests.from_prompt(prompt, params)] * count
+
+    def decode_step(context):
+        for request in requests(128, context, 400):  # long enough for the last prompt to be through
+            engine.add(request)
+        engine.scheduler._decode_is_due, times = False, []
+        while engine.counters()["waiting"]:
+            engine.scheduler._decode_is_due = (
+                False  # all prompts first, so that every row has the same context
+            )
+            engine.step()
+        for _ in range(200):
+            started = time.perf_counter()
+            engine.step()
+            times.append(time.perf_counter() - started)
+        engine.abort_all()
+        return 1000 * statistics.median(times[30:])
+
+    def per_request(count):
+        gc.collect()
+        listed, started = requests(count, 20, 16), time.perf_counter()
+        for request in listed:
+            engine.add(request)
+        while engine.has_work:
+            engine.step()
+        return (time.perf_counter() - started) / count
+
+    short, long = decode_step(500), decode_step(5000)
+    print(f"Host time of a decode step, 128 rows: {short:.2f} ms; at 10x the context, {long / short:.2f}x")
+    print(f"Host time a request, 5,000 queued against 500: {per_request(5000) / per_request(500):.2f}x")
+
+
+def tower_flops():
+    blueprint = Blueprint.read(EngineConfig(model="tests/support/configs/llama-3.2-11b-vision"))
+    backend = MetaBackend("bfloat16", 2**40, 1, graphs=False)
+    backend.kernels = PlainKernels()  # whose attention can be counted
+    encoder = load(blueprint, backend, TensorSource(), pads=True).setup.model.encoder
+
+    def count(tiles):
+        with FlopCounterMode(display=False) as counter:
+            pixels = torch.empty(tiles, 3, 560, 560, dtype=torch.uint8, device="meta")
+            encoder(pixels, torch.empty(2, dtype=torch.int64, device="meta"))
+        return counter.get_total_flops() / 1e12
+
+    encoder._heads = []  # the cross-attention keys and values belong to the language model
+    one, four = count(1), count(4)
+    print(f"11B's tower: {one:.1f} TFLOP for one tile, {four:.1f} for the reference's four: {one / four:.2f}")
+
+
+def on_the_cpu():
+    llm = LLM(MODEL, device="cpu", mm_processor_kwargs={"size": {"longest_edge": 1024}}, block_size=16)
+
+    def first_token(prompt):
+        started = time.perf_counter()
+        (llm.chat if isinstance(prompt, list) else llm.generate)(
+            prompt, SamplingParams(temperature=0, max_tokens=1)
+        )
+        return time.perf_counter() - started
+
+    firsts, seconds, texts = [], [], []
+    for _ in range(3):
+        image = made_up.image_part(RNG, (800, 800))
+        firsts.append(first_token(made_up.user(image, "What is this?")))
+        seconds.append(first_token(made_up.user(image, "Which colours does it have?")))
+        texts.append(first_token({"prompt_token_ids": RNG.integers(1000, size=512).tolist()}))
+    print(
+        f"A second question about a picture of 5 tiles: first token {min(firsts) / min(seconds):.1f}x sooner"
+    )
+
+    def flops(tokens, layers, weights, width, causal):
+        return tokens * layers * (2 * weights + (2 if causal else 4) * tokens * width)
+
+    text = {"layers": 30, "weights": 576 * (960 + 576 + 3 * 1536), "width": 576, "causal": True}
+    image = 5 * flops(1024, 12, 12 * 768**2, 768, causal=False) + flops(345, **text)
+    rate = 1e9 * machine_limits()["gflops"]
+    print(
+        f"Of {rate / 1e9:.0f} GFLOP/s: that picture's first token reaches {image / min(firsts) / rate:.0%}, ",
+        end="",
+    )
+    print(f"and a text prefill of 512 tokens {flops(512, **text) / min(texts) / rate:.0%}")
+
+
+def after_a_video(folder):
+    llm = LLM(folder, device="cpu", enable_prefix_caching=False)
+
+    def decode(chat):
+        (result,) = llm.chat(chat, SamplingParams(temperature=0, max_tokens=100, ignore_eos=True))
+        return result.metrics.finished_time - result.metrics.first_token_time, len(result.prompt_token_ids)
+
+    video = made_up.user(made_up.video_part(RNG, (224, 224), 16))
+    text = made_up.user("a" * (decode(video)[1] - decode(made_up.user("a"))[1] + 1))
+    ratios = [decode(text)[0] / decode(video)[0] for _ in range(15)]
+    print(
+        f"Decode after a video of 16 frames: {statistics.median(ratios):.2f} of its speed after as much text"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        host_times(checkpoints.build("mllama-tiny", f"{scratch}/mllama"))
+        after_a_video(checkpoints.build("qwen2.5-vl-tiny", f"{scratch}/qwen"))
+    tower_flops()
+    on_the_cpu()

@@ -1,0 +1,154 @@
+"""hpu-mm beside transformers, vLLM and llama.cpp, on SmolVLM in bfloat16 on the CPU.
+
+Each round starts every engine anew, alone and in turn, so all caches are cold. See scripts/compare.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import matplotlib.figure
+import torch
+import transformers
+
+from hpu_mm.bench.load import Job, made_up_load
+from hpu_mm.checkpoint import Checkpoint
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUIET = {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+}
+DECODED_TOKENS = 128
+
+
+def prepare(work: Path) -> None:
+    """One copy of the model that makes one tile a picture, and one set of prompts, for all."""
+    model = shutil.copytree(Checkpoint(MODEL).weight_files()[0].parent, work / "model", dirs_exist_ok=True)
+    settings = json.loads((model / "preprocessor_config.json").read_text())
+    settings |= {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    (model / "preprocessor_config.json").write_text(json.dumps(settings))
+    processor = transformers.AutoProcessor.from_pretrained(model)
+
+    def saved(name: str, job: Job) -> dict:
+        *images, text = job.chat[0]["content"]
+        paths = [str(work / f"{name}-{index}.png") for index in range(len(images))]
+        for path, image in zip(paths, images, strict=True):
+            image["image_pil"].save(path)
+        turn = {"role": "user", "content": [*[{"type": "image"}] * len(images), text]}
+        prompt = processor.apply_chat_template([turn], add_generation_prompt=True)
+        return {"prompt": prompt, "images": paths, "tokens": job.output_tokens}
+
+    def load(
+        name: str, count: int, images: tuple[int, int], tokens: tuple[int, int], seed: int
+    ) -> list[dict]:
+        jobs = made_up_load(count, images, (512, 512), (8, 32), tokens, None, seed)
+        return [saved(f"{name}-{index}", job) for index, job in enumerate(jobs)]
+
+    loads = {
+        "warm": load("warm", 2, (0, 1), (4, 4), 1),
+        "mixed": load("mixed", 16, (0, 2), (32, 128), 0),
+        "one_token": load("short", 1, (0, 0), (1, 1), 2),
+        "many_tokens": load("long", 1, (0, 0), (1 + DECODED_TOKENS,) * 2, 2),
+    }
+    (work / "loads.json").write_text(json.dumps(loads))
+
+
+def convert(llama_cpp: Path, work: Path) -> None:
+    for name, flags in (("text.gguf", []), ("vision.gguf", ["--mmproj"])):
+        if not (work / name).exists():
+            command = [
+                llama_cpp / "convert_hf_to_gguf.py",
+                work / "model",
+                "--outtype=bf16",
+                f"--outfile={work / name}",
+            ]
+            subprocess.run([sys.executable, *command, *flags], check=True, capture_output=True)
+
+
+def machine_limits() -> dict[str, float]:
+    def best(function: object) -> float:
+        def once() -> float:
+            started = time.perf_counter()
+            function()
+            return time.perf_counter() - started
+
+        return min(once() for _ in range(6))
+
+    square, long = torch.randn(2048, 2048).bfloat16(), torch.ones(2**27)
+    return {
+        "gflops": 2 * 2048**3 / best(lambda: square @ square.T) / 1e9,
+        "gb_per_second": 2**29 / best(long.sum) / 1e9,
+    }
+
+
+def run_peer(name: str, python: str, work: Path, *more: object) -> dict:
+    command = [python, Path(__file__).with_name("run_peer.py"), name, work, *more]
+    with (work / f"{name}.log").open("w") as log:
+        subprocess.run(command, env=os.environ | QUIET, stdout=log, stderr=log, check=True, timeout=1200)
+    return json.loads((work / f"{name}.json").read_text())
+
+
+def plot(rates: dict[str, dict[str, float]], path: str) -> None:
+    figure = matplotlib.figure.Figure((8, 2), layout="constrained")
+    titles = {"mixed": "16 mixed requests, output tokens/s", "decode": "One request, decode tokens/s"}
+    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        colours = ["#c2410c" if name == "hpu-mm" else "#8a94a3" for name in rates]
+        axes.bar_label(
+            axes.barh(list(rates), [own[key] for own in rates.values()], color=colours), fmt=" %.0f"
+        )
+        axes.set(title=title, xticks=[], frame_on=False, ylim=(len(rates) - 0.5, -0.5))
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path("build/peers"))
+    parser.add_argument("--vllm-python", help="of an environment that has vllm-cpu")
+    parser.add_argument("--transformers-python", default=sys.executable)
+    parser.add_argument(
+        "--llama-cpp", type=Path, help="its source folder, with a native build/bin/llama-server"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", metavar="FILE.png")
+    arguments = parser.parse_args()
+    work = arguments.work.resolve()
+    prepare(work)
+    peers = {"hpu-mm": [sys.executable, work], "transformers": [arguments.transformers_python, work]}
+    if arguments.vllm_python:
+        peers["vllm"] = [arguments.vllm_python, work]
+    if arguments.llama_cpp:
+        convert(arguments.llama_cpp, work)
+        peers["llama.cpp"] = [sys.executable, work, arguments.llama_cpp / "build/bin/llama-server"]
+    print(
+        "Not given:", ", ".join({"vllm", "llama.cpp"} - peers.keys()) or "none", "| limits:", machine_limits()
+    )
+
+    runs: dict[str, list[dict]] = {name: [] for name in peers}
+    for _ in range(arguments.rounds):
+        for name in list(runs):
+            try:
+                runs[name].append(run_peer(name, *peers[name]))
+                print(name, runs[name][-1], file=sys.stderr, flush=True)
+            except subprocess.SubprocessError:
+                print(f"{name} did not run; see {work / name}.log")
+                del runs[name]
+    tokens, rates = sum(job["tokens"] for job in json.loads((work / "loads.json").read_text())["mixed"]), {}
+    for name, own in runs.items():
+        decode = statistics.median(DECODED_TOKENS / (run["many_tokens"] - run["one_token"]) for run in own)
+        rates[name] = {"mixed": statistics.median(tokens / run["mixed"] for run in own), "decode": decode}
+        print(f"{name:13} mixed {rates[name]['mixed']:6.1f} tokens/s, decode {decode:6.1f} tokens/s")
+    if arguments.plot:
+        plot(rates, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

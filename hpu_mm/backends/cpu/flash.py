@@ -1,0 +1,146 @@
+"""Attention of many queries in bfloat16. torch's reaches an eighth of the matmul rate without AMX.
+
+Queries lie along the vector lanes in both products, so the softmax needs no sum across lanes.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from hpu_mm.backends.cpu.loops import compiled, fast_exp
+from hpu_mm.backends.cpu.simd import PANEL, TILE, add_panel, load, load_pair, pair_of, store
+
+_F = np.float32
+_KEYS_AT_ONCE = 96  # their scores stay in the first-level cache
+_HIDDEN = _F(-1e30)
+
+
+@compiled()
+def _weigh(scores: Any, count: int, top: Any, total: Any, pairs: Any, seen: Any, rescale: Any) -> None:
+    """A step of the online softmax: from `scores` to `pairs`, with what came before scaled to the new top."""
+    rescale[:] = top
+    for key in range(count):
+        for lane in range(PANEL):
+            top[lane] = scores[key, lane] if scores[key, lane] > top[lane] else top[lane]
+    for lane in range(PANEL):
+        rescale[lane] = fast_exp(rescale[lane] - top[lane])
+        total[lane] *= rescale[lane]
+    for channel in range(len(seen)):
+        for lane in range(PANEL):
+            seen[channel, lane] *= rescale[lane]
+    scores[count] = 2 * _HIDDEN
+    for pair in range((count + 1) // 2):
+        for lane in range(PANEL):
+            a, b = (
+                fast_exp(scores[2 * pair, lane] - top[lane]),
+                fast_exp(scores[2 * pair + 1, lane] - top[lane]),
+            )
+            total[lane] += a + b
+            pairs[pair, lane] = pair_of(a, b)
+
+
+@compiled()
+def _block(
+    query: Any, keys: Any, values: Any, mask: Any, out: Any, sizes: Any, first: int, causal: bool
+) -> None:
+    """Up to PANEL queries, for every head. Each tensor is its address and its strides in bytes."""
+    heads, kv_heads, queries, length, dim = sizes
+    lanes, scale = min(PANEL, queries - first), _F(dim**-0.5)
+    length = min(length, first + lanes) if causal else length
+    added = np.zeros((length if mask[0] or causal else 0, PANEL), np.float32)
+    for start in range(0, len(added), 32):
+        for lane in range(lanes):
+            for key in range(start, min(start + 32, length)):
+                bias = load(mask[0] + (first + lane) * mask[1], key) if mask[0] else _F(0)
+                added[key, lane] = _HIDDEN if causal and key > first + lane else bias
+
+    packed, pairs = np.zeros((dim // 2, PANEL), np.int32), np.empty((_KEYS_AT_ONCE // 2, PANEL), np.int32)
+    scores, seen = (
+        np.empty((_KEYS_AT_ONCE + TILE, PANEL), np.float32),
+        np.empty((dim + TILE, PANEL), np.float32),
+    )
+    top, total, rescale = (
+        np.empty(PANEL, np.float32),
+        np.empty(PANEL, np.float32),
+        np.empty(PANEL, np.float32),
+    )
+    for head in range(heads):
+        own_keys, own_values = (
+            keys[0] + head * kv_heads // heads * keys[1],
+            values[0] + head * kv_heads // heads * values[1],
+        )
+        for lane in range(lanes):
+            for pair in range(dim // 2):
+                packed[pair, lane] = load_pair(query[0] + head * query[1] + (first + lane) * query[2], pair)
+        top[:], total[:], seen[:] = _HIDDEN, 0, 0
+        for start in range(0, length, _KEYS_AT_ONCE):
+            count = min(_KEYS_AT_ONCE, length - start)
+            scores[:] = 0
+            for key in range(0, count, TILE):
+                add_panel(
+                    scores[key:].ctypes.data,
+                    own_keys + (start + key) * keys[2],
+                    keys[2],
+                    count - key,
+                    packed.ctypes.data,
+                    dim // 2,
+                )
+            for key in range(count):
+                for lane in range(PANEL):
+                    scores[key, lane] = scores[key, lane] * scale + (
+                        added[start + key, lane] if len(added) else _F(0)
+                    )
+            _weigh(scores, count, top, total, pairs, seen, rescale)
+            for channel in range(0, dim, TILE):
+                row = own_values + channel * values[2] + 2 * start
+                add_panel(
+                    seen[channel:].ctypes.data,
+                    row,
+                    values[2],
+                    dim - channel,
+                    pairs.ctypes.data,
+                    (count + 1) // 2,
+                )
+        for lane in range(lanes):
+            for channel in range(dim):
+                store(
+                    out[0] + head * out[1] + (first + lane) * out[2],
+                    channel,
+                    seen[channel, lane] / total[lane],
+                )
+
+
+@compiled(parallel=True)
+def attention(
+    query: Any,
+    keys: Any,
+    values: Any,
+    mask: Any,
+    out: Any,
+    batch: int,
+    sizes: Any,
+    causal: bool,
+    threads: int,
+) -> None:
+    """Here each tensor's strides start with the batch's. `values` is transposed, and of even length."""
+    blocks = -(-sizes[2] // PANEL)
+    for thread in prange(threads):
+        for task in range(np.int64(thread), batch * blocks, threads):
+            item, block = divmod(task, blocks)
+            own_mask = (mask[0] + item * mask[1], mask[3])
+            _block(
+                _at(query, item),
+                _at(keys, item),
+                _at(values, item),
+                own_mask,
+                _at(out, item),
+                sizes,
+                block * PANEL,
+                causal,
+            )
+
+
+@compiled()
+def _at(tensor: Any, item: int) -> tuple[int, int, int]:
+    return tensor[0] + item * tensor[1], tensor[2], tensor[3]

@@ -1,0 +1,60 @@
+"""The requests of a benchmark. No two share a picture or the start of their text."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hpu_mm.bucketing.trace import Arrival
+from hpu_mm.engine import made_up
+from hpu_mm.engine.made_up import Chat
+
+Span = tuple[int, int]  # the least and the most
+
+
+class Job(NamedTuple):
+    arrival: float
+    chat: Chat
+    output_tokens: int
+
+
+def made_up_load(
+    count: int, images: Span, side: Span, words: Span, output_tokens: Span, rate: float | None, seed: int
+) -> list[Job]:
+    """Without a `rate` of requests a second, all arrive at once."""
+    rng = np.random.default_rng(seed)
+
+    def draw(span: Span) -> int:
+        return int(rng.integers(span[0], span[1] + 1))
+
+    gaps = [0.0, *(rng.exponential(1 / rate, count - 1) if rate else [0.0] * (count - 1))]
+    return [
+        Job(
+            float(arrival),
+            _chat(rng, images[0] + index % (images[1] - images[0] + 1), side, draw(words)),
+            draw(output_tokens),
+        )
+        for index, arrival in enumerate(np.cumsum(gaps))
+    ]
+
+
+def recorded_load(
+    trace: Sequence[Arrival], most_images: int, side: Span, context: int, seed: int
+) -> list[Job]:
+    """A word stands for a token. Text takes at most a quarter of the context, leaving room for the images."""
+    rng = np.random.default_rng(seed)
+    return [
+        Job(
+            row.arrival_s - trace[0].arrival_s,
+            _chat(
+                rng, min(len(row.image_tokens), most_images), side, min(max(row.text_tokens, 1), context // 4)
+            ),
+            max(row.output_tokens, 1),
+        )
+        for row in trace
+    ]
+
+
+def _chat(rng: np.random.Generator, images: int, side: Span, words: int) -> Chat:
+    sizes = rng.integers(side[0], side[1] + 1, (images, 2)).tolist()
+    return made_up.user(*(made_up.image_part(rng, size) for size in sizes), made_up.words(rng, words))

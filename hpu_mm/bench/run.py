@@ -1,0 +1,58 @@
+"""A whole benchmark: the engine first, and then, with its memory freed, the baseline."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpu_mm.bench.load import Job
+from hpu_mm.bench.measure import measure_baseline, measure_engine, request_of
+from hpu_mm.engine.startup import Startup
+from hpu_mm.errors import ConfigError
+
+
+def benchmark(
+    startup: Startup, warm_up: Job, jobs: Sequence[Job], baseline: str | None, trace_dir: str | None
+) -> dict[str, Any]:
+    for job in jobs:  # so that a load which does not fit costs no start-up
+        request_of(startup, job)
+    engine = startup.serve()
+    with closing(engine.executor):
+        measure_engine(startup, engine, [warm_up])
+        engine.abort_all()  # which empties the caches
+        with _profiled(trace_dir):
+            found = {"device": engine.report.device, "dtype": engine.report.dtype}
+            found = found | measure_engine(startup, engine, jobs)
+    gc.collect()
+    if not baseline:
+        return found
+    blueprint = startup.blueprint
+    folder = blueprint.checkpoint.weight_files()[0].parent
+    if baseline == "optimum-habana":
+        if found["device"] == "CPU":
+            raise ConfigError("--baseline optimum-habana needs a Gaudi card; use --baseline transformers")
+        from hpu_mm.backends import optimum_habana
+
+        optimum_habana.adapt_transformers()
+    reference = blueprint.family.reference(folder, blueprint.config.mm_processor_kwargs or {})
+    reference.model.to(getattr(torch, found["dtype"]))
+    if baseline == "optimum-habana":
+        reference.model, reference.generation_options = optimum_habana.on_card(reference.model)
+    measure_baseline(
+        reference, jobs if baseline == "optimum-habana" else [warm_up], blueprint.limits.max_num_seqs
+    )
+    theirs = measure_baseline(reference, jobs, blueprint.limits.max_num_seqs)
+    return found | {"baseline": {"name": baseline, **theirs}, "speedup": theirs["seconds"] / found["seconds"]}
+
+
+@contextmanager
+def _profiled(folder: str | None) -> Iterator[None]:
+    if folder is None:
+        yield
+        return
+    with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profiler:
+        yield
+    profiler.export_chrome_trace(str(Path(folder, "hpu-mm.trace.json")))

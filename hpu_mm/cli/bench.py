@@ -1,0 +1,93 @@
+"""Measure throughput and latency under a made-up or recorded load."""
+
+import argparse
+import re
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+from hpu_mm.bench.load import Span, made_up_load, recorded_load
+from hpu_mm.bucketing.trace import read_trace
+from hpu_mm.cli.options import engine_config
+from hpu_mm.cli.tables import print_json, print_table
+from hpu_mm.engine.llm import prepare
+from hpu_mm.errors import ConfigError
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--requests", type=int, metavar="N", help="(default: 16, or all of a trace)")
+    add("--images", type=_span, metavar="A-B", help="in a request (default: 0 to the limit)")
+    add("--image-side", type=_span, default=(100, 448), metavar="A-B", help="in pixels (default: 100-448)")
+    add("--words", type=_span, default=(8, 32), metavar="A-B", help="in a request (default: 8-32)")
+    add("--output-tokens", type=_span, default=(32, 128), metavar="A-B", help="(default: 32-128)")
+    add("--rate", type=float, metavar="X", help="requests a second (default: all at once)")
+    add("--trace", metavar="CSV", help="take arrivals, lengths and image counts from it")
+    add("--baseline", choices=("transformers", "optimum-habana"), help="run the same work there, offline")
+    add("--trace-dir", metavar="DIR", help="write a profiler trace of the engine's run")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    trace, config = read_trace(arguments.trace) if arguments.trace else [], engine_config(arguments)
+    startup, seed = prepare(config), abs(config.seed or 0)
+    limits = startup.blueprint.limits
+    if "audio" in limits.max_items:
+        raise ConfigError(
+            "bench makes up text and images, and this model takes audio; time it with a QA card"
+        )
+    most = limits.max_items.get("image", 0)
+    images, sizes = arguments.images or (0, most), (arguments.image_side, arguments.words)
+    (warm_up,) = made_up_load(1, (min(1, images[1]),) * 2, *sizes, (4, 4), None, seed + 1)
+    if trace:
+        jobs = recorded_load(
+            trace[: arguments.requests], most, arguments.image_side, limits.max_model_len, seed
+        )
+    else:
+        jobs = made_up_load(
+            arguments.requests or 16, images, *sizes, arguments.output_tokens, arguments.rate, seed
+        )
+    from hpu_mm.bench.run import benchmark  # it imports torch, which must follow the device's set-up
+
+    found = benchmark(startup, warm_up, jobs, arguments.baseline, arguments.trace_dir)
+    if arguments.json:
+        print_json(found)
+    else:
+        print_table((f"{found['device']}, {found['dtype']}", ""), _rows(found), figures=[1])
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    lowest = {"requests": arguments.requests, "rate": arguments.rate}
+    lowest |= {"image-side": arguments.image_side[0], "output-tokens": arguments.output_tokens[0]}
+    if wrong := [name for name, value in lowest.items() if value is not None and not value > 0]:
+        raise ConfigError(f"--{wrong[0]} must be above 0")
+    if arguments.baseline == "optimum-habana" and util.find_spec("optimum") is None:
+        raise ConfigError(
+            "--baseline optimum-habana needs a card, and the extra: pip install '.[optimum-habana]'"
+        )
+    try:
+        if arguments.trace_dir:
+            Path(arguments.trace_dir).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"--trace-dir {arguments.trace_dir} cannot be made: {error.strerror}") from error
+
+
+def _span(text: str) -> Span:
+    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor a range such as 1-4")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _rows(found: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [
+        (name.replace("_", " ").capitalize(), f"{found[name]:,}")
+        for name in ("requests", "prompt_tokens", "output_tokens")
+    ]
+    rows += [("Seconds", f"{found['seconds']:.2f}"), ("Output tokens/s", f"{found['tokens_per_second']:.1f}")]
+    for title, name in (("First token", "first_token_ms"), ("Per token", "per_token_ms")):
+        rows += [(f"{title}, {which}", f"{value:,.1f} ms") for which, value in (found[name] or {}).items()]
+    if baseline := found.get("baseline"):
+        rows += [(f"{baseline['name']}, tokens/s", f"{baseline['tokens_per_second']:.1f}")]
+        rows += [("Speed-up", f"{found['speedup']:.2f}x")]
+    return rows
