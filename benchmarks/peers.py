@@ -31,10 +31,10 @@ DECODED_TOKENS = 128
 
 
 def prepare(work: Path) -> None:
-    """One copy of the model that makes one tile a picture, and one set of prompts, for all."""
+    """One copy of the model and one set of prompts for all. Every engine cuts a picture into three tiles."""
     model = shutil.copytree(Checkpoint(MODEL).weight_files()[0].parent, work / "model", dirs_exist_ok=True)
     settings = json.loads((model / "preprocessor_config.json").read_text())
-    settings |= {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    settings |= {"size": {"longest_edge": 1024}}
     (model / "preprocessor_config.json").write_text(json.dumps(settings))
     processor = transformers.AutoProcessor.from_pretrained(model)
 
@@ -42,7 +42,7 @@ def prepare(work: Path) -> None:
         *images, text = job.chat[0]["content"]
         paths = [str(work / f"{name}-{index}.png") for index in range(len(images))]
         for path, image in zip(paths, images, strict=True):
-            image["image_pil"].save(path)
+            image["image_pil"].resize((1024, 512)).save(path)
         turn = {"role": "user", "content": [*[{"type": "image"}] * len(images), text]}
         prompt = processor.apply_chat_template([turn], add_generation_prompt=True)
         return {"prompt": prompt, "images": paths, "tokens": job.output_tokens}
@@ -55,7 +55,7 @@ def prepare(work: Path) -> None:
 
     loads = {
         "warm": load("warm", 2, (0, 1), (4, 4), 1),
-        "mixed": load("mixed", 16, (0, 2), (32, 128), 0),
+        "mixed": load("mixed", 16, (0, 1), (32, 128), 0),
         "one_token": load("short", 1, (0, 0), (1, 1), 2),
         "many_tokens": load("long", 1, (0, 0), (1 + DECODED_TOKENS,) * 2, 2),
     }

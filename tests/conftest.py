@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 
 import pytest
 from hypothesis import settings
@@ -15,6 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
     import torch
 
     torch.set_num_threads(1)
+    os.environ |= {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}  # for Numba, and for child processes
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +63,18 @@ def run(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+# The same tests in further forms. Leaving them to `scripts/test --all` keeps the usual run near ten minutes.
+SLOW = re.compile(
+    r"test_traffic_after_warm_up\[\w+-compile|test_on_the_card\[(idefics3|llama|phi3_v|whisper)-compile"
+    r"|test_on_two_ranks\[(idefics3|llama|mllama)|test_two_cards\[compile|test_the_sound_engine_passes\[[2-9]"
+    r"|test_the_recipe_cache|test_the_smolvlm_card|test_enforce_eager\[compile|halved_profile_batch-bfloat16"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW.search(item.name):
+            item.add_marker(pytest.mark.slow)

@@ -61,7 +61,9 @@ class Golden:
         chats = prompts.mixed()
         answers = [reference.greedy(chat, max_tokens) for chat in chats]
 
-        def logprobs(chat: Chat, answer: Generation) -> list[float]:
+        positions = [prompts.scored_positions(prompts.request(chat)) for chat in chats]
+
+        def logprobs(chat: Chat, answer: Generation, in_prompt: list[int]) -> list[float]:
             ids = answer.prompt_ids + answer.token_ids
             logits = reference.score(chat, answer.token_ids, with_prompt=True)
             own = (
@@ -70,16 +72,19 @@ class Golden:
                 .gather(1, torch.tensor(ids[1:]).clamp(max=logits.shape[1] - 1)[:, None])
             )
             scored = [
-                *prompts.scored_positions(prompts.request(chat)),
+                *in_prompt,
                 *range(len(answer.prompt_ids), len(ids)),
             ]
             return [float(own[index - 1]) for index in scored if index < len(ids)]
 
-        answers = [a._replace(logprobs=logprobs(chat, a)) for chat, a in zip(chats, answers, strict=True)]
+        answers = [
+            a._replace(logprobs=own)
+            for a, own in zip(answers, map(logprobs, chats, answers, positions), strict=True)
+        ]
         for parameter in reference.model.parameters():  # not the buffers: rotary frequencies stay exact
             parameter.data = parameter.data.bfloat16()
         with torch.autocast("cpu", torch.bfloat16):
-            rounded = list(map(logprobs, chats, answers))
+            rounded = list(map(logprobs, chats, answers, positions))
         noise = Errors.between(rounded, [answer.logprobs for answer in answers])
         return cls(*_fingerprints(blueprint, chats, max_tokens), answers, noise, versions())
 

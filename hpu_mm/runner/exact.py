@@ -1,22 +1,35 @@
 """The language model in a step's own shapes, for a device that does not compile them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_mm.backends.base import Backend
 from hpu_mm.backends.cpu.attention import ExactPages, ExactSelfAttention, Reading
+from hpu_mm.backends.cpu.kernels import Bfloat16Kernels
+from hpu_mm.backends.cpu.replay import Replay
+from hpu_mm.layers.rotary import Angles
 from hpu_mm.models.protocol import Model
-from hpu_mm.runner.caches import Caches
+from hpu_mm.runner.caches import Caches, Segment
 from hpu_mm.runner.tables import row_origins, seeing_tokens, token_positions, token_slots
 from hpu_mm.step import NO_MEDIA, Row, StepPlan, pages_for
 
+_MOST_REPLAYED_ROWS = 8  # each number of rows keeps its own activations
+
 
 class ExactForward:
-    def __init__(self, model: Model, caches: Caches, block_size: int) -> None:
+    def __init__(self, model: Model, backend: Backend, caches: Caches, block_size: int) -> None:
         self._decoder, self._caches, self._block_size = model.decoder, caches, block_size
+        self._replays: dict[tuple[int, int], Replay] = {}  # by segment and rows
+        self._kernels, alone = backend.kernels, backend.group.size == 1
+        ours = isinstance(self._kernels, Bfloat16Kernels) and self._kernels.can_read_pages(
+            model.spec.kv_shape[1]
+        )
+        self._most_replayed_rows = _MOST_REPLAYED_ROWS if ours and alone else 0
         self._position_axes = model.spec.position_axes
 
     def __call__(self, plan: StepPlan) -> Tensor:
@@ -30,13 +43,25 @@ class ExactForward:
         cross = ExactPages(
             list(self._cross_readings(rows)), self._caches.media_page_size, False, hidden.dtype
         )
-        for segment in self._caches.segments:
-            for layer, cache in zip(segment.layers, segment.caches, strict=True):
-                if not segment.cross:
-                    hidden = layer(hidden, angles, own, cache)
-                elif len(seeing):
-                    hidden.index_copy_(0, seeing, layer(hidden.index_select(0, seeing), cross, cache))
+        for index, segment in enumerate(self._caches.segments):
+            if segment.cross and len(seeing):
+                hidden.index_copy_(0, seeing, _cross_layers(segment, cross, hidden.index_select(0, seeing)))
+            elif segment.cross:
+                continue
+            elif plan.decode and len(rows) <= self._most_replayed_rows:
+                hidden = self._replay(index, own, [hidden, *(angles or ())])
+            else:
+                hidden = _self_layers(segment, own, hidden, *(angles or ()))
         return hidden
+
+    def _replay(self, index: int, own: ExactSelfAttention, tensors: list[Tensor]) -> Tensor:
+        key, tables = (index, len(own.slots)), (own.slots, *own.pages.tables)
+        if key in self._replays:
+            return self._replays[key].run(tensors, tables)
+        assert isinstance(self._kernels, Bfloat16Kernels)
+        layers = partial(_self_layers, self._caches.segments[index], own)
+        self._replays[key] = Replay(self._kernels, layers, tensors, tables)
+        return self._replays[key].result
 
     def _embed(self, rows: Sequence[Row], positions: Tensor) -> Tensor:
         hidden = self._decoder.embed(
@@ -63,3 +88,15 @@ class ExactForward:
                 pages = [page for view in row.cross if view.first <= first < view.end for page in view.pages]
                 yield Reading(done, done + end - first, pages, len(pages) * self._caches.media_page_size)
                 done += end - first
+
+
+def _self_layers(segment: Segment, attention: ExactSelfAttention, hidden: Tensor, *angles: Tensor) -> Tensor:
+    for layer, cache in zip(segment.layers, segment.caches, strict=True):
+        hidden = layer(hidden, Angles(*angles) if angles else None, attention, cache)
+    return hidden
+
+
+def _cross_layers(segment: Segment, attention: ExactPages, hidden: Tensor) -> Tensor:
+    for layer, cache in zip(segment.layers, segment.caches, strict=True):
+        hidden = layer(hidden, attention, cache)
+    return hidden

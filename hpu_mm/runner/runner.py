@@ -49,7 +49,7 @@ class Runner:
         self._forward = (
             PaddedForward(model, backend, caches, graphs, block_size, self._sampler.picked)
             if setup.pads
-            else ExactForward(model, caches, block_size)
+            else ExactForward(model, backend, caches, block_size)
         )
         self.most_pending_bytes = self._sampler.most_pending_bytes
         self._forwarded: tuple[Sequence[Row], Tensor] | None = None

@@ -9,9 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpu_mm import LLM, SamplingParams
 from hpu_mm.backends.base import KeyValues
 from hpu_mm.backends.cpu.attention import ExactPages, Reading
 from hpu_mm.backends.cpu.kernels import Bfloat16Kernels, TorchKernels
+from hpu_mm.qa import run_card
+from hpu_mm.runner import exact
+from tests.support import chats
 
 OURS, THEIRS = Bfloat16Kernels(), TorchKernels()
 SIZES = st.integers(1, 40)
@@ -104,3 +108,26 @@ def test_without_bfloat16_instructions():
         command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
     )
     assert "3 passed" in done.stdout, done.stdout[-3000:]
+
+
+def test_a_replayed_step_is_exactly_the_step(checkpoint, monkeypatch):
+    folder, asked = checkpoint("llama-wide-heads"), chats.text_chats()
+    params = [
+        SamplingParams(temperature=0, max_tokens=4 * n, ignore_eos=True, logprobs=1) for n in range(1, 9)
+    ]
+
+    def answers():
+        with LLM(folder, device="cpu", block_size=4) as llm:
+            return llm.chat(asked, params), len(llm._engine.executor.worker.runner._forward._replays)
+
+    replayed, count = answers()
+    monkeypatch.setattr(exact, "_MOST_REPLAYED_ROWS", 0)
+    assert (replayed, 0) == answers()
+    assert count > 4
+
+
+def test_a_model_on_these_kernels_is_within_the_references_noise(checkpoint, tmp_path):
+    (tmp_path / "card.yaml").write_text(
+        f"model: {checkpoint('llama-wide-heads')}\nblock_size: 4\ndevice: cpu"
+    )
+    run_card(tmp_path / "card.yaml", ["parity", "invariance"]).assert_passed(strict=True)

@@ -13,6 +13,7 @@ from tests.support.serving import as_json
 
 PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second is loopback
 os.environ.update(PRIVATE)
+pytestmark = pytest.mark.slow
 ray = pytest.importorskip("ray")
 
 

@@ -64,9 +64,10 @@ def test_a_small_card_passes_on_the_card(mllama, plan, mode):
 
 
 @pytest.mark.real_weights
-def test_the_smolvlm_card_is_accurate():
-    result = run_card(CARDS / "smolvlm-256m.yaml", ["accuracy"], device="cpu")
-    result.assert_passed(strict=True)
+def test_the_smolvlm_card_passes():
+    result = run_card(CARDS / "smolvlm-256m.yaml", device="cpu")
+    result.assert_passed()
+    assert statuses(result)["accuracy"] == statuses(result)["parity"] == "passed"
 
 
 def test_random_weights_are_not_accurate_and_nothing_is_that_fast(mllama, tmp_path):

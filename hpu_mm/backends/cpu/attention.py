@@ -59,8 +59,12 @@ class ExactPages:
 
     def read(self, kernels: Kernels, query: Tensor, cache: KeyValues) -> Tensor:
         assert isinstance(kernels, TorchKernels)
-        if self._one_query_each and isinstance(kernels, Bfloat16Kernels) and kernels.can_read_pages(query):
-            return kernels.read_pages(query, cache, *self._tables, self._page_size)
+        if (
+            self._one_query_each
+            and isinstance(kernels, Bfloat16Kernels)
+            and kernels.can_read_pages(query.shape[2])
+        ):
+            return kernels.read_pages(query, cache, *self.tables, self._page_size)
         parts = [reader.read(kernels, query, cache) for reader in self._readers]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
@@ -69,7 +73,7 @@ class ExactPages:
         return [_Reader(reading, self._page_size, self._causal, self._dtype) for reading in self._readings]
 
     @cached_property
-    def _tables(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def tables(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """All the pages, and for each reading its first among them and its length."""
         firsts = accumulate((len(reading.pages) for reading in self._readings), initial=0)
         rows = [(first, reading.length) for first, reading in zip(firsts, self._readings, strict=False)]

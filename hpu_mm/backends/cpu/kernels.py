@@ -1,5 +1,7 @@
 """torch's kernels for the CPU, and our own where its bfloat16 ones are slow."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,9 +30,23 @@ class Bfloat16Kernels(TorchKernels):
         from hpu_mm.backends.cpu import flash, loops, simd  # float32 engines need not wait for Numba
 
         self._loops, self._step, self._threads = loops, simd.STEP, torch.get_num_threads()
+        self._calls: list[Any] | None = None
         self._is_native = simd.HAS_DOT
         has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
         self._flash = flash.attention if simd.HAS_DOT and not has_amx else None
+
+    @contextmanager
+    def recording(self, calls: list[Any]) -> Iterator[None]:
+        self._calls = calls
+        try:
+            yield
+        finally:
+            self._calls = None
+
+    def _launch(self, loop: Callable[..., None], *arguments: Any) -> None:
+        loop(*arguments)
+        if self._calls is not None:
+            self._calls.append((loop, list(arguments)))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         outputs, inputs = weight.shape
@@ -42,7 +58,7 @@ class Bfloat16Kernels(TorchKernels):
                 0 if bias is None else bias.data_ptr(),
                 out.data_ptr(),
             )
-            self._loops.linear(*addresses, rows, outputs, inputs, self._threads)
+            self._launch(self._loops.linear, *addresses, rows, outputs, inputs, self._threads)
             return out
         if self._is_native:
             return functional.linear(x, weight, bias)
@@ -84,13 +100,27 @@ class Bfloat16Kernels(TorchKernels):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, out, width = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
-        self._loops.rms_norm(x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // width, width, eps)
+        self._launch(
+            self._loops.rms_norm,
+            x.data_ptr(),
+            weight.data_ptr(),
+            out.data_ptr(),
+            x.numel() // width,
+            width,
+            eps,
+        )
         return out
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x, cos, sin, out = _dense_rows(x), cos.contiguous(), sin.contiguous(), x.new_empty(x.shape)
-        self._loops.rotate(
-            x.data_ptr(), x.stride(0), cos.data_ptr(), sin.data_ptr(), out.data_ptr(), *x.shape
+        self._launch(
+            self._loops.rotate,
+            x.data_ptr(),
+            x.stride(0),
+            cos.data_ptr(),
+            sin.data_ptr(),
+            out.data_ptr(),
+            *x.shape,
         )
         return out
 
@@ -99,21 +129,37 @@ class Bfloat16Kernels(TorchKernels):
             return super().gate(x, activate)
         x, (rows, width) = x.contiguous(), x.shape
         out = x.new_empty((rows, width // 2))
-        self._loops.gated_silu(x.data_ptr(), out.data_ptr(), rows, width // 2)
+        self._launch(self._loops.gated_silu, x.data_ptr(), out.data_ptr(), rows, width // 2)
         return out
 
-    def can_read_pages(self, query: Tensor) -> bool:
-        return not query.shape[2] % self._step
+    def can_read_pages(self, head_dim: int) -> bool:
+        return not head_dim % self._step
 
     def write_slots(self, cache: KeyValues, slots: Any, new: KeyValues) -> None:
         for target, x in zip(cache, map(_dense_rows, new), strict=True):
-            self._loops.copy_to_slots(x.data_ptr(), x.stride(0), target.data_ptr(), slots, target.stride(0))
+            self._launch(
+                self._loops.copy_to_slots,
+                x.data_ptr(),
+                x.stride(0),
+                target.data_ptr(),
+                slots,
+                target.stride(0),
+            )
 
     def read_pages(self, query: Tensor, cache: KeyValues, pages: Any, rows: Any, page_size: int) -> Tensor:
         query, out, (_, kv_heads, dim) = _dense_rows(query), query.new_empty(query.shape), cache.keys.shape
         sizes = page_size, kv_heads, query.shape[1] // kv_heads, dim
         addresses = cache.keys.data_ptr(), cache.values.data_ptr(), out.data_ptr()
-        self._loops.attend(query.data_ptr(), query.stride(0), *addresses, pages, rows, sizes, self._threads)
+        self._launch(
+            self._loops.attend,
+            query.data_ptr(),
+            query.stride(0),
+            *addresses,
+            pages,
+            rows,
+            sizes,
+            self._threads,
+        )
         return out
 
 

@@ -53,6 +53,7 @@ BUILDERS: dict[str, Callable[[Path, int], None]] = {
     "idefics3-tiny": idefics3,
     "llama-tiny": llama,
     "llama-one-kv-head": partial(llama, num_key_value_heads=1),
+    "llama-wide-heads": partial(llama, head_dim=32),
     "qwen2.5-vl-tiny": qwen,
     "phi3v-tiny": phi3v,
     "whisper-tiny": whisper,

@@ -1,0 +1,58 @@
+"""Replays a decode step of a few rows without its Python, which otherwise takes a third of its time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hpu_mm.backends.cpu.kernels import Bfloat16Kernels
+
+
+class Replay(TorchDispatchMode):
+    """Records one call of a function, and keeps every tensor of it, so that their addresses stay valid.
+
+    Only `tensors` and `tables` may differ between calls. The tables may differ in length too.
+    """
+
+    def __init__(
+        self,
+        kernels: Bfloat16Kernels,
+        function: Callable[..., Tensor],
+        tensors: Sequence[Tensor],
+        tables: Sequence[Any],
+    ) -> None:
+        super().__init__()
+        self._calls: list[tuple[Callable[..., Any], list[Any]]] = []
+        self._kept: list[Any] = []
+        self._inputs = [tensor.clone() for tensor in tensors]
+        with self, kernels.recording(self._calls):
+            self.result = function(*self._inputs)
+        self._table_places = [
+            (arguments, place, which)
+            for _, arguments in self._calls
+            for place, argument in enumerate(arguments)
+            for which, table in enumerate(tables)
+            if argument is table
+        ]
+
+    def run(self, tensors: Sequence[Tensor], tables: Sequence[Any]) -> Tensor:
+        for target, source in zip(self._inputs, tensors, strict=True):
+            target.copy_(source)
+        for arguments, place, which in self._table_places:
+            arguments[place] = tables[which]
+        for function, arguments in self._calls:
+            function(*arguments)
+        return self.result
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        self._kept.append(result)
+        first = result[0] if isinstance(result, tuple | list) else result
+        is_view = first.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+        if operator._schema.is_mutable:
+            self._calls.append((lambda: operator(*args, **(kwargs or {})), []))
+        elif not is_view and operator is not torch.ops.aten.new_empty.default:
+            self._calls.append((lambda: result.copy_(operator(*args, **(kwargs or {}))), []))
+        return result
