@@ -52,8 +52,8 @@ class Value:
     def error(self, cause: str) -> ConfigError:
         return ConfigError(f"{self.origin}, line {self.node.start_mark.line + 1}: {cause}")
 
-    def entries(self, name: str) -> dict[str, "Value"]:
-        """By key, in lower case and with underscores. Null values count as left out."""
+    def entries(self, name: str, keep_null: bool = False) -> dict[str, "Value"]:
+        """By key, in lower case and with underscores. By default, null values count as left out."""
         if not isinstance(self.node, yaml.MappingNode):
             raise self._not(name, "keys with values")
         found: dict[str, Value] = {}
@@ -63,7 +63,7 @@ class Value:
             if spelled in found:
                 raise key.error(f"{spelled} appears twice; keep one")
             found[spelled] = Value(self.origin, node)
-        return {key: value for key, value in found.items() if not value.is_null}
+        return {key: value for key, value in found.items() if keep_null or not value.is_null}
 
     def items(self, name: str) -> list["Value"]:
         if not self.is_list:

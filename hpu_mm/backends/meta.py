@@ -1,7 +1,7 @@
 """A card on paper: the real model code runs on tensors without data, and only their sizes are counted."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
@@ -121,9 +121,5 @@ class MetaBackend(Backend):
     def memory_in_use(self) -> int:
         return self._tracker.live
 
-    @contextmanager
-    def watch_peak(self) -> Iterator[Peak]:
-        peak, self._tracker.peak = Peak(), self._tracker.live
-        with self._tracker:
-            yield peak
-        peak.bytes = self._tracker.peak
+    def watch_peak(self) -> AbstractContextManager[Peak]:
+        return self._tracker.watch_peak()

@@ -1,11 +1,15 @@
 """Measures tensor memory on a device whose allocator keeps no figures."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from hpu_mm.backends.base import Peak
 
 
 class TensorTracker(TorchDispatchMode):
@@ -25,6 +29,13 @@ class TensorTracker(TorchDispatchMode):
             storage.counted = True  # type: ignore[attr-defined]
             self._take(storage, storage.nbytes())
         return tensor
+
+    @contextmanager
+    def watch_peak(self) -> Iterator[Peak]:
+        peak, self.peak = Peak(), self.live
+        with self:
+            yield peak
+        peak.bytes = self.peak
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return operator(*args, **kwargs)

@@ -99,7 +99,8 @@ def _require_known(entries: Mapping[str, Value], known: Collection[str]) -> None
 
 
 def _section(content: Mapping[str, Value], name: str, known: Collection[str]) -> dict[str, Value]:
-    entries = content[name].entries(name) if name in content else {}
+    # An empty threshold is a mistake, and must not switch its check off.
+    entries = content[name].entries(name, keep_null=name == "thresholds") if name in content else {}
     _require_known(entries, known)
     return entries
 

@@ -67,6 +67,7 @@ def test_an_intel_card_as_people_save_it(read, content):
         (INTEL + "dtype: float32", "line 9: dtype appears twice"),
         (INTEL + "checks: [parity, sped]", "did you mean speed"),
         (INTEL + "thresholds: {accuracy: 80}", "a share from 0 to 1"),
+        (INTEL + "thresholds:\n  accuracy:", "line 10: accuracy must be a number"),
         (INTEL + "format: 2", "upgrade hpu-mm"),
         (INTEL + "mm_processor_kwargs: &a {b: *a}", "nested too deeply"),
         (INTEL.replace("bfloat16", "int4"), "dtype must be one of"),

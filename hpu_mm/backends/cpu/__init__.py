@@ -1,8 +1,7 @@
 """The host's processors, where shapes are free."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -51,9 +50,5 @@ class CpuBackend(Backend):
     def memory_in_use(self) -> int:
         return self._tracker.live
 
-    @contextmanager
-    def watch_peak(self) -> Iterator[Peak]:
-        peak, self._tracker.peak = Peak(), self._tracker.live
-        with self._tracker:
-            yield peak
-        peak.bytes = self._tracker.peak
+    def watch_peak(self) -> AbstractContextManager[Peak]:
+        return self._tracker.watch_peak()
