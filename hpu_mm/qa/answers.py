@@ -35,7 +35,7 @@ def parity(rig: Rig) -> str:
     errors = rig.compare(
         chats, results, [answer.logprobs for answer in golden.answers], "against the reference"
     )
-    return f"{len(chats)} prompts; {_figures(rig, errors)}"
+    return f"{len(chats)} prompts; {_figures(errors, rig.tolerance(True))}"
 
 
 def images(rig: Rig) -> str:
@@ -87,16 +87,18 @@ def invariance(rig: Rig) -> str:
     with rig.scheduling(prefix_caching=False, max_num_batched_tokens=chunk):
         compare(f"in chunks of {chunk} tokens", rig.run(requests))
     with rig.scheduling(prefix_caching=True):
+        _, twin = (rig.run([request])[0] for request in requests[-2:])
+        if any(twin.num_cached_tokens > span.start for span in requests[-1].spans):
+            raise CheckFailedError("the prefix cache reused the pages of other media", evidence_of(twins[1]))
         for _ in range(2):
             compare("with the prefix cache", rig.run(requests))
         cached = rig.engine.counters()["cached_tokens"]
     with rig.scheduling(prefix_caching=False):
         compare("under preemption", rig.run(requests, preempt_every=3))
         preemptions = rig.engine.counters()["preemptions"]
-    worst = Errors(*map(max, zip(*found, strict=True)))
-    return (
-        f"batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions; {_figures(rig, worst)}"
-    )
+    worst, limits = Errors(*map(max, zip(*found, strict=True))), rig.tolerance(with_prompts=False)
+    tried = f"batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions"
+    return f"{tried}; {_figures(worst, limits)}"
 
 
 def _filling_a_page(rig: Rig, chat: Chat) -> Chat:
@@ -148,7 +150,6 @@ def _questions() -> Iterator[tuple[str, Chat]]:
         )
 
 
-def _figures(rig: Rig, errors: Errors) -> str:
-    limits = rig.tolerance
+def _figures(errors: Errors, limits: Errors) -> str:
     largest = f"largest error {errors.largest:.2g} of {limits.largest:.2g}"
     return f"{largest}, mean {errors.mean:.2g} of {limits.mean:.2g}"

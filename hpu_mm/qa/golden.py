@@ -46,6 +46,7 @@ class Golden:
     inputs: str
     answers: list[Generation]  # with the logprobs of the prompt's scored tokens before the answer's
     noise: Errors
+    answer_noise: Errors  # lower, since an answer's tokens are likely ones
     versions: dict[str, str]
 
     @classmethod
@@ -86,7 +87,10 @@ class Golden:
         with torch.autocast("cpu", torch.bfloat16):
             rounded = list(map(logprobs, chats, answers, positions))
         noise = Errors.between(rounded, [answer.logprobs for answer in answers])
-        return cls(*_fingerprints(blueprint, chats, max_tokens), answers, noise, versions())
+        of_answers = Errors.between(
+            [x[-max_tokens:] for x in rounded], [a.logprobs[-max_tokens:] for a in answers]
+        )
+        return cls(*_fingerprints(blueprint, chats, max_tokens), answers, noise, of_answers, versions())
 
     @classmethod
     def read(cls, path: Path, blueprint: Blueprint, prompts: Prompts, max_tokens: int) -> "Golden":
@@ -98,9 +102,16 @@ class Golden:
             if not newer:
                 answers = [Generation(**answer) for answer in stored["answers"]]
                 golden = cls(
-                    stored["model"], stored["inputs"], answers, Errors(**stored["noise"]), stored["versions"]
+                    stored["model"],
+                    stored["inputs"],
+                    answers,
+                    Errors(**stored["noise"]),
+                    Errors(**stored["answer_noise"]),
+                    stored["versions"],
                 )
-                if not np.isfinite([*golden.noise, *(x for a in answers for x in a.logprobs)]).all():
+                if not np.isfinite(
+                    [*golden.noise, *golden.answer_noise, *(x for a in answers for x in a.logprobs)]
+                ).all():
                     raise ValueError("a figure is not finite")
         except (ValueError, TypeError, KeyError) as error:
             raise ConfigError(f"golden file {path} is damaged ({error}); {again}") from None
@@ -113,7 +124,11 @@ class Golden:
         return golden
 
     def write(self, path: Path) -> None:
-        parts = {"answers": [answer._asdict() for answer in self.answers], "noise": self.noise._asdict()}
+        parts = {
+            "answers": [answer._asdict() for answer in self.answers],
+            "noise": self.noise._asdict(),
+            "answer_noise": self.answer_noise._asdict(),
+        }
         files.write_text(path, json.dumps({"format": FORMAT, **asdict(self), **parts}) + "\n")
 
 

@@ -50,9 +50,10 @@ class Rig:
         self.card, self.startup, self.engine, self.golden = card, startup, engine, golden
         self.prompts, self.limits = Prompts(startup, card.workload), startup.blueprint.limits
 
-    @property
-    def tolerance(self) -> Errors:
-        noise = self.golden.noise if isinstance(self.golden, Golden) else _BFLOAT16_NOISE
+    def tolerance(self, with_prompts: bool) -> Errors:
+        noise = _BFLOAT16_NOISE
+        if isinstance(self.golden, Golden):
+            noise = self.golden.noise if with_prompts else self.golden.answer_noise
         derived = Errors(*(max(n * times, 0.01) for n, times in zip(noise, _TIMES_THE_NOISE, strict=True)))
         derived = _FLOAT32 if self.engine.report.dtype == "float32" else derived
         given = self.card.thresholds.max_logprob_error, self.card.thresholds.mean_logprob_error
@@ -97,7 +98,10 @@ class Rig:
         wanted: Sequence[Sequence[float]],
         against: str,
     ) -> Errors:
-        scored, tolerance = list(map(self._scored, chats, results)), self.tolerance
+        scored, tolerance = (
+            list(map(self._scored, chats, results)),
+            self.tolerance(bool(results[0].prompt_logprobs)),
+        )
         ours = [[entry[token].logprob for _, token, entry in listed] for listed in scored]
         errors = Errors.between(ours, wanted)
         if errors.largest <= tolerance.largest and errors.mean <= tolerance.mean:  # so that NaN fails

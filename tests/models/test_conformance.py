@@ -16,10 +16,9 @@ from hpu_mm.runner.blueprint import Blueprint
 from hpu_mm.step import pages_for
 from tests.support import chats, checkpoints, on_card, scenarios
 from tests.support.parity import (
-    BFLOAT16_TOLERANCE,
-    NOISIER,
     assert_close_in_bfloat16,
     assert_idle,
+    assert_no_noisier_than_the_reference,
     assert_promises_kept,
     assert_same_answers,
 )
@@ -83,9 +82,9 @@ def test_under_preemption(checkpoint, expected, tmp_path, name, padded, prefix_c
 def test_bfloat16(checkpoint, name):
     with LLM(checkpoint(name), device="cpu", **limits(name, dtype="bfloat16")) as llm:
         results = llm.chat(chats.standard(name), chats.GREEDY)
-    assert_close_in_bfloat16(
-        checkpoint(name), chats.standard(name), results, NOISIER.get(name, BFLOAT16_TOLERANCE)
-    )
+    is_noisy = name in ("qwen2.5-vl-tiny", "phi3v-tiny")
+    check = assert_no_noisier_than_the_reference if is_noisy else assert_close_in_bfloat16
+    check(checkpoint(name), chats.standard(name), results)
 
 
 @pytest.mark.card

@@ -65,7 +65,9 @@ def bucket_missing_from_warm_up(patch):
 def halved_profile_batch(patch):
     def largest(real, plan, phase):
         shapes = real(plan, phase)
-        return [(max(1, a // 2), b // 2, c) for a, b, c in shapes] if phase is Phase.PREFILL else shapes
+        if phase is Phase.CROSS_PREFILL:
+            return [(tokens // 2, tiles) for tokens, tiles in shapes]
+        return [(a, b // 2, c) for a, b, c in shapes] if phase is Phase.PREFILL else shapes
 
     wrap(patch, BucketPlan, "largest", largest)
 

@@ -10,7 +10,7 @@ from tests.support import checkpoints, on_card
 
 CARDS = Path(__file__).parents[2] / "cards"
 MLLAMA = CARDS / "small" / "mllama-tiny.yaml"
-PLAN = {"format": 1, "prefill": [[1, 16, 0], [2, 64, 99]], "decode": [[1, 4], [2, 99]]}
+PLAN = {"format": 1, "prefill": [[1, 16, 0], [2, 128, 99], [2, 256, 99]], "decode": [[1, 4], [2, 99]]}
 
 
 @pytest.fixture
@@ -27,8 +27,11 @@ def statuses(result):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_its_check(mllama, plan, monkeypatch, fault, dtype):
     fault(monkeypatch)
-    padded = {"bucket_plan": plan} if FAULTS[fault] in ("shapes", "memory") else {}
-    result = run_card(MLLAMA, [FAULTS[fault]], model=mllama, device="cpu", dtype=dtype, **padded)
+    padded = FAULTS[fault] in ("shapes", "memory")
+    options = (
+        {"bucket_plan": plan, "max_num_batched_tokens": 256} if padded else {}
+    )  # prefill is the largest step
+    result = run_card(MLLAMA, [FAULTS[fault]], model=mllama, device="cpu", dtype=dtype, **options)
     assert statuses(result) == {FAULTS[fault]: "failed"}
     assert "Error" not in result.checks[0].detail  # the check's own verdict, and no crash
     with pytest.raises(AssertionError, match=f"--checks={FAULTS[fault]}"):

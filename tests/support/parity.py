@@ -1,15 +1,15 @@
 """What "the reference's answers" means."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from tests.support import reference
 
 FLOAT32_TOLERANCE = 1e-3
-# On logprobs of the engine's own tokens. In bfloat16, transformers itself is off by up to 0.29 on
-# mllama-tiny, 0.26 on qwen2.5-vl-tiny and 0.57 on phi3v-tiny.
+# On logprobs of the engine's own tokens. In bfloat16, transformers itself is off by as much on mllama-tiny.
 BFLOAT16_TOLERANCE = 0.25
-NOISIER = {"qwen2.5-vl-tiny": 0.4, "phi3v-tiny": 0.8}
 
 
 def own_logprobs(output):
@@ -26,16 +26,33 @@ def assert_same_answers(results, expected):
         )
 
 
-def assert_close_in_bfloat16(folder, conversations, results, tolerance=BFLOAT16_TOLERANCE, **settings):
+def assert_close_in_bfloat16(folder, conversations, results, **settings):
     """Tokens may differ where two are close, so the reference scores the engine's own."""
     for chat, result in zip(conversations, results, strict=True):
         (output,) = result.outputs
         scores = reference.score(folder, chat, output.token_ids, **settings).log_softmax(-1)
         own = scores.gather(1, torch.tensor(output.token_ids)[:, None])[:, 0]
-        assert own_logprobs(output) == pytest.approx(own.tolist(), abs=tolerance)
+        assert own_logprobs(output) == pytest.approx(own.tolist(), abs=BFLOAT16_TOLERANCE)
         for step, row in enumerate(scores):
             row[reference.banned(folder, step)] = -torch.inf
-        assert (scores.amax(-1) - own).max() <= 2 * tolerance
+        assert (scores.amax(-1) - own).max() <= 2 * BFLOAT16_TOLERANCE
+
+
+def assert_no_noisier_than_the_reference(folder, conversations, results):
+    """For checkpoints on which the reference in bfloat16 is itself outside our fixed tolerance."""
+    outputs, rounded = [result.outputs[0] for result in results], reference.in_bfloat16(folder)
+
+    def logprobs(score):
+        rows = [score(chat, output.token_ids) for chat, output in zip(conversations, outputs, strict=True)]
+        tokens = torch.tensor([token for output in outputs for token in output.token_ids])
+        return torch.cat(rows).float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+    exact = logprobs(partial(reference.score, folder))
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs = (logprobs(rounded.score) - exact).abs()
+    ours = (torch.tensor([value for output in outputs for value in own_logprobs(output)]) - exact).abs()
+    assert ours.mean() <= 1.25 * theirs.mean()
+    assert ours.max() <= 2 * theirs.max()
 
 
 def assert_idle(stats):

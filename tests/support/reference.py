@@ -28,3 +28,10 @@ def prompt_logits(source, messages):
 
 def banned(source, step):
     return _load(str(source), "{}").banned(step)
+
+
+def in_bfloat16(source):
+    rounded = _load.__wrapped__(str(source), "{}")
+    for parameter in rounded.model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return rounded

@@ -126,7 +126,10 @@ def doctor_with_a_wrong_kernel():
         return {check.name: check.detail for check in checks if check.status != "passed"}
 
     sound = failures()
+    import torch
+
     from hpu_mm.backends import hpu
 
+    torch.compiler.reset()  # or else the sound kernel's compiled code would run
     hpu.FusedKernels.rotate = lambda kernels, x, cos, sin: x * cos
     return sound, failures(), failures(disabled_kernels="attention,rms_norm,rotate")
