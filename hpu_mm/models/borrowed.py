@@ -70,6 +70,8 @@ class ImageProcessor:
         return self._settings.merged(own).get(name, getattr(self._reference, name))
 
     def __call__(self, image: Image, own: Mapping[str, Any], **fixed: Any) -> Any:
+        if transformers.__version__.startswith("4."):  # it would take a height of 1 or 3 for the channels
+            fixed["input_data_format"] = "channels_last"
         return self._reference(
             [[image]], do_rescale=False, do_normalize=False, **self._settings.merged(own) | fixed
         )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from hpu_mm.models.borrowed import ImageProcessor, Rules, read_config
 from hpu_mm.models.llama import LlamaDecoder, TextConfig, plain_rotary
 from hpu_mm.models.prompts import Part, Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaSpec, ModelSpec
+from hpu_mm.models.reference import Reference
 from hpu_mm.request import Media, independent_pieces
 from hpu_mm.step import pages_for
 from hpu_mm.tokenizer import Tokenizer
@@ -120,7 +122,21 @@ class Idefics3Encoder:
         return self.connector(join_squares(self.norm(x), self.side, self.merge).flatten(0, 1))
 
 
+class Idefics3Reference(Reference):
+    def load(self) -> tuple[Any, Any]:
+        """transformers 4.55 rounds the patches' positions down by one. In a whole tile they count up."""
+        model, processor = super().load()
+        if "do_image_splitting" in self.settings:  # its processor would not pass that on
+            processor.image_processor.do_image_splitting = self.settings["do_image_splitting"]
+        model.model.vision_model.embeddings.position_embedding.register_forward_pre_hook(
+            lambda _, args: torch.arange(args[0].shape[1], device=args[0].device).expand_as(args[0])
+        )
+        return model, processor
+
+
 class Idefics3(Family):
+    reference = Idefics3Reference
+
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
         if config.text_config.model_type != "llama":

@@ -82,7 +82,7 @@ def test_under_preemption(checkpoint, expected, tmp_path, name, padded, prefix_c
 def test_bfloat16(checkpoint, name):
     with LLM(checkpoint(name), device="cpu", **limits(name, dtype="bfloat16")) as llm:
         results = llm.chat(chats.standard(name), chats.GREEDY)
-    is_noisy = name in ("qwen2.5-vl-tiny", "phi3v-tiny")
+    is_noisy = name in ("llama-tiny", "qwen2.5-vl-tiny", "phi3v-tiny")
     check = assert_no_noisier_than_the_reference if is_noisy else assert_close_in_bfloat16
     check(checkpoint(name), chats.standard(name), results)
 

@@ -33,13 +33,19 @@ class QwenReference(Reference):
             self.render(chat.turns),
         )
         ids = self.processor(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
-        rope_index, config = self.model.model.get_rope_index, self.model.config
+        rope_index, config = self.model.model.get_rope_index, self.model.model.config
+        rate = config.vision_config.tokens_per_second
         kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
         known, taken = (
             {"input_ids": ids, "mm_token_type_ids": kinds, **inputs},
             inspect.signature(rope_index).parameters,
         )
+        if videos and transformers.__version__.startswith("4."):  # it cuts the seconds to a whole number
+            known["second_per_grid_ts"] = torch.ones(len(videos))
+            (step_seconds,) = set(seconds)
+            config.vision_config.tokens_per_second = rate * step_seconds
         positions, _ = rope_index(**{name: value for name, value in known.items() if name in taken})
+        config.vision_config.tokens_per_second = rate
         return inputs | {"input_ids": ids, "position_ids": positions}
 
     def continuation(self, prompt: Inputs, start: int, count: int) -> Inputs:
