@@ -90,8 +90,9 @@ def invariance(rig: Rig) -> str:
         _, twin = (rig.run([request])[0] for request in requests[-2:])
         if any(twin.num_cached_tokens > span.start for span in requests[-1].spans):
             raise CheckFailedError("the prefix cache reused the pages of other media", evidence_of(twins[1]))
-        for _ in range(2):
-            compare("with the prefix cache", rig.run(requests))
+        compare("with the prefix cache", rig.run(requests))
+        twice = [rig.run([request])[0] for request in requests for _ in range(2)]  # before it can be evicted
+        compare("repeated from the prefix cache", twice[1::2])
         cached = rig.engine.counters()["cached_tokens"]
     with rig.scheduling(prefix_caching=False):
         compare("under preemption", rig.run(requests, preempt_every=3))

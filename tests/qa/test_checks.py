@@ -46,6 +46,7 @@ def test_the_sound_engine_passes(tmp_path, seed):
     for dtype in ("float32", "bfloat16"):
         result = run_card(card, model=folder, device="cpu", dtype=dtype)
         result.assert_passed()
+        assert " 0 cached" not in result.checks[2].detail
         assert [check.name for check in result.with_status("skipped")] == ["shapes", "memory"]
 
 
