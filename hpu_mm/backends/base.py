@@ -14,13 +14,17 @@ from hpu_mm.backends.group import Group
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Activation = Callable[[Tensor], Tensor]
+Matrix = Any  # see `Backend.arranged`
 
 MASKED = -1e9  # finite, so that a query that sees nothing gives no NaN
 
 
 class Kernels(Protocol):
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`weight` is [outputs, inputs]."""
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        """Over the last axis."""
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """Perhaps in place."""
 
     def gate(self, x: Tensor, activate: Activation) -> Tensor:
         """In [tokens, 2 x width], the first half is activated and multiplies the second."""
@@ -42,8 +46,11 @@ class KeyValues(NamedTuple):
     values: Tensor
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.keys.index_copy_(0, slots, keys)
-        self.values.index_copy_(0, slots, values)
+        self.keys.index_copy_(0, slots, keys.to(self.keys.dtype))
+        self.values.index_copy_(0, slots, values.to(self.values.dtype))
+
+    def to(self, dtype: torch.dtype) -> "KeyValues":
+        return KeyValues(self.keys.to(dtype), self.values.to(dtype))
 
     def gather(self, pages: Tensor, page_size: int) -> "KeyValues":
         """A copy of those pages, end to end."""
@@ -73,16 +80,24 @@ class Peak:
 class Backend(ABC):
     name: str
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of matrices, embeddings and caches
     kernels: Kernels
     needs_static_shapes: bool
     owns_its_memory: bool  # so the cache may take what no request can use, to keep more prefixes
     collectives = "gloo"
     group = Group()
 
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return self.dtype
+
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A constant of the model, on the device and by default in its dtype."""
-        return tensor.to(dtype or self.dtype, copy=True).contiguous().to(self.device)
+        """A constant of the model, on the device and by default in the activations' dtype."""
+        return tensor.to(dtype or self.activation_dtype, copy=True).contiguous().to(self.device)
+
+    def arranged(self, weight: Tensor) -> Matrix:
+        """A placed [outputs, inputs] in `dtype`, in the form that `kernels.linear` reads."""
+        return weight
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -91,6 +106,7 @@ class Backend(ABC):
         return tensor.cpu()
 
     def zeros(self, *shape: int) -> Tensor:
+        """For a cache."""
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def region(self, function: Function) -> Function:

@@ -6,10 +6,23 @@ from torch.nn import functional
 
 from hpu_mm.backends.base import Activation
 
+QUICK_GELU_SLOPE = 1.702
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(QUICK_GELU_SLOPE * x)
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
 
 class PlainKernels:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return activation(x)
 
     def gate(self, x: Tensor, activate: Activation) -> Tensor:
         gate, up = x.chunk(2, -1)

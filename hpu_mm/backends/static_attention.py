@@ -61,7 +61,7 @@ class PackedPrefill(NamedTuple):
     def attend(self, kernels: Kernels, query: Tensor, new: KeyValues, cache: KeyValues) -> Tensor:
         cache.write(self.slots, *new)
         if len(self.pages):
-            old = cache.gather(self.pages, self.page_size)
+            old = cache.gather(self.pages, self.page_size).to(query.dtype)
             new = KeyValues(torch.cat((old.keys, new.keys)), torch.cat((old.values, new.values)))
         return _masked_attention(kernels, query, new, self.mask)
 
@@ -78,7 +78,8 @@ class MaskedPages(NamedTuple):
         return MaskedPages(table.ids, page_size, additive_mask(table.visible(queries, page_size), dtype))
 
     def read(self, kernels: Kernels, query: Tensor, cache: KeyValues) -> Tensor:
-        return _masked_attention(kernels, query, cache.gather(self.pages, self.page_size), self.mask)
+        seen = cache.gather(self.pages, self.page_size).to(query.dtype)
+        return _masked_attention(kernels, query, seen, self.mask)
 
 
 class FlatPages(NamedTuple):
@@ -98,7 +99,8 @@ class FlatPages(NamedTuple):
     def read(self, kernels: Kernels, query: Tensor, cache: KeyValues) -> Tensor:
         pages, page_size = self.bias.shape
         kv_heads, dim = cache.keys.shape[1:]
-        keys, values = (x.view(pages, page_size, kv_heads, dim) for x in cache.gather(self.pages, page_size))
+        gathered = cache.gather(self.pages, page_size).to(query.dtype)
+        keys, values = (x.view(pages, page_size, kv_heads, dim) for x in gathered)
         per_page = (query * dim**-0.5).index_select(0, self.owners).view(pages, kv_heads, -1, dim)
         scores = per_page @ keys.permute(0, 2, 3, 1) + self.bias[:, None, None]
 

@@ -1,26 +1,21 @@
 """Linear maps, MLPs, norms and activations."""
 
 from collections.abc import Container, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.backends.base import Activation, Backend
+from hpu_mm.backends.plain import quick_gelu, tanh_gelu
 from hpu_mm.errors import ModelError
 from hpu_mm.layers.weights import Axis, Split, Weights
-
-
-def _quick_gelu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(1.702 * x)
-
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": _quick_gelu,
+    "gelu_pytorch_tanh": tanh_gelu,
+    "quick_gelu": quick_gelu,
 }
 
 
@@ -38,7 +33,7 @@ class Linear:
     ) -> None:
         self.kernels = backend.kernels
         self.group = backend.group if summed and backend.group.size > 1 else None
-        self.weight = backend.place(weight)
+        self.weight = backend.arranged(backend.place(weight, backend.dtype))
         if bias is not None and self.group and self.group.rank:
             bias = torch.zeros_like(bias)  # it must count once
         self.bias = None if bias is None else backend.place(bias)
@@ -78,7 +73,7 @@ class Mlp:
         self.activate = activate
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.activate(self.up(x)))
+        return self.down(self.up.kernels.activate(self.up(x), self.activate))
 
 
 class GatedMlp:

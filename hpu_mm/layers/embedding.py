@@ -6,28 +6,32 @@ from hpu_mm.backends.base import Backend
 from hpu_mm.layers.weights import Split, Weights
 
 
+def _table(weights: Weights, tokens: int, width: int) -> Tensor:
+    return weights.backend.place(weights.read("weight", Split(tokens), width), weights.backend.dtype)
+
+
 class Embedding:
     def __init__(self, weights: Weights, tokens: int, width: int) -> None:
-        self.group = weights.backend.group
-        self.table = weights.load("weight", Split(tokens), width)
+        self.group, self.dtype = weights.backend.group, weights.backend.activation_dtype
+        self.table = _table(weights, tokens, width)
         self.first = Split(tokens).share(self.group.rank, self.group.size).start
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         if self.group.size == 1:
-            return self.table.index_select(0, token_ids)
+            return self.table.index_select(0, token_ids).to(self.dtype)
         rows = token_ids - self.first
         own = rows.clamp(0, len(self.table) - 1)
-        return self.group.sum(self.table.index_select(0, own) * (own == rows)[:, None])
+        return self.group.sum(self.table.index_select(0, own).to(self.dtype) * (own == rows)[:, None])
 
 
 class Head:
     def __init__(self, backend: Backend, matrix: Tensor, vocab_size: int) -> None:
         self.kernels, self.group = backend.kernels, backend.group
-        self.matrix, self.vocab_size = matrix, vocab_size
+        self.matrix, self.vocab_size = backend.arranged(matrix), vocab_size
 
     @classmethod
     def load(cls, weights: Weights, vocab_size: int, width: int) -> "Head":
-        return cls(weights.backend, weights.load("weight", Split(vocab_size), width), vocab_size)
+        return cls(weights.backend, _table(weights, vocab_size, width), vocab_size)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Every rank gets all the logits, and so picks the same token."""

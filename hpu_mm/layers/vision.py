@@ -44,7 +44,7 @@ class PatchEmbedding:
         self.project = Linear(backend, kernel, weights.read("bias", width) if bias else None)
         self.factor, self.offset = (backend.place(x.reshape(3, 1, 1), torch.float32) for x in scale)
         self.patch = patch
-        self.dtype = backend.dtype
+        self.dtype = backend.activation_dtype
 
     def normalize(self, tiles: Tensor) -> Tensor:
         return (tiles * self.factor + self.offset).to(self.dtype)

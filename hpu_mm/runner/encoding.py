@@ -48,4 +48,4 @@ def _store(caches: list[Tensor], pages: Tensor, results: Sequence[Tensor]) -> No
     page_size = len(results[0]) // len(pages)
     slots = (pages[:, None] * page_size + torch.arange(page_size, device=pages.device)).flatten()
     for cache, result in zip(caches, results, strict=True):
-        cache.index_copy_(0, slots, result)
+        cache.index_copy_(0, slots, result.to(cache.dtype))

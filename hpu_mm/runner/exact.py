@@ -10,26 +10,18 @@ from torch import Tensor
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.cpu.attention import ExactPages, ExactSelfAttention, Reading
-from hpu_mm.backends.cpu.kernels import Bfloat16Kernels
-from hpu_mm.backends.cpu.replay import Replay
+from hpu_mm.backends.cpu.replay import Replays
 from hpu_mm.layers.rotary import Angles
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.caches import Caches, Segment
 from hpu_mm.runner.tables import row_origins, seeing_tokens, token_positions, token_slots
 from hpu_mm.step import NO_MEDIA, Row, StepPlan, pages_for
 
-_MOST_REPLAYED_ROWS = 8  # each number of rows keeps its own activations
-
 
 class ExactForward:
     def __init__(self, model: Model, backend: Backend, caches: Caches, block_size: int) -> None:
         self._decoder, self._caches, self._block_size = model.decoder, caches, block_size
-        self._replays: dict[tuple[int, int], Replay] = {}  # by segment and rows
-        self._kernels, alone = backend.kernels, backend.group.size == 1
-        ours = isinstance(self._kernels, Bfloat16Kernels) and self._kernels.can_read_pages(
-            model.spec.kv_shape[1]
-        )
-        self._most_replayed_rows = _MOST_REPLAYED_ROWS if ours and alone else 0
+        self._replays = Replays(backend, model.spec.kv_shape[1])
         self._position_axes = model.spec.position_axes
 
     def __call__(self, plan: StepPlan) -> Tensor:
@@ -48,20 +40,13 @@ class ExactForward:
                 hidden.index_copy_(0, seeing, _cross_layers(segment, cross, hidden.index_select(0, seeing)))
             elif segment.cross:
                 continue
-            elif plan.decode and len(rows) <= self._most_replayed_rows:
-                hidden = self._replay(index, own, [hidden, *(angles or ())])
+            elif plan.decode:
+                hidden = self._replays.run(
+                    index, partial(_self_layers, segment), own, hidden, *(angles or ())
+                )
             else:
                 hidden = _self_layers(segment, own, hidden, *(angles or ()))
         return hidden
-
-    def _replay(self, index: int, own: ExactSelfAttention, tensors: list[Tensor]) -> Tensor:
-        key, tables = (index, len(own.slots)), (own.slots, *own.pages.tables)
-        if key in self._replays:
-            return self._replays[key].run(tensors, tables)
-        assert isinstance(self._kernels, Bfloat16Kernels)
-        layers = partial(_self_layers, self._caches.segments[index], own)
-        self._replays[key] = Replay(self._kernels, layers, tensors, tables)
-        return self._replays[key].result
 
     def _embed(self, rows: Sequence[Row], positions: Tensor) -> Tensor:
         hidden = self._decoder.embed(
@@ -71,7 +56,7 @@ class ExactForward:
             if row.media_slots and self._caches.spliced is not None:
                 slots = torch.tensor(row.media_slots)
                 (spliced,) = torch.where(slots != NO_MEDIA)
-                hidden[origin + spliced] = self._caches.spliced[slots[spliced]]
+                hidden[origin + spliced] = self._caches.spliced[slots[spliced]].to(hidden.dtype)
         return hidden
 
     def _readings(self, rows: Sequence[Row]) -> Iterator[Reading]:

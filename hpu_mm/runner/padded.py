@@ -27,24 +27,19 @@ class PaddedForward:
     ) -> None:
         self._picked = picked
         self._decoder, self._backend, self._caches, self._graphs = model.decoder, backend, caches, graphs
-        self._block_size, self._media_page_size, self._dtype = (
-            block_size,
-            caches.media_page_size,
-            backend.dtype,
-        )
+        self._block_size, self._media_page_size = block_size, caches.media_page_size
+        self._dtype = backend.activation_dtype
         self._prefill, self._decode = (
             Layout.of(graphs.plan, decode, model.spec.position_axes) for decode in (False, True)
         )
         rows = max(self._prefill.tokens, self._decode.tokens)
-        self._hand_off = backend.zeros(rows + 1, model.spec.hidden_size)
+        self._hand_off = backend.place(torch.zeros(rows + 1, model.spec.hidden_size))
         self._packers = [
             Packer(layout, block_size, self._media_page_size, rows)
             for layout in (self._prefill, self._decode)
         ]
-        self._open_self, self._open_cross = (
-            backend.region(self._self_inputs),
-            backend.region(self._cross_inputs),
-        )
+        self._open_self = backend.region(self._self_inputs)
+        self._open_cross = backend.region(self._cross_inputs)
         self._close = backend.region(_store)
 
     def __call__(self, plan: StepPlan) -> Tensor:

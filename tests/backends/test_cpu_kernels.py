@@ -1,8 +1,4 @@
-"""Our bfloat16 kernels against torch in float32, on the same rounded inputs."""
-
-import os
-import subprocess
-import sys
+"""Our kernels against torch in float32, on the same rounded inputs. Both kinds run on any processor."""
 
 import pytest
 import torch
@@ -10,42 +6,81 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_mm import LLM, SamplingParams
+from hpu_mm.backends import cpu
 from hpu_mm.backends.base import KeyValues
+from hpu_mm.backends.cpu import replay
 from hpu_mm.backends.cpu.attention import ExactPages, Reading
-from hpu_mm.backends.cpu.kernels import Bfloat16Kernels, TorchKernels
+from hpu_mm.backends.cpu.kernels import TorchKernels
+from hpu_mm.backends.cpu.native import NativeKernels
+from hpu_mm.backends.cpu.widening import WideningKernels
+from hpu_mm.backends.plain import quick_gelu, tanh_gelu
 from hpu_mm.qa import run_card
-from hpu_mm.runner import exact
 from tests.support import chats
 
-OURS, THEIRS = Bfloat16Kernels(), TorchKernels()
+THEIRS = TorchKernels()
 SIZES = st.integers(1, 40)
+
+
+@pytest.fixture(scope="module", params=[NativeKernels, WideningKernels])
+def ours(request):
+    return request.param()
+
+
+@pytest.fixture
+def in_the_engine(ours, monkeypatch):
+    monkeypatch.setattr(cpu, "bfloat16_kernels", type(ours))
 
 
 def random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
 
 
-def assert_same(name, *inputs):
-    wanted = getattr(THEIRS, name)(*(x.float() if isinstance(x, torch.Tensor) else x for x in inputs))
-    torch.testing.assert_close(getattr(OURS, name)(*inputs).float(), wanted, rtol=2**-7, atol=1e-3)
+def cast(inputs, dtype):
+    """Each keeps its strides."""
+    return [
+        torch.empty_strided(x.shape, x.stride(), dtype=dtype).copy_(x) if isinstance(x, torch.Tensor) else x
+        for x in inputs
+    ]
 
 
-@given(SIZES, st.integers(1, 150), st.sampled_from([32, 40, 96, 576]), st.booleans())
-def test_linear(rows, outputs, inputs, biased):
-    assert_same(
-        "linear",
+def assert_close(found, wanted):
+    exactness = (
+        {"rtol": 2**-7, "atol": 1e-3} if found.dtype == torch.bfloat16 else {"rtol": 1e-4, "atol": 1e-4}
+    )
+    torch.testing.assert_close(found.float(), wanted, **exactness)
+
+
+def assert_same(ours, name, *inputs):
+    wanted = getattr(THEIRS, name)(*cast(inputs, torch.float32))
+    assert_close(getattr(ours, name)(*cast(inputs, ours.activation_dtype)), wanted)
+
+
+@given(SIZES | st.just(250), st.integers(1, 150), st.sampled_from([32, 40, 96, 576]), st.booleans())
+def test_linear(ours, rows, outputs, inputs, biased):
+    x, weight, bias = (
         random(rows, inputs + 1)[:, 1:],
         random(outputs, inputs),
         random(outputs) if biased else None,
     )
+    own_x, own_bias = cast((x, bias), ours.activation_dtype)
+    wanted = THEIRS.linear(*cast((x, weight, bias), torch.float32))
+    assert_close(ours.linear(own_x, ours.arranged(weight), own_bias), wanted)
 
 
 @given(SIZES, st.integers(1, 5), st.sampled_from([2, 24, 64, 80]))
-def test_norm_rotation_and_gate(tokens, heads, dim):
+def test_norm_rotation_and_gate(ours, tokens, heads, dim):
     x, angles = random(tokens, heads + 2, dim)[:, 1:-1], random(tokens, 1, dim // 2).repeat(1, 1, 2)
-    assert_same("rms_norm", x, random(dim), 1e-5)
-    assert_same("rotate", x, angles.cos(), angles.sin())
-    assert_same("gate", 30 * x.flatten(1), torch.nn.functional.silu)
+    assert_same(ours, "rms_norm", x, random(dim), 1e-5)
+    assert_same(ours, "rotate", x, angles.cos(), angles.sin())
+    assert_same(ours, "gate", 30 * x.flatten(1), torch.nn.functional.silu)
+
+
+@pytest.mark.parametrize("activation", [torch.nn.functional.gelu, tanh_gelu, quick_gelu, torch.relu])
+def test_activations(activation):
+    x = torch.cat((torch.linspace(-12, 12, 998), torch.tensor([-1e4, 1e4, 0]))).view(7, 11, 13)
+    torch.testing.assert_close(
+        WideningKernels().activate(x.clone(), activation), activation(x), rtol=1e-5, atol=1e-5
+    )
 
 
 @given(
@@ -55,7 +90,7 @@ def test_norm_rotation_and_gate(tokens, heads, dim):
     st.sampled_from([12, 64, 80]),
     st.sampled_from(["", "causal", "keys", "dense"]),
 )
-def test_attention_of_many_queries(count, length, group, dim, masking):
+def test_attention_of_many_queries(ours, count, length, group, dim, masking):
     length = count if masking == "causal" else length
     query = 2 * random(2, count, 2 * group, dim).transpose(1, 2)
     keys, values = random(2, 2, length, 2, dim).transpose(2, 3)
@@ -67,7 +102,7 @@ def test_attention_of_many_queries(count, length, group, dim, masking):
         query.float(), keys.float(), values.float(), shape and mask.float(), masking == "causal"
     )
     # The weights are rounded to bfloat16 before they meet the values, as in torch's own kernel.
-    found = OURS.attention(query, keys, values, mask, masking == "causal")
+    found = ours.attention(*cast((query, keys, values, mask), ours.activation_dtype), masking == "causal")
     torch.testing.assert_close(found.float(), wanted, rtol=2**-7, atol=2**-6)
 
 
@@ -78,38 +113,18 @@ def test_attention_of_many_queries(count, length, group, dim, masking):
     st.sampled_from([1, 5, 16]),
     st.randoms(),
 )
-def test_attention_over_scattered_pages(lengths, kv_heads, group, page_size, rng):
+def test_attention_over_scattered_pages(ours, lengths, kv_heads, group, page_size, rng):
     cache = KeyValues(*random(2, 40 * page_size, kv_heads, 64))
     readings = [
         Reading(i, i + 1, rng.sample(range(40), -(-n // page_size)), n) for i, n in enumerate(lengths)
     ]
-    query, pages = (
-        3 * random(len(lengths), kv_heads * group + 1, 64)[:, 1:],
-        ExactPages(readings, page_size, True, torch.float32),
-    )
+    query = (3 * random(len(lengths), kv_heads * group + 1, 64))[:, 1:]
+    pages = ExactPages(readings, page_size, True, torch.float32)
     wanted = pages.read(THEIRS, query.float(), KeyValues(*(x.float() for x in cache)))
-    torch.testing.assert_close(pages.read(OURS, query, cache).float(), wanted, rtol=2**-7, atol=1e-3)
+    assert_close(pages.read(ours, *cast([query], ours.activation_dtype), cache), wanted)
 
 
-@pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is that run")
-def test_without_bfloat16_instructions():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        "linear or attention",
-    ]
-    done = subprocess.run(
-        command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
-    )
-    assert "3 passed" in done.stdout, done.stdout[-3000:]
-
-
+@pytest.mark.usefixtures("in_the_engine")
 def test_a_replayed_step_is_exactly_the_step(checkpoint, monkeypatch):
     folder, asked = checkpoint("llama-wide-heads"), chats.text_chats()
     params = [
@@ -118,14 +133,17 @@ def test_a_replayed_step_is_exactly_the_step(checkpoint, monkeypatch):
 
     def answers():
         with LLM(folder, device="cpu", block_size=4) as llm:
-            return llm.chat(asked, params), len(llm._engine.executor.worker.runner._forward._replays)
+            return llm.chat(asked, params), len(
+                llm._engine.executor.worker.runner._forward._replays._recorded
+            )
 
     replayed, count = answers()
-    monkeypatch.setattr(exact, "_MOST_REPLAYED_ROWS", 0)
+    monkeypatch.setattr(replay, "_MOST_ROWS", 0)
     assert (replayed, 0) == answers()
     assert count > 4
 
 
+@pytest.mark.usefixtures("in_the_engine")
 def test_a_model_on_these_kernels_is_within_the_references_noise(checkpoint, tmp_path):
     (tmp_path / "card.yaml").write_text(
         f"model: {checkpoint('llama-wide-heads')}\nblock_size: 4\ndevice: cpu"

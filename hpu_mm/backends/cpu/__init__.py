@@ -8,16 +8,24 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from hpu_mm.backends.base import Backend, Peak
-from hpu_mm.backends.cpu.kernels import Bfloat16Kernels, TorchKernels
+from hpu_mm.backends.base import Backend, Matrix, Peak
+from hpu_mm.backends.cpu.kernels import TorchKernels
 from hpu_mm.backends.tensor_tracker import TensorTracker
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+def bfloat16_kernels() -> TorchKernels:
+    from hpu_mm.backends.cpu import native, simd, widening  # float32 engines need not wait for Numba
+
+    return native.NativeKernels() if simd.HAS_DOT else widening.WideningKernels()
+
+
 class CpuBackend(Backend):
     name = "CPU"
+    kernels: TorchKernels
     needs_static_shapes = False
     owns_its_memory = False
 
@@ -25,9 +33,16 @@ class CpuBackend(Backend):
         self._ranks = ranks  # at worst, they all share this host
         self.device = torch.device("cpu")
         self.dtype = torch.float32 if dtype == "float32" else torch.bfloat16  # half the bytes to read
-        self.kernels = TorchKernels() if dtype == "float32" else Bfloat16Kernels()
+        self.kernels = TorchKernels() if dtype == "float32" else bfloat16_kernels()
         self._tracker = TensorTracker(self.device)
         self._available = psutil.virtual_memory().available
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return self.kernels.activation_dtype
+
+    def arranged(self, weight: Tensor) -> Matrix:
+        return tree_map_only(Tensor, self._tracker.add, self.kernels.arranged(weight))
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self._tracker.add(super().place(tensor, dtype))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hpu_mm.backends.base import Kernels, KeyValues
-from hpu_mm.backends.cpu.kernels import Bfloat16Kernels, TorchKernels
+from hpu_mm.backends.cpu.kernels import CompiledKernels, TorchKernels
 
 
 class Reading(NamedTuple):
@@ -41,7 +41,7 @@ class _Reader:
     def read(self, kernels: TorchKernels, query: Tensor, cache: KeyValues) -> Tensor:
         if self._scattered is not None:
             cache = cache.gather(self._scattered, self._page_size)
-        keys, values = (x[None, self._slots].transpose(1, 2) for x in cache)
+        keys, values = (x[None, self._slots].transpose(1, 2).to(query.dtype) for x in cache)
         query = query[self._queries]
         if len(query) == 1:  # heads that share keys become rows of one product, which reads the keys once
             grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1])
@@ -61,7 +61,7 @@ class ExactPages:
         assert isinstance(kernels, TorchKernels)
         if (
             self._one_query_each
-            and isinstance(kernels, Bfloat16Kernels)
+            and isinstance(kernels, CompiledKernels)
             and kernels.can_read_pages(query.shape[2])
         ):
             return kernels.read_pages(query, cache, *self.tables, self._page_size)
@@ -77,9 +77,8 @@ class ExactPages:
         """All the pages, and for each reading its first among them and its length."""
         firsts = accumulate((len(reading.pages) for reading in self._readings), initial=0)
         rows = [(first, reading.length) for first, reading in zip(firsts, self._readings, strict=False)]
-        return np.array([page for reading in self._readings for page in reading.pages], np.int64), np.array(
-            rows, np.int64
-        )
+        pages = [page for reading in self._readings for page in reading.pages]
+        return np.array(pages, np.int64), np.array(rows, np.int64)
 
 
 class ExactSelfAttention(NamedTuple):
@@ -87,8 +86,6 @@ class ExactSelfAttention(NamedTuple):
     pages: ExactPages
 
     def attend(self, kernels: Kernels, query: Tensor, new: KeyValues, cache: KeyValues) -> Tensor:
-        if isinstance(kernels, Bfloat16Kernels):
-            kernels.write_slots(cache, self.slots, new)
-        else:
-            cache.write(torch.from_numpy(self.slots), *new)
+        assert isinstance(kernels, TorchKernels)
+        kernels.write_slots(cache, self.slots, new)
         return self.pages.read(kernels, query, cache)

@@ -1,16 +1,45 @@
 """Replays a decode step of a few rows without its Python, which otherwise takes a third of its time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hpu_mm.backends.cpu.kernels import Bfloat16Kernels
+from hpu_mm.backends.base import Backend
+from hpu_mm.backends.cpu.attention import ExactSelfAttention
+from hpu_mm.backends.cpu.kernels import CompiledKernels
+
+_MOST_ROWS = 8  # each number of rows keeps its own activations
 
 
-class Replay(TorchDispatchMode):
+class Replays:
+    def __init__(self, backend: Backend, head_dim: int) -> None:
+        kernels, self._kernels = backend.kernels, None
+        if (
+            isinstance(kernels, CompiledKernels)
+            and kernels.can_read_pages(head_dim)
+            and backend.group.size == 1
+        ):
+            self._kernels = kernels
+        self._recorded: dict[Hashable, _Replay] = {}
+
+    def run(
+        self, key: Hashable, layers: Callable[..., Tensor], attention: ExactSelfAttention, *tensors: Tensor
+    ) -> Tensor:
+        """`layers(attention, *tensors)`, for a decode step. `key` names the layers."""
+        if self._kernels is None or len(attention.slots) > _MOST_ROWS:
+            return layers(attention, *tensors)
+        key, tables = (key, len(attention.slots)), (attention.slots, *attention.pages.tables)
+        if key in self._recorded:
+            return self._recorded[key].run(tensors, tables)
+        self._recorded[key] = _Replay(self._kernels, partial(layers, attention), tensors, tables)
+        return self._recorded[key].result
+
+
+class _Replay(TorchDispatchMode):
     """Records one call of a function, and keeps every tensor of it, so that their addresses stay valid.
 
     Only `tensors` and `tables` may differ between calls. The tables may differ in length too.
@@ -18,7 +47,7 @@ class Replay(TorchDispatchMode):
 
     def __init__(
         self,
-        kernels: Bfloat16Kernels,
+        kernels: CompiledKernels,
         function: Callable[..., Tensor],
         tensors: Sequence[Tensor],
         tables: Sequence[Any],

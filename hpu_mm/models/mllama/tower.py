@@ -35,7 +35,7 @@ class TileEmbedding:
         unused = [table[grid, rows * columns :] for grid, (rows, columns) in enumerate(grids, 1)]
         # A plan has no values, and assumes the published ones.
         self.unused_tiles_are_alike = table.is_meta or all(bool((x == x[:1]).all()) for x in unused)
-        self.table = weights.backend.place(table)
+        self.table = weights.backend.place(table, weights.backend.dtype)
         self.gate = weights.gate("gate")
 
     def __call__(self, grid: Tensor, tiles: int) -> Tensor:

@@ -54,7 +54,7 @@ class QwenVisionLayer:
 class QwenEncoder:
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, most_tokens: int) -> None:
         backend, width, patch = tower.backend, vision.hidden_size, vision.patch_size
-        self.merge, self.dtype = vision.spatial_merge_size, backend.dtype
+        self.merge, self.dtype = vision.spatial_merge_size, backend.activation_dtype
         kernel = tower.read("patch_embed.proj.weight", width, 3, vision.temporal_patch_size, patch, patch)
         self.project = Linear(backend, kernel.flatten(1))
         self.factor, self.offset = (backend.place(x.reshape(3, 1), torch.float32) for x in scale)

@@ -33,29 +33,29 @@ class Block:
 
     _ids = itertools.count()
 
-    def __init__(self, host: torch.UntypedStorage) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        """It takes over all the memory behind that CPU tensor."""
         self.size = 0
-        card.take(host.nbytes())
-        self.size = host.nbytes()
-        self.host = host
+        self.host, self._tensor = tensor.untyped_storage(), tensor
+        card.take(self.host.nbytes())
+        self.size = self.host.nbytes()
         self.id = next(self._ids)
+
+    def view(self, dtype: torch.dtype, offset: int, shape: tuple, stride: tuple) -> torch.Tensor:
+        if dtype is self._tensor.dtype:
+            return self._tensor.as_strided(shape, stride, offset)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(self.host, offset, shape, stride)
 
     def __del__(self) -> None:
         card.in_use -= self.size
 
 
 def on_card(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == "hpu"
+    return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
 
 
 def block_of(tensor: torch.Tensor) -> Block:
     return tensor.untyped_storage().block
-
-
-def host_view(
-    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple, stride: tuple
-) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, stride)
 
 
 def layout(tensor: torch.Tensor) -> tuple:
@@ -64,12 +64,12 @@ def layout(tensor: torch.Tensor) -> tuple:
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same memory."""
-    return host_view(block_of(tensor).host, *layout(tensor))
+    return block_of(tensor).view(*layout(tensor))
 
 
 def rebind(tensor: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
     """Make the device `tensor` own the memory of `host`."""
-    block = Block(host.untyped_storage())
+    block = Block(host)
     storage = torch._C._construct_storage_from_data_pointer(block.host.data_ptr(), tensor.device, block.size)
     storage.block = block
     _point_at.redispatch(CPU_KERNELS, tensor, storage, *layout(host)[1:])

@@ -1,0 +1,48 @@
+"""For processors that multiply bfloat16 themselves. Large matmuls are torch's."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hpu_mm.backends.base import Matrix
+from hpu_mm.backends.cpu import flash
+from hpu_mm.backends.cpu.kernels import CompiledKernels, described
+
+_THIN_ROWS = 32  # up to here, reading the weights is most of the work
+_FEWEST_FLASH_QUERIES = 16
+
+
+class NativeKernels(CompiledKernels):
+    activation_dtype = torch.bfloat16
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        outputs, inputs = weight.shape
+        if x.dim() != 2 or len(x) > _THIN_ROWS or inputs % self._simd.STEP:
+            return functional.linear(x, weight, bias)
+        out, added = x.new_empty((len(x), outputs)), 0 if bias is None else bias
+        self._launch(
+            self._loops.linear, x.contiguous(), weight, added, out, len(x), outputs, inputs, self._threads
+        )
+        return out
+
+    def attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
+    ) -> Tensor:
+        (batch, heads, count, dim), (_, kv_heads, length, _) = query.shape, keys.shape
+        if self._has_amx or count < _FEWEST_FLASH_QUERIES or dim % 2:
+            return super().attention(query, keys, values, mask, causal)
+        by_channel = values.new_zeros((batch, kv_heads, dim, length + length % 2))
+        by_channel[..., :length] = values.transpose(2, 3)
+        out = query.new_empty((batch, count, heads, dim)).transpose(1, 2)  # the order in which layers read it
+        mask = None if mask is None else mask.expand(batch, 1, count, length)
+        tensors = [
+            x if x is None or x.stride(3) == 1 else x.contiguous()
+            for x in (query, keys, by_channel, mask, out)
+        ]
+        sizes = heads, kv_heads, count, length, dim
+        flash.attention(*map(described, tensors), batch, sizes, causal, self._threads)
+        return out
