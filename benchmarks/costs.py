@@ -65,16 +65,15 @@ def host_times(folder):
     def decode_step(context):
         for request in requests(128, context, 400):  # long enough for the last prompt to be through
             engine.add(request)
-        engine.scheduler._decode_is_due, times = False, []
-        while engine.counters()["waiting"]:
-            engine.scheduler._decode_is_due = (
-                False  # all prompts first, so that every row has the same context
-            )
+        while engine.counters()["waiting"]:  # all prompts first, so that every row has the same context
+            engine.scheduler._decode_is_due = False
             engine.step()
+        times = []
         for _ in range(200):
             started = time.perf_counter()
-            engine.step()
+            rows = len(engine.step())
             times.append(time.perf_counter() - started)
+        assert rows == 128
         engine.abort_all()
         return 1000 * statistics.median(times[30:])
 
@@ -87,9 +86,11 @@ def host_times(folder):
             engine.step()
         return (time.perf_counter() - started) / count
 
-    short, long = decode_step(500), decode_step(5000)
+    steps = [(decode_step(500), decode_step(5000)) for _ in range(3)]
+    short, long = map(statistics.median, zip(*steps, strict=True))
     print(f"Host time of a decode step, 128 rows: {short:.2f} ms; at 10x the context, {long / short:.2f}x")
-    print(f"Host time a request, 5,000 queued against 500: {per_request(5000) / per_request(500):.2f}x")
+    queued = statistics.median(per_request(5000) / per_request(500) for _ in range(3))
+    print(f"Host time a request, 5,000 queued against 500: {queued:.2f}x")
 
 
 def tower_flops():

@@ -30,6 +30,10 @@ WITHOUT_EFFECT = {
 }
 
 
+def flag_name(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def _option(default: Any, kind: type, description: str) -> Any:
     return field(default=default, metadata={"kind": kind, "help": description})
 

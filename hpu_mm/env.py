@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from hpu_mm.errors import ConfigError
 
@@ -35,6 +36,12 @@ def prepare_gaudi_stack(prefer_lazy: bool) -> None:
     os.environ.setdefault("PT_HPU_LAZY_MODE", str(int(prefer_lazy)))
     # Sharing tracks parameters across `Module.to`, which we never call.
     os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
+
+
+def prefer_huge_pages() -> None:
+    """Without them, faulting a large activation in takes longer than computing it. torch reads this once."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def lazy_mode() -> str | None:

@@ -57,19 +57,15 @@ class Row(NamedTuple):
     pages: Sequence[int]
     carried: int = 0  # if its token is still on the device: which of the last draws, counted from 1
     cross: Sequence[CrossView] = ()
+    positions: Sequence[Sequence[int]] = ()  # [axes, tokens], where they are not the tokens' indices
     media_slots: Sequence[int] = ()  # per token: the spliced embedding, or NO_MEDIA
     score_ids: Sequence[int] = ()  # the tokens that follow each token, for prompt logprobs
     score_top: int = 0
-    positions: Sequence[Sequence[int]] = ()  # [axes, tokens], where they are not the tokens' indices
 
     @property
     def cross_start(self) -> int:
         """The first token that sees any media. Those before it skip the cross-attention layers."""
         return self.cross[0].first if self.cross else len(self.token_ids)
-
-    @property
-    def cross_pages(self) -> int:
-        return sum(len(view.pages) for view in self.cross)
 
 
 class StepPlan(NamedTuple):

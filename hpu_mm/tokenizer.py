@@ -1,10 +1,11 @@
 """The checkpoint's tokenizer and chat template."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import transformers
+from tokenizers import decoders
 
 from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.errors import ModelError, RequestError
@@ -24,6 +25,9 @@ class Tokenizer:
         if len(self.reference) <= len(self.reference.all_special_ids):  # transformers 5 makes up an empty one
             raise ModelError(f"{checkpoint.name} has no tokenizer.json; restore it")
         self._backend = self.reference.backend_tokenizer
+        self._token_texts = {
+            skip: cache(lambda token, skip=skip: self.decode([token], skip)) for skip in (False, True)
+        }
         self.reference.model_max_length = 2**62  # we check lengths ourselves, so it need not warn
         # A multimodal model's own template is its processor's.
         self._template = checkpoint.read_json("chat_template.json").get("chat_template")
@@ -56,6 +60,11 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         # Without transformers' slow wrapper, as the step loop calls this for every token.
         return self._backend.decode(token_ids, skip_special_tokens)
+
+    def token_text(self, skip_special_tokens: bool) -> Callable[[int], str] | None:
+        """A cached lookup, or None where a token's text depends on the one before."""
+        is_bytes = isinstance(self._backend.decoder, decoders.ByteLevel)
+        return self._token_texts[skip_special_tokens] if is_bytes else None
 
     def render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
         template = options.get("chat_template") or self._template

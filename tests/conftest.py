@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from hpu_mm import LLM
 from hpu_mm.cli import main
-from tests.support import chats, checkpoints, reference
+from tests.support import chats, checkpoints, preloaded, reference  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -67,7 +67,7 @@ def run(capsys):
 
 # The same tests in further forms. Leaving them to `scripts/test --all` keeps the usual run near ten minutes.
 SLOW = re.compile(
-    r"test_traffic_after_warm_up\[\w+-compile|test_on_the_card\[(?!qwen)\w+-compile"
+    r"test_traffic_after_warm_up\[\w+-compile|test_on_the_card\[\w+-compile"
     r"|test_on_two_ranks\[(idefics3|llama|mllama)|test_two_cards\[compile|test_the_sound_engine_passes\[[2-9]"
     r"|test_the_recipe_cache|test_the_smolvlm_card|test_enforce_eager\[compile|halved_profile_batch-bfloat16"
     r"|test_each_advised_change|test_on_two_ranks\[whisper"

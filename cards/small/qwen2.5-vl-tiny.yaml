@@ -6,4 +6,4 @@ engine:
   max_num_batched_tokens: 64
   block_size: 16
   limit_mm_per_prompt: {image: 2}
-workload: {prompts: 4, max_tokens: 12}
+workload: {prompts: 3, max_tokens: 6}

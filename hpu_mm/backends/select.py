@@ -42,6 +42,7 @@ def open_backend(config: EngineConfig, place: Place | None = None) -> "Backend":
         env.prepare_rank(place.rank, place.local_rank, size, place.host)
     backend = None if config.device == "cpu" else _open_card(config, place.local_rank if place else 0)
     if backend is None:
+        env.prefer_huge_pages()
         from hpu_mm.backends.cpu import CpuBackend
 
         backend = CpuBackend(config.dtype, size)

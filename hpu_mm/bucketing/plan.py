@@ -1,6 +1,7 @@
 """Buckets, the only thing that sets a tensor's shape."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, IntEnum
 from typing import NamedTuple
@@ -50,7 +51,7 @@ class Bucket(NamedTuple):
 
 
 def holds(bucket: Shape, step: Shape) -> bool:
-    return all(room >= need for room, need in zip(bucket, step, strict=True))
+    return all(map(operator.ge, bucket, step))
 
 
 class BucketPlan:

@@ -8,7 +8,7 @@ from hpu_mm.step import Draw, Row, pages_for
 
 def self_shape(rows: Sequence[Row], decode: bool, block_size: int) -> Bucket:
     if decode:  # the new token is written to its page first, and read from there
-        return Bucket(Phase.DECODE, (len(rows), sum(pages_for(row.start + 1, block_size) for row in rows)))
+        return Bucket(Phase.DECODE, (len(rows), sum([row.start // block_size + 1 for row in rows])))
     tokens = sum(len(row.token_ids) for row in rows)
     return Bucket(Phase.PREFILL, (len(rows), tokens, sum(pages_for(row.start, block_size) for row in rows)))
 
@@ -18,18 +18,19 @@ def cross_shape(rows: Sequence[Row], decode: bool) -> Bucket | None:
     seeing = [row for row in rows if row.cross]
     if not seeing:
         return None
-    tokens = sum(len(row.token_ids) - row.cross_start for row in seeing)
-    pages = sum(row.cross_pages for row in seeing)
+    tokens = len(seeing) if decode else sum(len(row.token_ids) - row.cross_start for row in seeing)
+    pages = sum([len(view.pages) for row in seeing for view in row.cross])
     return Bucket(Phase.CROSS_DECODE if decode else Phase.CROSS_PREFILL, (tokens, pages))
 
 
 def sampler_shape(draws: Sequence[Draw], vocab_size: int) -> Bucket:
-    method = max(_method(draw) for draw in draws)
+    rows, draws = len(draws), list({id(draw): draw for draw in draws}.values())  # greedy rows share theirs
+    method = max(map(_method, draws))
     # The picked token counts as one, so that `logprobs=0` differs from None.
     logprobs = max(0 if draw.logprobs is None else 1 + min(draw.logprobs, vocab_size) for draw in draws)
     edits = max(len(draw.edits.token_ids) for draw in draws)
     masked = any(draw.mask for draw in draws)
-    return Bucket(Phase.SAMPLER, (len(draws), int(method), logprobs, edits, int(masked)))
+    return Bucket(Phase.SAMPLER, (rows, int(method), logprobs, edits, int(masked)))
 
 
 def _method(draw: Draw) -> Method:

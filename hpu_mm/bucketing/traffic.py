@@ -16,8 +16,8 @@ USUAL_LOAD = 0.7
 _SCENARIOS = [
     *(
         (load, scale, weight * (1.5 if scale == 1 else 1))
-        for load, weight in ((0.4, 1), (USUAL_LOAD, 2), (0.9, 1))
-        for scale in (0.7, 1.0, 1.4)
+        for load, weight in ((USUAL_LOAD, 2), (0.4, 1), (0.9, 1))
+        for scale in (1.0, 0.7, 1.4)
     ),
     (float("inf"), 1.0, 1.0),
 ]
@@ -40,9 +40,8 @@ def jobs_of(trace: Sequence[Arrival], bounds: StepBounds, page_size: int, scale:
     """Evenly spaced stretches of the trace, joined, and cut to the limits. `page_size` is the media's."""
     limits, jobs, now = bounds.limits, [], 0.0
     stride = max(_STRETCH_ROWS, len(trace) // _STRETCHES)
-    for index in (
-        i for s in range(0, len(trace), stride) for i in range(s, min(s + _STRETCH_ROWS, len(trace)))
-    ):
+    rows = range(len(trace))
+    for index in (index for start in rows[::stride] for index in rows[start : start + _STRETCH_ROWS]):
         row = trace[index]
         now += row.arrival_s - trace[max(index - 1, 0)].arrival_s
         tiles = row.image_tiles or tuple(pages_for(tokens, page_size or 1) for tokens in row.image_tokens)
@@ -66,7 +65,7 @@ def simulate(jobs: Sequence[Job], bounds: StepBounds, load: float = USUAL_LOAD) 
 
 
 def likely_steps(trace: Sequence[Arrival], bounds: StepBounds, page_size: int) -> list[tuple[Steps, float]]:
-    """Several days' worth of steps, each with its weight."""
+    """Several days' worth of steps, each with its weight. The first is the trace itself at the usual load."""
     return [
         (simulate(jobs_of(trace, bounds, page_size, scale), bounds, load), weight)
         for load, scale, weight in _SCENARIOS

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from hpu_mm.config import EngineConfig
+from hpu_mm.config import EngineConfig, flag_name
 
 _OPTIONS = [option for option in fields(EngineConfig) if option.metadata]
 
@@ -27,10 +27,6 @@ class Parser(argparse.ArgumentParser):
             name.replace("_", "-") + sign + value if re.fullmatch(r"--[\w-]+", name) else name + sign + value
             for name, sign, value in parts
         ]
-
-
-def flag_name(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
 
 
 def with_flag_names(message: str) -> str:

@@ -27,7 +27,8 @@ class Completion:
         self.max_tokens = self._end = min(params.max_tokens or room, room)
         self._tokenizer = tokenizer if params.detokenize else None
         decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-        self._detokenizer = Detokenizer(decode, request.token_ids) if params.detokenize else None
+        alone = tokenizer.token_text(params.skip_special_tokens)
+        self._detokenizer = Detokenizer(decode, request.token_ids, alone) if params.detokenize else None
         scored = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
         self._told_text = self._told_tokens = 0

@@ -121,15 +121,13 @@ class Engine:
     def _sample(self, plan: StepPlan, started: float) -> None:
         picking = self.scheduler.commit(plan)
         vocab_size = self._spec.vocab_size
-        scores = self.executor.call(
-            "sample", {row: s.drawer.next_draw(vocab_size) for row, s in picking.items()}
-        )
+        draws = {row: sequence.drawer.next_draw(vocab_size) for row, sequence in picking.items()}
+        scores = self.executor.call("sample", draws)
         self._picking = list(picking.values())
         for index, row in enumerate(() if plan.decode else plan.rows):
             if sample := self._samples.get(row.sequence_id):
-                sample.result.metrics.first_scheduled_time = (
-                    sample.result.metrics.first_scheduled_time or started
-                )
+                metrics = sample.result.metrics
+                metrics.first_scheduled_time = metrics.first_scheduled_time or started
                 if row.score_ids:
                     self._add_prompt_logprobs(sample, row.start + 1, scores[index])
 
@@ -152,10 +150,8 @@ class Engine:
         sequence.receive(pick.token_id)
         completion.add(pick)
         if result.metrics.first_token_time is None:
-            result.metrics.first_token_time, result.num_cached_tokens = (
-                time.time(),
-                sequence.cached_tokens or 0,
-            )
+            result.metrics.first_token_time = time.time()
+            result.num_cached_tokens = sequence.cached_tokens or 0
         if not completion.output.finish_reason:
             try:
                 sequence.drawer.note(pick.token_id)
@@ -171,10 +167,8 @@ class Engine:
     def _add_prompt_logprobs(self, sample: Sample, start: int, picks: list[Pick]) -> None:
         request, entries = sample.sequence.request, sample.result.prompt_logprobs
         assert entries is not None
-        top, tokenizer = (
-            request.params.prompt_logprobs or 0,
-            self._tokenizer if request.params.detokenize else None,
-        )
+        top = request.params.prompt_logprobs or 0
+        tokenizer = self._tokenizer if request.params.detokenize else None
         entries[start:] = [  # a preempted prompt is scored again
             logprobs_of(pick, top, tokenizer) if token < self._spec.vocab_size else None
             for token, pick in zip(request.token_ids[start:], picks, strict=False)

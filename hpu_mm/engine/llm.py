@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from hpu_mm import collector
 from hpu_mm.backends.select import open_backend, set_up_stack
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+@collector.paused()
 def prepare(config: EngineConfig) -> "Startup":
     backend = open_backend(config) if config.runs_in_process else None
     if backend is None:

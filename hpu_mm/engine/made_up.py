@@ -22,7 +22,7 @@ def picture(rng: np.random.Generator, size: Sequence[int]) -> Image.Image:
     """Coarse patches of colour, which stay apart under any resizing."""
     patches = rng.integers(0, 256, (6, 6, 3), np.uint8)
     columns, rows = (np.arange(side) * 6 // side for side in size)
-    return Image.fromarray(patches[rows][:, columns])
+    return Image.fromarray(patches[:, columns][rows])
 
 
 def image_part(rng: np.random.Generator, size: Sequence[int]) -> dict[str, Any]:

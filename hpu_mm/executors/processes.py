@@ -129,10 +129,8 @@ def _exit_with_parent() -> None:
 
 
 def _serve(link: Connection) -> None:
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # they reach a whole group, and the parent may want to drain
+    # These reach a whole group, and the parent may want to drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError, OSError):

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from hpu_mm import collector
 from hpu_mm.backends.select import Place, open_backend
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import EngineError, HpuMmError
@@ -32,6 +33,8 @@ class Rank:
     def call(self, method: str, *args: Any) -> Any:
         try:
             result = getattr(self if method == "open" else self._worker, method)(*args)
+            if method == "start":
+                collector.settle()
         except HpuMmError as error:
             return Failure(str(error), error)
         except Exception as error:
@@ -39,6 +42,7 @@ class Rank:
             return Failure(f"{type(error).__name__}: {error}")
         return result if self._rank == 0 else None
 
+    @collector.paused()
     def open(self, place: Place) -> None:
         backend = open_backend(self._config, place)
         from hpu_mm.runner.blueprint import Blueprint

@@ -1,6 +1,6 @@
 """The parts of a vision transformer."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from hpu_mm.layers.basic import LayerNorm, Linear, Mlp, activation
 from hpu_mm.layers.weights import Split, Weights
+
+Stage = Callable[[Tensor], Tensor]
 
 
 class PixelScale(NamedTuple):
@@ -91,3 +93,18 @@ class VisionLayer:
         x = x + (seen if self.gates is None else self.gates[0] * seen)
         update = self.mlp(self.mlp_norm(x))
         return x + (update if self.gates is None else self.gates[1] * update)
+
+
+class Stack:
+    """A tower whose layers need no mask. Each of its three parts is compiled apart."""
+
+    def __init__(self, first: Stage, layers: Weights, count: int, style: VisionStyle, last: Stage) -> None:
+        region = layers.backend.region
+        self._first, self._last = region(first), region(last)
+        self._layers = [region(VisionLayer(layers.at(str(index)), style).forward) for index in range(count)]
+
+    def __call__(self, tiles: Tensor) -> Tensor:
+        x = self._first(tiles)
+        for layer in self._layers:
+            x = layer(x, None)
+        return self._last(x)

@@ -13,7 +13,7 @@ from hpu_mm.checks import is_integer
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
 from hpu_mm.layers.basic import LayerNorm, Linear
-from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle, join_squares
+from hpu_mm.layers.vision import PatchEmbedding, PixelScale, Stack, VisionStyle, join_squares
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.borrowed import ImageProcessor, Rules, read_config
 from hpu_mm.models.llama import LlamaDecoder, TextConfig, plain_rotary
@@ -85,7 +85,7 @@ class Idefics3Prompter(Prompter):
 
 class Idefics3Encoder:
     def __init__(self, weights: Weights, config: Any, scale: PixelScale) -> None:
-        vision, tower, region = config.vision_config, weights.at("vision_model"), weights.backend.region
+        vision, tower = config.vision_config, weights.at("vision_model")
         width, patch = vision.hidden_size, vision.patch_size
         style = VisionStyle(
             width=width,
@@ -103,17 +103,12 @@ class Idefics3Encoder:
         self.norm = LayerNorm(tower.at("post_layernorm"), width, style.eps)
         outputs = {"connector.modality_projection.proj": config.text_config.hidden_size}
         self.connector = Linear.load(weights, width * self.merge**2, outputs)
-        self._layers = [
-            region(VisionLayer(tower.at(f"encoder.layers.{index}"), style).forward)
-            for index in range(vision.num_hidden_layers)
-        ]
-        self._first, self._last = region(self._embed), region(self._connect)
+        self._stack = Stack(
+            self._embed, tower.at("encoder.layers"), vision.num_hidden_layers, style, self._connect
+        )
 
     def __call__(self, tiles: Tensor, info: Tensor) -> Sequence[Tensor]:
-        x = self._first(tiles)
-        for layer in self._layers:
-            x = layer(x, None)
-        return [self._last(x)]
+        return [self._stack(tiles)]
 
     def _embed(self, tiles: Tensor) -> Tensor:
         return self.patches(self.patches.normalize(tiles)) + self.positions

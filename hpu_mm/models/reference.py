@@ -4,7 +4,8 @@ This code shares nothing with the engine's but the checkpoint.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,6 +97,14 @@ class Reference:
         self.model.generate(
             **inputs.to(self.model.device), do_sample=False, **sizes, **self.generation_options
         )
+
+    @contextmanager
+    def in_bfloat16(self) -> Iterator[None]:
+        """The weights stay rounded afterwards."""
+        for parameter in self.model.parameters():  # not the buffers: rotary frequencies stay exact
+            parameter.data = parameter.data.bfloat16()
+        with torch.autocast("cpu", torch.bfloat16):
+            yield
 
     def banned(self, step: int) -> list[int]:
         return []

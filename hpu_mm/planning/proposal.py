@@ -9,15 +9,17 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.defaults import default_plan
 from hpu_mm.bucketing.fit import BUDGETED, fit_plans
 from hpu_mm.bucketing.given import GivenPlan
-from hpu_mm.bucketing.plan import BucketPlan, Phase
+from hpu_mm.bucketing.plan import BucketPlan, Phase, Shape
 from hpu_mm.bucketing.trace import Arrival
-from hpu_mm.bucketing.traffic import Steps, jobs_of, likely_steps, simulate
+from hpu_mm.bucketing.traffic import Steps, jobs_of, likely_steps
 from hpu_mm.bucketing.usage import Usage
 from hpu_mm.planning.advice import smallest_changes
 from hpu_mm.planning.estimate import Card, Estimate, estimate
 from hpu_mm.runner.blueprint import Blueprint
 from hpu_mm.runner.caches import Pools
 from hpu_mm.step import pages_for
+
+Shapes = dict[Phase, list[Shape]]
 
 _TYPICAL_TOKENS = 1024  # without a trace; such a request also has one largest image
 
@@ -51,10 +53,7 @@ class Proposal:
         plan, request = self.estimate.buckets, blueprint.largest_request
         widest = {Phase.DECODE: blueprint.config.num_gpu_blocks_override or rows * request.kv}
         widest[Phase.CROSS_DECODE] = rows * request.media
-        shapes = {phase: list(listed) for phase, listed in plan.shapes.items()}
-        for phase, pages in widest.items():
-            if shapes[phase]:
-                shapes[phase][-1] = (rows, max(pages, shapes[phase][-1][1]))
+        shapes = _widened(plan.shapes, rows, widest)
         if not self.traffic:
             return BucketPlan(shapes)
         return BucketPlan(shapes, Usage.of(BucketPlan(shapes), self.traffic.steps, 1).hits)
@@ -75,7 +74,8 @@ def propose(blueprint: Blueprint, card: Card, trace: Sequence[Arrival], max_grap
         )
     if trace:
         jobs = jobs_of(trace, bounds, page_size)
-        traffic = Traffic(len(trace), simulate(jobs, bounds), likely_steps(trace, bounds, page_size))
+        days = likely_steps(trace, bounds, page_size)
+        traffic = Traffic(len(trace), days[0][0], days)
         tokens = statistics.median_high(job.prompt + job.output for job in jobs)
         tiles = statistics.median_high(job.cross_pages for job in jobs)
     if max_graphs is not None or (trace and not blueprint.given_plan):
@@ -86,10 +86,15 @@ def propose(blueprint: Blueprint, card: Card, trace: Sequence[Arrival], max_grap
 
 
 class _Fitted(GivenPlan):
-    def _listed(self, bounds: StepBounds) -> dict[Phase, list[tuple[int, ...]]]:
+    def _listed(self, bounds: StepBounds) -> Shapes:
         """Each decode phase's last bucket grows with the caches, which the new buckets may enlarge."""
-        listed = dict(self.shapes)
+        endless = dict.fromkeys((Phase.DECODE, Phase.CROSS_DECODE), 2**31)
+        listed = _widened(self.shapes, bounds.limits.max_num_seqs, endless)
         del listed[Phase.SAMPLER]  # its buckets are not fitted
-        for phase in (Phase.DECODE, Phase.CROSS_DECODE):
-            listed[phase] = [*listed[phase][:-1], (bounds.limits.max_num_seqs, 2**31)]
         return listed
+
+
+def _widened(shapes: Shapes, rows: int, pages: dict[Phase, int]) -> Shapes:
+    """The last bucket of a phase holds every step. In each of those phases, it gets that many pages."""
+    last = {phase: (rows, max(most, shapes[phase][-1][1])) for phase, most in pages.items() if shapes[phase]}
+    return shapes | {phase: [*shapes[phase][:-1], shape] for phase, shape in last.items()}

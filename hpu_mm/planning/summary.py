@@ -5,6 +5,7 @@ from typing import Any
 
 from hpu_mm.bucketing.defaults import default_plan
 from hpu_mm.bucketing.plan import Phase
+from hpu_mm.config import flag_name
 from hpu_mm.planning.estimate import CACHED_SHARE, LEFT_OUT
 from hpu_mm.planning.proposal import Proposal
 from hpu_mm.runner.memory_report import memory_fields
@@ -52,7 +53,7 @@ def verdict(proposal: Proposal) -> str:
 
 
 def _flag(name: str, value: Any) -> str:
-    flag = f"--{name.replace('_', '-')}"
+    flag = flag_name(name)
     if isinstance(value, dict):
         return f"{flag} {','.join(f'{kind}={count}' for kind, count in value.items())}"
     return f"no {flag}" if value is None else f"{flag} {json.dumps(value)}"

@@ -12,6 +12,8 @@ from hpu_mm.outputs import RequestOutput
 from hpu_mm.qa.golden import Errors, Golden
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
 from hpu_mm.qa.rig import Rig, evidence_of, own_logprobs
+from hpu_mm.request import Request
+from hpu_mm.step import pages_for
 
 _MOVED = 1e-4  # alone and in the same shapes, an engine that ignores an image repeats itself exactly
 _ODD_CHUNK = 7
@@ -22,7 +24,7 @@ _WORDS = ("STOP", "HELLO", "OPEN", "WATER")
 def parity(rig: Rig) -> str:
     if not isinstance(golden := rig.golden, Golden):
         raise golden or CannotRunError("there is no reference")
-    chats = rig.prompts.mixed()
+    chats = rig.prompts.mixed
     requests = [
         rig.forced(chat, answer.token_ids, prompt_logprobs=1)
         for chat, answer in zip(chats, golden.answers, strict=True)
@@ -42,12 +44,11 @@ def images(rig: Rig) -> str:
     chat = rig.prompts.with_most_media()
     if len(chat[0]["content"]) == 1:
         raise CannotRunError("the model or its limits allow no media")
-    (usual,), changes = (
-        rig.alone([rig.prompts.request(chat)]),
-        dict(_changes(chat, rig.prompts.with_most_media(1))),
-    )
+    (usual,) = rig.alone([rig.prompts.request(chat)])
+    changes = dict(_changes(chat, rig.prompts.with_most_media(1)))
     results = rig.alone([rig.forced(changed, usual.outputs[0].token_ids) for changed in changes.values()])
-    moves = [Errors.between([own_logprobs(result)], [own_logprobs(usual)]).largest for result in results]
+    before, *after = (own_logprobs(result.outputs[0]) for result in (usual, *results))
+    moves = [Errors.between([own], [before]).largest for own in after]
     for change, move in zip(changes, moves, strict=True):
         if not move > _MOVED:
             raise CheckFailedError(f"{change} does not move the logits", evidence_of(chat))
@@ -62,37 +63,33 @@ def _changes(chat: Chat, other: Chat) -> Iterator[tuple[str, Chat]]:
         if item["type"] != "audio":
             yield f"dropping item {index}", made_up.user(*before, *after, text)
     for a, b in pairwise(range(len(items))):
-        yield (
-            f"swapping items {a} and {b}",
-            made_up.user(*items[:a], items[b], items[a], *items[b + 1 :], text),
-        )
+        swapped = *items[:a], items[b], items[a], *items[b + 1 :]
+        yield f"swapping items {a} and {b}", made_up.user(*swapped, text)
 
 
 def invariance(rig: Rig) -> str:
     twins = [_filling_a_page(rig, rig.prompts.with_most_media(variant)) for variant in range(2)]
-    chats = [*rig.prompts.mixed(), *twins]
+    chats = [*rig.prompts.mixed, *twins]
     alone = rig.alone([rig.prompts.request(chat) for chat in chats])
     requests = [
         rig.forced(chat, result.outputs[0].token_ids) for chat, result in zip(chats, alone, strict=True)
     ]
-    wanted, found = list(map(own_logprobs, alone)), []
+    wanted, found = [own_logprobs(result.outputs[0]) for result in alone], []
 
     def compare(how: str, results: list[RequestOutput]) -> None:
         found.append(rig.compare(chats, results, wanted, f"{how}, against each prompt alone"))
 
     with rig.scheduling(prefix_caching=False):
         compare("in one batch", rig.run(requests))
-    longest = max(len(request.token_ids) for request in requests)
-    chunk = min(rig.limits.max_num_batched_tokens, max(_ODD_CHUNK, longest // 8 | 1))
+    chunk = _small_chunk(rig, max(len(request.token_ids) for request in requests))
     with rig.scheduling(prefix_caching=False, max_num_batched_tokens=chunk):
         compare(f"in chunks of {chunk} tokens", rig.run(requests))
     with rig.scheduling(prefix_caching=True):
-        _, twin = (rig.run([request])[0] for request in requests[-2:])
+        _, twin = (_prefilled(rig, request) for request in requests[-2:])
         if any(twin.num_cached_tokens > span.start for span in requests[-1].spans):
             raise CheckFailedError("the prefix cache reused the pages of other media", evidence_of(twins[1]))
         compare("with the prefix cache", rig.run(requests))
-        twice = [rig.run([request])[0] for request in requests for _ in range(2)]  # before it can be evicted
-        compare("repeated from the prefix cache", twice[1::2])
+        compare("repeated from the prefix cache", [_repeated(rig, request) for request in requests])
         cached = rig.engine.counters()["cached_tokens"]
     with rig.scheduling(prefix_caching=False):
         compare("under preemption", rig.run(requests, preempt_every=3))
@@ -100,6 +97,25 @@ def invariance(rig: Rig) -> str:
     worst, limits = Errors(*map(max, zip(*found, strict=True))), rig.tolerance(with_prompts=False)
     tried = f"batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions"
     return f"{tried}; {_figures(worst, limits)}"
+
+
+def _small_chunk(rig: Rig, longest: int) -> int:
+    """Less than a page only if the warm buckets hold that: they may expect chunks to start with a page."""
+    page, chunk = rig.limits.block_size, max(_ODD_CHUNK, longest // 8 | 1)
+    bounds = rig.startup.blueprint.bounds(rig.engine.report.memory.pages)
+    if chunk > bounds.longest_chunk(pages_for(longest - 1, page)):
+        chunk = max(chunk, page)
+    return min(chunk, rig.limits.max_num_batched_tokens)
+
+
+def _prefilled(rig: Rig, request: Request) -> RequestOutput:
+    return rig.run([replace(request, params=replace(request.params, max_tokens=1))])[0]
+
+
+def _repeated(rig: Rig, request: Request) -> RequestOutput:
+    """Right after its own prompt, before that can be evicted."""
+    _prefilled(rig, request)
+    return rig.run([request])[0]
 
 
 def _filling_a_page(rig: Rig, chat: Chat) -> Chat:
@@ -145,10 +161,8 @@ def _questions() -> Iterator[tuple[str, Chat]]:
         else:
             ImageDraw.Draw(image).text((224, 224), known, "black", ImageFont.load_default(110), "mm")
         question = "What color is the circle?" if known in _COLOURS else "What word is written here?"
-        yield (
-            known,
-            made_up.user({"type": "image_pil", "image_pil": image}, f"{question} Answer with one word."),
-        )
+        picture = {"type": "image_pil", "image_pil": image}
+        yield known, made_up.user(picture, f"{question} Answer with one word.")
 
 
 def _figures(errors: Errors, limits: Errors) -> str:

@@ -5,19 +5,19 @@ import json
 import struct
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
-import torch
 from PIL.Image import Image
 
 from hpu_mm import files
 from hpu_mm.engine.made_up import Chat
 from hpu_mm.errors import ConfigError
 from hpu_mm.layers.weights import TensorFiles
-from hpu_mm.models.reference import Generation
+from hpu_mm.models.reference import Generation, Reference
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
 from hpu_mm.qa.workload import Prompts
 from hpu_mm.runner.blueprint import Blueprint
@@ -59,32 +59,13 @@ class Golden:
                 f"and {format_bytes(free)} is free; record a golden file elsewhere with `hpu-mm qa --record`"
             )
         reference = blueprint.family.reference(paths[0].parent, blueprint.config.mm_processor_kwargs or {})
-        chats = prompts.mixed()
+        chats = prompts.mixed
         answers = [reference.greedy(chat, max_tokens) for chat in chats]
-
         positions = [prompts.scored_positions(prompts.request(chat)) for chat in chats]
-
-        def logprobs(chat: Chat, answer: Generation, in_prompt: list[int]) -> list[float]:
-            ids = answer.prompt_ids + answer.token_ids
-            logits = reference.score(chat, answer.token_ids, with_prompt=True)
-            own = (
-                logits.float()
-                .log_softmax(-1)
-                .gather(1, torch.tensor(ids[1:]).clamp(max=logits.shape[1] - 1)[:, None])
-            )
-            scored = [
-                *in_prompt,
-                *range(len(answer.prompt_ids), len(ids)),
-            ]
-            return [float(own[index - 1]) for index in scored if index < len(ids)]
-
-        answers = [
-            a._replace(logprobs=own)
-            for a, own in zip(answers, map(logprobs, chats, answers, positions), strict=True)
-        ]
-        for parameter in reference.model.parameters():  # not the buffers: rotary frequencies stay exact
-            parameter.data = parameter.data.bfloat16()
-        with torch.autocast("cpu", torch.bfloat16):
+        logprobs = partial(_logprobs, reference)
+        exact = map(logprobs, chats, answers, positions)
+        answers = [answer._replace(logprobs=own) for answer, own in zip(answers, exact, strict=True)]
+        with reference.in_bfloat16():
             rounded = list(map(logprobs, chats, answers, positions))
         noise = Errors.between(rounded, [answer.logprobs for answer in answers])
         of_answers = Errors.between(
@@ -101,23 +82,15 @@ class Golden:
             newer = stored["format"] > FORMAT
             if not newer:
                 answers = [Generation(**answer) for answer in stored["answers"]]
-                golden = cls(
-                    stored["model"],
-                    stored["inputs"],
-                    answers,
-                    Errors(**stored["noise"]),
-                    Errors(**stored["answer_noise"]),
-                    stored["versions"],
-                )
-                if not np.isfinite(
-                    [*golden.noise, *golden.answer_noise, *(x for a in answers for x in a.logprobs)]
-                ).all():
+                noises = Errors(**stored["noise"]), Errors(**stored["answer_noise"])
+                golden = cls(stored["model"], stored["inputs"], answers, *noises, stored["versions"])
+                if not np.isfinite(np.concatenate([*noises, *(a.logprobs for a in answers)])).all():
                     raise ValueError("a figure is not finite")
         except (ValueError, TypeError, KeyError) as error:
             raise ConfigError(f"golden file {path} is damaged ({error}); {again}") from None
         if newer:
             raise ConfigError(f"golden file {path} has format {stored['format']}; upgrade hpu-mm")
-        model, inputs = _fingerprints(blueprint, prompts.mixed(), max_tokens)
+        model, inputs = _fingerprints(blueprint, prompts.mixed, max_tokens)
         if (golden.model, golden.inputs) != (model, inputs):
             other = "another model" if golden.model != model else "other inputs"
             raise CheckFailedError(f"golden file {path} was recorded for {other}; {again}")
@@ -130,6 +103,16 @@ class Golden:
             "answer_noise": self.answer_noise._asdict(),
         }
         files.write_text(path, json.dumps({"format": FORMAT, **asdict(self), **parts}) + "\n")
+
+
+def _logprobs(reference: Reference, chat: Chat, answer: Generation, in_prompt: list[int]) -> list[float]:
+    """Of those tokens of the prompt, and then of the answer's."""
+    ids = answer.prompt_ids + answer.token_ids
+    scores = reference.score(chat, answer.token_ids, with_prompt=True).float().log_softmax(-1)
+    scored = [*in_prompt, *range(len(answer.prompt_ids), len(ids))]
+    return [
+        float(scores[index - 1, min(ids[index], scores.shape[1] - 1)]) for index in scored if index < len(ids)
+    ]
 
 
 def _fingerprints(blueprint: Blueprint, chats: list[Chat], max_tokens: int) -> tuple[str, str]:

@@ -14,7 +14,7 @@ _NOT_PADDED = "on the CPU without a bucket plan, nothing is"
 def shapes(rig: Rig) -> str:
     if not rig.engine.report.pads:
         raise CannotRunError(f"{_NOT_PADDED} bucketed or compiled")
-    rig.run([rig.prompts.request(chat) for chat in rig.prompts.mixed()])
+    rig.run([rig.prompts.request(chat) for chat in rig.prompts.mixed])
     steps = rig.engine.executor.call("run_edges")
     stats = rig.engine.stats()
     counts = (
@@ -65,7 +65,7 @@ def _costliest(rig: Rig, index: int, tokens: int) -> Request:
 
 def leaks(rig: Rig) -> str:
     """Requests leave in every way: finished, preempted, and aborted at each stage."""
-    engine, requests = rig.engine, [rig.prompts.request(chat) for chat in rig.prompts.mixed()]
+    engine, requests = rig.engine, [rig.prompts.request(chat) for chat in rig.prompts.mixed]
     with rig.scheduling(prefix_caching=True):
         rig.run(requests, preempt_every=3)
         before = engine.executor.call("memory_in_use")
@@ -89,7 +89,7 @@ def speed(rig: Rig) -> str:
     floor, ceiling = rig.card.thresholds.tokens_per_second, rig.card.thresholds.first_token_seconds
     if floor is None and ceiling is None:
         raise CannotRunError("the card gives no speed threshold")
-    requests = [rig.prompts.request(chat, logprobs=None) for chat in rig.prompts.mixed()]
+    requests = [rig.prompts.request(chat, logprobs=None) for chat in rig.prompts.mixed]
     times = rig.alone(requests[:1])[0].metrics
     with rig.scheduling(prefix_caching=False):
         started = time.perf_counter()

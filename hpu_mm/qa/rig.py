@@ -11,7 +11,7 @@ import numpy as np
 from hpu_mm.engine.core import Engine
 from hpu_mm.engine.made_up import Chat
 from hpu_mm.engine.startup import Startup
-from hpu_mm.outputs import RequestOutput
+from hpu_mm.outputs import CompletionOutput, RequestOutput
 from hpu_mm.qa.card import Card
 from hpu_mm.qa.golden import Errors, Golden
 from hpu_mm.qa.results import CheckFailedError, Evidence
@@ -36,8 +36,7 @@ class _Forced:
         self._left.pop(0)
 
 
-def own_logprobs(result: RequestOutput) -> list[float]:
-    (output,) = result.outputs
+def own_logprobs(output: CompletionOutput) -> list[float]:
     return [
         entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs or (), strict=True)
     ]
@@ -45,10 +44,15 @@ def own_logprobs(result: RequestOutput) -> list[float]:
 
 class Rig:
     def __init__(
-        self, card: Card, startup: Startup, engine: Engine, golden: Golden | Exception | None
+        self,
+        card: Card,
+        startup: Startup,
+        engine: Engine,
+        prompts: Prompts,
+        golden: Golden | Exception | None,
     ) -> None:
         self.card, self.startup, self.engine, self.golden = card, startup, engine, golden
-        self.prompts, self.limits = Prompts(startup, card.workload), startup.blueprint.limits
+        self.prompts, self.limits = prompts, startup.blueprint.limits
 
     def tolerance(self, with_prompts: bool) -> Errors:
         noise = _BFLOAT16_NOISE
@@ -98,10 +102,8 @@ class Rig:
         wanted: Sequence[Sequence[float]],
         against: str,
     ) -> Errors:
-        scored, tolerance = (
-            list(map(self._scored, chats, results)),
-            self.tolerance(bool(results[0].prompt_logprobs)),
-        )
+        scored = list(map(self._scored, chats, results))
+        tolerance = self.tolerance(bool(results[0].prompt_logprobs))
         ours = [[entry[token].logprob for _, token, entry in listed] for listed in scored]
         errors = Errors.between(ours, wanted)
         if errors.largest <= tolerance.largest and errors.mean <= tolerance.mean:  # so that NaN fails
@@ -129,10 +131,8 @@ class Rig:
     def _scored(self, chat: Chat, result: RequestOutput) -> list[tuple[int, int, Any]]:
         """The position, token and logprobs of the answer's tokens, after the prompt's if it was scored."""
         prompt, (output,) = result.prompt_token_ids, result.outputs
-        ids, entries = (
-            prompt + output.token_ids,
-            [*(result.prompt_logprobs or [None] * len(prompt)), *(output.logprobs or ())],
-        )
+        ids = prompt + output.token_ids
+        entries = [*(result.prompt_logprobs or [None] * len(prompt)), *(output.logprobs or ())]
         positions = (
             self.prompts.scored_positions(self.prompts.request(chat)) if result.prompt_logprobs else []
         )

@@ -10,17 +10,14 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpu_mm import env
+from hpu_mm.config import flag_name
 from hpu_mm.engine.llm import prepare
 from hpu_mm.errors import ConfigError, DoesNotFitError, EngineError, HpuMmError
 from hpu_mm.qa.card import CHECKS, Card, read_card
 from hpu_mm.qa.results import CannotRunError, CardResult, CheckFailedError, CheckResult
-
-if TYPE_CHECKING:
-    from hpu_mm.engine.startup import Startup
-    from hpu_mm.qa.golden import Golden
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +47,14 @@ def run_card(path: str | Path, checks: Sequence[str] | None = None, **overrides:
 def record_golden(path: str | Path, **overrides: Any) -> Path:
     """Runs the reference alone, on the CPU, and writes the card's golden file."""
     card = read_card(path, overrides)
+    startup = prepare(replace(card.config, device="cpu"))
+    from hpu_mm.qa.golden import Golden
+    from hpu_mm.qa.workload import Prompts
+
     try:
-        _golden(card, prepare(replace(card.config, device="cpu")), stored=False).write(card.golden)
+        Golden.compute(startup.blueprint, Prompts(startup, card.workload), card.workload.max_tokens).write(
+            card.golden
+        )
     except CannotRunError as error:
         raise DoesNotFitError(str(error)) from None
     return card.golden
@@ -60,34 +63,27 @@ def record_golden(path: str | Path, **overrides: Any) -> Path:
 def _run(card: Card, result: CardResult) -> None:
     startup = prepare(card.config)
     from hpu_mm.qa import answers, resources  # they import torch, which must follow the device's set-up
+    from hpu_mm.qa.golden import Golden
     from hpu_mm.qa.rig import Rig
+    from hpu_mm.qa.workload import Prompts
 
+    prompts = Prompts(startup, card.workload)
     golden: Golden | Exception | None = None
     try:  # before the engine takes the memory; in bfloat16, invariance needs the reference's noise too
         if "parity" in card.checks or ("invariance" in card.checks and card.config.dtype != "float32"):
-            golden = _golden(card, startup, stored=card.golden.exists())
+            inputs = startup.blueprint, prompts, card.workload.max_tokens
+            golden = Golden.read(card.golden, *inputs) if card.golden.exists() else Golden.compute(*inputs)
     except Exception as error:
         golden = error
     engine = startup.serve()
     with closing(engine.executor):
-        result.device, rig = (
-            f"{engine.report.device}, {engine.report.dtype}",
-            Rig(card, startup, engine, golden),
-        )
+        result.device = f"{engine.report.device}, {engine.report.dtype}"
+        rig = Rig(card, startup, engine, prompts, golden)
         for name in card.checks:
             logger.info("Checking %s", name)
-            result.checks.append(
-                _check(name, partial(getattr(answers, name, None) or getattr(resources, name), rig))
-            )
+            check = getattr(answers, name, None) or getattr(resources, name)
+            result.checks.append(_check(name, partial(check, rig)))
             engine.abort_all()
-
-
-def _golden(card: Card, startup: "Startup", stored: bool) -> "Golden":
-    from hpu_mm.qa.golden import Golden
-    from hpu_mm.qa.workload import Prompts
-
-    inputs = startup.blueprint, Prompts(startup, card.workload), card.workload.max_tokens
-    return Golden.read(card.golden, *inputs) if stored else Golden.compute(*inputs)
 
 
 def _check(name: str, run: Callable[[], str]) -> CheckResult:
@@ -112,10 +108,9 @@ def _cause(error: Exception) -> str:
 def _command(path: str | Path, check: str, overrides: Mapping[str, Any]) -> str:
     words = ["hpu-mm", "qa", str(path), *([f"--checks={check}"] if check in CHECKS else [])]
     for name, value in overrides.items():
-        flag = name.replace("_", "-")
         if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
+            words.append(flag_name(name if value else f"no_{name}"))
         else:
-            words.append(f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+            words.append(f"{flag_name(name)}={json.dumps(value) if isinstance(value, dict) else value}")
     mode = env.lazy_mode()
     return (f"PT_HPU_LAZY_MODE={shlex.quote(mode)} " if mode else "") + shlex.join(words)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from PIL import Image
 
 from hpu_mm.contents import SAMPLE_RATE
 from hpu_mm.engine import made_up
@@ -12,7 +14,7 @@ from hpu_mm.engine.made_up import Chat
 from hpu_mm.errors import RequestError
 from hpu_mm.models.reference import TEMPLATE_VARIABLES
 from hpu_mm.qa.card import Workload
-from hpu_mm.request import Request
+from hpu_mm.request import UNTIL_THE_END, Request
 from hpu_mm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2)]  # in units that shrink until a prompt fits
 _UNITS = (224, 112, 56, 28)
+_LARGE_SIDES = (448, 1120, 3584)
 
 
 class Prompts:
@@ -45,6 +48,7 @@ class Prompts:
             i for i, token in enumerate(request.token_ids) if i and i not in spliced and token in has_logit
         ]
 
+    @cached_property
     def mixed(self) -> list[Chat]:
         return [self._fitting(self._mixed(index)) for index in range(self._workload.prompts)]
 
@@ -54,7 +58,22 @@ class Prompts:
 
     def largest(self, variant: int) -> Chat:
         """With the most and largest media that fit."""
-        return self._fitting(self._side_by_side(variant, (3584, 1120, *_UNITS)))
+        return self._fitting(self._side_by_side(variant, (*self._filling_sides, *_UNITS)))
+
+    @cached_property
+    def _filling_sides(self) -> tuple[int, ...]:
+        """Large pictures are slow to prepare, so they start at the smallest that has the most tiles."""
+        blueprint = self._startup.blueprint
+        if not (self._items.get("image") and (media := blueprint.spec.media)):
+            return ()
+        for index, side in enumerate(_LARGE_SIDES):
+            with suppress(RequestError):
+                item = blueprint.family.inputs["image"].prepare(
+                    Image.new("RGB", (side, side)), b"", {}, UNTIL_THE_END
+                )
+                if item.num_pages >= media.largest.num_pages:
+                    return _LARGE_SIDES[index::-1]
+        return _LARGE_SIDES[::-1]
 
     def _rng(self, *keys: int) -> np.random.Generator:
         return np.random.default_rng([self._workload.seed, *keys])

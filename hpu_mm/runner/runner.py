@@ -20,7 +20,7 @@ from hpu_mm.runner.encoding import EncoderStage
 from hpu_mm.runner.exact import ExactForward
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.runner.padded import PaddedForward
-from hpu_mm.runner.sampling import PendingPicks, Query, SamplerStage
+from hpu_mm.runner.sampling import PendingPicks, SamplerStage
 from hpu_mm.runner.tables import row_origins
 from hpu_mm.step import Draw, EncodeWork, Pick, Row, StepPlan
 
@@ -88,8 +88,8 @@ class Runner:
         (rows, hidden), self._forwarded = self._forwarded, None
         origins = row_origins(rows)
         scores = {i: self._score(hidden, row, origins[i]) for i, row in enumerate(rows) if row.score_ids}
-        queries = [Query(origins[index + 1] - 1, draw) for index, draw in draws.items()]
-        self._pending = self._sampler(hidden, queries) if queries else None
+        last_tokens = [origins[index + 1] - 1 for index in draws]
+        self._pending = self._sampler(hidden, last_tokens, list(draws.values())) if draws else None
         return scores
 
     def collect(self) -> list[Pick]:
@@ -105,11 +105,8 @@ class Runner:
                 self._encoder(work)
             except Exception as error:
                 # Other ranks would wait in a collective that this one has left.
-                if (
-                    not self.graphs.serving
-                    or self.backend.is_out_of_memory(error)
-                    or self.backend.group.size > 1
-                ):
+                shared = self.backend.group.size > 1
+                if shared or not self.graphs.serving or self.backend.is_out_of_memory(error):
                     raise
                 logger.exception("The encoder failed on one item")
                 failed[work.key] = f"the encoder failed on its media: {error}"
@@ -118,7 +115,9 @@ class Runner:
     def _score(self, hidden: Tensor, row: Row, origin: int) -> list[Pick]:
         """A slice at a time, so that a whole prompt's logits never exist."""
         draw, last = Draw(logprobs=row.score_top), self.spec.vocab_size - 1
-        queries = [Query(origin + i, draw, min(token, last)) for i, token in enumerate(row.score_ids)]
-        size = self.graphs.plan.most(Phase.SAMPLER, "batch")
-        slices = (queries[start : start + size] for start in range(0, len(queries), size))
-        return [pick for part in slices for pick in self._sampler(hidden, part).download()]
+        size, picks = self.graphs.plan.most(Phase.SAMPLER, "batch"), []
+        for start in range(0, len(row.score_ids), size):
+            tokens = [min(token, last) for token in row.score_ids[start : start + size]]
+            places = range(origin + start, origin + start + len(tokens))
+            picks += self._sampler(hidden, places, [draw] * len(tokens), tokens).download()
+        return picks

@@ -1,6 +1,7 @@
 """The sampler stage: the output head and the draw. Edits and masks are uploaded only if used."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hpu_mm.backends.base import Backend
-from hpu_mm.bucketing.plan import Bucket, Phase
+from hpu_mm.bucketing.plan import Bucket, Method, Phase
 from hpu_mm.bucketing.shapes import sampler_shape
 from hpu_mm.layers.sampler import NOT_FORCED, Edits, Settings, sample
 from hpu_mm.models.protocol import Model
@@ -17,12 +18,6 @@ from hpu_mm.runner.graphs import Graphs
 from hpu_mm.step import Draw, Pick, pages_for
 
 _SETTINGS_END = 1 + len(Settings._fields)  # the first column is the row of the hidden states
-
-
-class Query(NamedTuple):
-    row: int
-    draw: Draw
-    forced: int = NOT_FORCED
 
 
 class PendingPicks(NamedTuple):
@@ -59,49 +54,41 @@ class SamplerStage:
         most = self._graphs.plan.most
         return 4 * most(Phase.SAMPLER, "batch") * (1 + 2 * most(Phase.SAMPLER, "logprobs"))
 
-    def __call__(self, hidden: Tensor, queries: Sequence[Query]) -> PendingPicks:
-        bucket = self._graphs.fit(sampler_shape([query.draw for query in queries], self._vocab_size))
-        batch, _, _, width, masked = bucket.shape
-        arrays = [*self._tables(queries, batch, width), self._masks(queries, batch) if masked else None]
+    def __call__(
+        self, hidden: Tensor, rows: Sequence[int], draws: Sequence[Draw], forced: Sequence[int] = ()
+    ) -> PendingPicks:
+        """A draw for each of those rows of `hidden`. Given `forced` tokens, it scores those instead."""
+        bucket = self._graphs.fit(sampler_shape(draws, self._vocab_size))
+        batch, method, _, width, masked = bucket.shape
+        table = np.zeros((batch, _SETTINGS_END + 2 * width), np.float32)  # it holds integers up to 2**24
+        settings: Any = Settings(*table[: len(rows), 1:_SETTINGS_END].T)
+        table[: len(rows), 0] = rows
+        settings.forced[:] = forced or NOT_FORCED
+        if method != Method.GREEDY:
+            for name in ("temperature", "top_k", "top_p", "min_p", "uniform"):
+                getattr(settings, name)[:] = list(map(attrgetter(name), draws))
+        if masked:
+            settings.pooled_from[:] = [draw.mask.pooled_from if draw.mask else 0 for draw in draws]
+        edited = self._edits(draws, table[:, _SETTINGS_END:]) if width else None
+        arrays = table, edited, self._masks(draws, batch) if masked else None
         tensors = [None if array is None else self._backend.upload(array) for array in arrays]
-        return PendingPicks(
-            self._backend, self._graphs.get(bucket, self._run)(hidden, *tensors), len(queries)
-        )
+        return PendingPicks(self._backend, self._graphs.get(bucket, self._run)(hidden, *tensors), len(rows))
 
-    def _tables(
-        self, queries: Sequence[Query], batch: int, width: int
-    ) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """The settings, with the edits' values, and the edited tokens. float32 holds integers up to 2**24."""
-        table = np.zeros((batch, _SETTINGS_END + 2 * width), np.float32)
-        table[: len(queries), :_SETTINGS_END] = [
-            (
-                row,
-                d.temperature,
-                d.top_k,
-                d.top_p,
-                d.min_p,
-                d.uniform,
-                forced,
-                d.mask.pooled_from if d.mask else 0,
-            )
-            for row, d, forced in queries
-        ]
-        if not width:
-            return table, None
-        token_ids = np.full((batch, width), self._vocab_size, np.int64)
-        scales, shifts = np.split(table[:, _SETTINGS_END:], 2, 1)
+    def _edits(self, draws: Sequence[Draw], values: NDArray[np.float32]) -> NDArray[np.int64]:
+        """Fills `values` with the scales and then the shifts, and returns their tokens."""
+        scales, shifts = np.split(values, 2, 1)
         scales[:] = 1
-        for index, query in enumerate(queries):
-            columns: tuple[Any, ...] = (token_ids, scales, shifts)
-            for column, values in zip(columns, query.draw.edits, strict=True):
-                column[index, : len(values)] = values
-        return table, token_ids
+        columns: tuple[Any, ...] = (np.full(scales.shape, self._vocab_size, np.int64), scales, shifts)
+        for index, draw in enumerate(draws):
+            for column, own in zip(columns, draw.edits, strict=True):
+                column[index, : len(own)] = own
+        return columns[0]
 
-    def _masks(self, queries: Sequence[Query], batch: int) -> NDArray[np.uint8]:
+    def _masks(self, draws: Sequence[Draw], batch: int) -> NDArray[np.uint8]:
         masks = np.full((batch, pages_for(self._vocab_size, 8)), 0xFF, np.uint8)
-        for own, query in zip(masks, queries, strict=False):
-            if query.draw.mask:
-                own[:] = np.frombuffer(query.draw.mask.bits, np.uint8, len(own))
+        for own, draw in zip(masks, draws, strict=False):
+            if draw.mask:
+                own[:] = np.frombuffer(draw.mask.bits, np.uint8, len(own))
         return masks
 
     def _run(self, bucket: Bucket, *tensors: Any) -> Tensor:

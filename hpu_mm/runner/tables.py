@@ -1,6 +1,6 @@
 """A step's rows as columns of integers, padded on the host and uploaded in one buffer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_mm.bucketing.plan import BucketPlan, Phase
-from hpu_mm.step import NO_MEDIA, Row, StepPlan
+from hpu_mm.step import NO_MEDIA, CrossView, Row, StepPlan
 
 _TOKEN_COLUMNS = 5
 _PAGE_COLUMNS = 4  # those of `PageTable`
@@ -36,7 +36,7 @@ def token_positions(rows: Sequence[Row], axes: int) -> list[list[int]]:
 
 def row_origins(rows: Sequence[Row]) -> list[int]:
     """Where each row starts among the packed tokens, and where the last one ends."""
-    return list(accumulate((len(row.token_ids) for row in rows), initial=0))
+    return list(accumulate([len(row.token_ids) for row in rows], initial=0))
 
 
 def seeing_tokens(rows: Sequence[Row]) -> list[int]:
@@ -103,56 +103,61 @@ class Packer(NamedTuple):
         buffer = np.zeros(sum(columns * length for columns, length in self.layout.shapes()), np.int64)
         inputs = self.layout.split(buffer)
         rows, size = plan.rows, self.block_size
-        counts = np.fromiter((len(row.token_ids) for row in rows), np.int64, len(rows))
-        starts = np.fromiter((row.start for row in rows), np.int64, len(rows))
-        held = np.fromiter((len(row.pages) for row in rows), np.int64, len(rows))
-        pages = np.fromiter(chain.from_iterable(row.pages for row in rows), np.int64, held.sum())
+        columns: Any = Row._make(zip(*rows, strict=True))
+        counts, held, starts = _lengths(columns.token_ids), _lengths(columns.pages), np.array(columns.start)
+        pages = _joined(columns.pages, held)
         origins, first_pages = counts.cumsum() - counts, held.cumsum() - held
 
         owners, offsets = _spread(counts)
         indices, tokens = starts[owners] + offsets, inputs.tokens[:, : len(owners)]
-        tokens[0] = list(chain.from_iterable(row.token_ids for row in rows))
+        tokens[0] = _joined(columns.token_ids, counts)
         tokens[1] = pages[first_pages[owners] + indices // size] * size + indices % size
         tokens[2] = origins[owners]
         if plan.decode:
-            tokens[4] = [row.carried for row in rows]
+            tokens[4] = columns.carried
         else:
             tokens[3] = [slot for row in rows for slot in row.media_slots or [NO_MEDIA] * len(row.token_ids)]
-        own_positions = any(row.positions for row in rows)
-        inputs.positions[:, : len(owners)] = (
-            token_positions(rows, self.layout.position_axes) if own_positions else indices
-        )
+        positions = token_positions(rows, self.layout.position_axes) if any(columns.positions) else indices
+        inputs.positions[:, : len(owners)] = positions
 
         lengths = starts + plan.decode  # a decode step reads its own token from the cache
         owners, offsets = _spread(-(-lengths // size))
         used = np.minimum(size, lengths[owners] - offsets * size)
-        inputs.pages[:, : len(owners)] = (
-            pages[first_pages[owners] + offsets],
-            used,
-            origins[owners],
-            (origins + counts)[owners],
-        )
+        readers = origins[owners], (origins + counts)[owners]
+        inputs.pages[:, : len(owners)] = pages[first_pages[owners] + offsets], used, *readers
 
         inputs.seeing[:] = self.spare_row
-        if views := list(self._cross_views(rows)):
-            seen, firsts, ends = zip(*views, strict=True)
-            owners, _ = _spread(np.fromiter(map(len, seen), np.int64, len(seen)))
-            table = inputs.cross_pages[:, : len(owners)]
-            table[0], table[1] = list(chain.from_iterable(seen)), self.media_page_size
-            table[2:] = np.array((firsts, ends))[:, owners]
-            seeing = seeing_tokens(rows)
-            inputs.seeing[: len(seeing)] = seeing
+        if any(columns.cross):
+            self._pack_cross(inputs, columns.cross, origins, counts)
         return buffer
 
-    def _cross_views(self, rows: Sequence[Row]) -> Iterator[tuple[Sequence[int], int, int]]:
-        """With their queries counted among the tokens that see media."""
-        end = 0
-        for row in rows:
-            if row.cross:
-                origin = end - row.cross[0].first
-                end = origin + len(row.token_ids)
-                for pages, first, last in row.cross:
-                    yield pages, origin + first, origin + last
+    def _pack_cross(
+        self,
+        inputs: StepInputs,
+        views: Sequence[Sequence[CrossView]],
+        origins: NDArray[np.int64],
+        counts: NDArray[np.int64],
+    ) -> None:
+        """`views` are by row. The table counts their queries among the tokens that see media."""
+        seen, firsts, ends = zip(*chain.from_iterable(views), strict=True)
+        rows, places = _spread(_lengths(views))
+        edges, blind = np.array((firsts, ends)), counts.copy()  # a row's tokens before its first view
+        blind[rows[places == 0]] = edges[0, places == 0]
+        seeing, offsets = _spread(counts - blind)
+        inputs.seeing[: len(seeing)] = (origins + blind)[seeing] + offsets
+
+        owners, _ = _spread(tiles := _lengths(seen))
+        table = inputs.cross_pages[:, : len(owners)]
+        table[0], table[1] = _joined(seen, tiles), self.media_page_size
+        table[2:] = (edges + (origins - blind.cumsum())[rows])[:, owners]
+
+
+def _lengths(runs: Sequence[Sequence[Any]]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, runs), np.int64, len(runs))
+
+
+def _joined(runs: Sequence[Sequence[int]], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.fromiter(chain.from_iterable(runs), np.int64, lengths.sum())
 
 
 def _spread(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

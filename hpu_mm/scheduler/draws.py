@@ -3,12 +3,18 @@
 import hashlib
 import math
 from collections import Counter
+from functools import cache
 
 from hpu_mm.request import Request
 from hpu_mm.step import Draw, LogitEdits
 
 _COLDEST = 1e-5  # a lower temperature is greedy
 _NO_EDITS = LogitEdits()
+
+
+@cache
+def _greedy(logprobs: int | None) -> Draw:
+    return Draw(logprobs=logprobs)
 
 
 class Drawer:
@@ -24,7 +30,7 @@ class Drawer:
         edited = params.logit_bias or params.presence_penalty or params.frequency_penalty or params.min_tokens
         self._has_edits = bool(edited) or self._repeated is not None
         plain = params.temperature < _COLDEST and not (self._has_edits or self._constraint)
-        self._constant = Draw(logprobs=params.logprobs) if plain else None
+        self._constant = _greedy(params.logprobs) if plain else None
 
     def note(self, token_id: int) -> None:
         """For an answer that goes on after that token. A constraint may raise `RequestError`."""
@@ -44,16 +50,8 @@ class Drawer:
         if params.temperature < _COLDEST:
             return Draw(logprobs=params.logprobs, edits=edits, mask=self._mask)
         top_k = params.top_k if 0 < params.top_k < vocab_size else 0
-        return Draw(
-            params.temperature,
-            top_k,
-            params.top_p,
-            params.min_p,
-            self._uniform(),
-            params.logprobs,
-            edits,
-            self._mask,
-        )
+        cuts = top_k, params.top_p, params.min_p
+        return Draw(params.temperature, *cuts, self._uniform(), params.logprobs, edits, self._mask)
 
     def _uniform(self) -> float:
         """A function of the seed and the position alone, so batching and preemption cannot change it."""
@@ -64,9 +62,8 @@ class Drawer:
         params, repeated = self._params, self._repeated or set()
         shifts = dict.fromkeys(repeated, 0.0) | dict(params.logit_bias or {})
         for token, count in self._counts.items():
-            shifts[token] = (
-                shifts.get(token, 0.0) - params.presence_penalty - count * params.frequency_penalty
-            )
+            penalty = params.presence_penalty + count * params.frequency_penalty
+            shifts[token] = shifts.get(token, 0.0) - penalty
         if self._generated < params.min_tokens:
             shifts |= dict.fromkeys(self._stop_ids, -math.inf)
         tokens = [token for token in shifts if token < vocab_size]  # an image token may have no logit

@@ -32,11 +32,11 @@ class KvPool:
     def can_take(self, count: int, shared: Sequence[int] = ()) -> bool:
         return count + sum(page in self._idle for page in shared) <= self.free
 
-    def take(self, count: int, shared: Sequence[int] = ()) -> list[int]:
+    def take(self, count: int, shared: Sequence[int] = ()) -> tuple[int, ...]:
         """The `shared` pages, followed by `count` pages to write to."""
         for page in shared:
             self._idle.pop(page, None)
-        pages = [*shared, *(self._empty.pop() if self._empty else self._evict() for _ in range(count))]
+        pages = (*shared, *(self._empty.pop() if self._empty else self._evict() for _ in range(count)))
         self._users.update(pages)
         return pages
 

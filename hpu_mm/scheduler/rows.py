@@ -14,21 +14,11 @@ class RowMaker:
     media_page_size: int
 
     def decode_row(self, sequence: Sequence) -> Row:
+        if sequence.views is None:
+            sequence.views = [CrossView(self.media_cache.pages(span.media), 0, 1) for span in sequence.held]
         start = sequence.computed
-        cross = [CrossView(self.media_cache.pages(span.media), 0, 1) for span in sequence.held]
-        positions = sequence.positions(start, start + 1)
-        return Row(
-            sequence.id,
-            sequence.token_ids[start:],
-            start,
-            sequence.pages[:],
-            sequence.carried,
-            cross,
-            (),
-            (),
-            0,
-            positions,
-        )
+        tokens, positions = sequence.token_ids[start:], sequence.positions(start, start + 1)
+        return Row(sequence.id, tokens, start, sequence.pages, sequence.carried, sequence.views, positions)
 
     def row(self, sequence: Sequence, count: int) -> Row:
         start, end = sequence.computed, sequence.computed + count
@@ -49,7 +39,7 @@ class RowMaker:
             sequence_id=sequence.id,
             token_ids=sequence.token_ids[start:end],
             start=start,
-            pages=tuple(sequence.pages),
+            pages=sequence.pages,
             cross=cross,
             media_slots=media_slots,
             score_ids=sequence.token_ids[start + 1 : end + 1] if sequence.scores_prompt else (),

@@ -7,6 +7,7 @@ them. Then the newest sequence is preempted, and the oldest always advances.
 from collections import deque
 from dataclasses import dataclass, replace
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from hpu_mm.bucketing.bounds import StepBounds
@@ -86,10 +87,8 @@ class Scheduler:
 
     def preempt_newest(self) -> None:
         """As if the pages had run out, once it has an answer to recompute."""
-        victim = next(reversed(self._running.values()), None)
-        if victim and victim.decoding:
-            self._requeue(victim)
-            self.stats.preemptions += 1
+        if self._running and next(reversed(self._running.values())).decoding:
+            self._preempt()
 
     def readers_of(self, media_key: bytes) -> list[Sequence]:
         return [s for s in self._running.values() if any(span.media.key == media_key for span in s.held)]
@@ -209,14 +208,15 @@ class Scheduler:
                 self._grow(sequence)
         decoding = [sequence for sequence in decoding if sequence.decoding]  # unless it was just preempted
         # Rows that share pages can refer to more than any bucket holds. Then they take turns.
-        decoding.sort(key=lambda sequence: sequence.last_step)
+        decoding.sort(key=attrgetter("last_step"))
         pages_left = self._decode_room(Phase.DECODE, len(decoding))
         tiles_left = self._decode_room(Phase.CROSS_DECODE, len(decoding))
         rows = []
         for sequence in decoding:
             row = self._rows.decode_row(sequence)
             pages_left -= len(row.pages)
-            tiles_left -= row.cross_pages if row.cross else 0
+            for view in row.cross:
+                tiles_left -= len(view.pages)
             if pages_left < 0 or tiles_left < 0:
                 break
             rows.append(row)
@@ -227,12 +227,14 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> None:
         while not self.kv_pool.free:
-            victim = next(reversed(self._running.values()))
-            self._requeue(victim)
-            self.stats.preemptions += 1
-            if victim is sequence:
+            if self._preempt() is sequence:
                 return
         sequence.pages += self.kv_pool.take(1)
+
+    def _preempt(self) -> Sequence:
+        self._requeue(newest := next(reversed(self._running.values())))
+        self.stats.preemptions += 1
+        return newest
 
     def _advance(self, sequence: Sequence, count: int) -> None:
         full_before = sequence.computed // self._block_size
@@ -243,6 +245,7 @@ class Scheduler:
                 self.kv_pool.publish(sequence.pages[index], self._page_key(sequence, index))
         while sequence.held and sequence.held[0].end <= sequence.computed:
             self.media_cache.release(sequence.held.pop(0).media)
+            sequence.views = None
 
     def _requeue(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
@@ -254,4 +257,5 @@ class Scheduler:
         self.kv_pool.release(sequence.pages)
         for span in sequence.held:
             self.media_cache.release(span.media)
-        sequence.pages, sequence.held, sequence.computed, sequence.decoding = [], [], 0, False
+        sequence.pages, sequence.held, sequence.views = (), [], None
+        sequence.computed, sequence.decoding = 0, False

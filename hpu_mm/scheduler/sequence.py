@@ -5,6 +5,7 @@ from array import array
 
 from hpu_mm.request import UNTIL_THE_END, Media, MediaSpan, Request
 from hpu_mm.scheduler.draws import Drawer
+from hpu_mm.step import CrossView
 
 
 class Sequence:
@@ -14,8 +15,9 @@ class Sequence:
         self.drawer = Drawer(request, seed)
         self.token_ids = list(request.token_ids)
         self.computed = 0  # tokens whose keys and values are in `pages`
-        self.pages: list[int] = []
+        self.pages: tuple[int, ...] = ()
         self.held: list[MediaSpan] = []  # the media that tokens still to be computed read
+        self.views: list[CrossView] | None = None  # of `held`, for every decode row
         self.decoding = False
         self.carried = 0  # see `Row`
         self.most_tokens = UNTIL_THE_END
@@ -39,7 +41,7 @@ class Sequence:
         given = self.request.positions
         if given is None:
             offset = self.request.short_context
-            return [list(range(offset + start, offset + end))] if self.is_long else []
+            return [list(range(offset + start, offset + end))] if len(self.token_ids) > offset else []
         answer = range(max(start, given.shape[1]) + self._answer_shift, end + self._answer_shift)
         return [[*axis, *answer] for axis in given[:, start:end].tolist()]
 

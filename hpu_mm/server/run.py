@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
+from hpu_mm import collector
 from hpu_mm.engine.background import BackgroundEngine
 from hpu_mm.engine.startup import Startup
 from hpu_mm.server.app import build_app
@@ -35,6 +36,7 @@ def serve(startup: Startup, settings: ServerSettings, listener: socket.socket, d
         while not engine.started.is_set():
             await asyncio.sleep(_WATCH_SECONDS)
         if engine.is_ready:
+            collector.settle()
             host, port = listener.getsockname()[:2]
             logger.info("Serving at http://%s:%d", f"[{host}]" if ":" in host else host, port)
         while not engine.failure:

@@ -19,9 +19,10 @@ def test_no_piece_splits_a_character(tokenizer, prompt, text):
     assert detokenizer.flush() == ""
 
 
-@given(ids=st.lists(st.integers(0, 512), max_size=30))
-def test_any_tokens_give_the_text_of_decoding_them_at_once(tokenizer, ids):
-    detokenizer = Detokenizer(tokenizer.decode, tokenizer.encode("hello").ids)
+@given(ids=st.lists(st.integers(0, 512), max_size=30), looks_up=st.booleans())
+def test_any_tokens_give_the_text_of_decoding_them_at_once(tokenizer, ids, looks_up):
+    alone = (lambda token: tokenizer.decode([token])) if looks_up else None
+    detokenizer = Detokenizer(tokenizer.decode, tokenizer.encode("hello").ids, alone)
     assert "".join(map(detokenizer.push, ids)) + detokenizer.flush() == tokenizer.decode(ids)
 
 

@@ -122,12 +122,8 @@ def test_the_report_is_one_page_that_keeps_names_as_text(run, mllama, tmp_path):
     folder, report = tmp_path / "<script>", tmp_path / "report.html"
     folder.symlink_to(mllama)
     trace = write_trace(tmp_path / "trace.csv", seed=0, rows=50)
-    assert (
-        run("plan", folder, "--max-model-len=512", "--max-num-seqs=4", "--trace", trace, "--report", report)[
-            0
-        ]
-        == 0
-    )
+    limits = "--max-model-len=512", "--max-num-seqs=4"
+    assert run("plan", folder, *limits, "--trace", trace, "--report", report)[0] == 0
     page = Page(report.read_text())
     assert (page.tags.count("svg"), "script" in page.tags, "<script> fits" in page.text) == (3, False, True)
     assert all(link.startswith(("#", "data:")) for link in page.links)

@@ -28,9 +28,8 @@ def statuses(result):
 def test_a_fault_fails_its_check(mllama, plan, monkeypatch, fault, dtype):
     fault(monkeypatch)
     padded = FAULTS[fault] in ("shapes", "memory")
-    options = (
-        {"bucket_plan": plan, "max_num_batched_tokens": 256} if padded else {}
-    )  # prefill is the largest step
+    largest_step_is_prefill = {"bucket_plan": plan, "max_num_batched_tokens": 256}
+    options = largest_step_is_prefill if padded else {}
     result = run_card(MLLAMA, [FAULTS[fault]], model=mllama, device="cpu", dtype=dtype, **options)
     assert statuses(result) == {FAULTS[fault]: "failed"}
     assert "Error" not in result.checks[0].detail  # the check's own verdict, and no crash
@@ -60,11 +59,14 @@ def test_the_small_cards_pass_on_the_cpu(checkpoint, plan, name):
 
 @pytest.mark.card
 @pytest.mark.parametrize("mode", on_card.MODES)
-def test_a_small_card_passes_on_the_card(mllama, plan, mode):
-    done = on_card.command(
-        on_card.environment(mode), "qa", MLLAMA, "--model", mllama, "--bucket-plan", plan, "--strict"
-    )
-    assert (done.returncode, done.stdout.count("passed")) == (0, 6), done.stdout + done.stderr[-2000:]
+@pytest.mark.parametrize("name", checkpoints.TINY.values())
+def test_the_small_cards_pass_on_the_card(checkpoint, name, mode):
+    flags = "--model", checkpoint(name), "--bucket-plan", CARDS / "small" / "plan.json", "--json"
+    done = on_card.command(on_card.environment(mode), "qa", CARDS / "small" / f"{name}.yaml", *flags)
+    (card,) = json.loads(done.stdout)["cards"]
+    others = {check["name"]: check["detail"] for check in card["checks"] if check["status"] != "passed"}
+    assert others == ({"images": "the model or its limits allow no media"} if name == "llama-tiny" else {})
+    assert (done.returncode, card["device"][:5], len(card["checks"])) == (0, "Gaudi", 6)
 
 
 @pytest.mark.real_weights
@@ -72,6 +74,21 @@ def test_the_smolvlm_card_passes():
     result = run_card(CARDS / "smolvlm-256m.yaml", device="cpu")
     result.assert_passed()
     assert statuses(result)["accuracy"] == statuses(result)["parity"] == "passed"
+
+
+@pytest.mark.parametrize(("length", "chunk"), [(128, 64), (256, 21)])
+def test_invariance_asks_only_for_chunks_that_have_a_bucket(mllama, length, chunk):
+    result = run_card(
+        MLLAMA,
+        ["invariance"],
+        model=mllama,
+        device="cpu",
+        dtype="float32",
+        block_size=64,
+        max_model_len=length,
+    )
+    result.assert_passed(strict=True)
+    assert f"chunks of {chunk}," in result.checks[0].detail
 
 
 def test_random_weights_are_not_accurate_and_nothing_is_that_fast(mllama, tmp_path):

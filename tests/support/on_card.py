@@ -1,23 +1,27 @@
-"""Runs code on the simulated card. Its mode is read at import, so each run is a process of its own."""
+"""Runs code on the simulated card. Its mode is read at import, so each run is a process of its own.
 
+The processes are forked from one that has imported torch and transformers, but not the card.
+"""
+
+import multiprocessing
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import torch
+
+from hpu_mm.cli import main
+from tests.support import scenarios
 
 ROOT = Path(__file__).parents[2]
 CARD = Path(__file__).parent / "card"
 MODES = {"lazy": "1", "compile": "0"}
 
-_CALL = """
-import pickle, sys
-from tests.support import scenarios
-name, args, kwargs = pickle.load(sys.stdin.buffer)
-with open(sys.argv[1], "wb") as file:
-    pickle.dump(getattr(scenarios, name)(*args, **kwargs), file)
-"""
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def environment(mode="lazy", memory_mb=64, **more):
@@ -32,13 +36,29 @@ def environment(mode="lazy", memory_mb=64, **more):
 
 def scenario(name, env, *args, **kwargs):
     """The result of that function of `scenarios`."""
-    with tempfile.NamedTemporaryFile() as result:
-        command, call = [sys.executable, "-c", _CALL, result.name], pickle.dumps((name, args, kwargs))
-        done = subprocess.run(command, input=call, env=env, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()[-4000:]
-        return pickle.load(result)
+    return _in_a_fork(env, getattr(scenarios, name), *args, **kwargs)
 
 
 def command(env, *arguments):
-    line = [sys.executable, "-m", "hpu_mm", *map(str, arguments)]
-    return subprocess.run(line, env=env, capture_output=True, text=True)
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        status = _in_a_fork(env, _main, list(map(str, arguments)), stdout.name, stderr.name)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
+def _in_a_fork(env, function, *args, **kwargs):
+    with ProcessPoolExecutor(1, _FORKS, _enter, (env,)) as process:
+        return process.submit(function, *args, **kwargs).result()
+
+
+def _enter(env):
+    assert "habana_frameworks" not in sys.modules
+    os.environ.clear()
+    os.environ.update(env)
+    sys.path.insert(0, str(CARD))
+    torch.set_num_threads(1)
+
+
+def _main(arguments, *outputs):
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY), descriptor)
+    return main(arguments)  # the process flushes its streams as it ends

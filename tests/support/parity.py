@@ -5,15 +5,12 @@ from functools import partial
 import pytest
 import torch
 
+from hpu_mm.qa.rig import own_logprobs
 from tests.support import reference
 
 FLOAT32_TOLERANCE = 1e-3
 # On logprobs of the engine's own tokens. In bfloat16, transformers itself is off by as much on mllama-tiny.
 BFLOAT16_TOLERANCE = 0.25
-
-
-def own_logprobs(output):
-    return [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
 
 
 def assert_same_answers(results, expected):
@@ -40,7 +37,7 @@ def assert_close_in_bfloat16(folder, conversations, results, **settings):
 
 def assert_no_noisier_than_the_reference(folder, conversations, results):
     """For checkpoints on which the reference in bfloat16 is itself outside our fixed tolerance."""
-    outputs, rounded = [result.outputs[0] for result in results], reference.in_bfloat16(folder)
+    outputs, rounded = [result.outputs[0] for result in results], reference.fresh(folder)
 
     def logprobs(score):
         rows = [score(chat, output.token_ids) for chat, output in zip(conversations, outputs, strict=True)]
@@ -48,7 +45,7 @@ def assert_no_noisier_than_the_reference(folder, conversations, results):
         return torch.cat(rows).float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
     exact = logprobs(partial(reference.score, folder))
-    with torch.autocast("cpu", torch.bfloat16):
+    with rounded.in_bfloat16():
         theirs = (logprobs(rounded.score) - exact).abs()
     ours = (torch.tensor([value for output in outputs for value in own_logprobs(output)]) - exact).abs()
     assert ours.mean() <= 1.25 * theirs.mean()

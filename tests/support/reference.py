@@ -30,8 +30,6 @@ def banned(source, step):
     return _load(str(source), "{}").banned(step)
 
 
-def in_bfloat16(source):
-    rounded = _load.__wrapped__(str(source), "{}")
-    for parameter in rounded.model.parameters():
-        parameter.data = parameter.data.bfloat16()
-    return rounded
+def fresh(source):
+    """One that a test may change."""
+    return _load.__wrapped__(str(source), "{}")

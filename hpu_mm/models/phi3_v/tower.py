@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.layers.basic import LayerNorm, Mlp
-from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle, join_squares
+from hpu_mm.layers.vision import PatchEmbedding, PixelScale, Stack, VisionStyle, join_squares
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.phi3_v.crops import CROP, LINE
 
@@ -21,11 +21,7 @@ class PhiEncoder:
     def __init__(
         self, weights: Weights, vision: Mapping[str, Any], text_width: int, scale: PixelScale
     ) -> None:
-        tower, region, width = (
-            weights.at("img_processor.vision_model"),
-            weights.backend.region,
-            vision["hidden_size"],
-        )
+        tower, width = weights.at("img_processor.vision_model"), vision["hidden_size"]
         style = VisionStyle(
             width=width,
             heads=vision["num_attention_heads"],
@@ -47,17 +43,11 @@ class PhiEncoder:
         self.projection = Mlp(
             weights.at("img_projection"), 4 * width, text_width, functional.gelu, ("0", "2"), text_width
         )
-        self._layers = [
-            region(VisionLayer(tower.at(f"encoder.layers.{index}"), style).forward)
-            for index in range(vision["num_hidden_layers"] - 1)
-        ]
-        self._first, self._last = region(self._embed), region(self._project)
+        layers = vision["num_hidden_layers"] - 1
+        self._stack = Stack(self._embed, tower.at("encoder.layers"), layers, style, self._project)
 
     def __call__(self, tiles: Tensor, info: Tensor) -> Sequence[Tensor]:
-        x = self._first(tiles)
-        for layer in self._layers:
-            x = layer(x, None)
-        return [self._last(x)]
+        return [self._stack(tiles)]
 
     def _embed(self, tiles: Tensor) -> Tensor:
         x = self.patches(self.patches.normalize(tiles))

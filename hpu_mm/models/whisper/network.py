@@ -10,7 +10,7 @@ from hpu_mm.backends.base import CrossAttention, KeyValues, SelfAttention
 from hpu_mm.layers.basic import LayerNorm, Linear, Mlp, activation
 from hpu_mm.layers.embedding import Embedding, Head
 from hpu_mm.layers.rotary import Angles
-from hpu_mm.layers.vision import VisionLayer, VisionStyle
+from hpu_mm.layers.vision import Stack, VisionStyle
 from hpu_mm.layers.weights import Split, Weights
 from hpu_mm.models.protocol import CrossLayer, SelfLayer
 
@@ -106,23 +106,12 @@ class WhisperEncoder:
         ]
         self.positions = weights.load("embed_positions.weight", config.max_source_positions, width)
         self.norm = LayerNorm(weights.at("layer_norm"), width, _EPS)
-        self._layers = [
-            region(VisionLayer(weights.at(f"layers.{i}"), style).forward)
-            for i in range(config.encoder_layers)
-        ]
-        self._heads = [
-            region(
-                _Projection(decoder.at(f"layers.{index}.encoder_attn"), config, "k_proj", "v_proj").forward
-            )
-            for index in range(config.decoder_layers)
-        ]
-        self._first, self._last = region(self._embed), region(self._finish)
+        self._stack = Stack(self._embed, weights.at("layers"), config.encoder_layers, style, self._finish)
+        crosses = (decoder.at(f"layers.{index}.encoder_attn") for index in range(config.decoder_layers))
+        self._heads = [region(_Projection(cross, config, "k_proj", "v_proj").forward) for cross in crosses]
 
     def __call__(self, tiles: Tensor, info: Tensor) -> Sequence[Tensor]:
-        x = self._first(tiles)
-        for layer in self._layers:
-            x = layer(x, None)
-        features = self._last(x)
+        features = self._stack(tiles)
         return [tensor for head in self._heads for tensor in head(features)]
 
     def _embed(self, tiles: Tensor) -> Tensor:

@@ -1,0 +1,23 @@
+"""Keeps Python's cycle collector away from the million objects that torch and transformers bring."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For their imports, in which it would take a fifth of the time and find nothing."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+def settle() -> None:
+    """For a process that keeps all that it has now. A full pass over that would stall a step."""
+    gc.collect()
+    gc.freeze()
