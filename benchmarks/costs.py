@@ -13,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.peers import MODEL, machine_limits
-from hpu_mm import LLM, SamplingParams
+from hpu_mm import LLM, SamplingParams, env
 from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.backends.plain import PlainKernels
@@ -120,12 +120,13 @@ def on_the_cpu():
         )
         return time.perf_counter() - started
 
-    firsts, seconds, texts = [], [], []
+    firsts, seconds, texts, rates = [], [], [], []
     for _ in range(3):
         image = made_up.image_part(RNG, (800, 800))
         firsts.append(first_token(made_up.user(image, "What is this?")))
         seconds.append(first_token(made_up.user(image, "Which colours does it have?")))
         texts.append(first_token({"prompt_token_ids": RNG.integers(1000, size=512).tolist()}))
+        rates.append(1e9 * machine_limits()["gflops"])
     print(
         f"A second question about a picture of 5 tiles: first token {min(firsts) / min(seconds):.1f}x sooner"
     )
@@ -135,7 +136,7 @@ def on_the_cpu():
 
     text = {"layers": 30, "weights": 576 * (960 + 576 + 3 * 1536), "width": 576, "causal": True}
     image = 5 * flops(1024, 12, 12 * 768**2, 768, causal=False) + flops(345, **text)
-    rate = 1e9 * machine_limits()["gflops"]
+    rate = max(rates)
     print(
         f"Of {rate / 1e9:.0f} GFLOP/s: that picture's first token reaches {image / min(firsts) / rate:.0%}, ",
         end="",
@@ -159,6 +160,7 @@ def after_a_video(folder):
 
 
 if __name__ == "__main__":
+    env.prefer_huge_pages()  # as an engine does, but before this script has made a tensor
     with tempfile.TemporaryDirectory() as scratch:
         host_times(checkpoints.build("mllama-tiny", f"{scratch}/mllama"))
         after_a_video(checkpoints.build("qwen2.5-vl-tiny", f"{scratch}/qwen"))

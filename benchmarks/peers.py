@@ -1,4 +1,4 @@
-"""hpu-mm beside transformers, vLLM and llama.cpp, on SmolVLM in bfloat16 on the CPU.
+"""hpu-mm beside transformers, vLLM and llama.cpp, on SmolVLM on the CPU.
 
 Each round starts every engine anew, alone and in turn, so all caches are cold. See scripts/compare.
 """
@@ -10,7 +10,8 @@ import shutil
 import statistics
 import subprocess
 import sys
-import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import matplotlib.figure
@@ -21,11 +22,13 @@ from hpu_mm.bench.load import Job, made_up_load
 from hpu_mm.checkpoint import Checkpoint
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUIET = {
+PEER_VARIABLES = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages, which hpu-mm asks torch for
 }
 DECODED_TOKENS = 128
 
@@ -74,26 +77,32 @@ def convert(llama_cpp: Path, work: Path) -> None:
             subprocess.run([sys.executable, *command, *flags], check=True, capture_output=True)
 
 
+def best(function: Callable[[], object]) -> float:
+    return min(timeit.repeat(function, number=1, repeat=6))
+
+
+def matmul_dtype() -> str:
+    """The faster one. Where torch emulates bfloat16, that is several times slower."""
+    square = torch.randn(256, 256)
+    rounded = square.bfloat16()
+    return "bfloat16" if best(lambda: rounded @ rounded.T) < best(lambda: square @ square.T) else "float32"
+
+
 def machine_limits() -> dict[str, float]:
-    def best(function: object) -> float:
-        def once() -> float:
-            started = time.perf_counter()
-            function()
-            return time.perf_counter() - started
-
-        return min(once() for _ in range(6))
-
-    square, long = torch.randn(2048, 2048).bfloat16(), torch.ones(2**27)
-    return {
-        "gflops": 2 * 2048**3 / best(lambda: square @ square.T) / 1e9,
-        "gb_per_second": 2**29 / best(long.sum) / 1e9,
-    }
+    """The rate is the better of torch's and numpy's, whose libraries favour different processors."""
+    square, long = torch.randn(2048, 2048), torch.ones(2**27)
+    own, array = square.to(getattr(torch, matmul_dtype())), square.numpy()
+    bandwidth = 2**29 / best(long.sum) / 1e9
+    seconds = min(best(lambda: own @ own.T), best(lambda: array @ array))
+    return {"gflops": 2 * 2048**3 / seconds / 1e9, "gb_per_second": bandwidth}
 
 
 def run_peer(name: str, python: str, work: Path, *more: object) -> dict:
     command = [python, Path(__file__).with_name("run_peer.py"), name, work, *more]
     with (work / f"{name}.log").open("w") as log:
-        subprocess.run(command, env=os.environ | QUIET, stdout=log, stderr=log, check=True, timeout=1200)
+        subprocess.run(
+            command, env=os.environ | PEER_VARIABLES, stdout=log, stderr=log, check=True, timeout=1200
+        )
     return json.loads((work / f"{name}.json").read_text())
 
 
@@ -117,20 +126,23 @@ def main() -> None:
     parser.add_argument(
         "--llama-cpp", type=Path, help="its source folder, with a native build/bin/llama-server"
     )
+    parser.add_argument(
+        "--peer-dtype", help="of transformers and vLLM (default: the one with faster matmuls)"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", metavar="FILE.png")
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     prepare(work)
-    peers = {"hpu-mm": [sys.executable, work], "transformers": [arguments.transformers_python, work]}
+    dtype = arguments.peer_dtype or matmul_dtype()
+    peers = {"hpu-mm": [sys.executable, work], "transformers": [arguments.transformers_python, work, dtype]}
     if arguments.vllm_python:
-        peers["vllm"] = [arguments.vllm_python, work]
+        peers["vllm"] = [arguments.vllm_python, work, dtype]
     if arguments.llama_cpp:
         convert(arguments.llama_cpp, work)
         peers["llama.cpp"] = [sys.executable, work, arguments.llama_cpp / "build/bin/llama-server"]
-    print(
-        "Not given:", ", ".join({"vllm", "llama.cpp"} - peers.keys()) or "none", "| limits:", machine_limits()
-    )
+    missing = ", ".join({"vllm", "llama.cpp"} - peers.keys()) or "none"
+    print(f"Not given: {missing} | transformers and vLLM in {dtype} | limits: {machine_limits()}")
 
     runs: dict[str, list[dict]] = {name: [] for name in peers}
     for _ in range(arguments.rounds):

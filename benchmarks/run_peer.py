@@ -41,7 +41,7 @@ def with_hpu_mm(work):
 
 
 @contextmanager
-def with_vllm(work):
+def with_vllm(work, dtype):
     os.environ |= {
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -50,17 +50,18 @@ def with_vllm(work):
     import vllm
 
     options = {"max_model_len": 2048, "max_num_seqs": 16, "limit_mm_per_prompt": {"image": 2}}
-    llm = vllm.LLM(str(work / "model"), dtype="bfloat16", enable_prefix_caching=False, **options)
+    llm = vllm.LLM(str(work / "model"), dtype=dtype, enable_prefix_caching=False, **options)
     yield lambda jobs: like_vllm(vllm, llm, jobs)
 
 
 @contextmanager
-def with_transformers(work):
+def with_transformers(work, dtype):
     import torch
     import transformers
 
     processor = transformers.AutoProcessor.from_pretrained(work / "model", padding_side="left")
-    model = transformers.AutoModelForImageTextToText.from_pretrained(work / "model").to(torch.bfloat16)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(work / "model")
+    model.to(getattr(torch, dtype))
 
     def run(jobs):
         images, longest = list(map(pictures, jobs)), max(job["tokens"] for job in jobs)
@@ -107,22 +108,13 @@ def with_llama_cpp(work, server):
         work / "text.gguf",
         "--mmproj",
         work / "vision.gguf",
-        "-t",
-        THREADS,
-        "-np",
-        16,
-        "-c",
-        16 * 1024,
-    ]
-    flags += [
         "--host",
         "127.0.0.1",
         "--port",
         port,
-        "--cache-ram",
-        0,
-        *os.environ.get("LLAMA_FLAGS", "").split(),
     ]
+    flags += ["-t", THREADS, "-np", 16, "-c", 16 * 1024, "--cache-ram", 0]
+    flags += os.environ.get("LLAMA_FLAGS", "").split()
     with subprocess.Popen([server, *map(str, flags)]) as process:
         try:
             marker = None

@@ -80,9 +80,8 @@ class Request:
     stop_ids: frozenset[int] = frozenset()  # the request's own, and the model's unless it ignores them
     prompt: str | None = None
     constraint: Callable[[], Constraint] | None = None
-    positions: NDArray[np.int64] | None = (
-        None  # [axes, prompt], if not the indices; answers follow the largest
-    )
+    # [axes, prompt], if they are not the indices. An answer's positions follow the largest.
+    positions: NDArray[np.int64] | None = None
     # A longer sequence has other angles for all its tokens, that far down the rotary table.
     short_context: int = UNTIL_THE_END
     sequels: tuple["Request", ...] = ()  # later windows of a recording, whose answers continue this one's

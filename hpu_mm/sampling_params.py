@@ -26,10 +26,8 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if (
-            sum(value is not None for value in (self.json, self.json_object or None, self.regex, self.choice))
-            != 1
-        ):
+        given = self.json, self.json_object or None, self.regex, self.choice
+        if sum(value is not None for value in given) != 1:
             raise RequestError("a structured output needs exactly one of json, json_object, regex and choice")
         check, choice = FieldChecks(self, RequestError), self.choice
         check.require("json", isinstance(self.json, dict | str | None), "a schema, as a dict or as JSON text")

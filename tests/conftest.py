@@ -68,9 +68,9 @@ def run(capsys):
 # The same tests in further forms. Leaving them to `scripts/test --all` keeps the usual run near ten minutes.
 SLOW = re.compile(
     r"test_traffic_after_warm_up\[\w+-compile|test_on_the_card\[\w+-compile"
-    r"|test_on_two_ranks\[(idefics3|llama|mllama)|test_two_cards\[compile|test_the_sound_engine_passes\[[2-9]"
+    r"|test_on_two_ranks\[(?!qwen)|test_two_cards\[compile|test_the_sound_engine_passes\[[2-9]"
     r"|test_the_recipe_cache|test_the_smolvlm_card|test_enforce_eager\[compile|halved_profile_batch-bfloat16"
-    r"|test_each_advised_change|test_on_two_ranks\[whisper"
+    r"|test_each_advised_change"
 )
 
 

@@ -38,14 +38,16 @@ def benchmark(
 
         optimum_habana.adapt_transformers()
     reference = blueprint.family.reference(folder, blueprint.config.mm_processor_kwargs or {})
-    reference.model.to(getattr(torch, found["dtype"]))
+    dtype = engine.report.activation_dtype  # emulated bfloat16 would slow the baseline down severalfold
+    reference.model.to(getattr(torch, dtype))
     if baseline == "optimum-habana":
         reference.model, reference.generation_options = optimum_habana.on_card(reference.model)
     measure_baseline(
         reference, jobs if baseline == "optimum-habana" else [warm_up], blueprint.limits.max_num_seqs
     )
     theirs = measure_baseline(reference, jobs, blueprint.limits.max_num_seqs)
-    return found | {"baseline": {"name": baseline, **theirs}, "speedup": theirs["seconds"] / found["seconds"]}
+    theirs |= {"name": baseline, "dtype": dtype}
+    return found | {"baseline": theirs, "speedup": theirs["seconds"] / found["seconds"]}
 
 
 @contextmanager

@@ -121,10 +121,8 @@ def _axes(phase: Phase, bounds: StepBounds) -> tuple[tuple[_Axis, _Axis], Callab
     most, each = bounds.decode_pages(limits.max_num_seqs), bounds.pages_per_sequence
     if phase is Phase.CROSS_DECODE:
         most, each = bounds.cross_decode_tiles(limits.max_num_seqs), bounds.cross_tiles_per_sequence
-    return (
-        rows,
-        up_to(most, importance=_PAGES_IMPORTANCE),
-    ), lambda batch, pages: (batch <= pages) & (pages <= batch * each)
+    axes = rows, up_to(most, importance=_PAGES_IMPORTANCE)
+    return axes, lambda batch, pages: (batch <= pages) & (pages <= batch * each)
 
 
 def _grow(grids: Sequence[_Grid], buckets: int) -> None:

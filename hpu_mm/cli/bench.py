@@ -88,6 +88,8 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, str]]:
     for title, name in (("First token", "first_token_ms"), ("Per token", "per_token_ms")):
         rows += [(f"{title}, {which}", f"{value:,.1f} ms") for which, value in (found[name] or {}).items()]
     if baseline := found.get("baseline"):
-        rows += [(f"{baseline['name']}, tokens/s", f"{baseline['tokens_per_second']:.1f}")]
+        rows += [
+            (f"{baseline['name']} in {baseline['dtype']}, tokens/s", f"{baseline['tokens_per_second']:.1f}")
+        ]
         rows += [("Speed-up", f"{found['speedup']:.2f}x")]
     return rows

@@ -20,10 +20,8 @@ class GenerationDefaults(NamedTuple):
     def read(
         cls, checkpoint: Checkpoint, tokenizer: Tokenizer, of_family: Mapping[str, Any]
     ) -> "GenerationDefaults":
-        generation, config = (
-            checkpoint.read_json("generation_config.json"),
-            checkpoint.read_json("config.json"),
-        )
+        generation = checkpoint.read_json("generation_config.json")
+        config = checkpoint.read_json("config.json")
         ends = generation.get("eos_token_id", config.get("text_config", config).get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.reference.eos_token_id]
         settings = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}

@@ -95,9 +95,8 @@ class RequestBuilder:
         _check_ids("the prompt", token_ids, self._spec.embedded_tokens)
 
     def encode(self, text: str, add_start: bool) -> list[int]:
-        if (
-            len(text) > self._limits.max_model_len * self._tokenizer.longest_token
-        ):  # tokenizing it would take long
+        most = self._limits.max_model_len * self._tokenizer.longest_token
+        if len(text) > most:  # tokenizing it would take long
             raise RequestError(
                 f"the prompt has {len(text)} characters, and max_model_len is {self._limits.max_model_len}; "
                 "shorten it, or raise max_model_len"
@@ -174,11 +173,9 @@ class RequestBuilder:
             )
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
-        vocab_size, own, biased = (
-            self._spec.vocab_size,
-            params.stop_token_ids or (),
-            params.logit_bias or {},
-        )
+        vocab_size = self._spec.vocab_size
+        own = params.stop_token_ids or ()
+        biased = params.logit_bias or {}
         _check_ids("stop_token_ids", own, vocab_size)
         _check_ids("logit_bias", list(biased), vocab_size)
         stop_ids = frozenset(own) | (frozenset() if params.ignore_eos else self._end_ids)

@@ -90,10 +90,8 @@ class Prompter:
             if calls := [ToolCall(**call["function"]) for call in message.get("tool_calls") or ()]:
                 parts = [*parts, {"type": "text", "text": "\n".join(map(self.tool_format.write, calls))}]
             if message["role"] == "tool":
-                message, parts = (
-                    {"role": "user"},
-                    [{"type": "text", "text": "The function returned:"}, *parts],
-                )
+                message = {"role": "user"}
+                parts = [{"type": "text", "text": "The function returned:"}, *parts]
             if instructions and message["role"] in ("system", "user"):
                 parts, instructions = [{"type": "text", "text": instructions}, *parts], ""
             written.append(Turn(message, parts))

@@ -66,10 +66,8 @@ def _compare(backend: Backend, function: Callable[..., Tensor], *inputs: Any, ex
     wanted, fallbacks = function(PlainKernels(), *inputs), backend.fallbacks()
     for dtype in [torch.float32] if exact else _TOLERANCE:
         run = backend.graph(backend.region(partial(function, backend.kernels)))
-        found, tolerance = (
-            backend.download(run(*(moved(x, dtype) for x in inputs))).float(),
-            _TOLERANCE[dtype],
-        )
+        found = backend.download(run(*(moved(x, dtype) for x in inputs))).float()
+        tolerance = _TOLERANCE[dtype]
         if not torch.allclose(found, wanted.float(), tolerance, tolerance):
             raise AssertionError(f"in {dtype}, it is off by {float((found - wanted).abs().max()):.3g}")
     if backend.fallbacks() > fallbacks:

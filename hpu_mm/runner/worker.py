@@ -36,6 +36,7 @@ class Report(NamedTuple):
     warmed: list[WarmedBucket]
     pads: bool
     dtype: str
+    activation_dtype: str
 
 
 def load(blueprint: Blueprint, backend: Backend, source: TensorSource, pads: bool) -> Loaded:
@@ -105,8 +106,9 @@ class Worker:
     def _report(
         self, weights_bytes: int, memory: MemoryPlan, warmed: list[WarmedBucket], pads: bool
     ) -> Report:
-        dtype = str(self._backend.dtype).removeprefix("torch.")
-        return Report(self._backend.name, weights_bytes, memory, warmed, pads, dtype)
+        backend = self._backend
+        dtypes = (str(dtype).removeprefix("torch.") for dtype in (backend.dtype, backend.activation_dtype))
+        return Report(backend.name, weights_bytes, memory, warmed, pads, *dtypes)
 
     def _load(self, pads: bool) -> Loaded:
         blueprint, backend = self._blueprint, self._backend

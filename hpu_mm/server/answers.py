@@ -85,10 +85,8 @@ class TextAnswer:
         if self._echoes:
             self._echoes = False
             text = (result.prompt or self._tokenizer.decode(result.prompt_token_ids)) + text
-            token_ids, entries = (
-                result.prompt_token_ids + token_ids,
-                [*(result.prompt_logprobs or ()), *entries],
-            )
+            token_ids = result.prompt_token_ids + token_ids
+            entries = [*(result.prompt_logprobs or ()), *entries]
         return {
             "text": text,
             "logprobs": None if news.logprobs is None else self._scored(token_ids, entries),

@@ -31,10 +31,8 @@ Audio = Annotated[speech.AudioForm, Form(media_type="multipart/form-data")]
 
 def build_app(startup: "Startup", engine: BackgroundEngine, settings: ServerSettings) -> FastAPI:
     name, created = settings.served_model_name or startup.blueprint.config.model, int(time.time())
-    service, max_model_len = (
-        Service(startup, engine, name, settings.max_queue),
-        startup.blueprint.limits.max_model_len,
-    )
+    service = Service(startup, engine, name, settings.max_queue)
+    max_model_len = startup.blueprint.limits.max_model_len
     app = FastAPI(title="hpu-mm", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(Guard, api_key=settings.api_key, max_body_bytes=settings.max_body_bytes)
     app.state.metrics = metrics = Metrics(engine, name)

@@ -81,10 +81,8 @@ class Guard:
                 await asyncio.Future()  # we are the ones who listen for the disconnect
             return {"type": "http.request", "body": unread.pop()}
 
-        work, leaving = (
-            asyncio.ensure_future(self._app(scope, replay, send)),
-            asyncio.ensure_future(receive()),
-        )
+        work = asyncio.ensure_future(self._app(scope, replay, send))
+        leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -115,17 +115,12 @@ class Metrics:
     def _observe(self, samples: list["Sample"]) -> None:
         now, observed = time.time(), self._histograms
         for _, completion, result, _ in samples:
-            output, times, previous = (
-                completion.output,
-                result.metrics,
-                self._last_token.pop(id(completion), None),
-            )
-            if output.finish_reason in ("abort", "error"):
-                pass
-            elif previous:
-                observed["inter_token_latency_seconds"].observe(now - previous)
-            else:
-                observed["time_to_first_token_seconds"].observe(now - times.arrival_time)
+            output = completion.output
+            times = result.metrics
+            previous = self._last_token.pop(id(completion), None)
+            if output.finish_reason not in ("abort", "error"):
+                name = "inter_token_latency_seconds" if previous else "time_to_first_token_seconds"
+                observed[name].observe(now - (previous or times.arrival_time))
             if not output.finish_reason:
                 self._last_token[id(completion)] = now
                 continue

@@ -57,11 +57,9 @@ def assert_same(ours, name, *inputs):
 
 @given(SIZES | st.just(250), st.integers(1, 150), st.sampled_from([32, 40, 96, 576]), st.booleans())
 def test_linear(ours, rows, outputs, inputs, biased):
-    x, weight, bias = (
-        random(rows, inputs + 1)[:, 1:],
-        random(outputs, inputs),
-        random(outputs) if biased else None,
-    )
+    x = random(rows, inputs + 1)[:, 1:]
+    weight = random(outputs, inputs)
+    bias = random(outputs) if biased else None
     own_x, own_bias = cast((x, bias), ours.activation_dtype)
     wanted = THEIRS.linear(*cast((x, weight, bias), torch.float32))
     assert_close(ours.linear(own_x, ours.arranged(weight), own_bias), wanted)

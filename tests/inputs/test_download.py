@@ -33,10 +33,8 @@ class Handler(BaseHTTPRequestHandler):
 def seen(monkeypatch):
     """The paths that were asked for. Every connection goes to our server, whatever its address."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, addresses = (
-            [],
-            {"open.test": [PUBLIC], "inner.test": ["10.0.0.1"], "both.test": [PUBLIC, "::1"]},
-        )
+        server.seen = []
+        addresses = {"open.test": [PUBLIC], "inner.test": ["10.0.0.1"], "both.test": [PUBLIC, "::1"]}
 
         def connect(target, timeout):
             assert target[0] in (PUBLIC, "10.0.0.1")

@@ -45,10 +45,8 @@ LOGITS = st.lists(st.integers(-6, 6), min_size=2, max_size=12)  # small integers
 )
 def test_draws_follow_the_distribution(logits, temperature, top_k, top_p, min_p):
     tokens = draw_all(logits, Method.TRUNCATED, temperature, top_k, top_p, min_p)
-    shares, wanted = (
-        np.bincount(tokens, minlength=len(logits)) / DRAWS,
-        distribution(logits, temperature, top_k, top_p, min_p),
-    )
+    shares = np.bincount(tokens, minlength=len(logits)) / DRAWS
+    wanted = distribution(logits, temperature, top_k, top_p, min_p)
     assert shares == pytest.approx(wanted, abs=2 / DRAWS)
     assert all(share == 0 for share, probability in zip(shares, wanted, strict=True) if probability == 0)
 

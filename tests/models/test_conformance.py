@@ -108,10 +108,8 @@ def test_on_the_card(checkpoint, expected, tmp_path, name, mode):
     configs = shutil.copytree(
         checkpoint(name), tmp_path / "configs", ignore=shutil.ignore_patterns("model*", "tok*")
     )
-    estimate, profile = (
-        scenarios.report("plan", configs, options | {"memory_gib": CARD_MB / 1024}),
-        seen["profile"],
-    )
+    estimate = scenarios.report("plan", configs, options | {"memory_gib": CARD_MB / 1024})
+    profile = seen["profile"]
     assert estimate["weights_bytes"] == profile["weights_bytes"]
     assert 0.95 * profile["kv_blocks"] <= estimate["kv_blocks"] <= profile["kv_blocks"]
 

@@ -31,10 +31,8 @@ def test_a_fitted_plan_holds_up_on_other_traffic(run, mllama, checkpoint, tmp_pa
     ask = ["plan", folder, "--trace", trace, "--max-graphs=48", "--num-gpu-blocks-override=512", *flags]
     assert run(*ask, "--output", plan)[0] == 0
 
-    fitted, tomorrow = (
-        yardstick.load_plan(plan),
-        yardstick.load_trace(write_trace(tmp_path / "next.csv", seed=1)),
-    )
+    fitted = yardstick.load_plan(plan)
+    tomorrow = yardstick.load_trace(write_trace(tmp_path / "next.csv", seed=1))
     assert yardstick.coverage_gaps(fitted, CONFIG) == []
     for load, most in ((0.7, 17), (0.9, 30)):
         score = yardstick.score(fitted, yardstick.simulate(tomorrow, CONFIG, load))

@@ -44,10 +44,8 @@ def read(tmp_path):
     ],
 )
 def test_an_intel_card_as_people_save_it(read, content):
-    card, limits = (
-        read(content),
-        {"max_model_len": 8192, "max_num_seqs": 32, "limit_mm_per_prompt": {"image": 2}},
-    )
+    card = read(content)
+    limits = {"max_model_len": 8192, "max_num_seqs": 32, "limit_mm_per_prompt": {"image": 2}}
     assert card.config == EngineConfig(model="/models/llama", dtype="bfloat16", enforce_eager=True, **limits)
     assert (card.workload.prompts, card.notices) == (
         4,

@@ -9,7 +9,8 @@ import numpy as np
 from numba import prange
 
 from hpu_mm.backends.cpu.loops import compiled, fast_exp
-from hpu_mm.backends.cpu.simd import PANEL, TILE, add_panel, load, load_pair, pair_of, store
+from hpu_mm.backends.cpu.products import PANEL, TILE, add_panel
+from hpu_mm.backends.cpu.simd import load, load_pair, pair_of, store
 
 _F = np.float32
 _KEYS_AT_ONCE = 96  # their scores stay in the first-level cache
@@ -32,10 +33,8 @@ def _weigh(scores: Any, count: int, top: Any, total: Any, pairs: Any, seen: Any,
     scores[count] = 2 * _HIDDEN
     for pair in range((count + 1) // 2):
         for lane in range(PANEL):
-            a, b = (
-                fast_exp(scores[2 * pair, lane] - top[lane]),
-                fast_exp(scores[2 * pair + 1, lane] - top[lane]),
-            )
+            a = fast_exp(scores[2 * pair, lane] - top[lane])
+            b = fast_exp(scores[2 * pair + 1, lane] - top[lane])
             total[lane] += a + b
             pairs[pair, lane] = pair_of(a, b)
 
@@ -56,20 +55,14 @@ def _block(
                 added[key, lane] = _HIDDEN if causal and key > first + lane else bias
 
     packed, pairs = np.zeros((dim // 2, PANEL), np.int32), np.empty((_KEYS_AT_ONCE // 2, PANEL), np.int32)
-    scores, seen = (
-        np.empty((_KEYS_AT_ONCE + TILE, PANEL), np.float32),
-        np.empty((dim + TILE, PANEL), np.float32),
-    )
-    top, total, rescale = (
-        np.empty(PANEL, np.float32),
-        np.empty(PANEL, np.float32),
-        np.empty(PANEL, np.float32),
-    )
+    scores = np.empty((_KEYS_AT_ONCE + TILE, PANEL), np.float32)
+    seen = np.empty((dim + TILE, PANEL), np.float32)
+    top = np.empty(PANEL, np.float32)
+    total = np.empty(PANEL, np.float32)
+    rescale = np.empty(PANEL, np.float32)
     for head in range(heads):
-        own_keys, own_values = (
-            keys[0] + head * kv_heads // heads * keys[1],
-            values[0] + head * kv_heads // heads * values[1],
-        )
+        own_keys = keys[0] + head * kv_heads // heads * keys[1]
+        own_values = values[0] + head * kv_heads // heads * values[1]
         for lane in range(lanes):
             for pair in range(dim // 2):
                 packed[pair, lane] = load_pair(query[0] + head * query[1] + (first + lane) * query[2], pair)

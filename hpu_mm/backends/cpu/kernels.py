@@ -33,9 +33,10 @@ class CompiledKernels(TorchKernels):
     """For bfloat16 weights and caches. A subclass brings the matmul, and chooses the activations' dtype."""
 
     def __init__(self) -> None:
-        from hpu_mm.backends.cpu import loops, simd  # other engines need not wait for Numba
+        from hpu_mm.backends.cpu import loops, paged, products  # other engines need not wait for Numba
 
-        self._loops, self._simd, self._threads = loops, simd, torch.get_num_threads()
+        self._loops, self._attend, self._step = loops, paged.attend, products.STEP
+        self._threads = torch.get_num_threads()
         self._like = 0.0 if self.activation_dtype is torch.float32 else 0
         self._calls: list[Any] | None = None
 
@@ -72,13 +73,13 @@ class CompiledKernels(TorchKernels):
             )
 
     def can_read_pages(self, head_dim: int) -> bool:
-        return not head_dim % self._simd.STEP
+        return not head_dim % self._step
 
     def read_pages(self, query: Tensor, cache: KeyValues, pages: Any, rows: Any, page_size: int) -> Tensor:
         query, out, (_, kv_heads, dim) = _dense_rows(query), query.new_empty(query.shape), cache.keys.shape
         tensors = query, query.stride(0), (cache.keys.data_ptr(), cache.values.data_ptr()), out
         sizes = page_size, kv_heads, query.shape[1] // kv_heads, dim
-        self._launch(self._loops.attend, self._like, *tensors, pages, rows, sizes, self._threads)
+        self._launch(self._attend, self._like, *tensors, pages, rows, sizes, self._threads)
         return out
 
     def _launch(self, loop: Callable[..., None], *given: Any) -> None:

@@ -1,6 +1,7 @@
-"""Our kernels over bfloat16 weights and caches, compiled by Numba.
+"""Our elementwise kernels, and how Numba compiles these and the others.
 
 Tensors arrive as bare addresses. `like` is a float where activations are float32, and otherwise an integer.
+Numba's cache does not notice a change to a kernel's helpers in another file: delete __pycache__ after one.
 """
 
 from collections.abc import Callable
@@ -8,22 +9,8 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import prange
 
-from hpu_mm.backends.cpu.simd import (
-    STRIP,
-    STRIP_ROWS,
-    TILE,
-    WIDE,
-    at,
-    dots_with_one,
-    dots_with_several,
-    largest,
-    load,
-    multiply_strip,
-    power_of_two,
-    store,
-)
+from hpu_mm.backends.cpu.simd import at, largest, load, power_of_two, store
 
 _F = np.float32
 _FAINTEST = _F(-60)  # fainter weights would become subnormal, which Intel's processors multiply slowly
@@ -43,36 +30,6 @@ def compiled(parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[
             return numba.njit(**options)(function)
 
     return decorate
-
-
-@compiled()
-def linear_part(
-    x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, first: int, end: int
-) -> None:
-    stride = 2 * inputs
-    for column in range(first, end, TILE):
-        tile, count = weight + column * stride, min(TILE, end - column)
-        if rows == 1:
-            sums = dots_with_one(tile, stride, count, x, inputs, 1, inputs)
-            for i in range(count):
-                store(out, column + i, sums[i] + (load(bias, column + i) if bias else _F(0)))
-            continue
-        for row in range(0, rows, WIDE):
-            wide = dots_with_several(tile, stride, count, x + row * stride, inputs, rows - row, inputs)
-            for j in range(min(WIDE, rows - row)):
-                for i in range(count):
-                    added = load(bias, column + i) if bias else _F(0)
-                    store(out, (row + j) * outputs + column + i, wide[j * TILE + i] + added)
-
-
-@compiled(parallel=True)
-def linear(
-    x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, threads: int
-) -> None:
-    share = -(-outputs // (32 * threads)) * 32  # whole cache lines of the result
-    for thread in prange(threads):
-        first = np.int64(thread) * share
-        linear_part(x, weight, bias, out, rows, outputs, inputs, first, min(outputs, first + share))
 
 
 @compiled()
@@ -130,24 +87,6 @@ def copy_to_slots(like: Any, x: int, stride: int, cache: int, slots: Any, width:
 
 
 @compiled()
-def _score(query: Any, keys: int, pages: Any, sizes: Any, scores: Any) -> None:
-    (page_size, kv_heads, group, dim), length = sizes, scores.shape[1]
-    like, address, first = query
-    stride = 2 * kv_heads * dim
-    for start in range(0, length, page_size):
-        page, used = keys + pages[start // page_size] * page_size * stride, min(page_size, length - start)
-        for slot in range(0, used, TILE):
-            for head in range(0, group, WIDE):
-                heads = at(like, address, first + head * dim)
-                sums = dots_with_several(
-                    page + slot * stride, stride, used - slot, heads, dim, group - head, dim
-                )
-                for j in range(min(WIDE, group - head)):
-                    for i in range(min(TILE, used - slot)):
-                        scores[head + j, start + slot + i] = sums[j * TILE + i]
-
-
-@compiled()
 def softmax(scores: Any, scale: Any) -> None:
     top, total = largest(scores.ctypes.data, len(scores)), _F(0)
     for i in range(len(scores)):
@@ -155,44 +94,3 @@ def softmax(scores: Any, scale: Any) -> None:
         total += scores[i]
     for i in range(len(scores)):
         scores[i] *= _F(1) / total
-
-
-@compiled()
-def _add_values(weights: Any, values: int, pages: Any, sizes: Any, seen: Any) -> None:
-    (page_size, kv_heads, group, dim), length = sizes, weights.shape[1]
-    stride = 2 * kv_heads * dim
-    for start in range(0, length, page_size):
-        page, used = values + pages[start // page_size] * page_size * stride, min(page_size, length - start)
-        for head in range(0, group, STRIP_ROWS):
-            own = (np.int64(weights.ctypes.data) + 4 * (head * length + start), 4 * length)
-            for channel in range(0, dim, STRIP):
-                sums = (np.int64(seen.ctypes.data) + 4 * (head * dim + channel), 4 * dim)
-                multiply_strip(sums, sums, own, (page + 2 * channel, stride), group - head, used)
-
-
-@compiled()
-def _attend_group(query: Any, cache: Any, out: Any, pages: Any, length: int, sizes: Any) -> None:
-    """The query heads that share one key head, over one row's pages, read in place."""
-    _, _, group, dim = sizes
-    scores, seen = np.empty((group, length), np.float32), np.zeros(group * dim, np.float32)
-    _score(query, cache[0], pages, sizes, scores)
-    for head in range(group):
-        softmax(scores[head], _F(dim**-0.5))
-    _add_values(scores, cache[1], pages, sizes, seen)
-    for i in range(group * dim):
-        store(out, i, seen[i])
-
-
-@compiled(parallel=True)
-def attend(
-    like: Any, query: int, stride: int, cache: Any, out: int, pages: Any, rows: Any, sizes: Any, threads: int
-) -> None:
-    """One query for each of `rows`, which are its first entry in `pages` and its length."""
-    (_, kv_heads, group, dim), (keys, values) = sizes, cache
-    for thread in prange(threads):
-        # The threads take turns, as rows differ in length.
-        for task in range(np.int64(thread), len(rows) * kv_heads, threads):
-            row, head = divmod(task, kv_heads)
-            own, target = (like, query, row * stride + head * group * dim), at(like, out, task * group * dim)
-            own_cache = keys + 2 * head * dim, values + 2 * head * dim
-            _attend_group(own, own_cache, target, pages[rows[row, 0] :], rows[row, 1], sizes)

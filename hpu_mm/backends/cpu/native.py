@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.backends.base import Matrix
-from hpu_mm.backends.cpu import flash
+from hpu_mm.backends.cpu import flash, thin
 from hpu_mm.backends.cpu.kernels import CompiledKernels, described
 
 _THIN_ROWS = 32  # up to here, reading the weights is most of the work
@@ -21,12 +21,10 @@ class NativeKernels(CompiledKernels):
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         outputs, inputs = weight.shape
-        if x.dim() != 2 or len(x) > _THIN_ROWS or inputs % self._simd.STEP:
+        if x.dim() != 2 or len(x) > _THIN_ROWS or inputs % self._step:
             return functional.linear(x, weight, bias)
         out, added = x.new_empty((len(x), outputs)), 0 if bias is None else bias
-        self._launch(
-            self._loops.linear, x.contiguous(), weight, added, out, len(x), outputs, inputs, self._threads
-        )
+        self._launch(thin.linear, x.contiguous(), weight, added, out, len(x), outputs, inputs, self._threads)
         return out
 
     def attention(

@@ -13,6 +13,7 @@ from hpu_mm.backends.cpu.attention import ExactSelfAttention
 from hpu_mm.backends.cpu.kernels import CompiledKernels
 
 _MOST_ROWS = 8  # each number of rows keeps its own activations
+_WITH_OUT: dict[Any, Any] = {torch.ops.aten.add.Tensor: torch.add}  # quicker than a result and its copy
 
 
 class Replays:
@@ -82,6 +83,8 @@ class _Replay(TorchDispatchMode):
         is_view = first.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
         if operator._schema.is_mutable:
             self._calls.append((lambda: operator(*args, **(kwargs or {})), []))
+        elif operator in _WITH_OUT:
+            self._calls.append((partial(_WITH_OUT[operator], **(kwargs or {}), out=result), list(args)))
         elif not is_view and operator is not torch.ops.aten.new_empty.default:
             self._calls.append((lambda: result.copy_(operator(*args, **(kwargs or {}))), []))
         return result

@@ -1,31 +1,54 @@
-"""Float32 activations times bfloat16 matrices that lie in strips: [strips, inputs, STRIP]."""
+"""Float32 activations times bfloat16 matrices that lie in strips: [strips, inputs, STRIP].
 
+Threads take tasks as they come free, since the cores of a shared machine differ in speed.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numba import prange
 
 from hpu_mm.backends.cpu.loops import compiled, fast_exp, softmax
-from hpu_mm.backends.cpu.simd import STRIP, STRIP_ROWS, at, load, multiply_strip, store
+from hpu_mm.backends.cpu.products import STRIP, STRIP_ROWS, multiply_strip
+from hpu_mm.backends.cpu.simd import at, load, store, take_task
 
 _F = np.float32
+_STRIPS_AT_ONCE = 8
 _CACHED_BYTES = 2**18  # of activations: half of a small second-level cache
 
 
-@compiled(parallel=True)
-def linear(
-    x: int, weight: int, bias: int, out: int, rows: int, strips: int, inputs: int, threads: int
-) -> None:
+@compiled()
+def _tasks(counter: Any, count: int) -> Iterator[int]:
+    while True:
+        task = take_task(counter)
+        if task >= count:
+            return
+        yield task
+
+
+@compiled()
+def _multiply(x: int, weight: int, bias: int, out: int, sizes: Any, counter: Any) -> None:
+    rows, strips, inputs = sizes
     block, width = max(4, _CACHED_BYTES // (4 * inputs * STRIP_ROWS)) * STRIP_ROWS, 4 * strips * STRIP
-    for thread in prange(threads):
-        own = np.int64(thread)
-        for first in range(0, rows, block):
-            for index in range(own * strips // threads, (own + 1) * strips // threads):
-                offset, strip = 4 * index * STRIP, (weight + 2 * index * inputs * STRIP, 2 * STRIP)
-                start = (bias + offset if bias else 0, 0)
-                for row in range(first, min(rows, first + block), STRIP_ROWS):
-                    target, source = (out + row * width + offset, width), (x + 4 * row * inputs, 4 * inputs)
-                    multiply_strip(target, start, source, strip, rows - row, inputs)
+    groups = -(-strips // _STRIPS_AT_ONCE)
+    for task in _tasks(counter, -(-rows // block) * groups):
+        first, first_strip = task // groups * block, task % groups * _STRIPS_AT_ONCE
+        for index in range(first_strip, min(strips, first_strip + _STRIPS_AT_ONCE)):
+            offset, strip = 4 * index * STRIP, (weight + 2 * index * inputs * STRIP, 2 * STRIP)
+            start = (bias + offset if bias else 0, 0)
+            for row in range(first, min(rows, first + block), STRIP_ROWS):
+                target, source = (out + row * width + offset, width), (x + 4 * row * inputs, 4 * inputs)
+                multiply_strip(target, start, source, strip, rows - row, inputs)
+
+
+@compiled(parallel=True)
+def linear(x: int, weight: int, bias: int, out: int, sizes: Any, threads: int) -> None:
+    """`sizes` are the rows, strips and inputs."""
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(threads):
+        _multiply(x, weight, bias, out, sizes, counter)
 
 
 @compiled()
@@ -66,10 +89,11 @@ def attention(
 ) -> None:
     """Each tensor is its address, and its strides in bytes: over the batch, the heads and the tokens."""
     (batch, query_heads, group), (count, length, _) = heads, sizes
-    blocks = -(-count // STRIP_ROWS)
-    for thread in prange(threads):
+    blocks, counter = -(-count // STRIP_ROWS), np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(threads):
         scores = np.empty((STRIP_ROWS, length + STRIP), np.float32)
-        for task in range(np.int64(thread), batch * query_heads * blocks, threads):
+        for task in _tasks(counter, batch * query_heads * blocks):
             (item, head), first = divmod(task // blocks, query_heads), task % blocks * STRIP_ROWS
             own, own_mask, target = _of(query, item, head), _of(mask, item, head), _of(out, item, head)
             own_keys, own_values = _of(keys, item, head // group)[0], _of(values, item, head // group)[0]

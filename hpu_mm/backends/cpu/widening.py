@@ -9,7 +9,7 @@ from torch.nn import functional
 from hpu_mm.backends.base import Activation, Matrix
 from hpu_mm.backends.cpu import strips
 from hpu_mm.backends.cpu.kernels import CompiledKernels, described
-from hpu_mm.backends.cpu.simd import STRIP, STRIP_ROWS
+from hpu_mm.backends.cpu.products import STRIP, STRIP_ROWS
 from hpu_mm.backends.plain import QUICK_GELU_SLOPE, quick_gelu, tanh_gelu
 
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -36,7 +36,7 @@ class WideningKernels(CompiledKernels):
         out = x.new_empty((*x.shape[:-1], count * STRIP))
         added = 0 if bias is None else functional.pad(bias, (0, padding)) if padding else bias
         sizes = x.numel() // inputs, count, inputs
-        self._launch(strips.linear, x.contiguous(), weight.values, added, out, *sizes, self._threads)
+        self._launch(strips.linear, x.contiguous(), weight.values, added, out, sizes, self._threads)
         return out[..., : weight.outputs].contiguous() if padding else out
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:

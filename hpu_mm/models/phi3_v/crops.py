@@ -40,9 +40,8 @@ class PhiCrops:
         self, content: Image.Image, key: bytes, settings: Mapping[str, Any], most_tokens: int
     ) -> Media:
         canvas = _canvas(content, self._settings.merged(settings)["num_crops"])
-        pixels = (
-            torch.from_numpy(np.array(canvas)).permute(2, 0, 1).float()
-        )  # the view is not rounded to bytes
+        # In floats, since the view is not rounded to bytes.
+        pixels = torch.from_numpy(np.array(canvas)).permute(2, 0, 1).float()
         rows, columns = canvas.height // CROP, canvas.width // CROP
         crops = pixels.reshape(3, rows, CROP, columns, CROP).permute(1, 3, 0, 2, 4).flatten(0, 1)
         view = torch.nn.functional.interpolate(pixels[None], (CROP, CROP), mode="bicubic")
@@ -53,9 +52,8 @@ class PhiCrops:
 def _canvas(image: Image.Image, most_crops: int) -> Image.Image:
     """The long side fills whole crops. The short one is centred on white."""
     if image.width < image.height:
-        return _canvas(image.transpose(Image.Transpose.TRANSPOSE), most_crops).transpose(
-            Image.Transpose.TRANSPOSE
-        )
+        flip = Image.Transpose.TRANSPOSE
+        return _canvas(image.transpose(flip), most_crops).transpose(flip)
     ratio = image.width / image.height
     width = CROP * max(n for n in range(1, most_crops + 1) if n * math.ceil(n / ratio) <= most_crops)
     height = max(1, int(width / ratio))

@@ -42,11 +42,9 @@ class QwenPixels:
             "max_pixels": stored.get("max_pixels") or size.get("longest_edge", 28 * 28 * 1280),
         }
         self._settings, self.scale = Settings(_RULES, settings, defaults), PixelScale.of(stored)
-        self._patch, self._merge, self._depth = (
-            vision.patch_size,
-            vision.spatial_merge_size,
-            vision.temporal_patch_size,
-        )
+        self._patch = vision.patch_size
+        self._merge = vision.spatial_merge_size
+        self._depth = vision.temporal_patch_size
         self._side: int = self._patch * self._merge
         self._window: int = vision.window_size // self._side
         self.page_size = self._window**2

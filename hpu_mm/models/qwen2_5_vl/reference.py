@@ -36,10 +36,8 @@ class QwenReference(Reference):
         rope_index, config = self.model.model.get_rope_index, self.model.model.config
         rate = config.vision_config.tokens_per_second
         kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
-        known, taken = (
-            {"input_ids": ids, "mm_token_type_ids": kinds, **inputs},
-            inspect.signature(rope_index).parameters,
-        )
+        known = {"input_ids": ids, "mm_token_type_ids": kinds, **inputs}
+        taken = inspect.signature(rope_index).parameters
         if videos and transformers.__version__.startswith("4."):  # it cuts the seconds to a whole number
             known["second_per_grid_ts"] = torch.ones(len(videos))
             (step_seconds,) = set(seconds)

@@ -39,9 +39,7 @@ class Spectrograms:
 
     def prepare(self, content: Audio, key: bytes, settings: Mapping[str, Any], most_tokens: int) -> Media:
         self._settings.merged(settings)
-        mel = self._extractor(content.samples, sampling_rate=SAMPLE_RATE, return_tensors="np")[
-            "input_features"
-        ]
+        mel = self._extractor(content.samples, sampling_rate=SAMPLE_RATE, return_tensors="np").input_features
         silent = bool(np.abs(content.samples).max() < _SILENCE)
         return Media(key, (MediaPiece(np.ascontiguousarray(mel, np.float32)),), "audio", grid=(silent,))
 
@@ -78,6 +76,5 @@ class Whisper(Family):
 
     def load(self, weights: Weights, limits: Limits) -> tuple[Decoder, Encoder]:
         decoder = weights.at("model.decoder")
-        return WhisperDecoder(decoder, self._config), WhisperEncoder(
-            weights.at("model.encoder"), decoder, self._config
-        )
+        encoder = WhisperEncoder(weights.at("model.encoder"), decoder, self._config)
+        return WhisperDecoder(decoder, self._config), encoder

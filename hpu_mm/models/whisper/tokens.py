@@ -9,6 +9,8 @@ from hpu_mm.checkpoint import Checkpoint
 from hpu_mm.request import TokenMask
 from hpu_mm.tokenizer import Tokenizer
 
+_MULTILINGUAL_VOCABULARY = 51_865
+
 
 class SpecialTokens(NamedTuple):
     vocab_size: int
@@ -45,9 +47,6 @@ class SpecialTokens(NamedTuple):
             next(suppressed),
             latest,
         )
-
-
-_MULTILINGUAL_VOCABULARY = 51_865
 
 
 class TranscriptRules:

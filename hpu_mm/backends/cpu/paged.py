@@ -1,0 +1,78 @@
+"""Attention of one query a row, over bfloat16 pages where they lie."""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from hpu_mm.backends.cpu.loops import compiled, softmax
+from hpu_mm.backends.cpu.products import (
+    STRIP,
+    STRIP_ROWS,
+    TILE,
+    WIDE,
+    dots_with_several,
+    multiply_strip,
+)
+from hpu_mm.backends.cpu.simd import at, store
+
+_F = np.float32
+
+
+@compiled()
+def _score(query: Any, keys: int, pages: Any, sizes: Any, scores: Any) -> None:
+    (page_size, kv_heads, group, dim), length = sizes, scores.shape[1]
+    like, address, first = query
+    stride = 2 * kv_heads * dim
+    for start in range(0, length, page_size):
+        page, used = keys + pages[start // page_size] * page_size * stride, min(page_size, length - start)
+        for slot in range(0, used, TILE):
+            for head in range(0, group, WIDE):
+                heads = at(like, address, first + head * dim)
+                sums = dots_with_several(
+                    page + slot * stride, stride, used - slot, heads, dim, group - head, dim
+                )
+                for j in range(min(WIDE, group - head)):
+                    for i in range(min(TILE, used - slot)):
+                        scores[head + j, start + slot + i] = sums[j * TILE + i]
+
+
+@compiled()
+def _add_values(weights: Any, values: int, pages: Any, sizes: Any, seen: Any) -> None:
+    (page_size, kv_heads, group, dim), length = sizes, weights.shape[1]
+    stride = 2 * kv_heads * dim
+    for start in range(0, length, page_size):
+        page, used = values + pages[start // page_size] * page_size * stride, min(page_size, length - start)
+        for head in range(0, group, STRIP_ROWS):
+            own = (np.int64(weights.ctypes.data) + 4 * (head * length + start), 4 * length)
+            for channel in range(0, dim, STRIP):
+                sums = (np.int64(seen.ctypes.data) + 4 * (head * dim + channel), 4 * dim)
+                multiply_strip(sums, sums, own, (page + 2 * channel, stride), group - head, used)
+
+
+@compiled()
+def _attend_group(query: Any, cache: Any, out: Any, pages: Any, length: int, sizes: Any) -> None:
+    """The query heads that share one key head, over one row's pages, read in place."""
+    _, _, group, dim = sizes
+    scores, seen = np.empty((group, length), np.float32), np.zeros(group * dim, np.float32)
+    _score(query, cache[0], pages, sizes, scores)
+    for head in range(group):
+        softmax(scores[head], _F(dim**-0.5))
+    _add_values(scores, cache[1], pages, sizes, seen)
+    for i in range(group * dim):
+        store(out, i, seen[i])
+
+
+@compiled(parallel=True)
+def attend(
+    like: Any, query: int, stride: int, cache: Any, out: int, pages: Any, rows: Any, sizes: Any, threads: int
+) -> None:
+    """One query for each of `rows`, which are its first entry in `pages` and its length."""
+    (_, kv_heads, group, dim), (keys, values) = sizes, cache
+    for thread in prange(threads):
+        # The threads take turns, as rows differ in length.
+        for task in range(np.int64(thread), len(rows) * kv_heads, threads):
+            row, head = divmod(task, kv_heads)
+            own, target = (like, query, row * stride + head * group * dim), at(like, out, task * group * dim)
+            own_cache = keys + 2 * head * dim, values + 2 * head * dim
+            _attend_group(own, own_cache, target, pages[rows[row, 0] :], rows[row, 1], sizes)

@@ -1,0 +1,45 @@
+"""The bfloat16 matmul of a few rows, which reads the weights once, in their stored order."""
+
+import numpy as np
+from numba import prange
+
+from hpu_mm.backends.cpu.loops import compiled
+from hpu_mm.backends.cpu.products import (
+    TILE,
+    WIDE,
+    dots_with_one,
+    dots_with_several,
+)
+from hpu_mm.backends.cpu.simd import load, store
+
+_F = np.float32
+
+
+@compiled()
+def _linear_part(
+    x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, first: int, end: int
+) -> None:
+    stride = 2 * inputs
+    for column in range(first, end, TILE):
+        tile, count = weight + column * stride, min(TILE, end - column)
+        if rows == 1:
+            sums = dots_with_one(tile, stride, count, x, inputs, 1, inputs)
+            for i in range(count):
+                store(out, column + i, sums[i] + (load(bias, column + i) if bias else _F(0)))
+            continue
+        for row in range(0, rows, WIDE):
+            wide = dots_with_several(tile, stride, count, x + row * stride, inputs, rows - row, inputs)
+            for j in range(min(WIDE, rows - row)):
+                for i in range(count):
+                    added = load(bias, column + i) if bias else _F(0)
+                    store(out, (row + j) * outputs + column + i, wide[j * TILE + i] + added)
+
+
+@compiled(parallel=True)
+def linear(
+    x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, threads: int
+) -> None:
+    share = -(-outputs // (32 * threads)) * 32  # whole cache lines of the result
+    for thread in prange(threads):
+        first = np.int64(thread) * share
+        _linear_part(x, weight, bias, out, rows, outputs, inputs, first, min(outputs, first + share))
