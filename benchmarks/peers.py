@@ -12,6 +12,7 @@ import subprocess
 import sys
 import timeit
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import matplotlib.figure
@@ -59,6 +60,7 @@ def prepare(work: Path) -> None:
     loads = {
         "warm": load("warm", 2, (0, 1), (4, 4), 1),
         "mixed": load("mixed", 16, (0, 1), (32, 128), 0),
+        "warm_text": load("text", 1, (0, 0), (4, 4), 3),
         "one_token": load("short", 1, (0, 0), (1, 1), 2),
         "many_tokens": load("long", 1, (0, 0), (1 + DECODED_TOKENS,) * 2, 2),
     }
@@ -81,6 +83,7 @@ def best(function: Callable[[], object]) -> float:
     return min(timeit.repeat(function, number=1, repeat=6))
 
 
+@cache
 def matmul_dtype() -> str:
     """The faster one. Where torch emulates bfloat16, that is several times slower."""
     square = torch.randn(256, 256)
@@ -97,13 +100,23 @@ def machine_limits() -> dict[str, float]:
     return {"gflops": 2 * 2048**3 / seconds / 1e9, "gb_per_second": bandwidth}
 
 
-def run_peer(name: str, python: str, work: Path, *more: object) -> dict:
-    command = [python, Path(__file__).with_name("run_peer.py"), name, work, *more]
+def run_peer(name: str, python: str, work: Path, loads: str, *more: object) -> dict:
+    command = [python, Path(__file__).with_name("run_peer.py"), name, work, loads, *more]
     with (work / f"{name}.log").open("w") as log:
         subprocess.run(
             command, env=os.environ | PEER_VARIABLES, stdout=log, stderr=log, check=True, timeout=1200
         )
     return json.loads((work / f"{name}.json").read_text())
+
+
+def run_at_its_best(name: str, python: str, work: Path, server: Path | None) -> dict:
+    """Decode reads less in bfloat16. Where torch emulates that, the mixed load is faster in float32."""
+    mixed, decode = "warm,mixed", "warm_text,one_token,many_tokens"
+    if name == "llama.cpp":
+        return run_peer(name, python, work, f"{mixed},{decode}", server)
+    if name == "hpu-mm" or matmul_dtype() == "bfloat16":
+        return run_peer(name, python, work, f"{mixed},{decode}", "bfloat16")
+    return run_peer(name, python, work, mixed, "float32") | run_peer(name, python, work, decode, "bfloat16")
 
 
 def plot(rates: dict[str, dict[str, float]], path: str) -> None:
@@ -126,29 +139,26 @@ def main() -> None:
     parser.add_argument(
         "--llama-cpp", type=Path, help="its source folder, with a native build/bin/llama-server"
     )
-    parser.add_argument(
-        "--peer-dtype", help="of transformers and vLLM (default: the one with faster matmuls)"
-    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", metavar="FILE.png")
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     prepare(work)
-    dtype = arguments.peer_dtype or matmul_dtype()
-    peers = {"hpu-mm": [sys.executable, work], "transformers": [arguments.transformers_python, work, dtype]}
+    peers = {"hpu-mm": sys.executable, "transformers": arguments.transformers_python}
+    server = arguments.llama_cpp and arguments.llama_cpp / "build/bin/llama-server"
     if arguments.vllm_python:
-        peers["vllm"] = [arguments.vllm_python, work, dtype]
-    if arguments.llama_cpp:
+        peers["vllm"] = arguments.vllm_python
+    if server:
         convert(arguments.llama_cpp, work)
-        peers["llama.cpp"] = [sys.executable, work, arguments.llama_cpp / "build/bin/llama-server"]
+        peers["llama.cpp"] = sys.executable
     missing = ", ".join({"vllm", "llama.cpp"} - peers.keys()) or "none"
-    print(f"Not given: {missing} | transformers and vLLM in {dtype} | limits: {machine_limits()}")
+    print(f"Not given: {missing} | matmuls are faster in {matmul_dtype()} | limits: {machine_limits()}")
 
     runs: dict[str, list[dict]] = {name: [] for name in peers}
     for _ in range(arguments.rounds):
         for name in list(runs):
             try:
-                runs[name].append(run_peer(name, *peers[name]))
+                runs[name].append(run_at_its_best(name, peers[name], work, server))
                 print(name, runs[name][-1], file=sys.stderr, flush=True)
             except subprocess.SubprocessError:
                 print(f"{name} did not run; see {work / name}.log")

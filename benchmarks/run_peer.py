@@ -33,10 +33,10 @@ def pictures(job):
 
 
 @contextmanager
-def with_hpu_mm(work):
+def with_hpu_mm(work, dtype):
     import hpu_mm
 
-    with hpu_mm.LLM(work / "model", device="cpu", dtype="bfloat16", enable_prefix_caching=False) as llm:
+    with hpu_mm.LLM(work / "model", device="cpu", dtype=dtype, enable_prefix_caching=False) as llm:
         yield lambda jobs: like_vllm(hpu_mm, llm, jobs)
 
 
@@ -50,6 +50,7 @@ def with_vllm(work, dtype):
     import vllm
 
     options = {"max_model_len": 2048, "max_num_seqs": 16, "limit_mm_per_prompt": {"image": 2}}
+    options["skip_mm_profiling"] = True  # it would only add minutes to the start
     llm = vllm.LLM(str(work / "model"), dtype=dtype, enable_prefix_caching=False, **options)
     yield lambda jobs: like_vllm(vllm, llm, jobs)
 
@@ -128,17 +129,17 @@ def with_llama_cpp(work, server):
 
 
 def main():
-    name, work = sys.argv[1], Path(sys.argv[2])
+    name, work, wanted = sys.argv[1], Path(sys.argv[2]), sys.argv[3].split(",")
     runners = {
         "hpu-mm": with_hpu_mm,
         "vllm": with_vllm,
         "transformers": with_transformers,
         "llama.cpp": with_llama_cpp,
     }
-    found = {}
-    with runners[name](work, *sys.argv[3:]) as run:
-        for load, jobs in json.loads((work / "loads.json").read_text()).items():
-            started = time.perf_counter()
+    found, loads = {}, json.loads((work / "loads.json").read_text())
+    with runners[name](work, *sys.argv[4:]) as run:
+        for load in wanted:
+            jobs, started = loads[load], time.perf_counter()
             prompt_tokens, output_tokens = run(jobs)
             found |= {load: time.perf_counter() - started, f"{load}_prompt_tokens": prompt_tokens}
             assert output_tokens == sum(job["tokens"] for job in jobs), "it did other work than the rest"
