@@ -18,12 +18,16 @@ ray = pytest.importorskip("ray")
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
     from ray.cluster_utils import Cluster
 
     nodes = Cluster()
     node = {"num_cpus": 1, "object_store_memory": 80 * 2**20, "node_ip_address": "127.0.0.1"}
-    nodes.add_node(include_dashboard=False, **node)
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks the clouds' metadata hosts
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        nodes.add_node(include_dashboard=False, **node)
     nodes.add_node(**node)
     ray.init(nodes.address, _node_ip_address="127.0.0.1", log_to_driver=False)
     yield nodes
