@@ -28,11 +28,11 @@ def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
         nodes.add_node(include_dashboard=False, **node)
-    nodes.add_node(**node)
-    ray.init(nodes.address, _node_ip_address="127.0.0.1", log_to_driver=False)
-    yield nodes
-    ray.shutdown()
-    nodes.shutdown()
+        nodes.add_node(**node)
+        ray.init(nodes.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+        yield nodes
+        ray.shutdown()
+        nodes.shutdown()
 
 
 def test_ranks_on_two_nodes_and_two_replicas(cluster, mllama, expected, llm):
