@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector away from the million objects that torch and transformers bring."""
+"""Keeps Python's cycle collector away from the many objects that torch and transformers bring."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For their imports, in which it would take a fifth of the time and find nothing."""
+    """For their imports, in which it would run again and again, and find little."""
     was_running = gc.isenabled()
     gc.disable()
     try:

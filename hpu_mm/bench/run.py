@@ -21,6 +21,8 @@ def benchmark(
         request_of(startup, job)
     engine = startup.serve()
     with closing(engine.executor):
+        if baseline == "optimum-habana" and engine.report.device == "CPU":
+            raise ConfigError("--baseline optimum-habana needs a Gaudi card; use --baseline transformers")
         measure_engine(startup, engine, [warm_up])
         engine.abort_all()  # which empties the caches
         with _profiled(trace_dir):
@@ -30,14 +32,11 @@ def benchmark(
     if not baseline:
         return found
     blueprint = startup.blueprint
-    folder = blueprint.checkpoint.weight_files()[0].parent
     if baseline == "optimum-habana":
-        if found["device"] == "CPU":
-            raise ConfigError("--baseline optimum-habana needs a Gaudi card; use --baseline transformers")
         from hpu_mm.backends import optimum_habana
 
         optimum_habana.adapt_transformers()
-    reference = blueprint.family.reference(folder, blueprint.config.mm_processor_kwargs or {})
+    reference = blueprint.load_reference()
     dtype = engine.report.activation_dtype  # emulated bfloat16 would slow the baseline down severalfold
     reference.model.to(getattr(torch, dtype))
     if baseline == "optimum-habana":

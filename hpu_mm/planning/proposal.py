@@ -25,11 +25,13 @@ _TYPICAL_TOKENS = 1024  # without a trace; such a request also has one largest i
 
 
 class Traffic(NamedTuple):
-    """A trace's steps at the usual load, and the weighted days that buckets are fitted to."""
-
     requests: int
-    steps: Steps
-    days: list[tuple[Steps, float]]
+    days: list[tuple[Steps, float]]  # with their weights; buckets are fitted to these
+
+    @property
+    def steps(self) -> Steps:
+        """The trace's own, at the usual load."""
+        return self.days[0][0]
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,7 @@ def propose(blueprint: Blueprint, card: Card, trace: Sequence[Arrival], max_grap
         )
     if trace:
         jobs = jobs_of(trace, bounds, page_size)
-        days = likely_steps(trace, bounds, page_size)
-        traffic = Traffic(len(trace), days[0][0], days)
+        traffic = Traffic(len(trace), likely_steps(trace, bounds, page_size))
         tokens = statistics.median_high(job.prompt + job.output for job in jobs)
         tiles = statistics.median_high(job.cross_pages for job in jobs)
     if max_graphs is not None or (trace and not blueprint.given_plan):

@@ -58,7 +58,7 @@ class Golden:
                 f"the reference needs about {format_bytes(need)} of host memory, "
                 f"and {format_bytes(free)} is free; record a golden file elsewhere with `hpu-mm qa --record`"
             )
-        reference = blueprint.family.reference(paths[0].parent, blueprint.config.mm_processor_kwargs or {})
+        reference = blueprint.load_reference()
         chats = prompts.mixed
         answers = [reference.greedy(chat, max_tokens) for chat in chats]
         positions = [prompts.scored_positions(prompts.request(chat)) for chat in chats]

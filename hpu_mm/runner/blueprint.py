@@ -14,6 +14,7 @@ from hpu_mm.config import EngineConfig, Limits
 from hpu_mm.errors import DoesNotFitError
 from hpu_mm.models import open_family
 from hpu_mm.models.protocol import Family, ModelSpec
+from hpu_mm.models.reference import Reference
 from hpu_mm.runner.caches import Pools
 from hpu_mm.step import pages_for
 
@@ -79,6 +80,10 @@ class Blueprint:
 
     def buckets(self, pages: Pools) -> BucketPlan:
         return (self.given_plan.plan if self.given_plan else default_plan)(self.bounds(pages))
+
+    def load_reference(self) -> Reference:
+        folder = self.checkpoint.weight_files()[0].parent
+        return self.family.reference(folder, self.config.mm_processor_kwargs or {})
 
     def require_coverage(self, pages: Pools) -> None:
         if self.given_plan:

@@ -45,7 +45,7 @@ def _multiply(x: int, weight: int, bias: int, out: int, sizes: Any, counter: Any
 @compiled(parallel=True)
 def linear(x: int, weight: int, bias: int, out: int, sizes: Any, threads: int) -> None:
     """`sizes` are the rows, strips and inputs."""
-    counter = np.empty(1, np.int64)
+    counter = np.empty(1, np.int64)  # Numba would make np.zeros a parallel loop of its own
     counter[0] = 0
     for _ in prange(threads):
         _multiply(x, weight, bias, out, sizes, counter)
