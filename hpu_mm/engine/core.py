@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -56,14 +57,22 @@ class Engine:
     def has_work(self) -> bool:
         return self.scheduler.has_work
 
+    def add_together(self, requests: Iterable[Request]) -> list[RequestOutput]:
+        """They share an arrival time, as the planner would take any gaps in a trace for a traffic pattern."""
+        now = time.time()
+        return [self._add(request, now) for request in requests]
+
     def add(self, request: Request) -> RequestOutput:
         """The result, which later steps fill in."""
+        return self._add(request, time.time())
+
+    def _add(self, request: Request, arrival_time: float) -> RequestOutput:
         params, request_id = request.params, str(next(self._request_ids))
         scored = params.prompt_logprobs is not None
         result = RequestOutput(
             request_id, request.prompt, list(request.token_ids), [None] if scored else None, []
         )
-        result.metrics = RequestMetrics(time.time())
+        result.metrics = RequestMetrics(arrival_time)
         seed = f"{self._seed}:{request_id}" if params.seed is None else str(params.seed)
         for index in range(params.n):
             completion = Completion(index, request, self._tokenizer, self._limits.max_model_len)

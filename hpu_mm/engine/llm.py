@@ -162,7 +162,7 @@ class LLM:
 
 def run_to_end(engine: "Engine", requests: Sequence[Request], show_progress: bool) -> list[RequestOutput]:
     try:
-        results = [engine.add(request) for request in requests]
+        results = engine.add_together(requests)
         hidden = None if show_progress else True  # None shows it on a terminal only
         with tqdm(total=len(results), desc="Generating", unit="request", disable=hidden, delay=1) as progress:
             while engine.has_work:

@@ -70,7 +70,7 @@ def leaks(rig: Rig) -> str:
         rig.run(requests, preempt_every=3)
         before = engine.executor.call("memory_in_use")
         for steps in (0, 1, 2, 5):
-            results = [engine.add(request) for request in requests]
+            results = engine.add_together(requests)
             for _ in range(steps):
                 if engine.has_work:
                     engine.step()

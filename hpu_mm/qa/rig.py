@@ -69,7 +69,7 @@ class Rig:
 
     def run(self, requests: Sequence[Request], preempt_every: int = 0) -> list[RequestOutput]:
         engine, steps = self.engine, 0
-        results = [engine.add(request) for request in requests]
+        results = engine.add_together(requests)
         while engine.has_work:
             engine.step()
             steps += 1

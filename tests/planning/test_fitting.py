@@ -87,9 +87,9 @@ def test_record_plan_and_restart(run, checkpoint, tmp_path, name):
 
     assert run(*flags, "--output", tmp_path / "default.json")[0] == 0
     results, before = serve(tmp_path / "default.json", record_trace=trace)
-    recorded = [
-        (row.text_tokens + sum(row.image_tokens), row.output_tokens) for row in read_trace(str(trace))
-    ]
+    rows = read_trace(str(trace))
+    assert len({row.arrival_s for row in rows}) == 1  # so the plan does not depend on this machine's timing
+    recorded = [(row.text_tokens + sum(row.image_tokens), row.output_tokens) for row in rows]
     assert sorted(recorded) == sorted((len(r.prompt_token_ids), len(r.outputs[0].token_ids)) for r in results)
 
     assert run(*flags, "--trace", trace, "--output", tmp_path / "fitted.json")[0] == 0
