@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -68,8 +69,12 @@ def test_after_a_kill_it_goes_on(run, ask, tmp_path):
     command = [sys.executable, "-m", "hpu_mm", *ask, "--max-num-seqs=1"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: output.exists() and output.read_text().count("\n") > 2)
-        assert "another run is writing" in run(*ask)[2]
-        process.kill()
+        process.send_signal(signal.SIGSTOP)  # or else it might finish while the second run starts
+        try:
+            refusal = run(*ask)[2]
+        finally:
+            process.kill()
+    assert "another run is writing" in refusal
     output.write_bytes(output.read_bytes()[:-40])
     kept = output.read_text().rpartition("\n")[0]
     assert 2 <= json.loads(run(*ask, "--json")[1])["done_before"] < 80

@@ -35,8 +35,9 @@ def test_a_soak_on_the_card(mllama):
 
 
 def test_when_the_engine_dies_so_does_the_server(mllama):
-    with serving(mllama, *LIMITS, "--distributed-executor-backend=mp") as server:
-        chunks = iter(server.client.completions.create(**LONG))
+    limits = "--dtype=float32", "--max-model-len=32768", "--max-num-seqs=1"
+    with serving(mllama, *limits, "--distributed-executor-backend=mp") as server:
+        chunks = iter(server.client.completions.create(**LONG | {"max_tokens": 32000}))  # outlasts any pause
         next(chunks)
         (rank,) = psutil.Process(server.process.pid).children()
         rank.kill()
