@@ -16,6 +16,7 @@ from hpu_mm.request import Request
 from hpu_mm.step import pages_for
 
 _MOVED = 1e-4  # alone and in the same shapes, an engine that ignores an image repeats itself exactly
+_TIMES_THE_NOISE_OF_FEW_TOKENS = Errors(4.0, 4.0)  # their mean varies as much as their largest
 _ODD_CHUNK = 7
 _COLOURS = {"red": "#e00000", "green": "#00a000", "blue": "#0030e0", "yellow": "#f8e800"}
 _WORDS = ("STOP", "HELLO", "OPEN", "WATER")
@@ -34,10 +35,16 @@ def parity(rig: Rig) -> str:
             raise CheckFailedError("a prompt's tokens are not the reference's", evidence_of(chat))
     with rig.scheduling(prefix_caching=False):
         results = rig.run(requests)
-    errors = rig.compare(
-        chats, results, [answer.logprobs for answer in golden.answers], "against the reference"
-    )
-    return f"{len(chats)} prompts; {_figures(errors, rig.tolerance(True))}"
+    wanted, limits = [answer.logprobs for answer in golden.answers], rig.tolerance(with_prompts=True)
+    errors = rig.compare(chats, results, wanted, limits, "against the reference")
+
+    # One unlikely token of a prompt can be so noisy that those limits would hide a fault in decoding.
+    answers = [replace(result, prompt_logprobs=None) for result in results]
+    wanted = [answer.logprobs[-len(answer.token_ids) :] for answer in golden.answers]
+    own_limits = rig.tolerance(with_prompts=False, times=_TIMES_THE_NOISE_OF_FEW_TOKENS)
+    own_errors = rig.compare(chats, answers, wanted, own_limits, "in the answers, against the reference")
+    figures = f"{_figures(errors, limits)}; in the answers, {_figures(own_errors, own_limits)}"
+    return f"{len(chats)} prompts; {figures}"
 
 
 def images(rig: Rig) -> str:
@@ -75,9 +82,10 @@ def invariance(rig: Rig) -> str:
         rig.forced(chat, result.outputs[0].token_ids) for chat, result in zip(chats, alone, strict=True)
     ]
     wanted, found = [own_logprobs(result.outputs[0]) for result in alone], []
+    limits = rig.tolerance(with_prompts=False)
 
     def compare(how: str, results: list[RequestOutput]) -> None:
-        found.append(rig.compare(chats, results, wanted, f"{how}, against each prompt alone"))
+        found.append(rig.compare(chats, results, wanted, limits, f"{how}, against each prompt alone"))
 
     with rig.scheduling(prefix_caching=False):
         compare("in one batch", rig.run(requests))
@@ -94,7 +102,7 @@ def invariance(rig: Rig) -> str:
     with rig.scheduling(prefix_caching=False):
         compare("under preemption", rig.run(requests, preempt_every=3))
         preemptions = rig.engine.counters()["preemptions"]
-    worst, limits = Errors(*map(max, zip(*found, strict=True))), rig.tolerance(with_prompts=False)
+    worst = Errors(*map(max, zip(*found, strict=True)))
     tried = f"batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions"
     return f"{tried}; {_figures(worst, limits)}"
 

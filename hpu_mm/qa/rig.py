@@ -54,11 +54,11 @@ class Rig:
         self.card, self.startup, self.engine, self.golden = card, startup, engine, golden
         self.prompts, self.limits = prompts, startup.blueprint.limits
 
-    def tolerance(self, with_prompts: bool) -> Errors:
+    def tolerance(self, with_prompts: bool, times: Errors = _TIMES_THE_NOISE) -> Errors:
         noise = _BFLOAT16_NOISE
         if isinstance(self.golden, Golden):
             noise = self.golden.noise if with_prompts else self.golden.answer_noise
-        derived = Errors(*(max(n * times, 0.01) for n, times in zip(noise, _TIMES_THE_NOISE, strict=True)))
+        derived = Errors(*(max(n * factor, 0.01) for n, factor in zip(noise, times, strict=True)))
         derived = _FLOAT32 if self.engine.report.dtype == "float32" else derived
         given = self.card.thresholds.max_logprob_error, self.card.thresholds.mean_logprob_error
         return Errors(*(default if own is None else own for own, default in zip(given, derived, strict=True)))
@@ -100,10 +100,10 @@ class Rig:
         chats: Sequence[Chat],
         results: Sequence[RequestOutput],
         wanted: Sequence[Sequence[float]],
+        tolerance: Errors,
         against: str,
     ) -> Errors:
         scored = list(map(self._scored, chats, results))
-        tolerance = self.tolerance(bool(results[0].prompt_logprobs))
         ours = [[entry[token].logprob for _, token, entry in listed] for listed in scored]
         errors = Errors.between(ours, wanted)
         if errors.largest <= tolerance.largest and errors.mean <= tolerance.mean:  # so that NaN fails

@@ -90,6 +90,14 @@ def wrong_positions_after_a_chunk(patch):
     wrap(patch, RowMaker, "row", row)
 
 
+def decode_positions_off_by_one(patch):
+    def row(real, maker, sequence):
+        built = real(maker, sequence)
+        return built._replace(positions=[[built.start + 1]])
+
+    wrap(patch, RowMaker, "decode_row", row)
+
+
 FAULTS = {
     only_the_last_image: "images",
     cross_mask_off_by_one: "parity",
@@ -99,4 +107,5 @@ FAULTS = {
     halved_profile_batch: "memory",
     leaked_page: "leaks",
     wrong_positions_after_a_chunk: "invariance",
+    decode_positions_off_by_one: "parity",
 }

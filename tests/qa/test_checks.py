@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hpu_mm.qa import record_golden, run_card
-from tests.qa.faults import FAULTS
+from tests.qa.faults import FAULTS, decode_positions_off_by_one
 from tests.support import checkpoints, on_card
 
 CARDS = Path(__file__).parents[2] / "cards"
@@ -35,6 +35,17 @@ def test_a_fault_fails_its_check(mllama, plan, monkeypatch, fault, dtype):
     assert "Error" not in result.checks[0].detail  # the check's own verdict, and no crash
     with pytest.raises(AssertionError, match=f"--checks={FAULTS[fault]}"):
         result.assert_passed()
+
+
+def test_a_noisy_prompt_does_not_hide_a_fault_in_decoding(mllama, tmp_path, monkeypatch):
+    card = shutil.copy(MLLAMA, tmp_path)
+    golden = record_golden(card, model=mllama)
+    smolvlms = {"noise": {"largest": 2.34, "mean": 0.114}}  # from one token of its template
+    golden.write_text(json.dumps(json.loads(golden.read_text()) | smolvlms))
+    decode_positions_off_by_one(monkeypatch)
+    (check,) = run_card(card, ["parity"], model=mllama, device="cpu", dtype="bfloat16").checks
+    assert (check.status, check.detail[:14]) == ("failed", "in the answers")
+    assert "of the answer" in check.evidence.wrong_token
 
 
 @pytest.mark.parametrize("seed", range(10))
