@@ -135,3 +135,13 @@ def test_bench_replays_a_trace(run, mllama, tmp_path):
     assert json.loads((tmp_path / "hpu-mm.trace.json").read_text())["traceEvents"]
     assert "First token, p99" in run("bench", mllama, "--requests=1", "--output-tokens=2")[1]
     assert run("bench", mllama, "--images=3-1")[0] == run("bench", mllama, "--rate=0")[0] == 2
+
+
+def test_the_baseline_for_cards_is_refused_elsewhere(run, mllama, tmp_path, monkeypatch):
+    ask = ["bench", mllama, "--device=cpu", "--baseline=optimum-habana"]
+    status, _, errors = run(*ask)
+    assert (status, "pip install '.[optimum-habana]'" in errors) == (2, True)
+    (tmp_path / "optimum").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    status, printed, errors = run(*ask)
+    assert (status, printed, "use --baseline transformers" in errors) == (2, "", True)
