@@ -41,7 +41,7 @@ class Sequence:
         given = self.request.positions
         if given is None:
             offset = self.request.short_context
-            return [list(range(offset + start, offset + end))] if len(self.token_ids) > offset else []
+            return [list(range(offset + start, offset + end))] if self.is_long else []
         answer = range(max(start, given.shape[1]) + self._answer_shift, end + self._answer_shift)
         return [[*axis, *answer] for axis in given[:, start:end].tolist()]
 

@@ -19,6 +19,7 @@ from hpu_mm.backends.cpu.simd import (
     LANES,
     PAIRS,
     address_type,
+    element,
     pointer,
     splat,
 )
@@ -134,20 +135,17 @@ def add_panel(context: Any, sums: Any, a: Any, a_stride: Any, a_rows: Any, panel
     vectors = PANEL // LANES
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def element(address: Any, kind: Any, index: Any) -> Any:
-            return builder.gep(builder.inttoptr(address, kind.as_pointer()), [index])
-
-        targets = [element(args[0], FLOATS, I64(index)) for index in range(TILE * vectors)]
+        targets = [element(builder, args[0], FLOATS, I64(index)) for index in range(TILE * vectors)]
         totals = [cgutils.alloca_once_value(builder, builder.load(target, align=4)) for target in targets]
         rows = _rows(builder, TILE, *args[1:4])
         with cgutils.for_range(builder, args[5]) as loop:
             first = builder.mul(loop.index, I64(vectors))
             columns = [
-                builder.load(element(args[4], PAIRS, builder.add(first, I64(i))), align=4)
+                builder.load(element(builder, args[4], PAIRS, builder.add(first, I64(i))), align=4)
                 for i in range(vectors)
             ]
             for row, address in enumerate(rows):
-                spread = splat(builder, builder.load(element(address, I32, loop.index), align=2))
+                spread = splat(builder, builder.load(element(builder, address, I32, loop.index), align=2))
                 for total, column in zip(totals[row * vectors :], columns, strict=False):
                     builder.store(_add_products(builder, builder.load(total), spread, column), total)
         for target, total in zip(targets, totals, strict=True):

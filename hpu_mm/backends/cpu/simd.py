@@ -33,6 +33,11 @@ def pointer(builder: Any, address: Any, kind: Any, offset: Any = _ZERO) -> Any:
     return builder.inttoptr(builder.add(address, offset), kind.as_pointer())
 
 
+def element(builder: Any, address: Any, kind: Any, index: Any) -> Any:
+    """A pointer to that element of an array of `kind`."""
+    return builder.gep(builder.inttoptr(address, kind.as_pointer()), [index])
+
+
 def splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
     return builder.shuffle_vector(first, first, PAIRS([0] * LANES))
@@ -57,7 +62,7 @@ def load(context: Any, address: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if address == FLOAT_ADDRESS:
             return builder.load(builder.gep(args[0], [args[1]]))
-        bits = builder.load(builder.gep(builder.inttoptr(args[0], I16.as_pointer()), [args[1]]))
+        bits = builder.load(element(builder, args[0], I16, args[1]))
         return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), F32)
 
     return types.float32(address_type(address), types.int64), build
@@ -66,7 +71,7 @@ def load(context: Any, address: Any, index: Any) -> Any:
 @intrinsic
 def load_pair(context: Any, address: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.gep(builder.inttoptr(args[0], I32.as_pointer()), [args[1]]), align=2)
+        return builder.load(element(builder, args[0], I32, args[1]), align=2)
 
     return types.int32(types.int64, types.int64), build
 
@@ -92,7 +97,7 @@ def store(context: Any, address: Any, index: Any, value: Any) -> Any:
         if address == FLOAT_ADDRESS:
             builder.store(args[2], builder.gep(args[0], [args[1]]))
         else:
-            target = builder.gep(builder.inttoptr(args[0], I16.as_pointer()), [args[1]])
+            target = element(builder, args[0], I16, args[1])
             builder.store(builder.trunc(_rounded(builder, args[2]), I16), target)
 
     return types.void(address_type(address), types.int64, types.float32), build
