@@ -21,8 +21,8 @@ class RequestError(HpuMmError):
     """One request is wrong. The engine stays usable."""
 
 
-class EncoderError(RequestError):
-    """The encoder failed on a request's media. The fault is ours, but the engine stays usable."""
+class ComputeError(RequestError):
+    """The encoder or the model failed on a valid request. The engine stays usable."""
 
 
 class EngineError(RuntimeError):

@@ -1,7 +1,7 @@
 """What a request returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -24,6 +24,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop string or id, or the cause of an "error"
+    # While words are being timed: for each token, its weights as [alignment heads, media slots].
+    cross_attention: list[Any] = field(default_factory=list, repr=False)
 
 
 @dataclass

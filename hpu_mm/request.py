@@ -92,6 +92,7 @@ class Request:
     prompt: str | None = None
     constraint: Callable[[], Constraint] | None = None
     masked_logprobs: bool = False  # among the tokens that the constraint allows
+    returns_cross_attention: bool = False  # each token comes with the weights of the alignment heads
     positions: Positions | None = None
     adapter: Adapter | None = None
     cache_salt: bytes = b""  # hashed

@@ -51,6 +51,8 @@ class ModelSpec:
     position_axes: int = 1
     media: MediaSpec | None = None
     constrains_every_answer: bool = False  # so that token masks are usual, and get cheaper buckets
+    # The cross-attention heads that follow the media in time: each one's layer, and its index over all ranks.
+    alignment_heads: tuple[tuple[int, int], ...] = ()
 
     @property
     def self_attention(self) -> list[AttentionSpec]:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hpu_mm.media import MediaPiece
 from hpu_mm.request import Adapter, TokenMask
 
@@ -88,16 +91,18 @@ class SamplingRow(NamedTuple):
     logprobs: int | None = None
     mask: TokenMask | None = None
     masked_logprobs: bool = False  # see `Request`
+    returns_cross_attention: bool = False
 
 
 class SampledToken(NamedTuple):
-    """With its log-probabilities, if the step computed them."""
+    """A token, with its log-probabilities and cross-attention weights if the step computed them."""
 
-    token_id: int
+    token_id: int  # NO_TOKEN if the model computed NaN or huge values for the row
     logprob: float = 0.0
     rank: int = 0
     top_ids: Sequence[int] = ()
     top_logprobs: Sequence[float] = ()
+    cross_attention: NDArray[np.float32] | None = None  # [alignment heads, media slots]
 
 
 class StepOutput(NamedTuple):

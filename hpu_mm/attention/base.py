@@ -11,7 +11,9 @@ from hpu_mm.spec import AttentionSpec
 if TYPE_CHECKING:
     from hpu_mm.backends.kernels import Kernels
 
-MASKED = -1e9  # finite, so that a query that sees nothing gives no NaN
+# An additive mask must outweigh any score that `isolation.LIMIT` allows. It is finite, so that a query which
+# sees no key gives no NaN.
+MASKED = -1e30
 
 
 class Slots(NamedTuple):
@@ -20,22 +22,32 @@ class Slots(NamedTuple):
     data: Tensor
     scales: Tensor | None = None  # in FP8, [slots, 1]: each has its own, so nothing needs calibrating
 
-    def write(self, kernels: "Kernels", slot_mapping: Tensor, x: Tensor) -> None:
+    def write(self, kernels: "Kernels", slot_mapping: Tensor, x: Tensor) -> "Slots":
+        """Stores `x` in those slots. Returns the new slots alone, rounded as the cache holds them."""
         if self.scales is None:
-            self.data.index_copy_(0, slot_mapping, x.to(self.data.dtype))
-            return
+            stored = x.to(self.data.dtype)
+            self.data.index_copy_(0, slot_mapping, stored)
+            return Slots(stored)
         rows = x.flatten(1)
         scales = kernels.fp8_scales(rows).to(self.scales.dtype)
+        codes = kernels.to_fp8(rows, scales.float()).view(x.shape)
         self.scales.index_copy_(0, slot_mapping, scales)
-        kernels.copy_rows(self.data, slot_mapping, kernels.to_fp8(rows, scales.float()).view(x.shape))
+        kernels.copy_rows(self.data, slot_mapping, codes)
+        return Slots(codes, scales)
+
+    def read(self, kernels: "Kernels", dtype: torch.dtype) -> Tensor:
+        """Returns the values of all these slots in `dtype`."""
+        if self.scales is None:
+            return self.data.to(dtype)
+        return kernels.from_fp8(self.data.flatten(1), self.scales.float(), dtype).view(self.data.shape)
 
     def gather(self, kernels: "Kernels", block_ids: Tensor, block_size: int, dtype: torch.dtype) -> Tensor:
         """A copy of those blocks, as [blocks, block size, *slot shape]."""
         blocks = self.data.unflatten(0, (-1, block_size)).index_select(0, block_ids)
-        if self.scales is None:
-            return blocks.to(dtype)
-        scales = self.scales.view(-1, block_size).index_select(0, block_ids).view(-1, 1)
-        return kernels.from_fp8(blocks.view(len(scales), -1), scales.float(), dtype).view(blocks.shape)
+        scales = self.scales
+        if scales is not None:
+            scales = scales.view(-1, block_size).index_select(0, block_ids).view(-1, 1)
+        return Slots(blocks.flatten(0, 1), scales).read(kernels, dtype).view(blocks.shape)
 
 
 class KVCache(NamedTuple):
@@ -44,9 +56,11 @@ class KVCache(NamedTuple):
     keys: Slots
     values: Slots
 
-    def write(self, kernels: "Kernels", slot_mapping: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.keys.write(kernels, slot_mapping, keys)
-        self.values.write(kernels, slot_mapping, values)
+    def write(self, kernels: "Kernels", slot_mapping: Tensor, keys: Tensor, values: Tensor) -> "KVCache":
+        """Returns the new slots alone, rounded as the cache holds them."""
+        return KVCache(
+            self.keys.write(kernels, slot_mapping, keys), self.values.write(kernels, slot_mapping, values)
+        )
 
     def gather(
         self, kernels: "Kernels", block_ids: Tensor, block_size: int, dtype: torch.dtype
@@ -96,6 +110,7 @@ class Batch(NamedTuple):
     rope: CosSin | None
     attention: Any  # from `Attention.prepare`
     adapters: Tensor | None = None  # an `AdapterMask`
+    query_buffer: Tensor | None = None  # where a cross-attention layer leaves its queries for alignment
 
 
 class Attention(ABC):

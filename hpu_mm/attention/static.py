@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hpu_mm.attention.base import MASKED, Attention, AttentionInputs, Batch, KVCache
+from hpu_mm.attention.isolation import fail_rows, is_bounded, is_poisoned, quarantine
 from hpu_mm.spec import AttentionSpec
 
 if TYPE_CHECKING:
@@ -77,26 +78,29 @@ class StaticAttention(Attention):
     ) -> Tensor:
         metadata: StaticMetadata = batch.attention
         inputs = metadata.inputs
+        is_failed = ~is_bounded(query)
+        written = None
         if key is not None and value is not None:
             assert inputs.slot_mapping is not None
-            cache.write(self._kernels, inputs.slot_mapping, key, value)
-        if inputs.is_decode:
-            return self._flat_paged_attention(query, cache, metadata)
+            key, value = quarantine(key), quarantine(value)
+            written = cache.write(self._kernels, inputs.slot_mapping, key, value)
+            is_failed = is_failed | is_poisoned(key, value)
+        if inputs.is_decode:  # a sequence with a poisoned context has already failed in its prefill
+            return fail_rows(self._flat_paged_attention(query, cache, metadata), is_failed)
 
         # Chunks of prompts lie end to end, under one mask over their cached blocks and their new tokens.
-        keys: list[Tensor] = []
-        values: list[Tensor] = []
+        parts = []
         if len(inputs.block_table.block_ids):
             cached = cache.gather(self._kernels, inputs.block_table.block_ids, inputs.block_size, query.dtype)
-            keys.append(cached[0].flatten(0, 1))
-            values.append(cached[1].flatten(0, 1))
-        if key is not None and value is not None:
-            keys.append(key)
-            values.append(value)
-        q, k, v = (x.transpose(0, 1)[None] for x in (query, _concat(keys, 0), _concat(values, 0)))
+            parts.append([blocks.flatten(0, 1) for blocks in cached])
+        if written:  # a chunk sees its own keys as the cache rounds them, so a prefix hit changes nothing
+            parts.append([slots.read(self._kernels, query.dtype) for slots in written])
+        keys, values = (_concat(list(tensors), 0) for tensors in zip(*parts, strict=True))
+        q, k, v = (x.transpose(0, 1)[None] for x in (query, keys, values))
         is_causal = metadata.mask is None
         output = self._kernels.attention(q, k, v, metadata.mask, is_causal, self.spec.float32_scores)
-        return output[0].transpose(0, 1)
+        is_failed = is_failed | _sees_any(is_poisoned(keys, values), metadata.mask)
+        return fail_rows(output[0].transpose(0, 1), is_failed)
 
     def _flat_paged_attention(self, query: Tensor, cache: KVCache, metadata: StaticMetadata) -> Tensor:
         """Each block meets its own row's query, so the work follows the batch's total blocks."""
@@ -125,6 +129,13 @@ class StaticAttention(Attention):
 
         row_sum = sum_by_row(weights.sum(-1)).clamp(min=1)  # a padding row has no blocks
         return sum_by_row(weights @ values.transpose(1, 2)).view(query.shape) / row_sum[:, :, None]
+
+
+def _sees_any(is_marked: Tensor, mask: Tensor | None) -> Tensor:
+    """Tells for each query whether it may see a marked key. Without a mask, attention is causal."""
+    if mask is None:
+        return torch.where(is_marked, 1.0, 0.0).cumsum(0) > 0
+    return torch.where(is_marked, mask[0, 0], MASKED).amax(-1) > MASKED / 2
 
 
 def _concat(tensors: list[Tensor], dim: int) -> Tensor:

@@ -40,6 +40,7 @@ class Backend(ABC):
     recipe_bytes = 10_000_000  # what Intel budgets for the recipes of one bucket
     recipe_cache: RecipeCache | None = None
     is_broken = False  # by a failure after which no result can be trusted
+    profiled_devices: tuple[str, ...] = ("CPU",)  # by their names in torch's `ProfilerActivity`
     collectives = "gloo"
     group = Group()
 

@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 _MASK_BYTES_LIMIT = 2**31  # from this size of a query x key plane, FusedSDPA silently returns NaN
 # Gaudi 2's codes end at 240. Half of 448 makes it round as Gaudi 3 and the CPU do, with doubled scales.
 _GAUDI2_FP8_MAX = 224.0
-_MAX_EXPERTS = 64  # in one call, as of release 1.20
+_MAX_EXPERTS = 64  # in one call that the graph compiler takes, as of release 1.20
+_MAX_TRACES = 2**20  # of one function. The bucket plan is what bounds our shapes.
 _OUT_OF_MEMORY = ("PT_DEVMEM Allocation failed", "workspace Allocation of size")
 
 
@@ -61,6 +62,7 @@ def open_card(config: EngineConfig) -> Backend:
 
 class FusedKernels(Kernels):
     def __init__(self, fast_softmax: bool = False) -> None:
+        self._is_lazy = is_lazy()
         self._softmax_mode = "fast" if fast_softmax else "None"
         if "GAUDI2" in card_name().upper():
             self.fp8_max = _GAUDI2_FP8_MAX
@@ -89,6 +91,8 @@ class FusedKernels(Kernels):
 
     def mixture_of_experts(self, x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
         """The routing is data to this operator, so no shape depends on it."""
+        if not (self._is_lazy or torch.compiler.is_compiling()):
+            return _eager_experts(x, routes, shares, experts)
         parts = []
         for start in range(0, len(experts.down), _MAX_EXPERTS):
             gate_up = experts.gate_up[start : start + _MAX_EXPERTS]
@@ -119,7 +123,9 @@ class FusedKernels(Kernels):
         causal: bool = False,
         float32_scores: bool = False,
     ) -> Tensor:
-        mode = "fp32" if float32_scores else self._softmax_mode if query.dtype is torch.bfloat16 else "None"
+        mode = "None"  # the kernel takes the other softmax modes for bfloat16 only
+        if query.dtype is torch.bfloat16:
+            mode = "fp32" if float32_scores else self._softmax_mode
         rows = (_MASK_BYTES_LIMIT - 1) // (keys.shape[2] * query.element_size())
         parts = [(query, mask)]
         if mask is not None and mask.shape[2] > rows:
@@ -128,8 +134,19 @@ class FusedKernels(Kernels):
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
 
+def _eager_experts(x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+    """The eager operator ignores its range of experts, and takes each route as an index into the lists."""
+    last = len(experts.down) - 1
+    indices = routes - experts.first
+    shares = torch.where((indices >= 0) & (indices <= last), shares, 0.0)  # another rank has that expert
+    return torch.ops.hpu.mixture_of_experts(
+        x, indices.clamp(0, last), shares, experts.gate_up, experts.down, True, "silu", 0, last
+    )
+
+
 class HpuBackend(Backend):
     name = "Gaudi (eager mode)"
+    profiled_devices = ("CPU", "HPU")
     collectives = "hccl"
     compiles_regions = False
 
@@ -179,14 +196,17 @@ class CompileBackend(HpuBackend):
     name = "Gaudi (torch.compile)"
     compiles_regions = True
 
-    def __init__(self, dtype: torch.dtype, kernels: Kernels) -> None:
-        super().__init__(dtype, kernels)
-        # Past these limits Dynamo silently stops compiling. The bucket plan is what bounds our shapes.
-        settings = torch._dynamo.config
-        settings.cache_size_limit = settings.accumulated_cache_size_limit = 2**20
-
     def region(self, function: Function) -> Function:
-        return cast(Function, torch.compile(function, backend="hpu_backend", dynamic=False))
+        compiled = torch.compile(function, backend="hpu_backend", dynamic=False)
+        settings = torch._dynamo.config
+
+        def run(*args: Any) -> Any:
+            # Past these limits Dynamo silently stops compiling. From torch 2.12 each thread has its own.
+            if settings.cache_size_limit < _MAX_TRACES:
+                settings.cache_size_limit = settings.accumulated_cache_size_limit = _MAX_TRACES
+            return compiled(*args)
+
+        return cast(Function, run)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         if spec.float32_scores and not self._keeps_float32_products:

@@ -49,7 +49,7 @@ def open_backend(config: EngineConfig, place: Place | None = None) -> "Backend":
         env.prefer_huge_pages()
         from hpu_mm.backends.cpu import CpuBackend
 
-        backend = CpuBackend(config.dtype, size)
+        backend = CpuBackend(config.dtype, size, "fp8" in (config.quantization, config.kv_cache_dtype))
         if config.recipe_cache:
             logger.warning("recipe_cache has no effect on the CPU, which compiles no recipes")
         if config.fast_softmax:

@@ -60,6 +60,8 @@ class Completion:
         params = self._params
         token_id = token.token_id
         output.token_ids.append(token_id)
+        if token.cross_attention is not None:
+            output.cross_attention.append(token.cross_attention)
         if output.logprobs is not None:
             output.logprobs.append(logprobs_of(token, params.logprobs or 0, self._spell))
             output.cumulative_logprob = (output.cumulative_logprob or 0.0) + token.logprob
@@ -84,9 +86,15 @@ class Completion:
         self._sent_tokens = len(output.token_ids)
         logprobs = output.logprobs
         output.logprobs = None if logprobs is None else []
-        ending = output.finish_reason, output.stop_reason
         return CompletionOutput(
-            output.index, text, output.token_ids[first:], output.cumulative_logprob, logprobs, *ending
+            output.index,
+            text,
+            output.token_ids[first:],
+            output.cumulative_logprob,
+            logprobs,
+            output.finish_reason,
+            output.stop_reason,
+            output.cross_attention[first:],
         )
 
     def finish(self, reason: FinishReason, cause: int | str | None = None) -> None:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from hpu_mm import env
 from hpu_mm.engine.completion import Completion, add_prompt_logprobs
 from hpu_mm.engine.frontend import Frontend
-from hpu_mm.errors import ConfigError, EncoderError, RequestError
+from hpu_mm.errors import ComputeError, ConfigError, RequestError
 from hpu_mm.executors.base import Executor
 from hpu_mm.outputs import RequestMetrics, RequestOutput
 from hpu_mm.planning.trace_recorder import TraceRecorder, arrival_of
 from hpu_mm.request import Request
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
-from hpu_mm.step import StepPlan
+from hpu_mm.step import NO_TOKEN, StepPlan
 from hpu_mm.utils import files
 from hpu_mm.worker.worker import Worker
 
@@ -148,7 +148,7 @@ class Engine:
         failed = []
         for key, cause in self.executor.call(Worker.forward, step).items():
             for sequence in self.scheduler.fail_media(step, key):
-                failed.append(self._fail(self._states[sequence.id], EncoderError(cause)))
+                failed.append(self._fail(self._states[sequence.id], ComputeError(cause)))
         return failed
 
     def _collect(self) -> list[SequenceState]:
@@ -156,16 +156,22 @@ class Engine:
             return []
         self._in_flight = None
         output = self.executor.call(Worker.collect)
+        changed = []
         for index, tokens in output.prompt_logprobs.items():
             row = step.rows[index]
-            if state := self._states.get(row.sequence_id):
-                add_prompt_logprobs(
-                    state.result, state.sequence.request, row.start + 1, tokens, self.frontend
-                )
+            if (state := self._states.get(row.sequence_id)) is None:
+                continue
+            request = state.sequence.request
+            if any(token.token_id == NO_TOKEN for token in tokens):
+                changed.append(self._fail(state, _diverged(request)))
+            else:
+                add_prompt_logprobs(state.result, request, row.start + 1, tokens, self.frontend)
 
-        changed = []
         for sequence, token in self.scheduler.update(step, output):
             state = self._states[sequence.id]
+            if sequence.finish_reason == "error":
+                changed.append(self._fail(state, _diverged(sequence.request)))
+                continue
             _, completion, result = state
             completion.add(token, sequence.finish_reason)
             if result.metrics.first_token_time is None:
@@ -215,3 +221,12 @@ class Engine:
             result.metrics.finished_time = time.time()
         if self.recorder and sequence.num_output_tokens:
             self.recorder.add(arrival_of(sequence, result.metrics.arrival_time))
+
+
+def _diverged(request: Request) -> ComputeError:
+    fix = (
+        "its adapter has probably diverged, so use a checkpoint from earlier in its training"
+        if request.adapter
+        else "check the checkpoint's weights and any merged adapter, and run hpu-mm doctor"
+    )
+    return ComputeError(f"the model computed NaN or overflowing values for this request; {fix}")

@@ -1,6 +1,5 @@
 """The Python API."""
 
-import gc
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -160,7 +159,6 @@ class LLM:
             if self._engine:
                 self._engine.close()
             self._engine = None
-        gc.collect()
 
     def __enter__(self) -> "LLM":
         return self

@@ -82,5 +82,9 @@ class Stream:
 def joined(old: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
     logprobs = None if delta.logprobs is None else [*(old.logprobs or []), *delta.logprobs]
     return replace(
-        delta, text=old.text + delta.text, token_ids=old.token_ids + delta.token_ids, logprobs=logprobs
+        delta,
+        text=old.text + delta.text,
+        token_ids=old.token_ids + delta.token_ids,
+        logprobs=logprobs,
+        cross_attention=old.cross_attention + delta.cross_attention,
     )

@@ -47,6 +47,10 @@ class Transcription:
         self._options = (task, timestamps or word_timestamps, prompt)
         self._speech.header(self._language or self._speech.detected([]), *self._options)  # to refuse early
         self._segments: list[Segment] = []
+        self._attention_bytes = 0  # of the cross-attention weights of one window's longest answer
+        if word_timestamps and (spec := preparer.builder.spec).media:
+            token_bytes = 4 * len(spec.alignment_heads) * spec.media.block_size
+            self._attention_bytes = preparer.builder.max_model_len * token_bytes
 
     async def open(self, source: Any, charge: Charge = free_of_charge) -> None:
         """The first pass, which finds all that is wrong with the recording."""
@@ -56,7 +60,7 @@ class Transcription:
         with naming("audio", 0):
             self._recording = await lanes.run(WINDOW_COST, Recording, source, preparer.config)
             await lanes.run(self._recording.cost, self._scan)
-        charge(WINDOWS_AT_ONCE * 2 * self._loudest.samples.nbytes)
+        charge(WINDOWS_AT_ONCE * (2 * self._loudest.samples.nbytes + self._attention_bytes))
 
     async def run(
         self, answer: Answer, windows_at_once: int = WINDOWS_AT_ONCE

@@ -1,5 +1,6 @@
 """The one interface to a model's ranks."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
@@ -41,3 +42,4 @@ class LocalExecutor(Executor):
 
     def close(self) -> None:
         self.__dict__.pop("worker", None)
+        gc.collect()  # the graphs hold the weights and caches in reference cycles

@@ -76,13 +76,13 @@ class RequestBuilder:
     ) -> None:
         self.limits = RequestLimits(spec, limits, tokenizer, config)
         self.grammars = Grammars(tokenizer, spec.vocab_size, config)
-        self._spec = spec
+        self.spec = spec
         self._tokenizer = tokenizer
         self._end_ids = defaults.end_ids
         self._max_new_tokens = defaults.max_new_tokens
         self._config = config
         self._token_lists: TokenLists | None = None  # the latest, as the prompts of a call share them
-        self._max_model_len = limits.max_model_len
+        self.max_model_len = limits.max_model_len
         self._max_images = limits.max_items.get("image")
         self._prompter = family.prompter(tokenizer, limits)
         self._media = MediaLoader(family.inputs, limits.max_model_len - 1, config)
@@ -246,7 +246,7 @@ class RequestBuilder:
             else None,
         )
         if thinking and request.constraint:
-            request = replace(request, constraint=thinking.before(request, self._spec.vocab_size))
+            request = replace(request, constraint=thinking.before(request, self.spec.vocab_size))
         if not any(sources.values()):  # it is complete
             request = self._place(request, {})
         return Draft(request, sources, settings or {})
@@ -258,7 +258,7 @@ class RequestBuilder:
         if not (params.allowed_token_ids or params.bad_words):
             return request
         if (lists := self._token_lists) is None or lists.params != params:
-            lists = self._token_lists = TokenLists(params, self._tokenizer, self._spec.vocab_size)
+            lists = self._token_lists = TokenLists(params, self._tokenizer, self.spec.vocab_size)
         return replace(request, constraint=lists.on_top_of(request))
 
     def _cap_to_fit(self, bare: Request, items: Mapping[str, Sequence[Item]], layouts: Items) -> int | None:
@@ -268,7 +268,7 @@ class RequestBuilder:
             for kind, index, item in _numbered(items)
             if self._media.shrinks(item)
         ]
-        max_model_len = self._max_model_len
+        max_model_len = self.max_model_len
         if not flexible or (length := len(self._prompter.place(bare, layouts).token_ids)) < max_model_len:
             return None
         spare = max_model_len - (length - sum(flexible))

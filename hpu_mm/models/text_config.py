@@ -51,6 +51,10 @@ class TextConfig:
             raise ModelError("partial_rotary_factor is not supported; this model cannot run")
         self.rope = {**rope, "rope_theta": rope.get("rope_theta") or getattr(config, "rope_theta", None)}
         self._config = config
+        if (self.rope.get("rope_type") or self.rope.get("type")) == "yarn":
+            # Publishers advise adding YaRN without changing max_position_embeddings.
+            trained = self.rope.get("original_max_position_embeddings") or self.max_positions
+            self.max_positions = max(self.max_positions, int(trained * (self.rope.get("factor") or 1)))
 
     def use_windows(self) -> None:
         """For a family whose config may have a sliding window: in every layer, or by `layer_types`."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hpu_mm.attention.base import Slots
+from hpu_mm.attention.isolation import quarantine
 from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.models.protocol import Model
@@ -27,6 +28,7 @@ class EncoderStage:
         self._caches = caches
         self._graphs = graphs
         self._captured = captured
+        self._quarantines = backend.pads and model.spec.has_cross_attention  # for static attention
         self._mask_region = backend.region(model.adapters.mask) if model.adapters else None
         self._store_region = backend.region(self._store)
 
@@ -54,7 +56,7 @@ class EncoderStage:
         block_size = len(results[0]) // len(blocks)
         slots = (blocks[:, None] * block_size + torch.arange(block_size, device=blocks.device)).flatten()
         for cache, result in zip(caches, results, strict=True):
-            cache.write(self._kernels, slots, result)
+            cache.write(self._kernels, slots, quarantine(result) if self._quarantines else result)
 
 
 def _padded(array: NDArray[Any], tiles: int) -> NDArray[Any]:

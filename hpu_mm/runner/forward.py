@@ -5,7 +5,7 @@ their hidden states through one buffer. So a graph depends on one bucket alone, 
 the cross segments. Where every token sees media, all the layers are one segment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -39,6 +39,7 @@ class _Segment(NamedTuple):
     regions: list[_Region]
     caches: list[Sequence[KVCache]]  # by region
     additions: list[Sequence[Tensor | None]]  # likewise: the media features to add after each layer
+    query_buffers: list[Sequence[Tensor | None]]  # likewise: where each layer leaves its queries
 
 
 class _Sizes(NamedTuple):
@@ -61,6 +62,7 @@ class Forward:
         graphs: Graphs,
         block_size: int,
         last_token_ids: Tensor,
+        query_buffers: Mapping[int, Tensor],
     ) -> None:
         spec = model.spec
         self._decoder = model.decoder
@@ -72,7 +74,7 @@ class Forward:
         self._block_size = block_size
         self._media_block_size = spec.media.block_size if spec.media else 0
         self._fuses_cross_attention = spec.fuses_cross_attention
-        self._segments = _segments(model, caches, backend.compiles_regions)
+        self._segments = _segments(model, caches, query_buffers, backend.compiles_regions)
         # For prefill, and for decode.
         self._layouts = [Layout.of(graphs.buckets, is_decode, spec) for is_decode in (False, True)]
         max_tokens = max(layout.token_ids.capacity for layout in self._layouts)
@@ -96,7 +98,14 @@ class Forward:
                 media_embeddings = self._media_embeddings if index == 0 and not step.is_decode else None
                 additions = None if step.is_decode else segment.additions
                 graph = self._graphs.get(bucket, (index, sizes), partial(self._run_segment, index, sizes))
-                graph(packed_inputs, self._hidden_buffer, segment.caches, media_embeddings, additions)
+                graph(
+                    packed_inputs,
+                    self._hidden_buffer,
+                    segment.caches,
+                    segment.query_buffers,
+                    media_embeddings,
+                    additions,
+                )
         return self._hidden_buffer
 
     def _sizes(self, bucket: Bucket, is_cross: bool) -> _Sizes:
@@ -115,6 +124,7 @@ class Forward:
         packed_inputs: Tensor,
         hidden_buffer: Tensor,
         caches: list[Sequence[KVCache]],
+        query_buffers: list[Sequence[Tensor | None]],
         media_embeddings: Tensor | None,
         additions: list[Sequence[Tensor | None]] | None,
     ) -> Tensor:
@@ -122,7 +132,15 @@ class Forward:
             self._embed_region(sizes.is_decode, sizes.tokens, packed_inputs, hidden_buffer, media_embeddings)
         for number, region in enumerate(self._segments[index].regions):
             own_additions = additions[number] if additions else [None] * len(region.layers)
-            self._layers_region(region, sizes, packed_inputs, hidden_buffer, caches[number], own_additions)
+            self._layers_region(
+                region,
+                sizes,
+                packed_inputs,
+                hidden_buffer,
+                caches[number],
+                query_buffers[number],
+                own_additions,
+            )
         return hidden_buffer
 
     def _embed(
@@ -151,6 +169,7 @@ class Forward:
         packed_inputs: Tensor,
         hidden_buffer: Tensor,
         caches: Sequence[KVCache],
+        query_buffers: Sequence[Tensor | None],
         additions: Sequence[Tensor | None],
     ) -> Tensor:
         """It builds its own masks, so that they cost no launch and no graph has to keep one."""
@@ -161,10 +180,13 @@ class Forward:
         hidden = hidden_buffer.index_select(0, token_indices)
         adapters = self._adapter_mask(sizes, packed_inputs, token_indices)
         batches: dict[int, Batch] = {}
-        for layer, index, cache, added in zip(*region, caches, additions, strict=True):
+        for layer, index, cache, queries, added in zip(
+            *region, caches, query_buffers, additions, strict=True
+        ):
             if index not in batches:
-                batches[index] = self._batch(layer.attn, sizes, packed_inputs, adapters)
-            hidden = layer.forward(hidden, batches[index], cache)
+                batches[index] = self._batch(layer.attn, sizes, packed_inputs)
+            batch = batches[index]
+            hidden = layer.forward(hidden, Batch(batch.rope, batch.attention, adapters, queries), cache)
             if added is not None:
                 slots = self._layouts[sizes.is_decode].media_slots.of(packed_inputs, sizes.tokens)
                 hidden = torch.where(
@@ -179,9 +201,7 @@ class Forward:
         indices = token_indices.clamp(max=column.capacity - 1)  # the padding row lies beyond it
         return self._adapters.mask(column.of(packed_inputs, column.capacity).index_select(0, indices))
 
-    def _batch(
-        self, attention: Attention, sizes: _Sizes, packed_inputs: Tensor, adapters: AdapterMask
-    ) -> Batch:
+    def _batch(self, attention: Attention, sizes: _Sizes, packed_inputs: Tensor) -> Batch:
         layout = self._layouts[sizes.is_decode]
         tokens = sizes.tokens
         if attention.spec.source == "media":
@@ -208,20 +228,22 @@ class Forward:
             rope = self._decoder.rotary_tables[attention.spec.rope_table](
                 layout.positions_of(packed_inputs, tokens)
             )
-        return Batch(rope, attention.prepare(inputs), adapters)
+        return Batch(rope, attention.prepare(inputs))
 
 
-def _segments(model: Model, caches: Caches, compiles_regions: bool) -> list[_Segment]:
+def _segments(
+    model: Model, caches: Caches, query_buffers: Mapping[int, Tensor], compiles_regions: bool
+) -> list[_Segment]:
     """A compiled region is one layer, so that layers which are alike share a recipe.
 
     With fused cross-attention, it is a self-attention layer and the cross-attention layer after it.
     """
     specs = model.spec.attention
     is_fused = model.spec.fuses_cross_attention
-    segments = [_Segment(False, [], [], [])]  # the first one embeds every token
+    segments = [_Segment(False, [], [], [], [])]  # the first one embeds every token
     for is_cross, run in groupby(range(len(specs)), lambda i: specs[i].source == "media" and not is_fused):
         if segments[-1].is_cross != is_cross:
-            segments.append(_Segment(is_cross, [], [], []))
+            segments.append(_Segment(is_cross, [], [], [], []))
         indices = list(run)
         size = (2 if is_fused else 1) if compiles_regions else len(indices)
         for start in indices[::size]:
@@ -230,4 +252,5 @@ def _segments(model: Model, caches: Caches, compiles_regions: bool) -> list[_Seg
             segments[-1].regions.append(_Region(model.decoder.layers[part], batch_indices))
             segments[-1].caches.append(caches.layers[part])
             segments[-1].additions.append([caches.additions.get(index) for index in range(len(specs))[part]])
+            segments[-1].query_buffers.append([query_buffers.get(index) for index in range(len(specs))[part]])
     return segments

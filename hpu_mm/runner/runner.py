@@ -16,6 +16,7 @@ from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
 from hpu_mm.models.protocol import Model
+from hpu_mm.runner.alignment import AlignmentStage
 from hpu_mm.runner.caches import Caches, NumBlocks
 from hpu_mm.runner.encoder import EncoderStage
 from hpu_mm.runner.forward import Forward
@@ -53,8 +54,16 @@ class Runner:
         if model.encoder:
             self._encoder = EncoderStage(model, backend, caches, graphs, loaded.encoder_graphs)
         self._sampler = SamplerStage(model, backend, graphs, bounds.limits.max_num_seqs)
-        self._forward = Forward(model, backend, caches, graphs, block_size, self._sampler.last_token_ids)
         self.max_pending_bytes = self._sampler.max_pending_bytes
+        self._alignment = None
+        query_buffers = {}
+        if model.spec.alignment_heads:
+            self._alignment = AlignmentStage(model.spec, backend, caches, graphs)
+            self.max_pending_bytes += self._alignment.max_pending_bytes
+            query_buffers = self._alignment.query_buffers
+        self._forward = Forward(
+            model, backend, caches, graphs, block_size, self._sampler.last_token_ids, query_buffers
+        )
         self._forwarded: tuple[StepPlan, Tensor] | None = None  # with its hidden states
         self._pending_tokens: PendingTokens | None = None
         self._prompt_logprobs: dict[int, list[SampledToken]] = {}
@@ -104,7 +113,14 @@ class Runner:
         if rows:
             last_tokens = [starts[index + 1] - 1 for index in step.sampled_rows]
             adapter_slots = [step.rows[index].adapter_slot for index in step.sampled_rows]
-            self._pending_tokens = self._sampler(hidden, last_tokens, adapter_slots, rows)
+            pending = self._sampler(hidden, last_tokens, adapter_slots, rows)
+            if self._alignment and (
+                asking := [i for i, row in enumerate(rows) if row.returns_cross_attention]
+            ):
+                blocks = [step.rows[step.sampled_rows[i]].cross[0].blocks[0] for i in asking]
+                weights = self._alignment(pending.bucket, [last_tokens[i] for i in asking], blocks)
+                pending = pending._replace(cross_attention=(asking, weights))
+            self._pending_tokens = pending
 
     def collect(self) -> StepOutput:
         pending = self._pending_tokens

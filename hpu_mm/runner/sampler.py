@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hpu_mm.attention.isolation import is_bounded
 from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.buckets import Bucket, Method, Phase, Shape
 from hpu_mm.bucketing.shapes import sampler_shape
@@ -48,12 +49,20 @@ class PendingTokens(NamedTuple):
     backend: Backend
     table: Tensor
     rows: int
+    bucket: Bucket
+    cross_attention: tuple[Sequence[int], Tensor] | None = None  # the rows that asked for it, and theirs
 
     def download(self) -> list[SampledToken]:
         table = self.backend.download(self.table)[: self.rows]
         if table.shape[1] == 1:
-            return list(map(SampledToken, table[:, 0].int().tolist()))
-        return [_sampled_token(*row) for row in table.tolist()]
+            tokens = list(map(SampledToken, table[:, 0].int().tolist()))
+        else:
+            tokens = [_sampled_token(*row) for row in table.tolist()]
+        if self.cross_attention:
+            rows, weights = self.cross_attention
+            for row, own in zip(rows, self.backend.download(weights).numpy(), strict=False):
+                tokens[row] = tokens[row]._replace(cross_attention=own.copy())
+        return tokens
 
 
 def _sampled_token(token_id: float, logprob: float = 0.0, rank: float = 0, *top: float) -> SampledToken:
@@ -90,7 +99,10 @@ class SamplerStage:
         rows: Sequence[SamplingRow],
         forced: Sequence[int] = (),
     ) -> PendingTokens:
-        """Samples each row from the hidden state at its index, or else scores its `forced` token."""
+        """Samples each row from the hidden state at its index, or else scores its `forced` token.
+
+        A row whose hidden state or logits are NaN or huge gets NO_TOKEN.
+        """
         bucket = self._graphs.fit(sampler_shape(rows, self._vocab_size))
         batch, method, logprobs, edits, masked = bucket.shape
         table = np.empty((batch, _BIAS_START + 2 * edits), np.float32)  # it holds integers up to 2**24
@@ -113,7 +125,9 @@ class SamplerStage:
             masks = self._backend.upload(self._masks(rows, batch))
 
         graph = self._graphs.get(bucket, bucket.shape, partial(self._sample_region, method, logprobs))
-        return PendingTokens(self._backend, graph(hidden, self._backend.upload(table), masks), len(rows))
+        return PendingTokens(
+            self._backend, graph(hidden, self._backend.upload(table), masks), len(rows), bucket
+        )
 
     def _fill_bias(self, columns: NDArray[np.float32], rows: Sequence[SamplingRow]) -> None:
         width = columns.shape[1] // 2
@@ -147,7 +161,10 @@ class SamplerStage:
         settings = Settings(*table[:, :_EXTRAS_START].split(1, 1))
         extras = _Extras(*table[:, _EXTRAS_START:_BIAS_START].split(1, 1))
         adapters = self._adapters.mask(extras.adapter_slot[:, 0].long()) if self._adapters else None
-        raw_logits = self._decoder.logits(hidden.index_select(0, extras.hidden_index[:, 0].long()), adapters)
+        hidden = hidden.index_select(0, extras.hidden_index[:, 0].long())
+        raw_logits = self._decoder.logits(hidden, adapters)
+        # The final norm turns an overflowing state into zeros, so finite logits alone prove nothing.
+        is_sound = (is_bounded(hidden) & is_bounded(raw_logits))[:, None]
 
         logits = raw_logits
         if table.shape[1] > _BIAS_START:
@@ -159,17 +176,17 @@ class SamplerStage:
             logits = self._decoder.process_logits(
                 torch.where(allowed, logits, NOT_ALLOWED), extras.mask_argument
             )
-        tokens = sample(logits, settings, method, self._backend.kernels)
+        tokens = torch.where(is_sound, sample(logits, settings, method, self._backend.kernels), 0.0)
         self.last_token_ids.index_copy_(
             0, torch.arange(1, 1 + len(tokens), device=tokens.device), tokens[:, 0].long()
         )
         if not logprobs:
-            return tokens
+            return torch.where(is_sound, tokens, NO_TOKEN)
 
         if masks is not None:
             raw_logits = torch.where(extras.masked_logprobs > 0, logits, raw_logits)
         tokens = torch.where(extras.forced_token_id == NO_TOKEN, tokens, extras.forced_token_id)
-        return with_logprobs(tokens, raw_logits, logprobs - 1)
+        return torch.where(is_sound, with_logprobs(tokens, raw_logits, logprobs - 1), NO_TOKEN)
 
 
 def output_bytes(shape: Shape) -> int:

@@ -16,11 +16,12 @@ class AdapterSlots:
         self._idle = dict.fromkeys(self._keys)
         self._loads: dict[int, Adapter] = {}
 
-    def has(self, adapter: Adapter | None) -> bool:
-        return adapter is None or adapter.key in self._slots
+    @property
+    def loaded_keys(self) -> list[bytes]:
+        return list(self._slots)
 
     def can_hold(self, adapter: Adapter | None) -> bool:
-        return self.has(adapter) or bool(self._idle)
+        return adapter is None or adapter.key in self._slots or bool(self._idle)
 
     def hold(self, adapter: Adapter | None) -> int:
         if adapter is None:

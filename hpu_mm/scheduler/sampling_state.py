@@ -46,6 +46,7 @@ class SamplingState:
             bias=_logit_bias(bias),
             logprobs=params.logprobs,
             masked_logprobs=self._request.masked_logprobs,
+            returns_cross_attention=self._request.returns_cross_attention,
         )
         if not self._is_greedy:
             top_k = params.top_k if 0 < params.top_k < vocab_size else 0
@@ -111,6 +112,7 @@ class SamplingState:
             row.logprobs,
             self._mask,
             row.masked_logprobs,
+            row.returns_cross_attention,
         )
 
     def _uniform(self, position: int) -> float:

@@ -19,7 +19,7 @@ from hpu_mm.scheduler.encoder_cache import EncoderCache
 from hpu_mm.scheduler.rows import decode_row, prefill_row
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.scheduler.waiting import WaitingQueue, priority_of
-from hpu_mm.step import EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
+from hpu_mm.step import NO_TOKEN, EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
 from hpu_mm.utils.numbers import cdiv
 
 _MAX_SCORED_TOKENS = 512  # in a step, while others decode: each takes a row of the sampler
@@ -99,11 +99,16 @@ class Scheduler:
         return [s.sampling.next_row() if s and not s.awaits_token_mask else _UNUSED_ROW for s in sequences]
 
     def update(self, step: StepPlan, output: StepOutput) -> list[tuple[Sequence, SampledToken]]:
-        """Gives each sequence its token, and removes those that have finished."""
+        """Gives each sequence its token, and removes the sequences that have finished or failed."""
         updated = []
         for index, token in zip(step.sampled_rows, output.tokens, strict=True):
             sequence = self._unfinished.get(step.rows[index].sequence_id)
             if sequence is None:  # it has left since
+                continue
+            if token.token_id == NO_TOKEN:
+                sequence.finish_reason = "error"
+                self.remove(sequence)
+                updated.append((sequence, token))
                 continue
             position = len(sequence.token_ids) - sequence.num_placeholders
             sequence.num_placeholders -= 1
@@ -246,13 +251,15 @@ class Scheduler:
         return None
 
     def _next_with_a_slot(self, first: Sequence) -> Sequence | None:
-        """Adapters take turns. Those in the slots may pass one that waits, for a batch; then they drain."""
-        slots = self.adapter_slots
-        if slots.can_hold(first.request.adapter):
+        """Returns `first`, or the next sequence in the queue that may overtake it while it lacks a LoRA slot.
+
+        Requests for the base model always may. Requests with a loaded adapter may `max_num_seqs` times, and
+        then their slots drain.
+        """
+        if self.adapter_slots.can_hold(first.request.adapter):
             return first
-        if first.times_passed < self._limits.max_num_seqs:
-            return next((s for s in self.waiting if slots.has(s.request.adapter)), None)
-        return next((s for s in self.waiting if s.request.adapter is None), None)
+        may_pass = first.times_passed < self._limits.max_num_seqs
+        return self.waiting.peek_among([b"", *(self.adapter_slots.loaded_keys if may_pass else ())])
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._free_seats:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hpu_mm.errors import EncoderError, EngineError, HpuMmError
+from hpu_mm.errors import ComputeError, EngineError, HpuMmError
 from hpu_mm.utils.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class ApiError(Exception):
             return error
         if isinstance(error, ValidationError):
             return cls.of_fields(error.errors(include_url=False, include_context=False, include_input=False))
-        if isinstance(error, EncoderError):
+        if isinstance(error, ComputeError):
             return cls(500, str(error))
         if isinstance(error, HpuMmError):
             return cls(400, str(error))

@@ -111,6 +111,8 @@ def _costliest_row(bucket: Bucket, vocab_size: int) -> SamplingRow:
         bias=LogitBias(range(edits), [0.0] * edits) if edits else None,
         logprobs=logprobs - 1 if logprobs else None,
         mask=TokenMask.of(np.ones(vocab_size, bool)) if masked else None,
+        # One bucket of each batch size has all three, and its alignment graph serves the others too.
+        returns_cross_attention=bool(logprobs and edits and masked),
     )
 
 

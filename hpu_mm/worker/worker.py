@@ -107,7 +107,9 @@ class Worker:
     def start_profile(self, folder: str) -> None:
         name = f"rank{self._backend.group.rank}"
         write = profiler.tensorboard_trace_handler(str(Path(folder).expanduser()), name, use_gzip=True)
-        self._profiler = profiler.profile(activities=profiler.supported_activities(), on_trace_ready=write)
+        # Intel's stack replaces `ProfilerActivity` on import, and `supported_activities` omits the card.
+        activities = [getattr(profiler.ProfilerActivity, name) for name in self._backend.profiled_devices]
+        self._profiler = profiler.profile(activities=activities, on_trace_ready=write)
         self._profiler.start()
 
     def stop_profile(self) -> None:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from hpu_mm.attention.base import Attention
 from hpu_mm.backends.base import Backend, Function, Peak
 from hpu_mm.backends.cpu.attention import ExactAttention
-from hpu_mm.backends.cpu.kernels import CompiledKernels, TorchKernels
+from hpu_mm.backends.cpu.kernels import CompiledKernels, Float64Kernels, TorchKernels
 from hpu_mm.backends.cpu.replay import Replay
 from hpu_mm.backends.kernels import Matrix
 from hpu_mm.backends.tensor_tracker import TensorTracker
@@ -40,11 +40,14 @@ class CpuBackend(Backend):
     owns_its_memory = False
     recipe_bytes = 0
 
-    def __init__(self, dtype: str, ranks: int = 1) -> None:
+    def __init__(self, dtype: str, ranks: int = 1, rounds_to_fp8: bool = False) -> None:
         self._ranks = ranks  # at worst, they all share this host
         self.device = torch.device("cpu")
         self.dtype = torch.float32 if dtype == "float32" else torch.bfloat16  # half the bytes to read
-        self.kernels = TorchKernels() if dtype == "float32" else bfloat16_kernels()
+        if dtype == "float32":
+            self.kernels = Float64Kernels() if rounds_to_fp8 else TorchKernels()
+        else:
+            self.kernels = bfloat16_kernels()
         if isinstance(self.kernels, CompiledKernels) and ranks == 1:
             self.max_replayed_rows = _MAX_REPLAYED_ROWS
         self._tracker = TensorTracker(self.device)

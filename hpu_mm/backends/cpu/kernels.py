@@ -65,6 +65,19 @@ class TorchKernels(Kernels):
         """For code whose calls depend on a tensor's values."""
 
 
+class Float64Kernels(TorchKernels):
+    """Computes a float32 model that is rounded to FP8, so that batching cannot change its answers.
+
+    A matmul's order of summation depends on the batch's shape. In float32 that noise now and then moves a
+    value to the next FP8 code, which is 6% away. In float64 it is a billion times smaller.
+    """
+
+    activation_dtype = torch.float64
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        return functional.linear(x.double(), weight.double(), bias)
+
+
 class CompiledKernels(TorchKernels):
     """For bfloat16 weights and caches. A subclass brings the matmul, and chooses the activations' dtype."""
 

@@ -16,6 +16,7 @@ from hpu_mm.layers.weights import Weights
 from hpu_mm.media import SAMPLE_RATE, Audio, Extent, Media, MediaPiece, blank_tiles
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
+from hpu_mm.models.whisper.alignment import Alignment
 from hpu_mm.models.whisper.network import WhisperDecoder, WhisperEncoder
 from hpu_mm.models.whisper.reference import WhisperReference
 from hpu_mm.models.whisper.speech import WhisperPrompter
@@ -60,6 +61,7 @@ class Whisper(Family):
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._checkpoint = checkpoint
         self._config = config = read_config(checkpoint)
+        self._alignment = Alignment.read(checkpoint, config)
         self._audio = Spectrograms(checkpoint, processor_settings)
         self.inputs = {"audio": self._audio}
         self.max_positions = config.max_target_positions
@@ -85,11 +87,12 @@ class Whisper(Family):
                 seen_by_every_token=True,
             ),
             constrains_every_answer=True,
+            alignment_heads=tuple((2 * layer + 1, head) for layer, head in self._alignment.heads),
         )
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         tokens = SpecialTokens.read(self._checkpoint, tokenizer, self._config.vocab_size)
-        return WhisperPrompter(tokenizer, tokens, self._audio.window, limits.max_model_len)
+        return WhisperPrompter(tokenizer, tokens, self._alignment, self._audio.window, limits.max_model_len)
 
     def load(self, weights: Weights, spec: ModelSpec, limits: Limits) -> tuple[Decoder, Encoder]:
         decoder = weights.at("model.decoder")

@@ -6,17 +6,18 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpu_mm.errors import EncoderError, RequestError
+from hpu_mm.errors import ComputeError, RequestError
 from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.models.speech import Answer
+from hpu_mm.models.whisper.alignment import Alignment
 from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS, SpecialTokens
-from hpu_mm.models.whisper.words import with_words
+from hpu_mm.models.whisper.words import UNSPACED_LANGUAGES, timed_words
 from hpu_mm.outputs import CompletionOutput, Segment
 from hpu_mm.request import ForcedTokens, Request
 from hpu_mm.sampling_params import SamplingParams
@@ -55,11 +56,13 @@ class FallbackDecoder(NamedTuple):
     tokenizer: Tokenizer
     tokens: SpecialTokens
     thresholds: Thresholds
-    times_words: bool
+    alignment: Alignment | None  # None if the words need no times
 
     async def transcribe(self, answer: Answer, window: Audio, request: Request) -> list[Segment]:
         params = replace(request.params, logprobs=0)
-        request = replace(request, params=params, masked_logprobs=True)
+        request = replace(
+            request, params=params, masked_logprobs=True, returns_cross_attention=bool(self.alignment)
+        )
         seek = round(100 * window.start)
         # Together, so that the encoder runs once.
         probe, output = await asyncio.gather(answer(self._no_speech_probe(request)), answer(request))
@@ -80,10 +83,9 @@ class FallbackDecoder(NamedTuple):
             output = await answer(
                 replace(request, params=replace(params, temperature=temperature, seed=seed))
             )
-        if self.times_words:
-            segments = [
-                await with_words(x, window, request, answer, self.tokenizer, self.tokens) for x in segments
-            ]
+        if self.alignment:
+            edges = await asyncio.to_thread(self.alignment.token_edges, output.cross_attention, window)
+            segments = self._with_words(segments, output.token_ids, edges, window, request)
         figures: dict[str, Any] = {"avg_logprob": _average_logprob(output), "no_speech_prob": no_speech_prob}
         return [
             replace(x, seek=seek, temperature=temperature, compression_ratio=ratio, **figures)
@@ -98,7 +100,27 @@ class FallbackDecoder(NamedTuple):
             params=SamplingParams(temperature=0, max_tokens=1, logprobs=0, detokenize=False),
             constraint=partial(ForcedTokens, [self.tokens.no_timestamps - 1], self.tokens.vocab_size),
             masked_logprobs=False,
+            returns_cross_attention=False,
         )
+
+    def _with_words(
+        self,
+        segments: list[Segment],
+        token_ids: list[int],
+        edges: list[float],
+        window: Audio,
+        request: Request,
+    ) -> list[Segment]:
+        """`edges` has the start of each of the answer's tokens in the window, and the end of the last."""
+        is_unspaced = any(self.tokens.languages.get(code) in request.token_ids for code in UNSPACED_LANGUAGES)
+        text_indices = (index for index, token in enumerate(token_ids) if token < self.tokens.end)
+        timed = []
+        for segment in segments:
+            spoken = [token for token in segment.tokens if token < self.tokens.end]
+            indices = list(islice(text_indices, len(spoken)))
+            seconds = [round(window.start + edges[index], 2) for index in (*indices, indices[-1] + 1)]
+            timed.append(replace(segment, words=timed_words(spoken, seconds, self.tokenizer, is_unspaced)))
+        return timed
 
     def _segments(self, token_ids: Sequence[int], window: Audio) -> list[Segment]:
         """A segment's tokens are its text between its two timestamps, as far as it has them."""
@@ -126,7 +148,7 @@ def _average_logprob(output: CompletionOutput) -> float:
 
 def _logprob_sum(output: CompletionOutput) -> float:
     if output.finish_reason == "error":
-        raise EncoderError(str(output.stop_reason))
+        raise ComputeError(str(output.stop_reason))
     return output.cumulative_logprob or 0.0
 
 

@@ -62,6 +62,8 @@ class _CrossAttentionLayer:
 
     def forward(self, hidden: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         (query,) = self.q_proj.forward(self.norm(hidden), batch.adapters)
+        if batch.query_buffer is not None:
+            batch.query_buffer.index_copy_(0, torch.arange(len(query), device=query.device), query)
         hidden = hidden + self.out_proj(self.attn(query, None, None, batch, cache).flatten(1), batch.adapters)
         return hidden + self.mlp(self.mlp_norm(hidden), batch.adapters)
 

@@ -12,6 +12,7 @@ from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.models.conversation import Turn
 from hpu_mm.models.prompts import Items
 from hpu_mm.models.speech import SpeechPrompter, WindowTranscriber
+from hpu_mm.models.whisper.alignment import Alignment
 from hpu_mm.models.whisper.fallback import FallbackDecoder, Thresholds
 from hpu_mm.models.whisper.tokens import SpecialTokens, TranscriptRules
 from hpu_mm.request import UNTIL_THE_END, MediaSpan, Request
@@ -21,9 +22,17 @@ _CONTEXT_CHARS = 4096  # more than the tokens that are kept can spell
 
 
 class WhisperPrompter(SpeechPrompter):
-    def __init__(self, tokenizer: Tokenizer, tokens: SpecialTokens, window: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tokens: SpecialTokens,
+        alignment: Alignment,
+        window: int,
+        max_model_len: int,
+    ) -> None:
         super().__init__(tokenizer, {})
         self._tokens = tokens
+        self._alignment = alignment
         self._max_context = max_model_len // 2 - 1
         self.window = window
         self.detection = [tokens.start] if tokens.languages else None
@@ -82,4 +91,5 @@ class WhisperPrompter(SpeechPrompter):
         ]
 
     def window_transcriber(self, times_words: bool, **thresholds: Any) -> WindowTranscriber:
-        return FallbackDecoder(self.tokenizer, self._tokens, Thresholds(**thresholds), times_words).transcribe
+        alignment = self._alignment if times_words else None
+        return FallbackDecoder(self.tokenizer, self._tokens, Thresholds(**thresholds), alignment).transcribe

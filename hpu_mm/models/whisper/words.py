@@ -1,82 +1,36 @@
-"""The times of words, from the model's own timestamp tokens.
+"""Groups a segment's tokens into words, each with the times of its first and last token."""
 
-After each word the model is made to end its segment there. Those are ordinary requests, so they need no
-attention weights, which a fused kernel does not give, and no new shape.
-"""
-
-import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import accumulate
 
-import numpy as np
-
-from hpu_mm.errors import EncoderError
 from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.media import Audio
-from hpu_mm.models.speech import Answer
-from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS, SpecialTokens
-from hpu_mm.outputs import Segment, Word
-from hpu_mm.request import Request, TokenMask
-from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.outputs import Word
 
-_ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-_WORDS_AT_ONCE = 8
-_UNSPACED = ("zh", "ja", "th", "lo", "my", "yue")
+UNSPACED_LANGUAGES = ("zh", "ja", "th", "lo", "my", "yue")
+_OPENING_MARKS = set("\"'“¡¿([{-")
+_CLOSING_MARKS = set("\"'.。,\uff0c!\uff01?\uff1f:\uff1a”)]}、")
 
 
-class _Between:
-    def __init__(self, first: int, last: int, vocab_size: int) -> None:
-        token_ids = np.arange(vocab_size)
-        self._mask = TokenMask.of((first <= token_ids) & (token_ids <= last))
-
-    def allowed(self) -> TokenMask:
-        return self._mask
-
-    def note(self, token_id: int) -> None:
-        pass
-
-
-async def with_words(
-    segment: Segment,
-    window: Audio,
-    request: Request,
-    answer: Answer,
-    tokenizer: Tokenizer,
-    tokens: SpecialTokens,
-) -> Segment:
-    """`request` is the one that asked for the segment. A word starts where the one before it ends."""
-    zero = tokens.no_timestamps + 1
-
-    def timestamp(seconds: float) -> int:
-        return min(zero + round((seconds - window.start) / TIMESTAMP_SECONDS), tokens.vocab_size - 1)
-
-    async def end_after(spoken: list[int]) -> float:
-        prompt = (*request.token_ids, timestamp(segment.start), *spoken)
-        constraint = partial(_Between, timestamp(segment.start), timestamp(segment.end), tokens.vocab_size)
-        output = await answer(replace(request, token_ids=prompt, params=_ONE_TOKEN, constraint=constraint))
-        if output.finish_reason == "error":
-            raise EncoderError(str(output.stop_reason))
-        return min(segment.end, round(window.start + (output.token_ids[0] - zero) * TIMESTAMP_SECONDS, 2))
-
-    is_unspaced = any(tokens.languages.get(code) in request.token_ids for code in _UNSPACED)
-    words = _split([token for token in segment.tokens if token < tokens.end], tokenizer, is_unspaced)
-    prefixes = list(accumulate(words))[:-1]
-    ends: list[float] = []
-    for first in range(0, len(prefixes), _WORDS_AT_ONCE):
-        ends += await asyncio.gather(*map(end_after, prefixes[first : first + _WORDS_AT_ONCE]))
-    times = [segment.start, *sorted(ends), segment.end]
-    texts = (tokenizer.decode(word).strip() for word in words)
-    return replace(segment, words=list(map(Word, texts, times, times[1:])))
+def timed_words(
+    token_ids: Sequence[int], edges: Sequence[float], tokenizer: Tokenizer, is_unspaced: bool
+) -> list[Word]:
+    """Token i lasts from `edges[i]` to `edges[i + 1]`. A script without spaces is split into characters."""
+    words: list[Word] = []
+    first = 0
+    for end in range(1, len(token_ids) + 1):
+        text = tokenizer.decode(token_ids[first:end])
+        if text.endswith("\N{REPLACEMENT CHARACTER}") and end < len(token_ids):
+            continue  # the next token has the rest of this character
+        start = edges[first]
+        if words and _continues(words[-1].word, text, is_unspaced):
+            earlier = words.pop()
+            text, start = earlier.word + text, earlier.start
+        words.append(Word(text, start, edges[end]))
+        first = end
+    return [Word(word.word.strip(), word.start, word.end) for word in words if word.word.strip()]
 
 
-def _split(token_ids: Sequence[int], tokenizer: Tokenizer, is_unspaced: bool) -> list[list[int]]:
-    """At spaces, or in a script without them, between whole characters."""
-    words: list[list[int]] = []
-    for token in token_ids:
-        is_whole = words and not tokenizer.decode(words[-1]).endswith("\N{REPLACEMENT CHARACTER}")
-        if not words or tokenizer.token_bytes(token, True).startswith(b" ") or (is_unspaced and is_whole):
-            words.append([])
-        words[-1].append(token)
-    return words
+def _continues(word: str, text: str, is_unspaced: bool) -> bool:
+    """Tells whether `text` belongs to the word before it. Punctuation stays with its word."""
+    if word.startswith(" ") and word.strip() in _OPENING_MARKS:
+        return True
+    return text in _CLOSING_MARKS if is_unspaced else not text.startswith(" ")
