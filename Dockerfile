@@ -2,6 +2,10 @@
 ARG BASE=vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/pytorch-installer-2.11.0:latest
 FROM ${BASE}
 
+# Many PDFs do not embed their fonts, and a page whose letters cannot be drawn is refused.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-noto-cjk fonts-liberation \
+    && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /opt/hpu-mm
 COPY pyproject.toml setup.py README.md LICENSE ./
 COPY hpu_mm hpu_mm

@@ -19,9 +19,13 @@ spec:
     spec:
       terminationGracePeriodSeconds: 150  # the pause before SIGTERM, and --drain-seconds
       enableServiceLinks: false
+      hostIPC: true  # this, SYS_NICE and the huge pages are in Intel's own examples
       containers:
         - name: server
           image: hpu-mm:latest
+          imagePullPolicy: IfNotPresent  # with the tag latest, Kubernetes would otherwise ignore a local image
+          securityContext:
+            capabilities: {add: [SYS_NICE]}
           args:
             - serve
             - meta-llama/Llama-3.2-11B-Vision-Instruct
@@ -37,7 +41,9 @@ spec:
             - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: "8", memory: 48Gi}
-            limits: {habana.ai/gaudi: 1, memory: 48Gi}
+            # Intel's example asks for 95000Mi of huge pages. With an eighth of that, eight replicas share a host.
+            # Lower it if `kubectl describe node` lists fewer.
+            limits: {habana.ai/gaudi: 1, memory: 48Gi, hugepages-2Mi: 11874Mi}
           # /live answers from the start of loading, and /ready once every bucket is warm. So no download or
           # warm-up, however long, gets the pod killed.
           startupProbe:

@@ -9,7 +9,7 @@ from hpu_mm.engine.llm import LLM
 from hpu_mm.errors import ConfigError, DoesNotFitError, EngineError, HpuMmError, ModelError, RequestError
 from hpu_mm.inputs.prompt_types import PromptType, TextPrompt, TokensPrompt
 from hpu_mm.lora.request import LoRARequest
-from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput, Segment, Transcript, Word
+from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput, SeenMedia, Segment, Transcript, Word
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
@@ -30,6 +30,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "SeenMedia",
     "Segment",
     "StructuredOutputsParams",
     "TextPrompt",

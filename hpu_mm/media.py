@@ -18,13 +18,35 @@ class Extent(NamedTuple):
     height: int = 0
     frames: int = 1
     fps: float | None = None  # None for an image
-    sampled: bool = False  # we chose the frames, so we may also choose their resolution
     times: tuple[float, ...] = ()  # of the frames in their file, in seconds, where that is known
     duration: float | None = None  # of that file
 
     @property
     def frame_times(self) -> tuple[float, ...]:
         return self.times or tuple(index / (self.fps or 1) for index in range(self.frames))
+
+
+class FrameSampling(NamedTuple):
+    """How a video file is sampled: at `fps` within the two bounds, unless `nframes` gives the count."""
+
+    fps: float
+    min_frames: int
+    max_frames: int
+    nframes: int | None = None
+
+    def wanted(self, seconds: float, available: int) -> float:
+        """Returns the frames that these settings ask of a file, before a family rounds them."""
+        count = self.nframes or max(self.min_frames, seconds * self.fps + 1e-6)
+        return min(count, self.max_frames, available)
+
+
+EVEN_SAMPLING = FrameSampling(fps=2, min_frames=1, max_frames=32)  # without a family to say otherwise
+
+
+def evenly_spaced(seconds: float, available: int, sampling: FrameSampling, most: int) -> list[int]:
+    """Returns the indices of the frames that `sampling` asks for, from the first frame to the last."""
+    count = int(min(sampling.wanted(seconds, available), most))
+    return np.linspace(0, available - 1, count).round().astype(int).tolist()
 
 
 class Video(NamedTuple):
@@ -81,6 +103,12 @@ class Media:
     kind: str = "image"
     slots: Sequence[int] = ()  # for each token that it splices in: the slot, counted through its blocks
     grid: tuple[Any, ...] = ()  # whatever else the family needs to write it into a prompt
+    seen: tuple[int, int, int] = (
+        0,
+        0,
+        0,
+    )  # the width, height and frames that the tiles show, without padding
+    is_resized: bool = False  # so `seen` is not the size that the user sent
     key: bytes = b""  # equal keys give equal encoder results
 
     @property

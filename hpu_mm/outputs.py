@@ -28,6 +28,19 @@ class CompletionOutput:
     cross_attention: list[Any] = field(default_factory=list, repr=False)
 
 
+@dataclass(frozen=True)
+class SeenMedia:
+    """An item as the model saw it, after resizing and sampling.
+
+    Coordinates in an answer refer to this size.
+    """
+
+    kind: str
+    width: int  # these three are 0 for audio
+    height: int
+    frames: int
+
+
 @dataclass
 class RequestMetrics:
     """In seconds since the epoch."""
@@ -47,6 +60,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int = 0
     metrics: RequestMetrics = field(default_factory=RequestMetrics, compare=False)
+    media: list[SeenMedia] = field(default_factory=list)  # in the order of the prompt
 
     @property
     def finished(self) -> bool:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -43,6 +43,15 @@ class Constraint(Protocol):
     def note(self, token_id: int) -> None: ...
 
 
+class StopScope(Protocol):
+    """Follows one answer's text, and tells where stop strings count: not in thinking, nor in a tool call."""
+
+    undecided: int  # the index from which the text may yet turn out either way
+
+    def feed(self, text: str, is_last: bool) -> list[range]:
+        """Takes the next text. Returns the stretches of the whole text in which stop strings count so far."""
+
+
 class ForcedTokens:
     """A constraint that makes the engine decode, and so score, the given tokens."""
 
@@ -67,12 +76,21 @@ class Positions(Protocol):
         """If this changes as a sequence grows, its earlier tokens have moved, and are computed again."""
 
 
+class Conventions(NamedTuple):
+    """How an adapter's prompts and answers looked in training, where its own files say so."""
+
+    chat_templates: tuple[str, ...] = ()
+    end_ids: frozenset[int] = frozenset()  # they end an answer, beside those of the base model
+    preprocessing: Mapping[str, Any] = {}  # defaults for `mm_processor_kwargs`
+
+
 @dataclass(frozen=True, eq=False)
 class Adapter:
     """A LoRA adapter on the host, checked against the model."""
 
     key: bytes  # of its content: equal keys give equal results
     factors: Mapping[str, tuple[Any, Any]]  # the tensors A and B, by module
+    conventions: Conventions = field(default_factory=Conventions)
 
 
 class Terms(NamedTuple):
@@ -91,6 +109,9 @@ class Request:
     stop_ids: frozenset[int] = frozenset()  # the request's own, and the model's unless it ignores them
     prompt: str | None = None
     constraint: Callable[[], Constraint] | None = None
+    stop_scope: Callable[[], StopScope] | None = None  # by default, stop strings count everywhere
+    is_shrunk_to_fit: bool = False  # its media would be larger in a longer context
+    is_probe: bool = False  # it only serves another request, so the metrics leave it out
     masked_logprobs: bool = False  # among the tokens that the constraint allows
     returns_cross_attention: bool = False  # each token comes with the weights of the alignment heads
     positions: Positions | None = None

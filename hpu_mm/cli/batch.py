@@ -9,12 +9,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from hpu_mm.cli.options import engine_config
+from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.async_engine import AsyncEngine
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.inputs.sources import Origin
 from hpu_mm.server.batch_files import BatchInput
 from hpu_mm.server.batch_folders import FolderInput
-from hpu_mm.utils import files
+from hpu_mm.utils.stored_files import Kind
 
 if TYPE_CHECKING:
     from hpu_mm.engine.frontend import Frontend
@@ -23,24 +24,23 @@ if TYPE_CHECKING:
 def run_batch(
     arguments: argparse.Namespace, folder: Callable[["Frontend"], FolderInput] | None = None
 ) -> int:
-    files.require_distinct([arguments.input, arguments.output])
     config = engine_config(arguments)
+    protect_files(arguments, [config], [(arguments.output, Kind.ROWS)])
     builder = EngineBuilder(config)
     from hpu_mm.server.batch import Batch  # they import torch, which must follow the device's set-up
     from hpu_mm.server.served_models import ServedModels
     from hpu_mm.server.service import Service
 
     with ExitStack() as cleanup:
-        source = folder(builder.frontend) if folder else BatchInput(arguments.input, cleanup)
-        batch = Batch(source, arguments.output, cleanup)
+        source = folder(builder.frontend) if folder else BatchInput(arguments.input, config, cleanup)
+        models = ServedModels(builder.frontend, (), arguments.lora_modules or ())
+        batch = Batch(source, arguments.output, builder.frontend, models, cleanup)
         if batch.left:
             engine = AsyncEngine(builder)
             cleanup.callback(engine.close)
             engine.wait_until_ready()
             origin = Origin.CALLER if folder else Origin.BATCH_FILE
-            asyncio.run(
-                batch.run(Service(engine, ServedModels(engine.frontend, ()), origin), config.max_num_seqs)
-            )
+            asyncio.run(batch.run(Service(engine, models, origin), config.max_num_seqs))
         report = sys.stderr if batch.output.is_same_file(sys.stdout) else sys.stdout  # not among the rows
         batch.finish()
     counts = {

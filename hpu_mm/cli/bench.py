@@ -15,6 +15,7 @@ from hpu_mm.bench.load import Job, recorded_load, synthetic_load
 from hpu_mm.bench.remote import RemoteServer
 from hpu_mm.bucketing.buckets import Bucket, Method, Phase
 from hpu_mm.cli.options import engine_config, span
+from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import EngineConfig, flag_name
 from hpu_mm.engine.builder import EngineBuilder
@@ -28,15 +29,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _LOAD_FLAGS = ("compare", "requests", "images", "rate", "trace", "baseline", "trace_dir", "url")
+_SIZES = {"image_side": (100, 448), "words": (8, 32), "output_tokens": (32, 128)}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--requests", type=int, metavar="N", help="(default: 16, or all of a trace)")
     add("--images", type=span, metavar="A-B", help="in a request (default: 0 to the limit)")
-    add("--image-side", type=span, default=(100, 448), metavar="A-B", help="in pixels (default: 100-448)")
-    add("--words", type=span, default=(8, 32), metavar="A-B", help="in a request (default: 8-32)")
-    add("--output-tokens", type=span, default=(32, 128), metavar="A-B", help="(default: 32-128)")
+    add("--image-side", type=span, metavar="A-B", help="in pixels (default: 100-448)")
+    add("--words", type=span, metavar="A-B", help="in a request (default: 8-32)")
+    add("--output-tokens", type=span, metavar="A-B", help="(default: 32-128)")
     add("--rate", type=float, metavar="X", help="requests a second (default: all at once)")
     add("--trace", metavar="CSV", help="take arrivals, lengths and images from it")
     add("--url", help="load this OpenAI-style server; MODEL then only shapes the load, and may be left out")
@@ -53,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         (print_json if arguments.json else _print_load)(_run_remotely(arguments))
         return
     config = engine_config(arguments)
+    protect_files(arguments, [config])
     if arguments.steps:
         builder = EngineBuilder(config)
         from hpu_mm.bench.steps import benchmark_steps  # it imports torch
@@ -115,13 +118,18 @@ def _load(
 
 def _check(arguments: argparse.Namespace) -> None:
     for alone, others in (
-        ("steps", _LOAD_FLAGS),
+        ("steps", (*_LOAD_FLAGS, *_SIZES)),
+        ("trace", ("images", "words", "output_tokens")),
         ("compare", ("baseline", "trace_dir", "url")),
         ("url", ("baseline", "trace_dir")),
     ):
         given = [name for name in others if getattr(arguments, name) not in (None, False)]
         if getattr(arguments, alone) and given:
             raise ConfigError(f"--{alone} does not go with {flag_name(given[0])}; leave one out")
+    if arguments.api_key and not arguments.url:
+        raise ConfigError("--api-key is for the server at --url; give that, or leave it out")
+    for name, default in _SIZES.items():
+        setattr(arguments, name, getattr(arguments, name) or default)
     if arguments.baseline and getattr(arguments, "load_format", None) == "dummy":
         raise ConfigError("--baseline needs the model's weights; leave out --load-format dummy")
     lowest = {"requests": arguments.requests, "rate": arguments.rate}

@@ -3,29 +3,38 @@
 import argparse
 import asyncio
 import json
-from dataclasses import asdict, replace
+import logging
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpu_mm.cli.batch import run_batch
-from hpu_mm.cli.options import engine_config
+from hpu_mm.cli.options import add_lora_modules, engine_config, refuse_unread
+from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.lookahead import Lookahead
 from hpu_mm.engine.subtitles import subtitles
 from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.inputs.sources import Origin
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
-from hpu_mm.server.batch_folders import FolderInput, names_several
+from hpu_mm.server.batch_folders import CUT_OFF, FolderInput, is_whole_json, names_several
 from hpu_mm.utils import files
+from hpu_mm.utils.settings_files import parse_json
+from hpu_mm.utils.stored_files import Kind
 
 if TYPE_CHECKING:
     from hpu_mm.engine.frontend import Frontend
 
-_MAX_TOKENS = 256
-_MAX_JSON_TOKENS = 1024
+logger = logging.getLogger(__name__)
+
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-_SAMPLING = ("temperature", "top_p", "top_k", "stop", "ignore_eos")
+_SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "stop": None, "ignore_eos": False}  # with defaults
+# Each job refuses the groups of flags that it would not read.
+_MEDIA_FLAGS = ("image", "video", "audio")
+_SPEECH_FLAGS = ("language", "task", "timestamps", "format")
+_TEXT_FLAGS = ("json_schema", "raw", "stop", "ignore_eos")
+_BATCH_FLAGS = ("strict", "lora_modules")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +51,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--video", action="append", default=[], metavar="FILE", help="a file or a URL")
     add("--audio", metavar="FILE", help="a recording to transcribe")
     add("--language", metavar="CODE", help="of the recording (default: detect it)")
-    add("--task", choices=("transcribe", "translate"), default="transcribe", help="translate gives English")
+    add("--task", choices=("transcribe", "translate"), help="translate gives English")
     add("--timestamps", action="store_true", help="print each segment with its times")
     add("--format", choices=("text", "srt", "vtt"), help="of a transcript (default: by --output's suffix)")
     add("--json-schema", metavar="FILE", help="a JSON schema, or its file, that answers follow")
@@ -50,43 +59,30 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="OUT", help="for the answers; the same command runs the rows that have none")
     add("--strict", action="store_true", help="exit with 1 if any line of a batch has no answer")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-    add(
-        "--max-tokens", type=int, metavar="N", help=f"longest answer (default: {_MAX_TOKENS}; for audio, all)"
-    )
-    add("--temperature", type=float, default=0.0, metavar="X", help="0 is greedy (default: 0)")
-    add("--top-p", type=float, default=1.0, metavar="X", help="probability to sample from (default: 1)")
-    add("--top-k", type=int, default=0, metavar="N", help="tokens to sample from (default: all)")
+    add_lora_modules(parser, "adapters that a batch file's lines may name as their model")
+    add("--max-tokens", type=int, metavar="N", help="longest answer (default: as long as the context allows)")
+    add("--temperature", type=float, metavar="X", help="0 is greedy (default: 0)")
+    add("--top-p", type=float, metavar="X", help="probability to sample from (default: 1)")
+    add("--top-k", type=int, metavar="N", help="tokens to sample from (default: all)")
     add("--stop", action="append", metavar="TEXT", help="end the answer before this; repeat it for more")
     add("--ignore-eos", action="store_true", help="go on past the model's end token")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    structure = _structure(arguments.json_schema)
-    given = {name: getattr(arguments, name) for name in _SAMPLING}
-    params = SamplingParams(max_tokens=arguments.max_tokens, structured_outputs=structure, **given)
-    text_params = replace(
-        params, max_tokens=params.max_tokens or (_MAX_JSON_TOKENS if structure else _MAX_TOKENS)
-    )
     media = [*arguments.image, *arguments.video, arguments.audio]
     if arguments.input or (arguments.output and not (arguments.prompt or any(media))):
-        if not (arguments.input and arguments.output):
-            raise RequestError("--input and --output go together; give both")
-        is_folder = names_several(arguments.input)
-        if arguments.prompt and not (is_folder or Path(arguments.input).expanduser().exists()):
-            raise RequestError(f"--input {arguments.input} does not exist; check its name")
-        if any(media) or (not is_folder and (arguments.prompt or structure)):
-            raise RequestError(
-                "--input holds the prompts and their media; leave out the others, or give it a folder"
-            )
-        return run_batch(arguments, partial(_folder_input, arguments, text_params) if is_folder else None)
-    files.require_distinct([arguments.output, *dict.fromkeys(media)])
+        return _run_several(arguments)
+    refuse_unread(arguments, _BATCH_FLAGS, "a single answer")
+    params = _params(arguments)
+    protect_files(arguments, [engine_config(arguments)], [(arguments.output, Kind.TEXT)], media)
     if arguments.audio:
+        refuse_unread(arguments, ("image", "video", *_TEXT_FLAGS), "--audio, which is transcribed alone")
         result = _transcribe(arguments, params)
     elif arguments.prompt is None:
         raise RequestError("one of these is required: --prompt, --audio, --input")
     else:
-        _require_plain_format(arguments)
-        result = _answer(arguments, text_params)
+        _refuse_speech_flags(arguments)
+        result = _answer(arguments, params)
     if arguments.output:
         files.write_text(arguments.output, result + "\n")
     else:
@@ -94,20 +90,44 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _require_plain_format(arguments: argparse.Namespace) -> None:
-    if arguments.format not in (None, "text"):
-        raise RequestError("--format is for transcripts; leave it out")
+def _run_several(arguments: argparse.Namespace) -> int:
+    if not (arguments.input and arguments.output):
+        raise RequestError("--input and --output go together; give both")
+    if names_several(arguments.input):
+        refuse_unread(arguments, (*_MEDIA_FLAGS, "raw", "lora_modules"), "a folder")
+        return run_batch(arguments, partial(_folder_input, arguments, _params(arguments)))
+    if arguments.prompt and not Path(arguments.input).expanduser().exists():
+        raise RequestError(f"--input {arguments.input} does not exist; check its name")
+    unread = ("prompt", "max_tokens", *_SAMPLING, *_MEDIA_FLAGS, *_SPEECH_FLAGS, *_TEXT_FLAGS)
+    refuse_unread(arguments, unread, "a batch file, whose lines hold their own prompts, media and options")
+    return run_batch(arguments)
+
+
+def _refuse_speech_flags(arguments: argparse.Namespace) -> None:
+    """--format text asks for nothing, as an answer is text anyway."""
+    names = [name for name in _SPEECH_FLAGS if name != "format" or arguments.format != "text"]
+    refuse_unread(arguments, names, "a prompt, as it is for transcripts")
+
+
+def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(arguments, name) for name in _SAMPLING}
+    return _SAMPLING | {name: value for name, value in given.items() if value is not None}
+
+
+def _params(arguments: argparse.Namespace) -> SamplingParams:
+    structure = _structure(arguments.json_schema)
+    return SamplingParams(
+        max_tokens=arguments.max_tokens, structured_outputs=structure, **_sampling(arguments)
+    )
 
 
 def _structure(given: str | None) -> StructuredOutputsParams | None:
     if given is None:
         return None
-    is_text = given.lstrip().startswith("{")
-    try:
-        schema = json.loads(given if is_text else files.read_text(given, "--json-schema"))
-    except json.JSONDecodeError as error:
-        where = "--json-schema" if is_text else f"--json-schema {given}"
-        raise ConfigError(f"{where}, line {error.lineno}: {error.msg}; correct it") from None
+    if given.lstrip().startswith("{"):
+        schema = parse_json(given, "--json-schema")
+    else:
+        schema = parse_json(files.read_text(given, "--json-schema"), f"--json-schema {given}")
     for wrapper in ("json_schema", "schema"):  # OpenAI's
         if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
             schema = schema[wrapper]
@@ -121,10 +141,9 @@ def _structure(given: str | None) -> StructuredOutputsParams | None:
 
 def _folder_input(arguments: argparse.Namespace, params: SamplingParams, frontend: "Frontend") -> FolderInput:
     kinds = [kind for kind, count in frontend.limits.max_items.items() if count]
-    options = {name: getattr(arguments, name) for name in _SAMPLING}
+    options = _sampling(arguments)
     if "audio" in kinds:
-        if arguments.stop or arguments.ignore_eos or params.structured_outputs:
-            raise RequestError("a folder of recordings takes no --stop, --ignore-eos or --json-schema")
+        refuse_unread(arguments, _TEXT_FLAGS, "a folder of recordings")
         del options["stop"], options["ignore_eos"]
         options |= {
             "prompt": arguments.prompt,
@@ -133,10 +152,10 @@ def _folder_input(arguments: argparse.Namespace, params: SamplingParams, fronten
             "response_format": arguments.format or ("verbose_json" if arguments.timestamps else "json"),
             "max_completion_tokens": arguments.max_tokens,
         }
-    elif not (arguments.prompt or "").strip() or arguments.raw:
-        raise RequestError("a folder needs a --prompt, which is asked about each file, and takes no --raw")
+    elif not (arguments.prompt or "").strip():
+        raise RequestError("a folder needs a --prompt, which is asked about each file")
     else:
-        _require_plain_format(arguments)
+        _refuse_speech_flags(arguments)
         options["max_tokens"] = params.max_tokens
         if structure := params.structured_outputs:
             frontend.requests.grammars.constraint(structure)  # to refuse it once, and early
@@ -145,15 +164,18 @@ def _folder_input(arguments: argparse.Namespace, params: SamplingParams, fronten
 
 
 def _transcribe(arguments: argparse.Namespace, params: SamplingParams) -> str:
-    if arguments.image or arguments.video:
-        raise RequestError("--audio is transcribed alone; leave out --image and --video")
     form = arguments.format or Path(arguments.output or "").suffix.lower()[1:]
     has_cues = form in ("srt", "vtt")
     builder = EngineBuilder(engine_config(arguments))
     from hpu_mm.engine.offline import run_transcription  # they import torch
     from hpu_mm.engine.transcription import Transcription
 
-    options = (arguments.language, arguments.task, arguments.timestamps or has_cues, arguments.prompt or "")
+    options = (
+        arguments.language,
+        arguments.task or "transcribe",
+        arguments.timestamps or has_cues,
+        arguments.prompt or "",
+    )
     job = Transcription(builder.frontend.preparer, params, *options)
     with Lookahead() as lookahead:
         lookahead.start(job.open(Origin.CALLER.typed(arguments.audio))).result()
@@ -191,11 +213,18 @@ def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
     (output,) = result.outputs
     if output.finish_reason == "error":
         raise RequestError(str(output.stop_reason))
+    is_cut = output.finish_reason == "length" or isinstance(output.stop_reason, str)
+    if params.structured_outputs and not (arguments.json or is_whole_json(output.text, is_cut)):
+        raise RequestError(f"the JSON was cut off; {CUT_OFF}")
+    if output.finish_reason == "length":
+        logger.warning("The answer was cut short; raise --max-tokens, or --max-model-len if that is not set")
+    if windows[0].is_shrunk_to_fit:
+        sizes = ", ".join(f"{own.width} x {own.height}" for own in result.media)
+        logger.warning("The media was scaled down to fit --max-model-len, and the model saw %s", sizes)
     if arguments.json:
         fields = {name: getattr(output, name) for name in ("text", "token_ids", "finish_reason")}
-        return json.dumps(fields | {"prompt_tokens": len(result.prompt_token_ids)})
-    if params.structured_outputs and output.finish_reason == "length":
-        raise RequestError("the JSON was cut off; raise --max-tokens, or bound the schema")
+        media_seen = list(map(asdict, result.media))
+        return json.dumps(fields | {"prompt_tokens": len(result.prompt_token_ids), "media": media_seen})
     return output.text.strip()
 
 

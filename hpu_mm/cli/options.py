@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
@@ -9,6 +10,7 @@ from hpu_mm.cli.vllm_syntax import split_arguments, suggestion
 from hpu_mm.config import EngineConfig, flag_name
 from hpu_mm.config.flags import add_settings
 from hpu_mm.config.vllm_options import vllm_options
+from hpu_mm.errors import ConfigError
 from hpu_mm.utils.logs import LogSettings
 from hpu_mm.utils.validation import options_of
 
@@ -76,6 +78,17 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
     return EngineConfig(model=arguments.model, **engine_settings(arguments))
+
+
+def add_lora_modules(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--lora-modules", nargs="+", action="extend", metavar="NAME=PATH", help=purpose)
+
+
+def refuse_unread(arguments: argparse.Namespace, names: Iterable[str], job: str) -> None:
+    """Refuses the first of these flags that was given, since that job would not read it."""
+    for name in names:
+        if (value := getattr(arguments, name)) is not None and value is not False and value != []:
+            raise ConfigError(f"{flag_name(name)} does not go with {job}; leave it out")
 
 
 def span(text: str) -> tuple[int, int]:

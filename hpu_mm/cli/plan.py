@@ -2,17 +2,18 @@
 
 import argparse
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from hpu_mm.bucketing.plan_file import write_plan
 from hpu_mm.cli.options import engine_config, engine_settings, span
+from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import flag_name
 from hpu_mm.errors import ConfigError
 from hpu_mm.planning.devices import CARDS
 from hpu_mm.planning.trace import read_trace
-from hpu_mm.utils import files
+from hpu_mm.utils.stored_files import Kind
 
 if TYPE_CHECKING:
     from hpu_mm.planning.proposal import Proposal, Question
@@ -81,12 +82,17 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"a trace has its own sizes; leave out {flag_name(given[0])}")
     if (arguments.first_token_ms or arguments.per_token_ms) and not (arguments.trace or arguments.rate):
         raise ConfigError("a latency target needs traffic; give --trace or --rate")
-    files.require_distinct([arguments.trace, arguments.timings, arguments.output, arguments.report])
 
 
 def _question(arguments: argparse.Namespace) -> "Question":
     config = engine_config(arguments)
     _check(arguments)
+    outputs = [(arguments.output, Kind.PLAN), (arguments.report, Kind.PLAN_PAGE)]
+    inputs = [
+        arguments.timings,
+        config.record_trace,
+    ]  # a config file that serves may name the trace to plan by
+    protect_files(arguments, [replace(config, record_trace=None)], outputs, inputs)
     trace = read_trace(arguments.trace) if arguments.trace else []
 
     # These import torch, which takes seconds, so mistakes are reported first.

@@ -3,12 +3,17 @@
 import argparse
 import json
 import sys
+from contextlib import suppress
+from typing import Any
 
-from hpu_mm.cli.options import engine_settings
+from hpu_mm.cli.options import add_lora_modules, engine_settings, refuse_unread
+from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
+from hpu_mm.errors import HpuMmError
 from hpu_mm.qa import record_golden, run_card
-from hpu_mm.qa.card import CHECKS
+from hpu_mm.qa.card import CHECKS, read_card
 from hpu_mm.utils import files
+from hpu_mm.utils.stored_files import Kind
 
 TAKES_MODEL = False
 
@@ -18,6 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("cards", nargs="+", metavar="CARD.yaml", help="engine flags win over the cards' settings")
     add("--model", help="in place of the cards' own")
     add("--checks", type=lambda text: text.split(","), metavar="A,B", help=f"of {', '.join(CHECKS)}")
+    add_lora_modules(parser, "adapters to check in slots, after the base model")
     add("--strict", action="store_true", help="a skipped check fails the run")
     add("--record", action="store_true", help="run only the reference, and write each card's golden file")
     add("--junit", metavar="FILE.xml", help="write a test case for each check")
@@ -29,13 +35,13 @@ def run(arguments: argparse.Namespace) -> int:
     from hpu_mm.qa import reports
 
     overrides = engine_settings(arguments) | ({"model": arguments.model} if arguments.model else {})
+    overrides |= {"lora_modules": arguments.lora_modules} if arguments.lora_modules else {}
+    _protect_files(arguments, overrides)
     if arguments.record:
+        refuse_unread(arguments, ("checks", "strict", "junit", "results", "report"), "--record")
         written = [str(record_golden(card, **overrides)) for card in arguments.cards]
         print(json.dumps({"golden_files": written}) if arguments.json else "\n".join(written))
         return 0
-    files.require_distinct(
-        [*dict.fromkeys(arguments.cards), arguments.junit, arguments.results, arguments.report]
-    )
     results = [run_card(card, arguments.checks, **overrides) for card in arguments.cards]
     for result in results:
         for note in [
@@ -63,3 +69,20 @@ def run(arguments: argparse.Namespace) -> int:
     if any(r.with_status("failed") or (arguments.strict and r.with_status("skipped")) for r in ran):
         return 1
     return 0 if len(ran) == len(results) else 2
+
+
+def _protect_files(arguments: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    cards = []
+    for path in dict.fromkeys(arguments.cards):
+        with suppress(HpuMmError):  # its run will report that
+            cards.append(read_card(path, overrides))
+    goldens = dict.fromkeys(card.golden_of(adapter) for card in cards for adapter in (None, *card.adapters))
+    outputs = [
+        (arguments.junit, Kind.JUNIT),
+        (arguments.results, Kind.QA_RESULTS),
+        (arguments.report, Kind.QA_PAGE),
+    ]
+    if arguments.record:
+        outputs = [(path, Kind.GOLDEN) for path in goldens]
+    inputs = [*arguments.cards, *(() if arguments.record else goldens)]
+    protect_files(arguments, [card.config for card in cards], outputs, inputs)

@@ -3,6 +3,7 @@
 import argparse
 
 from hpu_mm.cli.batch import run_batch
+from hpu_mm.cli.options import add_lora_modules
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +12,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "-i", "--input-file", dest="input", required=True, metavar="IN.jsonl", help="in OpenAI's batch format"
     )
     add("-o", "--output-file", dest="output", required=True, metavar="OUT.jsonl", help="their answers")
+    add_lora_modules(parser, "adapters that a line may name as its model")
     add("--strict", action="store_true", help="exit with 1 if any line has no answer")
 
 

@@ -5,6 +5,7 @@ import socket
 from dataclasses import fields
 
 from hpu_mm.cli.options import engine_settings, settings_of
+from hpu_mm.cli.outputs import protect_files
 from hpu_mm.config import serving_config
 from hpu_mm.config.flags import add_settings
 from hpu_mm.engine.builder import EngineBuilder
@@ -20,6 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = serving_config(model=arguments.model, **engine_settings(arguments))
     settings = ServerSettings.from_arguments(dict(vars(arguments)))
     listening = ListenSettings(**settings_of(ListenSettings, arguments))
+    protect_files(arguments, [config])
     tls = listening.tls_context()
     with _listen(listening.host, listening.port) as listener:  # first, so that a taken port costs no warm-up
         builder = EngineBuilder(config)

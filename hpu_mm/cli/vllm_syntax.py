@@ -6,9 +6,11 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 from hpu_mm.config import flag_name
+from hpu_mm.config.flags import merged
 from hpu_mm.config.vllm_options import vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
@@ -33,7 +35,7 @@ def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], 
     left = deque(_with_config_file(list(_normalized(words)), actions))
     ours: list[str] = []
     foreign: dict[str, Any] = {}
-    dotted: dict[str, dict[str, Any]] = {}
+    dotted: list[tuple[str, list[str], Any]] = []
     while left:
         word = left.popleft()
         flag, sign, text = word.partition("=")
@@ -46,7 +48,7 @@ def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], 
         if not flag.startswith("--") or flag in actions:
             ours.append(word)
         elif path and (option or f"--{name}" in actions):
-            _set(dotted.setdefault(setting, {}), path, _parsed(text if sign else _value_of(flag, left)))
+            dotted.append((setting, path, _parsed(text if sign else _value_of(flag, left))))
         elif option and option.is_switch and not sign:
             foreign[setting] = True
         elif option:
@@ -57,11 +59,12 @@ def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], 
             foreign[setting[3:]] = False
         else:
             ours.append(word)
-    for setting, value in dotted.items():
+    for setting, path, value in dotted:
+        nested = reduce(lambda inner, key: {key: inner}, reversed(path), value)
         if flag_name(setting) in actions:
-            ours.append(f"{flag_name(setting)}={json.dumps(value)}")
+            ours.append(f"{flag_name(setting)}={json.dumps(nested)}")
         else:
-            foreign[setting] = value
+            foreign[setting] = merged(foreign.get(setting), nested)
     return ours, foreign
 
 
@@ -93,13 +96,6 @@ def _parsed(text: str) -> Any:
         return text
 
 
-def _set(settings: dict[str, Any], path: list[str], value: Any) -> None:
-    for key in path[:-1]:
-        if not isinstance(settings := settings.setdefault(key, {}), dict):
-            raise ConfigError(f"{key} is given both a value and keys; keep one")
-    settings[path[-1]] = value
-
-
 def _with_config_file(words: list[str], actions: Actions) -> list[str]:
     """A flag on the command line wins over the file's."""
     place = next((i for i, word in enumerate(words) if word.partition("=")[0] == "--config"), None)
@@ -111,13 +107,16 @@ def _with_config_file(words: list[str], actions: Actions) -> list[str]:
     if any(word.partition("=")[0] == "--config" for word in words):
         raise ConfigError("--config is given twice; keep one")
     given = {word.partition("=")[0] for word in words}
-    entries = Value.parse(files.read_text(path, "--config"), f"--config {path}").entries("it")
-    return [
+    document = Value.parse(files.read_text(path, "--config"), f"--config {path}")
+    entries = {k: v for k, v in document.entries("it", keep_null=True).items() if "." in k or not v.is_null}
+    given_actions = [actions[flag] for flag in given & actions.keys()]  # a flag may have two names
+    from_file = [
         word
         for name, value in entries.items()
-        if flag_name(name) not in given
+        if flag_name(name) not in given and actions.get(flag_name(name)) not in given_actions
         for word in _words_of(name, value, actions)
-    ] + words
+    ]
+    return [f"--config={path}", *from_file, *words]
 
 
 def _words_of(name: str, value: Value, actions: Actions) -> list[str]:
@@ -129,7 +128,9 @@ def _words_of(name: str, value: Value, actions: Actions) -> list[str]:
         raise value.error(f"{flag} is no option{suggestion(flag, actions)}; remove it")
     if action.nargs == 0 if action else option and option.is_switch:
         opposite = f"--no-{flag[2:]}"
-        return [flag] if value.flag(name) else [opposite] * (opposite in actions)
-    if action and action.nargs == "+" and value.is_list:
+        return [flag] if value.flag(name) else [opposite] * (opposite in actions or not action)
+    if dot:  # what follows a dotted flag is read as JSON, so a text needs its quotes
+        return [f"{flag}={json.dumps(value.nested(setting))}"]
+    if isinstance(action, argparse._AppendAction) and value.is_list:
         return [f"{flag}={item.as_argument(name)}" for item in value.items(name)]
     return [f"{flag}={value.as_argument(name)}"]

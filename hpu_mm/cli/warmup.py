@@ -4,10 +4,11 @@ import argparse
 
 from hpu_mm.bucketing.buckets import AXES
 from hpu_mm.cli.options import engine_config
+from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.utils import files
 from hpu_mm.utils.numbers import format_bytes
+from hpu_mm.utils.stored_files import Kind
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = engine_config(arguments)
-    if arguments.timings:  # so that a wrong path costs no warm-up
-        files.require_distinct([arguments.timings, config.bucket_plan])
-        files.require_writable(arguments.timings)
+    protect_files(arguments, [config], [(arguments.timings, Kind.TIMINGS)])
     report = EngineBuilder(config).warm_up(arguments.timings)
     device = report.device
     warmed = report.warmed

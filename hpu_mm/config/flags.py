@@ -29,8 +29,23 @@ def add_settings(parser: argparse.ArgumentParser, title: str, options: Iterable[
             how = {
                 "type": {int: _count, dict: _mapping, list: _listed}.get(kind, kind),
                 "metavar": placeholder,
+                "action": _Merge if kind is dict else "store",
             }
         group.add_argument(flag_name(option.name), help=text, default=argparse.SUPPRESS, **how)
+
+
+def merged(earlier: Any, later: Any) -> Any:
+    """Returns `later`, with those keys of `earlier` that it does not set, at every depth."""
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {key: merged(earlier.get(key), value) for key, value in later.items()}
+
+
+class _Merge(argparse.Action):
+    """Lets a flag that is given twice, or whole and by dotted keys, keep the keys of both."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None), values))
 
 
 def _count(text: str) -> int:
@@ -47,7 +62,7 @@ def _mapping(text: str) -> Any:
         if text.lstrip().startswith("{"):
             return json.loads(text)
         pairs = (pair.split("=") for pair in text.split(","))
-        return {key.strip(): json.loads(value.lower()) for key, value in pairs}
+        return {key.strip(): json.loads(value if '"' in value else value.lower()) for key, value in pairs}
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is neither a JSON object nor a list of key=value"

@@ -36,6 +36,7 @@ class AsyncEngine:
         self.frontend.requests.load_tables()  # or else the first request would, while it held the GIL
         self.started = threading.Event()  # also if start-up failed
         self.failure: Exception | None = None
+        self._refusal: str | None = None  # why it takes no more requests, although it has not failed
         # Called in the engine's thread.
         self.on_step: Callable[[list[SequenceState]], None] = lambda states: None
         self._engine: Engine | None = None
@@ -96,8 +97,8 @@ class AsyncEngine:
         """By default, they count as a client of their own."""
         stream = Stream(requests, lambda stream: self._inbox.put(partial(self._abort, stream)))
         with self._lock:
-            if self.failure:
-                raise EngineError(str(self.failure))
+            if cause := self.failure or self._refusal:
+                raise EngineError(str(cause))
             self._open.add(stream)
         self._inbox.put(partial(self._add, requests, stream, self.new_client() if client is None else client))
         return stream
@@ -147,6 +148,15 @@ class AsyncEngine:
         finally:
             stream.abort()
         return output
+
+    def cut_off(self, cause: str) -> None:
+        """Ends every open request with an `EngineError` at once, and refuses later ones."""
+        with self._lock:
+            self._refusal = cause
+            streams = list(self._open)
+        for stream in streams:
+            stream.abort()
+            stream.put(EngineError(cause))
 
     def close(self) -> None:
         self._inbox.put(None)

@@ -113,7 +113,7 @@ class AsyncLLM:
 
     async def _results(
         self,
-        draft: Callable[[], "Draft"],
+        draft: Callable[..., "Draft"],
         cost: Cost,
         request_id: str | None,
         lora_request: LoRARequest | None,
@@ -124,9 +124,9 @@ class AsyncLLM:
             raise RequestError(f"the request id {request_id} is in use; choose another")
         self._streams[request_id] = stream = None
         try:
-            drafted = await self._preparer.lanes.run(cost, draft)
             terms = Terms(await self._adapter(lora_request), None, priority)
-            windows = await self._preparer.finish(self._requests.under(terms, drafted))
+            drafted = await self._preparer.lanes.run(cost, partial(draft, terms=terms))
+            windows = await self._preparer.finish(drafted)
             stream = self._engine.submit_windows(windows)
             if request_id in self._streams:
                 self._streams[request_id] = stream

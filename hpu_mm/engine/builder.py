@@ -58,12 +58,14 @@ class EngineBuilder:
 
     def warm_up(self, timings_file: str | None = None) -> "StartupReport":
         """On any device, as on a card."""
+        from hpu_mm.planning.timings_file import require_same_model, write_timings
+        from hpu_mm.worker.worker import Worker
+
+        if timings_file:
+            require_same_model(timings_file, self.resolved)
         with closing(self.executor()) as executor:
             report = executor.start(force_warm_up=True)
             if timings_file:
-                from hpu_mm.planning.timings_file import write_timings
-                from hpu_mm.worker.worker import Worker
-
                 write_timings(timings_file, self.resolved, report, executor.call(Worker.time_buckets))
             return report
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 
 from hpu_mm.engine.detokenizer import Detokenizer
 from hpu_mm.engine.frontend import Frontend
@@ -48,6 +49,8 @@ class Completion:
             self._detokenizer = Detokenizer(tokenizer, request.token_ids, params.skip_special_tokens)
         self._spell = self._detokenizer.spell if self._detokenizer else None
         self._held_back = max(map(len, params.stop or ()), default=1) - 1
+        self._stop_scope = request.stop_scope() if request.stop_scope else None
+        self._searched_chars = 0
         self.error: RequestError | None = None
         is_scored = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)
@@ -68,9 +71,11 @@ class Completion:
         old_chars = len(output.text)
         if self._detokenizer and (params.include_stop_str_in_output or finish_reason != "stop"):
             output.text += self._detokenizer.push(token_id)
+        if params.stop and self._cut_at_stop_string(old_chars, is_last=finish_reason is not None):
+            return
         if finish_reason == "stop":
             self.finish("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
-        elif not self._cut_at_stop_string(old_chars) and finish_reason:
+        elif finish_reason:
             self.finish(finish_reason)
 
     def take_delta(self) -> CompletionOutput:
@@ -80,8 +85,9 @@ class Completion:
         """
         output = self.output
         first = self._sent_tokens
-        held_back = 0 if output.finish_reason else self._held_back
-        text = output.text[self._sent_chars : max(0, len(output.text) - held_back)]
+        decided = self._stop_scope.undecided if self._stop_scope else len(output.text)
+        end = len(output.text) if output.finish_reason else max(0, decided - self._held_back)
+        text = output.text[self._sent_chars : end]
         self._sent_chars = self._sent_chars + len(text)
         self._sent_tokens = len(output.token_ids)
         logprobs = output.logprobs
@@ -113,14 +119,22 @@ class Completion:
         self.error = error
         self.finish("error", str(error))
 
-    def _cut_at_stop_string(self, old_chars: int) -> bool:
-        """Of the stop strings that end after `old_chars` characters, the first to end wins."""
+    def _cut_at_stop_string(self, old_chars: int, is_last: bool) -> bool:
+        """Cuts the text at the stop string that ends first, among those that end in text not yet searched."""
         output = self.output
         params = self._params
-        if not params.stop or len(output.token_ids) <= params.min_tokens:
+        stretches = [range(len(output.text))]
+        if self._stop_scope:
+            stretches = self._stop_scope.feed(output.text[old_chars:], is_last)
+        searched = self._searched_chars
+        if len(output.token_ids) <= params.min_tokens:
+            self._searched_chars = len(output.text)
             return False
-        starts = {stop: output.text.find(stop, max(0, old_chars - len(stop) + 1)) for stop in params.stop}
-        found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
+        found = []
+        for stretch, stop in product(stretches, params.stop or ()):
+            start = output.text.find(stop, max(stretch.start, searched - len(stop) + 1), stretch.stop)
+            found += [(start + len(stop), start, stop)] * (start >= 0)
+            self._searched_chars = max(searched, stretch.stop)
         if found:
             end, start, stop = min(found)
             output.text = output.text[: end if params.include_stop_str_in_output else start]

@@ -10,7 +10,7 @@ from hpu_mm.engine.completion import Completion, add_prompt_logprobs
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import ComputeError, ConfigError, RequestError
 from hpu_mm.executors.base import Executor
-from hpu_mm.outputs import RequestMetrics, RequestOutput
+from hpu_mm.outputs import RequestMetrics, RequestOutput, SeenMedia
 from hpu_mm.planning.trace_recorder import TraceRecorder, arrival_of
 from hpu_mm.request import Request
 from hpu_mm.scheduler.scheduler import Scheduler
@@ -61,6 +61,7 @@ class Engine:
             request_id, request.prompt, list(request.token_ids), [None] if is_scored else None, []
         )
         result.metrics = RequestMetrics(arrival_time or time.time())
+        result.media = [SeenMedia(span.media.kind, *span.media.seen) for span in request.spans]
         seed = f"{self._seed}:{request_id}" if params.seed is None else str(params.seed)
         tokens_left = self.frontend.limits.max_model_len - len(request.token_ids)
         max_tokens = min(params.max_tokens or tokens_left, tokens_left)

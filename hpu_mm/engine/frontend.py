@@ -2,6 +2,7 @@
 
 import tempfile
 import weakref
+from functools import partial
 from pathlib import Path
 
 from hpu_mm.config import EngineConfig
@@ -11,6 +12,7 @@ from hpu_mm.hf.generation_config import GenerationDefaults
 from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.inputs.preparer import Preparer
 from hpu_mm.inputs.requests import RequestBuilder
+from hpu_mm.lora.conventions import end_ids, read_conventions
 from hpu_mm.lora.library import AdapterLibrary
 from hpu_mm.models.reference import Reference
 from hpu_mm.worker.loading import adapter_targets
@@ -27,19 +29,26 @@ class Frontend:
         self.limits = resolved.limits
         self.spec = resolved.spec
         merged = resolved.merged_adapter
+        self.tokenizer_files = self._open_tokenizer_files()
         self.tokenizer = Tokenizer(
-            self._tokenizer_files(), merged.repository if merged else None, self.config.chat_template
+            self.tokenizer_files, merged.repository if merged else None, self.config.chat_template
         )
         defaults = GenerationDefaults.read(
             self.checkpoint, self.tokenizer, self.family.default_sampling, self.config
         )
+        if merged:
+            defaults = defaults._replace(
+                end_ids=defaults.end_ids | end_ids(merged.repository, self.tokenizer)
+            )
         self.default_params = defaults.params
         self.requests = RequestBuilder(
             self.family, self.spec, self.tokenizer, self.limits, defaults, self.config
         )
         self.preparer = Preparer(self.requests, self.config)
         self.adapters = AdapterLibrary(
-            self.config, adapter_targets(resolved) if self.config.enable_lora else None
+            self.config,
+            adapter_targets(resolved) if self.config.enable_lora else None,
+            partial(read_conventions, base=self.checkpoint, tokenizer=self.tokenizer, config=self.config),
         )
 
     def load_reference(self) -> Reference:
@@ -55,7 +64,7 @@ class Frontend:
         weakref.finalize(reference, folder.cleanup)
         return reference
 
-    def _tokenizer_files(self) -> Repository:
+    def _open_tokenizer_files(self) -> Repository:
         config = self.config
         if not (config.tokenizer or config.tokenizer_revision):
             return self.checkpoint

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hpu_mm.config import EngineConfig
@@ -61,8 +62,9 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
 
-        def build(conversation: Any, params: SamplingParams) -> "Draft":
-            return self._frontend.requests.draft_chat(conversation, params, options, mm_processor_kwargs)
+        build = partial(
+            self._frontend.requests.draft_chat, template_options=options, settings=mm_processor_kwargs
+        )
 
         several = isinstance(messages, list | tuple) and any(isinstance(x, list | tuple) for x in messages)
         return self._run(
@@ -177,7 +179,7 @@ class LLM:
         params: Params,
         lora_requests: Any,
         priorities: Any,
-        build: Callable[[Any, SamplingParams], "Draft"],
+        build: Callable[..., "Draft"],
         show: bool,
     ) -> list[RequestOutput]:
         from hpu_mm.engine.offline import run_drafts
@@ -192,7 +194,7 @@ class LLM:
             for index, own in enumerate(self._cloned(params, len(inputs))):
                 with naming("request", index):
                     terms = Terms(self._frontend.adapters.get(lora_requests[index]), None, priorities[index])
-                    drafts.append(requests.under(terms, build(inputs[index], own)))
+                    drafts.append(build(inputs[index], own, terms=terms))
                     requests.check_headers(drafts[-1])
             return run_drafts(engine, drafts, show)
 

@@ -38,10 +38,12 @@ class Transcription:
     ) -> None:
         if not (isinstance(language, str | None) and isinstance(prompt, str)):
             raise RequestError(f"language and prompt must be strings, not {brief((language, prompt))}")
+        if params.n > 1:
+            raise RequestError(f"n is {params.n}, and a recording gets one transcript; leave it out")
         self._preparer = preparer
         self._terms = Terms(adapter)
         self._speech = preparer.builder.speech
-        self._params = replace(params, n=1)
+        self._params = params.clone()
         self._transcribe = self._speech.window_transcriber(word_timestamps, **thresholds)
         self._language = self._speech.language_code(language) if language else None
         self._options = (task, timestamps or word_timestamps, prompt)
@@ -100,7 +102,7 @@ class Transcription:
         if not self._speech.detection:
             return []
         request = await self._in_lane(self._request, self._speech.detection, self._loudest, _ONE_TOKEN)
-        return (await answer(request)).token_ids
+        return (await answer(replace(request, is_probe=True))).token_ids
 
     def _transcript(self) -> Transcript:
         text = "".join(segment.text for segment in self._segments).strip()

@@ -3,17 +3,35 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
-from hpu_mm.errors import ModelError
+from hpu_mm.errors import ConfigError, ModelError
+from hpu_mm.utils import files
+from hpu_mm.utils.settings_files import parse_json
 
 ADAPTER_CONFIG = "adapter_config.json"
+# The files that a model's answers depend on, beside its weights.
+SETTINGS_FILES = (
+    *(
+        "config.json",
+        "generation_config.json",
+        "*processor_config.json",
+        "hf_quant_config.json",
+        ADAPTER_CONFIG,
+    ),
+    *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+    *("merges.txt", "chat_template.j*"),
+)
+MODEL_FILES = (*SETTINGS_FILES, "*.safetensors", "*.safetensors.index.json")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
+_OUTER_KEYS = {"model_type", "architectures"}  # a nested config has other values for these
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -49,11 +67,24 @@ class Repository:
         path = (self._download([name]) if self._on_hub else self.folder) / name
         return path if path.is_file() else None
 
+    def file_names(self) -> list[str]:
+        """Lists the files at the top, with those of a hub repository that have not been downloaded."""
+        names = {path.name for path in self.folder.iterdir() if path.is_file()}
+        with suppress(OSError, httpx.HTTPError):  # offline, only the cached files are known
+            listed = list_repo_files(self.name, revision=self._source["revision"]) if self._on_hub else ()
+            names.update(name for name in listed if "/" not in name)
+        return sorted(names)
+
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in the file, or an empty one if the checkpoint has no such file."""
         path = self.folder / name
         try:
-            content = json.loads(path.read_bytes()) if path.is_file() else {}
+            if name == ADAPTER_CONFIG and path.is_file():  # people edit this one
+                content = parse_json(files.read_text(path, "adapter config"), str(path))
+            else:
+                content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except ConfigError as error:
+            raise ModelError(str(error)) from None
         except (OSError, ValueError) as error:
             raise ModelError(f"{path} cannot be read as JSON ({error}); restore the file") from error
         if not isinstance(content, dict):
@@ -114,7 +145,7 @@ class Checkpoint(Repository):
         if not isinstance(name := config.get("base_model_name_or_path"), str) or not name:
             raise ModelError(f"{self.name} holds only an adapter, and names no base model; {fix}")
         try:
-            return Checkpoint(name, config.get("revision"), self._download_dir, self.overrides)
+            return Checkpoint(name.strip(), config.get("revision"), self._download_dir, self.overrides)
         except ModelError as error:
             raise ModelError(f"{self.name} holds only an adapter, and its base {error}. Or {fix}") from error
 
@@ -132,12 +163,17 @@ class Checkpoint(Repository):
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A nested config is updated key by key. As in vLLM, any other dict is replaced."""
     changed = dict(config)
+    if isinstance(text := config.get("text_config"), dict):  # the language model reads its settings there
+        ropes = _ROPE_KEYS if _ROPE_KEYS & text.keys() else set()
+        inner = {key: overrides[key] for key in overrides.keys() & ({*text, *ropes} - _OUTER_KEYS)}
+        changed["text_config"] = _overridden(text, inner)
+        config = dict(changed)
     for key, value in overrides.items():
         is_nested = str(key).endswith("_config") and isinstance(config.get(key), dict)
         changed[key] = _overridden(config[key], value) if is_nested and isinstance(value, Mapping) else value
     if isinstance(rope := config.get("rope_parameters"), dict):  # transformers 5 keeps both old keys in it
         theta = {"rope_theta": changed.pop("rope_theta", rope.get("rope_theta"))}
-        scaling = changed.pop("rope_scaling", None) or changed["rope_parameters"]
-        if {"rope_theta", "rope_scaling", "rope_parameters"} & overrides.keys() and isinstance(scaling, dict):
+        scaling = changed.pop("rope_scaling", changed["rope_parameters"]) or {"rope_type": "default"}
+        if _ROPE_KEYS & overrides.keys() and isinstance(scaling, dict):
             changed["rope_parameters"] = scaling | theta if "rope_theta" in overrides else theta | scaling
     return changed

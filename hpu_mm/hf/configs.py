@@ -1,5 +1,6 @@
 """What the families take from transformers and from a checkpoint's files: configs and their settings."""
 
+import difflib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,11 +8,19 @@ import transformers
 from packaging.version import Version
 
 from hpu_mm.errors import ConfigError, HpuMmError, ModelError, RequestError
-from hpu_mm.hf.checkpoint import Checkpoint
+from hpu_mm.hf.checkpoint import Checkpoint, Repository
 from hpu_mm.utils.validation import FLAG, Rule, brief, integer, number
 
 Rules = Mapping[str, Rule]  # by setting
 
+_ALWAYS_READ = (
+    "rope_scaling",
+    "rope_theta",
+    "rope_parameters",
+    "quantization_config",
+    "head_dim",
+    "layer_types",
+)
 VIDEO_RULES: Rules = {  # for sampling, which is done before a family sees the frames
     "fps": number(0, above_low=True),
     "do_sample_frames": FLAG,
@@ -29,8 +38,12 @@ def read_config(checkpoint: Checkpoint, since: str = "0") -> Any:
     try:
         if checkpoint.overrides:
             stored = checkpoint.read_json("config.json")
-            return transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
+            kind = transformers.CONFIG_MAPPING[stored["model_type"]]
+            _require_known(checkpoint.overrides, Repository.read_json(checkpoint, "config.json"), kind)
+            return kind.from_dict(stored)
         return transformers.AutoConfig.from_pretrained(checkpoint.folder)
+    except ConfigError:
+        raise
     except Exception as error:  # the type depends on the field and on the release
         reason = " ".join(str(error).split())
         raise ModelError(
@@ -38,7 +51,25 @@ def read_config(checkpoint: Checkpoint, since: str = "0") -> Any:
         ) from error
 
 
-def read_preprocessor(checkpoint: Checkpoint) -> dict[str, Any]:
+def _require_known(overrides: Mapping[str, Any], stored: Mapping[str, Any], kind: Any) -> None:
+    """Refuses an override that neither the stored config nor its class has, as nothing would read it."""
+    known = {*_ALWAYS_READ, *stored, *(stored.get("text_config") or ()), *kind.attribute_map, *dir(kind())}
+    for key, value in overrides.items():
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, n=1)
+            fix = f"did you mean {close[0]}?" if close else "leave it out"
+            raise ConfigError(f"hf_overrides has {brief(key)}, which this model's config lacks; {fix}")
+        if isinstance(value, Mapping) and hasattr(inner := getattr(kind(), key, None), "attribute_map"):
+            _require_known(value, stored.get(key) or {}, type(inner))
+
+
+def read_video_preprocessor(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the video processor's own settings. Without any, transformers takes those of the images."""
+    nested = checkpoint.read_json("processor_config.json").get("video_processor")
+    return nested or checkpoint.read_json("video_preprocessor_config.json")
+
+
+def read_preprocessor(checkpoint: Repository) -> dict[str, Any]:
     # transformers 5 saves it there, and leaves the old file.
     nested = checkpoint.read_json("processor_config.json")
     stored = nested.get("image_processor") or nested.get("feature_extractor")

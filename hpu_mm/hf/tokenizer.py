@@ -1,8 +1,9 @@
 """The checkpoint's tokenizer and chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -12,6 +13,7 @@ from hpu_mm.errors import ConfigError, ModelError, RequestError
 from hpu_mm.hf.checkpoint import Repository
 from hpu_mm.utils import files
 
+_NOT_MISTRAL_COMMON = {"mistral_format": False}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -23,18 +25,12 @@ class Tokenizer:
     def __init__(
         self, checkpoint: Repository, fine_tune: Repository | None = None, chat_template: str | None = None
     ) -> None:
-        """A chat template that was saved with a merged adapter is the one that it was trained on."""
-        try:
-            self.reference = transformers.AutoTokenizer.from_pretrained(
-                checkpoint.folder, trust_remote_code=False
-            )
-        except Exception as error:  # the type depends on the file and on the release
-            reason = str(error).strip().partition("\n")[0]
-            raise ModelError(
-                f"the tokenizer of {checkpoint.name} does not load ({reason}); restore it"
-            ) from error
-        if len(self.reference) <= len(self.reference.all_special_ids):  # transformers 5 makes up an empty one
-            raise ModelError(f"{checkpoint.name} has no tokenizer.json; restore it")
+        """A merged adapter, `fine_tune`, brings its own chat template and any tokens that it added."""
+        self.reference = _opened(checkpoint)
+        if fine_tune and fine_tune.has("tokenizer.json") and self.foreign_tokens(fine_tune):
+            self.reference = _opened(fine_tune)
+        self.is_template_given = bool(chat_template)
+        self._never_skipped: frozenset[int] = frozenset()
         self._backend = self.reference.backend_tokenizer
         self.token_bytes = cache(self._token_bytes)
         self.reference.model_max_length = 2**62  # we check lengths ourselves, so it need not warn
@@ -43,7 +39,7 @@ class Tokenizer:
         of_processor, of_tokenizer = (_templates_in(content.get("chat_template")) for content in stored)
         templates = [*of_processor, *_templates_in(self.reference.chat_template), *of_tokenizer]
         if fine_tune:
-            templates = _stored_templates(fine_tune) or templates
+            templates = stored_templates(fine_tune) or templates
         if chat_template:
             templates = [self._given_template(chat_template)]
         self.chat_templates = list(dict.fromkeys(templates))  # the default comes first
@@ -52,6 +48,17 @@ class Tokenizer:
     def longest_token(self) -> int:
         """In characters."""
         return max(map(len, self.reference.get_vocab()))
+
+    def foreign_tokens(self, fine_tune: Repository) -> list[str]:
+        """Lists the tokens that a fine-tune has added, or has given other ids than they have here."""
+        added = fine_tune.read_json("tokenizer.json").get("added_tokens") or ()
+        ids = self.reference.backend_tokenizer.token_to_id
+        return [token["content"] for token in added if ids(token["content"]) != token["id"]]
+
+    def never_skip(self, token_ids: Iterable[int]) -> None:
+        """Keeps these special tokens in an answer's text, for a reader that needs them there."""
+        self._never_skipped = frozenset(token_ids)
+        self.token_bytes.cache_clear()
 
     def encode(self, text: str, add_start: bool = False) -> list[int]:
         try:
@@ -83,7 +90,7 @@ class Tokenizer:
 
     def _given_template(self, given: str) -> str:
         is_text = "{{" in given or "{%" in given
-        template = given if is_text else files.read_text(given, "chat_template")
+        template = given if is_text else _template_in_file(given)
         try:
             self.render(template, [{"role": "user", "content": "a"}], {})
         except RequestError as error:  # the template may want other messages, but it must compile
@@ -97,7 +104,8 @@ class Tokenizer:
 
     def _token_bytes(self, token_id: int, skip_special_tokens: bool) -> bytes:
         """What it adds in the middle of a text, which may be a part of a character."""
-        text = self.decode([self._anchor, token_id], skip_special_tokens)[len(self.decode([self._anchor])) :]
+        skips = skip_special_tokens and token_id not in self._never_skipped
+        text = self.decode([self._anchor, token_id], skips)[len(self.decode([self._anchor])) :]
         if "\N{REPLACEMENT CHARACTER}" in text:
             piece = self._backend.id_to_token(token_id)
             if byte := _FALLBACK_BYTE.fullmatch(piece):
@@ -120,6 +128,36 @@ class Tokenizer:
             raise RequestError(f"the chat template refused the messages: {str(error)[:300]}") from error
 
 
+def load_tokenizer(folder: Path) -> Any:
+    """Returns transformers' fast tokenizer.
+
+    Beside mistral-common, it would choose that one for a tekken.json.
+    """
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_NOT_MISTRAL_COMMON)
+
+
+def _opened(repository: Repository) -> Any:
+    try:
+        tokenizer = load_tokenizer(repository.folder)
+    except Exception as error:  # the type depends on the file and on the release
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"the tokenizer of {repository.name} does not load ({reason}); restore it"
+        ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
+        raise ModelError(f"{repository.name} has no tokenizer.json; restore it")
+    return tokenizer
+
+
+def _template_in_file(path: str) -> str:
+    """Drops what editors and copying leave around the tags, which Jinja would print into every prompt."""
+    text = files.read_text(path, "chat_template")
+    if (unfenced := files.without_code_fence(text)) != text:
+        text = unfenced.lstrip("\n")
+    text = re.sub(r"(?m)(?<=%\})[ \t]+$", "", text)
+    return re.sub(r"(?<=[%}#]\})[ \t]*\n\s*\Z", "", text)
+
+
 def _templates_in(stored: Any) -> list[str]:
     """A template, or several by name."""
     if isinstance(stored, list):
@@ -128,7 +166,7 @@ def _templates_in(stored: Any) -> list[str]:
     return [template for template in listed if template and isinstance(template, str)]
 
 
-def _stored_templates(repository: Repository) -> list[str]:
+def stored_templates(repository: Repository) -> list[str]:
     if repository.has("chat_template.jinja"):
         return [files.read_text(repository.folder / "chat_template.jinja", "chat template")]
     stored = map(repository.read_json, ("chat_template.json", "tokenizer_config.json"))

@@ -1,5 +1,6 @@
 """Sound of any rate and channels, from samples or from a file, decoded a window at a time."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.containers import frames_of, open_stream, packets
+from hpu_mm.inputs.containers import JUMP_SECONDS, frames_of, may_restart_its_clock, open_stream, packets
 from hpu_mm.inputs.lanes import Cost
 from hpu_mm.inputs.sources import MediaFile
 from hpu_mm.media import SAMPLE_RATE, Audio
@@ -26,6 +27,7 @@ _MAX_STORED_RATE = 96_000 * 6  # times `max_audio_seconds`, the samples of all c
 _STATE_THEIR_LENGTH = {"aiff", "flac", "mov", "w64", "wav"}  # for others, FFmpeg may guess far too much
 _PADDING_SECONDS = 0.5  # encoders add some
 _FRAME_SAMPLES = 2**16
+_MIN_GAP_SECONDS = 0.25  # containers round their timestamps, and some write one for several packets
 
 
 class Recording:
@@ -34,6 +36,7 @@ class Recording:
     def __init__(self, source: Any, config: EngineConfig) -> None:
         self._max_seconds = config.max_audio_seconds
         self._file = MediaFile.of(source, config)
+        self._start = 0.0  # the player's time at the first sample
         if self._file is None:
             self._samples, self._rate = _samples_and_rate(source)
             self._check_length(len(self._samples) / self._rate)
@@ -44,11 +47,13 @@ class Recording:
                 seconds = duration / av.time_base if duration else self._max_seconds
                 if stream.container.format.name.partition(",")[0] in _STATE_THEIR_LENGTH:
                     self._check_length(seconds)
+                self._start = _delay(stream)
                 work = int(seconds * max(SAMPLE_RATE, stream.rate or 0) * max(1, stream.channels))
         self.cost = WINDOW_COST._replace(work=4 * work)  # a sample takes longer than a pixel
 
     def windows(self, max_samples: int) -> Iterator[Audio]:
-        return split_at_pauses(self._parts(), max_samples)
+        windows = split_at_pauses(self._parts(), max_samples)
+        return (window._replace(start=self._start + window.start) for window in windows)
 
     def _parts(self) -> Iterator[Samples]:
         count = 0
@@ -69,8 +74,7 @@ class Recording:
         budget = self._max_seconds * _MAX_STORED_RATE
         with open_stream(self._file, "audio") as stream:
             decoded = (frames_of(packet, stream) for packet in chain(packets(stream), [None]))
-            for frame in chain.from_iterable(decoded):
-                _check_rate(frame.sample_rate)
+            for frame in _with_gaps_filled(chain.from_iterable(decoded), stream):
                 if (budget := budget - frame.samples * frame.layout.nb_channels) < 0:
                     raise RequestError("it has too many samples to decode; convert it to 16 kHz mono")
                 yield frame
@@ -78,6 +82,31 @@ class Recording:
     def _check_length(self, seconds: float) -> None:
         if seconds > self._max_seconds + _PADDING_SECONDS:
             raise RequestError(f"it is longer than {self._max_seconds} s; cut it, or raise max_audio_seconds")
+
+
+def _delay(stream: Any) -> float:
+    """Returns the seconds by which a film's sound starts after its first picture."""
+    first = stream.container.start_time
+    if stream.start_time is None or first is None or not stream.container.streams.video:
+        return 0.0
+    return max(0.0, round(float(stream.start_time * stream.time_base) - first / av.time_base, 3))
+
+
+def _with_gaps_filled(frames: Iterable[av.AudioFrame], stream: Any) -> Iterator[av.AudioFrame]:
+    """Adds silence where the timestamps skip ahead, as in a recorded call, so later cues stay in time."""
+    longest = JUMP_SECONDS if may_restart_its_clock(stream) else math.inf
+    due = None  # the time at which the next frame follows without a gap
+    for frame in frames:
+        _check_rate(frame.sample_rate)
+        time = None if frame.pts is None else float(frame.pts * stream.time_base)
+        if time is not None and due is not None and _MIN_GAP_SECONDS < time - due < longest:
+            for left in range(round((time - due) * SAMPLE_RATE), 0, -_FRAME_SAMPLES):
+                yield _frame_of(np.zeros((min(left, _FRAME_SAMPLES), 1), np.float32), SAMPLE_RATE)
+            due = time
+        if due is None or (time is not None and abs(time - due) >= longest):
+            due = time
+        due = None if due is None else due + frame.samples / frame.sample_rate
+        yield frame
 
 
 def split_at_pauses(parts: Iterable[Samples], max_samples: int) -> Iterator[Audio]:

@@ -1,5 +1,6 @@
 """Reads OpenAI-style messages."""
 
+import difflib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -31,6 +32,12 @@ _PART_OPTIONS = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
     *("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end"),
 )
+# Clients label their parts with these, and echo them from earlier answers. None changes what a model sees.
+_LABELS = (
+    *("type", "id", "index", "uuid", "cache_control", "prompt_cache_breakpoint", "filename", "mime_type"),
+    *("format", "annotations", "logprobs", "parsed"),
+)
+_DETAILS = ("auto", "low", "high", "original")
 _BARE_BASE64 = ("JVBERi0", "SUkqA", "TU0AK")  # how a PDF and a TIFF start, which some clients send so
 _JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's, with commas between the frames
 
@@ -54,20 +61,22 @@ def parse_chat(
             raise RequestError(f'the "content" of message {index} must be a string or a list of parts')
         try:
             parts: list[str | MediaPart] = []
-            for part in [content] if isinstance(content, str) else content:
+            given: Sequence[Any] = [content] if isinstance(content, str) else content
+            for part in given:
                 if _is_document(part):
-                    parts += (
-                        MediaPart("image", with_options(page, _options_of(part)))
-                        for page in pages_of(_document(part, origin))
-                    )
+                    document = _document(part, origin)
+                    options = _options_of({**part["file"], **part}, "file", "file_data")
+                    parts += (MediaPart("image", with_options(page, options)) for page in pages_of(document))
                 else:
                     parts.append(_parse_part(part, origin))
             if isinstance(message.get("refusal"), str):
                 parts.append(message["refusal"])
             calls = list(map(_parse_call, _calls_of(message)))
         except RequestError as error:
-            raise RequestError(f"message {index}: {error}") from None
+            raise type(error)(f"message {index}: {error}") from None
         extras = {key: value for key, value in message.items() if value is not None and key not in _READ_KEYS}
+        if "reasoning" in extras:  # the server returns the thinking under both names, and templates read one
+            extras.setdefault("reasoning_content", extras["reasoning"])
         turns.append(Turn(role, parts, calls, extras))
     return turns
 
@@ -143,8 +152,23 @@ def _document(part: Any, origin: Origin) -> Any:
     return origin.typed(data)
 
 
-def _options_of(part: Any) -> dict[str, Any]:
-    return {option: part[option] for option in _PART_OPTIONS if part.get(option) is not None}
+def _options_of(part: Any, *content_keys: str) -> dict[str, Any]:
+    """Returns a media part's options, and refuses any key that is neither one nor among `content_keys`."""
+    _require_known(part, (*content_keys, *_PART_OPTIONS, "detail"))
+    if part.get("detail") not in (None, *_DETAILS):
+        raise RequestError(
+            f'a part\'s "detail" must be one of {", ".join(_DETAILS)}, not {brief(part["detail"])}'
+        )
+    options = {option: part[option] for option in _PART_OPTIONS if part.get(option) is not None}
+    return options | ({"detail": "low"} if part.get("detail") == "low" else {})
+
+
+def _require_known(part: Mapping[Any, Any], keys: Sequence[str]) -> None:
+    for key, value in part.items():
+        if value is not None and key not in keys and key not in _LABELS:
+            close = difflib.get_close_matches(str(key)[:100], keys, n=1)
+            fix = f"did you mean {close[0]}?" if close else "leave it out"
+            raise RequestError(f"a part has the unknown key {brief(key)}; {fix}")
 
 
 def _parse_part(part: Any, origin: Origin) -> str | MediaPart:
@@ -158,11 +182,17 @@ def _parse_part(part: Any, origin: Origin) -> str | MediaPart:
             f'a part\'s "type" must be one of text, file, {", ".join(_KINDS)}, not {brief(name)}'
         )
     if name in _TEXT_KEYS:
-        return _string(part.get(_TEXT_KEYS[name]), name, _TEXT_KEYS[name], "a string")
+        text = _string(part.get(_TEXT_KEYS[name]), name, _TEXT_KEYS[name], "a string")
+        _require_known(part, [_TEXT_KEYS[name]])
+        return text
     key = "image_url" if name == "input_image" else name
     value = part.get(key)
-    given = {**value, **part} if key.endswith("_url") and isinstance(value, Mapping) else part
-    return MediaPart(_KINDS[name], with_options(_source(name, key, value, origin), _options_of(given)))
+    source = _source(name, key, value, origin)
+    if isinstance(value, Mapping):
+        options = _options_of({**value, **part}, key, "data" if key == "input_audio" else "url")
+    else:
+        options = _options_of(part, key)
+    return MediaPart(_KINDS[name], with_options(source, options))
 
 
 def _source(name: str, key: str, value: Any, origin: Origin) -> Any:

@@ -21,6 +21,7 @@ _FORMATS = (
     "voc,dss,qcp,nistsphere,ircam,oma,dsf"
 )
 MAX_FRAME_PIXELS = 8192 * 4608
+JUMP_SECONDS = 60  # in a broadcast stream, a longer gap is a new clock, and not a still scene or a pause
 
 
 @contextmanager
@@ -56,6 +57,11 @@ def open_stream(file: MediaFile, kind: str) -> Iterator[Any]:
 def _unwatched(file: MediaFile) -> BinaryIO:
     """An error cannot pass through FFmpeg's reads, so `packets` is where a job stops."""
     return io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content.open("rb")
+
+
+def may_restart_its_clock(stream: Any) -> bool:
+    """Tells whether the format lets recordings be joined end to end, each with timestamps of its own."""
+    return bool(av.format.Flags.ts_discont.value & stream.container.format.flags)
 
 
 def packets(stream: Any) -> Iterator[Any]:

@@ -2,12 +2,13 @@
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, hf
 
 from hpu_mm.config import EngineConfig
@@ -24,18 +25,32 @@ _LIMITS = LLParserLimits(max_items_in_row=2**18, step_max_items=2**23, step_lexe
 
 
 class _Grammar:
-    """Compiled once for all the answers that follow it, as is their first mask."""
+    """An answer follows any one of `definitions`.
 
-    def __init__(self, vocabulary: LLTokenizer, definition: str) -> None:
-        self.start = LLMatcher(vocabulary, definition, log_level=0, limits=_LIMITS)
-        self.first_mask = _mask_of(self.start, "is not supported")
+    They are compiled once for all answers, as is the first mask.
+    """
+
+    def __init__(self, vocabulary: LLTokenizer, definitions: Sequence[str], end_ids: frozenset[int]) -> None:
+        self.end_ids = end_ids
+        self.eos_id: int = vocabulary.eos_token
+        self.starts = [LLMatcher(vocabulary, own, log_level=0, limits=_LIMITS) for own in definitions]
+        self.first_bits = [_bits_of(start, "is not supported") for start in self.starts]
+        self.first_mask = self.union(self.first_bits)
         self.thread = ThreadPoolExecutor(1, "hpu-mm grammar")  # so a costly grammar delays no other
+
+    def union(self, alternatives: Sequence[bytes]) -> TokenMask:
+        """llguidance knows one end token. Wherever it allows that, any of the model's may end the answer."""
+        bits = np.bitwise_or.reduce([np.frombuffer(own, np.uint8) for own in alternatives])
+        for token in self.end_ids if _allows(bits, self.eos_id) else ():
+            bits[token // 8] |= 1 << token % 8
+        return TokenMask(bits.tobytes())
 
 
 class _Matcher:
     def __init__(self, grammar: _Grammar) -> None:
         self._grammar = grammar
-        self._matcher: LLMatcher | None = None
+        self._matchers: list[LLMatcher] = []  # of the definitions that the answer still follows
+        self._bits = grammar.first_bits  # what each of them allows next
         self._last_token: int | None = None
 
     def note(self, token_id: int) -> None:
@@ -47,18 +62,30 @@ class _Matcher:
         return self._grammar.thread.submit(self._mask_after, self._last_token)
 
     def _mask_after(self, token_id: int) -> TokenMask:
-        if self._matcher is None:
-            self._matcher = self._grammar.start.deep_copy()
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token_id)
-        return _mask_of(self._matcher, "cannot go on")
+        grammar = self._grammar
+        matchers = self._matchers or [start.deep_copy() for start in grammar.starts]
+        if token_id in grammar.end_ids:  # the request ignores end tokens
+            token_id = grammar.eos_id
+        self._matchers = [
+            own for own, bits in zip(matchers, self._bits, strict=True) if _allows(bits, token_id)
+        ]
+        self._matchers = self._matchers or matchers
+        for matcher in self._matchers:
+            if not matcher.is_stopped():
+                matcher.consume_token(token_id)
+        self._bits = [_bits_of(matcher, "cannot go on") for matcher in self._matchers]
+        return grammar.union(self._bits)
 
 
-def _mask_of(matcher: LLMatcher, verdict: str) -> TokenMask:
+def _allows(bits: Any, token_id: int) -> bool:
+    return bool(bits[token_id // 8] >> token_id % 8 & 1)
+
+
+def _bits_of(matcher: LLMatcher, verdict: str) -> bytes:
     bits = matcher.compute_bitmask()
     if matcher.is_error():
         raise RequestError(f"the structured output {verdict}: {_first_line(matcher.get_error())}")
-    return TokenMask(bits)
+    return bits
 
 
 class Grammars:
@@ -68,17 +95,21 @@ class Grammars:
         self._config = config
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._alive: WeakValueDictionary[str, _Grammar] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[Any, _Grammar] = WeakValueDictionary()
 
-    def constraint(self, wanted: StructuredOutputsParams) -> Callable[[], Constraint]:
+    def constraint(
+        self, wanted: StructuredOutputsParams, end_ids: frozenset[int] = frozenset(), calls: str | None = None
+    ) -> Callable[[], Constraint]:
+        """`calls` is a Lark grammar of tool calls, which the answer may follow in place of `wanted`."""
         try:
-            definition = self._definition(wanted)
-            grammar = self._alive.get(definition) or _Grammar(self.vocabulary(), definition)
+            definitions = (self._definition(wanted), *([grammar_from("lark", calls)] if calls else ()))
+            key = (definitions, frozenset(token for token in end_ids if 0 <= token < self._vocab_size))
+            grammar = self._alive.get(key) or _Grammar(self.vocabulary(), *key)
         except RequestError:
             raise
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise RequestError(f"the structured output is not valid: {_first_line(str(error))}") from None
-        self._alive[definition] = grammar
+        self._alive[key] = grammar
         return partial(_Matcher, grammar)
 
     def vocabulary(self) -> LLTokenizer:

@@ -1,4 +1,4 @@
-"""Any image that users have, as the upright 8-bit RGB picture that a viewer shows."""
+"""Any image that users have, as the upright 8-bit sRGB picture that a viewer shows."""
 
 import io
 import math
@@ -38,6 +38,7 @@ _DECODED_UNDER_THE_GIL = ("WEBP", "AVIF")  # so a large one, which may be 40 byt
 _QUICK_PIXELS = 2**24
 _MIN_CPU_SECONDS = 5
 _MIN_PIXELS_A_SECOND = 2_000_000  # ordinary files decode over ten times as fast
+_MAX_STRETCH = 4.5
 _MAX_TIFF_PREVIEWS = 32
 _TIFF_PREVIEW_OR_MASK = 0b101
 _MAX_SIDE = 2**17  # resizing takes memory by the side, however thin the image
@@ -57,10 +58,10 @@ _callers_files = threading.RLock()  # several requests may share one lazily open
 class ImageSource:
     """Reads only the header. `source` is a PIL image, an array, a file's content, a path or a URL."""
 
-    def __init__(self, source: Any, config: EngineConfig, frame: int | None = None) -> None:
-        """`frame` is for a TIFF of several pages."""
+    def __init__(self, source: Any, config: EngineConfig, directory: int | None = None) -> None:
+        """In a TIFF of several pages, `directory` is the file offset of the page's tags."""
         self._max_pixels = config.max_image_pixels
-        self._frame = frame
+        self._directory = directory
         with _explained():
             self._source = _normalized(source, config)
             with self._opened() as image:
@@ -68,17 +69,22 @@ class ImageSource:
                 passes = _passes(image, self._source)
                 self._orientation = _orientation(image)
                 is_turned = image.format != "TIFF" and self._orientation >= 5  # a TIFF's size is upright
+                stretch = _stretch(image)
                 # With a PIL image, the caller has chosen the page.
-                is_whole_file = frame is None and not isinstance(source, Image.Image)
-                if is_whole_file and len(_frames_with_pages(image, 2)) > 1:
+                is_whole_file = directory is None and not isinstance(source, Image.Image)
+                if is_whole_file and len(_page_directories(image, 2)) > 1:
                     raise RequestError(f"it is a TIFF of several pages; {_AS_A_DOCUMENT}")
         self._blocks_the_gil = image.format in _DECODED_UNDER_THE_GIL and width * height > _QUICK_PIXELS
-        self.extent = Extent(height, width) if is_turned else Extent(width, height)
-        self.cost = Cost(width * height, width * height * passes)
+        width, height = (height, width) if is_turned else (width, height)
+        stretch = 1 / stretch if self._orientation >= 5 else stretch
+        self.extent = Extent(round(width * max(1, 1 / stretch)), round(height * max(1, stretch)))
+        if (pixels := self.extent.width * self.extent.height) > self._max_pixels:
+            raise _too_many_pixels(self._max_pixels)
+        self.cost = Cost(pixels, pixels * passes)
 
     def identity(self) -> Iterator[bytes]:
         if isinstance(self._source, MediaFile):
-            yield from self._source.chunks()
+            yield self._source.digest
         else:
             yield from raw_strips(self.decode())
 
@@ -114,12 +120,17 @@ class ImageSource:
                 with nullcontext() if isinstance(self._source, MediaFile) else _callers_files:
                     _load(image)
                 transpose = _UPRIGHT.get(_orientation(image))
-            if is_deep_colour and not self._frame and isinstance(self._source, MediaFile) and _is_dark(image):
+            info = image.info
+            if is_deep_colour and isinstance(self._source, MediaFile) and _is_dark(image):
                 with self._source.open() as file:
-                    image = deep_colour(file.read(), str(image.format).lower())
+                    image = deep_colour(_starting_at(file.read(), self._directory), str(image.format).lower())
                 transpose = _UPRIGHT.get(self._orientation)
-            image = as_rgb(image)
-            return image if transpose is None else image.transpose(transpose)
+            image = as_rgb(image, info)
+            image = image if transpose is None else image.transpose(transpose)
+            size = self.extent[:2]  # a pixel may not be square
+            return (
+                image if sorted(image.size) == sorted(size) else image.resize(size, Image.Resampling.BICUBIC)
+            )
 
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:
@@ -127,17 +138,15 @@ class ImageSource:
         if isinstance(source, MediaFile):
             with source.open() as file:
                 image = _open(file)
-                if self._frame:
-                    image.seek(self._frame)
+                if self._directory:
+                    _seek_directory(image, self._directory)
                 yield self._checked(image)
         else:
             yield self._checked(Image.fromarray(source) if isinstance(source, np.ndarray) else source)
 
     def _checked(self, image: Image.Image) -> Image.Image:
         if not 0 < image.width * image.height <= self._max_pixels:
-            raise RequestError(
-                f"it must have from 1 to {self._max_pixels:,} pixels; resize it, or raise max_image_pixels"
-            )
+            raise _too_many_pixels(self._max_pixels)
         tags = getattr(image, "tag_v2", {})
         tile_pixels = tags.get(ExifTags.Base.TileWidth, 1) * tags.get(ExifTags.Base.TileLength, 1)
         if tile_pixels > max(4 * image.width * image.height, _QUICK_PIXELS):  # each is decoded whole
@@ -145,6 +154,10 @@ class ImageSource:
         if max(image.size) > _MAX_SIDE:
             raise RequestError(f"a side has over {_MAX_SIDE:,} pixels; resize it")
         return image
+
+
+def _too_many_pixels(limit: int) -> RequestError:
+    return RequestError(f"it must have from 1 to {limit:,} pixels; resize it, or raise max_image_pixels")
 
 
 @contextmanager
@@ -225,35 +238,70 @@ def _passes(image: Any, source: Any) -> int:
     return 1
 
 
-def frames_with_pages(file: MediaFile, max_pages: int) -> list[int]:
+def _stretch(image: Image.Image) -> float:
+    """Returns how much taller than wide a stored pixel is, as in a fax at 204 x 98 dpi.
+
+    Outside TIFF, programs write slightly unequal resolutions that no viewer follows.
+    """
+    across, down = map(float, image.info.get("dpi") or (1, 1))
+    ratio = across / down if across > 0 and down > 0 else 1.0
+    least = 1.02 if image.format == "TIFF" else 1.5
+    return ratio if least <= max(ratio, 1 / ratio) <= _MAX_STRETCH else 1.0
+
+
+def _seek_directory(image: Any, offset: int) -> None:
+    """Opens a TIFF's page as Pillow opens a thumbnail.
+
+    Its `seek` would walk all the pages before that one.
+    """
+    image._frame_pos = [offset]
+    image._seek(0)
+
+
+def _starting_at(content: bytes, directory: int | None) -> bytes:
+    """Returns a TIFF whose header points to that page, for FFmpeg, which decodes only the first."""
+    if not directory:
+        return content
+    return content[:4] + directory.to_bytes(4, "little" if content[:2] == b"II" else "big") + content[8:]
+
+
+def page_directories(file: MediaFile, max_pages: int) -> list[int]:
     with _explained(), file.open() as opened:
-        return _frames_with_pages(_open(opened), max_pages)
+        return _page_directories(_open(opened), max_pages)
 
 
-def _frames_with_pages(image: Image.Image, max_pages: int) -> list[int]:
-    """Only a TIFF has several. A thumbnail, a mask or a level of a pyramid is no page."""
-    frames = [0]
+def _page_directories(image: Any, max_pages: int) -> list[int]:
+    """Returns the offset of each page's tags, with 0 for the first page. Only a TIFF has several pages.
+
+    A thumbnail, a mask or a level of a pyramid is no page.
+    """
+    offsets = [0]
+    last_page = 0
     for index in count(1) if image.format == "TIFF" else ():
-        if len(frames) >= max_pages:
+        if len(offsets) >= max_pages:
             break
         try:
             image.seek(index)
         except EOFError:
             break
-        if index - frames[-1] > _MAX_TIFF_PREVIEWS:
+        if index - last_page > _MAX_TIFF_PREVIEWS:
             raise RequestError(f"a page has over {_MAX_TIFF_PREVIEWS} previews; save it again")
         if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _TIFF_PREVIEW_OR_MASK:
-            frames.append(index)
-    return frames
+            offsets.append(image.tag_v2.offset)
+            last_page = index
+    return offsets
 
 
 def _is_deep_colour(image: Any) -> bool:
     """Only until it is loaded."""
-    return image.mode in ("RGB", "RGBA") and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+    return image.mode in ("RGB", "RGBA") and any(
+        ";16" in str(tile[3]) or (image.format == "PPM" and tile[3][-1] == 65535)
+        for tile in getattr(image, "tile", ())
+    )
 
 
 def _is_dark(image: Any) -> bool:
-    return image.format in ("PNG", "TIFF") and max(high for _, high in image.getextrema()[:3]) < 64
+    return image.format in ("PNG", "TIFF", "PPM") and max(high for _, high in image.getextrema()[:3]) < 64
 
 
 def _orientation(image: Image.Image) -> int:

@@ -19,13 +19,15 @@ from hpu_mm.inputs.chat import split_options
 from hpu_mm.inputs.documents import Page
 from hpu_mm.inputs.images import ImageSource
 from hpu_mm.inputs.lanes import Cost
-from hpu_mm.inputs.videos import open_video, without_video_options
+from hpu_mm.inputs.video_files import VideoFile
+from hpu_mm.inputs.videos import SAMPLING_OPTIONS, open_video, without_video_options
 from hpu_mm.media import Audio, Content, Extent, Media
 from hpu_mm.models.protocol import MediaInput
 from hpu_mm.utils.validation import brief, is_number
 
 _PIXEL_LIMITS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _MAX_RESIZED_PIXELS = 2**27
+_LOW_DETAIL_SIDE = 512  # OpenAI's, for an image with the detail "low"
 
 
 class Encoded(Protocol):
@@ -101,32 +103,68 @@ class MediaLoader:
         family = self._inputs[kind]
         config = self._config
         source, options = split_options(source)
+        options = {name: value for name, value in options.items() if value is not None}
+        is_coarse = options.pop("detail", None) == "low"
         own = {name: value for name, value in {**settings, **options}.items() if value is not None}
         encoded: Encoded | Recording
+        if kind != "video" and (names := options.keys() & SAMPLING_OPTIONS):
+            raise RequestError(f"it has {min(names)}, which only a video takes; leave it out")
+        if kind != "image" and is_coarse:
+            raise RequestError('it has the detail "low", which only an image takes; leave it out')
         if kind == "video":
             sampling = {
-                **family.video_defaults(self._max_tokens),
                 **video_sampling(config.media_io_kwargs, RequestError),
                 **(config.mm_processor_kwargs or {}),
                 **settings,
             }
             if isinstance(rates := sampling.get("fps"), list | tuple):  # qwen-vl-utils has one for each video
                 sampling["fps"] = rates[min(index, len(rates) - 1)] if rates else None
-            encoded = open_video(source, options, sampling, family.frame_count, config)
+            encoded = open_video(source, options, sampling, config, family)
         elif kind == "audio":
             encoded = Window(source) if isinstance(source, Audio) else Recording(source, config)
         else:
             encoded = image = source if isinstance(source, Page) else ImageSource(source, config)
-            limits = {name: options[name] for name in _PIXEL_LIMITS if options.get(name) is not None}
-            if limits and not family.takes_pixel_limits:
+            names = set() if family.takes_pixel_limits else options.keys() & _PIXEL_LIMITS
+            limits = {name: options[name] for name in names}
+            if is_coarse and (scale := _LOW_DETAIL_SIDE / max(image.extent[:2])) < 1:
+                limits.setdefault("max_pixels", max(1, scale**2 * math.prod(image.extent[:2])))
+            if limits:
                 encoded = Resized(image, limits)
-                own = {name: own[name] for name in own.keys() - limits.keys()}
+                own = {name: own[name] for name in own.keys() - names}
         return Item(
             kind, encoded, without_video_options(own) if "video" in self._inputs else own, self._max_tokens
         )
 
-    def shrinks(self, item: Item) -> bool:
-        return self._inputs[item.kind].shrinks(item.settings)
+    def check_settings(self, settings: Mapping[str, Any]) -> None:
+        """Checks the `mm_processor_kwargs` of a request without media, which no item will."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        given = without_video_options(given) if "video" in self._inputs else given
+        if given and not self._inputs:
+            raise RequestError("this model takes no media; leave out mm_processor_kwargs")
+        if given:
+            next(iter(self._inputs.values())).check_settings(given)
+
+    def can_scale(self, item: Item) -> bool:
+        """Tells whether the item's size is ours to choose."""
+        encoded = item.encoded
+        family = self._inputs[item.kind]
+        return not isinstance(encoded, Recording) and bool(
+            family.fewest_tokens(encoded.extent, item.settings)
+        )
+
+    def within(self, item: Item, max_tokens: int) -> Item:
+        """Returns the item with its frames and size cut towards `max_tokens`, as far as they may be."""
+        family = self._inputs[item.kind]
+        encoded = item.encoded
+        if isinstance(encoded, Recording):
+            return item
+        with _explained(encoded.extent):
+            if isinstance(encoded, VideoFile):
+                encoded = encoded.with_at_most(
+                    family.frames_within(encoded.extent, item.settings, max_tokens)
+                )
+            fewest = family.fewest_tokens(encoded.extent, item.settings) or self._max_tokens
+        return item._replace(encoded=encoded, max_tokens=min(max(max_tokens, fewest), self._max_tokens))
 
     def layout(self, item: Item) -> Media:
         """For a recording, that of one window."""
@@ -138,7 +176,13 @@ class MediaLoader:
         """An adapter may change the encoder's results, and a hit would tell a tenant of another's media."""
         kind, encoded, settings, max_tokens = item
         assert not isinstance(encoded, Recording)
-        description = [kind, encoded.extent, sorted(settings.items(), key=str), max_tokens]
+        description = [
+            kind,
+            type(encoded).__name__,
+            encoded.extent,
+            sorted(settings.items(), key=str),
+            max_tokens,
+        ]
         digest = hashlib.sha256(cache_scope + json.dumps(description, default=repr).encode())
         for chunk in encoded.identity():
             digest.update(chunk)
@@ -147,7 +191,10 @@ class MediaLoader:
         content = encoded.decode()
         with _explained(encoded.extent):
             media = self._inputs[kind].prepare(content, settings, max_tokens)
-        return self._alive.setdefault(digest.digest(), replace(media, key=_key_of(media, cache_scope)))
+        is_chosen = isinstance(encoded, Page | Resized | VideoFile)  # its extent is not the user's
+        is_resized = kind != "audio" and (is_chosen or media.seen != encoded.extent[:3])
+        media = replace(media, key=_key_of(media, cache_scope), is_resized=is_resized)
+        return self._alive.setdefault(digest.digest(), media)
 
 
 def _key_of(media: Media, cache_scope: bytes) -> bytes:

@@ -1,17 +1,20 @@
-"""The program that reads a PDF from stdin. It imports nothing of ours, and so starts quickly.
+"""The program that reads a PDF from the file at its stdin. It imports nothing of ours, and so starts quickly.
 
 PDFium is not thread-safe, and a page may take any time and memory. So it gets a process, with limits on both.
 With only those limits as arguments, it prints the pages' sizes in points. With also a page, a width and a
 height, it prints RGB pixels.
 """
 
+import ctypes
 import json
 import resource
 import sys
 
 import pypdfium2
 
-NEEDS_PASSWORD = 3  # an exit status
+NEEDS_PASSWORD = 3  # these two are exit statuses
+LACKS_FONT = 4  # the font's name is printed
+_NO_EXTENT = 0.1  # in points
 _WHITE = (255, 255, 255, 255)
 
 
@@ -21,7 +24,7 @@ def main(cpu_seconds: int, memory_bytes: int, max_pages: int, *wanted: int) -> i
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     try:
-        document = pypdfium2.PdfDocument(sys.stdin.buffer.read())
+        document = pypdfium2.PdfDocument(sys.stdin.buffer)
     except pypdfium2.PdfiumError as error:
         return NEEDS_PASSWORD if "password" in str(error).lower() else 1
     if not wanted:
@@ -31,6 +34,9 @@ def main(cpu_seconds: int, memory_bytes: int, max_pages: int, *wanted: int) -> i
     index, width, height = wanted
     document.init_forms()  # or else filled fields would be blank
     page = document[index]
+    if (font := _missing_font(page)) is not None:
+        sys.stdout.buffer.write(font)
+        return LACKS_FONT
     raw = pypdfium2.raw
     bitmap = pypdfium2.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGR, rev_byteorder=True)
     bitmap.fill_rect(_WHITE, 0, 0, width, height)
@@ -40,6 +46,27 @@ def main(cpu_seconds: int, memory_bytes: int, max_pages: int, *wanted: int) -> i
         raw.FPDF_FFLDraw(document.formenv, *area)
     sys.stdout.buffer.write(bitmap.buffer)
     return 0
+
+
+def _missing_font(page: pypdfium2.PdfPage) -> bytes | None:
+    """Returns the name of a font for which a letter or a digit would be left blank without a word."""
+    raw = pypdfium2.raw
+    text = page.get_textpage()
+    for index in range(text.count_chars()):
+        code = raw.FPDFText_GetUnicode(text, index)
+        run = raw.FPDFText_GetTextObject(text, index)
+        if not (run and code <= sys.maxunicode and chr(code).isalnum()):
+            continue
+        font = raw.FPDFTextObj_GetFont(run)
+        is_hidden = raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE  # as OCR's is
+        if is_hidden or raw.FPDFFont_GetIsEmbedded(font) or raw.FPDFFont_GetGlyphPath(font, code, 1.0):
+            continue
+        left, bottom, right, top = text.get_charbox(index)
+        if min(right - left, top - bottom) < _NO_EXTENT:  # a Type 3 glyph has no path, but it has a box
+            name = ctypes.create_string_buffer(128)
+            raw.FPDFFont_GetBaseFontName(font, name, len(name))
+            return name.value
+    return None
 
 
 if __name__ == "__main__":

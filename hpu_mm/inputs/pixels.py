@@ -1,12 +1,15 @@
-"""From any mode and depth of pixels to 8-bit RGB, a strip at a time, so that the result is the only copy."""
+"""From any mode and depth of pixels to 8-bit sRGB, a strip at a time, so that the result is the only copy."""
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import av
 import numpy as np
 from PIL import ExifTags, Image
+
+from hpu_mm.inputs.colour import icc_transform, needs_conversion, to_srgb
 
 Box = tuple[int, int, int, int]
 
@@ -25,9 +28,13 @@ def raw_strips(image: Image.Image) -> Iterator[bytes]:
     return (image.crop(box).tobytes() for box in strip_boxes(image.size))
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    """Transparency lies on white."""
-    if image.mode == "RGB" and not image.has_transparency_data:
+def as_rgb(image: Image.Image, info: Mapping[Any, Any] | None = None) -> Image.Image:
+    """Returns sRGB, with transparency over white.
+
+    `info` has the colour profile, if the image's own does not.
+    """
+    convert = _colour_conversion(image.mode, info or image.info)
+    if image.mode == "RGB" and not (convert or image.has_transparency_data):
         return image
     levels = _levels(image) if image.mode == "F" or image.mode.startswith("I") else None
     result = Image.new("RGB", image.size, None)
@@ -35,10 +42,28 @@ def as_rgb(image: Image.Image) -> Image.Image:
         strip = image.crop(box)
         if levels:  # Pillow would clip these, and not scale them
             strip = Image.fromarray(_as_bytes(np.asarray(strip), *levels))
-        if strip.has_transparency_data:
-            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        alpha = strip.convert("RGBA").getchannel("A") if strip.has_transparency_data else None
+        strip = convert(strip) if convert else strip.convert("RGBA" if alpha else "RGB")
+        if alpha:
+            strip.putalpha(alpha)
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip)
         result.paste(strip.convert("RGB"), box)
     return result
+
+
+def _colour_conversion(mode: str, info: Mapping[Any, Any]) -> Callable[[Image.Image], Image.Image] | None:
+    """Returns the function that takes a strip of that image to sRGB, or None if it is in sRGB already."""
+    if isinstance(content := info.get("icc_profile"), bytes) and (transform := icc_transform(content)):
+        channels = "CMYK" if mode == "CMYK" else "RGB" if mode.startswith(("RGB", "P", "Y")) else "L"
+        if transform.input_mode == channels and mode != "LAB":  # viewers skip a profile for other channels
+            return lambda strip: transform.apply(strip.convert(channels))
+    described = info.get("nclx_profile") or {}  # HEIF's alternative to a profile
+    codes = described.get("color_primaries", 1), described.get("transfer_characteristics", 1)
+    if not content and needs_conversion(*codes):
+        return lambda strip: Image.fromarray(
+            to_srgb(257 * np.asarray(strip.convert("RGB"), np.uint16), *codes)
+        )
+    return None
 
 
 def deep_colour(content: bytes, codec: str) -> Image.Image:

@@ -5,13 +5,15 @@ A `Draft` has the text's tokens. An `Outline` has the media's headers, and so th
 """
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from hpu_mm.config import EngineConfig, Limits
-from hpu_mm.errors import ConfigError, RequestError
+from hpu_mm.errors import ConfigError, RequestError, prompt_too_long
 from hpu_mm.hf.generation_config import GenerationDefaults
 from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.inputs.audio import Recording
@@ -24,17 +26,20 @@ from hpu_mm.inputs.media import Item, MediaLoader, Window
 from hpu_mm.inputs.prompts import WRONG_CONTENT, parse_prompt
 from hpu_mm.inputs.sources import Origin, can_be_read_twice, leaves
 from hpu_mm.inputs.token_lists import TokenLists
-from hpu_mm.models.prompts import QUOTE, STAND_IN, Items
+from hpu_mm.models.prompts import QUOTE, STAND_IN, Items, tool_names
 from hpu_mm.models.protocol import Family
 from hpu_mm.models.speech import SpeechPrompter
-from hpu_mm.models.thinking import Thinking
-from hpu_mm.request import Request, Terms
+from hpu_mm.models.stop_scope import ChatStopScope
+from hpu_mm.models.thinking import Stage, Thinking
+from hpu_mm.request import Conventions, Request, Terms
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.validation import brief, is_integer
 
 T = TypeVar("T")
-_ANSWER_SHARE = 4  # shrunk media leaves up to a quarter of the context for the answer
+ItemsByKind = Mapping[str, Sequence[Item]]
+_ANSWER_SHARE = 4  # media leaves a quarter of the context to an answer that has no limit of its own
+_MIN_ANSWER_TOKENS = 256  # a request whose scaled media would leave the answer less is refused
 _USUAL = Terms()
 
 Charge = Callable[[int], None]  # hears of bytes before they are held, and may raise
@@ -42,6 +47,15 @@ Charge = Callable[[int], None]  # hears of bytes before they are held, and may r
 
 def free_of_charge(size: int) -> None:
     pass
+
+
+class _ChatStyle(NamedTuple):
+    """What an answer may hold beside its text. A plain completion has none of it."""
+
+    thinking: Thinking | None = None
+    thinking_budget: int | None = None  # in tokens
+    tool_names: frozenset[str] = frozenset()
+    may_call: bool = False  # in place of a structured output
 
 
 class Draft(NamedTuple):
@@ -52,7 +66,7 @@ class Draft(NamedTuple):
 
 class Outline(NamedTuple):
     draft: Draft
-    items: Mapping[str, Sequence[Item]]
+    items: ItemsByKind
     request: Request  # whole, but for its tiles, which are blank
 
     @property
@@ -92,6 +106,8 @@ class RequestBuilder:
             self.thinking = Thinking.of(tokenizer)
             if not self.thinking:
                 raise ConfigError("this model has no <think> token; leave out reasoning_parser")
+        if self.thinking:
+            tokenizer.never_skip((self.thinking.opening_id, self.thinking.closing_id))
 
     @property
     def speech(self) -> SpeechPrompter:
@@ -106,28 +122,19 @@ class RequestBuilder:
             self.grammars.vocabulary()
 
     def from_chat(
-        self, messages: Any, params: SamplingParams, template_options: Mapping[str, Any]
+        self,
+        messages: Any,
+        params: SamplingParams,
+        template_options: Mapping[str, Any],
+        terms: Terms = _USUAL,
     ) -> Request:
         """All stages at once, for media that needs no download and fits one window."""
-        return self.build(self.outline(self.draft_chat(messages, params, template_options)))[0]
+        return self.build(self.outline(self.draft_chat(messages, params, template_options, terms=terms)))[0]
 
     def from_prompt(
         self, prompt: Any, params: SamplingParams, terms: Terms = _USUAL, add_start: bool = True
     ) -> Request:
-        return self.build(self.outline(self.under(terms, self.draft_prompt(prompt, params, add_start))))[0]
-
-    def under(self, terms: Terms, draft: Draft) -> Draft:
-        if terms == _USUAL:
-            return draft
-        self.limits.check_terms(terms)
-        request = draft.request
-        salt = request.cache_salt
-        if terms.cache_salt:
-            salt = b"/" + hashlib.sha256(terms.cache_salt.encode(errors="surrogatepass")).digest()
-        adapter = terms.adapter or request.adapter
-        return draft._replace(
-            request=replace(request, adapter=adapter, cache_salt=salt, priority=terms.priority)
-        )
+        return self.build(self.outline(self.draft_prompt(prompt, params, add_start, terms)))[0]
 
     def encode(self, text: str, add_start: bool, is_truncated: bool = False) -> list[int]:
         self.limits.check_text(text, is_truncated)
@@ -141,20 +148,32 @@ class RequestBuilder:
         settings: Any = None,
         origin: Origin = Origin.CALLER,
         add_start: bool = False,
+        terms: Terms = _USUAL,
+        may_call: bool = False,
+        thinking_budget: int | None = None,
     ) -> Draft:
-        """It reads the pages of any documents, as each takes a placeholder."""
+        """Reads the pages of any documents too, as each takes a placeholder.
+
+        With `may_call`, a call to one of the tools may take the place of a structured output.
+        """
         documents = Documents(self._config, self._max_images)
         turns = parse_chat(messages, origin, self.limits.check_chars, documents.pages_of)
         template_options = {**(self._config.default_chat_template_kwargs or {}), **template_options}
         self.limits.check_counts(sources_of(turns))
         self.limits.check_template_input([turns, template_options])
-        text, turns = self._prompter.render(turns, template_options)
+        templates = terms.adapter.conventions.chat_templates if terms.adapter else ()
+        text, turns = self._prompter.render(turns, template_options, templates)
         sources = self._prompter.in_order(text, sources_of(turns))
         token_ids = self.encode(text, add_start, bool(params.truncate_prompt_tokens))
         self._prompter.check_placeholders(token_ids, {kind: len(own) for kind, own in sources.items()})
-        return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, self.thinking)
+        style = _ChatStyle(
+            self.thinking, thinking_budget, tool_names(template_options.get("tools")), may_call
+        )
+        return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, terms, style)
 
-    def draft_prompt(self, prompt: Any, params: SamplingParams, add_start: bool = True) -> Draft:
+    def draft_prompt(
+        self, prompt: Any, params: SamplingParams, add_start: bool = True, terms: Terms = _USUAL
+    ) -> Draft:
         text, token_ids, sources, settings, cache_salt = parse_prompt(prompt)
         self.limits.check_counts(sources)
         sources = self._prompter.in_order(text or "", sources)
@@ -164,8 +183,8 @@ class RequestBuilder:
             self.limits.check_length(self.limits.truncated(token_ids, params))
             if not (set(map(type, token_ids)) <= {int} or all(map(is_integer, token_ids))):
                 raise RequestError(WRONG_CONTENT)
-        draft = self._draft(text, list(map(int, token_ids)), sources, params, settings)
-        return self.under(Terms(cache_salt=cache_salt), draft)
+        terms = terms if cache_salt is None else terms._replace(cache_salt=cache_salt)
+        return self._draft(text, list(map(int, token_ids)), sources, params, settings, terms, _ChatStyle())
 
     def check_headers(self, draft: Draft) -> None:
         """Raises what `outline` would, as far as that shows without a download. It keeps nothing."""
@@ -179,24 +198,18 @@ class RequestBuilder:
             return
         for kind, index, source in at_hand:
             with naming(kind, index):
-                self._media.layout(self._media.open(kind, index, source, draft.settings))
+                item = self._media.open(kind, index, source, draft.settings)
+                self._media.layout(self._media.within(item, self.max_model_len))
 
     def outline(self, draft: Draft) -> Outline:
         if not any(draft.sources.values()):
             return Outline(draft, {}, draft.request)
-        items = _each(
+        items: ItemsByKind = _each(
             draft.sources, lambda kind, index, source: self._media.open(kind, index, source, draft.settings)
         )
-        layouts = _each(items, lambda kind, index, item: self._media.layout(item))
-        if (cap := self._cap_to_fit(draft.request, items, layouts)) is not None:
-            items = _each(
-                items,
-                lambda kind, index, item: (
-                    item._replace(max_tokens=cap) if self._media.shrinks(item) else item
-                ),
-            )
-            layouts = _each(items, lambda kind, index, item: self._media.layout(item))
-        return Outline(draft, items, self._place(draft.request, layouts))
+        items, is_shrunk = self._fitted(draft.request, items)
+        draft = draft._replace(request=replace(draft.request, is_shrunk_to_fit=is_shrunk))
+        return Outline(draft, items, self._place(draft.request, self._layouts(items)))
 
     def build(self, outline: Outline, charge: Charge = free_of_charge) -> list[Request]:
         """One request, or one for each window of a long recording. `charge` hears of the later windows."""
@@ -216,8 +229,11 @@ class RequestBuilder:
         sources: Sources,
         params: SamplingParams,
         settings: Any,
-        thinking: Thinking | None = None,
+        terms: Terms,
+        style: _ChatStyle,
     ) -> Draft:
+        if terms != _USUAL:
+            self.limits.check_terms(terms)
         if (cap := self._max_new_tokens) and (params.max_tokens or cap + 1) > cap:
             params = replace(params, max_tokens=cap, min_tokens=min(params.min_tokens, cap))
         if not any(sources.values()) and len(kept := self.limits.truncated(token_ids, params)) < len(
@@ -234,22 +250,42 @@ class RequestBuilder:
         self.limits.check_tokens(
             [token for token in token_ids if token != STAND_IN] if has_stand_ins else token_ids
         )
-        stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._end_ids)
+        conventions = terms.adapter.conventions if terms.adapter else Conventions()
+        end_ids = self._end_ids | conventions.end_ids
+        stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else end_ids)
         self.limits.check_params(params, stop_ids)
         request = Request(
             tuple(token_ids),
             params,
             stop_ids=stop_ids,
             prompt=text,
-            constraint=self.grammars.constraint(params.structured_outputs)
-            if params.structured_outputs
-            else None,
+            adapter=terms.adapter,
+            cache_salt=_hashed(terms.cache_salt),
+            priority=terms.priority,
         )
-        if thinking and request.constraint:
-            request = replace(request, constraint=thinking.before(request, self.spec.vocab_size))
+        request = self._with_rules(request, style, end_ids)
         if not any(sources.values()):  # it is complete
+            self._media.check_settings(settings or {})
             request = self._place(request, {})
-        return Draft(request, sources, settings or {})
+        return Draft(request, sources, {**conventions.preprocessing, **(settings or {})})
+
+    def _with_rules(self, request: Request, style: _ChatStyle, end_ids: frozenset[int]) -> Request:
+        """Adds the constraint on the answer's tokens, and the scope of its stop strings."""
+        params = request.params
+        thinking = style.thinking
+        if structure := params.structured_outputs:
+            calls = self.tool_format.grammar(style.tool_names, self._tokenizer) if style.may_call else None
+            request = replace(request, constraint=self.grammars.constraint(structure, end_ids, calls))
+        budget = style.thinking_budget
+        if budget is not None and budget >= (params.max_tokens or self.max_model_len):
+            budget = None
+        if thinking and (request.constraint or budget is not None):
+            request = replace(request, constraint=thinking.before(request, self.spec.vocab_size, budget))
+        if params.stop and (thinking or style.tool_names):
+            stage = thinking.stage_after(request.token_ids) if thinking else Stage.ANSWERS
+            scope = partial(ChatStopScope, stage, style.tool_names, self.tool_format.has_bare_names)
+            request = replace(request, stop_scope=scope)
+        return request
 
     def _place(self, bare: Request, items: Items) -> Request:
         request = self._prompter.place(bare, items)
@@ -261,27 +297,38 @@ class RequestBuilder:
             lists = self._token_lists = TokenLists(params, self._tokenizer, self.spec.vocab_size)
         return replace(request, constraint=lists.on_top_of(request))
 
-    def _cap_to_fit(self, bare: Request, items: Mapping[str, Sequence[Item]], layouts: Items) -> int | None:
-        """For a prompt that is too long: the most tokens for each item that can shrink (water-filling)."""
-        flexible = [
-            len(layouts[kind][index].slots)
-            for kind, index, item in _numbered(items)
-            if self._media.shrinks(item)
-        ]
-        max_model_len = self.max_model_len
-        if not flexible or (length := len(self._prompter.place(bare, layouts).token_ids)) < max_model_len:
-            return None
-        spare = max_model_len - (length - sum(flexible))
-        answer = min(bare.params.max_tokens or max_model_len, max_model_len // _ANSWER_SHARE, spare // 2)
-        budget = spare - max(1, answer)
-        for done, tokens in enumerate(sorted(flexible)):
-            if tokens > (cap := budget // (len(flexible) - done)):
-                break
-            budget -= tokens
-        frames = max(len(layout.pieces) for listed in layouts.values() for layout in listed)
-        return cap if cap >= frames else None
+    def _layouts(self, items: ItemsByKind) -> Items:
+        return _each(items, lambda kind, index, item: self._media.layout(item))
 
-    def _by_window(self, items: Mapping[str, Sequence[Item]]) -> Iterator[Mapping[str, Sequence[Item]]]:
+    def _fitted(self, bare: Request, items: ItemsByKind) -> tuple[ItemsByKind, bool]:
+        """Scales down the largest items until the answer has its room. Also tells whether it had to."""
+        context = self.max_model_len
+
+        def capped(max_tokens: int) -> ItemsByKind:
+            return _each(items, lambda kind, index, item: self._media.within(item, max_tokens))
+
+        @cache
+        def length(max_tokens: int) -> int:
+            return len(self._prompter.place(bare, self._layouts(capped(max_tokens))).token_ids)
+
+        asked = bare.params.max_tokens or context
+        room = max(1, min(asked, context // 2) if asked < context else context // _ANSWER_SHARE)
+        if length(context) + room <= context or length(1) == length(context) < context:
+            return capped(context), False
+        spare = context - length(1)
+        least_room = min(room, _MIN_ANSWER_TOKENS, context // _ANSWER_SHARE)
+        if spare < least_room:
+            can_scale = any(self._media.can_scale(item) for _, _, item in _numbered(items))
+            if can_scale or length(1) < length(context):
+                size = f"the prompt has {length(1)} tokens with its media as small as it is made unasked"
+                fix = "send less" + ", set a lower max_pixels in mm_processor_kwargs" * can_scale
+                raise prompt_too_long(size, context, fix)
+        if items.get("video"):  # which has no least size, and so shares what a long text leaves
+            room = min(room, max(least_room, spare // 2))
+        fitting = bisect_right(range(1, context), context - room, key=length)
+        return capped(max(1, fitting)), True
+
+    def _by_window(self, items: ItemsByKind) -> Iterator[ItemsByKind]:
         item = next(iter(items.get("audio", ())), None)
         if item is None or not isinstance(item.encoded, Recording):
             yield items
@@ -290,8 +337,12 @@ class RequestBuilder:
             for window in item.encoded.windows(self.speech.window):
                 yield {**items, "audio": [item._replace(encoded=Window(window))]}
 
-    def _load(self, items: Mapping[str, Sequence[Item]], cache_scope: bytes) -> Items:
+    def _load(self, items: ItemsByKind, cache_scope: bytes) -> Items:
         return _each(items, lambda kind, index, item: self._media.load(item, cache_scope))
+
+
+def _hashed(cache_salt: str | None) -> bytes:
+    return b"/" + hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
 
 
 def _each(by_kind: Mapping[str, Sequence[Any]], function: Callable[[str, int, Any], T]) -> dict[str, list[T]]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib import parse, request
@@ -15,6 +16,7 @@ from urllib import parse, request
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.lanes import checkpoint
+from hpu_mm.utils.files import sha256_of
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.utils.validation import is_number
 
@@ -142,11 +144,11 @@ class MediaFile:
             before, header, _ = file.read(1024).partition(b"%PDF-")
         return bool(header) and b"\0" not in before
 
-    def chunks(self) -> Iterator[bytes]:
-        """Its size, and then its content."""
-        yield self.size.to_bytes(8, "little")
+    @cached_property
+    def digest(self) -> bytes:
+        """The hash of its content, which is computed once for all the pages of a document."""
         with self.open() as file:
-            yield from iter(lambda: file.read(2**20), b"")
+            return sha256_of(file)
 
 
 def check_file_size(size: int, config: EngineConfig) -> None:

@@ -1,9 +1,11 @@
-"""Samples a video file: the frames that a player shows at evenly spaced moments."""
+"""Samples a video file: the frames that a player shows at the moments that a family chooses."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,16 +16,25 @@ from PIL import Image
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.containers import MAX_FRAME_PIXELS, frames_of, open_stream, packets
+from hpu_mm.inputs.colour import frame_as_srgb
+from hpu_mm.inputs.containers import (
+    JUMP_SECONDS,
+    MAX_FRAME_PIXELS,
+    frames_of,
+    may_restart_its_clock,
+    open_stream,
+    packets,
+)
 from hpu_mm.inputs.lanes import Cost
 from hpu_mm.inputs.pixels import as_rgb
 from hpu_mm.inputs.sources import MediaFile
-from hpu_mm.media import Extent, Video
+from hpu_mm.media import Extent, FrameSampling, Video
+
+FrameIndices = Callable[[float, int, FrameSampling, int], Sequence[int]]  # see `MediaInput.frame_indices`
 
 _GROWN_PIXELS = 4096 * 2304  # a stream may grow midway, as recorded calls do: to this, or to twice its size
 _MAX_DECODED_PIXELS = 2**37  # over 18 minutes of 1080p at 60 frames a second
 _MAX_STRETCH = 4
-_JUMP_SECONDS = 60  # in a broadcast stream, a longer gap is a new clock, and not a still scene
 _DECODER_THREADS = 4
 _FRAMES_HELD = 6  # a decoder's reference frames, counted as decoded images
 _PIXELS_PER_WORK = 8  # a frame that is not sampled decodes that much faster than an image
@@ -73,26 +84,25 @@ class _Timeline(NamedTuple):
         is_steady = typical - self.shortest_frame <= 1
         return len(self.starts) if is_steady else (self.end - int(self.starts[0])) // self.shortest_frame
 
-    def sample(self, count: int) -> list[int]:
-        """The starts of the frames that are on screen, from within the first frame to within the last."""
-        margin = self.shortest_frame / 2
-        moments = np.linspace(self.starts[0] + margin, self.end - margin, count)
+    def starts_at(self, indices: Sequence[int]) -> list[int]:
+        """Cuts the time into `max_samples` parts, and returns the start of the frame shown in each."""
+        part = (self.end - int(self.starts[0])) / self.max_samples
+        moments = self.starts[0] + (np.asarray(indices) + 0.5) * part
         return self.starts[np.searchsorted(self.starts, moments, side="right") - 1].tolist()
 
 
 def _clock_jumps(stream: Any, decoding_times: list[int]) -> bool:
     """As it does where recordings were joined end to end."""
-    if not av.format.Flags.ts_discont.value & stream.container.format.flags:
+    if not may_restart_its_clock(stream):
         return False
     steps = np.diff(decoding_times) * float(stream.time_base)
-    return bool(((steps > _JUMP_SECONDS) | (steps <= 0)).any())
+    return bool(((steps > JUMP_SECONDS) | (steps <= 0)).any())
 
 
 class VideoFile:
     def __init__(
-        self, file: MediaFile, frame_count: Callable[[float, int], int], config: EngineConfig
+        self, file: MediaFile, sampling: FrameSampling, frame_indices: FrameIndices, config: EngineConfig
     ) -> None:
-        """`frame_count` takes the seconds, and the frames that there are."""
         self._file = file
         with open_stream(file, "video") as stream:
             self._timeline = timeline = _Timeline.read(stream)
@@ -108,17 +118,30 @@ class VideoFile:
             raise RequestError(
                 f"its {frames:,} frames of {width} x {height} are too much to decode; cut or resize it"
             )
-        count = frame_count(timeline.seconds, timeline.max_samples)
         if 1 / _MAX_STRETCH <= stretch <= _MAX_STRETCH:  # its pixels may not be square
             width = max(1, round(width * stretch))
-        times = tuple(
-            float((start - int(timeline.starts[0])) * timeline.tick) for start in timeline.sample(count)
-        )
-        self.extent = Extent(width, height, count, count / timeline.seconds, True, times, timeline.seconds)
+        self._frame_indices = partial(frame_indices, timeline.seconds, timeline.max_samples, sampling)
+        self.extent = Extent(width, height, duration=timeline.seconds)
+        self.min_frames = 1  # the user's own count is kept even where the context is short
+        self._sample(config.max_video_frames)
         self.cost = Cost(_FRAMES_HELD * self._pixels, self._pixels * frames // _PIXELS_PER_WORK)
 
+    def with_at_most(self, frames: int) -> "VideoFile":
+        """Returns the same file with fewer frames, which still span all of it."""
+        if (frames := max(frames, self.min_frames)) >= self.extent.frames:
+            return self
+        fewer = copy.copy(self)
+        fewer._sample(frames)
+        return fewer
+
+    def _sample(self, most: int) -> None:
+        timeline = self._timeline
+        self._starts = timeline.starts_at(self._frame_indices(most))
+        times = tuple(float((start - int(timeline.starts[0])) * timeline.tick) for start in self._starts)
+        self.extent = self.extent._replace(frames=len(times), fps=len(times) / timeline.seconds, times=times)
+
     def identity(self) -> Iterator[bytes]:
-        return self._file.chunks()
+        yield self._file.digest
 
     def decode(self) -> Video:
         """Only a decoded frame tells whether the video is turned."""
@@ -127,7 +150,7 @@ class VideoFile:
         return Video(self.extent._replace(width=first.width, height=first.height), chain([first], frames))
 
     def _sampled(self) -> Iterator[Image.Image]:
-        wanted = Counter(self._timeline.sample(self.extent.frames))
+        wanted = Counter(self._starts)
         pending = sorted(wanted, reverse=True)
         on_screen = None
         for start, frame in chain(self._decoded(), [(np.inf, None)]):
@@ -160,7 +183,7 @@ class VideoFile:
         if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
             picture = as_rgb(Image.fromarray(frame.to_ndarray(width=width, height=height, format="rgba")))
         else:
-            picture = frame.to_image(width=width, height=height)
+            picture = frame_as_srgb(frame, width, height)
         if (display := frame.side_data.get("DISPLAYMATRIX")) is None:
             return picture
         a, b, _, c, d = np.frombuffer(bytes(display), np.int32)[:5].tolist()

@@ -1,6 +1,6 @@
 """A video, from its frames or from a file. Either way, one frame is decoded at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,12 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.images import ImageSource
 from hpu_mm.inputs.sources import MediaFile
-from hpu_mm.inputs.video_files import VideoFile
-from hpu_mm.media import Video
+from hpu_mm.inputs.video_files import FrameIndices, VideoFile
+from hpu_mm.media import EVEN_SAMPLING, FrameSampling, Video, evenly_spaced
+from hpu_mm.models.protocol import MediaInput
 from hpu_mm.utils.validation import brief, is_integer, is_number
 
-FrameCount = Callable[[float, int], int]  # a family's rounding of the frames wanted, to at most so many
-
 DEFAULT_FPS = 2.0
-DEFAULT_SAMPLED_FRAMES = 32
 SAMPLING_OPTIONS = ("fps", "nframes", "min_frames", "max_frames", "do_sample_frames")
 # Of vLLM and transformers. With these, `fps` is the rate of the file that the frames were taken from.
 _METADATA = ("total_num_frames", "frames_indices", "duration", "video_backend", "width", "height")
@@ -26,26 +24,36 @@ def open_video(
     source: Any,
     options: Mapping[str, Any],
     settings: Mapping[str, Any],
-    rounding: FrameCount,
     config: EngineConfig,
+    family: MediaInput | None = None,
 ) -> "FrameList | VideoFile":
     """`source` is frames or a file. `options` are the item's own, and `settings` its request's."""
+    frame_indices: FrameIndices = family.frame_indices if family else evenly_spaced
     describes_file = any(options.get(name) is not None for name in ("total_num_frames", "frames_indices"))
-    sampling = _Sampling({**settings, **options} if not describes_file else settings, rounding, config)
+    given = {**settings, **{name: options[name] for name in options if name != "fps" or not describes_file}}
+    given = {name: value for name, value in given.items() if value is not None}
+    sampling = _sampling(given, family.video_defaults() if family else EVEN_SAMPLING._asdict())
     if file := MediaFile.of(source, config):
-        return VideoFile(file, sampling.count, config)
+        if given.get("do_sample_frames") is False:
+            sampling = sampling._replace(nframes=config.max_video_frames, max_frames=config.max_video_frames)
+        video = VideoFile(file, sampling, frame_indices, config)
+        if given.get("do_sample_frames") is False:
+            check_frame_count(video.num_stored_frames, config)
+        video.min_frames = video.extent.frames if sampling.nframes else given.get("min_frames", 1)
+        return video
+
     frames = _listed_frames(source)
     fps = _rate_of_given_frames(len(frames), options) if describes_file else sampling.fps
-    if not describes_file:
-        return FrameList(frames, fps, config)
-    times = _times_of_given_frames(len(frames), fps, options)
-    duration = (options.get("total_num_frames") or 0) / _checked_rate(options.get("fps") or DEFAULT_FPS)
-    if options.get("do_sample_frames", settings.get("do_sample_frames")):
-        count = sampling.count(len(frames) / fps, len(frames))
-        fps *= count / len(frames)
-        chosen = np.linspace(0, len(frames) - 1, count).round().astype(int)
+    times = _times_of_given_frames(len(frames), fps, options) if describes_file else ()
+    duration: Any = options.get("duration")
+    if not (is_number(duration) and 0 < duration < 2**32):
+        duration = (options.get("total_num_frames") or 0) / _checked_rate(options.get("fps") or DEFAULT_FPS)
+    has_count = any(options.get(name) for name in ("nframes", "max_frames"))
+    if given.get("do_sample_frames", has_count) and (describes_file or has_count):
+        chosen = frame_indices(len(frames) / fps, len(frames), sampling, config.max_video_frames)
+        times = tuple(times[index] if times else index / fps for index in chosen)
+        fps *= len(chosen) / len(frames)
         frames = [frames[index] for index in chosen]
-        times = tuple(times[index] for index in chosen)
     return FrameList(frames, fps, config, times, duration or None)
 
 
@@ -61,23 +69,18 @@ def check_frame_count(count: int, config: EngineConfig) -> None:
         )
 
 
-class _Sampling:
-    def __init__(self, settings: Mapping[str, Any], rounding: FrameCount, config: EngineConfig) -> None:
-        given = {name: value for name, value in settings.items() if value is not None}
-        self.fps = _checked_rate(given.get("fps", DEFAULT_FPS))
-        for name in ("nframes", "min_frames", "max_frames"):
-            if name in given and not (is_integer(given[name]) and given[name] > 0):
-                raise RequestError(f"{name} must be a positive integer, not {brief(given[name])}")
-        self._rounding = rounding
-        self._exactly = given.get("nframes")
-        self._min_frames = given.get("min_frames", 1)
-        usual = max(DEFAULT_SAMPLED_FRAMES, self._min_frames, self._exactly or 0)
-        self._max_frames = min(given.get("max_frames", usual), config.max_video_frames)
-
-    def count(self, seconds: float, available: int) -> int:
-        max_frames = min(self._max_frames, available)
-        wanted = self._exactly or max(self._min_frames, seconds * self.fps)
-        return self._rounding(min(wanted, max_frames), min(max_frames, self._exactly or max_frames))
+def _sampling(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> FrameSampling:
+    """A count or a rate that the user gave wins over any default of the checkpoint that it contradicts."""
+    if "fps" in given:
+        defaults = {**defaults, "nframes": None}
+    merged = {name: given.get(name, defaults.get(name)) for name in FrameSampling._fields}
+    for name in ("nframes", "min_frames", "max_frames"):
+        if merged[name] is not None and not (is_integer(merged[name]) and merged[name] > 0):
+            raise RequestError(f"{name} must be a positive integer, not {brief(merged[name])}")
+    if "max_frames" not in given:
+        merged["max_frames"] = max(merged["max_frames"], merged["min_frames"], merged["nframes"] or 0)
+    merged["fps"] = _checked_rate(merged["fps"])
+    return FrameSampling(**merged)
 
 
 def _checked_rate(fps: Any) -> float:

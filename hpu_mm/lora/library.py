@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.errors import ModelError, RequestError
+from hpu_mm.errors import ConfigError, ModelError, RequestError
 from hpu_mm.hf.checkpoint import Repository
 from hpu_mm.layers.lora import Factors
 from hpu_mm.lora.peft_files import PeftAdapter, Update, file_versions
 from hpu_mm.lora.request import LoRARequest
-from hpu_mm.request import Adapter
+from hpu_mm.request import Adapter, Conventions
 from hpu_mm.utils.validation import brief
 
 _KEPT_UNUSED = 8  # beside those that requests or a server hold
@@ -35,9 +35,15 @@ class Targets(NamedTuple):
 
 
 class AdapterLibrary:
-    def __init__(self, config: EngineConfig, targets: Targets | None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        targets: Targets | None,
+        conventions_of: Callable[[Repository], Conventions],
+    ) -> None:
         """There are no targets if LoRA is off."""
         self._targets = targets
+        self._conventions_of = conventions_of
         self._download_dir = config.download_dir
         self._max_rank = config.max_lora_rank
         self._dtype = getattr(torch, config.card_dtype)
@@ -61,7 +67,7 @@ class AdapterLibrary:
                 if adapter in self._recent:
                     self._recent.remove(adapter)
                 self._recent.append(adapter)
-        except ModelError as error:
+        except (ModelError, ConfigError) as error:
             raise RequestError(str(error)) from error.__cause__
         except (OSError, RuntimeError) as error:  # such as a path that is too long, or an unknown ~user
             raise RequestError(
@@ -89,7 +95,7 @@ class AdapterLibrary:
             digest.update(f"{module} {len(pair[0])}".encode())
             for tensor in pair:
                 digest.update(tensor.view(torch.uint8).numpy().data)
-        return Adapter(digest.digest(), factors)
+        return Adapter(digest.digest(), factors, self._conventions_of(saved.repository))
 
     def _factors(
         self, saved: PeftAdapter, module: str, update: Update, shape: tuple[int, ...] | None

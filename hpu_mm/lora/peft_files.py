@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hpu_mm.errors import ModelError
 from hpu_mm.hf.checkpoint import ADAPTER_CONFIG, Repository
+from hpu_mm.utils.settings_files import unquoted
 from hpu_mm.utils.validation import brief, is_number
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -25,9 +26,16 @@ _IDLE = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
     *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size"),
     *("loftq_config", "eva_config", "corda_config", "lora_ga_config"),  # `init_lora_weights` decides
+    *("unsloth_training_method", "unsloth_fixed"),  # they only note how Unsloth trained it
     "fan_in_fan_out",  # peft turns it off for the layers that our models have
 }
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)")
+# These are the adapter itself, a trainer's own state, and a whole model that shares the folder.
+_EXPECTED_FILE = re.compile(
+    r"(\.|adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state|sampler"
+    r"|dl_state_dict|custom_checkpoint|pytorch_model_fsdp|(pytorch_)?model[-.]).*"
+)
 _FIELDS = {
     ".lora_A.weight": "a",
     ".lora_B.weight": "b",
@@ -99,11 +107,13 @@ class PeftAdapter:
     def _read_config(self, repository: Repository) -> dict[str, Any]:
         if not repository.has(ADAPTER_CONFIG):
             raise self.error(f"has no {ADAPTER_CONFIG}; give a folder that peft's save_pretrained wrote")
-        config = repository.read_json(ADAPTER_CONFIG)
+        stored = repository.read_json(ADAPTER_CONFIG)
+        config = {key: unquoted(value) if isinstance(value, str) else value for key, value in stored.items()}
         merge_elsewhere = "merge it with peft's merge_and_unload(), and load the result as a model"
-        if (kind := config.pop("peft_type", "LORA")) != "LORA":
+        if str(kind := config.pop("peft_type", "LORA")).strip().upper() != "LORA":
             raise self.error(f"has the peft_type {brief(kind)}, and only LORA loads; {merge_elsewhere}")
-        if (init := config.pop("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
+        init = config.pop("init_lora_weights", True)
+        if (init.lower() if isinstance(init, str) else init) not in _INITS_THAT_KEEP_THE_BASE:
             raise self.error(
                 f"has init_lora_weights {brief(init)}, which changes the base weights; "
                 "save it with peft's path_initial_model_for_weight_conversion"
@@ -124,6 +134,12 @@ class PeftAdapter:
                 f"has no {_WEIGHTS}, and a pickle such as adapter_model.bin is never opened; "
                 "save it with safe_serialization=True"
             )
+        for name in repository.file_names():
+            if _TENSOR_FILE.fullmatch(name) and not _EXPECTED_FILE.fullmatch(name):
+                raise self.error(
+                    f"has more tensors in {name}, which would not be applied; merge the adapter with the "
+                    "trainer that wrote it, or remove that file if the model does not need it"
+                )
         self.weights_file = path
         try:
             tensors = load_file(path)
@@ -180,7 +196,7 @@ class PeftAdapter:
         return ids
 
 
-def file_versions(folder: Path) -> list[tuple[int, int]]:
-    """It changes when an adapter is saved again."""
-    stats = [path.stat() for path in (folder / ADAPTER_CONFIG, folder / _WEIGHTS) if path.is_file()]
-    return [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+def file_versions(folder: Path) -> list[tuple[str, int, int]]:
+    """Returns a value that changes when an adapter, or anything beside it, is saved again."""
+    stats = [(path.name, path.stat()) for path in sorted(folder.glob("*.*")) if path.is_file()]
+    return [(name, stat.st_mtime_ns, stat.st_size) for name, stat in stats]

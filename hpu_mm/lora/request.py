@@ -1,9 +1,11 @@
 """How a request names its adapter."""
 
+import json
 import os
 from dataclasses import dataclass
+from typing import Any
 
-from hpu_mm.errors import RequestError
+from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.utils.validation import brief
 
 
@@ -20,3 +22,16 @@ class LoRARequest:
         if not isinstance(self.lora_path, str | os.PathLike) or not self.lora_path:
             raise RequestError(f"lora_path must be a folder or a hub id, not {brief(self.lora_path)}")
         object.__setattr__(self, "lora_path", os.fspath(self.lora_path))
+
+
+def lora_module(given: Any) -> LoRARequest:
+    """Reads one value of --lora-modules: NAME=PATH, or vLLM's JSON object."""
+    try:
+        if isinstance(given, str) and given.lstrip().startswith("{"):
+            given = json.loads(given)
+        name, path = given.split("=", 1) if isinstance(given, str) else (given["name"], given["path"])
+    except (ValueError, KeyError, TypeError):
+        name = path = None
+    if not (name and isinstance(name, str) and path):
+        raise ConfigError(f"each of --lora-modules must be NAME=PATH, not {brief(given)}")
+    return LoRARequest(name, 0, path)

@@ -5,8 +5,10 @@ probe, and a conversation is rewritten only where it would break one. So any tha
 render gets the template's own text.
 """
 
+import difflib
 import itertools
 import re
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -15,6 +17,7 @@ from hpu_mm.errors import RequestError
 from hpu_mm.models import conversation
 from hpu_mm.models.conversation import MediaPart, Turn
 from hpu_mm.models.tool_formats import ToolFormat
+from hpu_mm.utils.validation import brief
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], Mapping[str, Any]], str]
@@ -22,6 +25,13 @@ MediaText = Callable[[str, int, Mapping[str, Any]], str]  # from an item's kind 
 
 _MARKER = re.compile(r"probe\d+x")
 _ID = "call00001"  # Mistral's must have nine characters
+_LABEL_KEYS = ("name", "id", "tool_call_id", "cache_control", "metadata", "timestamp", "type", "status")
+_MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios", "files", "attachments")
+_SWITCHES = {
+    *("chat_template", "tools", "add_generation_prompt", "continue_final_message"),
+    *("enable_thinking", "thinking", "reasoning_effort", "date_string"),
+}
+_MAX_CHECKED_VARIABLES = 32
 _TOOLS = [{"type": "function", "function": {"name": "tool", "description": "probe0x", "parameters": {}}}]
 
 
@@ -35,6 +45,7 @@ class TemplateRules:
         self.prints_parts = cache(self._prints_parts)
         self.prints_kind = cache(self._prints_kind)
         self.prints_role = cache(self._prints_role)
+        self.tags_calls = cache(self._tags_calls)
 
     @cached_property
     def prints_strings(self) -> bool:
@@ -84,6 +95,13 @@ class TemplateRules:
         """Llama's prints them into the first turn, as if that were the user's."""
         turns = [self._calls(1), self._result()]
         return not (self._prints(turns, _TOOLS) and self._prints([self._says("system")], _TOOLS))
+
+    def _tags_calls(self, form: ToolFormat) -> bool:
+        """Tells whether the template prints a call once, after the opening tag of that format."""
+        if not (form.opening and self.prints_calls):
+            return False
+        text = self._render([self._says("user"), self._calls(1), self._result()], {"tools": None})
+        return form.opening.split()[0] in text
 
     def _prints_kind(self, kind: str) -> bool:
         """A part of that kind of media. SmolVLM2's drops a video."""
@@ -148,14 +166,19 @@ class TemplateRules:
 
 
 def rewritten(turns: Sequence[Turn], tools: Any, rules: TemplateRules, form: ToolFormat) -> list[Turn]:
-    """Into turns that the template prints whole."""
+    """Returns turns that the template prints whole, but for what `without_dropped_texts` restores."""
     turns = conversation.with_results_in_order(turns)
     if any(turn.calls or turn.is_result for turn in turns):
-        if not rules.prints_calls or (_breaks_alternation(turns) and not rules.allows_repeated_roles):
+        has_texts = any(turn.calls and any(turn.parts) for turn in turns)
+        drops_texts = has_texts and not rules.prints_text_beside_calls
+        can_restore = rules.tags_calls(form) and not any(turn.calls and turn.media for turn in turns)
+        if not rules.prints_calls or (
+            _breaks_alternation(turns) and not (rules.allows_repeated_roles or can_restore)
+        ):
             turns = conversation.with_calls_as_text(turns, form)
         if any(len(turn.calls) > 1 for turn in turns) and not rules.prints_several_calls:
             turns = conversation.with_one_call_a_turn(turns)
-        if any(turn.calls and any(turn.parts) for turn in turns) and not rules.prints_text_beside_calls:
+        if drops_texts and rules.allows_repeated_roles:
             turns = conversation.with_text_before_calls(turns)
     if tools and not rules.prints_tools:
         turns = conversation.with_instructions(turns, form.instructions(tools))
@@ -164,10 +187,59 @@ def rewritten(turns: Sequence[Turn], tools: Any, rules: TemplateRules, form: Too
         for index, turn in enumerate(turns)
     ]
     if not rules.allows_repeated_roles:
-        return conversation.with_the_user_first(conversation.with_alternating_roles(turns))
+        turns = conversation.with_the_user_first(conversation.with_alternating_roles(turns))
+        return conversation.with_blank_turns(turns) if rules.tags_calls(form) else turns
     if tools and rules.prints_tools and rules.tools_need_a_user:
         return conversation.with_the_user_first(turns)
     return turns
+
+
+def without_dropped_texts(
+    turns: list[Turn], rules: TemplateRules, form: ToolFormat
+) -> tuple[list[Turn], Callable[[str], str]]:
+    """Carries the text beside a call past a template that would drop it, and that allows no turn for it.
+
+    Returns the turns with a marker in the name of each such call, and a function that takes the rendered
+    prompt and puts each text before its call's tag, where the model wrote it.
+    """
+    texts = {index: turn.parts for index, turn in enumerate(turns) if turn.calls and any(turn.parts)}
+    if not texts or rules.prints_text_beside_calls:
+        return turns, str
+    marker = uuid.uuid4().hex
+    turns = list(turns)
+    for index in texts:
+        first, *others = turns[index].calls
+        function = {**first["function"], "name": marker + first["function"]["name"]}
+        turns[index] = turns[index]._replace(parts=(), calls=[{**first, "function": function}, *others])
+
+    def restore(prompt: str) -> str:
+        *stretches, last = prompt.split(marker)
+        restored = []
+        for stretch, parts in zip(stretches, texts.values(), strict=True):
+            before, tag, after = stretch.rpartition(form.opening.split()[0])
+            restored += [before, "\n".join(map(str, parts)), tag, after]
+        return "".join([*restored, last])
+
+    return turns, restore
+
+
+def require_read(template: str, turns: Sequence[Turn], options: Mapping[str, Any]) -> None:
+    """Refuses a message's key that the template never names, and a variable that misspells one of its own.
+
+    Clients send switches such as `enable_thinking` to every model, and echo what servers add to an answer.
+    """
+    words = set(re.findall(r"\w+", template))
+    for turn in turns:
+        for key, value in turn.extras.items():
+            is_echo = turn.role == "assistant" and key not in _MEDIA_KEYS
+            if value not in ("", [], {}) and not (is_echo or key in _LABEL_KEYS or key in words):
+                raise RequestError(
+                    f"a message has the key {brief(key)}, which this model's chat template does not read; "
+                    'leave it out, or put it into "content"'
+                )
+    for name in list(options.keys() - words - _SWITCHES)[:_MAX_CHECKED_VARIABLES]:
+        if close := difflib.get_close_matches(str(name)[:100], words, n=1, cutoff=0.85):
+            raise RequestError(f"the chat template has no variable {brief(name)}; did you mean {close[0]}?")
 
 
 def _breaks_alternation(turns: Sequence[Turn]) -> bool:

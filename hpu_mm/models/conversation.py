@@ -85,10 +85,10 @@ def with_calls_as_text(turns: Sequence[Turn], form: ToolFormat) -> list[Turn]:
     for turn in turns:
         if turn.calls:
             written = "\n".join(form.write(ToolCall(**call["function"])) for call in turn.calls)
-            turn = Turn(turn.role, _joined(turn.parts, [written], "\n"))
+            turn = Turn(turn.role, _joined(turn.parts, [written], gap="\n"))
         elif turn.is_result:
             before, after = form.around_result
-            turn = Turn("user", _joined(_joined([before], turn.parts, ""), [after], ""))
+            turn = Turn("user", _joined([before], turn.parts, [after], gap=""))
         rewritten.append(turn)
     return rewritten
 
@@ -100,20 +100,39 @@ def with_instructions(turns: Sequence[Turn], text: str) -> list[Turn]:
         return [Turn("user", [text]), *turns]
     return [
         *turns[:index],
-        turns[index]._replace(parts=_joined([text], turns[index].parts, "")),
+        turns[index]._replace(parts=_joined([text], turns[index].parts, gap="")),
         *turns[index + 1 :],
     ]
 
 
 def with_alternating_roles(turns: Sequence[Turn]) -> list[Turn]:
     """Neighbours of one role become one turn."""
-    merged: list[Turn] = []
+    runs: list[list[Turn]] = []
     for turn in turns:
-        if merged and merged[-1].role == turn.role and not (turn.is_result or merged[-1].calls):
-            earlier = merged.pop()
-            turn = turn._replace(parts=_joined(earlier.parts, turn.parts, "\n\n"))
-        merged.append(turn)
-    return merged
+        if runs and runs[-1][-1].role == turn.role and not (turn.is_result or runs[-1][-1].calls):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [
+        run[-1]._replace(parts=_joined(*(turn.parts for turn in run), gap="\n\n")) if run[1:] else run[0]
+        for run in runs
+    ]
+
+
+def with_blank_turns(turns: Sequence[Turn]) -> list[Turn]:
+    """Adds an empty turn where two of one role have only calls and results between them.
+
+    Mistral's templates count neither when they check that the user and the assistant take turns.
+    """
+    padded = []
+    last_role = None
+    for turn in turns:
+        if turn.role in ("user", "assistant") and not turn.calls:
+            if turn.role == last_role:
+                padded.append(Turn("assistant" if turn.role == "user" else "user"))
+            last_role = turn.role
+        padded.append(turn)
+    return padded
 
 
 def with_the_user_first(turns: Sequence[Turn]) -> list[Turn]:
@@ -124,12 +143,13 @@ def with_the_user_first(turns: Sequence[Turn]) -> list[Turn]:
     return [*turns[:index], Turn("user"), *turns[index:]]
 
 
-def _joined(
-    first: Sequence[str | MediaPart], second: Sequence[str | MediaPart], gap: str
-) -> list[str | MediaPart]:
+def _joined(*contents: Sequence[str | MediaPart], gap: str) -> list[str | MediaPart]:
     """Texts that meet become one part, so that no template puts its own gap between them."""
-    first = [part for part in first if part]
-    second = [part for part in second if part]
-    if first and second and isinstance(first[-1], str) and isinstance(second[0], str):
-        return [*first[:-1], first[-1] + gap + second[0], *second[1:]]
-    return [*first, *second]
+    groups: list[Any] = []  # each is a media part, or the texts that become one
+    for content in contents:
+        for index, part in enumerate(filter(None, content)):
+            if isinstance(part, str) and not index and groups and isinstance(groups[-1], list):
+                groups[-1].append(part)
+            else:
+                groups.append([part] if isinstance(part, str) else part)
+    return [gap.join(group) if isinstance(group, list) else group for group in groups]

@@ -25,7 +25,7 @@ from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of, inde
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
-from hpu_mm.models.reference import FLOAT32, Reference
+from hpu_mm.models.reference import FLOAT32, Reference, load_processor
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.numbers import cdiv
@@ -75,7 +75,9 @@ class Idefics3Images(MediaInput):
         grid = (height // self._side, width // self._side) if width * height > self._side**2 else (0, 0)
         tiles = blank_tiles(math.prod(grid) + 1, 3, self._side, self._side)
         pieces = tuple(map(MediaPiece, independent_pieces(tiles)))
-        return Media(pieces, slots=range(len(tiles) * self.tokens_per_tile), grid=grid)
+        return Media(
+            pieces, slots=range(len(tiles) * self.tokens_per_tile), grid=grid, seen=(width, height, 1)
+        )
 
     def prepare(self, content: Image.Image, settings: Mapping[str, Any], max_tokens: int) -> Media:
         layout = self.layout(extent_of(content), settings, max_tokens)
@@ -148,12 +150,13 @@ class Idefics3Reference(Reference):
         return model, processor
 
     def load_processor(self) -> Any:
-        return transformers.AutoProcessor.from_pretrained(self.folder)
+        return load_processor(self.folder)
 
 
 class Idefics3(Family):
     reference: type[Reference] = Idefics3Reference
     media_tensors = r"^model\.(vision_model|connector)\."
+    old_prefixes = {r"model\.(?=layers|embed_tokens|norm)": "model.text_model."}  # of a text-only adapter
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)

@@ -18,8 +18,10 @@ _ID_LENGTH = 9
 class MistralPrompter(Prompter):
     tool_format = ToolFormat("arguments", "[TOOL_CALLS] [", "]", id_length=_ID_LENGTH, has_bare_names=True)
 
-    def render(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> tuple[str, list[Turn]]:
-        return super().render(list(map(_with_short_ids, turns)), options)
+    def render(
+        self, turns: Sequence[Turn], options: Mapping[str, Any], templates: Sequence[str] = ()
+    ) -> tuple[str, list[Turn]]:
+        return super().render(list(map(_with_short_ids, turns)), options, templates)
 
 
 def _with_short_ids(turn: Turn) -> Turn:

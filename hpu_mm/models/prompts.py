@@ -12,7 +12,13 @@ from transformers.utils import get_json_schema
 from hpu_mm.errors import ModelError, RequestError
 from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.media import Media
-from hpu_mm.models.chat_template import TemplateRules, as_messages, rewritten
+from hpu_mm.models.chat_template import (
+    TemplateRules,
+    as_messages,
+    require_read,
+    rewritten,
+    without_dropped_texts,
+)
 from hpu_mm.models.conversation import Turn
 from hpu_mm.models.thinking import Thinking
 from hpu_mm.models.tool_formats import BARE_JSON
@@ -45,18 +51,24 @@ class Prompter:
         self.media_pattern = self._any_literal  # all that stands for an item in a text
         self._rules = lru_cache(_CACHED_RULES)(self._probe)
 
-    def render(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> tuple[str, list[Turn]]:
-        """The prompt, and the turns as it has them. Only the user's own turns can hold placeholders."""
+    def render(
+        self, turns: Sequence[Turn], options: Mapping[str, Any], templates: Sequence[str] = ()
+    ) -> tuple[str, list[Turn]]:
+        """Returns the prompt, and the turns as it has them. `templates` replace the model's own.
+
+        A placeholder that someone typed is quoted, so that it stays text.
+        """
         tools = self._quoted(_as_schemas(options.get("tools") or ()))
-        turns = [turn if turn.role == "user" else self._quoted_turn(turn) for turn in turns]
-        template, rules = self._template_for(
-            options, bool(tools) or any(t.calls or t.is_result for t in turns)
-        )
+        turns = list(map(self._quoted_turn, turns))
+        uses_tools = bool(tools) or any(turn.calls or turn.is_result for turn in turns)
+        template, rules = self._template_for(options, templates, uses_tools)
+        require_read(template, turns, options)
         turns = rewritten(turns, tools, rules, self.tool_format)
+        turns, restore_texts = without_dropped_texts(turns, rules, self.tool_format)
         options = {**options, "tools": tools if tools and rules.prints_tools else None}
         gap = "" if self.placeholders else "\n"  # as the processors, and as vLLM for a text model
         messages = as_messages(turns, options, rules, self.media_text, gap)
-        return self.tokenizer.render(template, messages, options), turns
+        return restore_texts(self.tokenizer.render(template, messages, options)), turns
 
     def media_text(self, kind: str, number: int, options: Mapping[str, Any]) -> str:
         """What the family's template prints for an item. Each kind is numbered from 1."""
@@ -137,9 +149,11 @@ class Prompter:
             token_ids += [STAND_IN, *self.tokenizer.encode(after)]
         return token_ids
 
-    def _template_for(self, options: Mapping[str, Any], uses_tools: bool) -> tuple[str, TemplateRules]:
+    def _template_for(
+        self, options: Mapping[str, Any], templates: Sequence[str], uses_tools: bool
+    ) -> tuple[str, TemplateRules]:
         given = options.get("chat_template")
-        if not (templates := [given] if given else self.tokenizer.chat_templates):
+        if not (templates := [given] if given else templates or self.tokenizer.chat_templates):
             raise RequestError("this model has no chat template; pass chat_template, or use generate")
         if not isinstance(templates[0], str):
             raise RequestError("chat_template must be the text of a template")
@@ -172,6 +186,12 @@ class Prompter:
         if isinstance(value, Mapping):
             return {self._quoted(key): self._quoted(item) for key, item in value.items()}
         return list(map(self._quoted, value)) if isinstance(value, list | tuple) else value
+
+
+def tool_names(tools: Any) -> frozenset[str]:
+    """Returns the names in a list of tools, as transformers' templates take it."""
+    functions = (tool.get("function", tool) for tool in _as_schemas(tools or ()) if isinstance(tool, Mapping))
+    return frozenset(str(own["name"]) for own in functions if isinstance(own, Mapping) and "name" in own)
 
 
 def _as_schemas(tools: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """What a model family gives the engine."""
 
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,7 @@ from hpu_mm.hf.checkpoint import Checkpoint
 from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.lora import AdapterMask, Adapters
 from hpu_mm.layers.weights import Weights
-from hpu_mm.media import Extent, Media
+from hpu_mm.media import EVEN_SAMPLING, Extent, FrameSampling, Media, evenly_spaced
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.reference import Reference
 from hpu_mm.spec import ModelSpec
@@ -71,17 +72,27 @@ class MediaInput(ABC):
     def prepare(self, content: Any, settings: Mapping[str, Any], max_tokens: int) -> Media:
         """Cuts a PIL image, a `Video` or an `Audio` into tiles."""
 
-    def shrinks(self, settings: Mapping[str, Any]) -> bool:
-        """Whether it would fit an item into any `max_tokens`."""
-        return False
+    def fewest_tokens(self, extent: Extent, settings: Mapping[str, Any]) -> int | None:
+        """Returns the lowest `max_tokens` to which the item is scaled unasked, or None if it never is."""
+        return None
 
-    def video_defaults(self, max_tokens: int) -> Mapping[str, Any]:
-        """Where the family samples a file otherwise than by the usual `fps` and `max_frames`."""
-        return {}
+    def check_settings(self, settings: Mapping[str, Any]) -> None:
+        """Raises `RequestError` for a setting that this family does not read."""
+        self.layout(Extent(1, 1), settings, sys.maxsize)
 
-    def frame_count(self, wanted: float, max_frames: int) -> int:
-        """How many frames of a file the family's reference takes."""
-        return min(max(2, round(wanted)), max_frames)
+    def video_defaults(self) -> Mapping[str, Any]:
+        """Returns the fields of `FrameSampling` that the checkpoint's video processor has."""
+        return EVEN_SAMPLING._asdict()
+
+    def frame_indices(
+        self, seconds: float, available: int, sampling: FrameSampling, most: int
+    ) -> Sequence[int]:
+        """Returns the frames of a file that the family's processor takes, but no more than `most`."""
+        return evenly_spaced(seconds, available, sampling, most)
+
+    def frames_within(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> int:
+        """Returns how many frames of that video are still worth seeing in `max_tokens`."""
+        return extent.frames
 
 
 class Family(ABC):

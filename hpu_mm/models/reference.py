@@ -53,6 +53,17 @@ def as_text(turn: Mapping[str, Any]) -> dict[str, Any]:
     return {**turn, "content": "".join(part["text"] for part in turn["content"])}
 
 
+def load_processor(folder: Path) -> Any:
+    """Returns the processor that resizes with Pillow, as the models' published code and the engine do.
+
+    Where torchvision is installed, transformers would otherwise resize with that, to slightly other pixels.
+    """
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    if with_pillow := getattr(transformers, f"{type(processor.image_processor).__name__}Pil", None):
+        processor.image_processor = with_pillow.from_pretrained(folder)
+    return processor
+
+
 def fp8_rounded(x: Tensor) -> Tensor:
     """With a scale for each row."""
     scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 448
@@ -70,7 +81,7 @@ class Reference:
 
     def load(self) -> tuple[Any, Any]:
         model = transformers.AutoModelForImageTextToText.from_pretrained(self.folder, **FLOAT32)
-        return model, transformers.AutoProcessor.from_pretrained(self.folder)
+        return model, load_processor(self.folder)
 
     def render(self, turns: Messages) -> str:
         return self.processor.apply_chat_template(
@@ -186,7 +197,7 @@ class Reference:
 class TextReference(Reference):
     def load(self) -> tuple[Any, Any]:
         model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, **FLOAT32)
-        return model, transformers.AutoTokenizer.from_pretrained(self.folder)
+        return model, transformers.AutoTokenizer.from_pretrained(self.folder, mistral_format=False)
 
     def render(self, turns: Messages) -> str:
         return super().render(list(map(as_text, turns)))

@@ -1,7 +1,7 @@
 """SmolVLM2: Idefics3's network. A video is an introduction, and a timestamp and a tile for each frame."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,38 +13,55 @@ from PIL import Image
 
 from hpu_mm.config import Limits
 from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import VIDEO_RULES, ProcessorSettings, read_preprocessor
+from hpu_mm.hf.configs import VIDEO_RULES, ProcessorSettings, read_preprocessor, read_video_preprocessor
 from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.media import TILES_AT_ONCE, Extent, Media, MediaPiece, Video, blank_tiles, independent_pieces
+from hpu_mm.media import (
+    TILES_AT_ONCE,
+    Extent,
+    FrameSampling,
+    Media,
+    MediaPiece,
+    Video,
+    blank_tiles,
+    independent_pieces,
+)
 from hpu_mm.models.idefics3 import Idefics3, Idefics3Images, Idefics3Prompter, Idefics3Reference
 from hpu_mm.models.prompts import STAND_IN, Prompter
 from hpu_mm.models.protocol import MediaInput
 from hpu_mm.models.reference import Chat, Inputs
 
 _ONE_TILE = {"do_image_splitting": False}
-_TEXT_TOKENS_A_FRAME = 16  # its timestamp and its markers
-_SAMPLED_SHARE = 0.75  # of the context, for a whole file
+_SKIPPED_SECONDS = 1  # at each end of a long file
 
 
 class SmolVlmVideos(MediaInput):
     def __init__(self, checkpoint: Checkpoint, images: Idefics3Images) -> None:
         self._images = images
-        self._sampling = {"fps": 1, "max_frames": 64} | (
-            read_preprocessor(checkpoint).get("video_sampling") or {}
-        )
+        stored = read_video_preprocessor(checkpoint) or read_preprocessor(checkpoint)
+        self._stored = stored.get("video_sampling") or stored
 
-    def video_defaults(self, max_tokens: int) -> Mapping[str, Any]:
-        fitting = int(_SAMPLED_SHARE * max_tokens / (self._images.tokens_per_tile + _TEXT_TOKENS_A_FRAME))
-        return {
-            "fps": self._sampling["fps"],
-            "max_frames": max(1, min(self._sampling["max_frames"], fitting)),
-        }
+    def video_defaults(self) -> Mapping[str, Any]:
+        stored = self._stored
+        max_frames = stored.get("max_frames") or stored.get("num_frames") or 64
+        return {"fps": stored.get("fps") or 1, "min_frames": 1, "max_frames": max_frames}
 
-    def frame_count(self, wanted: float, max_frames: int) -> int:
-        return min(max(1, round(wanted)), max_frames)
+    def frame_indices(
+        self, seconds: float, available: int, sampling: FrameSampling, most: int
+    ) -> Sequence[int]:
+        wanted = sampling.nframes or max(sampling.min_frames, round(seconds * sampling.fps))
+        first, last = 0, available - 1
+        if seconds - 2 * _SKIPPED_SECONDS > sampling.max_frames * sampling.fps:  # the processor's own test
+            skipped = _SKIPPED_SECONDS * available / seconds
+            first, last = int(skipped + 1e-6), min(last, int(available - skipped + 1e-6))
+        count = min(wanted, sampling.max_frames, most)
+        return np.unique(np.linspace(first, last, count, dtype=int)).tolist()
+
+    def frames_within(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> int:
+        return max(1, max_tokens // self._images.tokens_per_tile)
 
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
-        (tile,) = self._images.layout(extent, {**settings, **_ONE_TILE}, max_tokens).pieces
+        still = self._images.layout(extent, {**settings, **_ONE_TILE}, max_tokens)
+        (tile,) = still.pieces
         tiles = blank_tiles(extent.frames, *tile.tiles.shape[1:])
         duration = extent.duration or extent.frames / (extent.fps or 1)
         return Media(
@@ -52,6 +69,7 @@ class SmolVlmVideos(MediaInput):
             kind="video",
             slots=range(extent.frames * self._images.tokens_per_tile),
             grid=(int(duration), *map(int, extent.frame_times)),  # in whole seconds
+            seen=(*still.seen[:2], extent.frames),
         )
 
     def prepare(self, content: Video, settings: Mapping[str, Any], max_tokens: int) -> Media:

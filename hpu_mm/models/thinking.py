@@ -1,5 +1,6 @@
 """Models that think before they answer, between <think> and </think>."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from enum import Enum, auto
@@ -46,27 +47,47 @@ class Thinking(NamedTuple):
                 break
         return Stage.MAY_THINK
 
-    def before(self, request: Request, vocab_size: int) -> Callable[[], Constraint]:
-        """The request's constraint, binding only the answer."""
+    def before(self, request: Request, vocab_size: int, budget: int | None) -> Callable[[], Constraint]:
+        """Returns a constraint that ends the thinking after `budget` tokens, and binds only the answer."""
         free = np.ones(vocab_size, bool)
-        free[[token for token in request.stop_ids if token < vocab_size]] = False  # an answer must follow
-        assert request.constraint is not None
+        if request.constraint:  # an answer must follow
+            free[[token for token in request.stop_ids if token < vocab_size]] = False
+        answer = request.constraint or partial(_Unconstrained, TokenMask.of(free))
+        closing = TokenMask.of(np.arange(vocab_size) == self.closing_id)
         stage = self.stage_after(request.token_ids)
-        return partial(_AfterThinking, self, stage, TokenMask.of(free), request.constraint)
+        return partial(_AfterThinking, self, stage, TokenMask.of(free), closing, budget, answer)
+
+
+class _Unconstrained(NamedTuple):
+    mask: TokenMask
+
+    def allowed(self) -> TokenMask:
+        return self.mask
+
+    def note(self, token_id: int) -> None:
+        pass
 
 
 class _AfterThinking:
     def __init__(
-        self, thinking: Thinking, stage: Stage, free: TokenMask, constraint: Callable[[], Constraint]
+        self,
+        thinking: Thinking,
+        stage: Stage,
+        free: TokenMask,
+        closing: TokenMask,
+        budget: int | None,
+        constraint: Callable[[], Constraint],
     ) -> None:
         self._thinking = thinking
         self._stage = stage
         self._free = free
+        self._closing = closing
+        self._tokens_left = math.inf if budget is None else budget
         self._answer = constraint()
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
         if self._stage is Stage.THINKS:
-            return self._free
+            return self._free if self._tokens_left > 0 else self._closing
         mask = self._answer.allowed()
         if self._stage is Stage.ANSWERS:
             return mask
@@ -79,6 +100,7 @@ class _AfterThinking:
     def note(self, token_id: int) -> None:
         stage = self._stage
         if stage is Stage.THINKS:
+            self._tokens_left -= 1
             self._stage = Stage.HAS_THOUGHT if token_id == self._thinking.closing_id else stage
         elif stage is Stage.MAY_THINK and token_id == self._thinking.opening_id:
             self._stage = Stage.THINKS
@@ -92,7 +114,7 @@ class ThinkingReader:
     """Parts a stream of text into thinking and answer, without the tags and the newlines around them."""
 
     def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+        self.stage = stage
         self._held = ""
         self._has_thinking = False
 
@@ -100,23 +122,23 @@ class ThinkingReader:
         text = self._held + text
         self._held = ""
         thinking = ""
-        if self._stage is Stage.MAY_THINK:
+        if self.stage is Stage.MAY_THINK:
             start = text.lstrip()
             if start.startswith(_OPENING):
-                self._stage = Stage.THINKS
+                self.stage = Stage.THINKS
                 text = start.removeprefix(_OPENING)
             elif _OPENING.startswith(start) and not is_last:
                 self._held = text
                 return "", ""
             else:
-                self._stage = Stage.ANSWERS
-        if self._stage is Stage.THINKS:
+                self.stage = Stage.ANSWERS
+        if self.stage is Stage.THINKS:
             thinking, closing, text = text.partition(_CLOSING)
             if closing:
-                self._stage = Stage.HAS_THOUGHT
+                self.stage = Stage.HAS_THOUGHT
             thinking = self._certain(thinking, is_whole=bool(closing) or is_last)
-        if self._stage is Stage.HAS_THOUGHT and (text := text.lstrip("\n")):
-            self._stage = Stage.ANSWERS
+        if self.stage is Stage.HAS_THOUGHT and (text := text.lstrip("\n")):
+            self.stage = Stage.ANSWERS
         return thinking, text
 
     def _certain(self, thinking: str, is_whole: bool) -> str:

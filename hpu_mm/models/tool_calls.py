@@ -3,13 +3,14 @@
 import ast
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 
+from hpu_mm.models.tagged_arguments import read_tagged_arguments
 from hpu_mm.models.tool_formats import ToolCall
 
 _TAGS = r"<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]|```\w{0,16}"
@@ -17,9 +18,14 @@ _KEYS = "name|type|function|arguments|parameters|id"
 _CALL_START = regex.compile(
     rf"(?:(?:{_TAGS})\s{{0,32}}){{0,2}}(?:"
     rf"(?P<json>)(?:\[\s{{0,32}})?\{{{{1,2}}\s{{0,32}}[\"'](?:{_KEYS})[\"']\s{{0,32}}:"
-    r"|<function=(?P<function>[\w.-]{1,128})>\s{0,32}(?=\{|</function>)"  # Llama 3.1's
+    r"|<function=(?P<function>[\w.-]{1,128})>\s{0,32}(?=\{|</function>|<parameter=)"  # Llama 3.1's, Qwen3.5's
     r"|(?P<python>)\[\s{0,32}[\w.-]{1,128}\((?:\)|\s{0,32}\w{1,128}\s{0,2}=)"  # Llama 3.2's
     r")"
+)
+# Beside a structured output, only a whole answer that has a call's two keys is a call.
+_WHOLE_CALL_START = regex.compile(
+    rf"\s{{0,32}}(?:(?:{_TAGS})\s{{0,32}})?(?:\[\s{{0,32}})?"
+    r'(?:\{"name": "[^"]{1,128}", "(?:arguments|parameters)": \{|<function=)'
 )
 _CLOSERS = r"(?:[\s;,]|</tool_call>|</function>|<\|eo[mt]_id\|>)*"
 _CALL_END = re.compile(_CLOSERS)
@@ -43,25 +49,42 @@ def _with_bare_names(names: frozenset[str]) -> Any:
     )
 
 
+class FoundCalls(NamedTuple):
+    start: int
+    end: int
+    calls: list[ToolCall]
+
+
 class CallReader:
     """Passes text on as it comes. From the start of what may be a call, it holds all back until the end."""
 
-    def __init__(self, names: Collection[str], bare_names: bool = False) -> None:
-        self._start = _with_bare_names(frozenset(names)) if bare_names and names else _CALL_START
-        self._names = names
+    def __init__(self, tools: Mapping[str, Any], bare_names: bool = False, only_whole: bool = False) -> None:
+        """`tools` has the schema of each tool's arguments.
+
+        With `only_whole`, text beside a call undoes it.
+        """
+        self._start = _with_bare_names(frozenset(tools)) if bare_names and tools else _CALL_START
+        self._tools = tools
+        self._only_whole = only_whole
         self._spaces: list[str] = []  # which are dropped if a call follows
         self._held: list[str] = []
+        self.held_chars = 0
         self._has_text = self._in_call = False
 
     def feed(self, text: str) -> str:
         self._held.append(text)
+        self.held_chars += len(text)
         if self._in_call:
             return ""
         text = "".join(self._held)
-        match = self._start.search(text) or self._start.search(text, partial=True)
+        if self._only_whole:
+            match = None if self._has_text else _WHOLE_CALL_START.match(text, partial=True)
+        else:
+            match = self._start.search(text) or self._start.search(text, partial=True)
         start = match.start() if match else len(text)
         self._in_call = match is not None and not match.partial
         self._held = [text[start:]]
+        self.held_chars = len(text) - start
         certain = text[:start].rstrip()
         released = ""
         if certain:
@@ -71,33 +94,56 @@ class CallReader:
         self._spaces.append(text[len(certain) : start])
         return released
 
-    def finish(self) -> tuple[str, list[ToolCall]]:
-        """The rest of the text, and the calls. What is not a whole call to one of the tools stays text."""
+    def found(self) -> list[FoundCalls]:
+        """Returns the whole calls to the tools in the text that is held back, with their places in it."""
         text = "".join(self._held)
-        calls = []
-        between = []
-        position = done = misreads = 0
+        found = []
+        position = misreads = fences = counted = 0
         while misreads < _MAX_MISREADS and (match := self._start.search(text, position)):
-            found, end = _read(text, match)
-            if found and all(call.name in self._names for call in found):
-                between.append(text[done : match.start()])
-                calls += found
-                in_fence = text.count("```", 0, end) % 2
-                closers = _FENCED_CALL_END if in_fence else _CALL_END
-                position = done = closers.match(text, end).end()  # type: ignore[union-attr]
+            calls, end = _read(text, match, self._tools)
+            if calls and all(call.name in self._tools for call in calls):
+                fences += text.count("```", counted, end)
+                counted = end
+                closers = _FENCED_CALL_END if fences % 2 else _CALL_END
+                position = closers.match(text, end).end()  # type: ignore[union-attr]
+                found.append(FoundCalls(match.start(), position, calls))
             else:
                 position = max(end, match.end())
                 misreads = misreads + 1
-        if not calls:
-            return "".join(self._spaces) + text, []
-        rest = "\n".join(filter(None, map(str.strip, [*between, text[done:]])))
+        return found
+
+    def release(self) -> str:
+        """Returns all that is held back as text, whatever calls it has."""
+        return "".join([*self._spaces, *self._held])
+
+    def finish(self, only_last: bool = False) -> tuple[str, list[ToolCall]]:
+        """Returns the rest of the text, and the calls.
+
+        What is not a whole call to one of the tools stays text. With `only_last`, so does
+        every call that has text after it.
+        """
+        text = "".join(self._held)
+        found = self.found()
+        starts = [*(own.start for own in found), len(text)]
+        between = [
+            text[end:start] for end, start in zip([0, *(own.end for own in found)], starts, strict=True)
+        ]
+        if only_last:
+            first = max((index for index, gap in enumerate(between) if gap.strip()), default=0)
+            found, between = found[first:], [text[: starts[first]]]
+        if not found or (self._only_whole and any(map(str.strip, between))):
+            return self.release(), []
+        rest = "\n".join(filter(None, map(str.strip, between)))
         gap = "".join(self._spaces) if between[0].strip() else "\n"  # where no call was cut out, as it was
-        return gap * bool(rest and self._has_text) + rest, calls
+        return gap * bool(rest and self._has_text) + rest, [call for own in found for call in own.calls]
 
 
-def _read(text: str, match: Any) -> tuple[list[ToolCall], int]:
+def _read(text: str, match: Any, tools: Mapping[str, Any]) -> tuple[list[ToolCall], int]:
     """The calls that start there, if any, and where they end."""
     start = match.end() if match["function"] else max(match.start("json"), match.start("python"))
+    if text.startswith("<parameter=", start):
+        arguments, end = read_tagged_arguments(text, start, tools.get(match["function"]))
+        return [] if arguments is None else [ToolCall(match["function"], arguments)], end
     if text.startswith("</function>", start):
         return [_call(match["function"], None)], start
     depth = 0

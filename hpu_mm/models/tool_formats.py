@@ -2,8 +2,10 @@
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from hpu_mm.hf.tokenizer import Tokenizer
 
 
 class ToolCall(NamedTuple):
@@ -52,6 +54,31 @@ class ToolFormat(NamedTuple):
                 }
             )
         return {"anyOf": calls}
+
+    def grammar(self, names: Collection[str], tokenizer: Tokenizer) -> str:
+        """Returns a Lark grammar of calls to these tools, with or without this format's tags around each."""
+
+        def tag(text: str) -> str:
+            """A tag that is an added token may be written by its id, and a special one only so."""
+            ids = tokenizer.encode(text)
+            is_added = len(ids) == 1 and ids[0] in tokenizer.reference.added_tokens_decoder
+            return f"({json.dumps(text)} | <[{ids[0]}]>)" if is_added else json.dumps(text)
+
+        opening, closing = (" SPACE? ".join(map(tag, own.split())) for own in (self.opening, self.closing))
+        properties = {"name": {"enum": sorted(names)}, self.arguments_key: {"type": "object"}}
+        schema = {"type": "object", "properties": properties, "required": list(properties)}
+        style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        calls = f'{opening} SPACE? call ("," SPACE? call)* SPACE? {closing}' if opening else "call"
+        return f"""
+            start: calls (SPACE? calls)*
+            calls: call | {calls}
+            call: in_json | FUNCTION SPACE? (PARAMETER value SPACE?)* "</function>"
+            in_json: %json {json.dumps(schema | {"additionalProperties": False, "x-guidance": style})}
+            value[lazy]: /(?s:.*)<\\/parameter>/
+            FUNCTION: {" | ".join(json.dumps(f"<function={name}>") for name in sorted(names))}
+            PARAMETER: /<parameter=[^<>\\n]{{1,128}}>/
+            SPACE: /[ \\n]{{1,2}}/
+        """
 
 
 BARE_JSON = ToolFormat("parameters")  # Llama's

@@ -16,8 +16,8 @@ from hpu_mm.inputs.download import download
 from hpu_mm.inputs.images import ImageSource
 from hpu_mm.inputs.pixels import encode_image_url
 from hpu_mm.inputs.sources import Origin, Url
-from hpu_mm.inputs.videos import DEFAULT_SAMPLED_FRAMES, open_video
-from hpu_mm.media import SAMPLE_RATE
+from hpu_mm.inputs.videos import open_video
+from hpu_mm.media import EVEN_SAMPLING, SAMPLE_RATE
 
 __all__ = ["encode_image_url", "fetch_audio", "fetch_image", "fetch_video"]
 
@@ -34,9 +34,9 @@ def fetch_video(
 ) -> tuple[NDArray[np.uint8], dict[str, Any]]:
     """[frames, height, width, 3], and where they stand in the file. `num_frames` is 32 by default."""
     sampling = video_sampling(
-        {"video": {"num_frames": DEFAULT_SAMPLED_FRAMES, **(video_io_kwargs or {})}}, RequestError
+        {"video": {"num_frames": EVEN_SAMPLING.max_frames, **(video_io_kwargs or {})}}, RequestError
     )
-    video = open_video(_source(video_url), {}, sampling, lambda wanted, _: max(1, round(wanted)), _CONFIG)
+    video = open_video(_source(video_url), {}, sampling, _CONFIG)
     extent = video.extent
     total = video.num_stored_frames
     duration = extent.duration or total / (extent.fps or 1)

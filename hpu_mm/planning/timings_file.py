@@ -3,8 +3,10 @@
 import hashlib
 import json
 import operator
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
@@ -77,6 +79,14 @@ def write_timings(
     buckets = ",\n".join(f"    {json.dumps(entry)}" for entry in content.pop("buckets"))
     head = json.dumps({"format": FORMAT, **content, "versions": versions()}, indent=2).removesuffix("\n}")
     files.write_text(path, f'{head},\n  "buckets": [\n{buckets}\n  ]\n}}\n')
+
+
+def require_same_model(path: str, resolved: ResolvedConfig) -> None:
+    """Refuses to write over another model's timings."""
+    is_stored = Path(path).expanduser().is_file()
+    stored = re.search(r'"model_hash": "(\w+)"', files.read_text(path, "timings")) if is_stored else None
+    if stored and stored[1] != _model_hash(resolved):
+        raise ConfigError(f"timings {path} are for another model; choose another path, or remove them")
 
 
 def read_timings(path: str, resolved: ResolvedConfig) -> Timings:

@@ -1,14 +1,17 @@
 """A QA card: a model, the engine's limits, a workload and thresholds. Intel's vision cards read too."""
 
 import difflib
+import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.config.vllm_options import vllm_options
 from hpu_mm.errors import ConfigError
+from hpu_mm.lora.request import LoRARequest, lora_module
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
 from hpu_mm.utils.validation import Rule, brief, integer, number, option, options_of
@@ -18,7 +21,7 @@ CHECKS = ("parity", "fp8", "images", "invariance", "shapes", "memory", "leaks", 
 
 _SETTINGS = options_of(EngineConfig)
 _WITHOUT_EFFECT = [name for name, option in vllm_options().items() if option.fate == "accepted"]
-_OWN_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds")
+_OWN_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds", "lora_modules")
 _INTEL_KEYS = ("model_name", "num_prompts", "limit_mm_per_prompt_image")
 _INTEL_DEFAULTS = {
     "dtype": "bfloat16",
@@ -56,10 +59,19 @@ class QaCard:
     thresholds: Thresholds = Thresholds()
     notices: list[str] = field(default_factory=list)
     lists_checks: bool = False  # or else they follow from its settings
+    adapters: tuple[LoRARequest, ...] = ()  # each is checked in a slot, after the base model
+
+    def golden_of(self, adapter: LoRARequest | None) -> Path:
+        """An adapter's golden file lies beside the base model's, with its name in front."""
+        if adapter is None:
+            return self.golden
+        return self.golden.with_name(f"{quote(adapter.lora_name, safe='')}.{self.golden.name}")
 
 
 def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
-    """`overrides` are engine settings that win over the card's."""
+    """`overrides` are engine settings, and perhaps `lora_modules`, that win over the card's."""
+    overrides = dict(overrides)
+    modules = overrides.pop("lora_modules", None)
     document = Value.parse(files.read_text(path, "card"), f"card {path}")
     content = document.entries("a card")
     folder = Path(path).expanduser().parent
@@ -82,9 +94,18 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
     if len(names := [content[key] for key in ("model", "model_name") if key in content]) != 1:
         raise document.error("it needs exactly one model: a hub id or a folder")
     settings["model"] = names[0].text("model").strip()
-    for name in ("model", "bucket_plan"):  # a path may start at the card
-        if settings.get(name) and (folder / settings[name]).exists():
-            settings[name] = folder / settings[name]
+    for name in ("model", "bucket_plan", "merge_lora", "tokenizer", "chat_template"):
+        if settings.get(name):
+            settings[name] = _beside(folder, settings[name])
+    adapters = list(map(lora_module, modules or ()))
+    if modules is None and "lora_modules" in content:
+        listed = (
+            lora_module(item.as_argument("lora_modules"))
+            for item in content["lora_modules"].items("lora_modules")
+        )
+        adapters = [replace(own, lora_path=_beside(folder, own.lora_path)) for own in listed]
+    if adapters:
+        settings["enable_lora"] = True
     try:
         config = EngineConfig(**{**settings, **overrides})
     except ConfigError as error:
@@ -101,7 +122,13 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
         thresholds,
         notices,
         "checks" in content,
+        tuple(adapters),
     )
+
+
+def _beside(folder: Path, path: str) -> str:
+    """A path may start at the card's folder."""
+    return str(folder / path) if os.path.exists(folder / path) else path  # noqa: PTH110 - it never raises
 
 
 def _require_known(entries: Mapping[str, Value], known: Collection[str]) -> None:

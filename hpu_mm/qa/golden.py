@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import struct
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -16,16 +15,17 @@ from PIL.Image import Image
 
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import ConfigError
+from hpu_mm.hf.fingerprint import tensor_samples
 from hpu_mm.inputs.synthetic import Chat
 from hpu_mm.models.reference import Generation, Reference
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
 from hpu_mm.qa.workload import Prompts
 from hpu_mm.utils import files
 from hpu_mm.utils.numbers import format_bytes
+from hpu_mm.utils.stored_files import Kind, require_replaceable
 from hpu_mm.utils.versions import versions
 
 FORMAT = 1
-_SAMPLED_BYTES = 4096
 
 
 class Errors(NamedTuple):
@@ -84,7 +84,7 @@ class Golden:
 
     @classmethod
     def read(cls, path: Path, frontend: Frontend, prompts: Prompts, max_tokens: int) -> "Golden":
-        again = "record it again with `hpu-mm qa --record`"
+        again = "remove it, and record it again with `hpu-mm qa --record`"
         text = files.read_text(path, "golden file")
         try:
             stored = json.loads(text)
@@ -150,26 +150,37 @@ def _logprobs(reference: Reference, chat: Chat, answer: Generation, in_prompt: l
     ]
 
 
-def _fingerprints(frontend: Frontend, chats: list[Chat], max_tokens: int) -> tuple[str, str]:
-    """Of the config and the first bytes of every tensor; and of the inputs."""
+def require_same_model(path: Path, frontend: Frontend) -> None:
+    """Refuses to record over a file of another kind, or over another model's golden file."""
+    require_replaceable(path, Kind.GOLDEN)
+    stored = re.search(r'"model": "(\w+)"', files.read_text(path, "golden file")) if path.is_file() else None
+    if stored and stored[1] != _model_fingerprint(frontend):
+        raise ConfigError(
+            f"golden file {path} was recorded for another model; remove it, or give the card another golden"
+        )
+
+
+def _model_fingerprint(frontend: Frontend) -> str:
+    """Hashes the config, and the first bytes of every tensor."""
     model = hashlib.sha256(json.dumps(frontend.checkpoint.read_json("config.json"), sort_keys=True).encode())
     paths = frontend.checkpoint.weight_files()
     if adapter := frontend.resolved.merged_adapter:
         paths.append(adapter.weights_file)
         model.update(repr([update.scaling for update in adapter.updates.values()]).encode())
     for path in paths:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            for name, entry in sorted(json.loads(file.read(length)).items()):
-                start, end = entry.get("data_offsets", (0, 0))
-                file.seek(8 + length + start)
-                model.update(name.encode() + file.read(min(end - start, _SAMPLED_BYTES)))
+        for sample in tensor_samples(path):
+            model.update(sample)
+    return model.hexdigest()
+
+
+def _fingerprints(frontend: Frontend, chats: list[Chat], max_tokens: int) -> tuple[str, str]:
+    """Returns the hash of the model, and that of its inputs."""
     config = frontend.config
     fp8 = [config.quantization, config.kv_cache_dtype] if uses_fp8(frontend) else []
     inputs = json.dumps(
         [chats, max_tokens, config.mm_processor_kwargs, *fp8], sort_keys=True, default=_content
     )
-    return model.hexdigest(), hashlib.sha256(inputs.encode()).hexdigest()
+    return _model_fingerprint(frontend), hashlib.sha256(inputs.encode()).hexdigest()
 
 
 def _content(medium: Any) -> list[Any]:

@@ -10,14 +10,19 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpu_mm import env
 from hpu_mm.config import flag_name
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.errors import ConfigError, DoesNotFitError, EngineError, HpuMmError
+from hpu_mm.lora.request import LoRARequest
 from hpu_mm.qa.card import CHECKS, QaCard, read_card
 from hpu_mm.qa.results import CannotRunError, CardResult, CheckFailedError, CheckResult
+
+if TYPE_CHECKING:
+    from hpu_mm.engine.frontend import Frontend
+    from hpu_mm.qa.golden import Golden
 
 logger = logging.getLogger(__name__)
 
@@ -44,24 +49,33 @@ def run_card(path: str | Path, checks: Sequence[str] | None = None, **overrides:
         ]
     gc.collect()  # the next card needs the device
     for check in result.checks:
-        check.repeat = _command(path, check.name, overrides)
+        check.repeat = _command(path, check.name.partition(" ")[0], overrides)
     return result
 
 
 def record_golden(path: str | Path, **overrides: Any) -> Path:
-    """Runs the reference alone, on the CPU, and writes the card's golden file."""
+    """Runs the reference alone, on the CPU, and writes the card's golden file, and one for each adapter."""
     card = read_card(path, overrides)
-    frontend = EngineBuilder(replace(card.config, device="cpu")).frontend
-    from hpu_mm.qa.golden import Golden
+    frontends = {card.golden_of(adapter): _merged(card, adapter) for adapter in (None, *card.adapters)}
+    from hpu_mm.qa.golden import Golden, require_same_model
     from hpu_mm.qa.workload import Prompts
 
+    for golden, frontend in frontends.items():
+        require_same_model(golden, frontend)
     try:
-        Golden.compute(frontend, Prompts(frontend, card.workload), card.workload.max_tokens).write(
-            card.golden
-        )
+        for golden, frontend in frontends.items():
+            Golden.compute(frontend, Prompts(frontend, card.workload), card.workload.max_tokens).write(golden)
     except CannotRunError as error:
         raise DoesNotFitError(str(error)) from None
     return card.golden
+
+
+def _merged(card: QaCard, adapter: LoRARequest | None) -> "Frontend":
+    """Returns the front end of the model that the reference runs: the base, or the base with that adapter."""
+    if adapter and card.config.merge_lora:
+        raise ConfigError("the reference takes one adapter at a time; leave out merge_lora or lora_modules")
+    changes: dict[str, Any] = {"merge_lora": adapter.lora_path} if adapter else {}
+    return EngineBuilder(replace(card.config, device="cpu", **changes)).frontend
 
 
 def _run(card: QaCard, result: CardResult) -> None:
@@ -71,33 +85,46 @@ def _run(card: QaCard, result: CardResult) -> None:
         rank_hooks,
         resources,
     )
-    from hpu_mm.qa.golden import Golden, uses_fp8
+    from hpu_mm.qa.golden import uses_fp8
     from hpu_mm.qa.rig import Rig
     from hpu_mm.qa.workload import Prompts
 
     frontend = builder.frontend
-    prompts = Prompts(frontend, card.workload)
     if uses_fp8(frontend) and not card.lists_checks:  # only the checkpoint may show it
         card = replace(card, checks=tuple(name for name in CHECKS if name in (*card.checks, "fp8")))
-    is_noisy = card.config.dtype != "float32" or uses_fp8(frontend)
-    golden: Golden | Exception | None = None
-    try:  # before the engine takes the memory; where it rounds, invariance needs the reference's noise too
-        if {"parity", "fp8"} & set(card.checks) or ("invariance" in card.checks and is_noisy):
-            inputs = frontend, prompts, card.workload.max_tokens
-            golden = Golden.read(card.golden, *inputs) if card.golden.exists() else Golden.compute(*inputs)
-    except Exception as error:
-        golden = error
+    subjects = []
+    for adapter in (None, *card.adapters):  # before the engine takes the memory
+        prompts = Prompts(frontend, card.workload, frontend.adapters.get(adapter))
+        golden = _golden(card, card.golden_of(adapter), _merged(card, adapter) if adapter else frontend)
+        subjects.append((f" ({adapter.lora_name})" if adapter else "", prompts, golden))
+
     engine = builder.build()
     with closing(engine):
         result.device = f"{engine.report.device}, {engine.report.dtype}"
         result.limits = f"{frontend.limits}, tensor_parallel_size {card.config.tensor_parallel_size}"
         result.facts = engine.executor.call(rank_hooks.device_facts)
-        rig = Rig(card, engine, prompts, golden)
-        for name in card.checks:
-            logger.info("Checking %s", name)
-            check = getattr(answers, name, None) or getattr(resources, name)
-            result.checks.append(_check(name, partial(check, rig)))
-            engine.abort_all()
+        for suffix, prompts, golden in subjects:
+            rig = Rig(card, engine, prompts, golden)
+            for name in card.checks:
+                logger.info("Checking %s%s", name, suffix)
+                check = getattr(answers, name, None) or getattr(resources, name)
+                result.checks.append(_check(name + suffix, partial(check, rig)))
+                engine.abort_all()
+
+
+def _golden(card: QaCard, path: Path, frontend: "Frontend") -> "Golden | Exception | None":
+    """Returns the reference's answers, the reason why there are none, or None if no check needs them."""
+    from hpu_mm.qa.golden import Golden, uses_fp8
+    from hpu_mm.qa.workload import Prompts
+
+    is_noisy = card.config.dtype != "float32" or uses_fp8(frontend)  # then invariance needs the noise too
+    if not ({"parity", "fp8"} & set(card.checks) or ("invariance" in card.checks and is_noisy)):
+        return None
+    inputs = frontend, Prompts(frontend, card.workload), card.workload.max_tokens
+    try:
+        return Golden.read(path, *inputs) if path.exists() else Golden.compute(*inputs)
+    except Exception as error:
+        return error
 
 
 def _check(name: str, run: Callable[[], str]) -> CheckResult:
@@ -124,6 +151,8 @@ def _command(path: str | Path, check: str, overrides: Mapping[str, Any]) -> str:
     for name, value in overrides.items():
         if isinstance(value, bool):
             words.append(flag_name(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            words += (f"{flag_name(name)}={item}" for item in value)
         else:
             words.append(f"{flag_name(name)}={json.dumps(value) if isinstance(value, dict) else value}")
     mode = env.lazy_mode()

@@ -14,7 +14,7 @@ from hpu_mm.inputs.synthetic import Chat
 from hpu_mm.media import SAMPLE_RATE, Extent
 from hpu_mm.models.reference import TEMPLATE_VARIABLES
 from hpu_mm.qa.card import Workload
-from hpu_mm.request import UNTIL_THE_END, Request
+from hpu_mm.request import UNTIL_THE_END, Adapter, Request, Terms
 from hpu_mm.sampling_params import SamplingParams
 
 _SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2)]  # in units that shrink until a prompt fits
@@ -23,7 +23,8 @@ _LARGE_SIDES = (448, 1120, 3584)
 
 
 class Prompts:
-    def __init__(self, frontend: Frontend, workload: Workload) -> None:
+    def __init__(self, frontend: Frontend, workload: Workload, adapter: Adapter | None = None) -> None:
+        self._terms = Terms(adapter)
         self._frontend = frontend
         self._workload = workload
         self._limits = frontend.limits
@@ -37,7 +38,9 @@ class Prompts:
             "logprobs": 1,
         }
         options = {"add_generation_prompt": True, **TEMPLATE_VARIABLES}
-        return self._frontend.requests.from_chat(chat, SamplingParams(**usual | settings), options)
+        return self._frontend.requests.from_chat(
+            chat, SamplingParams(**usual | settings), options, self._terms
+        )
 
     def scored_positions(self, request: Request) -> list[int]:
         """The prompt's tokens whose logprobs mean something. A fault near an image shows there first."""

@@ -1,5 +1,6 @@
 """The host's budget: what requests may hold from their first byte until their reply is written."""
 
+import asyncio
 import threading
 from contextlib import ExitStack
 
@@ -9,6 +10,9 @@ from hpu_mm.server.settings import ServerSettings
 from hpu_mm.utils.numbers import format_bytes
 
 _LONE_REQUEST_BYTES = 2**31  # what one request may hold, however small the budget
+
+
+CUT_OFF = "the server shut down before this request ended; send it again"
 
 
 class _Pool:
@@ -52,6 +56,7 @@ class Admission:
             min(settings.max_upload_bytes, settings.max_queue_bytes // 2),
             f"too many uploads are under way; {retry} --max-upload-bytes and --max-queue-bytes",
         )
+        self.is_cut_off = asyncio.Event()  # the time for draining has run out
         self.lock = threading.Lock()  # the threads that prepare media also draw
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.models.thinking import Thinking, ThinkingReader
+from hpu_mm.models.thinking import Stage, Thinking, ThinkingReader
 from hpu_mm.models.tool_calls import CallReader
 from hpu_mm.models.tool_formats import BARE_JSON, ToolCall, ToolFormat
 from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput
@@ -63,9 +63,9 @@ class _TokenIds:
         self._body = body
         self._token_ids: list[int] = []
 
-    def add(self, delta: CompletionOutput) -> None:
+    def add(self, token_ids: Sequence[int]) -> None:
         if self._body.return_token_ids:
-            self._token_ids += delta.token_ids
+            self._token_ids += token_ids
 
     def take(self) -> Json:
         token_ids = self._token_ids
@@ -73,6 +73,28 @@ class _TokenIds:
         if self._body.return_token_ids:
             return {"token_ids": token_ids}
         return {} if self._body.stream else {"token_ids": None}
+
+
+class _ThinkingTokens:
+    """Counts the tokens of an answer's thinking, since their ids and logprobs would spell it out."""
+
+    def __init__(self, thinking: Thinking | None, stage: Stage) -> None:
+        self.count = 0
+        self._thinking = thinking
+        self._stage = stage
+
+    def others(self, token_ids: Sequence[int]) -> Sequence[int]:
+        """Takes the answer's next tokens, and returns those that are not thinking."""
+        if self._thinking is None:
+            return token_ids
+        for index, token in enumerate(token_ids):
+            opens = self._stage is Stage.MAY_THINK and token == self._thinking.opening_id
+            if not (opens or self._stage is Stage.THINKS):
+                self._stage = Stage.ANSWERS
+                return token_ids[index:]
+            self._stage = Stage.ANSWERS if token == self._thinking.closing_id else Stage.THINKS
+            self.count += 1
+        return []
 
 
 def _continued_text(body: ChatBody) -> str:
@@ -97,13 +119,18 @@ class ChatAnswer:
         thinking: Thinking | None = None,
     ) -> None:
         self._form = form
-        self._thinking = ThinkingReader(thinking.stage_after(prompt_ids)) if thinking else None
+        stage = thinking.stage_after(prompt_ids) if thinking else Stage.ANSWERS
+        self._thinking = ThinkingReader(stage)
         self._thoughts: list[str] = []
+        self._hidden = _ThinkingTokens(None if body.include_reasoning else thinking, stage)
         self._body = body
         self._tokenizer = tokenizer
         self._speller = _speller(body, prompt_ids, tokenizer) if body.logprobs else None
-        tools = {tool.function.name for tool in body.offered_tools}
-        self._reader = CallReader(tools, form.has_bare_names) if tools and not body.structure() else None
+        self._num_spelled = 0
+        tools = {tool.function.name: tool.function.parameters for tool in body.offered_tools}
+        self._reader = CallReader(tools, form.has_bare_names, body.may_call_or_answer) if tools else None
+        # A model may write its call without closing its thinking.
+        self._thought_reader = CallReader(tools) if tools else None
         self._role = {"role": "assistant", "refusal": None}
         self._token_ids = _TokenIds(body)
         self._texts = [_continued_text(body)] if body.echo else []
@@ -112,17 +139,33 @@ class ChatAnswer:
 
     def add(self, delta: CompletionOutput) -> None:
         self._last = delta
-        self._token_ids.add(delta)
-        text = delta.text
-        if self._thinking:
-            thought, text = self._thinking.feed(text, is_last=bool(delta.finish_reason))
-            self._thoughts.append(thought)
+        self._token_ids.add(self._hidden.others(delta.token_ids))
+        thought, text = self._thinking.feed(delta.text, is_last=bool(delta.finish_reason))
+        self._add_thought(thought, delta.finish_reason)
         self._texts.append(self._reader.feed(text) if self._reader else text)
         if self._reader and delta.finish_reason:
-            text, self._calls = self._reader.finish()
+            text, calls = self._reader.finish()
             self._texts.append(text)
+            self._calls += calls
         if self._speller:
-            self._scores.extend(list(map(self._scored, self._speller.add(delta))))
+            spelled = self._speller.add(delta)
+            shown = spelled[max(0, self._hidden.count - self._num_spelled) :]
+            self._num_spelled += len(spelled)
+            self._scores.extend(list(map(self._scored, shown)))
+
+    def _add_thought(self, thought: str, finish_reason: str | None) -> None:
+        """Calls count only if they end a thinking that was never closed. Any others were only considered."""
+        if (reader := self._thought_reader) is None:
+            self._thoughts.append(thought)
+            return
+        self._thoughts.append(reader.feed(thought))
+        stage = self._thinking.stage
+        if stage is Stage.THINKS and finish_reason == "stop":
+            rest, self._calls = reader.finish(only_last=True)
+            self._thoughts.append(rest)
+        elif finish_reason or stage not in (Stage.MAY_THINK, Stage.THINKS):
+            self._thoughts.append(reader.release())
+            self._thought_reader = None
 
     def take(self) -> Json:
         message: Json = {**self._role, "content": "".join(self._texts)}
@@ -243,7 +286,7 @@ class TextAnswer:
         self._last = delta
         if self._only_echo:
             return
-        self._token_ids.add(delta)
+        self._token_ids.add(delta.token_ids)
         self._texts.append(delta.text)
         if self._speller:
             self._scores.add(self._speller.add(delta), self._tokenizer)

@@ -62,6 +62,7 @@ def _build_app(
     sys.setswitchinterval(_GIL_SECONDS)
     root_path = f"/{(settings.root_path or '').strip('/')}".rstrip("/")
     app = FastAPI(title="hpu-mm", version=__version__, docs_url=None, redoc_url=None, root_path=root_path)
+    app.state.admission = admission
     app.state.metrics = metrics = Metrics(service.engine, service.models.name, admission, replica)
     max_body_bytes = settings.body_limit(frontend.config.max_media_bytes * ("audio" in limits.max_items))
     app.add_middleware(Guard, api_keys=settings.api_key, max_body_bytes=max_body_bytes, admission=admission)

@@ -8,15 +8,19 @@ from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
-from hpu_mm.errors import EngineError, RequestError
+from hpu_mm.engine.frontend import Frontend
+from hpu_mm.errors import ConfigError, EngineError, RequestError
 from hpu_mm.server import speech
 from hpu_mm.server.admission import Admission, Ticket
-from hpu_mm.server.batch_files import FORMAT, BatchInput, BatchOutput, Line
+from hpu_mm.server.batch_files import FORMAT, BatchInput, BatchOutput, Line, StoredRow
 from hpu_mm.server.batch_folders import FolderInput
+from hpu_mm.server.batch_makers import Maker, difference, difference_by_name
 from hpu_mm.server.bodies import ChatBody, CompletionBody, Json
 from hpu_mm.server.errors import ApiError
+from hpu_mm.server.exchange import EXCHANGE, Exchange
 from hpu_mm.server.parsing import JsonText
 from hpu_mm.server.replies import Reply, json_fragments, slices
+from hpu_mm.server.served_models import ServedModels
 from hpu_mm.server.service import Call, Service
 from hpu_mm.server.settings import ServerSettings
 from hpu_mm.utils.logs import Progress
@@ -34,12 +38,35 @@ _RETRY_SECONDS = 1.0
 
 
 class Batch:
-    def __init__(self, source: BatchInput | FolderInput, target: str, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        source: BatchInput | FolderInput,
+        target: str,
+        frontend: Frontend,
+        models: ServedModels,
+        cleanup: ExitStack,
+    ) -> None:
+        """Refuses an output in which another model, adapter or setting has answered any of the lines."""
         self._input = source
+        self._models = models
+        self._maker = Maker(frontend)
+        self._max_model_len = frontend.limits.max_model_len
         self.output = BatchOutput(target, cleanup)
-        self._done = self.output.answered
-        self.total = len(self._input.ids)
-        self.left = sum(key not in self._done for key in self._input.ids)
+        self._ids: list[str] = []  # of each line's row
+        self._done: set[str] = set()  # by the line's own id
+        self._names: set[str] = set()
+        for line in source:
+            self._plan(line, _entry(line, self._names))
+        current = set(self._ids)
+        for key, row in self.output.rows.items():
+            if (
+                row.is_answered
+                and key not in current
+                and source.fate_of(row, self._names, current) == "replaced"
+            ):
+                self._require_ours(row, {})
+        self.total = len(self._ids)
+        self.left = self.total - len(self._done)
         self._causes: Counter[str] = Counter()
 
     @property
@@ -67,9 +94,59 @@ class Batch:
                 await asyncio.gather(*running, return_exceptions=True)
 
     def finish(self) -> None:
-        self.output.tidy(self._input.ids, replaces_by_name=isinstance(self._input, FolderInput))
+        answered = {key for key, row in self.output.rows.items() if row.is_answered}
+        self.output.tidy(self._ids, lambda row: self._input.fate_of(row, self._names, answered))
+        rows = filter(None, map(self.output.rows.get, self._ids))
+        if cut := [row.name for row in rows if row.is_answered and row.is_cut]:
+            limit = "--max-tokens" if isinstance(self._input, FolderInput) else "their max_tokens"
+            logger.warning(
+                "%d answers were cut short, such as that of %s; raise %s, or --max-model-len",
+                len(cut),
+                cut[0],
+                limit,
+            )
         if unlisted := self.failed - min(len(self._causes), _LISTED_CAUSES):
             logger.warning("%d more lines failed; each row has its cause under error", unlisted)
+
+    def _plan(self, line: Line, entry: Json) -> None:
+        """Notes the id of the line's row, and whether that row is stored and still right."""
+        key = line.id
+        row = self.output.rows.get(key)
+        former = self.output.rows.get(line.former_id or "")
+        if row is None and former and former.is_answered and former.made_by is None:
+            key, row = str(line.former_id), former
+        if row and row.is_answered:
+            self._require_ours(row, entry)
+            if self._is_current(row, line, entry):
+                self._done.add(line.id)
+            else:
+                self.output.forget(key)
+        self._ids.append(key if line.id in self._done else line.id)
+
+    def _is_current(self, row: StoredRow, line: Line, entry: Json) -> bool:
+        if row.made_by is None:  # the first releases took a number that was cut off for an answer
+            return not (row.is_cut and row.is_number)
+        if row.made_by.get("max_model_len", self._max_model_len) < self._max_model_len:
+            return False
+        return row.source.get("files") == self._input.source_of(line, entry).get("files")
+
+    def _require_ours(self, row: StoredRow, entry: Json) -> None:
+        ours = self._made_by(entry)
+        if row.made_by:
+            other = difference(row.made_by, ours)
+        else:  # a transcript names no model
+            other = (
+                difference_by_name(row.model, self._models.name_of(_model_of(entry))) if row.model else None
+            )
+        if other:
+            raise ConfigError(
+                f"{self.output.name} has an answer for {brief(row.name)} that was made with {other}; "
+                "give --output a new file, or run as before"
+            )
+
+    def _made_by(self, entry: Json) -> Json:
+        name = self._models.name_of(_model_of(entry))
+        return self._maker.made_by(name, self._models.adapter(name))
 
     def _write(self, row: Json, progress: Progress) -> None:
         self.output.append(row, slices(chain(json_fragments(row), "\n")))
@@ -84,6 +161,8 @@ class Batch:
     async def _row(self, line: Line, entry: Json) -> Json:
         error = None
         digest: Json = {}
+        EXCHANGE.set(exchange := Exchange())  # each row is a task, with a context of its own
+        source = await asyncio.to_thread(self._input.source_of, line, entry)
         try:
             status = 200
             reply = await self._reply(line, entry)
@@ -99,6 +178,9 @@ class Batch:
                 "code": failure.body["error"]["type"],
                 "message": f"{self._input.place_of(line)}: {failure}",
             }
+        made_by = self._made_by(entry)
+        if exchange.is_shrunk_to_fit or _fills(content, self._max_model_len):
+            made_by = made_by | {"max_model_len": self._max_model_len}  # a longer context would answer better
         return {
             "id": line.id,
             "format": FORMAT,
@@ -106,6 +188,8 @@ class Batch:
             **digest,
             "response": {"status_code": status, "request_id": line.id, "body": content},
             "error": error,
+            "source": source,
+            "made_by": made_by,
         }
 
     async def _reply(self, line: Line, entry: Json) -> Reply:
@@ -128,6 +212,17 @@ class Batch:
                     if error.status != 429:
                         raise
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _fills(reply: Any, max_model_len: int) -> bool:
+    """Tells whether an answer may have ended only because the context was full."""
+    is_cut = any(choice["finish_reason"] == "length" for choice in reply.get("choices", ()))
+    return is_cut and reply["usage"]["total_tokens"] >= max_model_len
+
+
+def _model_of(entry: Json) -> str | None:
+    body = entry.get("body")
+    return body["model"] if isinstance(body, dict) and isinstance(body.get("model"), str) else None
 
 
 def _entry(line: Line, seen: set[str]) -> Json:

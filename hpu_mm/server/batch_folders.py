@@ -6,13 +6,16 @@ import json
 import logging
 import mimetypes
 import os
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hpu_mm.errors import ConfigError, RequestError
-from hpu_mm.server.batch_files import Line, key_of
+from hpu_mm.server.batch_files import Fate, Line, StoredRow, key_of
+from hpu_mm.utils.files import sha256_of
+from hpu_mm.utils.validation import is_number
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +24,11 @@ _KINDS = {  # beside those that Python knows everywhere
     **dict.fromkeys((".mkv", ".m4v", ".ts"), "video"),
     **dict.fromkeys((".m4a", ".flac", ".ogg", ".opus", ".amr", ".caf"), "audio"),
 }
+
+# The first releases had these limits by default, and they are part of their rows' ids.
+_FORMER_TOKENS = 256
+_FORMER_JSON_TOKENS = 1024
+CUT_OFF = "raise --max-tokens or --max-model-len, leave out --stop, or bound the schema"
 
 
 def names_several(source: str) -> bool:
@@ -38,9 +46,12 @@ class FolderInput:
         self._options = options
         self._prompt = prompt
         self._files = _media_files(source, kinds)
-        self._lines = [self._line(number, name) for number, name in enumerate(self._files, 1)]
-        self.ids = [line.id for line in self._lines]
         self._names = list(self._files)
+        self._hashes = [_content_hash(path) for path, _ in self._files.values()]
+        self._lines = [self._line(number, name) for number, name in enumerate(self._files, 1)]
+        self._by_place = {_place(self._files[self.place_of(line)][0]): line for line in self._lines}
+        root = Path(source).expanduser()
+        self._root = root if root.is_dir() else Path()
 
     def __iter__(self) -> Iterator[Line]:
         return iter(self._lines)
@@ -48,25 +59,53 @@ class FolderInput:
     def place_of(self, line: Line) -> str:
         return self._names[line.number - 1]
 
+    def source_of(self, line: Line, entry: Mapping[str, Any]) -> dict[str, Any]:
+        path, _ = self._files[self.place_of(line)]
+        options = {name: value for name, value in self._options.items() if value is not None}
+        if "structured_outputs" in options:  # which may be far longer than the answer
+            options["structured_outputs"] = hashlib.sha256(
+                json.dumps(options["structured_outputs"]).encode()
+            ).hexdigest()
+        return {
+            "path": _place(path),
+            "sha256": self._hashes[line.number - 1],
+            "options": {"prompt": self._prompt, **options},
+        }
+
     def digest(self, reply: Any) -> dict[str, Any]:
-        """The answer alone, as a value where a schema made it JSON."""
+        """Returns the answer alone, as a value where a schema made it JSON."""
         if "choices" not in reply:
             return {"answer": reply["text"]}
         (choice,) = reply["choices"]
         text = choice["message"]["content"]
+        is_cut = choice["finish_reason"] == "length"
         if "structured_outputs" not in self._options:
+            if is_cut and not text and choice["message"].get("reasoning"):
+                raise RequestError("it was cut off while it was still thinking; raise --max-tokens")
             return {"answer": text.strip()}
-        try:
-            return {"answer": json.loads(text)}
-        except ValueError:
-            raise RequestError("its JSON was cut off; raise --max-tokens, or bound the schema") from None
+        if not is_whole_json(text, is_cut or isinstance(choice["stop_reason"], str)):
+            raise RequestError(f"its JSON was cut off; {CUT_OFF}")
+        return {"answer": json.loads(text)}
+
+    def fate_of(self, row: StoredRow, names: Container[str], answered: Container[str]) -> Fate:
+        """Decides on an answer that no current file has. Only a newer row of the very same path replaces it.
+
+        A row of the first releases has no path, and may be that of another folder's file with the same name.
+        """
+        if not isinstance(path := row.source.get("path"), str):
+            return "kept" if row.name not in names and os.path.exists(self._root / row.name) else "gone"  # noqa: PTH110
+        if (line := self._by_place.get(path)) is None:
+            return "kept" if os.path.exists(path) else "gone"  # noqa: PTH110
+        is_other_content = self._hashes[line.number - 1] not in ("", row.source.get("sha256"))
+        # A prompt or an option that only fails must not cost the answers that the same file had.
+        return "replaced" if is_other_content or line.id in answered else "kept"
 
     def _line(self, number: int, name: str) -> Line:
         path, kind = self._files[name]
 
-        def entry(file: str) -> bytes:
+        def entry(file: str, options: dict[str, Any]) -> bytes:
             if kind == "audio":
-                request = {"url": "/v1/audio/transcriptions", "body": self._options | {"file_url": file}}
+                request = {"url": "/v1/audio/transcriptions", "body": options | {"file_url": file}}
             else:
                 part = (
                     {"type": "video", "video": file}
@@ -74,17 +113,43 @@ class FolderInput:
                     else {"type": "file", "file": {"file_data": file}}
                 )
                 messages = [{"role": "user", "content": [part, self._prompt]}]
-                request = {"body": self._options | {"messages": messages}}
+                request = {"body": options | {"messages": messages}}
             return json.dumps({"custom_id": name, **request}).encode()
 
-        return Line(f"{key_of(entry(_content_hash(path)))}_1", number, entry(str(path.absolute())))
+        def id_with(options: dict[str, Any]) -> str:
+            return f"{key_of(entry(self._hashes[number - 1], options))}_1"
+
+        former_id = None
+        if kind != "audio" and self._options["max_tokens"] is None:
+            limit = _FORMER_JSON_TOKENS if "structured_outputs" in self._options else _FORMER_TOKENS
+            former_id = id_with(self._options | {"max_tokens": limit})
+        return Line(id_with(self._options), number, entry(str(path.absolute()), self._options), former_id)
+
+
+def is_whole_json(text: str, is_cut: bool) -> bool:
+    """Tells whether an answer is complete JSON.
+
+    A number that was cut off still parses, but has lost digits.
+    """
+    try:
+        return not (is_number(json.loads(text)) and is_cut)
+    except ValueError:
+        return False
+
+
+def _place(path: Path) -> str:
+    """Returns one spelling for all the ways to name a file's folder.
+
+    A file that is a link keeps its own name.
+    """
+    return str(path.parent.resolve() / path.name)
 
 
 def _media_files(source: str, kinds: Collection[str]) -> dict[str, tuple[Path, str]]:
     """By name. Hidden files, such as the ._ files of macOS, are left out."""
     root = Path(source).expanduser()
     pattern = f"{glob.escape(str(root))}/**" if root.is_dir() else str(root)
-    paths = sorted(Path(name) for name in glob.glob(pattern, recursive=True) if os.path.isfile(name))  # noqa: PTH113, PTH207
+    paths = sorted(Path(name) for name in set(_matches(pattern)) if os.path.isfile(name))  # noqa: PTH113
     found = {}
     skipped = []
     for path in paths:
@@ -106,9 +171,37 @@ def _media_files(source: str, kinds: Collection[str]) -> dict[str, tuple[Path, s
     return found
 
 
+def _matches(pattern: str) -> Iterator[str]:
+    """Yields what `glob` does, but lets ** enter each folder only once, however many links lead to it."""
+    before, stars, after = f"/{pattern}/".partition("/**/")
+    if not stars:
+        yield from glob.glob(pattern)  # noqa: PTH207
+        return
+    roots = glob.glob(before[1:] + "/") if before else [""]  # noqa: PTH207
+    for folder in _folders_under(roots):
+        yield from _matches(os.path.join(glob.escape(folder), after[:-1] or "*"))  # noqa: PTH118
+
+
+def _folders_under(roots: list[str]) -> Iterator[str]:
+    """Links are followed last, so that a folder is known by its real name wherever that is in reach."""
+    pending = deque(sorted(roots))
+    seen = set()
+    while pending:
+        folder = pending.popleft()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        yield folder
+        for child in sorted(glob.glob(os.path.join(glob.escape(folder), "*", ""))):  # noqa: PTH118, PTH207
+            if not Path(child).is_symlink():
+                pending.appendleft(child)
+            elif not any(
+                Path(os.path.realpath(root)).is_relative_to(os.path.realpath(child)) for root in roots
+            ):
+                pending.append(child)  # unless it leads to a folder above, and so out to all its neighbours
+
+
 def _content_hash(path: Path) -> str:
-    digest = hashlib.sha256()
     with suppress(OSError), path.open("rb") as file:  # its row will say why it cannot be read
-        for chunk in iter(lambda: file.read(2**20), b""):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return sha256_of(file).hex()
+    return ""

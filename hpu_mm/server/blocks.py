@@ -42,6 +42,7 @@ class Blocks:
     def __init__(self, first: Json, rest: AsyncIterator[Json]) -> None:
         self.model: str = first["model"]
         self.usage: Json = first["usage"]
+        self.media: Json = {"media": first["media"]} if "media" in first else {}
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self.thinking_tokens = 0

@@ -117,7 +117,7 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
         **dict.fromkeys(("service_tier", "stream_interval", "guided_decoding_backend"), ANY_VALUE),
         # These only tune a feature that must be asked for apart.
         **dict.fromkeys(("length_penalty", "early_stopping", "mm_payload"), ANY_VALUE),
-        **dict.fromkeys(("include_reasoning", "spaces_between_special_tokens"), ANY_VALUE),
+        "spaces_between_special_tokens": ANY_VALUE,  # vLLM reads it only for its slow tokenizers
         **dict.fromkeys(("use_beam_search", "watermarking", "store"), OFF),
         **dict.fromkeys(
             ("logits_processors", "logprob_token_ids", "vllm_xargs", "return_token_offsets"), OFF
@@ -199,7 +199,7 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
 
 
 class CompletionBody(GenerationBody):
-    INERT: ClassVar[Inert] = {**GenerationBody.INERT, "suffix": ("",)}
+    INERT: ClassVar[Inert] = {**GenerationBody.INERT, "suffix": ("",), "include_reasoning": (True,)}
 
     prompt: str | TokenIds | Annotated[list[str | TokenIds], at_most(_MAX_PROMPTS)]
     add_special_tokens: bool = True
@@ -286,6 +286,7 @@ class ChatBody(GenerationBody, Conversation):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    thinking_token_budget: int | None = Field(None, ge=0)
     add_special_tokens: bool = False
     echo: bool = False  # the message that the answer continues
     prediction: Prediction | None = None
@@ -294,6 +295,11 @@ class ChatBody(GenerationBody, Conversation):
     @property
     def is_structured(self) -> bool:
         return super().is_structured or self.tool_choice not in ("none", "auto")
+
+    @property
+    def may_call_or_answer(self) -> bool:
+        """Tells whether the model chooses between a call and an answer that follows a structure."""
+        return bool(self.tools) and self.tool_choice == "auto" and super().is_structured
 
     @property
     def offered_tools(self) -> list[Tool]:

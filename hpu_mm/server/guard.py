@@ -9,14 +9,15 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hpu_mm.server.admission import Admission, Ticket
+from hpu_mm.server.admission import CUT_OFF, Admission, Ticket
 from hpu_mm.server.errors import ApiError
-from hpu_mm.server.exchange import current_exchange
+from hpu_mm.server.exchange import NO_REPLY, current_exchange
 from hpu_mm.server.observer import PROBES
 from hpu_mm.server.replies import error_response
 from hpu_mm.utils.numbers import format_bytes
 
 STALL_SECONDS = 30
+_LAST_WORD_SECONDS = 1
 _MIN_PROGRESS_BYTES = 2**18  # in that time, or else a byte now and then would do
 _SMALL_BODY_BYTES = 2**16  # a socket buffers as much, so large uploads never keep it out
 
@@ -47,13 +48,21 @@ class Guard:
                 return
             work = asyncio.ensure_future(self._app(scope, upload.receive, send))
             leaving = asyncio.ensure_future(upload.client_left())
+            cut_off = asyncio.ensure_future(self._admission.is_cut_off.wait())
             try:
-                await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait((work, leaving, cut_off), return_when=asyncio.FIRST_COMPLETED)
+                if cut_off.done():  # a request that the engine has gets its error from there
+                    await asyncio.wait(
+                        (work, leaving), timeout=_LAST_WORD_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    )
+                is_unanswered = cut_off.done() and not (work.done() or leaving.done())
             finally:
-                leaving.cancel()
-                work.cancel()
+                for task in (leaving, cut_off, work):
+                    task.cancel()
             with suppress(asyncio.CancelledError):
                 await work
+            if is_unanswered and current_exchange().status == NO_REPLY:
+                await error_response(ApiError(503, CUT_OFF))(scope, receive, send)
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

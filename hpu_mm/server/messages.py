@@ -64,9 +64,10 @@ class AnthropicToolChoice(Body):
 
 
 class Thinking(Body):
-    INERT: ClassVar[Inert] = {"budget_tokens": ANY_VALUE, "display": ("summarized",)}  # the budget is a hint
+    INERT: ClassVar[Inert] = {"display": ("summarized",)}
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class OutputFormat(Body):
@@ -134,6 +135,7 @@ class MessagesBody(Body):
             | self.conversation()
             | {
                 "stop": self.stop_sequences,
+                "thinking_token_budget": self.thinking.budget_tokens if self.thinking else None,
                 "tool_choice": choices.get(choice.type, choice.type),
                 "parallel_tool_calls": not choice.disable_parallel_tool_use,
                 "structured_outputs": {"json": form.content} if form else None,
@@ -179,6 +181,12 @@ def _heading_of(block: Json) -> Iterator[Json]:
 
 
 def _part_of(block: Json) -> Json:
+    """The chat path applies or refuses the keys that are not read here."""
+    read = ("type", "text", "source", "title", "context", "citations")
+    return {key: value for key, value in block.items() if key not in read} | _content_part(block)
+
+
+def _content_part(block: Json) -> Json:
     kind = block.get("type")
     if kind == "text":
         return {"type": "text", "text": required(block, "text")}
@@ -232,6 +240,7 @@ class _Writer:
             "content": list(map(_content_of, self._blocks.blocks)),
             "usage": self._usage(),
             **self._ending(),
+            **self._blocks.media,
         }
 
     def _ending(self) -> Json:

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 Peers = Callable[[list[Family]], Awaitable[list[list[Family]]]]  # takes one replica's, and gives those of all
 
 _LABELS = ["model_name", "engine"]
-_SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2, 3, 5, 7.5)]
+_SECONDS = [float(f"{scale}e{power}") for power in range(-3, 3) for scale in (1, 2, 3, 5, 7.5)]
 _COUNTS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token",
@@ -175,6 +175,8 @@ class Metrics:
             self._computed_tokens = computed
         ended = {}
         for state in states:
+            if state.sequence.request.is_probe:
+                continue
             output = state.completion.output
             previous = self._last_token.pop(id(output), None)
             if output.finish_reason not in ("abort", "error"):

@@ -35,6 +35,7 @@ _VLLM_FIELDS = (
     *("top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "logit_bias", "min_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "structured_outputs"),
     *("skip_special_tokens", "include_stop_str_in_output", "include_reasoning", "cache_salt", "priority"),
+    "thinking_token_budget",
     *("chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"),
 )
 
@@ -76,11 +77,7 @@ class ResponsesBody(_VllmFields):  # type: ignore[misc]
     """The chat path checks the fields that it shares."""
 
     INERT: ClassVar[Inert] = {
-        **{
-            name: values
-            for name, values in GenerationBody.INERT.items()
-            if name not in ("metadata", "include_reasoning")
-        },
+        **{name: values for name, values in GenerationBody.INERT.items() if name != "metadata"},
         **dict.fromkeys(("background", "previous_response_id", "conversation", "context_management"), OFF),
         **dict.fromkeys(("stream_options", "max_tool_calls", "client_metadata"), ANY_VALUE),
         "truncation": ("disabled",),
@@ -159,7 +156,8 @@ def _messages_of(items: str | list[Json], instructions: str | None) -> list[Json
 def _part_of(part: Json) -> Json:
     """The chat path reads the other kinds as they are."""
     if part.get("type") == "input_file":
-        return {"type": "file", "file": {"file_data": part.get("file_data") or part.get("file_url")}}
+        others = {key: value for key, value in part.items() if key not in ("file_data", "file_url")}
+        return others | {"type": "file", "file": {"file_data": part.get("file_data") or part.get("file_url")}}
     return part
 
 
@@ -220,6 +218,7 @@ class _Writer:
             "model": self._blocks.model,
             "error": None,
             "store": False,
+            **self._blocks.media,
             **self._body.model_dump(include=echoed | {"parallel_tool_calls", "text", "metadata"}),
         }
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 
 from hpu_mm.engine.builder import EngineBuilder
+from hpu_mm.server.admission import CUT_OFF
 from hpu_mm.server.app import start
 from hpu_mm.server.connections import DeadlineProtocol
 from hpu_mm.server.settings import ServerSettings
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _RESOLVER_THREADS = 256  # name lookups block, and one that hangs must not keep others waiting
 _WATCH_SECONDS = 0.05
+_GRACE_SECONDS = 5  # for the errors to be sent, before uvicorn cancels what is left
 
 
 def serve(
@@ -39,7 +41,7 @@ def serve(
         ws="none",
         log_config=None,
         log_level="warning",
-        timeout_graceful_shutdown=drain_seconds,
+        timeout_graceful_shutdown=drain_seconds + _GRACE_SECONDS,
         timeout_keep_alive=75,
     )
     config.load()
@@ -63,9 +65,18 @@ def serve(
             await asyncio.sleep(_WATCH_SECONDS)
         server.should_exit = True
 
+    async def end_the_drain() -> None:
+        while not server.should_exit:
+            await asyncio.sleep(_WATCH_SECONDS)
+        await asyncio.sleep(drain_seconds)
+        engine.cut_off(CUT_OFF)
+        app.state.admission.is_cut_off.set()
+
     async def main() -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS))
-        helpers = [asyncio.create_task(watch()), asyncio.create_task(app.state.metrics.log_throughput())]
+        helpers = list(
+            map(asyncio.create_task, (watch(), end_the_drain(), app.state.metrics.log_throughput()))
+        )
         await server.serve([listener])
         for helper in helpers:
             helper.cancel()

@@ -1,15 +1,16 @@
 """The names that a request may give as its `model`: the base model's, and those of its LoRA adapters."""
 
 import asyncio
-import json
+import os
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from hpu_mm.errors import ConfigError, RequestError
-from hpu_mm.lora.request import LoRARequest
+from hpu_mm.errors import RequestError
+from hpu_mm.hf.checkpoint import ADAPTER_CONFIG
+from hpu_mm.lora.request import LoRARequest, lora_module
 from hpu_mm.request import Adapter
 from hpu_mm.server.bodies import ANY_VALUE, Body, Json
 from hpu_mm.server.errors import ApiError
@@ -40,15 +41,16 @@ class _Entry(NamedTuple):
 
 class ServedModels:
     def __init__(self, frontend: "Frontend", names: Sequence[str], lora_modules: Any = ()) -> None:
-        """Replies and metrics have the first of `names`. With none, any name means the base model."""
+        """Replies and metrics have the first of `names`. Without names or LoRA, any name will do."""
         self._names = list(dict.fromkeys(names)) or [frontend.config.model]
         self.name = self._names[0]
-        self._takes_any_name = not names
+        self._takes_any_name = not (names or frontend.config.enable_lora)
+        self._is_batch = not names
         self._frontend = frontend
         self._created = int(time.time())
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()
-        for module in map(_lora_module, lora_modules):
+        for module in map(lora_module, lora_modules):
             self._require_unused(module.lora_name)
             self._entries[module.lora_name] = self._read(module)
 
@@ -56,8 +58,9 @@ class ServedModels:
         """A request keeps it, even if it is unloaded meanwhile."""
         if entry := self._entries.get(model or ""):
             return entry.adapter
-        if model and model not in self._names and not self._takes_any_name:
+        if model and model not in self._names and not (self._takes_any_name and not _is_adapter(model)):
             served = ", ".join(self._names) + " and the adapters in /v1/models" * bool(self._entries)
+            served += "; an adapter needs --enable-lora and --lora-modules" * self._is_batch
             raise ApiError(404, f"the model {brief(model)} does not exist; this server has {served}", "model")
         return None
 
@@ -103,14 +106,5 @@ class ServedModels:
         return _Entry(request.lora_path, adapter, int(time.time()))
 
 
-def _lora_module(given: Any) -> LoRARequest:
-    """NAME=PATH, or vLLM's JSON object."""
-    try:
-        if isinstance(given, str) and given.lstrip().startswith("{"):
-            given = json.loads(given)
-        name, path = given.split("=", 1) if isinstance(given, str) else (given["name"], given["path"])
-    except (ValueError, KeyError):
-        name = path = None
-    if not (name and isinstance(name, str) and path):
-        raise ConfigError(f"each of --lora-modules must be NAME=PATH, not {brief(given)}")
-    return LoRARequest(name, 0, path)
+def _is_adapter(model: str) -> bool:
+    return os.path.isfile(f"{model}/{ADAPTER_CONFIG}")  # noqa: PTH113 - it never raises

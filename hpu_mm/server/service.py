@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from hpu_mm.config.rules import video_sampling
@@ -69,12 +69,16 @@ class Service:
     async def chat(self, body: ChatBody, call: Call) -> Reply:
         terms = self._terms(body, body.n, call)
         cost = self.chat_cost(body.messages, call, body.is_structured)
-        draft = self._builder.under(terms, await self.lanes.run(cost, self._draft_chat, body, call))
+        draft = await self.lanes.run(cost, self._draft_chat, body, call, terms)
         windows = await self.frontend.preparer.finish(draft, call.ticket.charge)
         of_prompt: Json = {}
+        is_resized = any(span.media.is_resized for span in windows[0].spans)
+        current_exchange().is_shrunk_to_fit = windows[0].is_shrunk_to_fit
 
         async def answers(result: RequestOutput) -> list[ChatAnswer]:
             of_prompt.update(await self._of_prompt(body, result))
+            if is_resized:
+                of_prompt["media"] = list(map(asdict, result.media))
             style = self.frontend.tokenizer, self._builder.tool_format, self._builder.thinking
             return [ChatAnswer(body, result.prompt_token_ids, *style) for _ in range(body.n)]
 
@@ -117,7 +121,9 @@ class Service:
         call.ticket.charge(call.size * 3 // 4)  # their files, which the draft holds
         return READING_COST
 
-    def draft_conversation(self, body: ChatBody | TokenizeBody, params: SamplingParams) -> Draft:
+    def draft_conversation(
+        self, body: ChatBody | TokenizeBody, params: SamplingParams, terms: Terms
+    ) -> Draft:
         sampling = video_sampling(body.media_io_kwargs, RequestError)
         settings = (sampling if "video" in self.frontend.limits.max_items else {}) | (
             body.mm_processor_kwargs or {}
@@ -129,6 +135,9 @@ class Service:
             settings,
             self.origin,
             bool(body.add_special_tokens),
+            terms,
+            may_call=isinstance(body, ChatBody) and body.may_call_or_answer,
+            thinking_budget=body.thinking_token_budget if isinstance(body, ChatBody) else None,
         )
 
     def _terms(self, body: GenerationBody, answers: int, call: Call) -> Terms:
@@ -138,7 +147,7 @@ class Service:
             body.return_tokens_as_token_ids = self._tokens_as_ids
         return terms
 
-    def _draft_chat(self, body: ChatBody, call: Call) -> Draft:
+    def _draft_chat(self, body: ChatBody, call: Call, terms: Terms) -> Draft:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs; set that to true")
         longest = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -147,7 +156,7 @@ class Service:
         if forced := self._forced_call(body):
             params = replace(params, structured_outputs=forced)
         footprint = Footprint(params, 1, self._max_model_len)
-        draft = self.draft_conversation(body, footprint.params)
+        draft = self.draft_conversation(body, footprint.params, terms)
         call.ticket.charge(footprint.add(draft.request))
         return draft
 
@@ -169,6 +178,7 @@ class Service:
         return requests
 
     def _forced_call(self, body: ChatBody) -> StructuredOutputsParams | None:
+        """A forced call is the whole answer, so it takes the place of any structured output."""
         choice = body.tool_choice
         if choice in ("none", "auto"):
             return None
@@ -177,8 +187,6 @@ class Service:
         ]
         if not tools:
             raise RequestError("tool_choice asks for a function that is not in tools; add it there")
-        if body.structure():
-            raise RequestError("a forced tool call has its own structure; leave out the other one")
         return StructuredOutputsParams(
             json=self._builder.tool_format.schema([tool.plain() for tool in tools])
         )

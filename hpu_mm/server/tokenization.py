@@ -2,6 +2,7 @@
 
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
+from hpu_mm.request import Terms
 from hpu_mm.server.bodies import DetokenizeBody, Json, TokenizeBody
 from hpu_mm.server.footprint import Footprint
 from hpu_mm.server.service import Call, Service
@@ -11,7 +12,7 @@ _PLAIN = (str, bool, int, float, type(None))
 
 async def tokenize(service: Service, body: TokenizeBody, call: Call) -> Json:
     """Media is not decoded: its headers decide its tokens."""
-    service.models.adapter(body.model)
+    terms = Terms(service.models.adapter(body.model))
     frontend = service.frontend
     if body.prompt is not None and body.messages is None:
         add_start = body.add_special_tokens is not False
@@ -22,7 +23,9 @@ async def tokenize(service: Service, body: TokenizeBody, call: Call) -> Json:
     elif body.prompt is None and body.messages is not None:
         call.ticket.admit(1)
         cost = service.chat_cost(body.messages, call)
-        draft = await service.lanes.run(cost, service.draft_conversation, body, frontend.default_params)
+        draft = await service.lanes.run(
+            cost, service.draft_conversation, body, frontend.default_params, terms
+        )
         tokens = list((await frontend.preparer.outline(draft, call.ticket.charge)).request.token_ids)
     else:
         raise RequestError("give either prompt or messages")

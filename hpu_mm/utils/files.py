@@ -1,9 +1,12 @@
 """Reads text as editors and spreadsheets save it, and writes files whole or not at all."""
 
+import hashlib
 import os
+import re
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -23,6 +26,13 @@ def read_bytes(path: str | Path, what: str) -> bytes:
         raise ConfigError(f"{what} {path} cannot be read: {error.strerror}") from error
 
 
+def sha256_of(file: BinaryIO) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in iter(lambda: file.read(2**20), b""):
+        digest.update(chunk)
+    return digest.digest()
+
+
 def decode_text(content: bytes, name: str) -> str:
     from bs4 import UnicodeDammit  # unlike a statistical detector, it never misreads valid UTF-8
 
@@ -33,6 +43,15 @@ def decode_text(content: bytes, name: str) -> str:
     if "\0" in text or not (decoded.original_encoding or "utf").startswith(("utf", "windows-1252")):
         raise ConfigError(f"{name} is not a text file; save it as UTF-8 text")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def without_code_fence(text: str) -> str:
+    """Blanks the fence around a text that was copied from a chat or a README.
+
+    The lines keep their numbers.
+    """
+    fenced = re.fullmatch(r"(\s*)```\w*[ \t]*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -64,12 +83,25 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(target)
 
 
-def require_distinct(paths: Iterable[str | None]) -> None:
-    """So that no output replaces an input, or another output."""
-    resolved = [Path(path).expanduser().resolve() for path in paths if path]
-    resolved = [path for path in resolved if not path.is_char_device()]  # one terminal is both ends
-    if twice := [path for path in resolved if resolved.count(path) > 1]:
-        raise ConfigError(f"{twice[0]} is named twice; inputs and outputs must be different files")
+def require_distinct(outputs: Iterable[str | Path], inputs: Iterable[str | Path] = ()) -> None:
+    """Refuses an output that is also an input or another output, by any of its names."""
+    taken = set(map(_identity, inputs))
+    for path in outputs:
+        if (identity := _identity(path)) is not None and identity in taken:
+            raise ConfigError(f"{path} is named twice; inputs and outputs must be different files")
+        taken.add(identity)
+
+
+def _identity(path: str | Path) -> Hashable:
+    """Returns a value that all the names of one file share, or None for a terminal, which is both ends."""
+    try:
+        resolved = Path(path).expanduser().resolve()
+        if not resolved.exists():
+            return resolved
+        status = resolved.stat()
+    except (OSError, ValueError, RuntimeError):  # a URL, or a text in place of a file's name
+        return None
+    return None if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
 
 
 def require_folder(path: str) -> None:
@@ -81,7 +113,7 @@ def require_folder(path: str) -> None:
         raise ConfigError(f"{path} cannot be written: {error.strerror}; choose another folder") from error
 
 
-def require_writable(path: str) -> None:
+def require_writable(path: str | Path) -> None:
     if (target := Path(path).expanduser()).is_dir():
         raise ConfigError(f"{path} is a folder; give a file")
     if target.is_file() or not target.exists():

@@ -1,34 +1,82 @@
-"""YAML and JSON as people type them, with the line number of each value."""
+"""Reads settings in YAML or JSON with PyYAML, and keeps each value's line and spelling."""
 
 import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from hpu_mm.env import BOOLEANS
 from hpu_mm.errors import ConfigError
+from hpu_mm.utils.files import without_code_fence
 from hpu_mm.utils.validation import Rule, brief
 
-_TYPOGRAPHIC = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\xa0": " "})
 _NUMBER = TypeAdapter(FiniteFloat)
 _THOUSANDS = r"\s*\d+([.,]\d{3})+\s*"  # or decimals: it depends on the country
-_NULL = "tag:yaml.org,2002:null"
+_TAG = "tag:yaml.org,2002:"
+_CURLY_QUOTED = re.compile(r"""([“”].*?[“”"]|[\u2018\u2019].*?[\u2018\u2019'])(?=[^\S\n]*([,:\]}#\n\0]))""")
+_STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*'|“[^”\n]*”|://)|//.*|/\*(?s:.*?)\*/""")
+# These settings hold only our own keys, numbers and switches, so any spelling of those is understood.
+_SPELLED_FREELY = (
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "override_generation_config",
+)
 
 
-def _without_json_comments(text: str) -> str:
-    """YAML reads all else that JSON5 allows. A JSON5 parser would lose lines and spellings."""
-    from pygments.lexers.javascript import JavascriptLexer
-    from pygments.token import Comment
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
+    """Takes tabs, no-break spaces and curly quotes as syntax, and leaves them as they are inside a text.
 
-    blanked = "".join(
-        "\n" * part.count("\n") if kind in Comment and text[start - 1 : start] != ":" else part  # or a URL
-        for start, kind, part in JavascriptLexer().get_tokens_unprocessed(text)
-    )
-    return blanked if blanked.lstrip().startswith(("{", "[")) else text
+    Numbers are JSON's, so that 1e-3 is one, and a date, a time of day or 007 stays text.
+    """
+
+    yaml_implicit_resolvers: ClassVar[dict[str, Any]] = {
+        first: [(tag, form) for tag, form in listed if tag.endswith(("bool", "null", "merge"))]
+        for first, listed in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def __init__(self, text: str) -> None:
+        self._text = text + "\0"
+        self._quotes: dict[int, str] = {}  # by index, the straight quote that a curly one stands for
+        super().__init__(text)
+
+    def peek(self, index: int = 0) -> str:
+        character = self._quotes.get(self.index + index) or super().peek(index)
+        return " " if character in "\t\xa0" else character
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        if quoted := _CURLY_QUOTED.match(self._text, self.index):
+            straight = '"' if quoted[0][0] in "“”" else "'"
+            self._quotes = {quoted.start(): straight, quoted.end() - 1: straight}
+
+
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), "N")
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?(0|[1-9]\d*)$"), "-+0123456789")
+_Loader.add_implicit_resolver(
+    f"{_TAG}float", re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789"
+)
+
+
+def _as_yaml(text: str) -> str:
+    """Removes what YAML lacks, and keeps the lines: a code fence, JSON's comments, and tabs that indent."""
+    text = without_code_fence(text)
+    blanked = _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    if blanked.lstrip().startswith(("{", "[")):
+        return blanked
+    indent = min(re.findall(r"(?m)^ +(?=\S)", text), default="    ")
+    return re.sub(r"(?m)^\t+", lambda tabs: indent * len(tabs[0]), text)
+
+
+def parse_json(text: str, origin: str) -> Any:
+    """Returns the value of JSON that a person may have typed. `origin` names it in errors."""
+    with suppress(ValueError, RecursionError):  # YAML would split a surrogate pair, and takes far longer
+        return json.loads(text)
+    return Value.parse(text, origin).plain("it")
 
 
 @dataclass(frozen=True)
@@ -38,9 +86,8 @@ class Value:
 
     @classmethod
     def parse(cls, text: str, origin: str) -> "Value":
-        text = text.translate(_TYPOGRAPHIC).expandtabs(4)  # none of these can be part of our values
         try:
-            node = yaml.compose(_without_json_comments(text), yaml.SafeLoader)
+            node = yaml.compose(_as_yaml(text), _Loader)
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or " ".join(str(error).split())
@@ -52,7 +99,7 @@ class Value:
 
     @property
     def is_null(self) -> bool:
-        return self.node.tag == _NULL
+        return self.node.tag == f"{_TAG}null"
 
     @property
     def is_list(self) -> bool:
@@ -62,13 +109,17 @@ class Value:
         return ConfigError(f"{self.origin}, line {self.node.start_mark.line + 1}: {cause}")
 
     def entries(self, name: str, keep_null: bool = False) -> dict[str, "Value"]:
-        """By key, in lower case and with underscores. By default, null values count as left out."""
+        """Returns the values by key, in lower case and with underscores. What follows a dot stays as it is.
+
+        By default, a null value counts as left out.
+        """
         if not isinstance(self.node, yaml.MappingNode):
             raise self._not(name, "keys with values")
         found: dict[str, Value] = {}
         for key_node, node in self.node.value:
             key = replace(self, node=key_node)
-            spelled = re.sub(r"[\s-]+", "_", key.text("a key").strip().lower())
+            setting, dot, path = key.text("a key").strip().partition(".")
+            spelled = re.sub(r"[\s-]+", "_", setting.lower()) + dot + path
             if spelled in found:
                 raise key.error(f"{spelled} appears twice; keep one")
             found[spelled] = replace(self, node=node)
@@ -82,7 +133,7 @@ class Value:
     def text(self, name: str) -> str:
         if not isinstance(self.node, yaml.ScalarNode):
             raise self._not(name, "a single value")
-        return str(self.node.value)
+        return str(self.node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def number(self, name: str, low: float = 0) -> float:
         with suppress(ValidationError):
@@ -97,16 +148,20 @@ class Value:
         return int(value)
 
     def checked(self, name: str, rule: Rule) -> Any:
-        """As the option that has this rule."""
+        """Returns the value as the option that has this rule takes it."""
         readers: dict[type, Any] = {int: self.integer, float: self.number, bool: self.flag, str: self.text}
         try:
-            value = readers.get(rule.kind, self.plain)(name)
+            value = readers.get(rule.kind, self.nested)(name)
         except ConfigError:
             if rule.kind not in (int, float) or re.fullmatch(_THOUSANDS, self.text(name)):
                 raise
             raise self._not(name, rule.expected) from None
         try:
-            return rule.check(name, value.strip() if isinstance(value, str) else value, ConfigError)
+            return rule.check(
+                name,
+                value.strip() if isinstance(value, str) and name != "chat_template" else value,
+                ConfigError,
+            )
         except ConfigError as error:
             raise self.error(str(error)) from None
 
@@ -115,24 +170,37 @@ class Value:
             raise self._not(name, "true or false")
         return value
 
-    def plain(self, name: str, depth: int = 0) -> Any:
-        """For values whose type we do not know. A quoted number or boolean counts as one."""
-        if depth > 8:  # or an anchor that contains itself
-            raise self.error(f"{name} is nested too deeply; flatten it")
-        if self.is_list:
-            return [item.plain(name, depth + 1) for item in self.items(name)]
-        if isinstance(self.node, yaml.MappingNode):
-            return {key: value.plain(key, depth + 1) for key, value in self.entries(name).items()}
-        with suppress(ConfigError):
-            return int(number) if (number := self.number(name)).is_integer() else number
-        return BOOLEANS.get(self.text(name).strip().lower(), self.text(name))
+    def plain(self, name: str) -> Any:
+        """Returns the value as it is written, with its nulls, its keys' case and its quoted numbers."""
+        try:
+            return json.loads(json.dumps(_Loader("").construct_document(self.node)))
+        except (yaml.YAMLError, ValueError, TypeError, RecursionError):
+            raise self.error(f"{name} holds something that JSON cannot; write it out plainly") from None
+
+    def nested(self, name: str) -> Any:
+        """Returns the list or the keys and values of the setting `name`."""
+        written = self.plain(name)  # it refuses an anchor that contains itself
+        return self._respelled(name) if name in _SPELLED_FREELY else written
 
     def as_argument(self, name: str) -> str:
-        """As it would be typed after a flag."""
-        is_scalar = isinstance(self.node, yaml.ScalarNode)
-        return self.text(name).strip() if is_scalar else json.dumps(self.plain(name))
+        """Returns the value as it would be typed after the flag of the setting `name`."""
+        return self.text(name) if isinstance(self.node, yaml.ScalarNode) else json.dumps(self.nested(name))
+
+    def _respelled(self, name: str) -> Any:
+        if self.is_list:
+            return [item._respelled(name) for item in self.items(name)]
+        if isinstance(self.node, yaml.MappingNode):
+            return {key: value._respelled(key) for key, value in self.entries(name).items()}
+        return unquoted(self.text(name))
 
     def _not(self, name: str, expected: str) -> ConfigError:
         scalar = isinstance(self.node, yaml.ScalarNode)
         found = brief(self.node.value) if scalar else "a list" if self.is_list else "keys with values"
         return self.error(f"{name} must be {expected}, not {found}")
+
+
+def unquoted(text: str) -> Any:
+    """Returns the number or the boolean that a text spells, or else the text."""
+    with suppress(ValidationError):
+        return int(number) if (number := _NUMBER.validate_python(text.strip())).is_integer() else number
+    return BOOLEANS.get(text.strip().lower(), text)

@@ -15,6 +15,7 @@ from hpu_mm.errors import ConfigError, DoesNotFitError, ModelError
 from hpu_mm.hf.checkpoint import ADAPTER_CONFIG, Checkpoint, Repository
 from hpu_mm.hf.quantization import Fp8Format, read_fp8_format
 from hpu_mm.layers.tensor_sources import TensorFiles
+from hpu_mm.lora.conventions import changed_preprocessing
 from hpu_mm.lora.peft_files import PeftAdapter
 from hpu_mm.models import open_family
 from hpu_mm.models.protocol import Family
@@ -38,6 +39,9 @@ class ResolvedConfig:
     def read(cls, config: EngineConfig) -> "ResolvedConfig":
         given = given_buckets(config.bucket_plan)
         checkpoint, adapter, fp8_format = _open_model(config)
+        if adapter and (trained := changed_preprocessing(adapter, checkpoint, config)):
+            logger.info("The adapter was trained with the mm_processor_kwargs %s, so they apply", trained)
+            config = replace(config, mm_processor_kwargs={**trained, **(config.mm_processor_kwargs or {})})
         family = open_family(checkpoint, config.mm_processor_kwargs or {})
         merged_adapter = PeftAdapter(adapter, family.current_name) if adapter else None
         resolved = cls(config, checkpoint, family, given, fp8_format, merged_adapter)

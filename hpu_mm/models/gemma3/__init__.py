@@ -54,7 +54,8 @@ class GemmaImages(MediaInput):
 
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
         self._settings.merged(settings)
-        return Media((MediaPiece(blank_tiles(1, 3, self._side, self._side)),), slots=range(self._tokens))
+        piece = MediaPiece(blank_tiles(1, 3, self._side, self._side))
+        return Media((piece,), slots=range(self._tokens), seen=(self._side, self._side, 1))
 
     def prepare(self, content: Image.Image, settings: Mapping[str, Any], max_tokens: int) -> Media:
         pixels = np.asarray(content.resize((self._side, self._side), self._resample))

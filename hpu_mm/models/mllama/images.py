@@ -44,14 +44,15 @@ class MllamaImages(MediaInput):
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
         rows, columns = grid = self._grid(extent, self._settings.merged(settings)["max_image_tiles"])
         tiles = blank_tiles(rows * columns, 3, self._side, self._side)
-        return Media((MediaPiece(tiles, (self._grid_ids[grid], len(tiles))),), grid=grid)
+        size = self._fitted(extent[:2], (columns * self._side, rows * self._side))
+        return Media((MediaPiece(tiles, (self._grid_ids[grid], len(tiles))),), grid=grid, seen=(*size, 1))
 
     def prepare(self, content: Image.Image, settings: Mapping[str, Any], max_tokens: int) -> Media:
         """The image keeps its aspect ratio, in the top left corner of a black canvas."""
         layout = self.layout(extent_of(content), settings, max_tokens)
         rows, columns = layout.grid
         canvas = Image.new("RGB", (columns * self._side, rows * self._side))
-        canvas.paste(content.resize(self._fitted(content.size, canvas.size), self._resample))
+        canvas.paste(content.resize(layout.seen[:2], self._resample))
         return layout.with_tiles([cut_into_tiles(np.asarray(canvas), self._side)])
 
     def _grid(self, extent: Extent, max_tiles: int) -> tuple[int, int]:

@@ -42,12 +42,14 @@ class PhiCrops(MediaInput):
 
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
         size = extent.width, extent.height
-        long, short = (cdiv(side, CROP) for side in self._scaled(max(size), min(size), settings))
-        rows, columns = (long, short) if extent.width < extent.height else (short, long)
+        long, short = self._scaled(max(size), min(size), settings)
+        width, height = (short, long) if extent.width < extent.height else (long, short)
+        rows, columns = cdiv(height, CROP), cdiv(width, CROP)
         # In floats, since the view is not rounded to bytes.
         tiles = blank_tiles(rows * columns + 1, 3, CROP, CROP, dtype=np.float32)
         slots = [*_lines(0, rows, columns), _VIEW_START, *_lines(rows * columns, 1, 1)]
-        return Media(tuple(map(MediaPiece, independent_pieces(tiles))), slots=slots, grid=(rows, columns))
+        pieces = tuple(map(MediaPiece, independent_pieces(tiles)))
+        return Media(pieces, slots=slots, grid=(rows, columns), seen=(width, height, 1))
 
     def prepare(self, content: Image.Image, settings: Mapping[str, Any], max_tokens: int) -> Media:
         layout = self.layout(extent_of(content), settings, max_tokens)

@@ -26,7 +26,11 @@ from hpu_mm.spec import ModelSpec
 class Qwen25Vl(Family):
     reference = QwenReference
     media_tensors = r"^(model\.)?visual\."
-    old_prefixes = {r"(?=visual)": "model.", r"model\.(?=layers|embed_tokens|norm)": "model.language_model."}
+    old_prefixes = {
+        r"(?=visual)": "model.",
+        r"language_model\.(?=lm_head)": "",
+        r"(language_model\.)?model\.(?=layers|embed_tokens|norm)": "model.language_model.",
+    }
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
@@ -50,7 +54,7 @@ class Qwen25Vl(Family):
     def describe(self, limits: Limits) -> ModelSpec:
         if not limits.allows_media:
             return self._text.spec(position_axes=3)
-        largest = self._pixels.largest(limits.max_model_len - 1)
+        largest = self._pixels.largest(limits)
         blocks = self._pixels.request_blocks(limits, largest)
         return self._text.spec(self._text.spliced(self._pixels.block_size, largest, blocks), 3)
 

@@ -14,6 +14,7 @@ from hpu_mm.layers.weights import Weights
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family
+from hpu_mm.models.qwen2_5_vl import Qwen25Vl
 from hpu_mm.models.qwen3 import Qwen3Config
 from hpu_mm.models.qwen3_vl.reference import Qwen3VlReference
 from hpu_mm.models.qwen3_vl.tower import Qwen3VlEncoder
@@ -26,6 +27,7 @@ _SECTIONS = (24, 20, 20)
 class Qwen3Vl(Family):
     reference = Qwen3VlReference
     media_tensors = r"^model\.visual\."
+    old_prefixes = Qwen25Vl.old_prefixes  # trainers still write adapters under these names
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint, since="4.57")
@@ -42,7 +44,7 @@ class Qwen3Vl(Family):
     def describe(self, limits: Limits) -> ModelSpec:
         if not limits.allows_media:
             return self._text.spec(position_axes=3)
-        largest = self._pixels.largest(limits.max_model_len - 1)
+        largest = self._pixels.largest(limits)
         blocks = self._pixels.request_blocks(limits, largest)
         additions = len(self._config.vision_config.deepstack_visual_indexes)
         return self._text.spec(self._text.spliced(self._pixels.block_size, largest, blocks, additions), 3)

@@ -1,5 +1,6 @@
 """Unlike in Qwen2.5-VL, a video has one budget of pixels, and its time is written as text."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ from numpy.typing import NDArray
 
 from hpu_mm.hf.checkpoint import Checkpoint
 from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.media import Extent, Media
+from hpu_mm.media import Extent, FrameSampling, Media, evenly_spaced
 from hpu_mm.models.prompts import Items
-from hpu_mm.models.qwen2_5_vl.pixels import QwenPixels
+from hpu_mm.models.qwen2_5_vl.pixels import Grid, QwenPixels
 from hpu_mm.models.qwen2_5_vl.positions import MRopePrompter
 from hpu_mm.request import MediaSpan
 from hpu_mm.utils.numbers import cdiv
@@ -22,11 +23,13 @@ _WRAPPED = "<|vision_start|><|video_pad|><|vision_end|>"
 class Qwen3VlPixels(QwenPixels):
     def __init__(self, checkpoint: Checkpoint, vision: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, vision, settings)
-        stored = checkpoint.read_json("processor_config.json").get("video_processor")
-        stored = stored or checkpoint.read_json("video_preprocessor_config.json")
-        self._video_size = _VIDEO_SIZE | (stored.get("size") or {})
-        self._own_limits = settings.keys() & {"min_pixels", "max_pixels"}
         self._min_tokens = 1
+
+    def frame_indices(
+        self, seconds: float, available: int, sampling: FrameSampling, most: int
+    ) -> Sequence[int]:
+        """An odd count stays, and its last frame is repeated."""
+        return evenly_spaced(seconds, available, sampling, most)
 
     def _timing(self, extent: Extent) -> tuple[float, ...]:
         """The middle of each step's frames."""
@@ -35,15 +38,31 @@ class Qwen3VlPixels(QwenPixels):
         return tuple((times[start] + times[start : start + self._depth][-1]) / 2 for start in starts)
 
     def _limits_for(self, extent: Extent, settings: Mapping[str, Any]) -> tuple[float, float]:
-        min_pixels, max_pixels = self._limits(settings)
+        """A video's `size` counts the pixels of all its frames.
+
+        `min_pixels` and `max_pixels` bound each frame.
+        """
         if not extent.fps:
-            return min_pixels, max_pixels
+            return self._limits(settings, {})
+        self._settings.merged(settings)
+        stored = self._stored_video
+        size = _VIDEO_SIZE | (stored.get("size") or {})
+        size |= {**self._engine_settings.get("size", {}), **settings.get("size", {})}
+        total = size["longest_edge"]
+        if stored.get("cap_pixels_per_frame"):
+            each = min(stored.get("max_video_tokens", 768) * self._side**2, total // extent.frames)
+            total = max(each, int(size["shortest_edge"] * 1.05)) * extent.frames
         frames = cdiv(extent.frames, self._depth) * self._depth
-        chose_minimum = "min_pixels" in settings or "min_pixels" in self._own_limits
+        given = {**self._engine_settings, **settings}
         return (
-            min_pixels if chose_minimum else self._video_size["shortest_edge"] / frames,
-            min(max_pixels, self._video_size["longest_edge"] / frames),
+            given.get("min_pixels", size["shortest_edge"] / frames),
+            min(given.get("max_pixels", math.inf), total / frames),
         )
+
+    def _resized(self, extent: Extent, min_pixels: float, max_pixels: float) -> Grid:
+        """The video processor first enlarges a frame that is less than a token across."""
+        scale = max(1, self._side / min(extent[:2])) if extent.fps else 1
+        return self._grid(int(extent.height * scale), int(extent.width * scale), min_pixels, max_pixels)
 
 
 class Qwen3VlPrompter(MRopePrompter):

@@ -1,6 +1,7 @@
 """Transcribes a window as OpenAI's code does: the no-speech rule, and the fallback over temperatures."""
 
 import asyncio
+import logging
 import math
 import zlib
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from hpu_mm.outputs import CompletionOutput, Segment
 from hpu_mm.request import ForcedTokens, Request
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.validation import check_options, number, option
+
+logger = logging.getLogger(__name__)
 
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _STEADY_POWER_RATIO = 4  # 6 dB. Speech varies by far more.
@@ -83,6 +86,10 @@ class FallbackDecoder(NamedTuple):
             output = await answer(
                 replace(request, params=replace(params, temperature=temperature, seed=seed))
             )
+        if output.finish_reason == "length":
+            logger.warning(
+                "The text from %.0f s on is cut short; raise --max-tokens if it is set", window.start
+            )
         if self.alignment:
             edges = await asyncio.to_thread(self.alignment.token_edges, output.cross_attention, window)
             segments = self._with_words(segments, output.token_ids, edges, window, request)
@@ -100,6 +107,7 @@ class FallbackDecoder(NamedTuple):
             params=SamplingParams(temperature=0, max_tokens=1, logprobs=0, detokenize=False),
             constraint=partial(ForcedTokens, [self.tokens.no_timestamps - 1], self.tokens.vocab_size),
             masked_logprobs=False,
+            is_probe=True,
             returns_cross_attention=False,
         )
 

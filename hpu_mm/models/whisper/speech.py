@@ -37,7 +37,9 @@ class WhisperPrompter(SpeechPrompter):
         self.window = window
         self.detection = [tokens.start] if tokens.languages else None
 
-    def render(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> tuple[str, list[Turn]]:
+    def render(
+        self, turns: Sequence[Turn], options: Mapping[str, Any], templates: Sequence[str] = ()
+    ) -> tuple[str, list[Turn]]:
         """The model follows no instructions, so only text in its own special tokens is kept."""
         texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
         return "".join(text for text in texts if text.startswith("<|")), list(turns)

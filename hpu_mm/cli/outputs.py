@@ -1,0 +1,58 @@
+"""Checks a command's outputs before any work, so that none replaces an input or another kind of file."""
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from hpu_mm.config import EngineConfig
+from hpu_mm.errors import ConfigError
+from hpu_mm.hf.checkpoint import MODEL_FILES
+from hpu_mm.lora.request import lora_module
+from hpu_mm.utils import files
+from hpu_mm.utils.stored_files import Kind, require_replaceable
+
+Output = tuple[str | Path | None, Kind]
+_INPUT_FLAGS = (
+    "config",
+    "input",
+    "json_schema",
+    "trace",
+    "audio",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_ca_certs",
+)
+_APPENDED = (Kind.ROWS, Kind.TRACE)  # their writers keep what the file holds, and refuse any other file
+
+
+def protect_files(
+    arguments: argparse.Namespace,
+    configs: Sequence[EngineConfig],
+    outputs: Iterable[Output] = (),
+    inputs: Iterable[str | Path | None] = (),
+) -> None:
+    """`outputs` and `inputs` are the command's own.
+
+    The files that flags and `configs` name are added here.
+    """
+    traces = dict.fromkeys(config.record_trace for config in configs)
+    written = [(path, kind) for path, kind in (*outputs, *((path, Kind.TRACE) for path in traces)) if path]
+    read = [*inputs, *(getattr(arguments, name, None) for name in _INPUT_FLAGS)]
+    read += (path for config in configs for path in (config.bucket_plan, config.chat_template))
+    files.require_distinct([path for path, _ in written], filter(None, read))
+    folders = {os.path.realpath(os.path.expanduser(name)) for name in _model_folders(arguments, configs)}  # noqa: PTH111
+    for path, kind in written:
+        target = Path(path).expanduser()
+        if str(target.parent.resolve()) in folders and any(fnmatch(target.name, own) for own in MODEL_FILES):
+            raise ConfigError(f"{path} is one of the model's own files; choose another path")
+        if kind not in _APPENDED:
+            require_replaceable(path, kind)
+            files.require_writable(path)
+
+
+def _model_folders(arguments: argparse.Namespace, configs: Sequence[EngineConfig]) -> Iterator[str]:
+    for config in configs:
+        yield from filter(None, (config.model, config.tokenizer, config.merge_lora, config.generation_config))
+    yield from (lora_module(given).lora_path for given in getattr(arguments, "lora_modules", None) or ())
