@@ -4,6 +4,7 @@ Intel's stack reads its settings when torch is imported. So all that needs torch
 """
 
 import logging
+import traceback
 from contextlib import closing
 from importlib import util
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 from hpu_mm import env
 from hpu_mm.backends.select import open_backend, set_up_stack
 from hpu_mm.config import EngineConfig
-from hpu_mm.errors import ConfigError
+from hpu_mm.errors import ConfigError, DoesNotFitError
 from hpu_mm.executors.base import Executor, LocalExecutor
 from hpu_mm.executors.processes import ProcessExecutor
 from hpu_mm.executors.remote import RemoteExecutor
@@ -48,7 +49,15 @@ class EngineBuilder:
         from hpu_mm.engine.core import Engine
 
         recorder = TraceRecorder(self._config.record_trace) if self._config.record_trace else None
-        return Engine(self.frontend, self.executor(), recorder)
+        executor = self.executor()
+        try:
+            return Engine(self.frontend, executor, recorder)
+        except BaseException as error:  # the caller may try again with lower limits, while it holds the error
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, DoesNotFitError) and error.__cause__:
+                error.__cause__.__traceback__ = None  # its frames' closures hold the graphs
+            executor.close()
+            raise
 
     def profile(self) -> "StartupReport":
         from hpu_mm.worker.worker import Worker

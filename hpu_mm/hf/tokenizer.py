@@ -69,12 +69,9 @@ class Tokenizer:
             ) from None
         return self.reference.encode(text, add_special_tokens=add_start)
 
-    def encode_as_plain_text(self, special_token: str) -> list[int]:
-        """In two halves, each after a newline, as SentencePiece would start a text with a space."""
-        lead = self.encode("a\n")
-        middle = len(special_token) // 2
-        halves = (self.encode(f"a\n{half}") for half in (special_token[:middle], special_token[middle:]))
-        return [token for ids in halves for token in ids[len(lead) :]]
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes text from the middle of a line, where SentencePiece must not start it with a space."""
+        return self.encode(f"a\n{text}")[len(self.encode("a\n")) :]
 
     def token_id(self, token: str) -> int:
         if len(ids := self.encode(token)) != 1:

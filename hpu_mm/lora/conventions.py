@@ -52,11 +52,8 @@ def changed_preprocessing(adapter: Repository, base: Repository, config: EngineC
     given |= _SIZING if given & _SIZING else set()
     with suppress(ModelError):  # either has no processor
         trained, usual = (_preprocessing(read_preprocessor(own)) for own in (adapter, base))
-        return {
-            name: trained[name]
-            for name in (trained.keys() & usual.keys()) - given
-            if trained[name] != usual[name]
-        }
+        names = trained.keys() - given - (_SIZING - usual.keys())  # saving fills in the class's default sizes
+        return {name: trained[name] for name in names if trained[name] != usual.get(name)}
     return {}
 
 

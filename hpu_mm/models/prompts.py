@@ -1,9 +1,9 @@
 """How a family writes media into a prompt. The defaults suit one that splices embeddings in."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -83,11 +83,15 @@ class Prompter:
         for kind, (before, after) in self.edges.items():
             literal = self._literals[kind]
             text = (before + literal + after).join(re.split(rf"(?<!{QUOTE}){re.escape(literal)}", text))
+        # A quoted placeholder is cut in two, so that the tokenizer does not see its special token.
         first, *rest = re.split(rf"{QUOTE}({self._any_literal})", text)
-        token_ids = self._encode_stretch(first, add_start)
+        stretches = [first]
         for literal, after in zip(rest[::2], rest[1::2], strict=True):
-            token_ids += self.tokenizer.encode_as_plain_text(literal)
-            token_ids += self._encode_stretch(after, False)
+            stretches[-1] += literal[: len(literal) // 2]
+            stretches.append(literal[len(literal) // 2 :] + after)
+        token_ids = self._encode_stretch(stretches[0], partial(self.tokenizer.encode, add_start=add_start))
+        for stretch in stretches[1:]:
+            token_ids += self._encode_stretch(stretch, self.tokenizer.encode_continuation)
         return token_ids
 
     def in_order(self, text: str, sources: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -140,11 +144,11 @@ class Prompter:
         self.check_placeholders(bare, {kind: len(listed) for kind, listed in items.items()})
         return [next(pending[token]) if token in pending else token for token in bare]
 
-    def _encode_stretch(self, text: str, add_start: bool) -> list[int]:
+    def _encode_stretch(self, text: str, encode_start: Callable[[str], list[int]]) -> list[int]:
         literals = (self._literals[kind] for kind, token in self.placeholders.items() if token == STAND_IN)
         stretches = re.split("|".join(map(re.escape, literals)) or "(?!)", text)
         first, *rest = (stretch.replace(QUOTE, "") for stretch in stretches)
-        token_ids = self.tokenizer.encode(first, add_start)
+        token_ids = encode_start(first)
         for after in rest:
             token_ids += [STAND_IN, *self.tokenizer.encode(after)]
         return token_ids

@@ -25,7 +25,7 @@ _CALL_START = regex.compile(
 # Beside a structured output, only a whole answer that has a call's two keys is a call.
 _WHOLE_CALL_START = regex.compile(
     rf"\s{{0,32}}(?:(?:{_TAGS})\s{{0,32}})?(?:\[\s{{0,32}})?"
-    r'(?:\{"name": "[^"]{1,128}", "(?:arguments|parameters)": \{|<function=)'
+    r'(?:\{"name": *"[^"]{1,128}", *"(?:arguments|parameters)": *\{|<function=)'
 )
 _CLOSERS = r"(?:[\s;,]|</tool_call>|</function>|<\|eo[mt]_id\|>)*"
 _CALL_END = re.compile(_CLOSERS)

@@ -67,7 +67,7 @@ class ToolFormat(NamedTuple):
         opening, closing = (" SPACE? ".join(map(tag, own.split())) for own in (self.opening, self.closing))
         properties = {"name": {"enum": sorted(names)}, self.arguments_key: {"type": "object"}}
         schema = {"type": "object", "properties": properties, "required": list(properties)}
-        style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        style = {"whitespace_flexible": False, "item_separator": ", {0,2}", "key_separator": ": {0,2}"}
         calls = f'{opening} SPACE? call ("," SPACE? call)* SPACE? {closing}' if opening else "call"
         return f"""
             start: calls (SPACE? calls)*

@@ -57,8 +57,8 @@ def test_memory_does_not_follow_the_length_of_the_list(mllama, monkeypatch):
         (about(costly.png(12_000, 12_000)), "image 0: it must have from 1 to"),
         ([user(*[picture(0)] * 4, "word " * 9)], r"the prompt has \d+ tokens \(80 of them for media\)"),
         (
-            [user({"type": "image_url", "image_url": "http://127.0.0.1:9/a"}, "<image>")],
-            "the prompt has 2 image",
+            [user({"type": "image_url", "image_url": "http://127.0.0.1:9/a"}, "a" * 10**6)],
+            "the prompt has .* characters",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

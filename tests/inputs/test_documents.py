@@ -131,7 +131,7 @@ def test_mistakes_about_folders_and_schemas(run, mllama, tmp_path):
     ask = ["generate", mllama, "--prompt=a", "--max-model-len=256", "--output", tmp_path / "rows"]
     for more, words in [
         (["--input", tmp_path / "scanz"], "scanz does not exist"),
-        (["--input", tmp_path, "--format=srt"], "--format is for transcripts"),
+        (["--input", tmp_path, "--format=srt"], "--format does not go with a prompt"),
         (["--json-schema", '{"total": "number"}'], "it constrains nothing"),
     ]:
         status, _, errors = run(*ask, *more)

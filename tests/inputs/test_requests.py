@@ -57,7 +57,12 @@ def test_a_bad_prompt(llm, prompt, message):
         ([{"role": "user", "content": [{"type": "smell"}]}], "message 0: .*not 'smell'"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "needs"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": "cat.png"}]}], "must start with"),
-        ([user(IMAGE, "and <|image|>")], "2 image placeholders .* for 1 images"),
+        ([user({"type": "image_pil", "image_pil": IMAGE, "max_pixles": 9})], "did you mean max_pixels"),
+        ([user({"type": "image_pil", "image_pil": IMAGE, "fps": 2})], "'fps'|has fps"),
+        ([user({"type": "image_url", "image_url": {"url": "data:", "zoom": 2}})], "unknown key 'zoom'"),
+        ([user({"type": "image_pil", "image_pil": IMAGE, "detail": "best"})], '"detail" must be one of'),
+        ([user({"type": "text", "text": "a", "image_url": "data:"})], "unknown key 'image_url'"),
+        ([{"role": "user", "content": "a", "images": ["AAAA"]}], "has the key 'images'"),
         ([user(*[IMAGE] * 5)], "raise limit_mm_per_prompt"),
     ],
 )

@@ -13,7 +13,6 @@ from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
 from hpu_mm.inputs.chat import split_options
 from hpu_mm.inputs.videos import open_video
-from hpu_mm.models.protocol import MediaInput
 from tests.support import chats
 from tests.support.recordings import audio_file, timed_video, video_file
 
@@ -22,10 +21,7 @@ CONFIG = EngineConfig(model="m", max_video_frames=20)
 
 
 def opened(source, **settings):
-    def rounding(wanted, max_frames):
-        return MediaInput.frame_count(None, wanted, max_frames)
-
-    return open_video(*split_options(source), settings, rounding, CONFIG).decode()
+    return open_video(*split_options(source), settings, CONFIG).decode()
 
 
 def greys_of(video):

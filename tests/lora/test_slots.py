@@ -164,7 +164,7 @@ def pair(module, inputs, rank=4):
         (configured(alora_invocation_tokens=[1]), "alora_invocation_tokens"),
         (configured(next_years_option={"on": 1}), "next_years_option"),
         (configured(peft_type="IA3"), "IA3"),
-        (configured(lora_alpha="8"), "as its lora_alpha"),
+        (configured(lora_alpha="eight"), "as its lora_alpha"),
         (configured(lora_alpha=1e300), "overflows"),
         (configured(r=2), "its config says 2"),
         (

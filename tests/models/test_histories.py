@@ -4,16 +4,19 @@ import copy
 import functools
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpu_mm import LLM, RequestError, SamplingParams
+from hpu_mm import LLM, SamplingParams
+from hpu_mm.models.conversation import MediaPart, Turn, with_alternating_roles
 from tests.support import chats, reference
 from tests.support.chats import picture, user
 from tests.support.checkpoints import templates
 from tests.support.histories import HISTORIES, TOOLS, call, image, result, written
+from tests.support.work import lines_run
 
 SCORED = SamplingParams(temperature=0, max_tokens=1, logprobs=20, prompt_logprobs=0)
 CHATTERS = [
@@ -130,7 +133,7 @@ def test_results_in_any_order_give_one_prompt(engine, name):
         ("phi3v-tiny", "<|image|>"),
     ],
 )
-def test_a_quoted_placeholder_is_text_except_from_the_user(engine, name, placeholder):
+def test_a_quoted_placeholder_is_text(engine, name, placeholder):
     llm, tools = engine(name), copy.deepcopy(TOOLS)
     tools[0]["function"]["description"] = f"for {placeholder}"
     calling = {
@@ -141,8 +144,11 @@ def test_a_quoted_placeholder_is_text_except_from_the_user(engine, name, placeho
     found = answer(llm, [user(picture(0), "go"), calling, result("a", f"see {placeholder}.")], tools=tools)
     as_text = llm.get_tokenizer().decode(found.prompt_token_ids, skip_special_tokens=True)
     assert (as_text.count(placeholder), f"see {placeholder}." in found.prompt) == (4, True)
-    with pytest.raises(RequestError, match="placeholders"):
-        answer(llm, [user(picture(0), f"and {placeholder}")])
+    for pictures in ([], [picture(0)]):
+        asked = answer(llm, [user(*pictures, f"What does {placeholder} mean?")])
+        assert f"does {placeholder} mean" in llm.get_tokenizer().decode(
+            asked.prompt_token_ids, skip_special_tokens=True
+        )
 
 
 @pytest.mark.parametrize(
@@ -180,3 +186,45 @@ def test_a_placeholder_across_two_parts_of_a_result_is_text(engine):
     calling = {"role": "assistant", "tool_calls": [call("a", {})]}
     history = [user("go"), calling, result("a", ["see <|ima", "ge|>"])]
     assert "see <|image|>" in answer(engine("mllama-tiny"), history, tools=TOOLS).prompt
+
+
+@pytest.mark.parametrize("ending", [[], [chats.assistant("Done."), user("And?")], [user("And?")]], ids=len)
+def test_mistral_keeps_its_own_tokens_for_calls_with_text_beside_them(engine, ending):
+    calls = [
+        {"role": "assistant", "content": f"Let me look {word}.", "tool_calls": [call(word, {"q": word})]}
+        for word in ("here", "there")
+    ]
+    history = [
+        user("[TOOL_CALLS] go"),
+        calls[0],
+        result("here", "a"),
+        calls[1],
+        result("there", "b"),
+        *ending,
+    ]
+    prompt = answer(engine("mistral-tiny"), history, tools=TOOLS).prompt
+    assert re.findall(r"Let me look (\w+)\.\[TOOL_CALLS\]", prompt) == ["here", "there"]
+    assert re.findall(r"\[TOOL_RESULTS\] (.)\[/TOOL_RESULTS\]", prompt) == ["a", "b"]
+    assert (prompt.count("[TOOL_CALLS]"), re.search("[0-9a-f]{32}", prompt)) == (3, None)
+
+
+def test_joining_ten_times_the_messages_copies_ten_times_the_text():
+    class Counted(str):
+        """Counts the characters that concatenation copies."""
+
+        copied = 0
+
+        def __add__(self, other):
+            Counted.copied += len(self) + len(other)
+            return Counted(str(self) + other)
+
+    def work(count):
+        Counted.copied = 0
+        turns = [
+            Turn("user", [Counted("a" * 10), MediaPart("image", None)][: 1 + index % 2])
+            for index in range(count)
+        ]
+        alone = [Turn("user", [Counted("a" * 10)])] * count
+        return lines_run(lambda: list(map(with_alternating_roles, (turns, alone)))) + Counted.copied
+
+    assert work(2000) < 12 * work(200)

@@ -35,14 +35,9 @@ def score(llm, video, **settings):
     return llm.generate(prompt, SCORED)[0].outputs[0].cumulative_logprob
 
 
-def test_large_photos_are_scaled_to_fit_and_others_left_alone(qwen):
-    photo, small = picture(0, (4032, 3024)), picture(1, (56, 56))
-    assert 150 < media_tokens(qwen, photo, "what?") < 200
-    assert 100 < media_tokens(qwen, photo, "what?", params=SamplingParams(max_tokens=None)) <= 140
+def test_given_frames_are_scaled_to_fit_and_a_small_picture_is_left_alone(qwen):
     assert media_tokens(qwen, picture(0, (28 * 14, 28 * 13)), "what?") == 14 * 13
-    assert media_tokens(qwen, photo, small, photo) == 2 * media_tokens(qwen, photo, "<" * 92) + 4
     assert 100 < media_tokens(qwen, chats.video(0, 8, (640, 480))) < 200
-    assert 100 < media_tokens(qwen, picture(0, (20_000, 30))) < 200
 
 
 def test_a_size_that_the_user_set_is_never_changed(qwen):

@@ -67,7 +67,7 @@ def test_an_intel_card_as_people_save_it(read, content):
         (INTEL + "thresholds: {accuracy: 80}", "a share from 0 to 1"),
         (INTEL + "thresholds:\n  accuracy:", "line 10: accuracy must be a share"),
         (INTEL + "format: 2", "upgrade hpu-mm"),
-        (INTEL + "mm_processor_kwargs: &a {b: *a}", "nested too deeply"),
+        (INTEL + "mm_processor_kwargs: &a {b: *a}", "something that JSON cannot"),
         (INTEL.replace("bfloat16", "int4"), "dtype must be one of"),
         (INTEL + "block_size: -1", "line 9: block_size must be an integer of at least 1"),
         ("dtype: auto", "needs exactly one model"),

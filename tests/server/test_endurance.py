@@ -1,4 +1,5 @@
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
@@ -6,7 +7,8 @@ import pytest
 
 from tests.support import on_card
 from tests.support.marks import cases
-from tests.support.serving import serving
+from tests.support.scripted import events
+from tests.support.serving import serving, wait_for
 from tests.support.soak import soak
 
 LIMITS = ["--dtype=float32", "--max-model-len=256", "--block-size=16"]
@@ -54,3 +56,34 @@ def test_a_taken_port_or_an_empty_key_is_refused_first(run):
         status, _, errors = run("serve", "no-such-model", "--port", taken.getsockname()[1])
     assert (status, "change --host or --port" in errors) == (2, True)
     assert "the API key is empty" in run("serve", "no-such-model", "--api-key=")[2]
+
+
+def test_requests_that_outlast_the_drain_get_their_apis_errors(mllama):
+    endless = {"model": "m", "min_tokens": 30000}
+    messages = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 30000}
+    bodies = {
+        "/v1/chat/completions": messages,
+        "/v1/messages": messages,
+        "/v1/responses": {"input": "a", "max_output_tokens": 30000},
+    }
+    with (
+        serving(mllama, "--dtype=float32", "--max-model-len=32768", "--drain-seconds=1") as server,
+        ThreadPoolExecutor(6) as pool,
+        server.begin_post("/v1/completions", 100, b"{") as uploading,
+    ):
+        replies = {
+            (path, stream): pool.submit(server.http.post, path, json=endless | body | {"stream": stream})
+            for path, body in bodies.items()
+            for stream in (False, True)
+        }
+        wait_for(lambda: server.metric("vllm:num_requests_running") == 6)
+        server.process.terminate()
+        for (path, stream), reply in replies.items():
+            reply = reply.result()
+            last = events(reply)[-1] if stream else reply.json()
+            assert reply.status_code == (200 if stream else 503)
+            assert "shut down" in last.get("response", last)["error"]["message"]
+            assert (last.get("type") == "error") == (path == "/v1/messages")
+        assert uploading.recv(4096).startswith(b"HTTP/1.1 503")
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log

@@ -225,8 +225,20 @@ def test_the_manifest(server):
     arguments = build_parser().parse_args(container["args"])
     assert arguments.drain_seconds < pod["terminationGracePeriodSeconds"]
     assert arguments.recipe_cache.startswith(container["volumeMounts"][0]["mountPath"])
+    assert (pod["hostIPC"], container["securityContext"]["capabilities"]["add"]) == (True, ["SYS_NICE"])
+    assert int(container["resources"]["limits"]["hugepages-2Mi"].removesuffix("Mi")) % 2 == 0
+    assert container["imagePullPolicy"] == "IfNotPresent"
+    docker_run = (DEPLOY.parent / "docs" / "operating.md").read_text().partition("docker run")[2][:200]
+    assert ("--cap-add=sys_nice" in docker_run, "--ipc=host" in docker_run) == (True, True)
+    assert "fonts-noto-cjk" in (DEPLOY.parent / "Dockerfile").read_text()
     for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
         assert httpx.get(server.url + container[probe]["httpGet"]["path"], trust_env=False).status_code == 200
     container["livenessProbe"]["periodSecond"] = 1
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(workload, "1.31", strict=True)
+
+
+def test_a_histogram_has_round_edges(server):
+    edges = set(re.findall(r'_bucket\{.*le="([\d.]+)"', server.http.get("/metrics").text))
+    assert {"0.3", "0.03", "0.075"} <= edges
+    assert max(map(len, edges)) <= len("500000.0")

@@ -172,7 +172,8 @@ def with_image(url):
         ({"n": 21}, 400, "the queue holds 20"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "may not set chat_template"),
-        ({"messages": [{"role": "user", "content": "a <|image|>"}]}, 400, "1 image placeholders"),
+        ({"mm_processor_kwargs": {"max_image_tile": 1}}, 400, "has 'max_image_tile'"),
+        ({"chat_template_kwargs": {"date_strng": "x"}}, 400, "did you mean date_string"),
         ({"messages": [{"role": "user", "content": "a" * 10**6}]}, 400, "1000\\d+ characters"),
         (with_image(f"data:;base64,{b64encode(huge_png()).decode()}"), 400, "pixels; resize it"),
         (with_image("file:///picture.png"), 400, "file: URLs are off"),
@@ -276,7 +277,8 @@ def test_values_that_change_no_answer_are_served(server, route):
 
 def test_a_choice_beside_tools_is_text(server):
     wanted = '{"name": "nap"}'
-    ask = {"model": "m", "messages": HELLO, "tools": TOOLS, "extra_body": {"guided_choice": [wanted]}}
+    no_tag = {"guided_choice": [wanted], "bad_words": ["<", "parameters"]}
+    ask = {"model": "m", "messages": HELLO, "tools": TOOLS, "temperature": 0, "extra_body": no_tag}
     message = server.client.chat.completions.create(**ask).choices[0].message
     assert (message.content, message.tool_calls) == (wanted, None)
 

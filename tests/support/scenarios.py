@@ -1,5 +1,6 @@
 """What tests do on the simulated card. Each function runs in a new process, and returns what it saw."""
 
+import asyncio
 import contextlib
 import gc
 import io
@@ -7,7 +8,7 @@ import json
 import os
 import random
 
-from hpu_mm import LLM, DoesNotFitError, SamplingParams, StructuredOutputsParams
+from hpu_mm import LLM, AsyncLLM, DoesNotFitError, SamplingParams, StructuredOutputsParams
 from hpu_mm.backends.select import open_backend
 from hpu_mm.cli import main
 from hpu_mm.config import EngineConfig
@@ -271,3 +272,80 @@ def real_world_requests(whisper, qwen):
         llm.chat(history, SamplingParams(logprobs=2, structured_outputs=schema), tools=histories.TOOLS)
         counts.append(_card()[1].since(before))
     return heard, counts
+
+
+def experts_errors(count, first, total):
+    """Returns how far the card's experts are from torch's, loose and in a region, for one rank's share."""
+    backend = open_backend(EngineConfig(model="none", dtype="float32"))
+    import torch
+
+    from hpu_mm.backends.kernels import Experts, Kernels
+
+    torch.manual_seed(0)
+    x, gate_up, down = torch.randn(9, 8), list(torch.randn(count, 12, 8)), list(torch.randn(count, 8, 6))
+    shares, routes = torch.rand(9, total).topk(3)
+    wanted = Kernels().mixture_of_experts(x, routes, shares, Experts(gate_up, down, first, total))
+    experts = Experts(*([own.to("hpu") for own in listed] for listed in (gate_up, down)), first, total)
+    loose = backend.kernels.mixture_of_experts
+    with torch.inference_mode():
+        inputs = [own.to("hpu") for own in (x, routes, shares)]
+        return [
+            float((run(*inputs, experts).cpu() - wanted).abs().max())
+            for run in (loose, backend.region(loose))
+        ]
+
+
+def two_async_engines(folder, **options):
+    """Returns the card's counts during a request to each of two engines in turn, and what closing left."""
+    seen = []
+
+    async def ask(llm):
+        return [result async for result in llm.chat(chats.text_chats()[0], chats.GREEDY)][-1]
+
+    gc.disable()  # or else a chance collection would free the card
+    engines = []  # a program may keep a closed engine
+    for _ in range(2):
+        engines.append(llm := AsyncLLM(folder, **options))
+        card, stats = _card()
+        before = stats.snapshot()
+        result = asyncio.run(ask(llm))
+        counts = stats.since(before)
+        llm.close()
+        seen.append({"result": result, "card": counts, "memory_after_close": card.in_use})
+    return seen
+
+
+def after_a_failed_start(folder, **options):
+    """Returns the bytes that the card still holds while a start-up's error is being handled."""
+    gc.disable()
+    try:
+        LLM(folder, **options)
+    except DoesNotFitError:
+        return _card()[0].in_use
+
+
+def profiled_activities(folder, **options):
+    from unittest import mock
+
+    with LLM(folder, **options) as llm, mock.patch("torch.profiler.profile") as profile:
+        llm.start_profile()
+    return sorted(activity.name for activity in profile.call_args.kwargs["activities"])
+
+
+def word_times(folder, audio, params, **options):
+    with LLM(folder, **options) as llm:
+        card, stats = _card()
+        before, card.peak = stats.snapshot(), card.in_use
+        heard = llm.transcribe(
+            audio,
+            params,
+            word_timestamps=True,
+            logprob_threshold=None,
+            compression_ratio_threshold=None,
+            language="en",
+        )
+        return {
+            "heard": heard,
+            "card": stats.since(before),
+            "spare": llm._engine.report.memory.peak - card.peak,
+        }

@@ -13,7 +13,7 @@ from tests.support.serving import as_json
 ROUTE = "/v1/chat/completions"
 BAD = [
     {"messages": []},
-    {"messages": [{"role": "user", "content": "<|image|>"}]},
+    {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
     {"messages": [{"role": "user", "content": "x" * 4000}]},
     {
         "messages": [

@@ -1,0 +1,87 @@
+"""A model that says a chosen text without a grammar, behind the real server's routes, in this process."""
+
+import json
+import shutil
+import sys
+from contextlib import contextmanager
+
+import torch
+from safetensors.torch import load_file
+from starlette.testclient import TestClient
+from transformers import AutoTokenizer
+
+from hpu_mm.config import serving_config
+from hpu_mm.engine.builder import EngineBuilder
+from hpu_mm.server.app import start
+from hpu_mm.server.settings import ServerSettings
+from tests.support.checkpoints.parts import write_json, write_weights
+
+SPARE_TOKENS = 64
+
+
+def write(base, folder, pieces):
+    """The layers add nothing, and each piece is one token whose embedding selects the next piece.
+
+    So no piece may come twice. Any other token is followed by the first piece, and the last by the end token.
+    """
+    shutil.copytree(base, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(
+        [piece for piece in pieces if len(tokenizer.encode(piece, add_special_tokens=False)) > 1]
+    )
+    tokenizer.save_pretrained(folder)
+    ids = [tokenizer.encode(piece, add_special_tokens=False)[0] for piece in pieces]
+    assert len(set(ids)) == len(ids)
+    config = json.loads((base / "config.json").read_text())
+    config |= {"tie_word_embeddings": False, "vocab_size": config["vocab_size"] + SPARE_TOKENS}
+    write_json(folder / "config.json", config)
+
+    weights = {name: x for path in base.glob("*.safetensors") for name, x in load_file(path).items()}
+    for name, tensor in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            tensor.zero_()
+    embeddings, head = torch.zeros(2, config["vocab_size"], config["hidden_size"])
+    embeddings[:, 0] = 1
+    embeddings[ids] = torch.eye(config["hidden_size"])[1 : 1 + len(ids)]
+    head[[*ids, tokenizer.eos_token_id], range(1 + len(ids))] = 4
+    weights |= {"model.embed_tokens.weight": embeddings, "lm_head.weight": head}
+    weights["model.norm.weight"].fill_(1)
+    write_weights(folder, {name: tensor.clone() for name, tensor in weights.items()})
+    return folder
+
+
+@contextmanager
+def in_process(model, server=None, **options):
+    config = serving_config(
+        model=model, **{"device": "cpu", "dtype": "float32", "max_model_len": 1024, **options}
+    )
+    interval = sys.getswitchinterval()
+    engine, app = start(EngineBuilder(config), ServerSettings(**server or {}))
+    try:
+        engine.wait_until_ready()
+        with TestClient(app) as client:
+            yield client
+    finally:
+        engine.close()
+        sys.setswitchinterval(interval)
+
+
+def events(reply):
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
+
+
+def chat(client, **body):
+    """Returns a reply's thinking, content, calls and finish reason, which streaming must not change."""
+    body = {"messages": [{"role": "user", "content": "go"}], "temperature": 0, "max_tokens": 60, **body}
+    whole = client.post("/v1/chat/completions", json=body)
+    assert whole.status_code == 200, whole.text
+    streamed = events(client.post("/v1/chat/completions", json=body | {"stream": True}))
+    outcomes = []
+    for choices in (whole.json()["choices"], [chunk["choices"][0] for chunk in streamed]):
+        messages = [choice.get("message") or choice["delta"] for choice in choices]
+        texts = ["".join(message.get(key) or "" for message in messages) for key in ("reasoning", "content")]
+        functions = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+        calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
+        outcomes.append((*texts, calls, choices[-1]["finish_reason"]))
+    assert outcomes[0] == outcomes[1]
+    return outcomes[0]
