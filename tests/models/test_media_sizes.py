@@ -119,7 +119,7 @@ def numbered_video(count, fps, size):
         frame = Image.new("RGB", size, (8 + 8 * (index // 30),) * 3)
         frame.paste((8 + 8 * (index % 30),) * 3, (0, 0, size[0] // 2, size[1]))
         frames.append(frame)
-    return video_file(frames, fps)
+    return video_file(frames, fps, "avi", "ffv1")
 
 
 QWEN3_VIDEO = {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}}
@@ -164,8 +164,8 @@ def video_case(request, checkpoint, tmp_path):
     folder = with_files(
         checkpoint(name), tmp_path / "model", {"video_preprocessor_config": stored} if stored else {}
     )
-    (tmp_path / "clip.mp4").write_bytes(numbered_video(count, fps, size))
-    return folder, tmp_path / "clip.mp4", settings, wanted
+    (tmp_path / "clip.avi").write_bytes(numbered_video(count, fps, size))
+    return folder, tmp_path / "clip.avi", settings, wanted
 
 
 def seen_frames(folder, clip, settings, monkeypatch, **options):
@@ -191,32 +191,52 @@ def test_a_file_has_the_frames_and_tokens_of_its_processor(video_case, monkeypat
     assert (indices[:3], indices[-1], len(indices), len(request.spans[0].positions)) == wanted
 
 
-@pytest.mark.skipif(not util.find_spec("torchvision"), reason="video processors need torchvision")
+needs_torchvision = pytest.mark.skipif(not util.find_spec("torchvision"), reason="video processors need it")
+
+
+@needs_torchvision
 def test_a_file_beside_the_real_video_processor(video_case, monkeypatch):
-    folder, clip, settings, _ = video_case
+    assert_as_its_processor(*video_case[:3], monkeypatch)
+
+
+@needs_torchvision
+@pytest.mark.real_weights
+@pytest.mark.parametrize("count", [20, 500])
+def test_a_file_beside_the_published_smolvlm2_processor(count, tmp_path, monkeypatch):
+    (tmp_path / "clip.avi").write_bytes(numbered_video(count, 5, (64, 48)))
+    model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    assert_as_its_processor(model, tmp_path / "clip.avi", {}, monkeypatch)
+
+
+def assert_as_its_processor(folder, clip, settings, monkeypatch):
     indices, request = seen_frames(folder, clip, settings, monkeypatch)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     frames, metadata = transformers.video_utils.load_video(str(clip), backend="pyav")
     metadata.frames_indices = None
     more = {"do_sample_frames": True} if "smolvlm" in type(processor).__name__.lower() else {}
+    chosen, sample = [], type(processor.video_processor).sample_frames
+    monkeypatch.setattr(
+        type(processor.video_processor),
+        "sample_frames",
+        lambda *args, **options: chosen.append(own := sample(*args, **options)) or own,
+    )
     inputs = processor(
         text=[request.prompt],
         videos=[[frames]] if more else [frames],
         video_metadata=[[metadata]] if more else [metadata],
         add_special_tokens=False,
-        return_metadata=True,
         **settings,
         **more,
     )
-    assert indices == np.asarray(inputs["video_metadata"][0].frames_indices).tolist()
+    assert indices == np.asarray(chosen[0]).tolist()
     assert list(request.token_ids) == list(inputs["input_ids"][0])
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl-tiny", "qwen3-vl-tiny", "smolvlm2-tiny"])
 def test_a_long_file_loses_frames_to_fit_and_keeps_its_span(checkpoint, tmp_path, monkeypatch, name):
-    (tmp_path / "clip.mp4").write_bytes(numbered_video(500, 5, (128, 96)))
+    (tmp_path / "clip.avi").write_bytes(numbered_video(500, 5, (128, 96)))
     indices, request = seen_frames(
-        checkpoint(name), tmp_path / "clip.mp4", {}, monkeypatch, max_model_len=200
+        checkpoint(name), tmp_path / "clip.avi", {}, monkeypatch, max_model_len=200
     )
     assert 100 < len(request.token_ids) <= 200 - 16
     assert (indices[0] <= 5, indices[-1] >= 494, len(indices)) == (True, True, request.spans[0].media.seen[2])

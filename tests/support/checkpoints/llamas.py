@@ -161,9 +161,10 @@ def idefics3(directory: Path, seed: int, model_type: str = "idefics3") -> None:
         "text_config": TINY_TEXT | ids,
         "vision_config": vision | {"image_size": 32, "patch_size": 8},
     }
+    family = "SmolVLM" if model_type == "smolvlm" else "Idefics3"
     preprocessor = {
-        "image_processor_type": "Idefics3ImageProcessor",
-        "processor_class": "Idefics3Processor",
+        "image_processor_type": f"{family}ImageProcessor",
+        "processor_class": f"{family}Processor",
         "max_image_size": {"longest_edge": 32},
         "size": {"longest_edge": 64},
     }
@@ -172,7 +173,7 @@ def idefics3(directory: Path, seed: int, model_type: str = "idefics3") -> None:
     write_json(directory / "config.json", config)
     write_json(directory / "preprocessor_config.json", preprocessor)
     write_json(
-        directory / "processor_config.json", {"image_seq_len": 4, "processor_class": "Idefics3Processor"}
+        directory / "processor_config.json", {"image_seq_len": 4, "processor_class": f"{family}Processor"}
     )
     write_json(directory / "generation_config.json", ids)
     write_weights(directory, random_weights(tensor_shapes(directory, {"": ""}), tokenizer, seed))
