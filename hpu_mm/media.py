@@ -103,11 +103,7 @@ class Media:
     kind: str = "image"
     slots: Sequence[int] = ()  # for each token that it splices in: the slot, counted through its blocks
     grid: tuple[Any, ...] = ()  # whatever else the family needs to write it into a prompt
-    seen: tuple[int, int, int] = (
-        0,
-        0,
-        0,
-    )  # the width, height and frames that the tiles show, without padding
+    seen: tuple[int, int, int] = (0, 0, 0)  # the width, height and frames in the tiles, without padding
     is_resized: bool = False  # so `seen` is not the size that the user sent
     key: bytes = b""  # equal keys give equal encoder results
 

@@ -33,9 +33,9 @@ def protect_files(
     outputs: Iterable[Output] = (),
     inputs: Iterable[str | Path | None] = (),
 ) -> None:
-    """`outputs` and `inputs` are the command's own.
+    """Refuses an output that would replace an input, another output or another kind of file.
 
-    The files that flags and `configs` name are added here.
+    `outputs` and `inputs` are the command's own. The files that flags and `configs` name are added here.
     """
     traces = dict.fromkeys(config.record_trace for config in configs)
     written = [(path, kind) for path, kind in (*outputs, *((path, Kind.TRACE) for path in traces)) if path]

@@ -88,10 +88,8 @@ def _question(arguments: argparse.Namespace) -> "Question":
     config = engine_config(arguments)
     _check(arguments)
     outputs = [(arguments.output, Kind.PLAN), (arguments.report, Kind.PLAN_PAGE)]
-    inputs = [
-        arguments.timings,
-        config.record_trace,
-    ]  # a config file that serves may name the trace to plan by
+    # A config file that also serves may record the very trace that this command reads.
+    inputs = [arguments.timings, config.record_trace]
     protect_files(arguments, [replace(config, record_trace=None)], outputs, inputs)
     trace = read_trace(arguments.trace) if arguments.trace else []
 

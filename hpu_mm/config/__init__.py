@@ -190,6 +190,11 @@ class EngineConfig:
         return self.tensor_parallel_size == 1 and self.distributed_executor_backend is None
 
     @property
+    def adapter_to_merge(self) -> str | None:
+        """The word "none" leaves out an adapter that shares the model's folder."""
+        return None if self.merge_lora == "none" else self.merge_lora
+
+    @property
     def card_dtype(self) -> str:
         return "bfloat16" if self.dtype == "auto" else self.dtype
 

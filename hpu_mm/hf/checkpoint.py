@@ -18,13 +18,8 @@ from hpu_mm.utils.settings_files import parse_json
 ADAPTER_CONFIG = "adapter_config.json"
 # The files that a model's answers depend on, beside its weights.
 SETTINGS_FILES = (
-    *(
-        "config.json",
-        "generation_config.json",
-        "*processor_config.json",
-        "hf_quant_config.json",
-        ADAPTER_CONFIG,
-    ),
+    ADAPTER_CONFIG,
+    *("config.json", "generation_config.json", "*processor_config.json", "hf_quant_config.json"),
     *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
     *("merges.txt", "chat_template.j*"),
 )

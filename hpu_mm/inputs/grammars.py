@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -24,17 +25,18 @@ _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 _LIMITS = LLParserLimits(max_items_in_row=2**18, step_max_items=2**23, step_lexer_fuel=2**23)
 
 
-class _Grammar:
+class Grammar:
     """An answer follows any one of `definitions`.
 
     They are compiled once for all answers, as is the first mask.
     """
 
     def __init__(self, vocabulary: LLTokenizer, definitions: Sequence[str], end_ids: frozenset[int]) -> None:
+        self.vocabulary = vocabulary
         self.end_ids = end_ids
         self.eos_id: int = vocabulary.eos_token
         self.starts = [LLMatcher(vocabulary, own, log_level=0, limits=_LIMITS) for own in definitions]
-        self.first_bits = [_bits_of(start, "is not supported") for start in self.starts]
+        self.first_bits = [bits_of(start, "is not supported") for start in self.starts]
         self.first_mask = self.union(self.first_bits)
         self.thread = ThreadPoolExecutor(1, "hpu-mm grammar")  # so a costly grammar delays no other
 
@@ -47,7 +49,7 @@ class _Grammar:
 
 
 class _Matcher:
-    def __init__(self, grammar: _Grammar) -> None:
+    def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._matchers: list[LLMatcher] = []  # of the definitions that the answer still follows
         self._bits = grammar.first_bits  # what each of them allows next
@@ -73,7 +75,7 @@ class _Matcher:
         for matcher in self._matchers:
             if not matcher.is_stopped():
                 matcher.consume_token(token_id)
-        self._bits = [_bits_of(matcher, "cannot go on") for matcher in self._matchers]
+        self._bits = [bits_of(matcher, "cannot go on") for matcher in self._matchers]
         return grammar.union(self._bits)
 
 
@@ -81,7 +83,7 @@ def _allows(bits: Any, token_id: int) -> bool:
     return bool(bits[token_id // 8] >> token_id % 8 & 1)
 
 
-def _bits_of(matcher: LLMatcher, verdict: str) -> bytes:
+def bits_of(matcher: LLMatcher, verdict: str) -> bytes:
     bits = matcher.compute_bitmask()
     if matcher.is_error():
         raise RequestError(f"the structured output {verdict}: {_first_line(matcher.get_error())}")
@@ -95,22 +97,32 @@ class Grammars:
         self._config = config
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._alive: WeakValueDictionary[Any, _Grammar] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[Any, Grammar] = WeakValueDictionary()
 
     def constraint(
         self, wanted: StructuredOutputsParams, end_ids: frozenset[int] = frozenset(), calls: str | None = None
     ) -> Callable[[], Constraint]:
         """`calls` is a Lark grammar of tool calls, which the answer may follow in place of `wanted`."""
-        try:
+        with _explained():
             definitions = (self._definition(wanted), *([grammar_from("lark", calls)] if calls else ()))
-            key = (definitions, frozenset(token for token in end_ids if 0 <= token < self._vocab_size))
-            grammar = self._alive.get(key) or _Grammar(self.vocabulary(), *key)
-        except RequestError:
-            raise
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise RequestError(f"the structured output is not valid: {_first_line(str(error))}") from None
-        self._alive[key] = grammar
-        return partial(_Matcher, grammar)
+            ends = frozenset(token for token in end_ids if 0 <= token < self._vocab_size)
+            return partial(_Matcher, self._compiled(definitions, ends))
+
+    def of_lark(self, text: str) -> Grammar:
+        with _explained():
+            return self._compiled((grammar_from("lark", text),), frozenset())
+
+    def checked(self, schemas: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns named JSON schemas as llguidance takes them. Together they have the size limit of one."""
+        with _explained():
+            self._require_small(json.dumps(schemas, allow_nan=False))
+            return {name: self._rewritten(schema) for name, schema in schemas.items()}
+
+    def _require_small(self, text: str) -> None:
+        if len(text) > (limit := self._config.max_schema_bytes):
+            raise RequestError(
+                f"its schema or pattern is over {limit} bytes; shorten it, or raise max_schema_bytes"
+            )
 
     def vocabulary(self) -> LLTokenizer:
         with self._lock:  # it takes a second, and most engines never need it
@@ -125,17 +137,33 @@ class Grammars:
             value for value in (schema, wanted.regex, wanted.choice, wanted.grammar) if value is not None
         )
         text = given if isinstance(given, str) else json.dumps(given, allow_nan=False)
-        if len(text) > (limit := self._config.max_schema_bytes):
-            raise RequestError(
-                f"its schema or pattern is over {limit} bytes; shorten it, or raise max_schema_bytes"
-            )
+        self._require_small(text)
         if wanted.grammar is not None:
             return grammar_from("grammar", text)
         if schema is None:
             return grammar_from("choice" if wanted.regex is None else "regex", text)
-        if _depth(parsed := json.loads(text)) > (limit := self._config.max_schema_depth):
+        rewritten = json.dumps(self._rewritten(json.loads(text)))
+        return LLMatcher.grammar_from_json_schema(rewritten, defaults=_JSON_STYLE)
+
+    def _rewritten(self, schema: Any) -> Any:
+        if _depth(schema) > (limit := self._config.max_schema_depth):
             raise RequestError(f"its schema nests over {limit} levels; flatten it, or raise max_schema_depth")
-        return LLMatcher.grammar_from_json_schema(json.dumps(for_llguidance(parsed)), defaults=_JSON_STYLE)
+        return for_llguidance(schema)
+
+    def _compiled(self, definitions: tuple[str, ...], end_ids: frozenset[int]) -> Grammar:
+        grammar = self._alive.get((definitions, end_ids)) or Grammar(self.vocabulary(), definitions, end_ids)
+        self._alive[definitions, end_ids] = grammar
+        return grammar
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise RequestError(f"the structured output is not valid: {_first_line(str(error))}") from None
 
 
 def _depth(value: Any) -> int:

@@ -9,13 +9,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from hpu_mm.config import EngineConfig, Limits
 from hpu_mm.errors import ConfigError, RequestError, prompt_too_long
 from hpu_mm.hf.generation_config import GenerationDefaults
 from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.inputs.answer_rules import AnswerRules, ChatStyle
 from hpu_mm.inputs.audio import Recording
 from hpu_mm.inputs.chat import Sources, parse_chat, sources_of
 from hpu_mm.inputs.documents import Documents
@@ -26,11 +27,10 @@ from hpu_mm.inputs.media import Item, MediaLoader, Window
 from hpu_mm.inputs.prompts import WRONG_CONTENT, parse_prompt
 from hpu_mm.inputs.sources import Origin, can_be_read_twice, leaves
 from hpu_mm.inputs.token_lists import TokenLists
-from hpu_mm.models.prompts import QUOTE, STAND_IN, Items, tool_names
+from hpu_mm.models.prompts import QUOTE, STAND_IN, Items, functions_of
 from hpu_mm.models.protocol import Family
 from hpu_mm.models.speech import SpeechPrompter
-from hpu_mm.models.stop_scope import ChatStopScope
-from hpu_mm.models.thinking import Stage, Thinking
+from hpu_mm.models.thinking import Thinking
 from hpu_mm.request import Conventions, Request, Terms
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.spec import ModelSpec
@@ -47,15 +47,6 @@ Charge = Callable[[int], None]  # hears of bytes before they are held, and may r
 
 def free_of_charge(size: int) -> None:
     pass
-
-
-class _ChatStyle(NamedTuple):
-    """What an answer may hold beside its text. A plain completion has none of it."""
-
-    thinking: Thinking | None = None
-    thinking_budget: int | None = None  # in tokens
-    tool_names: frozenset[str] = frozenset()
-    may_call: bool = False  # in place of a structured output
 
 
 class Draft(NamedTuple):
@@ -101,6 +92,9 @@ class RequestBuilder:
         self._prompter = family.prompter(tokenizer, limits)
         self._media = MediaLoader(family.inputs, limits.max_model_len - 1, config)
         self.tool_format = self._prompter.tool_format
+        self._rules = AnswerRules(
+            self.grammars, tokenizer, self.tool_format, spec.vocab_size, self.max_model_len
+        )
         self.thinking = self._prompter.thinking
         if config.reasoning_parser:
             self.thinking = Thinking.of(tokenizer)
@@ -166,8 +160,8 @@ class RequestBuilder:
         sources = self._prompter.in_order(text, sources_of(turns))
         token_ids = self.encode(text, add_start, bool(params.truncate_prompt_tokens))
         self._prompter.check_placeholders(token_ids, {kind: len(own) for kind, own in sources.items()})
-        style = _ChatStyle(
-            self.thinking, thinking_budget, tool_names(template_options.get("tools")), may_call
+        style = ChatStyle(
+            self.thinking, thinking_budget, functions_of(template_options.get("tools")), may_call
         )
         return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, terms, style)
 
@@ -184,7 +178,7 @@ class RequestBuilder:
             if not (set(map(type, token_ids)) <= {int} or all(map(is_integer, token_ids))):
                 raise RequestError(WRONG_CONTENT)
         terms = terms if cache_salt is None else terms._replace(cache_salt=cache_salt)
-        return self._draft(text, list(map(int, token_ids)), sources, params, settings, terms, _ChatStyle())
+        return self._draft(text, list(map(int, token_ids)), sources, params, settings, terms, ChatStyle())
 
     def check_headers(self, draft: Draft) -> None:
         """Raises what `outline` would, as far as that shows without a download. It keeps nothing."""
@@ -230,7 +224,7 @@ class RequestBuilder:
         params: SamplingParams,
         settings: Any,
         terms: Terms,
-        style: _ChatStyle,
+        style: ChatStyle,
     ) -> Draft:
         if terms != _USUAL:
             self.limits.check_terms(terms)
@@ -263,29 +257,11 @@ class RequestBuilder:
             cache_salt=_hashed(terms.cache_salt),
             priority=terms.priority,
         )
-        request = self._with_rules(request, style, end_ids)
+        request = self._rules.applied(request, style, end_ids)
         if not any(sources.values()):  # it is complete
             self._media.check_settings(settings or {})
             request = self._place(request, {})
         return Draft(request, sources, {**conventions.preprocessing, **(settings or {})})
-
-    def _with_rules(self, request: Request, style: _ChatStyle, end_ids: frozenset[int]) -> Request:
-        """Adds the constraint on the answer's tokens, and the scope of its stop strings."""
-        params = request.params
-        thinking = style.thinking
-        if structure := params.structured_outputs:
-            calls = self.tool_format.grammar(style.tool_names, self._tokenizer) if style.may_call else None
-            request = replace(request, constraint=self.grammars.constraint(structure, end_ids, calls))
-        budget = style.thinking_budget
-        if budget is not None and budget >= (params.max_tokens or self.max_model_len):
-            budget = None
-        if thinking and (request.constraint or budget is not None):
-            request = replace(request, constraint=thinking.before(request, self.spec.vocab_size, budget))
-        if params.stop and (thinking or style.tool_names):
-            stage = thinking.stage_after(request.token_ids) if thinking else Stage.ANSWERS
-            scope = partial(ChatStopScope, stage, style.tool_names, self.tool_format.has_bare_names)
-            request = replace(request, stop_scope=scope)
-        return request
 
     def _place(self, bare: Request, items: Items) -> Request:
         request = self._prompter.place(bare, items)

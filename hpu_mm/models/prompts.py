@@ -192,10 +192,10 @@ class Prompter:
         return list(map(self._quoted, value)) if isinstance(value, list | tuple) else value
 
 
-def tool_names(tools: Any) -> frozenset[str]:
-    """Returns the names in a list of tools, as transformers' templates take it."""
+def functions_of(tools: Any) -> dict[str, Mapping[str, Any]]:
+    """Returns each function in a list of tools, as transformers' templates take it, by its name."""
     functions = (tool.get("function", tool) for tool in _as_schemas(tools or ()) if isinstance(tool, Mapping))
-    return frozenset(str(own["name"]) for own in functions if isinstance(own, Mapping) and "name" in own)
+    return {str(own["name"]): own for own in functions if isinstance(own, Mapping) and "name" in own}
 
 
 def _as_schemas(tools: Any) -> list[Any]:

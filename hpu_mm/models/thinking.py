@@ -50,7 +50,7 @@ class Thinking(NamedTuple):
     def before(self, request: Request, vocab_size: int, budget: int | None) -> Callable[[], Constraint]:
         """Returns a constraint that ends the thinking after `budget` tokens, and binds only the answer."""
         free = np.ones(vocab_size, bool)
-        if request.constraint:  # an answer must follow
+        if request.params.structured_outputs:  # an answer must follow
             free[[token for token in request.stop_ids if token < vocab_size]] = False
         answer = request.constraint or partial(_Unconstrained, TokenMask.of(free))
         closing = TokenMask.of(np.arange(vocab_size) == self.closing_id)

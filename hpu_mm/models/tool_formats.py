@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from hpu_mm.hf.tokenizer import Tokenizer
 
+# Models write their calls with or without a space after each separator.
+CALL_STYLE = {"whitespace_flexible": False, "item_separator": ", {0,2}", "key_separator": ": {0,2}"}
+
 
 class ToolCall(NamedTuple):
     name: str
@@ -35,28 +38,29 @@ class ToolFormat(NamedTuple):
         example = self.write(ToolCall("function name", {"argument name": "value"}))
         return f"You can call these functions:\n{listed}\n\nTo call one, answer in this form:\n{example}\n\n"
 
-    def schema(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Of one call to any of them."""
-        calls = []
-        for index, function in enumerate(tool["function"] for tool in tools):
-            arguments = function.get("parameters") or {"additionalProperties": False}
-            # An id keeps the references in a tool's own schema pointing into it.
-            properties = {
-                "name": {"const": function["name"]},
-                self.arguments_key: {"type": "object", **arguments, "$id": f"urn:tool:{index}"},
-            }
-            calls.append(
-                {
-                    "type": "object",
-                    "properties": properties,
-                    "required": list(properties),
-                    "additionalProperties": False,
-                }
-            )
+    def schema(self, tools: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the schema of one call to any of the tools, from the schema of each one's arguments."""
+        # An id keeps the references in a tool's own schema pointing into it.
+        calls = [
+            self._call_schema({"const": name}, {**arguments, "$id": f"urn:tool:{index}"})
+            for index, (name, arguments) in enumerate(tools.items())
+        ]
         return {"anyOf": calls}
 
-    def grammar(self, names: Collection[str], tokenizer: Tokenizer) -> str:
-        """Returns a Lark grammar of calls to these tools, with or without this format's tags around each."""
+    def _call_schema(self, name: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        properties = {"name": name, self.arguments_key: {"type": "object", **arguments}}
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": list(properties),
+            "additionalProperties": False,
+        }
+
+    def grammar(self, names: Collection[str], strict: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+        """Returns a Lark grammar of calls to these tools, with or without this format's tags around each.
+
+        `strict` has the schemas of those whose arguments must follow one.
+        """
 
         def tag(text: str) -> str:
             """A tag that is an added token may be written by its id, and a special one only so."""
@@ -65,20 +69,25 @@ class ToolFormat(NamedTuple):
             return f"({json.dumps(text)} | <[{ids[0]}]>)" if is_added else json.dumps(text)
 
         opening, closing = (" SPACE? ".join(map(tag, own.split())) for own in (self.opening, self.closing))
-        properties = {"name": {"enum": sorted(names)}, self.arguments_key: {"type": "object"}}
-        schema = {"type": "object", "properties": properties, "required": list(properties)}
-        style = {"whitespace_flexible": False, "item_separator": ", {0,2}", "key_separator": ": {0,2}"}
+        schema = self.schema(strict)
+        if others := sorted(set(names) - strict.keys()):
+            schema["anyOf"].append(self._call_schema({"enum": others}, {}))
         calls = f'{opening} SPACE? call ("," SPACE? call)* SPACE? {closing}' if opening else "call"
         return f"""
             start: calls (SPACE? calls)*
             calls: call | {calls}
             call: in_json | FUNCTION SPACE? (PARAMETER value SPACE?)* "</function>"
-            in_json: %json {json.dumps(schema | {"additionalProperties": False, "x-guidance": style})}
+            in_json: %json {json.dumps({**schema, "x-guidance": CALL_STYLE})}
             value[lazy]: /(?s:.*)<\\/parameter>/
             FUNCTION: {" | ".join(json.dumps(f"<function={name}>") for name in sorted(names))}
             PARAMETER: /<parameter=[^<>\\n]{{1,128}}>/
             SPACE: /[ \\n]{{1,2}}/
         """
+
+
+def arguments_of(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the schema of a tool's arguments. A tool without `parameters` takes none."""
+    return function.get("parameters") or {"additionalProperties": False}
 
 
 BARE_JSON = ToolFormat("parameters")  # Llama's

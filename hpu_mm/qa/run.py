@@ -72,7 +72,7 @@ def record_golden(path: str | Path, **overrides: Any) -> Path:
 
 def _merged(card: QaCard, adapter: LoRARequest | None) -> "Frontend":
     """Returns the front end of the model that the reference runs: the base, or the base with that adapter."""
-    if adapter and card.config.merge_lora:
+    if adapter and card.config.adapter_to_merge:
         raise ConfigError("the reference takes one adapter at a time; leave out merge_lora or lora_modules")
     changes: dict[str, Any] = {"merge_lora": adapter.lora_path} if adapter else {}
     return EngineBuilder(replace(card.config, device="cpu", **changes)).frontend

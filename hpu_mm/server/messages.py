@@ -47,7 +47,7 @@ _KEEPS_EVERYTHING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"
 
 class AnthropicTool(Body):
     INERT: ClassVar[Inert] = {
-        **dict.fromkeys(("cache_control", "eager_input_streaming", "strict"), ANY_VALUE),
+        **dict.fromkeys(("cache_control", "eager_input_streaming"), ANY_VALUE),
         **dict.fromkeys(("defer_loading", "input_examples"), OFF),
     }
 
@@ -55,6 +55,10 @@ class AnthropicTool(Body):
     name: str
     description: str | None = None
     input_schema: Json
+    strict: bool | None = None
+
+    def function(self) -> Json:
+        return self.model_dump(include={"name", "description", "strict"}) | {"parameters": self.input_schema}
 
 
 class AnthropicToolChoice(Body):
@@ -118,9 +122,7 @@ class MessagesBody(Body):
             "messages": messages,
             "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
             "tools": [
-                {"function": {"name": x.name, "description": x.description, "parameters": x.input_schema}}
-                for x in self.tools
-                if self.tool_choice.type != "none"
+                {"function": tool.function()} for tool in self.tools if self.tool_choice.type != "none"
             ],
             "reasoning_effort": self.output_config.effort,
             "chat_template_kwargs": thinks | self.chat_template_kwargs,

@@ -13,6 +13,7 @@ from hpu_mm.inputs.documents import READING_COST
 from hpu_mm.inputs.lanes import Cost
 from hpu_mm.inputs.requests import Draft
 from hpu_mm.inputs.sources import Origin
+from hpu_mm.models.tool_formats import arguments_of
 from hpu_mm.outputs import RequestOutput
 from hpu_mm.request import Adapter, Request, Terms
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -187,9 +188,8 @@ class Service:
         ]
         if not tools:
             raise RequestError("tool_choice asks for a function that is not in tools; add it there")
-        return StructuredOutputsParams(
-            json=self._builder.tool_format.schema([tool.plain() for tool in tools])
-        )
+        schemas = {tool.function.name: arguments_of(dict(tool.function)) for tool in tools}
+        return StructuredOutputsParams(json=self._builder.tool_format.schema(schemas))
 
     def _head(self, prefix: str, kind: str, model: str | None) -> Json:
         return {

@@ -143,9 +143,15 @@ def _open_model(config: EngineConfig) -> tuple[Checkpoint, Repository | None, Fp
                 f"the adapter's base is {base.name}, and {error}. Give that one as the model, "
                 "and the adapter as merge_lora"
             ) from None
-    if given.has(ADAPTER_CONFIG) and not config.merge_lora:
-        logger.warning(
-            "%s also holds an adapter, which is not applied. To apply it, give it as merge_lora.", given.name
+    has_adapter = given.has(ADAPTER_CONFIG) and any(
+        own.startswith("adapter_model.") for own in given.file_names()
+    )
+    if has_adapter and not config.merge_lora:
+        raise ConfigError(
+            f"{given.name} holds both a model and an adapter, which the weights may or may not include; "
+            f"set merge_lora to {given.name} to apply the adapter, or to none to leave it out"
         )
-    adapter = Repository(config.merge_lora, download_dir=config.download_dir) if config.merge_lora else None
+    adapter = (
+        Repository(name, download_dir=config.download_dir) if (name := config.adapter_to_merge) else None
+    )
     return given, adapter, read_fp8_format(given)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from hpu_mm import LLM, LoRARequest, ModelError, RequestError
+from hpu_mm import LLM, ConfigError, LoRARequest, ModelError, RequestError
 from tests.support import adapters, chats
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_same_answers
@@ -112,3 +112,16 @@ def test_the_preprocessing_that_an_adapter_was_trained_with_applies(checkpoint, 
     with exact_llm(base, **{"merge_lora": tmp_path} if is_merged else {"enable_lora": True}) as llm:
         (result,) = llm.chat([chats.user(chats.picture(0))], chats.GREEDY, lora_request=request)
     assert (result.media[0].width, result.media[0].height) == (32, 32)
+
+
+def test_an_adapter_in_a_models_folder_is_applied_left_out_or_refused(
+    trained, checkpoint, expected, tmp_path
+):
+    folder = shutil.copytree(checkpoint("llama-tiny"), tmp_path / "both")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        shutil.copy(trained[0] / name, folder)
+    with pytest.raises(ConfigError, match="holds both a model and an adapter"):
+        exact_llm(folder)
+    for choice, wanted in ((folder, trained[1]), ("none", expected("llama-tiny")[:1])):
+        with exact_llm(folder, merge_lora=choice) as llm:
+            assert_same_answers(llm.chat(CHATS, chats.GREEDY), wanted)

@@ -184,7 +184,6 @@ def test_what_changes_no_answer_loads(checkpoint, expected, tmp_path, caplog):
     (folder / "adapter_config.json").write_text("{}")
     assert_same_answers(first_answer(folder), expected("llama-tiny")[1:2])
     assert "v_head.summary.weight" in caplog.text
-    assert "also holds an adapter, which is not applied. To apply it" in caplog.text
     (folder / "config.json").unlink()
     with pytest.raises(ModelError, match="holds only an adapter"):
         first_answer(folder)

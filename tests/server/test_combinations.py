@@ -168,3 +168,55 @@ def test_a_served_adapter_counts_and_answers_with_its_own_template(tuned):
         asked = {"model": "a", "messages": [{"role": "user", "content": "go"}]}
         tokens = client.post("/tokenize", json=asked).json()["tokens"]
     assert AutoTokenizer.from_pretrained(base).decode(tokens) == "Tuned: go"
+
+
+ONE_PLACE = {
+    "type": "object",
+    "properties": {"at": {"$ref": "#/$defs/Place"}},
+    "required": ["at"],
+    "additionalProperties": False,
+    "$defs": {"Place": {"enum": ["sea"]}},
+}
+STRICT = [
+    {"type": "function", "function": {"name": "look", "parameters": ONE_PLACE, "strict": True}},
+    {"type": "function", "function": {"name": "wave", "parameters": ONE_PLACE}},
+]
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ['{"name": "look", "arguments', '": {"at": "s', 'ky"}}'],
+        [*THINKING, '{"name":"look","arguments":{"', 'at": "sky"}}'],
+        ['<function=look>{"at', '": "sky"}</function>'],
+    ],
+    ids=["json", "after-thinking", "function"],
+)
+def test_a_strict_tool_gets_arguments_in_its_schema(saying, pieces):
+    """The script starts again after a token that the grammar forced, so only the first call counts."""
+    client = saying(*pieces)
+    assert chat(client, tools=TOOLS)[2] == [("look", {"at": "sky"})]
+    others = [{"thinking_token_budget": 9}, {"stop": ["Question"]}, {"bad_words": ["moon"]}]
+    for more in ({}, *others):
+        assert chat(client, tools=STRICT, **more)[2][0] == ("look", {"at": "sea"})
+    tool = {"name": "look", "input_schema": ONE_PLACE, "strict": True}
+    body = {"messages": [{"role": "user", "content": "go"}], "temperature": 0, "max_tokens": 60}
+    blocks = client.post("/v1/messages", json=body | {"tools": [tool]}).json()["content"]
+    assert next(block["input"] for block in blocks if "input" in block) == {"at": "sea"}
+
+
+def test_a_strict_tool_leaves_text_and_other_tools_free(saying):
+    client = saying("I look. ", '{"name": "wave", "arguments', '": {"at": "sky"}}')
+    assert chat(client, tools=STRICT) == ("", "I look.", [("wave", {"at": "sky"})], "tool_calls")
+    function = {"name": "look", "parameters": {"properties": {"a": {"uniqueItems": True}}}, "strict": True}
+    body = {"messages": [{"role": "user", "content": "go"}], "tools": [{"function": function}]}
+    reply = client.post("/v1/chat/completions", json=body)
+    assert (reply.status_code, "uniqueItems" in reply.text) == (400, True)
+
+
+def test_a_strict_tool_beside_a_schema(saying):
+    client = saying("<tool_call>", '\n{"name": "look", "arguments": {"at": "s', 'ky"}}\n', "</tool_call>")
+    assert chat(client, tools=TOOLS, response_format=FORMAT)[2] == [("look", {"at": "sky"})]
+    body = {"messages": [{"role": "user", "content": "go"}], "temperature": 0, "max_tokens": 9}
+    reply = client.post("/v1/chat/completions", json=body | {"tools": STRICT, "response_format": FORMAT})
+    assert "sea" in reply.text

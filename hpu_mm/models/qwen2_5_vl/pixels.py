@@ -40,9 +40,8 @@ from hpu_mm.utils.validation import FLAG, Rule, number
 
 _MAX_ASPECT = 200
 _LEGIBLE_PIXELS = 750_000  # a page at about 90 dpi. No image is scaled below this unasked.
-_LEGIBLE_STEP_TOKENS = (
-    128  # qwen-vl-utils' least for a pair of frames. Below it, a file loses frames instead.
-)
+# qwen-vl-utils gives a pair of frames no fewer tokens. Below that, a file loses frames instead.
+_LEGIBLE_STEP_TOKENS = 128
 _SIZING = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width")
 _CHOOSE_THE_SIZE = (*_SIZING, "size", "do_resize")
 _Pixels: Any = number(1, 2**53).annotation
