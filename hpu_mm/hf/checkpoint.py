@@ -13,7 +13,8 @@ from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
 from hpu_mm.errors import ConfigError, ModelError
 from hpu_mm.utils import files
-from hpu_mm.utils.settings_files import parse_json
+from hpu_mm.utils.settings_files import parse_json, unquoted
+from hpu_mm.utils.validation import brief
 
 ADAPTER_CONFIG = "adapter_config.json"
 # The files that a model's answers depend on, beside its weights.
@@ -155,6 +156,17 @@ class Checkpoint(Repository):
         return [folder / name for name in names]
 
 
+def _typed(key: str, value: Any, stored: Any) -> Any:
+    """Reads a number or a switch that was given in quotes, unless the config has a text in its place."""
+    if isinstance(value, Mapping) and key in _ROPE_KEYS:
+        return {name: _typed(name, own, None) for name, own in value.items()}
+    if not isinstance(value, str) or isinstance(stored, str):
+        return value
+    if isinstance(typed := unquoted(value), str) and (isinstance(stored, int | float) or key == "rope_theta"):
+        raise ConfigError(f"hf_overrides has {brief(value)} for {key}; give a number, true or false")
+    return float(typed) if isinstance(stored, float) else typed
+
+
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A nested config is updated key by key. As in vLLM, any other dict is replaced."""
     changed = dict(config)
@@ -165,7 +177,10 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         config = dict(changed)
     for key, value in overrides.items():
         is_nested = str(key).endswith("_config") and isinstance(config.get(key), dict)
-        changed[key] = _overridden(config[key], value) if is_nested and isinstance(value, Mapping) else value
+        if is_nested and isinstance(value, Mapping):
+            changed[key] = _overridden(config[key], value)
+        else:
+            changed[key] = _typed(key, value, config.get(key))
     if isinstance(rope := config.get("rope_parameters"), dict):  # transformers 5 keeps both old keys in it
         theta = {"rope_theta": changed.pop("rope_theta", rope.get("rope_theta"))}
         scaling = changed.pop("rope_scaling", changed["rope_parameters"]) or {"rope_type": "default"}

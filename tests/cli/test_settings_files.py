@@ -131,3 +131,14 @@ def test_an_override_reaches_the_language_model_or_is_refused(checkpoint, tmp_pa
         )
     with pytest.raises(ConfigError, match="did you mean rope_scaling"):
         LLM(checkpoint(name), hf_overrides={"rope_scalling": None})
+
+
+def test_an_override_in_quotes_is_the_number_that_it_spells(checkpoint):
+    def answers(theta, factor):
+        overrides = {"rope_theta": theta, "rope_scaling": {"rope_type": "linear", "factor": factor}}
+        with exact_llm(checkpoint("llama-tiny"), hf_overrides=overrides) as llm:
+            return llm.chat(chats.text_chats()[0], chats.GREEDY)[0].outputs
+
+    assert answers("5000.5", "2") == answers(5000.5, 2.0) != answers(5000.5, 4.0)
+    with pytest.raises(ConfigError, match="'high' for rope_theta"):
+        answers("high", 2)
