@@ -49,14 +49,14 @@ def wait_for(condition, seconds=120):
 
 
 class Server:
-    def __init__(self, process, log, key):
+    def __init__(self, process, log, key, start_seconds=120):
         self.process, self._log = process, log
 
         def address():
             assert process.poll() is None, self.log
             return re.search(r"Serving at ([^\s\"]+)", self.log)
 
-        self.url, self._key = wait_for(address)[1], key
+        self.url, self._key = wait_for(address, start_seconds)[1], key
         self.http = httpx.Client(
             base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120, trust_env=False
         )
@@ -103,7 +103,7 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, env=None, key="secret"):
+def serving(model, *flags, env=None, key="secret", start_seconds=120):
     command = [
         sys.executable,
         "-m",
@@ -119,7 +119,7 @@ def serving(model, *flags, env=None, key="secret"):
         env = env or {"OMP_NUM_THREADS": "1", **os.environ}
         process = subprocess.Popen([*command, *map(str, flags)], stderr=log, env=env)
         try:
-            yield Server(process, log, key)
+            yield Server(process, log, key, start_seconds)
         finally:
             process.kill()
             process.wait()
