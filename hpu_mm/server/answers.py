@@ -127,7 +127,7 @@ class ChatAnswer:
         self._tokenizer = tokenizer
         self._speller = _speller(body, prompt_ids, tokenizer) if body.logprobs else None
         self._num_spelled = 0
-        tools = {tool.function.name: tool.function.parameters for tool in body.offered_tools}
+        tools = {tool.function.name: tool.function.parameters for tool in body.callable_tools}
         self._reader = CallReader(tools, form.has_bare_names, body.may_call_or_answer) if tools else None
         # A model may write its call without closing its thinking.
         self._thought_reader = CallReader(tools) if tools else None

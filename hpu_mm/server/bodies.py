@@ -298,12 +298,19 @@ class ChatBody(GenerationBody, Conversation):
 
     @property
     def may_call_or_answer(self) -> bool:
-        """Tells whether the model chooses between a call and an answer that follows a structure."""
-        return bool(self.tools) and self.tool_choice == "auto" and super().is_structured
+        """Tells whether the model chooses between a call and an answer in JSON."""
+        structure = self.structure() if self.tools and self.tool_choice == "auto" else None
+        return structure is not None and (structure.json is not None or bool(structure.json_object))
 
     @property
     def offered_tools(self) -> list[Tool]:
         return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        """A choice, a pattern or a grammar binds the whole answer, which is then never read as a call."""
+        is_text = self.tool_choice == "auto" and super().is_structured and not self.may_call_or_answer
+        return [] if is_text else self.offered_tools
 
 
 class TokenizeBody(Conversation):

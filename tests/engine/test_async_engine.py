@@ -50,8 +50,8 @@ def test_a_late_mask_stalls_only_its_own_answers(mllama, llm, monkeypatch, overl
 
 
 def test_answers_share_their_first_mask(llm, monkeypatch):
-    real, masks = grammars._bits_of, []
-    monkeypatch.setattr(grammars, "_bits_of", lambda *args: masks.append(1) or real(*args))
+    real, masks = grammars.bits_of, []
+    monkeypatch.setattr(grammars, "bits_of", lambda *args: masks.append(1) or real(*args))
     structure = StructuredOutputsParams(json=costly.wide_schema(300))
     results = llm.generate(["a", "b"], SamplingParams(n=64, max_tokens=1, structured_outputs=structure))
     assert {output.text for result in results for output in result.outputs} == {"{"}

@@ -277,8 +277,7 @@ def test_values_that_change_no_answer_are_served(server, route):
 
 def test_a_choice_beside_tools_is_text(server):
     wanted = '{"name": "nap"}'
-    no_tag = {"guided_choice": [wanted], "bad_words": ["<", "parameters"]}
-    ask = {"model": "m", "messages": HELLO, "tools": TOOLS, "temperature": 0, "extra_body": no_tag}
+    ask = {"model": "m", "messages": HELLO, "tools": TOOLS, "extra_body": {"guided_choice": [wanted]}}
     message = server.client.chat.completions.create(**ask).choices[0].message
     assert (message.content, message.tool_calls) == (wanted, None)
 

@@ -260,7 +260,7 @@ def real_world_requests(whisper, qwen):
             logprob_threshold=0,
         )
         counts.append(_card()[1].since(before))
-    with LLM(qwen, **small | {"max_model_len": 400}) as llm:
+    with LLM(qwen, **small | {"max_model_len": 512}) as llm:
         before, photo = _card()[1].snapshot(), chats.picture(0, (4032, 3024))
         calling = {"role": "assistant", "tool_calls": [histories.call("a", "{")]}
         history = [
@@ -269,7 +269,9 @@ def real_world_requests(whisper, qwen):
             histories.result("a", [chats.video(0, 5, (640, 480)), "<|image_pad|>"]),
         ]
         schema = StructuredOutputsParams(json={"type": "string", "format": "uuid4"})
-        llm.chat(history, SamplingParams(logprobs=2, structured_outputs=schema), tools=histories.TOOLS)
+        params = SamplingParams(logprobs=2, structured_outputs=schema, max_tokens=16)
+        (result,) = llm.chat(history, params, tools=histories.TOOLS)
+        assert len(result.prompt_token_ids) > 480  # its video was shrunk to fill the context
         counts.append(_card()[1].since(before))
     return heard, counts
 
