@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -111,7 +111,9 @@ def _refuse_speech_flags(arguments: argparse.Namespace) -> None:
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name) for name in _SAMPLING}
-    return _SAMPLING | {name: value for name, value in given.items() if value is not None}
+    overrides = getattr(arguments, "override_generation_config", None) or {}
+    chosen = [*overrides.items(), *given.items()]
+    return _SAMPLING | {name: value for name, value in chosen if name in _SAMPLING and value is not None}
 
 
 def _params(arguments: argparse.Namespace) -> SamplingParams:
@@ -195,6 +197,8 @@ def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
         raise RequestError("the prompt is empty; give --prompt some text")
     builder = EngineBuilder(engine_config(arguments))  # the request is checked before any weight is loaded
     frontend = builder.frontend
+    chosen = {name: getattr(params, name) for name in (*_SAMPLING, "max_tokens", "structured_outputs")}
+    params = replace(frontend.default_params, **chosen)  # the model's penalties apply, as in a folder's run
     if arguments.raw or not frontend.tokenizer.chat_templates:
         draft = frontend.requests.draft_prompt(
             {"prompt": arguments.prompt, "multi_modal_data": media}, params

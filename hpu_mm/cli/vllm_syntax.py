@@ -35,7 +35,6 @@ def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], 
     left = deque(_with_config_file(list(_normalized(words)), actions))
     ours: list[str] = []
     foreign: dict[str, Any] = {}
-    dotted: list[tuple[str, list[str], Any]] = []
     while left:
         word = left.popleft()
         flag, sign, text = word.partition("=")
@@ -48,7 +47,12 @@ def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], 
         if not flag.startswith("--") or flag in actions:
             ours.append(word)
         elif path and (option or f"--{name}" in actions):
-            dotted.append((setting, path, _parsed(text if sign else _value_of(flag, left))))
+            value = _parsed(text if sign else _value_of(flag, left))
+            nested = reduce(lambda inner, key: {key: inner}, reversed(path), value)
+            if f"--{name}" in actions:
+                ours.append(f"--{name}={json.dumps(nested)}")
+            else:
+                foreign[setting] = merged(foreign.get(setting), nested)
         elif option and option.is_switch and not sign:
             foreign[setting] = True
         elif option:
@@ -59,12 +63,6 @@ def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], 
             foreign[setting[3:]] = False
         else:
             ours.append(word)
-    for setting, path, value in dotted:
-        nested = reduce(lambda inner, key: {key: inner}, reversed(path), value)
-        if flag_name(setting) in actions:
-            ours.append(f"{flag_name(setting)}={json.dumps(nested)}")
-        else:
-            foreign[setting] = merged(foreign.get(setting), nested)
     return ours, foreign
 
 

@@ -21,6 +21,12 @@ _ALWAYS_READ = (
     "head_dim",
     "layer_types",
 )
+_ROPE_OPTIONS = {
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "attention_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor"),
+    *("low_freq_factor", "high_freq_factor", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+    *("full_attention", "sliding_attention", "interleaved"),
+}
 VIDEO_RULES: Rules = {  # for sampling, which is done before a family sees the frames
     "fps": number(0, above_low=True),
     "do_sample_frames": FLAG,
@@ -59,11 +65,15 @@ def _require_known(overrides: Mapping[str, Any], stored: Mapping[str, Any], kind
             close = difflib.get_close_matches(str(key), known, n=1)
             fix = f"did you mean {close[0]}?" if close else "leave it out"
             raise ConfigError(f"hf_overrides has {brief(key)}, which this model's config lacks; {fix}")
-        if isinstance(value, Mapping) and hasattr(inner := getattr(kind(), key, None), "attribute_map"):
+        if isinstance(value, Mapping) and key in ("rope_scaling", "rope_parameters"):
+            for name in value.keys() - _ROPE_OPTIONS:
+                if close := difflib.get_close_matches(str(name), _ROPE_OPTIONS, n=1, cutoff=0.75):
+                    raise ConfigError(f"hf_overrides has {brief(name)} in {key}; did you mean {close[0]}?")
+        elif isinstance(value, Mapping) and hasattr(inner := getattr(kind(), key, None), "attribute_map"):
             _require_known(value, stored.get(key) or {}, type(inner))
 
 
-def read_video_preprocessor(checkpoint: Checkpoint) -> dict[str, Any]:
+def read_video_preprocessor(checkpoint: Repository) -> dict[str, Any]:
     """Returns the video processor's own settings. Without any, transformers takes those of the images."""
     nested = checkpoint.read_json("processor_config.json").get("video_processor")
     return nested or checkpoint.read_json("video_preprocessor_config.json")

@@ -21,6 +21,7 @@ class ChatStyle(NamedTuple):
     thinking_budget: int | None = None  # in tokens
     functions: Mapping[str, Mapping[str, Any]] = {}  # the tools that are offered, by name
     may_call: bool = False  # in place of a structured output
+    parallel_calls: bool = True
 
 
 class AnswerRules(NamedTuple):
@@ -38,12 +39,22 @@ class AnswerRules(NamedTuple):
         if budget is not None and budget >= (params.max_tokens or self.max_model_len):
             budget = None
         if thinking and (params.structured_outputs or budget is not None):
-            request = replace(request, constraint=thinking.before(request, self.vocab_size, budget))
+            is_strict = any(function.get("strict") for function in style.functions.values())
+            ends_call = self._ends_call if style.may_call and not is_strict else None
+            request = replace(
+                request, constraint=thinking.before(request, self.vocab_size, budget, ends_call)
+            )
         if params.stop and (thinking or style.functions):
             stage = thinking.stage_after(request.token_ids) if thinking else Stage.ANSWERS
-            scope = partial(ChatStopScope, stage, style.functions, self.tool_format.has_bare_names)
+            scope = partial(
+                ChatStopScope, stage, style.functions, self.tool_format.has_bare_names, params.stop
+            )
             request = replace(request, stop_scope=scope)
         return request
+
+    def _ends_call(self, token_id: int) -> bool:
+        closing = self.tool_format.closing.encode()
+        return bool(closing) and self.tokenizer.token_bytes(token_id, False).rstrip().endswith(closing)
 
     def _constraint(
         self, request: Request, style: ChatStyle, end_ids: frozenset[int]
@@ -57,7 +68,9 @@ class AnswerRules(NamedTuple):
         )
         if structure:
             return self.grammars.constraint(
-                structure, end_ids, form.grammar(style.functions, strict, self.tokenizer)
+                structure,
+                end_ids,
+                form.grammar(style.functions, strict, style.parallel_calls, self.tokenizer),
             )
         if strict:
             return strict_calls(strict, form.has_bare_names, self.grammars, self.tokenizer, self.vocab_size)

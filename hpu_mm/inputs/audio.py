@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
 import av
@@ -87,9 +87,12 @@ class Recording:
 def _delay(stream: Any) -> float:
     """Returns the seconds by which a film's sound starts after its first picture."""
     first = stream.container.start_time
-    if stream.start_time is None or first is None or not stream.container.streams.video:
+    if first is None or not stream.container.streams.video:
         return 0.0
-    return max(0.0, round(float(stream.start_time * stream.time_base) - first / av.time_base, 3))
+    # FFmpeg probes only a file's first seconds, and gives a stream that starts later the file's own start.
+    starts = (stream.start_time, *(packet.pts for packet in islice(packets(stream), 1)))
+    start = max((own for own in starts if own is not None), default=0)
+    return max(0.0, round(float(start * stream.time_base) - first / av.time_base, 3))
 
 
 def _with_gaps_filled(frames: Iterable[av.AudioFrame], stream: Any) -> Iterator[av.AudioFrame]:

@@ -39,6 +39,8 @@ _QUICK_PIXELS = 2**24
 _MIN_CPU_SECONDS = 5
 _MIN_PIXELS_A_SECOND = 2_000_000  # ordinary files decode over ten times as fast
 _MAX_STRETCH = 4.5
+_FAX_DPI = range(200, 205)
+_AVIF_HEADER_BYTES = 2**14
 _MAX_TIFF_PREVIEWS = 32
 _TIFF_PREVIEW_OR_MASK = 0b101
 _MAX_SIDE = 2**17  # resizing takes memory by the side, however thin the image
@@ -121,6 +123,8 @@ class ImageSource:
                     _load(image)
                 transpose = _UPRIGHT.get(_orientation(image))
             info = image.info
+            if image.format == "AVIF" and isinstance(self._source, MediaFile):
+                info = _avif_colours(self._source) | info
             if is_deep_colour and isinstance(self._source, MediaFile) and _is_dark(image):
                 with self._source.open() as file:
                     image = deep_colour(_starting_at(file.read(), self._directory), str(image.format).lower())
@@ -241,12 +245,22 @@ def _passes(image: Any, source: Any) -> int:
 def _stretch(image: Image.Image) -> float:
     """Returns how much taller than wide a stored pixel is, as in a fax at 204 x 98 dpi.
 
-    Outside TIFF, programs write slightly unequal resolutions that no viewer follows.
+    Outside TIFF, only a fax's resolution counts, as programs write others that no viewer follows. An image
+    that the caller has edited has no format, and still has its file's resolution.
     """
     across, down = map(float, image.info.get("dpi") or (1, 1))
     ratio = across / down if across > 0 and down > 0 else 1.0
-    least = 1.02 if image.format == "TIFF" else 1.5
+    is_fax = image.format and any(round(dpi) in _FAX_DPI for dpi in (across, down) if math.isfinite(dpi))
+    least = 1.02 if image.format == "TIFF" else 1.5 if is_fax else math.inf
     return ratio if least <= max(ratio, 1 / ratio) <= _MAX_STRETCH else 1.0
+
+
+def _avif_colours(file: MediaFile) -> dict[str, Any]:
+    """Reads the primaries and the transfer from an AVIF's colour box, which Pillow does not report."""
+    with file.open() as opened:
+        _, found, codes = opened.read(_AVIF_HEADER_BYTES).partition(b"colrnclx")
+    names = "color_primaries", "transfer_characteristics"
+    return {"nclx_profile": dict(zip(names, struct.unpack_from(">2H", codes), strict=True))} if found else {}
 
 
 def _seek_directory(image: Any, offset: int) -> None:

@@ -104,9 +104,11 @@ class RequestLimits:
         ]
         for tiles, max_tiles in needs:
             if tiles > max_tiles:
+                trained = request.adapter and request.adapter.conventions.preprocessing
+                cause = f"its adapter was saved with {brief(trained)}, so " if trained else ""
                 raise RequestError(
                     f"its media has {tiles} tiles, but the engine was sized for {max_tiles}; "
-                    "give the same mm_processor_kwargs to the engine too"
+                    f"{cause}give the same mm_processor_kwargs to the engine too"
                 )
 
     def check_params(self, params: SamplingParams, stop_ids: frozenset[int]) -> None:

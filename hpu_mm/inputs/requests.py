@@ -41,6 +41,7 @@ ItemsByKind = Mapping[str, Sequence[Item]]
 _ANSWER_SHARE = 4  # media leaves a quarter of the context to an answer that has no limit of its own
 _MIN_ANSWER_TOKENS = 256  # a request whose scaled media would leave the answer less is refused
 _USUAL = Terms()
+_PLAIN = ChatStyle()
 
 Charge = Callable[[int], None]  # hears of bytes before they are held, and may raise
 
@@ -143,13 +144,9 @@ class RequestBuilder:
         origin: Origin = Origin.CALLER,
         add_start: bool = False,
         terms: Terms = _USUAL,
-        may_call: bool = False,
-        thinking_budget: int | None = None,
+        style: ChatStyle = _PLAIN,
     ) -> Draft:
-        """Reads the pages of any documents too, as each takes a placeholder.
-
-        With `may_call`, a call to one of the tools may take the place of a structured output.
-        """
+        """Reads the pages of any documents too, as each takes a placeholder."""
         documents = Documents(self._config, self._max_images)
         turns = parse_chat(messages, origin, self.limits.check_chars, documents.pages_of)
         template_options = {**(self._config.default_chat_template_kwargs or {}), **template_options}
@@ -160,9 +157,7 @@ class RequestBuilder:
         sources = self._prompter.in_order(text, sources_of(turns))
         token_ids = self.encode(text, add_start, bool(params.truncate_prompt_tokens))
         self._prompter.check_placeholders(token_ids, {kind: len(own) for kind, own in sources.items()})
-        style = ChatStyle(
-            self.thinking, thinking_budget, functions_of(template_options.get("tools")), may_call
-        )
+        style = style._replace(thinking=self.thinking, functions=functions_of(template_options.get("tools")))
         return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, terms, style)
 
     def draft_prompt(
@@ -178,7 +173,7 @@ class RequestBuilder:
             if not (set(map(type, token_ids)) <= {int} or all(map(is_integer, token_ids))):
                 raise RequestError(WRONG_CONTENT)
         terms = terms if cache_salt is None else terms._replace(cache_salt=cache_salt)
-        return self._draft(text, list(map(int, token_ids)), sources, params, settings, terms, ChatStyle())
+        return self._draft(text, list(map(int, token_ids)), sources, params, settings, terms, _PLAIN)
 
     def check_headers(self, draft: Draft) -> None:
         """Raises what `outline` would, as far as that shows without a download. It keeps nothing."""
@@ -289,16 +284,19 @@ class RequestBuilder:
 
         asked = bare.params.max_tokens or context
         room = max(1, min(asked, context // 2) if asked < context else context // _ANSWER_SHARE)
-        if length(context) + room <= context or length(1) == length(context) < context:
+        if length(context) + room <= context:
             return capped(context), False
         spare = context - length(1)
         least_room = min(room, _MIN_ANSWER_TOKENS, context // _ANSWER_SHARE)
-        if spare < least_room:
-            can_scale = any(self._media.can_scale(item) for _, _, item in _numbered(items))
-            if can_scale or length(1) < length(context):
-                size = f"the prompt has {length(1)} tokens with its media as small as it is made unasked"
-                fix = "send less" + ", set a lower max_pixels in mm_processor_kwargs" * can_scale
-                raise prompt_too_long(size, context, fix)
+        can_scale = any(self._media.can_scale(item) for _, _, item in _numbered(items))
+        can_shrink = length(1) < length(context)
+        media_took_the_room = spare < 1 or len(bare.token_ids) + least_room <= context
+        if spare < least_room and (can_shrink or (can_scale and media_took_the_room)):
+            size = f"the prompt has {length(1)} tokens with its media as small as it is made unasked"
+            fix = "send less" + ", set a lower max_pixels in mm_processor_kwargs" * can_scale
+            raise prompt_too_long(size, context, fix)
+        if not can_shrink:
+            return capped(context), False
         if items.get("video"):  # which has no least size, and so shares what a long text leaves
             room = min(room, max(least_room, spare // 2))
         fitting = bisect_right(range(1, context), context - room, key=length)

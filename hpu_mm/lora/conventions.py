@@ -1,19 +1,21 @@
 """Reads what a trainer saves beside an adapter's tensors: its chat template, end tokens and preprocessing."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.errors import ModelError
+from hpu_mm.errors import ConfigError, ModelError
 from hpu_mm.hf.checkpoint import Repository
-from hpu_mm.hf.configs import read_preprocessor
+from hpu_mm.hf.configs import read_preprocessor, read_video_preprocessor
 from hpu_mm.hf.tokenizer import Tokenizer, stored_templates
 from hpu_mm.request import Conventions
 from hpu_mm.utils.validation import brief, is_integer
 
 _PREPROCESSING = ("size", "min_pixels", "max_pixels", "do_image_splitting", "num_crops", "max_image_tiles")
+_SAMPLING = ("fps", "min_frames", "max_frames")
 _SIZING = {"size", "min_pixels", "max_pixels"}
+_FILLED_IN = {*_SIZING, *_SAMPLING}  # saving writes the class's defaults for these, where the base has none
+_PIXEL_VALUES = ("image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor")
 
 
 def read_conventions(
@@ -50,16 +52,32 @@ def changed_preprocessing(adapter: Repository, base: Repository, config: EngineC
     """Returns the `mm_processor_kwargs` in which the adapter's saved processor differs from its base's."""
     given = set(config.mm_processor_kwargs or ())
     given |= _SIZING if given & _SIZING else set()
-    with suppress(ModelError):  # either has no processor
-        trained, usual = (_preprocessing(read_preprocessor(own)) for own in (adapter, base))
-        names = trained.keys() - given - (_SIZING - usual.keys())  # saving fills in the class's default sizes
-        return {name: trained[name] for name in names if trained[name] != usual.get(name)}
-    return {}
+    changed: dict[str, Any] = {}
+    for read, names in ((read_preprocessor, _PREPROCESSING), (read_video_preprocessor, _SAMPLING)):
+        try:
+            stored = [read(own) for own in (adapter, base)]
+        except ModelError:  # either has no processor
+            continue
+        _require_same_pixels(adapter, *stored)
+        trained, usual = (_preprocessing(own, names) for own in stored)
+        own_names = trained.keys() - given - (_FILLED_IN - usual.keys())
+        changed |= {name: trained[name] for name in own_names if trained[name] != usual.get(name)}
+    return changed
 
 
-def _preprocessing(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _require_same_pixels(adapter: Repository, trained: Mapping[str, Any], usual: Mapping[str, Any]) -> None:
+    for name in _PIXEL_VALUES:
+        ours, theirs = usual.get(name), trained.get(name)
+        if None not in (ours, theirs) and ours != theirs:
+            raise ConfigError(
+                f"the processor of the adapter {adapter.name} has {name} {brief(theirs)}, and the model's "
+                f"has {brief(ours)}; set the same in the model's folder, or remove the adapter's processor"
+            )
+
+
+def _preprocessing(stored: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """Releases of transformers save Qwen's limits either as `size` or under their own names."""
-    settings = {name: stored[name] for name in _PREPROCESSING if stored.get(name) is not None}
+    settings = {name: stored[name] for name in names if stored.get(name) is not None}
     size = settings.get("size")
     if "max_pixels" in settings or (
         isinstance(size, dict) and {"shortest_edge", "longest_edge"} <= size.keys()

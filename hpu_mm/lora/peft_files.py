@@ -33,8 +33,8 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)")
 # These are the adapter itself, a trainer's own state, and a whole model that shares the folder.
 _EXPECTED_FILE = re.compile(
-    r"(\.|adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state|sampler"
-    r"|dl_state_dict|custom_checkpoint|pytorch_model_fsdp|(pytorch_)?model[-.]).*"
+    r"(\.|adapter_model\.|optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state|sampler"
+    r"|dl_state_dict|custom_checkpoint|pytorch_model_fsdp|(pytorch_)?model(\.|-\d)).*"
 )
 _FIELDS = {
     ".lora_A.weight": "a",

@@ -47,15 +47,29 @@ class Thinking(NamedTuple):
                 break
         return Stage.MAY_THINK
 
-    def before(self, request: Request, vocab_size: int, budget: int | None) -> Callable[[], Constraint]:
-        """Returns a constraint that ends the thinking after `budget` tokens, and binds only the answer."""
-        free = np.ones(vocab_size, bool)
-        if request.params.structured_outputs:  # an answer must follow
+    def before(
+        self, request: Request, vocab_size: int, budget: int | None, ends_call: Callable[[int], bool] | None
+    ) -> Callable[[], Constraint]:
+        """Returns a constraint that ends the thinking after `budget` tokens, and binds only the answer.
+
+        A constrained answer must follow the thinking, unless `ends_call` finds a call in its place.
+        """
+        every = np.ones(vocab_size, bool)
+        free = every.copy()
+        if request.constraint:
             free[[token for token in request.stop_ids if token < vocab_size]] = False
-        answer = request.constraint or partial(_Unconstrained, TokenMask.of(free))
-        closing = TokenMask.of(np.arange(vocab_size) == self.closing_id)
+        masks = _Masks(*map(TokenMask.of, (free, every, np.arange(vocab_size) == self.closing_id)))
+        answer = request.constraint or partial(_Unconstrained, masks.free)
         stage = self.stage_after(request.token_ids)
-        return partial(_AfterThinking, self, stage, TokenMask.of(free), closing, budget, answer)
+        return partial(_AfterThinking, self, stage, masks, budget, ends_call, answer)
+
+
+class _Masks(NamedTuple):
+    """The tokens that may come next while the model thinks."""
+
+    free: TokenMask
+    after_call: TokenMask
+    closing: TokenMask  # once the budget is spent
 
 
 class _Unconstrained(NamedTuple):
@@ -73,21 +87,22 @@ class _AfterThinking:
         self,
         thinking: Thinking,
         stage: Stage,
-        free: TokenMask,
-        closing: TokenMask,
+        masks: _Masks,
         budget: int | None,
+        ends_call: Callable[[int], bool] | None,
         constraint: Callable[[], Constraint],
     ) -> None:
         self._thinking = thinking
         self._stage = stage
-        self._free = free
-        self._closing = closing
+        self._masks = masks
+        self._free = masks.free
+        self._ends_call = ends_call
         self._tokens_left = math.inf if budget is None else budget
         self._answer = constraint()
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
         if self._stage is Stage.THINKS:
-            return self._free if self._tokens_left > 0 else self._closing
+            return self._free if self._tokens_left > 0 else self._masks.closing
         mask = self._answer.allowed()
         if self._stage is Stage.ANSWERS:
             return mask
@@ -101,6 +116,8 @@ class _AfterThinking:
         stage = self._stage
         if stage is Stage.THINKS:
             self._tokens_left -= 1
+            has_called = self._ends_call and self._ends_call(token_id)
+            self._free = self._masks.after_call if has_called else self._masks.free
             self._stage = Stage.HAS_THOUGHT if token_id == self._thinking.closing_id else stage
         elif stage is Stage.MAY_THINK and token_id == self._thinking.opening_id:
             self._stage = Stage.THINKS

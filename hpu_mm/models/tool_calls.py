@@ -61,7 +61,7 @@ class CallReader:
     def __init__(self, tools: Mapping[str, Any], bare_names: bool = False, only_whole: bool = False) -> None:
         """`tools` has the schema of each tool's arguments.
 
-        With `only_whole`, text beside a call undoes it.
+        With `only_whole`, calls count only if the answer starts with one.
         """
         self._start = _with_bare_names(frozenset(tools)) if bare_names and tools else _CALL_START
         self._tools = tools
@@ -94,10 +94,11 @@ class CallReader:
         self._spaces.append(text[len(certain) : start])
         return released
 
-    def found(self) -> list[FoundCalls]:
-        """Returns the whole calls to the tools in the text that is held back, with their places in it."""
+    def scan(self) -> tuple[list[FoundCalls], int]:
+        """Returns the whole calls in the held text, and the index from which another may yet be completed."""
         text = "".join(self._held)
         found = []
+        unsettled = len(text)
         position = misreads = fences = counted = 0
         while misreads < _MAX_MISREADS and (match := self._start.search(text, position)):
             calls, end = _read(text, match, self._tools)
@@ -108,9 +109,11 @@ class CallReader:
                 position = closers.match(text, end).end()  # type: ignore[union-attr]
                 found.append(FoundCalls(match.start(), position, calls))
             else:
+                unsettled = min(unsettled, match.start()) if end < 0 else unsettled
                 position = max(end, match.end())
                 misreads = misreads + 1
-        return found
+        begun = self._start.search(text, position, partial=True)
+        return found, min(unsettled, begun.start()) if begun else unsettled
 
     def release(self) -> str:
         """Returns all that is held back as text, whatever calls it has."""
@@ -123,7 +126,7 @@ class CallReader:
         every call that has text after it.
         """
         text = "".join(self._held)
-        found = self.found()
+        found, _ = self.scan()
         starts = [*(own.start for own in found), len(text)]
         between = [
             text[end:start] for end, start in zip([0, *(own.end for own in found)], starts, strict=True)
@@ -131,7 +134,7 @@ class CallReader:
         if only_last:
             first = max((index for index, gap in enumerate(between) if gap.strip()), default=0)
             found, between = found[first:], [text[: starts[first]]]
-        if not found or (self._only_whole and any(map(str.strip, between))):
+        if not found:
             return self.release(), []
         rest = "\n".join(filter(None, map(str.strip, between)))
         gap = "".join(self._spaces) if between[0].strip() else "\n"  # where no call was cut out, as it was
@@ -139,11 +142,11 @@ class CallReader:
 
 
 def _read(text: str, match: Any, tools: Mapping[str, Any]) -> tuple[list[ToolCall], int]:
-    """The calls that start there, if any, and where they end."""
+    """Returns the calls that start there, if any, and where they end, or -1 if they have no end yet."""
     start = match.end() if match["function"] else max(match.start("json"), match.start("python"))
     if text.startswith("<parameter=", start):
         arguments, end = read_tagged_arguments(text, start, tools.get(match["function"]))
-        return [] if arguments is None else [ToolCall(match["function"], arguments)], end
+        return ([], -1) if arguments is None else ([ToolCall(match["function"], arguments)], end)
     if text.startswith("</function>", start):
         return [_call(match["function"], None)], start
     depth = 0
@@ -156,7 +159,7 @@ def _read(text: str, match: Any, tools: Mapping[str, Any]) -> tuple[list[ToolCal
                     return [_call(match["function"], _value(source))], token.end()
                 return (_json_calls if match["python"] is None else _python_calls)(source), token.end()
             return [], token.end()
-    return [], start
+    return [], -1
 
 
 def _json_calls(source: str) -> list[ToolCall]:

@@ -56,7 +56,9 @@ class ToolFormat(NamedTuple):
             "additionalProperties": False,
         }
 
-    def grammar(self, names: Collection[str], strict: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+    def grammar(
+        self, names: Collection[str], strict: Mapping[str, Any], is_parallel: bool, tokenizer: Tokenizer
+    ) -> str:
         """Returns a Lark grammar of calls to these tools, with or without this format's tags around each.
 
         `strict` has the schemas of those whose arguments must follow one.
@@ -72,9 +74,10 @@ class ToolFormat(NamedTuple):
         schema = self.schema(strict)
         if others := sorted(set(names) - strict.keys()):
             schema["anyOf"].append(self._call_schema({"enum": others}, {}))
-        calls = f'{opening} SPACE? call ("," SPACE? call)* SPACE? {closing}' if opening else "call"
+        listed = 'call ("," SPACE? call)*' if is_parallel else "call"
+        calls = f"{opening} SPACE? {listed} SPACE? {closing}" if opening else "call"
         return f"""
-            start: calls (SPACE? calls)*
+            start: calls {"(SPACE? calls)*" * is_parallel}
             calls: call | {calls}
             call: in_json | FUNCTION SPACE? (PARAMETER value SPACE?)* "</function>"
             in_json: %json {json.dumps({**schema, "x-guidance": CALL_STYLE})}

@@ -55,8 +55,18 @@ class Batch:
         self._ids: list[str] = []  # of each line's row
         self._done: set[str] = set()  # by the line's own id
         self._names: set[str] = set()
+        self._moved: dict[str, Json] = {}  # by a stored row's id, the source that it has now
+        self._unchecked = 0
+        if isinstance(source, FolderInput):
+            source.match(self.output.rows)
         for line in source:
             self._plan(line, _entry(line, self._names))
+        if self._unchecked:
+            logger.warning(
+                "%d rows are from an earlier release, which recorded no adapter or settings; "
+                "if those have changed, give --output a new file",
+                self._unchecked,
+            )
         current = set(self._ids)
         for key, row in self.output.rows.items():
             if (
@@ -95,7 +105,7 @@ class Batch:
 
     def finish(self) -> None:
         answered = {key for key, row in self.output.rows.items() if row.is_answered}
-        self.output.tidy(self._ids, lambda row: self._input.fate_of(row, self._names, answered))
+        self.output.tidy(self._ids, lambda row: self._input.fate_of(row, self._names, answered), self._moved)
         rows = filter(None, map(self.output.rows.get, self._ids))
         if cut := [row.name for row in rows if row.is_answered and row.is_cut]:
             limit = "--max-tokens" if isinstance(self._input, FolderInput) else "their max_tokens"
@@ -117,18 +127,22 @@ class Batch:
             key, row = str(line.former_id), former
         if row and row.is_answered:
             self._require_ours(row, entry)
-            if self._is_current(row, line, entry):
+            source = self._input.source_of(line, entry)
+            if self._is_current(row, source):
                 self._done.add(line.id)
+                self._unchecked += row.made_by is None
+                if row.made_by and row.source.get("path") != source.get("path"):
+                    self._moved[key] = source
             else:
                 self.output.forget(key)
         self._ids.append(key if line.id in self._done else line.id)
 
-    def _is_current(self, row: StoredRow, line: Line, entry: Json) -> bool:
+    def _is_current(self, row: StoredRow, source: Json) -> bool:
         if row.made_by is None:  # the first releases took a number that was cut off for an answer
             return not (row.is_cut and row.is_number)
         if row.made_by.get("max_model_len", self._max_model_len) < self._max_model_len:
             return False
-        return row.source.get("files") == self._input.source_of(line, entry).get("files")
+        return row.source.get("files") == source.get("files")
 
     def _require_ours(self, row: StoredRow, entry: Json) -> None:
         ours = self._made_by(entry)

@@ -202,8 +202,13 @@ class BatchOutput:
         del self.rows[key]
         self._has_waste = True
 
-    def tidy(self, ids: Sequence[str], fate_of: Callable[[StoredRow], Fate]) -> None:
-        """Leaves one row for each of `ids`, in their order, after the other answers that `fate_of` keeps."""
+    def tidy(
+        self, ids: Sequence[str], fate_of: Callable[[StoredRow], Fate], moved: Mapping[str, Any]
+    ) -> None:
+        """Leaves one row for each of `ids`, in their order, after the other answers that `fate_of` keeps.
+
+        `moved` has the new source of each row whose file has moved.
+        """
         if not self._is_file:
             return
         current = set(ids)
@@ -214,7 +219,8 @@ class BatchOutput:
         if kept:
             logger.warning("%s keeps %d rows whose lines are no longer in the input", self.name, len(kept))
         order = [*kept, *(key for key in ids if key in self.rows)]
-        remarked = {key for key in order if self.rows[key].is_gone != (fates.get(key) == "gone")}
+        gone = {key for key in kept if fates[key] == "gone"}
+        remarked = {key for key in order if key in moved or self.rows[key].is_gone != (key in gone)}
         with self._explained():
             os.fsync(self._file.fileno())
             if not (self._has_waste or remarked) and order == list(self.rows):
@@ -224,7 +230,8 @@ class BatchOutput:
                     row = self.rows[key]
                     old.seek(row.start)
                     text = old.read(row.end - row.start).removeprefix(codecs.BOM_UTF8).strip()
-                    new.write((_marked(text, not row.is_gone) if key in remarked else text) + b"\n")
+                    text = _marked(text, key in gone, moved.get(key)) if key in remarked else text
+                    new.write(text + b"\n")
 
     def _note(self, key: str, row: StoredRow) -> None:
         """A later row replaces an earlier one. A failure replaces an answer only if their sources differ."""
@@ -294,8 +301,9 @@ class BatchOutput:
             ) from error
 
 
-def _marked(text: bytes, is_gone: bool) -> bytes:
+def _marked(text: bytes, is_gone: bool, source: Any) -> bytes:
     row = {key: value for key, value in json.loads(text).items() if key != "gone"}
+    row |= {"source": source} if source else {}
     return json.dumps(row | {"gone": True} if is_gone else row).encode()
 
 

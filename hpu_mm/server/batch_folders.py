@@ -49,25 +49,37 @@ class FolderInput:
         self._names = list(self._files)
         self._hashes = [_content_hash(path) for path, _ in self._files.values()]
         self._lines = [self._line(number, name) for number, name in enumerate(self._files, 1)]
-        self._by_place = {_place(self._files[self.place_of(line)][0]): line for line in self._lines}
+        self._places = [_place(path) for path, _ in self._files.values()]
+        self._indices = {place: index for index, place in enumerate(self._places)}
+        self._has_early_rows = False  # of the first releases, for some of these very files
         root = Path(source).expanduser()
         self._root = root if root.is_dir() else Path()
 
     def __iter__(self) -> Iterator[Line]:
         return iter(self._lines)
 
+    def match(self, rows: Mapping[str, StoredRow]) -> None:
+        """Gives a file an id of its own where its twin in another folder has a row under their common id."""
+        for index, (line, place) in enumerate(zip(self._lines, self._places, strict=True)):
+            stored = [rows[key] for key in (line.id, line.former_id or "") if key in rows]
+            self._has_early_rows |= any(row.made_by is None for row in stored)
+            other = rows[line.id].source.get("path") if line.id in rows else None
+            is_twin = other not in (None, place) and _content_hash(Path(str(other))) == self._hashes[index]
+            own_id = f"{key_of(line.id.encode() + os.fsencode(place))}_1"
+            if is_twin or own_id in rows:
+                self._lines[index] = line._replace(id=own_id, former_id=None)
+
     def place_of(self, line: Line) -> str:
         return self._names[line.number - 1]
 
     def source_of(self, line: Line, entry: Mapping[str, Any]) -> dict[str, Any]:
-        path, _ = self._files[self.place_of(line)]
         options = {name: value for name, value in self._options.items() if value is not None}
         if "structured_outputs" in options:  # which may be far longer than the answer
             options["structured_outputs"] = hashlib.sha256(
                 json.dumps(options["structured_outputs"]).encode()
             ).hexdigest()
         return {
-            "path": _place(path),
+            "path": self._places[line.number - 1],
             "sha256": self._hashes[line.number - 1],
             "options": {"prompt": self._prompt, **options},
         }
@@ -90,13 +102,17 @@ class FolderInput:
     def fate_of(self, row: StoredRow, names: Container[str], answered: Container[str]) -> Fate:
         """Decides on an answer that no current file has. Only a newer row of the very same path replaces it.
 
-        A row of the first releases has no path, and may be that of another folder's file with the same name.
+        A row of the first releases has no path. Unless others of them belong to this folder, it may be that
+        of any folder's file, and so stays as it is.
         """
         if not isinstance(path := row.source.get("path"), str):
+            if not self._has_early_rows:
+                return "gone" if row.is_gone else "kept"
             return "kept" if row.name not in names and os.path.exists(self._root / row.name) else "gone"  # noqa: PTH110
-        if (line := self._by_place.get(path)) is None:
+        if (index := self._indices.get(path)) is None:
             return "kept" if os.path.exists(path) else "gone"  # noqa: PTH110
-        is_other_content = self._hashes[line.number - 1] not in ("", row.source.get("sha256"))
+        line = self._lines[index]
+        is_other_content = self._hashes[index] not in ("", row.source.get("sha256"))
         # A prompt or an option that only fails must not cost the answers that the same file had.
         return "replaced" if is_other_content or line.id in answered else "kept"
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hpu_mm.config.rules import video_sampling
 from hpu_mm.engine.async_engine import AsyncEngine
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.answer_rules import ChatStyle
 from hpu_mm.inputs.chat import has_documents
 from hpu_mm.inputs.documents import READING_COST
 from hpu_mm.inputs.lanes import Cost
@@ -137,8 +138,7 @@ class Service:
             self.origin,
             bool(body.add_special_tokens),
             terms,
-            may_call=isinstance(body, ChatBody) and body.may_call_or_answer,
-            thinking_budget=body.thinking_token_budget if isinstance(body, ChatBody) else None,
+            _style_of(body),
         )
 
     def _terms(self, body: GenerationBody, answers: int, call: Call) -> Terms:
@@ -210,3 +210,13 @@ class Service:
             "prompt_token_ids": result.prompt_token_ids if body.return_token_ids else None,
         }
         return {name: value for name, value in added.items() if value is not None or not body.stream}
+
+
+def _style_of(body: ChatBody | TokenizeBody) -> ChatStyle:
+    if not isinstance(body, ChatBody):
+        return ChatStyle()
+    return ChatStyle(
+        thinking_budget=body.thinking_token_budget,
+        may_call=body.may_call_or_answer,
+        parallel_calls=body.parallel_tool_calls,
+    )

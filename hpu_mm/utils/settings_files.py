@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -17,8 +18,12 @@ from hpu_mm.utils.validation import Rule, brief
 _NUMBER = TypeAdapter(FiniteFloat)
 _THOUSANDS = r"\s*\d+([.,]\d{3})+\s*"  # or decimals: it depends on the country
 _TAG = "tag:yaml.org,2002:"
-_CURLY_QUOTED = re.compile(r"""([“”].*?[“”"]|[\u2018\u2019].*?[\u2018\u2019'])(?=[^\S\n]*([,:\]}#\n\0]))""")
-_STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*'|“[^”\n]*”|://)|//.*|/\*(?s:.*?)\*/""")
+_CURLY_QUOTED = re.compile(
+    r"""([“”][^“”\n]*?[“”"]|[\u2018\u2019].*?[\u2018\u2019'])(?=[^\S\n]*([,:\]}#\n\0]))"""
+)
+_STRING_OR_COMMENT = re.compile(
+    r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*'|“[^”\n]*”|://)|//.*|(?<![\w/*.~])/\*(?s:.*?)\*/"""
+)
 # These settings hold only our own keys, numbers and switches, so any spelling of those is understood.
 _SPELLED_FREELY = (
     "limit_mm_per_prompt",
@@ -47,6 +52,16 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     def peek(self, index: int = 0) -> str:
         character = self._quotes.get(self.index + index) or super().peek(index)
         return " " if character in "\t\xa0" else character
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """Keeps each key as text, such as `no`, and refuses one that is given twice."""
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
+        counts = Counter(key.value for key in keys)
+        for key in keys:
+            key.tag = f"{_TAG}str"
+            if counts[key.value] > 1:
+                raise KeyError(key.value)
+        return super().construct_mapping(node, deep)
 
     def scan_to_next_token(self) -> None:
         super().scan_to_next_token()
@@ -174,6 +189,8 @@ class Value:
         """Returns the value as it is written, with its nulls, its keys' case and its quoted numbers."""
         try:
             return json.loads(json.dumps(_Loader("").construct_document(self.node)))
+        except KeyError as error:
+            raise self.error(f"{name} has {brief(error.args[0])} twice; keep one") from None
         except (yaml.YAMLError, ValueError, TypeError, RecursionError):
             raise self.error(f"{name} holds something that JSON cannot; write it out plainly") from None
 

@@ -22,6 +22,8 @@ class Kind(Enum):
     QA_PAGE = "a QA report", rb"<!doctype html>.*<title>hpu-mm QA"
     PLAN_PAGE = "a plan's report", rb"<!doctype html>.*<title>hpu-mm plan"
     CARD = "a QA card", rb"(.*\n)?(format|model|model_name): .*\n(model|engine|workload|checks|thresholds):"
+    BATCH = "the requests of a batch", rb'\{[^\n]*"(custom_id|body)":[^\n]*"(custom_id|body)":'
+    MODEL_CONFIG = "a model's config", rb'\{.*"(architectures|model_type|peft_type)":'
     BINARY = "a file that is not text", rb"%PDF-|.*\0"
     TEXT = "a file of another kind", rb""  # such as an answer or a transcript
 

@@ -9,6 +9,7 @@ from hpu_mm import LLM, ConfigError
 from hpu_mm.cli import build_parser
 from hpu_mm.cli.options import engine_settings
 from hpu_mm.qa.card import read_card
+from hpu_mm.utils.settings_files import parse_json
 from tests.support import chats, reference
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_same_answers
@@ -142,3 +143,26 @@ def test_an_override_in_quotes_is_the_number_that_it_spells(checkpoint):
     assert answers("5000.5", "2") == answers(5000.5, 2.0) != answers(5000.5, 4.0)
     with pytest.raises(ConfigError, match="'high' for rope_theta"):
         answers("high", 2)
+
+
+def test_keys_and_texts_that_yaml_would_read_otherwise():
+    text = "{no: 1, On: x, input: scans/**/*.png, /* why */ prompt: “Total” or “Sum”}"
+    assert parse_json(text, "it") == {
+        "no": 1,
+        "On": "x",
+        "input": "scans/**/*.png",
+        "prompt": "“Total” or “Sum”",
+    }
+    with pytest.raises(ConfigError, match="'a' twice"):
+        parse_json("{a: 1, a: 2}", "it")
+
+
+def test_a_flag_wins_over_a_files_dotted_key(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("hf-overrides.a: 2\nhf-overrides.b: 3")
+    words = ["serve", "m", "--config", str(path), "--hf-overrides", "a=6"]
+    assert build_parser().parse_args(words).hf_overrides == {"a": 6, "b": 3}
+
+
+def test_a_misspelt_option_of_rope_is_refused(checkpoint):
+    with pytest.raises(ConfigError, match="did you mean beta_fast"):
+        LLM(checkpoint("llama-tiny"), hf_overrides={"rope_scaling": {"rope_type": "yarn", "beta_fats": 9}})

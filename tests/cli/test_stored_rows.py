@@ -156,9 +156,32 @@ def test_a_folder_that_a_release_answered_resumes_with_every_row(ask, mllama, ou
     assert (ask("january", model=tmp_path / "vision", limit=())[0], out.read_bytes()) == ((0, 0, 2), stored)
     released = rows_of(out)
     assert ask(pictures(tmp_path / "february", 7), model="vision")[0] == (1, 0, 0)
-    assert rows_of(out)[:2] == [row | {"gone": True} for row in released]
-    assert ask("january", model="vision", limit=())[0] == (0, 0, 2)
-    assert rows_of(out)[1:] == released
+    assert rows_of(out)[:2] == released
+    counts, errors = ask("january", model="vision", limit=())
+    assert (counts, "earlier release" in errors, rows_of(out)[1:]) == ((0, 0, 2), True, released)
+    Path("january", released[0]["custom_id"]).unlink()
+    ask("january", model="vision", limit=())
+    assert rows_of(out)[1:] == [released[0] | {"gone": True}, released[1]]
+
+
+def test_each_file_has_a_row_with_its_path_after_moves_and_copies(ask, out, tmp_path):
+    def folders():
+        return sorted(Path(row["source"]["path"]).parent.name for row in rows_of(out) if not row.get("gone"))
+
+    ask(inbox := pictures(tmp_path / "inbox", 0))
+    assert ask(archive := inbox.rename(tmp_path / "archive"))[0] == (0, 0, 1)
+    assert (ask(pictures(inbox, 1))[0], folders()) == ((1, 0, 0), ["archive", "inbox"])
+    assert ask(copy := shutil.copytree(archive, tmp_path / "copy"))[0] == (1, 0, 0)
+    assert ask(pictures(archive, 2))[0] == (1, 0, 0)
+    assert (ask(copy)[0], folders(), len(rows_of(out))) == ((0, 0, 1), ["archive", "copy", "inbox"], 3)
+
+
+def test_one_picture_gets_the_answer_of_its_folder(ask, run, mllama, out, tmp_path):
+    scans = pictures(tmp_path / "scans", 0)
+    flags = ["--max-tokens=12", "--override-generation-config=repetition_penalty=0.1"]
+    ask(scans, *flags, limit=())
+    alone = ["generate", mllama, "--prompt=a", "--image", scans / "0.png", *SMALL]
+    assert rows_of(out)[0]["answer"] == run(*alone, *flags)[1].strip() != run(*alone, flags[0])[1].strip()
 
 
 def batch_of(path, *bodies):
@@ -267,6 +290,7 @@ def test_a_flag_that_a_job_would_not_read_is_refused(run, mllama, out, tmp_path,
         "generate model --prompt=a --config config.yaml --output link.yaml",
         "generate model --prompt=a --output model/config.json",
         "generate model --prompt=a --output out.jsonl",
+        "generate model --prompt=a --output in.jsonl",
         "generate model --prompt=a --output card.golden.json",
         "generate model --input in.jsonl --output new.jsonl --record-trace new.jsonl",
         "warmup model --timings timings.json",

@@ -11,13 +11,14 @@ import av
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, features
 
 from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
 from hpu_mm.inputs import sources
 from hpu_mm.inputs.audio import Recording
 from hpu_mm.inputs.documents import Documents
+from hpu_mm.inputs.images import ImageSource
 from hpu_mm.multimodal.utils import fetch_image, fetch_video
 from tests.support import chats
 from tests.support.documents import saved, vector_pdf
@@ -144,6 +145,13 @@ def test_a_heif_file_may_name_its_primaries():
     assert np.abs(colours_of(fetch_image(content.getvalue())) - COLOURS).max() <= 12
 
 
+@pytest.mark.skipif(not features.check("avif"), reason="this Pillow has no AVIF")
+def test_an_avif_file_may_name_its_primaries():
+    stored = Image.fromarray(patches(255 * light_in(SPACES["p3"][0]) ** (1 / 2.2)))
+    head, box, codes = file_of(stored, "AVIF", quality=100, subsampling="4:4:4").partition(b"colrnclx")
+    assert np.abs(colours_of(fetch_image(head + box + b"\0\x0c" + codes[2:])) - COLOURS).max() <= 12
+
+
 def video_of(signal, luma, primaries, transfer, matrix):
     """Writes 10-bit frames in the limited range, from R'G'B' between 0 and 1."""
     y = signal @ luma
@@ -195,6 +203,9 @@ def test_a_fax_has_the_shape_of_its_paper():
     for kind, options in (("TIFF", {"compression": "group3"}), ("PNG", {})):
         assert fetch_image(file_of(page, kind, dpi=(204, 98), **options)).size == (204, 204)
     assert fetch_image(file_of(page.convert("L"), "JPEG", dpi=(96, 72))).size == (204, 98)
+    assert fetch_image(file_of(page.convert("L"), "JPEG", dpi=(300, 72))).size == (204, 98)
+    corrected = Image.open(io.BytesIO(file_of(page, "TIFF", dpi=(204, 98)))).resize((204, 204))
+    assert ImageSource(corrected, CONFIG).decode().size == (204, 204)
     pages = Documents(CONFIG, 4).pages_of(
         file_of(page, "TIFF", dpi=(204, 98), save_all=True, append_images=[page])
     )
@@ -258,11 +269,11 @@ def test_a_full_disk_while_a_pdf_is_copied_is_named():
 
 
 def film(bursts, kind):
-    """A film of 12 s, with a second of sound from each of those times, and no packets in between."""
+    """A film of 30 s, with a second of sound from each of those times, and no packets in between."""
     with av.open(content := io.BytesIO(), "w", kind) as container:
         video = container.add_stream("mpeg2video", 25, width=32, height=32)
         audio = container.add_stream("mp2", 16000, layout="mono")
-        for index in range(0, 300, 5):
+        for index in range(0, 750, 5):
             frame = av.VideoFrame.from_image(chats.picture(0, (32, 32)))
             frame.pts = index
             container.mux(video.encode(frame))
@@ -281,7 +292,7 @@ def film(bursts, kind):
 
 
 @pytest.mark.parametrize("kind", ["matroska", "mpegts"])
-@pytest.mark.parametrize("bursts", [[5], [0, 4], [3, 9]], ids=str)
+@pytest.mark.parametrize("bursts", [[5], [0, 4], [3, 9], [20]], ids=str)
 def test_sound_keeps_the_players_times(bursts, kind):
     (window,) = Recording(film(bursts, kind), CONFIG).windows(480_000)
     loud = window.start + np.flatnonzero(np.abs(window.samples) > 0.1) / 16000

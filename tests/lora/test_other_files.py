@@ -10,6 +10,7 @@ from hpu_mm import LLM, ConfigError, LoRARequest, ModelError, RequestError
 from tests.support import adapters, chats
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_same_answers
+from tests.support.recordings import video_file
 from tests.support.typed import JSON_STYLES, SAVED_AS
 
 CHATS = chats.text_chats()[:1]
@@ -125,3 +126,20 @@ def test_an_adapter_in_a_models_folder_is_applied_left_out_or_refused(
     for choice, wanted in ((folder, trained[1]), ("none", expected("llama-tiny")[:1])):
         with exact_llm(folder, merge_lora=choice) as llm:
             assert_same_answers(llm.chat(CHATS, chats.GREEDY), wanted)
+
+
+def test_an_adapters_video_sampling_applies_and_other_pixel_values_are_refused(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint("qwen2.5-vl-tiny"), tmp_path / "base")
+    adapters.write(base, folder := tmp_path / "adapter", target_modules=["q_proj"])
+    (base / "video_preprocessor_config.json").write_text('{"max_frames": 768}')
+    (folder / "video_preprocessor_config.json").write_text('{"max_frames": 4, "fps": 2}')
+    clip = {"type": "video", "video": video_file([chats.picture(0, (56, 56))] * 20, 5)}
+    asked = [chats.user(clip, chats.picture(0), "what?")]
+    with exact_llm(base, enable_lora=True) as llm:
+        results = llm.chat([asked, asked], chats.GREEDY, lora_request=[None, LoRARequest("a", 1, folder)])
+        assert [result.media[0].frames for result in results] == [8, 4]
+        stored = json.loads((base / "preprocessor_config.json").read_text())
+        (base / "preprocessor_config.json").write_text(json.dumps(stored | {"image_mean": [0.5] * 3}))
+        (folder / "preprocessor_config.json").write_text(json.dumps(stored | {"image_mean": [0] * 3}))
+        with pytest.raises(RequestError, match="image_mean"):
+            llm.chat(asked, lora_request=LoRARequest("a", 1, folder))

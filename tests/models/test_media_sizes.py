@@ -253,3 +253,16 @@ def test_a_folder_with_tekken_json_loads_beside_mistral_common(checkpoint, expec
     with exact_llm(folder) as llm:
         (result,) = llm.chat(chats.text_chats()[0], chats.GREEDY)
     assert result.outputs[0].token_ids == expected("mistral-tiny")[0].token_ids
+
+
+def test_pictures_that_cannot_shrink_never_take_the_answers_room(published):
+    with pytest.raises(RequestError, match="max_pixels"):
+        request_of(published, [chats.picture(0, (640, 460))] * 4, 300, max_model_len=1600)
+
+
+def test_min_pixels_is_a_floor_and_leaves_scaling_on(published):
+    def tokens(least):
+        options = {"max_model_len": 2048, "mm_processor_kwargs": {"min_pixels": least}}
+        return len(request_of(published, [PHOTO], 1000, **options).spans[0].positions)
+
+    assert 950 < tokens(3136) <= 1048 < 1500 <= tokens(1500 * 28**2) < 1600

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 from hpu_mm import LLM, SamplingParams
+from hpu_mm.media import Audio
+from hpu_mm.models.whisper.words import Word, without_pause
 from tests.support import chats, on_card, scripted
 from tests.support.padded import BOTH, exact_llm
 from tests.support.recordings import audio_file, needs_speech, samples_of, spoken
@@ -84,11 +86,26 @@ def test_real_words_have_the_times_of_transformers(quiet_seconds):
 
     words = words_of(heard)
     assert [word.word for word in words] == [chunk["text"].strip() for chunk in wanted["chunks"]]
-    assert times_of(heard) == pytest.approx(
-        [time for chunk in wanted["chunks"] for time in chunk["timestamp"]], abs=0.021
-    )
-    assert min(word.end - word.start for word in words) > 0
+    for word, (start, end) in zip(words, (chunk["timestamp"] for chunk in wanted["chunks"]), strict=True):
+        if end - start < 2:
+            assert (word.start, word.end) == pytest.approx((start, end), abs=0.021)
+        else:  # transformers lets this word cover the pause
+            assert quiet_seconds
+            assert start - 0.021 <= word.start < word.end <= end + 0.021
+        assert 0 < word.end - word.start < 1.5
     assert next(word.start for word in words if word.word == "call") > len(first) / 16000 + quiet_seconds
+
+
+@pytest.mark.parametrize(
+    ("loud", "wanted"),
+    [([(8, 8.4)], (108, 109)), ([(0.2, 0.7), (8.9, 9)], (100, 100.7)), ([(0.5, 4), (4.5, 9)], (100, 109))],
+)
+def test_no_word_covers_a_pause(loud, wanted):
+    samples = np.random.default_rng(0).normal(0, 0.003, 9 * 16000).astype(np.float32)
+    for start, end in loud:
+        samples[round(start * 16000) : round(end * 16000)] *= 50
+    word = without_pause(Word("so", 100, 109), Audio(samples, 100))
+    assert (word.start, word.end) == wanted
 
 
 @pytest.mark.parametrize("make", BOTH)

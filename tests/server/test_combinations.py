@@ -220,3 +220,30 @@ def test_a_strict_tool_beside_a_schema(saying):
     body = {"messages": [{"role": "user", "content": "go"}], "temperature": 0, "max_tokens": 9}
     reply = client.post("/v1/chat/completions", json=body | {"tools": STRICT, "response_format": FORMAT})
     assert "sea" in reply.text
+
+
+def test_a_call_ends_an_unclosed_thinking_beside_a_schema(saying):
+    found = chat(saying(*THINKING[:-1], *CALL), tools=TOOLS, response_format=FORMAT)
+    assert found == (THOUGHT, "", CALLED, "tool_calls")
+
+
+def test_a_second_call_that_is_cut_or_forbidden_leaves_the_first(saying):
+    client = saying('{"name": "look", "arguments": {}}', '{"name": "look", ', '"arguments": {"zoom": 2}}')
+    asked = {"tools": TOOLS, "response_format": FORMAT}
+    assert chat(client, **asked, max_tokens=2)[2:] == ([("look", {})], "length")
+    assert chat(client, **asked, parallel_tool_calls=False, max_tokens=2)[2:] == (
+        [("look", {})],
+        "tool_calls",
+    )
+
+
+@pytest.mark.parametrize("start", [CALL, ['{"name": "Ann"}']], ids=["call", "data"])
+def test_a_stop_string_after_a_call_ends_the_generation(saying, start):
+    client = saying(*start, " Then. Question:", " more")
+    body = {"messages": [{"role": "user", "content": "go"}], "temperature": 0, "max_tokens": 200}
+    asked = {"tools": TOOLS, "stop": "Question:", "ignore_eos": True}
+    assert (
+        client.post("/v1/chat/completions", json=body | asked).json()["usage"]["completion_tokens"]
+        == len(start) + 1
+    )
+    assert chat(client, **asked)[2] == (CALLED if start is CALL else [])

@@ -43,7 +43,7 @@ _LEGIBLE_PIXELS = 750_000  # a page at about 90 dpi. No image is scaled below th
 # qwen-vl-utils gives a pair of frames no fewer tokens. Below that, a file loses frames instead.
 _LEGIBLE_STEP_TOKENS = 128
 _SIZING = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width")
-_CHOOSE_THE_SIZE = (*_SIZING, "size", "do_resize")
+_CHOOSE_THE_SIZE = {*_SIZING, "size", "do_resize"} - {"min_pixels"}
 _Pixels: Any = number(1, 2**53).annotation
 _RULES: Rules = {
     **dict.fromkeys(_SIZING, Rule(float, _Pixels, "a number of pixels, at least 1")),
@@ -159,8 +159,8 @@ class QwenPixels(MediaInput):
 
     def frames_within(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> int:
         tokens = math.prod(self._own_grid(extent, settings))
-        if self._least_grid(extent, settings):
-            tokens = min(tokens, _LEGIBLE_STEP_TOKENS)
+        if least := self._least_grid(extent, settings):
+            tokens = min(tokens, max(math.prod(least), _LEGIBLE_STEP_TOKENS))
         return self._depth * max(1, max_tokens // tokens)
 
     def _own_grid(self, extent: Extent, settings: Mapping[str, Any]) -> Grid:
@@ -192,10 +192,11 @@ class QwenPixels(MediaInput):
         """Returns the smallest grid to which the item is scaled unasked, or None if the user sized it."""
         if self._user_set_the_size or any(name in settings for name in _CHOOSE_THE_SIZE):
             return None
-        if extent.fps:
+        asked = {**self._engine_settings, **settings}.get("min_pixels", 0)
+        if not (least := max(asked, 0 if extent.fps else _LEGIBLE_PIXELS)):
             return 1, 1
         rows, columns = own = self._own_grid(extent, settings)
-        scale = math.sqrt(_LEGIBLE_PIXELS / (rows * columns * self._side**2))
+        scale = math.sqrt(least / (rows * columns * self._side**2))
         return (math.ceil(rows * scale), math.ceil(columns * scale)) if scale < 1 else own
 
     def _resized(self, extent: Extent, min_pixels: float, max_pixels: float) -> Grid:

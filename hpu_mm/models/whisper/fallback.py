@@ -18,7 +18,7 @@ from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.models.speech import Answer
 from hpu_mm.models.whisper.alignment import Alignment
 from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS, SpecialTokens
-from hpu_mm.models.whisper.words import UNSPACED_LANGUAGES, timed_words
+from hpu_mm.models.whisper.words import UNSPACED_LANGUAGES, timed_words, without_pause
 from hpu_mm.outputs import CompletionOutput, Segment
 from hpu_mm.request import ForcedTokens, Request
 from hpu_mm.sampling_params import SamplingParams
@@ -127,7 +127,8 @@ class FallbackDecoder(NamedTuple):
             spoken = [token for token in segment.tokens if token < self.tokens.end]
             indices = list(islice(text_indices, len(spoken)))
             seconds = [round(window.start + edges[index], 2) for index in (*indices, indices[-1] + 1)]
-            timed.append(replace(segment, words=timed_words(spoken, seconds, self.tokenizer, is_unspaced)))
+            words = timed_words(spoken, seconds, self.tokenizer, is_unspaced)
+            timed.append(replace(segment, words=[without_pause(word, window) for word in words]))
         return timed
 
     def _segments(self, token_ids: Sequence[int], window: Audio) -> list[Segment]:

@@ -2,9 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.outputs import Word
 
+_FRAME_SECONDS = 0.02
+_FRAME_SAMPLES = round(_FRAME_SECONDS * SAMPLE_RATE)
+_PAUSE_FRAMES = 50
+_QUIET = 0.01  # as a share of the energy of a word's loudest frame, which is 20 dB below it
 UNSPACED_LANGUAGES = ("zh", "ja", "th", "lo", "my", "yue")
 _OPENING_MARKS = set("\"'“¡¿([{-")
 _CLOSING_MARKS = set("\"'.。,\uff0c!\uff01?\uff1f:\uff1a”)]}、")
@@ -34,3 +41,24 @@ def _continues(word: str, text: str, is_unspaced: bool) -> bool:
     if word.startswith(" ") and word.strip() in _OPENING_MARKS:
         return True
     return text in _CLOSING_MARKS if is_unspaced else not text.startswith(" ")
+
+
+def without_pause(word: Word, window: Audio) -> Word:
+    """Cuts a word that spans a pause down to its loudest stretch.
+
+    Time warping gives every moment to some token, so a pause goes to the word before or after it.
+    """
+    first, last = (max(0, round((time - window.start) / _FRAME_SECONDS)) for time in (word.start, word.end))
+    samples = window.samples[first * _FRAME_SAMPLES : last * _FRAME_SAMPLES]
+    if (count := len(samples) // _FRAME_SAMPLES) <= _PAUSE_FRAMES:
+        return word
+    energy = samples[: count * _FRAME_SAMPLES].reshape(count, -1).var(1)
+    loud = np.flatnonzero(energy >= _QUIET * energy.max())
+    stretches = np.split(loud, np.flatnonzero(np.diff(loud) > _PAUSE_FRAMES) + 1)
+    spoken = max(stretches, key=lambda frames: energy[frames].sum())
+    start, end = (round(word.start + int(at) * _FRAME_SECONDS, 2) for at in (spoken[0], spoken[-1] + 1))
+    return Word(
+        word.word,
+        start if spoken[0] >= _PAUSE_FRAMES else word.start,
+        end if count - spoken[-1] > _PAUSE_FRAMES else word.end,
+    )
