@@ -1,10 +1,12 @@
 """The model sees the colours, shapes, letters and times that a viewer or a player shows."""
 
 import io
+import re
 import struct
 import tempfile
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import av
@@ -172,6 +174,8 @@ def video_of(signal, luma, primaries, transfer, matrix):
 def test_a_bt709_clip_keeps_its_colours():
     frames, _ = fetch_video(video_of(COLOURS / 255, np.array([0.2126, 0.7152, 0.0722]), 1, 1, 1))
     assert np.abs(colours_of(frames[0]) - COLOURS).max() <= 3
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert int(re.search(r'"av>=(\d+)', project)[1]) >= 17  # earlier releases use the matrix of BT.601
 
 
 @pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])

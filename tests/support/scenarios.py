@@ -327,9 +327,16 @@ def after_a_failed_start(folder, **options):
 
 
 def profiled_activities(folder, **options):
+    """Intel's bridge adds its activity in Python, so torch's own list of supported ones may lack the card."""
     from unittest import mock
 
-    with LLM(folder, **options) as llm, mock.patch("torch.profiler.profile") as profile:
+    from torch.profiler import ProfilerActivity
+
+    with (
+        LLM(folder, **options) as llm,
+        mock.patch("torch.profiler.supported_activities", return_value={ProfilerActivity.CPU}),
+        mock.patch("torch.profiler.profile") as profile,
+    ):
         llm.start_profile()
     return sorted(activity.name for activity in profile.call_args.kwargs["activities"])
 
