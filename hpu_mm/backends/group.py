@@ -47,7 +47,10 @@ class DistributedGroup(Group):
         self._agreements = 0
         # Left to itself, the store would listen on every address of the host.
         listener = None if rank else socket.create_server((host, port)).detach()
-        self._store = TCPStore(host, port, size, rank == 0, _PATIENCE, master_listen_fd=listener)
+        # The libuv store of torch 2.6 takes no socket that is already bound.
+        self._store = TCPStore(
+            host, port, size, rank == 0, _PATIENCE, master_listen_fd=listener, use_libuv=False
+        )
         distributed.init_process_group(
             library, store=self._store, rank=rank, world_size=size, timeout=_PATIENCE
         )

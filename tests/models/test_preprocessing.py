@@ -30,7 +30,9 @@ def images_of(folder):
 
 def reference_cut(folder, name, image, **settings):
     kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
-    return kind.from_pretrained(folder)([[image]], do_rescale=False, do_normalize=False, **settings)
+    # Without the layout, transformers 4 takes the rows of a picture that is 1 or 3 high for its channels.
+    plain = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_last"}
+    return kind.from_pretrained(folder)([[image]], **plain, **settings)
 
 
 def tiles_of(media):

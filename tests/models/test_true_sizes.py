@@ -20,6 +20,7 @@ from tests.support.checkpoints.parts import tensor_shapes
 CONFIGS = Path(checkpoints.__file__).parents[1] / "configs"
 GEMMA = {
     "model.language_model.": "language_model.model.",
+    "model.vision_tower.vision_model.": "vision_tower.vision_model.",  # transformers 4 has both levels
     "model.vision_tower.": "vision_tower.vision_model.",
 }
 # The parameters that each publishes, and the Gaudi 2 cards that it needs.
@@ -36,6 +37,8 @@ def published_shapes(name):
     if name.startswith("gemma"):
         shapes = tensor_shapes(CONFIGS / name, GEMMA | {"model.": "", "": ""})
         return {key: tuple(shape) for key, shape in shapes.items() if key != "lm_head.weight"}
+    if "-vl-" in name:
+        pytest.importorskip("transformers.models.qwen3_vl")  # 4.55 lacks it
     shapes = {}
     kind = {} if "-vl-" in name else {"kind": AutoModelForCausalLM}
     for key, shape in tensor_shapes(CONFIGS / name, {"": ""}, **kind).items():

@@ -1,7 +1,9 @@
 """Qwen's text models, and Qwen3-VL."""
 
+import re
 from pathlib import Path
 
+import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import templates
@@ -30,13 +32,26 @@ def _tokenizer(directory: Path, template: str, added: list[str]):
     return tokenizer
 
 
+def _with_stacked_experts(shapes):
+    """A tensor's values follow from its name, so every release of transformers must give the same names."""
+    stacked = {name: shape for name, shape in shapes.items() if not re.search(r"experts\.\d", name)}
+    count = EXPERTS["num_experts"]
+    for name, shape in shapes.items():
+        if name.endswith("experts.0.down_proj.weight"):
+            prefix, (width, inner) = name.removesuffix("0.down_proj.weight"), shape
+            stacked[f"{prefix}gate_up_proj"] = torch.Size((count, 2 * inner, width))
+            stacked[f"{prefix}down_proj"] = torch.Size((count, width, inner))
+    return stacked
+
+
 def qwen_text(directory: Path, seed: int, **config: object) -> None:
     is_qwen2 = config["model_type"] == "qwen2"
     added = ["<tool_call>", "</tool_call>", *([] if is_qwen2 else ["<think>", "</think>"])]
     tokenizer = _tokenizer(directory, templates.QWEN_TEXT if is_qwen2 else templates.QWEN3, added)
     unused_window = {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}
     write_json(directory / "config.json", TINY_TEXT | unused_window | config)
-    weights = random_weights(tensor_shapes(directory, {"": ""}, AutoModelForCausalLM), tokenizer, seed)
+    shapes = _with_stacked_experts(tensor_shapes(directory, {"": ""}, AutoModelForCausalLM))
+    weights = random_weights(shapes, tokenizer, seed)
     if config.get("tie_word_embeddings"):
         weights["model.embed_tokens.weight"] = weights.pop("lm_head.weight")
     for name in [name for name in weights if name.endswith("experts.gate_up_proj")]:  # published one by one
