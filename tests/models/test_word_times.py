@@ -121,6 +121,7 @@ def test_word_times_cost_no_step_and_need_no_named_heads(checkpoint, make):
 
 def test_a_window_counts_as_one_request_in_the_metrics(tiny):
     form = {"response_format": "verbose_json", "timestamp_granularities[]": "word", "temperature": "0.1"}
+    form |= {"seed": "0", "frequency_penalty": "2"}  # without the penalty, random weights may repeat one word
     with scripted.in_process(tiny, **SMALL) as client:
         reply = client.post(
             "/v1/audio/transcriptions", data=form, files={"file": audio_file(CLIP[0][None], 16000)}
