@@ -19,9 +19,9 @@ from hpu_mm.backends.kernels import Kernels
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.inputs import synthetic
-from hpu_mm.layers.tensor_sources import TensorSource
-from hpu_mm.worker.loading import load_model
+from hpu_mm.loading.tensor_sources import TensorSource
+from hpu_mm.qa import synthetic
+from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import checkpoints
 

@@ -11,8 +11,8 @@ from hpu_mm.bucketing.buckets import BucketPlan, Phase
 from hpu_mm.planning.fit import BUDGETED, fit_plan, likely_days
 from hpu_mm.planning.prediction import Predictor, lost_to_padding
 from hpu_mm.planning.proposal import budgeted_count
-from hpu_mm.planning.trace import read_trace
 from hpu_mm.planning.traffic import Traffic
+from hpu_mm.traces.trace_file import read_trace
 from tests.support import published
 
 NAMES = ("max_num_seqs", "max_model_len", "max_num_batched_tokens", "num_gpu_blocks_override")

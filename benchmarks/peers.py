@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from hpu_mm.bench.load import Job, synthetic_load
-from hpu_mm.hf.checkpoint import Checkpoint
+from hpu_mm.loading.checkpoint import Checkpoint
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PEER_VARIABLES = {

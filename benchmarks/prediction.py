@@ -24,9 +24,9 @@ from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.planning.devices import CARDS
 from hpu_mm.planning.proposal import Question, propose
 from hpu_mm.planning.timings_file import read_timings, write_timings
-from hpu_mm.planning.trace import read_trace
-from hpu_mm.planning.trace_recorder import TraceRecorder
 from hpu_mm.planning.traffic import Traffic
+from hpu_mm.traces.recorder import TraceRecorder
+from hpu_mm.traces.trace_file import read_trace
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from hpu_mm.worker.worker import Worker
 

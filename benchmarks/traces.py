@@ -11,8 +11,8 @@ from hpu_mm.backends.base import Peak
 from hpu_mm.backends.kernels import Kernels
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.config import EngineConfig
-from hpu_mm.layers.tensor_sources import TensorSource
-from hpu_mm.worker.loading import load_model
+from hpu_mm.loading.tensor_sources import TensorSource
+from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from hpu_mm.worker.worker import Worker
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpu_mm.inputs import synthetic
-from hpu_mm.inputs.synthetic import Chat
-from hpu_mm.planning.trace import Arrival
 from hpu_mm.planning.traffic import Span
+from hpu_mm.qa import synthetic
+from hpu_mm.qa.synthetic import Chat
+from hpu_mm.traces.trace_file import Arrival
 
 
 class Job(NamedTuple):

@@ -12,7 +12,7 @@ import httpx
 
 from hpu_mm.bench.load import Job
 from hpu_mm.errors import ConfigError
-from hpu_mm.inputs.pixels import encode_image_url
+from hpu_mm.multimodal.pixels import encode_image_url
 from hpu_mm.planning.figures import figures
 from hpu_mm.utils.validation import brief
 

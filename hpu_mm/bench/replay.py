@@ -10,11 +10,11 @@ from PIL import Image
 from hpu_mm.bench.load import Job
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs import synthetic
-from hpu_mm.inputs.synthetic import Chat
-from hpu_mm.planning.trace import Arrival
 from hpu_mm.planning.traffic import job_of
+from hpu_mm.qa import synthetic
+from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import Request
+from hpu_mm.traces.trace_file import Arrival
 
 _SIDES = (28, 56, 112, 168, 224, 336, 448, 560, 672, 896, 1120, 1344, 1680, 2240)
 _CORRECTIONS = 3

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from hpu_mm.batch.files import BatchInput
+from hpu_mm.batch.folders import FolderInput
 from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.async_engine import AsyncEngine
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.inputs.sources import Origin
-from hpu_mm.server.batch_files import BatchInput
-from hpu_mm.server.batch_folders import FolderInput
+from hpu_mm.multimodal.sources import Origin
 from hpu_mm.utils.stored_files import Kind
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def run_batch(
     config = engine_config(arguments)
     protect_files(arguments, [config], [(arguments.output, Kind.ROWS)])
     builder = EngineBuilder(config)
-    from hpu_mm.server.batch import Batch  # they import torch, which must follow the device's set-up
+    from hpu_mm.batch.runner import Batch  # they import torch, which must follow the device's set-up
     from hpu_mm.server.served_models import ServedModels
     from hpu_mm.server.service import Service
 

@@ -9,17 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hpu_mm.batch.folders import CUT_OFF, FolderInput, is_whole_json, names_several
 from hpu_mm.cli.batch import run_batch
 from hpu_mm.cli.options import add_lora_modules, engine_config, refuse_unread
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.engine.lookahead import Lookahead
 from hpu_mm.engine.subtitles import subtitles
 from hpu_mm.errors import ConfigError, RequestError
-from hpu_mm.inputs.sources import Origin
+from hpu_mm.multimodal.sources import Origin
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
-from hpu_mm.server.batch_folders import CUT_OFF, FolderInput, is_whole_json, names_several
 from hpu_mm.utils import files
+from hpu_mm.utils.background_loop import Lookahead
 from hpu_mm.utils.settings_files import parse_json
 from hpu_mm.utils.stored_files import Kind
 

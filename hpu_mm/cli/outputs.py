@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError
-from hpu_mm.hf.checkpoint import MODEL_FILES
+from hpu_mm.loading.checkpoint import MODEL_FILES
 from hpu_mm.lora.request import lora_module
 from hpu_mm.utils import files
 from hpu_mm.utils.stored_files import Kind, require_replaceable

@@ -12,7 +12,7 @@ from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import flag_name
 from hpu_mm.errors import ConfigError
 from hpu_mm.planning.devices import CARDS
-from hpu_mm.planning.trace import read_trace
+from hpu_mm.traces.trace_file import read_trace
 from hpu_mm.utils.stored_files import Kind
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from hpu_mm.engine.async_engine import AsyncEngine
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.streams import Stream, joined
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.lanes import Cost
-from hpu_mm.inputs.sources import Origin
 from hpu_mm.lora.request import LoRARequest
+from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Adapter, Terms
 from hpu_mm.sampling_params import SamplingParams
@@ -64,8 +64,8 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[RequestOutput]:
-        from hpu_mm.inputs.chat import has_documents
-        from hpu_mm.inputs.documents import READING_COST
+        from hpu_mm.inputs.messages import has_documents
+        from hpu_mm.multimodal.documents import READING_COST
 
         params = (sampling_params or self._default_params).clone()
         options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}

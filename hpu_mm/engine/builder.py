@@ -16,7 +16,7 @@ from hpu_mm.errors import ConfigError, DoesNotFitError
 from hpu_mm.executors.base import Executor, LocalExecutor
 from hpu_mm.executors.processes import ProcessExecutor
 from hpu_mm.executors.remote import RemoteExecutor
-from hpu_mm.planning.trace_recorder import TraceRecorder
+from hpu_mm.traces.recorder import TraceRecorder
 from hpu_mm.utils import gc_control
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from itertools import product
 from hpu_mm.engine.detokenizer import Detokenizer
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from hpu_mm.request import Request
 from hpu_mm.step import SampledToken

@@ -11,11 +11,11 @@ from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import ComputeError, ConfigError, RequestError
 from hpu_mm.executors.base import Executor
 from hpu_mm.outputs import RequestMetrics, RequestOutput, SeenMedia
-from hpu_mm.planning.trace_recorder import TraceRecorder, arrival_of
 from hpu_mm.request import Request
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.step import NO_TOKEN, StepPlan
+from hpu_mm.traces.recorder import TraceRecorder, arrival_of
 from hpu_mm.utils import files
 from hpu_mm.worker.worker import Worker
 

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
 

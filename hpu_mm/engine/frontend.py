@@ -7,15 +7,15 @@ from pathlib import Path
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError
-from hpu_mm.hf.checkpoint import Repository
-from hpu_mm.hf.generation_config import GenerationDefaults
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.inputs.preparer import Preparer
 from hpu_mm.inputs.requests import RequestBuilder
+from hpu_mm.loading.checkpoint import Repository
+from hpu_mm.loading.generation_config import GenerationDefaults
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.lora.conventions import end_ids, read_conventions
 from hpu_mm.lora.library import AdapterLibrary
 from hpu_mm.models.reference import Reference
-from hpu_mm.worker.loading import adapter_targets
+from hpu_mm.worker.model_loader import adapter_targets
 from hpu_mm.worker.plain_checkpoint import write_plain_checkpoint
 from hpu_mm.worker.resolved_config import ResolvedConfig
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.engine.lookahead import Lookahead
 from hpu_mm.engine.metrics import Metric, metrics_of
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.sources import Origin
 from hpu_mm.lora.request import LoRARequest
+from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import RequestOutput, Transcript
 from hpu_mm.request import Terms
 from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.utils.background_loop import Lookahead
 
 if TYPE_CHECKING:
     from hpu_mm.config.engine_args import EngineArgs

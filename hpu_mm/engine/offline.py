@@ -11,12 +11,12 @@ from itertools import islice
 from tqdm import tqdm
 
 from hpu_mm.engine.core import Engine
-from hpu_mm.engine.lookahead import Lookahead
 from hpu_mm.engine.transcription import Transcription
 from hpu_mm.engine.windows import join_windows
 from hpu_mm.inputs.requests import Draft, naming
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Request
+from hpu_mm.utils.background_loop import Lookahead
 
 _BATCHES_AHEAD = 8
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.audio import WINDOW_COST, Recording
 from hpu_mm.inputs.preparer import Preparer
 from hpu_mm.inputs.requests import Charge, free_of_charge, naming
 from hpu_mm.media import Audio
 from hpu_mm.models.speech import Answer
+from hpu_mm.multimodal.audio import WINDOW_COST, Recording
 from hpu_mm.outputs import Segment, Transcript
 from hpu_mm.request import Adapter, Request, Terms
 from hpu_mm.sampling_params import SamplingParams

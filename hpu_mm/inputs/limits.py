@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictStr
 
+from hpu_mm.chat.conversation import MediaPart
 from hpu_mm.config import EngineConfig, Limits
 from hpu_mm.errors import RequestError, prompt_too_long
-from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.inputs.chat import Sources
-from hpu_mm.inputs.sources import Url, leaves
-from hpu_mm.inputs.videos import check_frame_count
-from hpu_mm.models.conversation import MediaPart
+from hpu_mm.inputs.messages import Sources
+from hpu_mm.loading.tokenizer import Tokenizer
+from hpu_mm.multimodal.sources import Url, leaves
+from hpu_mm.multimodal.videos import check_frame_count
 from hpu_mm.request import Request, Terms
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
 from hpu_mm.spec import ModelSpec

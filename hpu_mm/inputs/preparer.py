@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs.download import download
-from hpu_mm.inputs.lanes import Cost, Lanes
 from hpu_mm.inputs.requests import Charge, Draft, Outline, RequestBuilder, free_of_charge, naming
-from hpu_mm.inputs.sources import Url, leaves, map_leaves
+from hpu_mm.multimodal.download import download
+from hpu_mm.multimodal.pools import Cost, Lanes
+from hpu_mm.multimodal.sources import Url, leaves, map_leaves
 from hpu_mm.request import Request
 
 _DOWNLOADS_AT_ONCE = 8  # for one request

@@ -7,9 +7,9 @@ from PIL.Image import Image
 
 from hpu_mm.config.rules import DEFAULT_MAX_ITEMS
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.chat import Sources
+from hpu_mm.inputs.messages import Sources
 from hpu_mm.inputs.prompt_types import TextPrompt, TokensPrompt
-from hpu_mm.inputs.sources import Origin
+from hpu_mm.multimodal.sources import Origin
 from hpu_mm.utils.validation import brief, is_number
 
 _KEYS = list({**TextPrompt.__annotations__, **TokensPrompt.__annotations__})

@@ -12,25 +12,25 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+from hpu_mm.chat.thinking import Thinking
 from hpu_mm.config import EngineConfig, Limits
+from hpu_mm.constraints.answer_rules import AnswerRules, ChatStyle
+from hpu_mm.constraints.grammars import Grammars
+from hpu_mm.constraints.token_lists import TokenLists
 from hpu_mm.errors import ConfigError, RequestError, prompt_too_long
-from hpu_mm.hf.generation_config import GenerationDefaults
-from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.inputs.answer_rules import AnswerRules, ChatStyle
-from hpu_mm.inputs.audio import Recording
-from hpu_mm.inputs.chat import Sources, parse_chat, sources_of
-from hpu_mm.inputs.documents import Documents
-from hpu_mm.inputs.grammars import Grammars
-from hpu_mm.inputs.lanes import Cost
 from hpu_mm.inputs.limits import RequestLimits
-from hpu_mm.inputs.media import Item, MediaLoader, Window
+from hpu_mm.inputs.media_loader import Item, MediaLoader, Window
+from hpu_mm.inputs.messages import Sources, parse_chat, sources_of
 from hpu_mm.inputs.prompts import WRONG_CONTENT, parse_prompt
-from hpu_mm.inputs.sources import Origin, can_be_read_twice, leaves
-from hpu_mm.inputs.token_lists import TokenLists
+from hpu_mm.loading.generation_config import GenerationDefaults
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.prompts import QUOTE, STAND_IN, Items, functions_of
 from hpu_mm.models.protocol import Family
 from hpu_mm.models.speech import SpeechPrompter
-from hpu_mm.models.thinking import Thinking
+from hpu_mm.multimodal.audio import Recording
+from hpu_mm.multimodal.documents import Documents
+from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.sources import Origin, can_be_read_twice, leaves
 from hpu_mm.request import Conventions, Request, Terms
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.spec import ModelSpec

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.group import Group
-from hpu_mm.layers.tensor_sources import Shape, TensorSource
+from hpu_mm.loading.tensor_sources import Shape, TensorSource
 
 if TYPE_CHECKING:
     from hpu_mm.layers.linear import Linear

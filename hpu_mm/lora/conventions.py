@@ -5,9 +5,9 @@ from typing import Any
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError, ModelError
-from hpu_mm.hf.checkpoint import Repository
-from hpu_mm.hf.configs import read_preprocessor, read_video_preprocessor
-from hpu_mm.hf.tokenizer import Tokenizer, stored_templates
+from hpu_mm.loading.checkpoint import Repository
+from hpu_mm.loading.configs import read_preprocessor, read_video_preprocessor
+from hpu_mm.loading.tokenizer import Tokenizer, stored_templates
 from hpu_mm.request import Conventions
 from hpu_mm.utils.validation import brief, is_integer
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError, ModelError, RequestError
-from hpu_mm.hf.checkpoint import Repository
 from hpu_mm.layers.lora import Factors
+from hpu_mm.loading.checkpoint import Repository
 from hpu_mm.lora.peft_files import PeftAdapter, Update, file_versions
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.request import Adapter, Conventions

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hpu_mm.layers.tensor_sources import Shape, TensorSource
+from hpu_mm.loading.tensor_sources import Shape, TensorSource
 from hpu_mm.lora.peft_files import PeftAdapter, Update
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from hpu_mm.errors import ModelError
-from hpu_mm.hf.checkpoint import ADAPTER_CONFIG, Repository
+from hpu_mm.loading.checkpoint import ADAPTER_CONFIG, Repository
 from hpu_mm.utils.settings_files import unquoted
 from hpu_mm.utils.validation import brief, is_number
 

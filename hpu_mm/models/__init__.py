@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from hpu_mm.errors import ModelError
-from hpu_mm.hf.checkpoint import Checkpoint
+from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models.protocol import Family
 
 # The module and the class of each.

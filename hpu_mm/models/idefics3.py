@@ -13,14 +13,14 @@ from torch import Tensor
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import ProcessorSettings, Rules, read_config, read_preprocessor
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.siglip import SiglipEncoder
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles, join_squares
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import ProcessorSettings, Rules, read_config, read_preprocessor
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of, independent_pieces
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.prompts import Prompter

@@ -9,12 +9,12 @@ from torch import Tensor
 from hpu_mm.attention.base import Batch, CosSin, KVCache
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import read_config
 from hpu_mm.layers.embedding import Embedding, Head
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.weights import Axis, Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import read_config
 from hpu_mm.models.protocol import Decoder, DecoderLayer, Family
 from hpu_mm.models.reference import TextReference
 from hpu_mm.models.text_config import TextConfig

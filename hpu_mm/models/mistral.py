@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hpu_mm.chat.conversation import Turn
+from hpu_mm.chat.tool_formats import ToolFormat
 from hpu_mm.config import Limits
-from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.models.conversation import Turn
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.llama import Llama
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.text_config import TextConfig
-from hpu_mm.models.tool_formats import ToolFormat
 
 _ID_LENGTH = 9
 

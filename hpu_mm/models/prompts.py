@@ -9,19 +9,19 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from hpu_mm.errors import ModelError, RequestError
-from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.media import Media
-from hpu_mm.models.chat_template import (
+from hpu_mm.chat.conversation import Turn
+from hpu_mm.chat.templates import (
     TemplateRules,
     as_messages,
     require_read,
     rewritten,
     without_dropped_texts,
 )
-from hpu_mm.models.conversation import Turn
-from hpu_mm.models.thinking import Thinking
-from hpu_mm.models.tool_formats import BARE_JSON
+from hpu_mm.chat.thinking import Thinking
+from hpu_mm.chat.tool_formats import BARE_JSON
+from hpu_mm.errors import ModelError, RequestError
+from hpu_mm.loading.tokenizer import Tokenizer
+from hpu_mm.media import Media
 from hpu_mm.request import MediaSpan, Request
 
 Items = Mapping[str, Sequence[Media]]  # by kind, in the order of their placeholders

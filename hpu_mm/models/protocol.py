@@ -11,10 +11,10 @@ from torch import Tensor
 from hpu_mm.attention.base import Attention, Batch, CosSin, KVCache
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.lora import AdapterMask, Adapters
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import EVEN_SAMPLING, Extent, FrameSampling, Media, evenly_spaced
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.reference import Reference

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hpu_mm.chat.thinking import Thinking
+from hpu_mm.chat.tool_formats import TAGGED_JSON
 from hpu_mm.config import Limits
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.llama import Llama
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.text_config import TextConfig
-from hpu_mm.models.thinking import Thinking
-from hpu_mm.models.tool_formats import TAGGED_JSON
 
 
 class QwenPrompter(Prompter):

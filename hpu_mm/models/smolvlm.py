@@ -12,9 +12,9 @@ from num2words import num2words
 from PIL import Image
 
 from hpu_mm.config import Limits
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import VIDEO_RULES, ProcessorSettings, read_preprocessor, read_video_preprocessor
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import VIDEO_RULES, ProcessorSettings, read_preprocessor, read_video_preprocessor
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import (
     TILES_AT_ONCE,
     Extent,

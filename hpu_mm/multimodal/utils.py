@@ -9,15 +9,15 @@ from PIL.Image import Image
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.config.rules import video_sampling
-from hpu_mm.engine.lookahead import Lookahead
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.audio import Recording
-from hpu_mm.inputs.download import download
-from hpu_mm.inputs.images import ImageSource
-from hpu_mm.inputs.pixels import encode_image_url
-from hpu_mm.inputs.sources import Origin, Url
-from hpu_mm.inputs.videos import open_video
 from hpu_mm.media import EVEN_SAMPLING, SAMPLE_RATE
+from hpu_mm.multimodal.audio import Recording
+from hpu_mm.multimodal.download import download
+from hpu_mm.multimodal.images import ImageSource
+from hpu_mm.multimodal.pixels import encode_image_url
+from hpu_mm.multimodal.sources import Origin, Url
+from hpu_mm.multimodal.videos import open_video
+from hpu_mm.utils.background_loop import Lookahead
 
 __all__ = ["encode_image_url", "fetch_audio", "fetch_image", "fetch_video"]
 

@@ -8,14 +8,14 @@ from hpu_mm.backends.cost import Cost
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, Phase
-from hpu_mm.layers.tensor_sources import TensorSource
+from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.planning.devices import DeviceSpec
 from hpu_mm.planning.step_times import KNEES, StepTimes
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import Runner
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
-from hpu_mm.worker.loading import load_model
+from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 _MAX_ROWS = 256

@@ -6,12 +6,12 @@ from hpu_mm import env
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan
-from hpu_mm.layers.tensor_sources import TensorSource
+from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.planning.devices import DeviceSpec
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import LoadedModel
-from hpu_mm.worker.loading import load_model
 from hpu_mm.worker.memory import MemoryPlan, MemoryPlanner
+from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 # vllm-gaudi's manual shows 72 buckets of a 32-layer model warmed up in 49 s, and the recipe cache

@@ -7,9 +7,9 @@ import numpy as np
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.media import Media, MediaPiece, blank_tiles
-from hpu_mm.planning.trace import Arrival
 from hpu_mm.request import UNTIL_THE_END, MediaSpan, Request
 from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.traces.trace_file import Arrival
 from hpu_mm.utils.numbers import cdiv
 
 Span = tuple[int, int]  # the least and the most

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 from PIL import Image, ImageDraw, ImageFont
 
-from hpu_mm.inputs import synthetic
-from hpu_mm.inputs.synthetic import Chat
 from hpu_mm.outputs import RequestOutput
+from hpu_mm.qa import synthetic
 from hpu_mm.qa.golden import Errors, Golden, uses_fp8
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
 from hpu_mm.qa.rig import Rig, evidence_of, own_logprobs
+from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import Request
 from hpu_mm.utils.numbers import cdiv
 

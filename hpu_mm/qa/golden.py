@@ -15,10 +15,10 @@ from PIL.Image import Image
 
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import ConfigError
-from hpu_mm.hf.fingerprint import tensor_samples
-from hpu_mm.inputs.synthetic import Chat
+from hpu_mm.loading.fingerprint import tensor_samples
 from hpu_mm.models.reference import Generation, Reference
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
+from hpu_mm.qa.synthetic import Chat
 from hpu_mm.qa.workload import Prompts
 from hpu_mm.utils import files
 from hpu_mm.utils.numbers import format_bytes

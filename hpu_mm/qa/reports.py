@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from PIL.Image import Image
 
-from hpu_mm.inputs.pixels import encode_image_url
+from hpu_mm.multimodal.pixels import encode_image_url
 from hpu_mm.qa.results import CardResult, CheckResult
 from hpu_mm.utils import files
 from hpu_mm.utils.html import date_and_time, write_page

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from hpu_mm.engine.core import Engine
-from hpu_mm.inputs.synthetic import Chat
 from hpu_mm.outputs import CompletionOutput, RequestOutput
 from hpu_mm.qa.card import QaCard
 from hpu_mm.qa.golden import Errors, Golden, uses_fp8
 from hpu_mm.qa.results import CheckFailedError, Evidence
+from hpu_mm.qa.synthetic import Chat
 from hpu_mm.qa.workload import Prompts
 from hpu_mm.request import ForcedTokens, Request
 from hpu_mm.scheduler.scheduler import Scheduler

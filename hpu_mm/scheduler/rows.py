@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from hpu_mm.scheduler.encoder_cache import EncoderCache
+from hpu_mm.scheduler.caches.encoder_cache import EncoderCache
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.step import NO_MEDIA, CrossView, Row
 

@@ -13,9 +13,9 @@ from operator import attrgetter
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
-from hpu_mm.scheduler.adapter_slots import AdapterSlots
-from hpu_mm.scheduler.block_pool import BlockPool
-from hpu_mm.scheduler.encoder_cache import EncoderCache
+from hpu_mm.scheduler.caches.adapter_slots import AdapterSlots
+from hpu_mm.scheduler.caches.block_pool import BlockPool
+from hpu_mm.scheduler.caches.encoder_cache import EncoderCache
 from hpu_mm.scheduler.rows import decode_row, prefill_row
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.scheduler.waiting import WaitingQueue, priority_of

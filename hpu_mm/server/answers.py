@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.models.thinking import Stage, Thinking, ThinkingReader
-from hpu_mm.models.tool_calls import CallReader
-from hpu_mm.models.tool_formats import BARE_JSON, ToolCall, ToolFormat
+from hpu_mm.chat.thinking import Stage, Thinking, ThinkingReader
+from hpu_mm.chat.tool_calls import CallReader
+from hpu_mm.chat.tool_formats import BARE_JSON, ToolCall, ToolFormat
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput
 from hpu_mm.server.bodies import ChatBody, CompletionBody, GenerationBody, Json
 from hpu_mm.server.replies import EncodedList

@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from hpu_mm import __version__, env
 from hpu_mm.engine.async_engine import AsyncEngine
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.inputs.sources import Origin
+from hpu_mm.multimodal.sources import Origin
 from hpu_mm.server import messages, responses, speech, tokenization
 from hpu_mm.server.admission import Admission
 from hpu_mm.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody

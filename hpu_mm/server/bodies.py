@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, create_model, model_validator
 
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.chat import MAX_MESSAGES
+from hpu_mm.inputs.messages import MAX_MESSAGES
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 from hpu_mm.utils.validation import options_of
 

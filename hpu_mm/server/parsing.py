@@ -9,7 +9,7 @@ import pydantic_core
 from pydantic import BaseModel
 from starlette.requests import Request
 
-from hpu_mm.inputs.lanes import Cost, Lanes
+from hpu_mm.multimodal.pools import Cost, Lanes
 from hpu_mm.server.admission import Ticket
 from hpu_mm.server.errors import NOT_JSON, ApiError
 from hpu_mm.utils.validation import brief

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from pydantic import Field
 
 from hpu_mm.errors import RequestError
-from hpu_mm.hf.checkpoint import ADAPTER_CONFIG
+from hpu_mm.loading.checkpoint import ADAPTER_CONFIG
 from hpu_mm.lora.request import LoRARequest, lora_module
 from hpu_mm.request import Adapter
 from hpu_mm.server.bodies import ANY_VALUE, Body, Json

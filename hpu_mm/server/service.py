@@ -5,16 +5,16 @@ import uuid
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
+from hpu_mm.chat.tool_formats import arguments_of
 from hpu_mm.config.rules import video_sampling
+from hpu_mm.constraints.answer_rules import ChatStyle
 from hpu_mm.engine.async_engine import AsyncEngine
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.answer_rules import ChatStyle
-from hpu_mm.inputs.chat import has_documents
-from hpu_mm.inputs.documents import READING_COST
-from hpu_mm.inputs.lanes import Cost
+from hpu_mm.inputs.messages import has_documents
 from hpu_mm.inputs.requests import Draft
-from hpu_mm.inputs.sources import Origin
-from hpu_mm.models.tool_formats import arguments_of
+from hpu_mm.multimodal.documents import READING_COST
+from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import RequestOutput
 from hpu_mm.request import Adapter, Request, Terms
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hpu_mm.engine.detokenizer import Detokenizer
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.outputs import CompletionOutput, Logprob
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from hpu_mm.worker.loading import with_merged_adapter
+from hpu_mm.worker.model_loader import with_merged_adapter
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")

@@ -12,9 +12,9 @@ from hpu_mm.bucketing.given import GivenBuckets
 from hpu_mm.bucketing.plan_file import given_buckets
 from hpu_mm.config import INSTEAD_OF_INC, EngineConfig, Limits
 from hpu_mm.errors import ConfigError, DoesNotFitError, ModelError
-from hpu_mm.hf.checkpoint import ADAPTER_CONFIG, Checkpoint, Repository
-from hpu_mm.hf.quantization import Fp8Format, read_fp8_format
-from hpu_mm.layers.tensor_sources import TensorFiles
+from hpu_mm.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, Repository
+from hpu_mm.loading.quantization import Fp8Format, read_fp8_format
+from hpu_mm.loading.tensor_sources import TensorFiles
 from hpu_mm.lora.conventions import changed_preprocessing
 from hpu_mm.lora.peft_files import PeftAdapter
 from hpu_mm.models import open_family

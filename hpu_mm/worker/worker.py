@@ -17,8 +17,8 @@ from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.runner import LoadedModel, Runner
 from hpu_mm.step import SamplingRow, StepOutput, StepPlan
 from hpu_mm.utils.numbers import format_bytes
-from hpu_mm.worker.loading import load_within_budget
 from hpu_mm.worker.memory import MemoryPlan, MemoryPlanner
+from hpu_mm.worker.model_loader import load_within_budget
 from hpu_mm.worker.profile import serving_peak
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from hpu_mm.worker.timing import bucket_seconds, device_rates, step_seconds

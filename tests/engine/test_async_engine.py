@@ -9,8 +9,8 @@ import pytest
 from hpu_mm import AsyncLLM, SamplingParams, StructuredOutputsParams
 from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.config import serving_config
+from hpu_mm.constraints import grammars
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.inputs import grammars
 from hpu_mm.models.mllama.tower import MllamaEncoder
 from hpu_mm.server.app import start
 from hpu_mm.server.settings import ServerSettings

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_mm.engine.detokenizer import Detokenizer
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.tokenizer import Tokenizer
 
 TEXT = st.text(st.characters(codec="utf-8"))
 

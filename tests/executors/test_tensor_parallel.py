@@ -14,10 +14,10 @@ from hpu_mm import LLM, ConfigError, EngineError, ModelError, SamplingParams
 from hpu_mm.backends.group import Group
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.config import EngineConfig
-from hpu_mm.layers.tensor_sources import TensorSource
 from hpu_mm.layers.weights import Split
+from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.runner.caches import BlockBytes
-from hpu_mm.worker.loading import load_model
+from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import chats, checkpoints, on_card, reference, scenarios
 from tests.support.checkpoints.parts import tensor_shapes

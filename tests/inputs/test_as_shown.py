@@ -17,10 +17,10 @@ from PIL import Image, ImageCms, features
 
 from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs import sources
-from hpu_mm.inputs.audio import Recording
-from hpu_mm.inputs.documents import Documents
-from hpu_mm.inputs.images import ImageSource
+from hpu_mm.multimodal import sources
+from hpu_mm.multimodal.audio import Recording
+from hpu_mm.multimodal.documents import Documents
+from hpu_mm.multimodal.images import ImageSource
 from hpu_mm.multimodal.utils import fetch_image, fetch_video
 from tests.support import chats
 from tests.support.documents import saved, vector_pdf

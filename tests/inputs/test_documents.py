@@ -6,8 +6,8 @@ from PIL import Image
 
 from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs import documents
-from hpu_mm.inputs.documents import Documents
+from hpu_mm.multimodal import documents
+from hpu_mm.multimodal.documents import Documents
 from tests.support import chats
 from tests.support.documents import file_part, saved, stream, vector_pdf
 

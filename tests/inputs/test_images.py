@@ -17,10 +17,10 @@ from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from hpu_mm import LLM, RequestError
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs.images import ImageSource
 from hpu_mm.inputs.preparer import Preparer
 from hpu_mm.inputs.requests import free_of_charge
-from hpu_mm.inputs.sources import MediaFile, Origin, Url
+from hpu_mm.multimodal.images import ImageSource
+from hpu_mm.multimodal.sources import MediaFile, Origin, Url
 from tests.support.chats import GREEDY, picture, user
 
 IMAGE = picture(0, (40, 24))
@@ -165,7 +165,7 @@ def test_downloads_have_limits(tmp_path, served):
 def test_a_data_url_in_any_spelling_and_any_slices(content, slice_chars, form):
     wrapped, url_safe = base64.encodebytes(content).decode(), base64.urlsafe_b64encode(content).decode()
     payload = [wrapped, quote(wrapped, safe=""), url_safe.rstrip("=")][form]
-    with mock.patch("hpu_mm.inputs.sources._BASE64_SLICE", slice_chars):
+    with mock.patch("hpu_mm.multimodal.sources._BASE64_SLICE", slice_chars):
         assert MediaFile.of(Url(f"data:;BASE64,{payload}"), EngineConfig(model="m")).content == content
 
 
@@ -176,8 +176,8 @@ def test_a_large_image_gives_the_same_pixels_from_a_process_of_its_own(kind):
     content = saved(picture(0, (1500, 900)).convert("RGBA"), kind, exif=exif, speed=10)
     here = load_image(content)
     with (
-        mock.patch("hpu_mm.inputs.images._QUICK_PIXELS", 99),
-        mock.patch("hpu_mm.inputs.images.as_rgb", None),
+        mock.patch("hpu_mm.multimodal.images._QUICK_PIXELS", 99),
+        mock.patch("hpu_mm.multimodal.images.as_rgb", None),
     ):
         assert_shows(load_image(content), here)
     assert here.size == (900, 1500)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hpu_mm import RequestError
-from hpu_mm.inputs.audio import split_at_pauses
+from hpu_mm.multimodal.audio import split_at_pauses
 from tests.support import chats
 from tests.support.recordings import CODECS, audio_file, samples_of, video_file
 

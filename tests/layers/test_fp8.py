@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hpu_mm import LLM, ConfigError, ModelError
-from hpu_mm.layers.tensor_sources import TensorFiles
+from hpu_mm.loading.tensor_sources import TensorFiles
 from hpu_mm.qa import run_card
 from tests.support import chats, checkpoints, fp8, on_card, reference
 from tests.support.padded import BOTH, exact_llm

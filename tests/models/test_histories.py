@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpu_mm import LLM, SamplingParams
-from hpu_mm.models.conversation import MediaPart, Turn, with_alternating_roles
+from hpu_mm.chat.conversation import MediaPart, Turn, with_alternating_roles
 from tests.support import chats, reference
 from tests.support.chats import picture, user
 from tests.support.checkpoints import templates

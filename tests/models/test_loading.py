@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from hpu_mm import LLM, ModelError
 from hpu_mm.config import EngineConfig
-from hpu_mm.hf import checkpoint as checkpoint_module
+from hpu_mm.loading import checkpoint as checkpoint_module
 from hpu_mm.runner.caches import BlockBytes
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import chats, reference

@@ -140,7 +140,7 @@ def test_a_slot_refuses_experts_by_name(checkpoint, tmp_path):
 
 def test_a_family_names_the_transformers_that_it_needs(checkpoint, monkeypatch):
     folder = checkpoint("qwen3-vl-tiny")
-    monkeypatch.setattr("hpu_mm.hf.configs.transformers.__version__", "4.55.4")
+    monkeypatch.setattr("hpu_mm.loading.configs.transformers.__version__", "4.55.4")
     with pytest.raises(ModelError, match=r"needs transformers 4\.57 or later"):
         exact_llm(folder)
 

@@ -170,7 +170,7 @@ def video_case(request, checkpoint, tmp_path):
 
 def seen_frames(folder, clip, settings, monkeypatch, **options):
     """Returns the index that each frame given to the family shows, and the request."""
-    from hpu_mm.inputs.video_files import VideoFile
+    from hpu_mm.multimodal.video_files import VideoFile
 
     indices, real = [], VideoFile._sampled
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hpu_mm import LLM
-from hpu_mm.hf.checkpoint import Checkpoint
+from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models import open_family
 from hpu_mm.models.phi3_v.reference import PhiReference
 from tests.support import chats, padded, reference

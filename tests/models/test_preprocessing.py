@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpu_mm.hf.checkpoint import Checkpoint
+from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.media import Extent
 from hpu_mm.models import open_family
 from tests.support.chats import picture

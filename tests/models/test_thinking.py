@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_mm import SamplingParams, StructuredOutputsParams
-from hpu_mm.models.thinking import Stage, ThinkingReader
+from hpu_mm.chat.thinking import Stage, ThinkingReader
 from tests.support.padded import exact_llm
 from tests.support.serving import serving
 

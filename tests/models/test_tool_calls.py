@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_mm import CompletionOutput
-from hpu_mm.models import tool_calls
+from hpu_mm.chat import tool_calls
 from hpu_mm.models.mistral import MistralPrompter
 from hpu_mm.server.answers import ChatAnswer
 from hpu_mm.server.bodies import ChatBody

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.config import EngineConfig
-from hpu_mm.layers.tensor_sources import TensorFiles
-from hpu_mm.worker.loading import load_model
+from hpu_mm.loading.tensor_sources import TensorFiles
+from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import checkpoints
 from tests.support.checkpoints.parts import tensor_shapes

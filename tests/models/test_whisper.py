@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from hpu_mm import LLM, RequestError, SamplingParams
-from hpu_mm.inputs.audio import split_at_pauses
+from hpu_mm.multimodal.audio import split_at_pauses
 from tests.support import chats, padded, reference
 from tests.support.parity import own_logprobs
 from tests.support.recordings import needs_speech, samples_of, spoken

@@ -12,8 +12,8 @@ from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.planning.fit import fit_plan, likely_days
 from hpu_mm.planning.prediction import Predictor, lost_to_padding
 from hpu_mm.planning.simulation import Replica
-from hpu_mm.planning.trace import Arrival, read_trace
 from hpu_mm.planning.traffic import Traffic
+from hpu_mm.traces.trace_file import Arrival, read_trace
 from tests.bucketing.test_defaults import BOUNDS
 from tests.support import chats, published
 from tests.support.traces import ROUND_TIMES, write_trace

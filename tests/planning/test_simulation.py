@@ -13,11 +13,11 @@ from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.planning.prediction import Predictor, figures_of
 from hpu_mm.planning.simulation import Arriving, Replica, Simulation
 from hpu_mm.planning.step_times import StepTimes
-from hpu_mm.planning.trace import Arrival
-from hpu_mm.planning.trace_recorder import arrival_of
 from hpu_mm.planning.traffic import Job, Traffic, job_of
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.scheduler.scheduler import Scheduler
+from hpu_mm.traces.recorder import arrival_of
+from hpu_mm.traces.trace_file import Arrival
 from tests.bucketing.test_defaults import bounds_of
 from tests.support import chats
 from tests.support.padded import padded_llm

@@ -8,7 +8,7 @@ from hpu_mm.layers.sampler import Settings
 from hpu_mm.request import UNTIL_THE_END
 from hpu_mm.runner.sampler import SamplerStage
 from hpu_mm.scheduler import scheduler
-from hpu_mm.scheduler.block_pool import BlockPool
+from hpu_mm.scheduler.caches.block_pool import BlockPool
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.worker import worker
 

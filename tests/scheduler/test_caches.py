@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_mm.media import Media, MediaPiece
-from hpu_mm.scheduler.block_pool import BlockPool
-from hpu_mm.scheduler.encoder_cache import EncoderCache
+from hpu_mm.scheduler.caches.block_pool import BlockPool
+from hpu_mm.scheduler.caches.encoder_cache import EncoderCache
 
 
 def item(key, tiles):

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs.audio import Recording
+from hpu_mm.multimodal.audio import Recording
 
 needs_speech = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
 

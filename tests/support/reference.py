@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from hpu_mm.hf.checkpoint import Checkpoint
+from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models import open_family
 
 

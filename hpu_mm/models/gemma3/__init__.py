@@ -10,15 +10,15 @@ from torch import Tensor
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import ProcessorSettings, read_config, read_preprocessor
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.basic import RmsNorm
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.siglip import SiglipEncoder
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles, join_squares
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import ProcessorSettings, read_config, read_preprocessor
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles
 from hpu_mm.models.gemma3.text import GemmaConfig, GemmaDecoder
 from hpu_mm.models.llama import Llama

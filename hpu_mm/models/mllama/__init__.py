@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from hpu_mm.config import Limits
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import read_config
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import read_config
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.llama import LlamaDecoder, LlamaLayer
 from hpu_mm.models.mllama.cross import CrossKeyValues, MllamaCrossLayer
 from hpu_mm.models.mllama.images import MllamaImages, MllamaPrompter

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import ProcessorSettings, Rules, read_preprocessor
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import ProcessorSettings, Rules, read_preprocessor
 from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of
 from hpu_mm.models.prompts import Items, Prompter
 from hpu_mm.models.protocol import MediaInput

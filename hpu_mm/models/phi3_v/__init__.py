@@ -10,10 +10,10 @@ import torch
 from hpu_mm.backends.base import Backend
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.rotary import RotaryTable, plain_frequencies
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.phi3_v.crops import BLOCK_SIZE, CROP_TOKENS, PhiCrops
 from hpu_mm.models.phi3_v.reference import PhiReference

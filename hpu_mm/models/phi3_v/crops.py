@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import ProcessorSettings, Rules, read_preprocessor
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import ProcessorSettings, Rules, read_preprocessor
 from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of, independent_pieces
 from hpu_mm.models.protocol import MediaInput
 from hpu_mm.utils.numbers import cdiv

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hpu_mm.errors import RequestError
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.prompts import QUOTE, Items, Prompter
 from hpu_mm.request import Request
 

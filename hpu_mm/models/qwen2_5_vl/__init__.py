@@ -7,11 +7,11 @@ import torch
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import read_config
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.rotary import MRope, RotaryTable, plain_frequencies
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import read_config
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family

@@ -15,15 +15,15 @@ from PIL import Image
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError, RequestError, prompt_too_long
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import (
+from hpu_mm.layers.vision import PixelScale
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import (
     VIDEO_RULES,
     ProcessorSettings,
     Rules,
     read_preprocessor,
     read_video_preprocessor,
 )
-from hpu_mm.layers.vision import PixelScale
 from hpu_mm.media import (
     Extent,
     FrameSampling,

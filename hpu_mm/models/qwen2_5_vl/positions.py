@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import RequestError
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.prompts import Items
 from hpu_mm.models.qwen2 import QwenPrompter
 from hpu_mm.request import MediaSpan, Request

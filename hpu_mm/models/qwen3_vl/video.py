@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import Extent, FrameSampling, Media, evenly_spaced
 from hpu_mm.models.prompts import Items
 from hpu_mm.models.qwen2_5_vl.pixels import Grid, QwenPixels

@@ -9,10 +9,10 @@ import transformers
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.configs import ProcessorSettings, read_config, read_preprocessor
-from hpu_mm.hf.tokenizer import Tokenizer
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.configs import ProcessorSettings, read_config, read_preprocessor
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import SAMPLE_RATE, Audio, Extent, Media, MediaPiece, blank_tiles
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput

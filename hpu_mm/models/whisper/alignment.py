@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from hpu_mm.errors import ModelError
-from hpu_mm.hf.checkpoint import Checkpoint
+from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS
 from hpu_mm.utils.numbers import cdiv

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpu_mm.errors import ComputeError, RequestError
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.models.speech import Answer
 from hpu_mm.models.whisper.alignment import Alignment

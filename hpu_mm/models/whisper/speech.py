@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from hpu_mm.chat.conversation import Turn
 from hpu_mm.errors import RequestError
-from hpu_mm.hf.tokenizer import Tokenizer
-from hpu_mm.models.conversation import Turn
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.prompts import Items
 from hpu_mm.models.speech import SpeechPrompter, WindowTranscriber
 from hpu_mm.models.whisper.alignment import Alignment

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpu_mm.hf.checkpoint import Checkpoint
-from hpu_mm.hf.tokenizer import Tokenizer
+from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.request import TokenMask
 
 TIMESTAMP_SECONDS = 0.02

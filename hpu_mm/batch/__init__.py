@@ -1,0 +1,1 @@
+"""Answers a batch file or a folder, and resumes where an earlier run stopped."""

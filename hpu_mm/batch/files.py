@@ -1,0 +1,315 @@
+"""The two files of a batch. A row's id follows from its line's content, so a run can continue another."""
+
+import codecs
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
+
+from hpu_mm.config import EngineConfig
+from hpu_mm.errors import ConfigError, RequestError
+from hpu_mm.multimodal.sources import MediaFile, Origin
+from hpu_mm.utils import files
+from hpu_mm.utils.validation import is_number
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+_ROW_START = b'{"id": "batch_req_'
+_MEDIA_KEYS = (
+    "url",
+    "file_url",
+    "file_data",
+    "image",
+    "video",
+    "audio",
+    "image_url",
+    "video_url",
+    "audio_url",
+)
+_SYNC_SECONDS = 1.0  # of rows that a power cut may cost
+
+
+class Line(NamedTuple):
+    id: str
+    number: int
+    content: bytes
+    former_id: str | None = None  # the id that the first releases gave it, where that was another
+
+
+def key_of(content: bytes) -> str:
+    return f"batch_req_{hashlib.sha256(content).hexdigest()[:24]}"
+
+
+class BatchInput:
+    """It is read more than once, so a pipe is first copied to a file."""
+
+    def __init__(self, name: str, config: EngineConfig, cleanup: ExitStack) -> None:
+        self._path = Path(name).expanduser()
+        self._config = config
+        try:
+            with self._path.open("rb") as source:
+                if not stat.S_ISREG(os.fstat(source.fileno()).st_mode):
+                    copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="hpu-mm-batch-"))  # noqa: SIM115
+                    shutil.copyfileobj(source, copy)
+                    copy.flush()
+                    self._path = Path(copy.name)
+            is_empty = next(iter(self), None) is None
+        except OSError as error:
+            raise ConfigError(f"{name} cannot be read: {error.strerror}") from error
+        if is_empty:
+            raise ConfigError(f"{name} has no requests; put one JSON object on each line")
+
+    def __iter__(self) -> Iterator[Line]:
+        repeats: Counter[str] = Counter()
+        with self._path.open("rb") as file:
+            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            chunks = [files.read_text(self._path, "--input").encode()] if wide else file
+            for number, raw in enumerate((raw for chunk in chunks for raw in chunk.splitlines()), 1):
+                if content := raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\x1a"):
+                    repeats[key := key_of(content)] += 1
+                    yield Line(f"{key}_{repeats[key]}", number, content)
+
+    def place_of(self, line: Line) -> str:
+        return f"line {line.number}"
+
+    def source_of(self, line: Line, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the hash of each local file that the line names, since its id covers only its own text."""
+        paths = _local_files(entry.get("body"), self._config) if self._config.allowed_local_media_path else ()
+        return (
+            {"files": hashes} if (hashes := {str(file.content): file.digest.hex() for file in paths}) else {}
+        )
+
+    def digest(self, reply: Any) -> dict[str, Any]:
+        """Returns what a row has beside OpenAI's fields."""
+        return {}
+
+    def fate_of(self, row: "StoredRow", names: Container[str], answered: Container[str]) -> "Fate":
+        """Decides on an answer whose line is not in the input.
+
+        `names` are the custom ids that are there, and `answered` the ids of the lines that have an answer.
+        """
+        return "gone" if row.name in names else "kept"
+
+
+def _local_files(body: Any, config: EngineConfig) -> Iterator[MediaFile]:
+    """Yields the files behind any of a body's media keys.
+
+    The request itself reports those that it cannot read.
+    """
+    pending: list[tuple[Any, Any]] = [(None, body)]
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += value.items() if isinstance(value, dict) else ((key, item) for item in value)
+        elif key in _MEDIA_KEYS and isinstance(value, str):
+            with suppress(RequestError):
+                url = Origin.BATCH_FILE.url(value)
+                if url.scheme == "file" and (file := MediaFile.of(url, config)) and file.digest:
+                    yield file
+
+
+Fate = Literal["kept", "gone", "replaced"]
+
+
+class StoredRow(NamedTuple):
+    """What a rerun needs to know of a row, without its answer."""
+
+    start: int
+    end: int
+    name: str  # its custom_id
+    is_answered: bool
+    is_gone: bool
+    is_cut: bool  # by a limit on tokens
+    is_number: bool  # its answer is a bare JSON number, which may have lost digits if it was cut
+    source: Mapping[str, Any]
+    made_by: Mapping[str, Any] | None  # None in the rows of the first releases
+    model: str | None  # as its reply names it
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any], start: int, end: int) -> "StoredRow":
+        body = _object(_object(row.get("response")).get("body"))
+        choices = body["choices"] if isinstance(body.get("choices"), list) else []
+        return cls(
+            start,
+            end,
+            str(row.get("custom_id")),
+            is_answered=row.get("error") is None,
+            is_gone=bool(row.get("gone")),
+            is_cut=any(_object(choice).get("finish_reason") == "length" for choice in choices),
+            is_number=is_number(row.get("answer")),
+            source=_object(row.get("source")),
+            made_by=_object(row.get("made_by")) or None,
+            model=body["model"] if isinstance(body.get("model"), str) else None,
+        )
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+class BatchOutput:
+    """Rows are only appended, and `tidy` drops those that they replace. A pipe or a device just gets rows."""
+
+    def __init__(self, name: str, cleanup: ExitStack) -> None:
+        self.name = name
+        self._path = Path(name).expanduser()
+        self.rows: dict[str, StoredRow] = {}
+        self._has_waste = False
+        self._synced_at = time.monotonic()
+        with self._explained():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._is_file = self._path.is_file() or not self._path.exists()
+            self._file = cleanup.enter_context(self._path.open("ab", buffering=0))
+            if self.is_same_file(sys.stderr):  # a log, which has a position of its own
+                self._file = cleanup.enter_context(os.fdopen(os.dup(sys.stderr.fileno()), "wb", buffering=0))
+                self._is_file = False
+            if self._is_file:
+                self._lock()
+                self._read_rows()
+
+    def is_same_file(self, stream: TextIO) -> bool:
+        with suppress(OSError, ValueError, AttributeError):
+            is_discarded = os.path.samestat(os.fstat(self._file.fileno()), Path(os.devnull).stat())
+            return not is_discarded and os.path.sameopenfile(self._file.fileno(), stream.fileno())
+        return False
+
+    def append(self, row: dict[str, Any], text: Iterable[str]) -> None:
+        with self._explained():
+            start = self._file.seek(0, os.SEEK_END) if self._is_file else 0
+            size = sum(_write_all(self._file, part.encode()) for part in text)
+            if self._is_file and time.monotonic() - self._synced_at > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced_at = time.monotonic()
+        self._note(row["id"], StoredRow.of(row, start, start + size))
+
+    def forget(self, key: str) -> None:
+        """Drops a row that has gone stale.
+
+        It stays in the file until `tidy`, and so until its successor is there.
+        """
+        del self.rows[key]
+        self._has_waste = True
+
+    def tidy(
+        self, ids: Sequence[str], fate_of: Callable[[StoredRow], Fate], moved: Mapping[str, Any]
+    ) -> None:
+        """Leaves one row for each of `ids`, in their order, after the other answers that `fate_of` keeps.
+
+        `moved` has the new source of each row whose file has moved.
+        """
+        if not self._is_file:
+            return
+        current = set(ids)
+        fates = {
+            key: fate_of(row) for key, row in self.rows.items() if row.is_answered and key not in current
+        }
+        kept = [key for key, fate in fates.items() if fate != "replaced"]
+        if kept:
+            logger.warning("%s keeps %d rows whose lines are no longer in the input", self.name, len(kept))
+        order = [*kept, *(key for key in ids if key in self.rows)]
+        gone = {key for key in kept if fates[key] == "gone"}
+        remarked = {key for key in order if key in moved or self.rows[key].is_gone != (key in gone)}
+        with self._explained():
+            os.fsync(self._file.fileno())
+            if not (self._has_waste or remarked) and order == list(self.rows):
+                return
+            with self._path.open("rb") as old, files.replacing(self._path) as new:
+                for key in order:
+                    row = self.rows[key]
+                    old.seek(row.start)
+                    text = old.read(row.end - row.start).removeprefix(codecs.BOM_UTF8).strip()
+                    text = _marked(text, key in gone, moved.get(key)) if key in remarked else text
+                    new.write(text + b"\n")
+
+    def _note(self, key: str, row: StoredRow) -> None:
+        """A later row replaces an earlier one. A failure replaces an answer only if their sources differ."""
+        earlier = self.rows.get(key)
+        self._has_waste |= earlier is not None
+        if row.is_answered or not (earlier and earlier.is_answered and earlier.source == row.source):
+            self.rows[key] = row
+
+    def _lock(self) -> None:
+        with suppress(BlockingIOError):
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):  # or it was just tidied
+                return
+        raise ConfigError(f"another run is writing {self.name}; wait for it")
+
+    def _read_rows(self) -> None:
+        """A kill or a full disk tears the last row. A power cut may also leave zeros in place of any."""
+        end = 0
+        raw = b"\n"
+        with self._path.open("rb") as file:
+            for number, raw in enumerate(file, 1):
+                start = end
+                end = end + len(raw)
+                before_zeros, zeros, content = raw.rpartition(b"\0")
+                self._has_waste |= bool(zeros)
+                if self._read_row(content, end):
+                    continue
+                remains = (before_zeros.partition(b"\0")[0] if zeros else content).strip()
+                is_torn = bool(zeros) or not raw.endswith(b"\n")
+                if not (is_torn and remains.startswith(_ROW_START[: len(remains)])) or (
+                    zeros and not remains and content and not self.rows
+                ):
+                    raise ConfigError(
+                        f"{self.name}, line {number}: it is not a row of ours; give --output a new file"
+                    )
+                if not raw.endswith(b"\n"):
+                    self._file.truncate(start)
+                    return
+        if not raw.endswith(b"\n"):
+            _write_all(self._file, b"\n")
+
+    def _read_row(self, content: bytes, end: int) -> bool:
+        """True for a whole row, or an empty line."""
+        if not content.removeprefix(codecs.BOM_UTF8).strip():
+            return bool(content)
+        try:
+            row = json.loads(content)
+            version = row["format"]
+            key = str(row["id"])
+            is_newer = version > FORMAT
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return False
+        if is_newer:
+            raise ConfigError(f"{self.name} has format {version}; upgrade hpu-mm")
+        self._note(key, StoredRow.of(row, end - len(content), end))
+        return True
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise ConfigError(
+                f"{self.name} cannot be written: {error.strerror}; mend that and run again"
+            ) from error
+
+
+def _marked(text: bytes, is_gone: bool, source: Any) -> bytes:
+    row = {key: value for key, value in json.loads(text).items() if key != "gone"}
+    row |= {"source": source} if source else {}
+    return json.dumps(row | {"gone": True} if is_gone else row).encode()
+
+
+def _write_all(file: BinaryIO, content: bytes) -> int:
+    """Unbuffered, so that nothing is left to fail when the file closes."""
+    view = memoryview(content)
+    while view:
+        view = view[file.write(view) :]
+    return len(content)

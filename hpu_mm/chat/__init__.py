@@ -1,0 +1,1 @@
+"""Chat templates, histories, tool calls and reasoning."""

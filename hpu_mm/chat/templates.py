@@ -1,0 +1,312 @@
+"""Renders a conversation with a published chat template, so that every part of it reaches the prompt.
+
+Templates drop, misprint or refuse much that OpenAI's API allows. Each rule is found by rendering a small
+probe, and a conversation is rewritten only where it would break one. So any that the template itself can
+render gets the template's own text.
+"""
+
+import difflib
+import itertools
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from hpu_mm.chat import conversation
+from hpu_mm.chat.conversation import MediaPart, Turn
+from hpu_mm.chat.tool_formats import ToolFormat
+from hpu_mm.errors import RequestError
+from hpu_mm.utils.validation import brief
+
+Message = dict[str, Any]
+Render = Callable[[list[Message], Mapping[str, Any]], str]
+MediaText = Callable[[str, int, Mapping[str, Any]], str]  # from an item's kind and number, and the options
+
+_MARKER = re.compile(r"probe\d+x")
+_ID = "call00001"  # Mistral's must have nine characters
+_LABEL_KEYS = ("name", "id", "tool_call_id", "cache_control", "metadata", "timestamp", "type", "status")
+_MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios", "files", "attachments")
+_SWITCHES = {
+    *("chat_template", "tools", "add_generation_prompt", "continue_final_message"),
+    *("enable_thinking", "thinking", "reasoning_effort", "date_string"),
+}
+_MAX_CHECKED_VARIABLES = 32
+_TOOLS = [{"type": "function", "function": {"name": "tool", "description": "probe0x", "parameters": {}}}]
+
+
+class TemplateRules:
+    """What one template does under one set of variables. `placeholder` is its text for an image, if any."""
+
+    def __init__(self, render: Render, placeholder: str | None) -> None:
+        self._render = render
+        self._placeholder = placeholder
+        self._markers = (f"probe{number}x" for number in itertools.count(1))
+        self.prints_parts = cache(self._prints_parts)
+        self.prints_kind = cache(self._prints_kind)
+        self.prints_role = cache(self._prints_role)
+        self.tags_calls = cache(self._tags_calls)
+
+    @cached_property
+    def prints_strings(self) -> bool:
+        return self._prints([{"role": "user", "content": next(self._markers)}])
+
+    @cached_property
+    def prints_tools(self) -> bool:
+        return self._prints([self._says("user")], _TOOLS)
+
+    @cached_property
+    def prints_tools_beside_media(self) -> bool:
+        return self._prints([*self._exchange(), self._says("user", self._parts())], _TOOLS)
+
+    @cached_property
+    def prints_calls(self) -> bool:
+        return self._prints([self._says("user"), self._calls(1), self._result()])
+
+    @cached_property
+    def prints_several_calls(self) -> bool:
+        return self._prints([self._says("user"), self._calls(2), self._result(), self._result()])
+
+    @cached_property
+    def prints_text_beside_calls(self) -> bool:
+        return self._prints(
+            [self._says("user"), self._says("assistant") | self._calls(1, with_content=False)]
+        )
+
+    @cached_property
+    def prints_system(self) -> bool:
+        return self._prints([self._says("system"), self._says("user")])
+
+    @cached_property
+    def prints_system_before_any_turn(self) -> bool:
+        """Mistral's prints it into the last turn, and only if that is the user's."""
+        return self._prints([self._says("system"), *self._exchange()])
+
+    @cached_property
+    def prints_system_beside_media(self) -> bool:
+        return self._prints([self._says("system"), self._says("user", self._parts())])
+
+    @cached_property
+    def allows_repeated_roles(self) -> bool:
+        return self._prints([self._says(role) for role in ("assistant", "assistant", "user", "user")])
+
+    @cached_property
+    def tools_need_a_user(self) -> bool:
+        """Llama's prints them into the first turn, as if that were the user's."""
+        turns = [self._calls(1), self._result()]
+        return not (self._prints(turns, _TOOLS) and self._prints([self._says("system")], _TOOLS))
+
+    def _tags_calls(self, form: ToolFormat) -> bool:
+        """Tells whether the template prints a call once, after the opening tag of that format."""
+        if not (form.opening and self.prints_calls):
+            return False
+        text = self._render([self._says("user"), self._calls(1), self._result()], {"tools": None})
+        return form.opening.split()[0] in text
+
+    def _prints_kind(self, kind: str) -> bool:
+        """A part of that kind of media. SmolVLM2's drops a video."""
+        try:
+            with_part, without = (
+                self._render([self._says("user", [_text_part("a"), *more])], {"tools": None})
+                for more in ([{"type": kind}], [])
+            )
+        except RequestError:
+            return False
+        return with_part != without
+
+    def _prints_role(self, role: str) -> bool:
+        """In the middle of a conversation."""
+        return self._prints([*self._exchange(), self._says(role), self._says("user")])
+
+    def _prints_parts(self, place: str) -> bool:
+        """A list of parts there. The places are the roles, "calling", and "first" beside tools."""
+        parts = self._parts()
+        turns = {
+            "system": [self._says("system", parts), self._says("user")],
+            "user": [*self._exchange(), self._says("user", parts)],
+            "first": [self._says("user", parts)],
+            "calling": [self._says("user"), self._calls(1) | {"content": parts}],
+            "tool": [self._says("user"), self._calls(1), self._result() | {"content": parts}],
+        }.get(place, [self._says("user"), self._says("assistant", parts)])
+        return self._prints(turns, _TOOLS if place == "first" else None)
+
+    def _prints(self, messages: list[Message], tools: Any = None) -> bool:
+        given = repr((messages, tools))
+        try:
+            text = self._render(messages, {"tools": tools})
+        except RequestError:
+            return False
+        has_image = self._placeholder is not None and "'image'" in given
+        return (
+            sorted(_MARKER.findall(text)) == sorted(_MARKER.findall(given))
+            and not re.search(r"""["']text["']: ["']probe""", text)  # a list, printed as Python or JSON
+            and (not has_image or text.count(str(self._placeholder)) == 1)
+        )
+
+    def _parts(self) -> list[Message]:
+        first, second = ({"type": "text", "text": next(self._markers)} for _ in range(2))
+        return [first, {"type": "image"}, second] if self._placeholder else [first, second]
+
+    def _says(self, role: str, content: Any = None) -> Message:
+        text = next(self._markers)
+        return {"role": role, "content": content or (text if self.prints_strings else [_text_part(text)])}
+
+    def _exchange(self) -> list[Message]:
+        return [self._says("user"), self._says("assistant")]
+
+    def _calls(self, count: int, with_content: bool = True) -> Message:
+        functions = [
+            {"name": next(self._markers), "arguments": {"a": next(self._markers)}} for _ in range(count)
+        ]
+        calls = [{"id": _ID, "type": "function", "function": function} for function in functions]
+        return {"role": "assistant", "tool_calls": calls, **({"content": ""} if with_content else {})}
+
+    def _result(self) -> Message:
+        return self._says("tool") | {"tool_call_id": _ID}
+
+
+def rewritten(turns: Sequence[Turn], tools: Any, rules: TemplateRules, form: ToolFormat) -> list[Turn]:
+    """Returns turns that the template prints whole, but for what `without_dropped_texts` restores."""
+    turns = conversation.with_results_in_order(turns)
+    if any(turn.calls or turn.is_result for turn in turns):
+        has_texts = any(turn.calls and any(turn.parts) for turn in turns)
+        drops_texts = has_texts and not rules.prints_text_beside_calls
+        can_restore = rules.tags_calls(form) and not any(turn.calls and turn.media for turn in turns)
+        if not rules.prints_calls or (
+            _breaks_alternation(turns) and not (rules.allows_repeated_roles or can_restore)
+        ):
+            turns = conversation.with_calls_as_text(turns, form)
+        if any(len(turn.calls) > 1 for turn in turns) and not rules.prints_several_calls:
+            turns = conversation.with_one_call_a_turn(turns)
+        if drops_texts and rules.allows_repeated_roles:
+            turns = conversation.with_text_before_calls(turns)
+    if tools and not rules.prints_tools:
+        turns = conversation.with_instructions(turns, form.instructions(tools))
+    turns = [
+        turn if _is_printed(turn, index, turns[-1], rules) else turn._replace(role="user")
+        for index, turn in enumerate(turns)
+    ]
+    if not rules.allows_repeated_roles:
+        turns = conversation.with_the_user_first(conversation.with_alternating_roles(turns))
+        return conversation.with_blank_turns(turns) if rules.tags_calls(form) else turns
+    if tools and rules.prints_tools and rules.tools_need_a_user:
+        return conversation.with_the_user_first(turns)
+    return turns
+
+
+def without_dropped_texts(
+    turns: list[Turn], rules: TemplateRules, form: ToolFormat
+) -> tuple[list[Turn], Callable[[str], str]]:
+    """Carries the text beside a call past a template that would drop it, and that allows no turn for it.
+
+    Returns the turns with a marker in the name of each such call, and a function that takes the rendered
+    prompt and puts each text before its call's tag, where the model wrote it.
+    """
+    texts = {index: turn.parts for index, turn in enumerate(turns) if turn.calls and any(turn.parts)}
+    if not texts or rules.prints_text_beside_calls:
+        return turns, str
+    marker = uuid.uuid4().hex
+    turns = list(turns)
+    for index in texts:
+        first, *others = turns[index].calls
+        function = {**first["function"], "name": marker + first["function"]["name"]}
+        turns[index] = turns[index]._replace(parts=(), calls=[{**first, "function": function}, *others])
+
+    def restore(prompt: str) -> str:
+        *stretches, last = prompt.split(marker)
+        restored = []
+        for stretch, parts in zip(stretches, texts.values(), strict=True):
+            before, tag, after = stretch.rpartition(form.opening.split()[0])
+            restored += [before, "\n".join(map(str, parts)), tag, after]
+        return "".join([*restored, last])
+
+    return turns, restore
+
+
+def require_read(template: str, turns: Sequence[Turn], options: Mapping[str, Any]) -> None:
+    """Refuses a message's key that the template never names, and a variable that misspells one of its own.
+
+    Clients send switches such as `enable_thinking` to every model, and echo what servers add to an answer.
+    """
+    words = set(re.findall(r"\w+", template))
+    for turn in turns:
+        for key, value in turn.extras.items():
+            is_echo = turn.role == "assistant" and key not in _MEDIA_KEYS
+            if value not in ("", [], {}) and not (is_echo or key in _LABEL_KEYS or key in words):
+                raise RequestError(
+                    f"a message has the key {brief(key)}, which this model's chat template does not read; "
+                    'leave it out, or put it into "content"'
+                )
+    for name in list(options.keys() - words - _SWITCHES)[:_MAX_CHECKED_VARIABLES]:
+        if close := difflib.get_close_matches(str(name)[:100], words, n=1, cutoff=0.85):
+            raise RequestError(f"the chat template has no variable {brief(name)}; did you mean {close[0]}?")
+
+
+def _breaks_alternation(turns: Sequence[Turn]) -> bool:
+    """Where calls and results do not count as turns, and so must stand between a question and its answer."""
+    befores = [Turn("system"), *turns]
+    return any(
+        (turn.calls and (any(turn.parts) or before.role == "assistant"))
+        or (before.calls and not turn.is_result)
+        or (before.is_result and not (turn.is_result or turn.role == "assistant"))
+        or (turn.is_result and not (before.calls or before.is_result))
+        for before, turn in zip(befores, turns, strict=False)
+    )
+
+
+def _is_printed(turn: Turn, index: int, last: Turn, rules: TemplateRules) -> bool:
+    if turn.role in ("user", "assistant", "tool"):
+        return True
+    if turn.role == "system" and index == 0:
+        return rules.prints_system and (
+            last.role in ("user", "system") or rules.prints_system_before_any_turn
+        )
+    return rules.prints_role(turn.role if turn.role in ("system", "ipython") else "narrator")
+
+
+def as_messages(
+    turns: Sequence[Turn], options: Mapping[str, Any], rules: TemplateRules, media_text: MediaText, gap: str
+) -> list[Message]:
+    """Where the template would not print a list of parts, they become one string, joined by `gap`."""
+    has_media = any(turn.media for turn in turns)
+    has_system = turns[0].role == "system"
+    has_tools = bool(options.get("tools"))
+    only_strings = has_media and (
+        (has_system and any(turns[0].parts) and not rules.prints_system_beside_media)
+        or (has_tools and not rules.prints_tools_beside_media)
+    )
+    numbers = {part.kind: itertools.count(1) for turn in turns for part in turn.media}
+    messages = []
+    for index, turn in enumerate(turns):
+        parts = turn.parts or [""]
+        texts = [
+            part if isinstance(part, str) else media_text(part.kind, next(numbers[part.kind]), options)
+            for part in parts
+        ]
+        place = _place(turn, is_first=has_tools and index == has_system)
+        is_one_text = len(parts) == 1 and not turn.media
+        content: Any = gap.join(texts)
+        if not (is_one_text or only_strings) and rules.prints_parts(place):
+            content = [
+                {"type": part.kind}
+                if isinstance(part, MediaPart) and rules.prints_kind(part.kind)
+                else _text_part(text)
+                for part, text in zip(parts, texts, strict=True)
+            ]
+        elif not rules.prints_strings:
+            content = [_text_part(content)]
+        calls = {"tool_calls": list(turn.calls)} if turn.calls else {}
+        messages.append({**turn.extras, "role": turn.role, "content": content, **calls})
+    return messages
+
+
+def _place(turn: Turn, is_first: bool) -> str:
+    if turn.calls or turn.is_result:
+        return "calling" if turn.calls else "tool"
+    if is_first:
+        return "first"
+    return turn.role if turn.role in ("system", "assistant") else "user"
+
+
+def _text_part(text: str) -> Message:
+    return {"type": "text", "text": text}

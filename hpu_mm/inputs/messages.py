@@ -1,0 +1,231 @@
+"""Reads OpenAI-style messages."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import pydantic_core
+
+from hpu_mm.chat.conversation import MediaPart, Turn
+from hpu_mm.errors import RequestError
+from hpu_mm.multimodal.sources import Origin, Url, leaves
+from hpu_mm.utils.validation import brief
+
+Sources = dict[str, list[Any]]  # by kind of media; not loaded yet
+
+MAX_MESSAGES = 8192
+_MAX_PARTS = 16_384  # in all messages together
+_MAX_LISTED = 4096  # in one part
+_MAX_ARGUMENT_DEPTH = 48
+_KINDS = {
+    **dict.fromkeys(("image_url", "image_pil", "image", "input_image"), "image"),
+    **dict.fromkeys(("video_url", "video"), "video"),
+    **dict.fromkeys(("input_audio", "audio_url", "audio"), "audio"),
+}
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_ROLES = {"developer": "system", "function": "tool"}
+_READ_KEYS = ("role", "content", "refusal", "tool_calls", "function_call")
+# qwen-vl-utils' options. One that a model or a kind of media lacks is refused later, by name.
+_PART_OPTIONS = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+    *("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end"),
+)
+# Clients label their parts with these, and echo them from earlier answers. None changes what a model sees.
+_LABELS = (
+    *("type", "id", "index", "uuid", "cache_control", "prompt_cache_breakpoint", "filename", "mime_type"),
+    *("format", "annotations", "logprobs", "parsed"),
+)
+_DETAILS = ("auto", "low", "high", "original")
+_BARE_BASE64 = ("JVBERi0", "SUkqA", "TU0AK")  # how a PDF and a TIFF start, which some clients send so
+_JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's, with commas between the frames
+
+
+def parse_chat(
+    messages: Any, origin: Origin, check_chars: Callable[[int], None], pages_of: Callable[[Any], list[Any]]
+) -> list[Turn]:
+    """`check_chars` hears how long the calls' arguments are, before they are parsed."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("a conversation must be a list of at least one message")
+    _check_sizes(messages, check_chars)
+    turns = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError(f'message {index} must be a dict with "role" and "content"')
+        role = _ROLES.get(message["role"]) or message["role"]
+        content = message.get("content")
+        if content is None and role in ("assistant", "tool"):
+            content = []
+        if not isinstance(content, str | list | tuple):
+            raise RequestError(f'the "content" of message {index} must be a string or a list of parts')
+        try:
+            parts: list[str | MediaPart] = []
+            given: Sequence[Any] = [content] if isinstance(content, str) else content
+            for part in given:
+                if _is_document(part):
+                    document = _document(part, origin)
+                    options = _options_of({**part["file"], **part}, "file", "file_data")
+                    parts += (MediaPart("image", with_options(page, options)) for page in pages_of(document))
+                else:
+                    parts.append(_parse_part(part, origin))
+            if isinstance(message.get("refusal"), str):
+                parts.append(message["refusal"])
+            calls = list(map(_parse_call, _calls_of(message)))
+        except RequestError as error:
+            raise type(error)(f"message {index}: {error}") from None
+        extras = {key: value for key, value in message.items() if value is not None and key not in _READ_KEYS}
+        if "reasoning" in extras:  # the server returns the thinking under both names, and templates read one
+            extras.setdefault("reasoning_content", extras["reasoning"])
+        turns.append(Turn(role, parts, calls, extras))
+    return turns
+
+
+def has_documents(messages: Any) -> bool:
+    listed = messages if isinstance(messages, list | tuple) else ()
+    contents = (message.get("content") for message in listed if isinstance(message, Mapping))
+    return any(any(map(_is_document, content)) for content in contents if isinstance(content, list | tuple))
+
+
+def sources_of(turns: Sequence[Turn]) -> Sources:
+    sources: Sources = {}
+    for turn in turns:
+        for kind, source in turn.media:
+            sources.setdefault(kind, []).append(source)
+    return sources
+
+
+def _check_sizes(messages: Sequence[Any], check_chars: Callable[[int], None]) -> None:
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(
+            f"it has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}; send fewer"
+        )
+    well_formed = [message for message in messages if isinstance(message, Mapping)]
+    lists = [message.get(key) for message in well_formed for key in ("content", "tool_calls")]
+    if sum(len(listed) for listed in lists if isinstance(listed, list | tuple)) > _MAX_PARTS:
+        raise RequestError(f"its messages have over {_MAX_PARTS:,} parts and tool calls; send fewer")
+    calls = (call for message in well_formed for call in _calls_of(message) if isinstance(call, Mapping))
+    functions = (call.get("function") for call in calls)
+    arguments = (function.get("arguments") for function in functions if isinstance(function, Mapping))
+    check_chars(sum(len(text) for text in arguments if isinstance(text, str)))
+
+
+def _calls_of(message: Mapping[str, Any]) -> Sequence[Any]:
+    if message.get("function_call"):  # the form before tools
+        return [{"type": "function", "function": message["function_call"]}]
+    calls = message.get("tool_calls") or ()
+    return calls if isinstance(calls, list | tuple) else [calls]
+
+
+def _parse_call(call: Any) -> Mapping[str, Any]:
+    """Templates take the arguments as an object. Those that a model left broken stay text."""
+    function = (call.get("function") or call.get("custom")) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError('each of its tool_calls needs a "function" with a name')
+    arguments = {"input": function["input"]} if "input" in function else function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            # Unlike json, it refuses half of a surrogate pair, which no tokenizer takes.
+            parsed = pydantic_core.from_json(arguments)
+            arguments = parsed if _depth(parsed) <= _MAX_ARGUMENT_DEPTH else arguments
+    ids = {"id": call["id"]} if "id" in call else {}
+    return {**ids, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _depth(value: Any) -> int:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else 1 + max(map(_depth, children), default=0)
+
+
+def _is_document(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "file"
+
+
+def _document(part: Any, origin: Origin) -> Any:
+    file = part.get("file")
+    if not isinstance(file, Mapping) or not (data := file.get("file_data")):
+        raise RequestError(
+            'a part of type file needs {"file_data": DATA_URL} under "file"; no file is stored here'
+        )
+    if isinstance(data, str) and data.startswith(_BARE_BASE64):
+        return Url(f"data:;base64,{data}")
+    return origin.typed(data)
+
+
+def _options_of(part: Any, *content_keys: str) -> dict[str, Any]:
+    """Returns a media part's options, and refuses any key that is neither one nor among `content_keys`."""
+    _require_known(part, (*content_keys, *_PART_OPTIONS, "detail"))
+    if part.get("detail") not in (None, *_DETAILS):
+        raise RequestError(
+            f'a part\'s "detail" must be one of {", ".join(_DETAILS)}, not {brief(part["detail"])}'
+        )
+    options = {option: part[option] for option in _PART_OPTIONS if part.get(option) is not None}
+    return options | ({"detail": "low"} if part.get("detail") == "low" else {})
+
+
+def _require_known(part: Mapping[Any, Any], keys: Sequence[str]) -> None:
+    for key, value in part.items():
+        if value is not None and key not in keys and key not in _LABELS:
+            close = difflib.get_close_matches(str(key)[:100], keys, n=1)
+            fix = f"did you mean {close[0]}?" if close else "leave it out"
+            raise RequestError(f"a part has the unknown key {brief(key)}; {fix}")
+
+
+def _parse_part(part: Any, origin: Origin) -> str | MediaPart:
+    if isinstance(part, str):
+        return part
+    name = part.get("type") if isinstance(part, Mapping) else None
+    if name is None and isinstance(part, Mapping):  # vLLM and qwen-vl-utils let the key say it
+        name = next((key for key in (*_KINDS, "text") if key in part), None)
+    if not isinstance(name, str) or name not in (*_TEXT_KEYS, *_KINDS):
+        raise RequestError(
+            f'a part\'s "type" must be one of text, file, {", ".join(_KINDS)}, not {brief(name)}'
+        )
+    if name in _TEXT_KEYS:
+        text = _string(part.get(_TEXT_KEYS[name]), name, _TEXT_KEYS[name], "a string")
+        _require_known(part, [_TEXT_KEYS[name]])
+        return text
+    key = "image_url" if name == "input_image" else name
+    value = part.get(key)
+    source = _source(name, key, value, origin)
+    if isinstance(value, Mapping):
+        options = _options_of({**value, **part}, key, "data" if key == "input_audio" else "url")
+    else:
+        options = _options_of(part, key)
+    return MediaPart(_KINDS[name], with_options(source, options))
+
+
+def _source(name: str, key: str, value: Any, origin: Origin) -> Any:
+    if key.endswith("_url"):
+        url = _string(value.get("url") if isinstance(value, Mapping) else value, name, key, '{"url": ...}')
+        if key == "video_url" and url[: len(_JPEG_FRAMES)].lower() == _JPEG_FRAMES:
+            frames = url[len(_JPEG_FRAMES) :].split(",", _MAX_LISTED)
+            return [Url(f"data:;base64,{frame}") for frame in frames]
+        return origin.url(url)
+    if key == "input_audio":
+        data = _string(
+            value.get("data") if isinstance(value, Mapping) else None, name, key, '{"data": base64}'
+        )
+        return Url(f"data:;base64,{data}")
+    if value is None:
+        raise RequestError(f'a part of type {name} needs its {_KINDS[name]} under "{key}"')
+    if origin is not Origin.CALLER and next(islice(leaves(value), _MAX_LISTED, None), None) is not None:
+        raise RequestError(f"its {_KINDS[name]} is a list of over {_MAX_LISTED:,} items; send a file")
+    return origin.typed(value)
+
+
+def split_options(source: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Any item may come as (source, options), as vLLM's videos do."""
+    has_options = isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping)
+    return source if has_options else (source, {})
+
+
+def with_options(source: Any, options: Mapping[str, Any]) -> Any:
+    bare, own = split_options(source)
+    return (bare, {**own, **options}) if options else source
+
+
+def _string(value: Any, name: str, key: str, form: str) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f'a part of type {name} needs {form} under "{key}"')
+    return value

@@ -1,0 +1,121 @@
+"""What the families take from transformers and from a checkpoint's files: configs and their settings."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import transformers
+from packaging.version import Version
+
+from hpu_mm.errors import ConfigError, HpuMmError, ModelError, RequestError
+from hpu_mm.loading.checkpoint import Checkpoint, Repository
+from hpu_mm.utils.validation import FLAG, Rule, brief, integer, number
+
+Rules = Mapping[str, Rule]  # by setting
+
+_ALWAYS_READ = (
+    "rope_scaling",
+    "rope_theta",
+    "rope_parameters",
+    "quantization_config",
+    "head_dim",
+    "layer_types",
+)
+_ROPE_OPTIONS = {
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "attention_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor"),
+    *("low_freq_factor", "high_freq_factor", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+    *("full_attention", "sliding_attention", "interleaved"),
+}
+VIDEO_RULES: Rules = {  # for sampling, which is done before a family sees the frames
+    "fps": number(0, above_low=True),
+    "do_sample_frames": FLAG,
+    **dict.fromkeys(("nframes", "min_frames", "max_frames"), integer(1)),
+}
+
+
+def read_config(checkpoint: Checkpoint, since: str = "0") -> Any:
+    """config.json, with the defaults that it leaves out. transformers knows its type `since` a release."""
+    if Version(transformers.__version__).release < Version(since).release:
+        raise ModelError(
+            f"{checkpoint.name} needs transformers {since} or later, "
+            f"and {transformers.__version__} is installed; upgrade it"
+        )
+    try:
+        if checkpoint.overrides:
+            stored = checkpoint.read_json("config.json")
+            kind = transformers.CONFIG_MAPPING[stored["model_type"]]
+            _require_known(checkpoint.overrides, Repository.read_json(checkpoint, "config.json"), kind)
+            return kind.from_dict(stored)
+        return transformers.AutoConfig.from_pretrained(checkpoint.folder)
+    except ConfigError:
+        raise
+    except Exception as error:  # the type depends on the field and on the release
+        reason = " ".join(str(error).split())
+        raise ModelError(
+            f"the config.json of {checkpoint.name} is not valid ({reason}); correct it"
+        ) from error
+
+
+def _require_known(overrides: Mapping[str, Any], stored: Mapping[str, Any], kind: Any) -> None:
+    """Refuses an override that neither the stored config nor its class has, as nothing would read it."""
+    known = {*_ALWAYS_READ, *stored, *(stored.get("text_config") or ()), *kind.attribute_map, *dir(kind())}
+    for key, value in overrides.items():
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, n=1)
+            fix = f"did you mean {close[0]}?" if close else "leave it out"
+            raise ConfigError(f"hf_overrides has {brief(key)}, which this model's config lacks; {fix}")
+        if isinstance(value, Mapping) and key in ("rope_scaling", "rope_parameters"):
+            for name in value.keys() - _ROPE_OPTIONS:
+                if close := difflib.get_close_matches(str(name), _ROPE_OPTIONS, n=1, cutoff=0.75):
+                    raise ConfigError(f"hf_overrides has {brief(name)} in {key}; did you mean {close[0]}?")
+        elif isinstance(value, Mapping) and hasattr(inner := getattr(kind(), key, None), "attribute_map"):
+            _require_known(value, stored.get(key) or {}, type(inner))
+
+
+def read_video_preprocessor(checkpoint: Repository) -> dict[str, Any]:
+    """Returns the video processor's own settings. Without any, transformers takes those of the images."""
+    nested = checkpoint.read_json("processor_config.json").get("video_processor")
+    return nested or checkpoint.read_json("video_preprocessor_config.json")
+
+
+def read_preprocessor(checkpoint: Repository) -> dict[str, Any]:
+    # transformers 5 saves it there, and leaves the old file.
+    nested = checkpoint.read_json("processor_config.json")
+    stored = nested.get("image_processor") or nested.get("feature_extractor")
+    if not (stored := stored or checkpoint.read_json("preprocessor_config.json")):
+        raise ModelError(f"{checkpoint.name} has no usable preprocessor_config.json; restore it")
+    return stored
+
+
+class ProcessorSettings:
+    """`mm_processor_kwargs`: a request's over the engine's, over the checkpoint's."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        given: Mapping[str, Any],
+        stored: Mapping[str, Any],
+        respell: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict,
+    ) -> None:
+        """`respell` is for a setting that has two names."""
+        self._rules = rules
+        self._respell = respell
+        self._engines = {**stored, **self._checked(given, ConfigError)}
+
+    def merged(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._engines, **self._checked(own, RequestError)}
+
+    def _checked(self, settings: Mapping[str, Any], error: type[HpuMmError]) -> Mapping[str, Any]:
+        for name in settings:
+            if name not in self._rules:
+                raise error(
+                    f"mm_processor_kwargs or a part has {brief(name)}; "
+                    f"this model takes {', '.join(self._rules) or 'none'}"
+                )
+        return self._respell(
+            {
+                name: self._rules[name].check(f"{name} in mm_processor_kwargs", value, error)
+                for name, value in settings.items()
+            }
+        )

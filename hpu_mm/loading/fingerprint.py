@@ -1,0 +1,30 @@
+"""Hashes that tell models apart by their content, wherever their files lie."""
+
+import json
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpu_mm.loading.checkpoint import SETTINGS_FILES, Repository
+
+_SAMPLED_BYTES = 4096
+
+
+def tensor_samples(path: Path, also_middle: bool = False) -> Iterator[bytes]:
+    """Yields each tensor's name and first bytes.
+
+    Training changes those, and reading all would take minutes.
+    """
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        for name, entry in sorted(json.loads(file.read(length)).items()):
+            start, end = entry.get("data_offsets", (0, 0))
+            for offset in (start, (start + end) // 2) if also_middle else (start,):
+                file.seek(8 + length + offset)
+                yield name.encode() + file.read(min(end - offset, _SAMPLED_BYTES))
+
+
+def settings_files(repository: Repository) -> Iterator[bytes]:
+    """Yields the name and the content of each config, tokenizer and template file."""
+    for path in sorted({path for pattern in SETTINGS_FILES for path in repository.folder.glob(pattern)}):
+        yield path.name.encode() + path.read_bytes()

@@ -1,0 +1,81 @@
+"""What a checkpoint's config files say of its quantization. Where its tensors are at hand, they decide."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from hpu_mm.errors import ModelError
+from hpu_mm.loading.checkpoint import Checkpoint
+
+DEFAULT_BLOCK = (128, 128)
+_IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+
+
+@dataclass(frozen=True)
+class Fp8Format:
+    block: tuple[int, int] = DEFAULT_BLOCK  # of a matrix, for each scale; only if it has such scales
+    ignored: tuple[str, ...] = ()  # modules, or their parents, as names, globs or `re:` patterns
+
+    def ignores(self, module: str) -> bool:
+        return any(
+            re.match(entry[3:], module)
+            if entry.startswith("re:")
+            else fnmatchcase(f".{module}.", f"*.{entry}.*")
+            for entry in self.ignored
+        )
+
+
+def unsupported_format(sign: str) -> ModelError:
+    return ModelError(
+        f"the checkpoint is quantized ({sign}), and only FP8 runs; use an FP8 checkpoint, "
+        "or the bfloat16 one, which quantization fp8 halves while it loads"
+    )
+
+
+def read_fp8_format(checkpoint: Checkpoint) -> Fp8Format | None:
+    """It refuses any other format, which spares a download."""
+    config = checkpoint.read_json("config.json")
+    try:
+        parts = [config, config.get("text_config") or {}]
+        found = [part.get(key) for part in parts for key in ("quantization_config", "compression_config")]
+        found.append(checkpoint.read_json("hf_quant_config.json").get("quantization"))  # ModelOpt's
+        if not (stored := next(filter(None, found), None)):
+            return None
+        height, width = _scale_block(stored)
+        ignored = tuple(entry for key in _IGNORE_KEYS for entry in stored.get(key) or ())
+        found_format = Fp8Format((max(1, height), max(1, width)), ignored)
+        found_format.ignores("")  # so that a broken pattern shows now
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise ModelError(
+            f"the quantization_config of {checkpoint.name} cannot be read ({error}); restore it"
+        ) from error
+    return found_format
+
+
+def _scale_block(stored: dict[str, Any]) -> Any:
+    method = stored.get("quant_method")
+    if algorithm := stored.get("quant_algo"):
+        if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+            raise unsupported_format(f"ModelOpt's {algorithm}")
+        return DEFAULT_BLOCK
+    if method in ("fp8", "fbgemm_fp8"):
+        return stored.get("weight_block_size") or DEFAULT_BLOCK
+    if method != "compressed-tensors":
+        raise unsupported_format(f"by {method or 'a method without a name'}")
+    if (
+        stored.get("transform_config")
+        or (stored.get("sparsity_config") or {}).get("format", "dense") != "dense"
+    ):
+        raise unsupported_format("compressed-tensors with rotated or sparse weights")
+    block = DEFAULT_BLOCK
+    for group in (stored.get("config_groups") or {}).values():
+        weights = group["weights"]
+        if (weights["type"], weights["num_bits"]) != ("float", 8):
+            raise unsupported_format(
+                f"compressed-tensors with {weights['type']}{weights['num_bits']} weights"
+            )
+        if weights.get("strategy") == "group":
+            block = (1, weights["group_size"])
+        block = weights.get("block_structure") or block
+    return block

@@ -1,0 +1,170 @@
+"""The checkpoint's tokenizer and chat template."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import transformers
+
+from hpu_mm.errors import ConfigError, ModelError, RequestError
+from hpu_mm.loading.checkpoint import Repository
+from hpu_mm.utils import files
+
+_NOT_MISTRAL_COMMON = {"mistral_format": False}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_UNPRINTABLE)}
+
+
+class Tokenizer:
+    def __init__(
+        self, checkpoint: Repository, fine_tune: Repository | None = None, chat_template: str | None = None
+    ) -> None:
+        """A merged adapter, `fine_tune`, brings its own chat template and any tokens that it added."""
+        self.reference = _opened(checkpoint)
+        if fine_tune and fine_tune.has("tokenizer.json") and self.foreign_tokens(fine_tune):
+            self.reference = _opened(fine_tune)
+        self.is_template_given = bool(chat_template)
+        self._never_skipped: frozenset[int] = frozenset()
+        self._backend = self.reference.backend_tokenizer
+        self.token_bytes = cache(self._token_bytes)
+        self.reference.model_max_length = 2**62  # we check lengths ourselves, so it need not warn
+        # A multimodal model's own template is its processor's. The tokenizer's may be the one for tools.
+        stored = (checkpoint.read_json(name) for name in ("chat_template.json", "tokenizer_config.json"))
+        of_processor, of_tokenizer = (_templates_in(content.get("chat_template")) for content in stored)
+        templates = [*of_processor, *_templates_in(self.reference.chat_template), *of_tokenizer]
+        if fine_tune:
+            templates = stored_templates(fine_tune) or templates
+        if chat_template:
+            templates = [self._given_template(chat_template)]
+        self.chat_templates = list(dict.fromkeys(templates))  # the default comes first
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self.reference.get_vocab()))
+
+    def foreign_tokens(self, fine_tune: Repository) -> list[str]:
+        """Lists the tokens that a fine-tune has added, or has given other ids than they have here."""
+        added = fine_tune.read_json("tokenizer.json").get("added_tokens") or ()
+        ids = self.reference.backend_tokenizer.token_to_id
+        return [token["content"] for token in added if ids(token["content"]) != token["id"]]
+
+    def never_skip(self, token_ids: Iterable[int]) -> None:
+        """Keeps these special tokens in an answer's text, for a reader that needs them there."""
+        self._never_skipped = frozenset(token_ids)
+        self.token_bytes.cache_clear()
+
+    def encode(self, text: str, add_start: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"character {error.start} of its text is not valid Unicode; remove it"
+            ) from None
+        return self.reference.encode(text, add_special_tokens=add_start)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes text from the middle of a line, where SentencePiece must not start it with a space."""
+        return self.encode(f"a\n{text}")[len(self.encode("a\n")) :]
+
+    def token_id(self, token: str) -> int:
+        if len(ids := self.encode(token)) != 1:
+            raise ModelError(f"the tokenizer has no token {token}; restore the model's tokenizer.json")
+        return ids[0]
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        # Without transformers' slow wrapper, as the step loop calls this for every token.
+        return self._backend.decode(token_ids, skip_special_tokens)
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id, False).decode(errors="replace")
+
+    def _given_template(self, given: str) -> str:
+        is_text = "{{" in given or "{%" in given
+        template = given if is_text else _template_in_file(given)
+        try:
+            self.render(template, [{"role": "user", "content": "a"}], {})
+        except RequestError as error:  # the template may want other messages, but it must compile
+            if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
+                raise ConfigError(
+                    f"chat_template, line {cause.lineno}: {cause.message}; correct it"
+                ) from None
+        if "messages" not in template:
+            raise ConfigError("chat_template prints no messages; give a Jinja template, or its file")
+        return template
+
+    def _token_bytes(self, token_id: int, skip_special_tokens: bool) -> bytes:
+        """What it adds in the middle of a text, which may be a part of a character."""
+        skips = skip_special_tokens and token_id not in self._never_skipped
+        text = self.decode([self._anchor, token_id], skips)[len(self.decode([self._anchor])) :]
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            piece = self._backend.id_to_token(token_id)
+            if byte := _FALLBACK_BYTE.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if set(piece) <= _BYTE_LEVEL.keys():
+                return bytes(map(_BYTE_LEVEL.__getitem__, piece))
+        return text.encode()
+
+    @cached_property
+    def _anchor(self) -> int:
+        """Any word. SentencePiece decodes a first token without its space."""
+        return self.encode("a")[-1]
+
+    def render(self, template: str, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
+        try:
+            return self.reference.apply_chat_template(
+                messages, **{**options, "chat_template": template, "tokenize": False}
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"the chat template refused the messages: {str(error)[:300]}") from error
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """Returns transformers' fast tokenizer.
+
+    Beside mistral-common, it would choose that one for a tekken.json.
+    """
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_NOT_MISTRAL_COMMON)
+
+
+def _opened(repository: Repository) -> Any:
+    try:
+        tokenizer = load_tokenizer(repository.folder)
+    except Exception as error:  # the type depends on the file and on the release
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"the tokenizer of {repository.name} does not load ({reason}); restore it"
+        ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
+        raise ModelError(f"{repository.name} has no tokenizer.json; restore it")
+    return tokenizer
+
+
+def _template_in_file(path: str) -> str:
+    """Drops what editors and copying leave around the tags, which Jinja would print into every prompt."""
+    text = files.read_text(path, "chat_template")
+    if (unfenced := files.without_code_fence(text)) != text:
+        text = unfenced.lstrip("\n")
+    text = re.sub(r"(?m)(?<=%\})[ \t]+$", "", text)
+    return re.sub(r"(?<=[%}#]\})[ \t]*\n\s*\Z", "", text)
+
+
+def _templates_in(stored: Any) -> list[str]:
+    """A template, or several by name."""
+    if isinstance(stored, list):
+        stored = {entry.get("name"): entry.get("template") for entry in stored}
+    listed = [stored.get("default"), stored.get("tool_use")] if isinstance(stored, dict) else [stored]
+    return [template for template in listed if template and isinstance(template, str)]
+
+
+def stored_templates(repository: Repository) -> list[str]:
+    if repository.has("chat_template.jinja"):
+        return [files.read_text(repository.folder / "chat_template.jinja", "chat template")]
+    stored = map(repository.read_json, ("chat_template.json", "tokenizer_config.json"))
+    return [template for content in stored for template in _templates_in(content.get("chat_template"))]

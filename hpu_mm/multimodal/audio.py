@@ -1,0 +1,189 @@
+"""Sound of any rate and channels, from samples or from a file, decoded a window at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from hpu_mm.config import EngineConfig
+from hpu_mm.errors import RequestError
+from hpu_mm.media import SAMPLE_RATE, Audio
+from hpu_mm.multimodal.containers import JUMP_SECONDS, frames_of, may_restart_its_clock, open_stream, packets
+from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.sources import MediaFile
+from hpu_mm.utils.validation import is_number
+
+Samples = NDArray[np.float32]
+
+WINDOW_COST = Cost(2**22)  # of a window's samples and its spectrogram
+_PAUSE_SAMPLES = SAMPLE_RATE // 5
+_MAX_CHANNELS = 8
+_RATES = range(1000, 768_001)
+_MAX_STORED_RATE = 96_000 * 6  # times `max_audio_seconds`, the samples of all channels that we decode
+_STATE_THEIR_LENGTH = {"aiff", "flac", "mov", "w64", "wav"}  # for others, FFmpeg may guess far too much
+_PADDING_SECONDS = 0.5  # encoders add some
+_FRAME_SAMPLES = 2**16
+_MIN_GAP_SECONDS = 0.25  # containers round their timestamps, and some write one for several packets
+
+
+class Recording:
+    """Reads only the header. `source` is (samples, rate) or a file."""
+
+    def __init__(self, source: Any, config: EngineConfig) -> None:
+        self._max_seconds = config.max_audio_seconds
+        self._file = MediaFile.of(source, config)
+        self._start = 0.0  # the player's time at the first sample
+        if self._file is None:
+            self._samples, self._rate = _samples_and_rate(source)
+            self._check_length(len(self._samples) / self._rate)
+            work = self._samples.size
+        else:
+            with open_stream(self._file, "audio") as stream:
+                duration = stream.container.duration
+                seconds = duration / av.time_base if duration else self._max_seconds
+                if stream.container.format.name.partition(",")[0] in _STATE_THEIR_LENGTH:
+                    self._check_length(seconds)
+                self._start = _delay(stream)
+                work = int(seconds * max(SAMPLE_RATE, stream.rate or 0) * max(1, stream.channels))
+        self.cost = WINDOW_COST._replace(work=4 * work)  # a sample takes longer than a pixel
+
+    def windows(self, max_samples: int) -> Iterator[Audio]:
+        windows = split_at_pauses(self._parts(), max_samples)
+        return (window._replace(start=self._start + window.start) for window in windows)
+
+    def _parts(self) -> Iterator[Samples]:
+        count = 0
+        for part in _resampled(self._frames()):
+            count += len(part)
+            self._check_length(count / SAMPLE_RATE)
+            if not np.abs(part).max(initial=0) <= 2**15:  # so that NaN fails
+                raise RequestError("its samples must be finite, and from -1 to 1; scale them")
+            yield part
+        if not count:
+            raise RequestError("it has no samples; send a recording")
+
+    def _frames(self) -> Iterator[av.AudioFrame]:
+        if self._file is None:
+            for start in range(0, len(self._samples), _FRAME_SAMPLES):
+                yield _frame_of(self._samples[start : start + _FRAME_SAMPLES], self._rate)
+            return
+        budget = self._max_seconds * _MAX_STORED_RATE
+        with open_stream(self._file, "audio") as stream:
+            decoded = (frames_of(packet, stream) for packet in chain(packets(stream), [None]))
+            for frame in _with_gaps_filled(chain.from_iterable(decoded), stream):
+                if (budget := budget - frame.samples * frame.layout.nb_channels) < 0:
+                    raise RequestError("it has too many samples to decode; convert it to 16 kHz mono")
+                yield frame
+
+    def _check_length(self, seconds: float) -> None:
+        if seconds > self._max_seconds + _PADDING_SECONDS:
+            raise RequestError(f"it is longer than {self._max_seconds} s; cut it, or raise max_audio_seconds")
+
+
+def _delay(stream: Any) -> float:
+    """Returns the seconds by which a film's sound starts after its first picture."""
+    first = stream.container.start_time
+    if first is None or not stream.container.streams.video:
+        return 0.0
+    # FFmpeg probes only a file's first seconds, and gives a stream that starts later the file's own start.
+    starts = (stream.start_time, *(packet.pts for packet in islice(packets(stream), 1)))
+    start = max((own for own in starts if own is not None), default=0)
+    return max(0.0, round(float(start * stream.time_base) - first / av.time_base, 3))
+
+
+def _with_gaps_filled(frames: Iterable[av.AudioFrame], stream: Any) -> Iterator[av.AudioFrame]:
+    """Adds silence where the timestamps skip ahead, as in a recorded call, so later cues stay in time."""
+    longest = JUMP_SECONDS if may_restart_its_clock(stream) else math.inf
+    due = None  # the time at which the next frame follows without a gap
+    for frame in frames:
+        _check_rate(frame.sample_rate)
+        time = None if frame.pts is None else float(frame.pts * stream.time_base)
+        if time is not None and due is not None and _MIN_GAP_SECONDS < time - due < longest:
+            for left in range(round((time - due) * SAMPLE_RATE), 0, -_FRAME_SAMPLES):
+                yield _frame_of(np.zeros((min(left, _FRAME_SAMPLES), 1), np.float32), SAMPLE_RATE)
+            due = time
+        if due is None or (time is not None and abs(time - due) >= longest):
+            due = time
+        due = None if due is None else due + frame.samples / frame.sample_rate
+        yield frame
+
+
+def split_at_pauses(parts: Iterable[Samples], max_samples: int) -> Iterator[Audio]:
+    """Each window ends at the quietest moment of its last third, so that no word is cut."""
+    held: list[Samples] = []
+    start = length = 0
+    for part in parts:
+        held.append(part)
+        length += len(part)
+        while length > max_samples:
+            samples = np.concatenate(held)
+            first = 2 * max_samples // 3
+            energy = np.cumsum(np.square(samples[first:max_samples], dtype=np.float64))
+            quietest = int((energy[_PAUSE_SAMPLES:] - energy[:-_PAUSE_SAMPLES]).argmin())
+            end = first + quietest + _PAUSE_SAMPLES // 2
+            yield Audio(samples[:end], start / SAMPLE_RATE)
+            held = [samples[end:]]
+            start += end
+            length -= end
+    yield Audio(np.concatenate(held), start / SAMPLE_RATE)
+
+
+def _samples_and_rate(source: Any) -> tuple[NDArray[Any], int]:
+    """The samples as [time, channels]."""
+    try:
+        given, rate = source
+        # NumPy would widen every entry to the longest string.
+        if isinstance(given, list) and str in set(map(type, np.asarray(given, object).flat)):
+            raise TypeError
+        samples = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError):
+        raise RequestError("it must be (samples, rate), a path, a URL or a file's bytes") from None
+    _check_rate(rate)
+    if not samples.size:
+        raise RequestError("it has no samples; send a recording")
+    if samples.dtype.kind not in "fiu" or not (
+        samples.ndim == 1 or (samples.ndim == 2 and min(samples.shape) <= _MAX_CHANNELS)
+    ):
+        raise RequestError("its samples must be numbers, in one row or in a row or column for each channel")
+    if samples.ndim == 1:
+        return samples[:, None], round(rate)
+    return samples.T if samples.shape[0] <= samples.shape[1] else samples, round(rate)
+
+
+def _check_rate(rate: Any) -> None:
+    if not (is_number(rate) and _RATES[0] <= rate <= _RATES[-1]):
+        raise RequestError(f"its rate must be from {_RATES[0]:,} to {_RATES[-1]:,} samples a second")
+
+
+def _frame_of(samples: NDArray[Any], rate: int) -> av.AudioFrame:
+    if samples.dtype.kind != "f":  # 64 bits can only be a Python list, of 16-bit samples
+        half = 2.0 ** (15 if samples.itemsize == 8 else 8 * samples.itemsize - 1)
+        samples = samples / half - (samples.dtype.kind == "u")
+    frame = av.AudioFrame.from_ndarray(_downmixed(samples.T)[None], "fltp", "mono")
+    frame.sample_rate = rate
+    return frame
+
+
+def _resampled(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
+    """A file may change its rate or channels midway."""
+    for _, run in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
+        resampler = av.AudioResampler("fltp", rate=SAMPLE_RATE, frame_size=_FRAME_SAMPLES)
+        for frame in chain(run, [None]):
+            for part in resampler.resample(frame):
+                yield _downmixed(part.to_ndarray())
+
+
+def _downmixed(channels: NDArray[Any]) -> Samples:
+    """Their mean. Where that cancels the sound, the channels of opposite polarity are turned over first."""
+    channels = np.asarray(channels, np.float32)
+    if len(channels) == 1:
+        return np.ascontiguousarray(channels[0])
+    energies = np.square(channels).sum(1)
+    if np.square(channels.sum(0)).sum() < energies.sum() / 4:
+        agreement = (channels * channels[energies.argmax()]).sum(1, keepdims=True)
+        channels = np.where(agreement < 0, -channels, channels)
+    return channels.mean(0)

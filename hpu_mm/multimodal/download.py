@@ -1,0 +1,104 @@
+"""Downloads within a time and a size, and only from public addresses unless others are allowed."""
+
+import asyncio
+import ipaddress
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from functools import cache
+
+import httpx
+
+from hpu_mm.config import EngineConfig
+from hpu_mm.errors import RequestError
+from hpu_mm.multimodal.sources import check_file_size
+
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_MAX_REDIRECTS = 10
+_HEADERS = {"User-Agent": "hpu-mm", "Accept-Encoding": "identity"}  # a compressed reply could be a bomb
+
+
+def is_public(text: str) -> bool:
+    address = ipaddress.ip_address(text.partition("%")[0])
+    if isinstance(address, ipaddress.IPv6Address):  # these forms carry an IPv4 address
+        inner = ipaddress.IPv4Address(int(address) & 0xFFFFFFFF) if address in _NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or inner or address
+    return address.is_global and not address.is_multicast
+
+
+class _PublicOnlyTransport(httpx.AsyncHTTPTransport):
+    """Connects to the very address that it checked, so that DNS rebinding gains nothing."""
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        host = request.url.raw_host.decode()
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        *others, last = addresses = [str(entry[4][0]) for entry in found]
+        if not all(map(is_public, addresses)):
+            raise RequestError(
+                "its host has a private address; to allow that, "
+                "set allowed_media_domains or allow_private_media_hosts"
+            )
+
+        def pinned_to(address: str) -> httpx.Request:
+            url = request.url.copy_with(host=address)
+            return httpx.Request("GET", url, headers=request.headers, extensions={"sni_hostname": host})
+
+        for address in others:
+            with suppress(httpx.ConnectError):
+                return await super().handle_async_request(pinned_to(address))
+        return await super().handle_async_request(pinned_to(last))
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+async def download(url: str, config: EngineConfig, charge: Callable[[int], None]) -> bytes:
+    """`charge` hears of the bytes as they come, and may raise."""
+    try:
+        return await asyncio.wait_for(_follow(url, config, charge), config.media_timeout)
+    except RequestError:
+        raise
+    except asyncio.TimeoutError as error:
+        raise _failure(f"not complete after {config.media_timeout:g} s") from error
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
+        raise _failure(str(error)[:200] or type(error).__name__) from error
+
+
+async def _follow(url: str, config: EngineConfig, charge: Callable[[int], None]) -> bytes:
+    """httpx would read a redirect's body whole, so we follow them ourselves."""
+    # With a transport of our own httpx uses no proxy, behind which we could check no address.
+    hosts = {host.lower().rstrip(".") for host in config.allowed_media_domains or ()}
+    public_only = config.allow_private_media_hosts is False and not hosts
+    transport = _PublicOnlyTransport(_tls_context()) if public_only else None
+    async with httpx.AsyncClient(
+        headers=_HEADERS, verify=_tls_context(), transport=transport, timeout=None
+    ) as client:
+        request = client.build_request("GET", url)
+        for _ in range(1 + _MAX_REDIRECTS):
+            if request.url.scheme not in ("http", "https") or not 0 <= (request.url.port or 0) < 2**16:
+                raise _failure("it leads to no valid http: or https: address")
+            if hosts and request.url.host.rstrip(".") not in hosts:
+                raise RequestError("its host is not among allowed_media_domains; send the file's content")
+            async with aclosing(await client.send(request, stream=True)) as reply:
+                if reply.next_request is None:
+                    return await _read(reply, config, charge)
+                request = reply.next_request
+    raise _failure(f"over {_MAX_REDIRECTS} redirects")
+
+
+async def _read(reply: httpx.Response, config: EngineConfig, charge: Callable[[int], None]) -> bytes:
+    if not reply.is_success:
+        raise _failure(f"HTTP status {reply.status_code}")
+    chunks = []
+    async for chunk in reply.aiter_raw():
+        check_file_size(reply.num_bytes_downloaded, config)
+        charge(len(chunk))
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _failure(cause: str) -> RequestError:
+    return RequestError(f"it could not be downloaded ({cause}); check the URL")

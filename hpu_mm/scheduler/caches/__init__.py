@@ -1,0 +1,1 @@
+"""The scheduler's bookkeeping for the KV cache, the encoder cache and the LoRA slots."""

@@ -1,0 +1,120 @@
+"""From a checkpoint, its quantization and its adapter, to a model on a device."""
+
+import logging
+import re
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hpu_mm.backends.base import Backend
+from hpu_mm.backends.meta import MetaBackend
+from hpu_mm.errors import DoesNotFitError
+from hpu_mm.layers.linear import Linear
+from hpu_mm.layers.lora import Adapters, LoraSlots
+from hpu_mm.layers.weights import Weights, full_shape
+from hpu_mm.loading.tensor_sources import RandomTensors, TensorFiles, TensorSource
+from hpu_mm.lora.library import Targets
+from hpu_mm.lora.merge import MergedTensors
+from hpu_mm.models.protocol import Model
+from hpu_mm.runner.runner import LoadedModel
+from hpu_mm.utils.numbers import format_bytes
+from hpu_mm.worker.resolved_config import ResolvedConfig
+
+logger = logging.getLogger(__name__)
+
+
+def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedModel:
+    """Weights that cannot fit are refused before any is read."""
+    config = resolved.config
+    itemsize = backend.dtype.itemsize
+    source: TensorSource
+    if config.load_format == "dummy":
+        logger.warning("The weights are random, as load_format is dummy")
+        source = RandomTensors()
+    else:
+        source = resolved.tensor_files()
+    if isinstance(source, TensorFiles) and not config.quantization:
+        share = source.nbytes(itemsize, 1 if backend.has_fp8 else itemsize) // backend.group.size
+    else:
+        on_paper = _paper_card(resolved)
+        on_paper.has_fp8 = backend.has_fp8
+        share = load_model(resolved, on_paper, TensorSource()).weights_bytes
+    budget = backend.memory_budget(config.gpu_memory_utilization) - backend.memory_in_use()
+    too_large = DoesNotFitError(
+        f"the weights of {resolved.checkpoint.name} take {format_bytes(share)} a device, and the budget "
+        f"is {format_bytes(max(budget, 0))}; raise tensor_parallel_size or gpu_memory_utilization"
+        f"{', or use dtype bfloat16' * (itemsize > 2)}"
+        f"{', or set quantization to fp8' * (backend.has_fp8 and not resolved.has_fp8_weights)}"
+        f"{', or lower max_loras or max_lora_rank' * config.enable_lora}"
+    )
+    loads_all = resolved.limits.allows_media or not resolved.family.inputs
+    if loads_all and share > budget:
+        raise too_large
+    with backend.on_out_of_memory(lambda: too_large):
+        return load_model(resolved, backend, source)
+
+
+def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource) -> LoadedModel:
+    quantizes = partial(_quantizes, resolved, backend.has_fp8 and not source.is_checkpoint)
+    weights = Weights(with_merged_adapter(resolved, source), backend, quantizes)
+    decoder, encoder = resolved.family.load(weights, resolved.spec, resolved.limits)
+    weights.source.require_all_read(resolved.idle_tensors)
+    itemsize = backend.dtype.itemsize
+    saved_by_fp8 = sum(x.shape[0] * x.shape[1] * itemsize - x.weight.nbytes for x in weights.linears)
+    weights_bytes = sum(source.elements_read.values()) * itemsize - saved_by_fp8
+    adapters = _add_slots(resolved, backend, weights.linears) if resolved.config.enable_lora else None
+    model = Model(resolved.spec, decoder, encoder, adapters)
+    return LoadedModel(model, backend, weights_bytes, resolved.config.encoder_graphs)
+
+
+def with_merged_adapter(resolved: ResolvedConfig, source: TensorSource) -> TensorSource:
+    if resolved.merged_adapter is None:
+        return source
+    return MergedTensors(source, resolved.merged_adapter, resolved.family.current_name)
+
+
+def adapter_targets(resolved: ResolvedConfig) -> Targets:
+    family = resolved.family
+    weights = Weights(TensorSource(), _paper_card(resolved))
+    family.load(weights, resolved.spec, resolved.limits)
+    parts = [part for linear in weights.linears for part in linear.parts]
+    shapes = {family.current_name(part.name): full_shape((part.outputs, part.inputs)) for part in parts}
+    return Targets(shapes, resolved.idle_tensors, family.current_name, partial(_equals_base, resolved))
+
+
+def _quantizes(resolved: ResolvedConfig, by_config: bool, name: str) -> bool:
+    """`by_config` is for a model without its tensors, which follows what its config declares."""
+    family = resolved.family
+    if resolved.config.quantization and not re.search(family.tower_tensors, name):
+        return True
+    if not (by_config and resolved.fp8_format):
+        return False
+    module = name.removesuffix(".weight")
+    return not any(map(resolved.fp8_format.ignores, (module, family.current_name(module))))
+
+
+def _add_slots(resolved: ResolvedConfig, backend: Backend, linears: list[Linear]) -> Adapters:
+    config = resolved.config
+    by_map = []
+    for linear in linears:
+        linear.lora = LoraSlots(backend, linear.parts, linear.shape, config.max_loras, config.max_lora_rank)
+        by_map.append((linear.lora, [resolved.family.current_name(part.name) for part in linear.parts]))
+    return Adapters(backend, config.max_loras, by_map)
+
+
+def _equals_base(resolved: ResolvedConfig, name: str, tensor: Tensor) -> bool:
+    """peft saves the whole of a head that it adapts, although training has not changed it."""
+    files = resolved.tensor_files()
+    stored = [own for own in files.shapes if resolved.family.current_name(own) == name]
+    stored = stored or [own for own in files.shapes if own.endswith("embed_tokens.weight")]  # a tied head
+    shape = tuple(tensor.shape)
+    return any(
+        files.shapes[own] == shape
+        and torch.allclose(files.read(own, shape, ()).to(tensor.dtype), tensor, rtol=0, atol=1e-7)
+        for own in stored
+    )
+
+
+def _paper_card(resolved: ResolvedConfig) -> MetaBackend:
+    return MetaBackend(resolved.config.card_dtype, 0, resolved.config.tensor_parallel_size, graphs=False)
