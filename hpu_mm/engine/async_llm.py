@@ -13,7 +13,7 @@ from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.streams import Stream, joined
 from hpu_mm.errors import RequestError
 from hpu_mm.lora.request import LoRARequest
-from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Adapter, Terms
@@ -51,7 +51,7 @@ class AsyncLLM:
         draft = partial(
             self._requests.draft_prompt, prompt, (sampling_params or self._default_params).clone()
         )
-        return self._results(draft, Cost.of_text(0), request_id, lora_request, priority)
+        return self._results(draft, JobCost.of_text(0), request_id, lora_request, priority)
 
     def chat(
         self,
@@ -71,7 +71,7 @@ class AsyncLLM:
         options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
         return self._results(
             partial(self._requests.draft_chat, messages, params, options, mm_processor_kwargs),
-            READING_COST if has_documents(messages) else Cost.of_text(0),
+            READING_COST if has_documents(messages) else JobCost.of_text(0),
             request_id,
             lora_request,
             priority,
@@ -114,7 +114,7 @@ class AsyncLLM:
     async def _results(
         self,
         draft: Callable[..., "Draft"],
-        cost: Cost,
+        cost: JobCost,
         request_id: str | None,
         lora_request: LoRARequest | None,
         priority: int,
@@ -125,7 +125,7 @@ class AsyncLLM:
         self._streams[request_id] = stream = None
         try:
             terms = Terms(await self._adapter(lora_request), None, priority)
-            drafted = await self._preparer.lanes.run(cost, partial(draft, terms=terms))
+            drafted = await self._preparer.pools.run(cost, partial(draft, terms=terms))
             windows = await self._preparer.finish(drafted)
             stream = self._engine.submit_windows(windows)
             if request_id in self._streams:

@@ -57,11 +57,11 @@ class Transcription:
     async def open(self, source: Any, charge: Charge = free_of_charge) -> None:
         """The first pass, which finds all that is wrong with the recording."""
         preparer = self._preparer
-        lanes = self._preparer.lanes
+        pools = self._preparer.pools
         (source,) = (await preparer.downloaded({"audio": [source]}, charge))["audio"]
         with naming("audio", 0):
-            self._recording = await lanes.run(WINDOW_COST, Recording, source, preparer.config)
-            await lanes.run(self._recording.cost, self._scan)
+            self._recording = await pools.run(WINDOW_COST, Recording, source, preparer.config)
+            await pools.run(self._recording.cost, self._scan)
         charge(WINDOWS_AT_ONCE * (2 * self._loudest.samples.nbytes + self._attention_bytes))
 
     async def run(
@@ -109,7 +109,7 @@ class Transcription:
         return Transcript(text, str(self._language), self._duration, list(self._segments))
 
     def _in_lane(self, job: Callable[..., Any], *args: Any) -> Awaitable[Any]:
-        return self._preparer.lanes.run(WINDOW_COST, job, *args)
+        return self._preparer.pools.run(WINDOW_COST, job, *args)
 
     def _next_request(self, header: list[int], windows: Iterator[Audio]) -> tuple[Audio, Request]:
         if (window := next(windows, None)) is None:

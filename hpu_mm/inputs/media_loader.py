@@ -20,7 +20,7 @@ from hpu_mm.models.protocol import MediaInput
 from hpu_mm.multimodal.audio import WINDOW_COST, Recording
 from hpu_mm.multimodal.documents import Page
 from hpu_mm.multimodal.images import ImageSource
-from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.video_files import VideoFile
 from hpu_mm.multimodal.videos import SAMPLING_OPTIONS, open_video, without_video_options
 from hpu_mm.utils.validation import brief, is_number
@@ -37,7 +37,7 @@ class Encoded(Protocol):
     def extent(self) -> Extent: ...
 
     @property
-    def cost(self) -> Cost: ...
+    def cost(self) -> JobCost: ...
 
     def identity(self) -> Iterator[bytes]:
         """With the extent and the settings, these bytes decide the tiles."""
@@ -50,7 +50,7 @@ class Window(NamedTuple):
 
     audio: Audio
     extent: Extent = Extent()
-    cost: Cost = WINDOW_COST
+    cost: JobCost = WINDOW_COST
 
     def identity(self) -> Iterator[bytes]:
         yield self.audio.samples.tobytes()
@@ -75,7 +75,7 @@ class Resized:
             raise RequestError(
                 f"it cannot be resized to {self.extent.width} x {self.extent.height}; ask for less"
             )
-        self.cost = Cost(image.cost.memory + int(pixels))
+        self.cost = JobCost(image.cost.memory + int(pixels))
         self.identity = image.identity
         self._image = image
 

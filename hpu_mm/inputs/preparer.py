@@ -7,7 +7,7 @@ from typing import Any
 from hpu_mm.config import EngineConfig
 from hpu_mm.inputs.requests import Charge, Draft, Outline, RequestBuilder, free_of_charge, naming
 from hpu_mm.multimodal.download import download
-from hpu_mm.multimodal.pools import Cost, Lanes
+from hpu_mm.multimodal.pools import JobCost, WorkerPools
 from hpu_mm.multimodal.sources import Url, leaves, map_leaves
 from hpu_mm.request import Request
 
@@ -19,7 +19,7 @@ class Preparer:
     def __init__(self, builder: RequestBuilder, config: EngineConfig) -> None:
         self.builder = builder
         self.config = config
-        self.lanes = Lanes(config.max_decode_pixels)
+        self.pools = WorkerPools(config.max_decode_pixels)
 
     async def finish(self, draft: Draft, charge: Charge = free_of_charge) -> list[Request]:
         """See `RequestBuilder.build`."""
@@ -29,8 +29,8 @@ class Preparer:
         charge(outline.request.media_bytes)
         decoding = outline.cost
         reading = _cost_of_files(outline.draft)
-        cost = Cost(max(decoding.memory, reading.memory), max(decoding.work, reading.work))
-        return await self.lanes.run(cost, self.builder.build, outline, charge)
+        cost = JobCost(max(decoding.memory, reading.memory), max(decoding.work, reading.work))
+        return await self.pools.run(cost, self.builder.build, outline, charge)
 
     async def outline(self, draft: Draft, charge: Charge = free_of_charge) -> Outline:
         if not any(draft.sources.values()):
@@ -38,7 +38,7 @@ class Preparer:
         sources = await self.downloaded(draft.sources, charge)
         draft = draft._replace(sources=sources)
         charge(sum(len(leaf.url) * 3 // 4 for leaf in _all_leaves(draft) if isinstance(leaf, Url)))
-        return await self.lanes.run(_cost_of_files(draft), self.builder.outline, draft)
+        return await self.pools.run(_cost_of_files(draft), self.builder.outline, draft)
 
     async def downloaded(self, sources: Mapping[str, list[Any]], charge: Charge) -> dict[str, list[Any]]:
         """With the content of each http(s) URL in its place."""
@@ -73,7 +73,7 @@ def _all_leaves(draft: Draft) -> list[Any]:
     return [leaf for listed in draft.sources.values() for source in listed for leaf in leaves(source)]
 
 
-def _cost_of_files(draft: Draft) -> Cost:
+def _cost_of_files(draft: Draft) -> JobCost:
     contents = [leaf.url if isinstance(leaf, Url) else leaf for leaf in _all_leaves(draft)]
     size = sum(len(content) for content in contents if isinstance(content, str | bytes))
-    return Cost(size // 4, _WORK_PER_FILE_BYTE * size)
+    return JobCost(size // 4, _WORK_PER_FILE_BYTE * size)

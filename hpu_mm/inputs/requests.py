@@ -29,7 +29,7 @@ from hpu_mm.models.protocol import Family
 from hpu_mm.models.speech import SpeechPrompter
 from hpu_mm.multimodal.audio import Recording
 from hpu_mm.multimodal.documents import Documents
-from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import Origin, can_be_read_twice, leaves
 from hpu_mm.request import Conventions, Request, Terms
 from hpu_mm.sampling_params import SamplingParams
@@ -62,12 +62,12 @@ class Outline(NamedTuple):
     request: Request  # whole, but for its tiles, which are blank
 
     @property
-    def cost(self) -> Cost:
+    def cost(self) -> JobCost:
         """Items are decoded one after another. Making the tiles takes a few copies of them."""
         costs = [item.encoded.cost for listed in self.items.values() for item in listed]
         tile_pixels = max((span.media.nbytes // 4 for span in self.request.spans), default=0)
         memory = max([tile_pixels, *(cost.memory for cost in costs)])
-        return Cost(memory, sum(max(cost.memory, cost.work) for cost in costs))
+        return JobCost(memory, sum(max(cost.memory, cost.work) for cost in costs))
 
 
 class RequestBuilder:

@@ -13,13 +13,13 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.multimodal.containers import JUMP_SECONDS, frames_of, may_restart_its_clock, open_stream, packets
-from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import MediaFile
 from hpu_mm.utils.validation import is_number
 
 Samples = NDArray[np.float32]
 
-WINDOW_COST = Cost(2**22)  # of a window's samples and its spectrogram
+WINDOW_COST = JobCost(2**22)  # of a window's samples and its spectrogram
 _PAUSE_SAMPLES = SAMPLE_RATE // 5
 _MAX_CHANNELS = 8
 _RATES = range(1000, 768_001)

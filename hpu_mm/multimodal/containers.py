@@ -9,7 +9,7 @@ import av
 from av.stream import Disposition
 
 from hpu_mm.errors import RequestError
-from hpu_mm.multimodal.pools import checkpoint
+from hpu_mm.multimodal.pools import raise_if_cancelled
 from hpu_mm.multimodal.sources import MediaFile
 
 _MAX_PACKETS = 2**20  # each costs Python time, however small
@@ -70,7 +70,7 @@ def packets(stream: Any) -> Iterator[Any]:
         for count, packet in enumerate(stream.container.demux(stream)):
             if count > _MAX_PACKETS:
                 raise RequestError(f"it has over {_MAX_PACKETS:,} packets; cut it")
-            checkpoint()
+            raise_if_cancelled()
             yield packet
     except (av.error.InvalidDataError, av.error.EOFError):
         return

@@ -21,7 +21,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ComputeError, RequestError
 from hpu_mm.media import Extent
 from hpu_mm.multimodal.images import ImageSource, page_directories
-from hpu_mm.multimodal.pools import Cost, checkpoint
+from hpu_mm.multimodal.pools import JobCost, raise_if_cancelled
 from hpu_mm.multimodal.sources import MediaFile, Url
 from hpu_mm.utils.validation import brief
 
@@ -36,7 +36,7 @@ _WALL_SECONDS = 60
 _READER_BYTES = 2**29  # beside two copies of the file
 _POLL_SECONDS = 0.05
 # Of a reader's process. No header tells what a page takes, so it always counts as large.
-READING_COST = Cost(_READER_BYTES // 8, 2**30)
+READING_COST = JobCost(_READER_BYTES // 8, 2**30)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Page:
     file: MediaFile
     index: int
     extent: Extent
-    cost: Cost
+    cost: JobCost
     decode: Callable[[], Image.Image]
 
     def identity(self) -> Iterator[bytes]:
@@ -162,7 +162,7 @@ def _output_of(process: "subprocess.Popen[bytes]") -> bytes:
     """The process ends with the request."""
     try:
         for _ in range(int(_WALL_SECONDS / _POLL_SECONDS)):
-            checkpoint()
+            raise_if_cancelled()
             with suppress(subprocess.TimeoutExpired):
                 return process.communicate(timeout=_POLL_SECONDS)[0]
         return b""

@@ -55,10 +55,10 @@ def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-async def download(url: str, config: EngineConfig, charge: Callable[[int], None]) -> bytes:
-    """`charge` hears of the bytes as they come, and may raise."""
+async def download(url: str, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:
+    """`reserve_bytes` hears of the bytes as they come, and may raise."""
     try:
-        return await asyncio.wait_for(_follow(url, config, charge), config.media_timeout)
+        return await asyncio.wait_for(_follow(url, config, reserve_bytes), config.media_timeout)
     except RequestError:
         raise
     except asyncio.TimeoutError as error:
@@ -67,7 +67,7 @@ async def download(url: str, config: EngineConfig, charge: Callable[[int], None]
         raise _failure(str(error)[:200] or type(error).__name__) from error
 
 
-async def _follow(url: str, config: EngineConfig, charge: Callable[[int], None]) -> bytes:
+async def _follow(url: str, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:
     """httpx would read a redirect's body whole, so we follow them ourselves."""
     # With a transport of our own httpx uses no proxy, behind which we could check no address.
     hosts = {host.lower().rstrip(".") for host in config.allowed_media_domains or ()}
@@ -84,18 +84,18 @@ async def _follow(url: str, config: EngineConfig, charge: Callable[[int], None])
                 raise RequestError("its host is not among allowed_media_domains; send the file's content")
             async with aclosing(await client.send(request, stream=True)) as reply:
                 if reply.next_request is None:
-                    return await _read(reply, config, charge)
+                    return await _read(reply, config, reserve_bytes)
                 request = reply.next_request
     raise _failure(f"over {_MAX_REDIRECTS} redirects")
 
 
-async def _read(reply: httpx.Response, config: EngineConfig, charge: Callable[[int], None]) -> bytes:
+async def _read(reply: httpx.Response, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:
     if not reply.is_success:
         raise _failure(f"HTTP status {reply.status_code}")
     chunks = []
     async for chunk in reply.aiter_raw():
         check_file_size(reply.num_bytes_downloaded, config)
-        charge(len(chunk))
+        reserve_bytes(len(chunk))
         chunks.append(chunk)
     return b"".join(chunks)
 

@@ -21,7 +21,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.media import Extent
 from hpu_mm.multimodal.pixels import as_rgb, deep_colour, raw_strips, strip_boxes
-from hpu_mm.multimodal.pools import Cost, cpu_limit
+from hpu_mm.multimodal.pools import JobCost, cpu_limit
 from hpu_mm.multimodal.sources import MediaFile
 
 pi_heif.register_heif_opener()
@@ -82,7 +82,7 @@ class ImageSource:
         self.extent = Extent(round(width * max(1, 1 / stretch)), round(height * max(1, stretch)))
         if (pixels := self.extent.width * self.extent.height) > self._max_pixels:
             raise _too_many_pixels(self._max_pixels)
-        self.cost = Cost(pixels, pixels * passes)
+        self.cost = JobCost(pixels, pixels * passes)
 
     def identity(self) -> Iterator[bytes]:
         if isinstance(self._source, MediaFile):

@@ -1,4 +1,4 @@
-"""Threads for preparing requests, in lanes by cost, so that a cheap request never waits for a costly one."""
+"""Threads for preparing requests, in pools by cost, so that a cheap request never waits for a costly one."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ _SMALL_PIXELS = 2**24  # a phone's photo is below it
 _QUICK_WORK = 2**27  # about a second
 
 
-class Cost(NamedTuple):
+class JobCost(NamedTuple):
     """In pixels. A sample of audio, or a byte of a file, counts as one."""
 
     memory: int = 0  # held at once
@@ -30,7 +30,7 @@ class Cost(NamedTuple):
     is_text: bool = False
 
     @classmethod
-    def of_text(cls, chars: int, work: int = 0) -> "Cost":
+    def of_text(cls, chars: int, work: int = 0) -> "JobCost":
         return cls(PIXELS_PER_CHAR * chars, work, is_text=True)
 
 
@@ -42,7 +42,7 @@ class _Job(threading.local):
 _job = _Job()
 
 
-def checkpoint() -> None:
+def raise_if_cancelled() -> None:
     """Decoders pass here as they read, which is where a job can be stopped."""
     if _job.abandoned and _job.abandoned.is_set():
         raise RequestError("its request has ended")
@@ -59,11 +59,11 @@ def cpu_limit(seconds: float) -> Iterator[None]:
         _job.cpu_deadline = math.inf
 
 
-class _Lane:
+class _Pool:
     """First come, first served. A job above the whole budget runs alone."""
 
     def __init__(self, name: str, threads: int, budget: int) -> None:
-        self.pool = ThreadPoolExecutor(threads, f"hpu-mm {name}")
+        self.executor = ThreadPoolExecutor(threads, f"hpu-mm {name}")
         self._budget = budget
         self._held = 0
         self._turnstile = threading.Lock()  # so that small jobs cannot starve a large one
@@ -73,7 +73,7 @@ class _Lane:
         _job.abandoned = abandoned
         with self._holding(pixels):
             try:
-                checkpoint()
+                raise_if_cancelled()
                 return job(*args)
             except Exception as error:
                 _drop_frames(error)
@@ -99,22 +99,24 @@ def _drop_frames(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-class Lanes:
+class WorkerPools:
     def __init__(self, max_decode_pixels: int) -> None:
         threads = min(max(2, os.cpu_count() or 1), 16)
-        self._short_text = _Lane("short text", 4, 4 * _SHORT_TEXT_PIXELS)
-        self._long_text = _Lane("long text", threads, _LONG_TEXT_PIXELS)
-        self._small = _Lane("small media", threads, max_decode_pixels // 3)
-        self._large = _Lane("large media", threads, max_decode_pixels * 2 // 3)
+        self._short_text = _Pool("short text", 4, 4 * _SHORT_TEXT_PIXELS)
+        self._long_text = _Pool("long text", threads, _LONG_TEXT_PIXELS)
+        self._small = _Pool("small media", threads, max_decode_pixels // 3)
+        self._large = _Pool("large media", threads, max_decode_pixels * 2 // 3)
 
-    async def run(self, cost: Cost, job: Callable[..., T], *args: Any) -> T:
-        """Cancelling ends the job at its next `checkpoint`. Until then, it keeps its share."""
+    async def run(self, cost: JobCost, job: Callable[..., T], *args: Any) -> T:
+        """Cancelling ends the job at its next `raise_if_cancelled`. Until then, it keeps its share."""
         if cost.is_text:
-            lane = self._short_text if max(cost.memory, cost.work) <= _SHORT_TEXT_PIXELS else self._long_text
+            pool = self._short_text if max(cost.memory, cost.work) <= _SHORT_TEXT_PIXELS else self._long_text
         else:
-            lane = self._small if cost.memory <= _SMALL_PIXELS and cost.work <= _QUICK_WORK else self._large
+            pool = self._small if cost.memory <= _SMALL_PIXELS and cost.work <= _QUICK_WORK else self._large
         abandoned = threading.Event()
         try:
-            return await asyncio.wrap_future(lane.pool.submit(lane.run, cost.memory, abandoned, job, *args))
+            return await asyncio.wrap_future(
+                pool.executor.submit(pool.run, cost.memory, abandoned, job, *args)
+            )
         finally:
             abandoned.set()

@@ -15,7 +15,7 @@ from urllib import parse, request
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.multimodal.pools import checkpoint
+from hpu_mm.multimodal.pools import raise_if_cancelled
 from hpu_mm.utils.files import sha256_of
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.utils.validation import is_number
@@ -94,7 +94,7 @@ def _has_scheme(text: str) -> bool:
 
 class _Stoppable:
     def read(self, size: int | None = -1, /) -> bytes:
-        checkpoint()
+        raise_if_cancelled()
         return super().read(size)  # type: ignore[misc]
 
 

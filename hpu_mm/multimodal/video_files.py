@@ -27,7 +27,7 @@ from hpu_mm.multimodal.containers import (
     packets,
 )
 from hpu_mm.multimodal.pixels import as_rgb
-from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import MediaFile
 
 FrameIndices = Callable[[float, int, FrameSampling, int], Sequence[int]]  # see `MediaInput.frame_indices`
@@ -124,7 +124,7 @@ class VideoFile:
         self.extent = Extent(width, height, duration=timeline.seconds)
         self.min_frames = 1  # the user's own count is kept even where the context is short
         self._sample(config.max_video_frames)
-        self.cost = Cost(_FRAMES_HELD * self._pixels, self._pixels * frames // _PIXELS_PER_WORK)
+        self.cost = JobCost(_FRAMES_HELD * self._pixels, self._pixels * frames // _PIXELS_PER_WORK)
 
     def with_at_most(self, frames: int) -> "VideoFile":
         """Returns the same file with fewer frames, which still span all of it."""

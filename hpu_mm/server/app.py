@@ -153,7 +153,7 @@ def _add_post(
                 body = await read_form(request, model)
                 size = 0
             else:
-                body, size = await read_json(request, model, service.lanes)
+                body, size = await read_json(request, model, service.pools)
             return response_of(await handler(body, Call(request.scope["ticket"], size)))
         except HTTPException:
             raise

@@ -56,7 +56,7 @@ class Blocks:
         """It returns with the first token, so a request that fails early still gets its status."""
         options = {"include_usage": True, "continuous_usage_stats": True}
         given = chat | {"stream": True, "stream_options": options}
-        body = await service.lanes.run(service.text_cost(call), ChatBody.model_validate, given)
+        body = await service.pools.run(service.text_cost(call), ChatBody.model_validate, given)
         chunks = await service.chat(body, call)
         assert isinstance(chunks, AsyncIterator)
         return cls(await anext(chunks), chunks)

@@ -210,12 +210,12 @@ def _content_part(block: Json) -> Json:
 
 
 async def count_tokens(service: Service, body: MessagesBody, call: Call) -> Reply:
-    chat = await service.lanes.run(service.text_cost(call), lambda: TokenizeBody(**body.conversation()))
+    chat = await service.pools.run(service.text_cost(call), lambda: TokenizeBody(**body.conversation()))
     return {"input_tokens": (await tokenize(service, chat, call))["count"]}
 
 
 async def create(service: Service, body: MessagesBody, call: Call) -> Reply:
-    chat = await service.lanes.run(service.text_cost(call), body.as_chat)
+    chat = await service.pools.run(service.text_cost(call), body.as_chat)
     writer = _Writer(await Blocks.of_chat(service, chat, call))
     events = NamedEvents(writer.events(), lambda error: error.anthropic_body)
     return await whole_or_streamed(events, body.stream, writer.message)

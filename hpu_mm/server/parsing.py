@@ -9,7 +9,7 @@ import pydantic_core
 from pydantic import BaseModel
 from starlette.requests import Request
 
-from hpu_mm.multimodal.pools import Cost, Lanes
+from hpu_mm.multimodal.pools import JobCost, WorkerPools
 from hpu_mm.server.admission import Ticket
 from hpu_mm.server.errors import NOT_JSON, ApiError
 from hpu_mm.utils.validation import brief
@@ -78,7 +78,7 @@ def _integer(digits: str) -> int:
     return int(digits)
 
 
-async def read_json(request: Request, model: type[Model], lanes: Lanes) -> tuple[Model, int]:
+async def read_json(request: Request, model: type[Model], pools: WorkerPools) -> tuple[Model, int]:
     """The body, and its size."""
     text = JsonText()
     async for chunk in request.stream():
@@ -97,7 +97,7 @@ async def read_json(request: Request, model: type[Model], lanes: Lanes) -> tuple
             raise ApiError(400, NOT_JSON) from None
         return model.model_validate(given)
 
-    return await lanes.run(Cost(size + 10 * text.values, is_text=True), validate), size
+    return await pools.run(JobCost(size + 10 * text.values, is_text=True), validate), size
 
 
 async def read_form(request: Request, model: type[Model]) -> Model:

@@ -162,7 +162,7 @@ def _part_of(part: Json) -> Json:
 
 
 async def respond(service: Service, body: ResponsesBody, call: Call) -> Reply:
-    chat = await service.lanes.run(service.text_cost(call), body.as_chat)
+    chat = await service.pools.run(service.text_cost(call), body.as_chat)
     writer = _Writer(body, await Blocks.of_chat(service, chat, call))
     return await whole_or_streamed(NamedEvents(writer.events(), writer.failure), body.stream, writer.response)
 

@@ -13,7 +13,7 @@ from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import has_documents
 from hpu_mm.inputs.requests import Draft
 from hpu_mm.multimodal.documents import READING_COST
-from hpu_mm.multimodal.pools import Cost
+from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import RequestOutput
 from hpu_mm.request import Adapter, Request, Terms
@@ -52,7 +52,7 @@ class Service:
         self.frontend = frontend = engine.frontend
         self.engine = engine
         self.models = models
-        self.lanes = frontend.preparer.lanes
+        self.pools = frontend.preparer.pools
         self.origin = origin
         self._tokens_as_ids = tokens_as_ids
         self._builder = frontend.requests
@@ -71,7 +71,7 @@ class Service:
     async def chat(self, body: ChatBody, call: Call) -> Reply:
         terms = self._terms(body, body.n, call)
         cost = self.chat_cost(body.messages, call, body.is_structured)
-        draft = await self.lanes.run(cost, self._draft_chat, body, call, terms)
+        draft = await self.pools.run(cost, self._draft_chat, body, call, terms)
         windows = await self.frontend.preparer.finish(draft, call.ticket.charge)
         of_prompt: Json = {}
         is_resized = any(span.media.is_resized for span in windows[0].spans)
@@ -96,14 +96,14 @@ class Service:
         if body.echo and body.stream and body.n > 1:
             raise RequestError("echo cannot be streamed with n above 1; leave out one")
         cost = self.text_cost(call, body.is_structured)
-        requests = await self.lanes.run(cost, self._completion_requests, body, call, terms)
+        requests = await self.pools.run(cost, self._completion_requests, body, call, terms)
         tokenizer = self.frontend.tokenizer
 
         async def answers(result: RequestOutput) -> list[TextAnswer]:
             echo = None
             if body.echo:
                 entries = len(result.prompt_token_ids) * (1 + (body.logprobs or 0))
-                echo = await self.lanes.run(Cost.of_text(entries), Echo, body, result, tokenizer)
+                echo = await self.pools.run(JobCost.of_text(entries), Echo, body, result, tokenizer)
             of_prompt = await self._of_prompt(body, result)
             return [
                 TextAnswer(body, result.prompt_token_ids, tokenizer, echo, of_prompt) for _ in range(body.n)
@@ -112,12 +112,12 @@ class Service:
         head = self._head("cmpl", "text_completion", body.model)
         return await reply_of(body, self.engine.submit(requests), answers, head, {}, call.ticket)
 
-    def text_cost(self, call: Call, is_structured: bool = False) -> Cost:
-        return Cost.of_text(
+    def text_cost(self, call: Call, is_structured: bool = False) -> JobCost:
+        return JobCost.of_text(
             min(call.size, self._builder.limits.max_text_bytes), _GRAMMAR_WORK * is_structured
         )
 
-    def chat_cost(self, messages: Any, call: Call, is_structured: bool = False) -> Cost:
+    def chat_cost(self, messages: Any, call: Call, is_structured: bool = False) -> JobCost:
         if not has_documents(messages):
             return self.text_cost(call, is_structured)
         call.ticket.charge(call.size * 3 // 4)  # their files, which the draft holds
@@ -204,7 +204,7 @@ class Service:
         scores = None
         if body.prompt_logprobs is not None:
             entries = len(result.prompt_token_ids) * (1 + body.prompt_logprobs)
-            scores = await self.lanes.run(Cost.of_text(entries), encoded_prompt_logprobs, result)
+            scores = await self.pools.run(JobCost.of_text(entries), encoded_prompt_logprobs, result)
         added = {
             "prompt_logprobs": scores,
             "prompt_token_ids": result.prompt_token_ids if body.return_token_ids else None,

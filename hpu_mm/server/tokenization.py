@@ -16,14 +16,14 @@ async def tokenize(service: Service, body: TokenizeBody, call: Call) -> Json:
     frontend = service.frontend
     if body.prompt is not None and body.messages is None:
         add_start = body.add_special_tokens is not False
-        tokens = await service.lanes.run(
+        tokens = await service.pools.run(
             service.text_cost(call), frontend.requests.encode, body.prompt, add_start
         )
         call.ticket.charge(Footprint.of_tokens(len(tokens)))
     elif body.prompt is None and body.messages is not None:
         call.ticket.admit(1)
         cost = service.chat_cost(body.messages, call)
-        draft = await service.lanes.run(
+        draft = await service.pools.run(
             cost, service.draft_conversation, body, frontend.default_params, terms
         )
         tokens = list((await frontend.preparer.outline(draft, call.ticket.charge)).request.token_ids)
@@ -33,7 +33,7 @@ async def tokenize(service: Service, body: TokenizeBody, call: Call) -> Json:
     if body.return_token_strs:
         call.ticket.charge(2 * Footprint.of_tokens(len(tokens)))
         spell = frontend.tokenizer.reference.convert_ids_to_tokens
-        pieces = await service.lanes.run(service.text_cost(call), spell, tokens)
+        pieces = await service.pools.run(service.text_cost(call), spell, tokens)
     limit = frontend.limits.max_model_len
     return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces}
 
@@ -46,7 +46,7 @@ async def detokenize(service: Service, body: DetokenizeBody, call: Call) -> Json
         return text
 
     service.models.adapter(body.model)
-    return {"prompt": await service.lanes.run(service.text_cost(call), decode)}
+    return {"prompt": await service.pools.run(service.text_cost(call), decode)}
 
 
 def tokenizer_info(frontend: Frontend) -> Json:
