@@ -75,7 +75,7 @@ class ModelSpec:
         """If no token ever skips those layers, they need no graphs or buckets of their own."""
         return bool(self.media and self.media.seen_by_every_token)
 
-    def within(self, max_model_len: int) -> "ModelSpec":
+    def without_unused_windows(self, max_model_len: int) -> "ModelSpec":
         """Without the windows that no sequence can outgrow."""
         layers = (replace(x, window=None) if (x.window or 0) >= max_model_len else x for x in self.attention)
         return replace(self, attention=tuple(layers))

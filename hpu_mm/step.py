@@ -84,7 +84,7 @@ class SamplingRow(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    seat: int = 0  # with penalties: the sequence's row of the device's token counts
+    slot: int = 0  # with penalties: the sequence's row of the device's token counts
     new_token_id: int = NO_TOKEN  # to be counted there first
     history: History | None = None
     bias: LogitBias | None = None

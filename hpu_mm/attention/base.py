@@ -90,7 +90,7 @@ class AttentionInputs(NamedTuple):
     block_table: BlockTable
     # For each token, in self-attention:
     slot_mapping: Tensor | None = None  # where its key and value go
-    query_start_loc: Tensor | None = None  # the index at which its chunk starts
+    chunk_start: Tensor | None = None  # the index at which its chunk starts
     is_one_prompt: bool = False  # with no context, so plain causal attention will do
     # As indices among the step's tokens, and only for a model that needs them:
     block_starts: Tensor | None = None  # of each table entry's first slot; below 0 for much of a context

@@ -61,12 +61,12 @@ class StaticAttention(Attention):
                     is_visible = is_visible & (key_indices[0] > table.query_start[:, None] - window)
                 return StaticMetadata(inputs, None, is_visible, reads_block.to(self._dtype))
             visible.append((reads_block[:, :, None] & is_visible).flatten(1))
-        if inputs.query_start_loc is not None:  # causal within each chunk
+        if inputs.chunk_start is not None:  # causal within each chunk
             is_not_ahead = index <= index[:, None]
             if self.spec.bidirectional_media:
                 assert inputs.item_ends is not None
                 is_not_ahead = is_not_ahead | (index < inputs.item_ends[:, None])
-            visible.append((index >= inputs.query_start_loc[:, None]) & is_not_ahead)
+            visible.append((index >= inputs.chunk_start[:, None]) & is_not_ahead)
             key_indices.append(index)
         mask = _concat(visible, 1)
         if window:

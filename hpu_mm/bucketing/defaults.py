@@ -20,8 +20,8 @@ _TILES_PER_READ = 290
 # By how much a step's time grows from one bucket to the next: least where most steps are.
 _WHOLE_PROMPTS = 1.2
 _CHUNKS_WITH_CONTEXT = 1.6
-_DECODE_GROWTH = 1.05  # of rows, and of up to the usual blocks a row; and more for each seat
-_DECODE_GROWTH_PER_SEAT = 0.0006
+_DECODE_GROWTH = 1.05  # of rows, and of up to the usual blocks a row; and more for each slot
+_DECODE_GROWTH_PER_SLOT = 0.0006
 _USUAL_TILES = 1.4
 _RARE_BLOCKS = 1.6
 _USUAL_ROW_TOKENS = 2048
@@ -95,9 +95,9 @@ def _prefill(bounds: StepBounds) -> Iterator[Shape]:
 
 def _decode(bounds: StepBounds) -> Iterator[Shape]:
     size = bounds.limits.block_size
-    seats = bounds.limits.max_num_seqs
-    growth = _DECODE_GROWTH + _DECODE_GROWTH_PER_SEAT * seats
-    batches = _timed_ladder(1, seats, _ROWS_PER_READ, growth, unit=4, max_ratio=4)
+    slots = bounds.limits.max_num_seqs
+    growth = _DECODE_GROWTH + _DECODE_GROWTH_PER_SLOT * slots
+    batches = _timed_ladder(1, slots, _ROWS_PER_READ, growth, unit=4, max_ratio=4)
     for smaller, batch in zip([0, *batches], batches, strict=False):
         fixed = (1 + batch / _ROWS_PER_READ) * _CACHED_TOKENS_PER_READ / size
         most = bounds.max_decode_blocks(batch)

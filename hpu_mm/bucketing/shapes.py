@@ -35,5 +35,5 @@ def sampler_shape(rows: Sequence[SamplingRow], vocab_size: int) -> Bucket:
     # The sampled token counts as one, so that `logprobs=0` differs from None.
     logprobs = max(0 if count is None else 1 + min(count, vocab_size) for count in set(columns.logprobs))
     # Any bucket with edits applies penalties.
-    edits = max((len(bias.token_ids) for bias in columns.bias if bias), default=int(any(columns.seat)))
+    edits = max((len(bias.token_ids) for bias in columns.bias if bias), default=int(any(columns.slot)))
     return Bucket(Phase.SAMPLER, (len(rows), int(method), logprobs, edits, int(any(columns.mask))))

@@ -10,14 +10,16 @@ from hpu_mm.bucketing.buckets import AXES, Bucket, BucketPlan, Phase, Shape
 _PADDED_AXES = {Phase.PREFILL: ("tokens", "context_blocks"), Phase.SAMPLER: ("batch",)}
 
 
-class Usage:
+class BucketUsage:
     def __init__(self, block_size: int) -> None:
         self.hits: Counter[Bucket] = Counter()
         self._used: dict[Bucket, list[int]] = {}
         self._block_size = block_size
 
     @classmethod
-    def of(cls, plan: BucketPlan, steps: Mapping[Phase, Mapping[Shape, int]], block_size: int) -> "Usage":
+    def of(
+        cls, plan: BucketPlan, steps: Mapping[Phase, Mapping[Shape, int]], block_size: int
+    ) -> "BucketUsage":
         usage = cls(block_size)
         for phase, counts in steps.items():
             for step, count in counts.items():

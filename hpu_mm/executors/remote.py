@@ -63,7 +63,7 @@ class Rank:
     def on_worker(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(self._worker, *args, **kwargs)
 
-    def settle(self) -> None:
+    def freeze_heap(self) -> None:
         gc_control.settle()
 
 
@@ -106,7 +106,7 @@ class RemoteExecutor(Executor):
 
     def start(self, force_warm_up: bool = False) -> "StartupReport":
         report = super().start(force_warm_up)
-        self._exchange("start", [Rank.settle] * self._size)
+        self._exchange("start", [Rank.freeze_heap] * self._size)
         self._has_started = True
         return report
 

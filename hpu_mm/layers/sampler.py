@@ -29,15 +29,15 @@ class Settings(NamedTuple):
     repetition_penalty: Tensor
     presence_penalty: Tensor
     frequency_penalty: Tensor
-    seat: Tensor
+    slot: Tensor
     new_token_id: Tensor
 
 
 def apply_penalties(logits: Tensor, settings: Settings, token_counts: Tensor) -> Tensor:
-    """It first adds each row's new token to `token_counts`, which is [seats, vocabulary]."""
-    seats = settings.seat[:, 0].long()
-    counts = token_counts.index_select(0, seats) + _ones(_indices(logits) == settings.new_token_id)
-    token_counts.index_copy_(0, seats, counts)
+    """It first adds each row's new token to `token_counts`, which is [slots, vocabulary]."""
+    slots = settings.slot[:, 0].long()
+    counts = token_counts.index_select(0, slots) + _ones(_indices(logits) == settings.new_token_id)
+    token_counts.index_copy_(0, slots, counts)
     penalty = torch.where(counts > 0, settings.repetition_penalty, 1.0)
     logits = torch.where(logits > 0, logits / penalty, logits * penalty)
     counts = counts.floor()

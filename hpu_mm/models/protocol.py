@@ -156,4 +156,4 @@ class Family(ABC):
                 f"tensor_parallel_size {ranks} does not divide this model's attention heads or experts; "
                 f"these sizes do: {', '.join(map(str, self.parallel_sizes))}"
             )
-        return self.describe(limits).within(limits.max_model_len).sharded(ranks)
+        return self.describe(limits).without_unused_windows(limits.max_model_len).sharded(ranks)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase, Shape
 from hpu_mm.bucketing.given import GivenBuckets
-from hpu_mm.bucketing.usage import Usage
+from hpu_mm.bucketing.usage import BucketUsage
 from hpu_mm.planning.advice import smallest_changes
 from hpu_mm.planning.costs import estimated_times
 from hpu_mm.planning.devices import DeviceSpec
@@ -57,7 +57,7 @@ class Proposal:
 
     def padding(self, plan: BucketPlan) -> dict[str, dict[str, float]]:
         steps = self.forecast.run.steps if self.forecast else {}
-        return Usage.of(plan, steps, self.bounds.limits.block_size).by_phase()
+        return BucketUsage.of(plan, steps, self.bounds.limits.block_size).by_phase()
 
     def as_served(self) -> "Proposal | None":
         """After a search, that of one replica, with the settings found and its share of the load."""
@@ -86,7 +86,7 @@ class Proposal:
         shapes = _widened(plan.shapes, rows, widest)
         if not self.forecast:
             return BucketPlan(shapes)
-        return BucketPlan(shapes, Usage.of(BucketPlan(shapes), self.forecast.run.steps, 1).hits)
+        return BucketPlan(shapes, BucketUsage.of(BucketPlan(shapes), self.forecast.run.steps, 1).hits)
 
 
 def budgeted_count(plan: BucketPlan) -> int:

@@ -191,8 +191,8 @@ def _experts(backend: Backend) -> None:
 
 def _settings() -> Tensor:
     rows = [
-        SamplingRow(0.8, top_k, 0.9, 0, uniform, 1.3, 0.5, 0.25, seat, 7)
-        for seat, (top_k, uniform) in enumerate([(40, 0.1), (0, 0.5), (2000, 0.8)])
+        SamplingRow(0.8, top_k, 0.9, 0, uniform, 1.3, 0.5, 0.25, slot, 7)
+        for slot, (top_k, uniform) in enumerate([(40, 0.1), (0, 0.5), (2000, 0.8)])
     ]
     return torch.tensor([row[: len(Settings._fields)] for row in rows])
 

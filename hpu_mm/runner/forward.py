@@ -218,7 +218,7 @@ class Forward:
                     *[column.of(packed_inputs, sizes.kv_blocks) for column in layout.block_table]
                 ),
                 slot_mapping=layout.slot_mapping.of(packed_inputs, tokens),
-                query_start_loc=None if sizes.is_decode else layout.query_start_loc.of(packed_inputs, tokens),
+                chunk_start=None if sizes.is_decode else layout.chunk_start.of(packed_inputs, tokens),
                 is_one_prompt=sizes.is_one_prompt,
                 block_starts=layout.block_starts and layout.block_starts.of(packed_inputs, sizes.kv_blocks),
                 item_ends=layout.item_ends and layout.item_ends.of(packed_inputs, tokens),

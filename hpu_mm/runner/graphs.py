@@ -7,7 +7,7 @@ from typing import Any
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.buckets import AXES, DECODE_PHASES, Bucket, BucketPlan, Phase
-from hpu_mm.bucketing.usage import Usage
+from hpu_mm.bucketing.usage import BucketUsage
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class Graphs:
         self.serving = False
         self.late_buckets: list[Bucket] = []  # first used while serving
         self.without_graph: frozenset[Bucket] = frozenset()
-        self.usage = Usage(block_size)
+        self.usage = BucketUsage(block_size)
         self._backend = backend
         self._graphs: dict[tuple[Phase, Hashable], Callable[..., Any]] = {}
         self._max_blocks = {phase: buckets.max_size(phase, AXES[phase][1]) for phase in DECODE_PHASES}

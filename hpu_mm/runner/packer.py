@@ -47,7 +47,7 @@ class Layout:
         self.media_slots = self._column(tokens)
         self.adapter_slots = self._column(tokens)
         self.slot_mapping = self._column(tokens)
-        self.query_start_loc = self._column(tokens)
+        self.chunk_start = self._column(tokens)
         self.positions = self._column(position_axes * tokens)
         self.position_axes = position_axes
         self.block_table = [self._column(blocks) for _ in BlockTable._fields]
@@ -115,7 +115,7 @@ class Packer(NamedTuple):
         if step.is_decode:
             _fill(buffer, layout.pending_token_index, rows.pending_token_index)
         else:
-            _fill(buffer, layout.query_start_loc, query_starts[row_of])
+            _fill(buffer, layout.chunk_start, query_starts[row_of])
             slots = (row.media_slots or [NO_MEDIA] * len(row.token_ids) for row in step.rows)
             media_slots = np.fromiter(chain.from_iterable(slots), np.int64, len(indices))
             _fill(buffer, layout.media_slots, media_slots)

@@ -78,7 +78,7 @@ class SamplerStage:
         self._backend = backend
         self._graphs = graphs
         self._bits = backend.place(2 ** torch.arange(8), torch.uint8)
-        # For penalties. Seat 0 is for the rows that have none.
+        # For penalties. Slot 0 is for the rows that have none.
         self._token_counts = backend.zeros(1 + max_num_seqs, self._vocab_size, dtype=torch.float32)
         # The last step's tokens, from index 1, for a decode step that starts before the host has read them.
         max_rows = graphs.buckets.max_size(Phase.SAMPLER, "batch")
@@ -117,7 +117,7 @@ class SamplerStage:
             self._fill_bias(table[:, _BIAS_START:], rows)
             for row in rows:
                 if row.history:
-                    self._store_history(bucket, row.seat, row.history)
+                    self._store_history(bucket, row.slot, row.history)
         masks = None
         if masked:
             extras.mask_argument[:] = [row.mask.argument if row.mask else 0 for row in rows]
@@ -138,10 +138,10 @@ class SamplerStage:
                 columns[index, :count] = row.bias.token_ids
                 columns[index, width : width + count] = row.bias.shifts
 
-    def _store_history(self, bucket: Bucket, seat: int, history: History) -> None:
+    def _store_history(self, bucket: Bucket, slot: int, history: History) -> None:
         prompt_ids = np.array(history.prompt_ids, np.int64)
         counts = np.zeros(1 + self._vocab_size, np.float32)
-        counts[0] = seat
+        counts[0] = slot
         counts[1 + prompt_ids[prompt_ids < self._vocab_size]] = IN_PROMPT  # an image token may have no logit
         np.add.at(counts[1:], np.array(history.output_ids, np.int64), 1)
         self._graphs.get(bucket, "history", self._store_region)(
@@ -195,5 +195,5 @@ def output_bytes(shape: Shape) -> int:
     return 4 * batch * (1 + 2 * logprobs)
 
 
-def _store_counts(token_counts: Tensor, seat_and_counts: Tensor) -> Tensor:
-    return token_counts.index_copy_(0, seat_and_counts[:1].long(), seat_and_counts[None, 1:])
+def _store_counts(token_counts: Tensor, slot_and_counts: Tensor) -> Tensor:
+    return token_counts.index_copy_(0, slot_and_counts[:1].long(), slot_and_counts[None, 1:])

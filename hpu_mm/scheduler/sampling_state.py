@@ -30,11 +30,11 @@ class SamplingState:
         self._is_constant = self._is_greedy and not (
             self._has_penalties or params.min_tokens or self._constraint
         )
-        self._row = SamplingRow()  # with all that stays the same while it is seated
+        self._row = SamplingRow()  # with all that stays the same while the sequence runs
         self._bias_with_bans: LogitBias | None = None
         self._num_counted: int | None = None  # the answer's tokens that the device's counts include
 
-    def take_seat(self, seat: int, vocab_size: int) -> None:
+    def assign_slot(self, slot: int, vocab_size: int) -> None:
         """At each admission."""
         params = self._request.params
         bias = {token: shift for token, shift in (params.logit_bias or {}).items() if token < vocab_size}
@@ -42,7 +42,7 @@ class SamplingState:
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            seat=seat if self._has_penalties else 0,
+            slot=slot if self._has_penalties else 0,
             bias=_logit_bias(bias),
             logprobs=params.logprobs,
             masked_logprobs=self._request.masked_logprobs,
@@ -105,7 +105,7 @@ class SamplingState:
             row.repetition_penalty,
             row.presence_penalty,
             row.frequency_penalty,
-            row.seat,
+            row.slot,
             new_token_id,
             history,
             self._bias_with_bans if num_generated < self._request.params.min_tokens else row.bias,

@@ -62,7 +62,7 @@ class Scheduler:
         self.waiting = WaitingQueue(self._limits.max_num_seqs)
         self.running: dict[int, Sequence] = {}  # oldest first
         self._unfinished: dict[int, Sequence] = {}
-        self._free_seats = list(range(self._limits.max_num_seqs, 0, -1))
+        self._free_slots = list(range(self._limits.max_num_seqs, 0, -1))
         self._decode_is_due = False
 
     @property
@@ -241,7 +241,7 @@ class Scheduler:
             if sequence.num_placeholders or self._awaits_prefix(sequence, prefilling):
                 return None
             if self._admit(sequence):
-                first.times_passed += sequence is not first and sequence.request.adapter is not None
+                first.times_overtaken += sequence is not first and sequence.request.adapter is not None
                 return sequence
             client = self.waiting.client_over_its_share(sequence)
             victims = (s for s in reversed(self.running.values()) if s.client == client and s.is_decoding)
@@ -258,11 +258,11 @@ class Scheduler:
         """
         if self.adapter_slots.can_hold(first.request.adapter):
             return first
-        may_pass = first.times_passed < self._limits.max_num_seqs
+        may_pass = first.times_overtaken < self._limits.max_num_seqs
         return self.waiting.peek_among([b"", *(self.adapter_slots.loaded_keys if may_pass else ())])
 
     def _admit(self, sequence: Sequence) -> bool:
-        if not self._free_seats:
+        if not self._free_slots:
             return False
         cached_blocks = self._cached_prefix(sequence)
         num_cached_tokens = len(cached_blocks) * self._block_size
@@ -274,11 +274,11 @@ class Scheduler:
         ):
             return False
 
-        self.waiting.seat(sequence)
+        self.waiting.admit(sequence)
         self.running[sequence.id] = sequence
-        sequence.seat = self._free_seats.pop()
+        sequence.slot = self._free_slots.pop()
         sequence.adapter_slot = self.adapter_slots.hold(sequence.request.adapter)
-        sequence.sampling.take_seat(sequence.seat, self.bounds.vocab_size)
+        sequence.sampling.assign_slot(sequence.slot, self.bounds.vocab_size)
         self.encoder_cache.stop_expecting(sequence.media)
         num_new_items = self.encoder_cache.hold(media)
         sequence.active_spans = spans
@@ -416,8 +416,8 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
-        self.waiting.unseat(sequence)
-        self._free_seats.append(sequence.seat)
+        self.waiting.release(sequence)
+        self._free_slots.append(sequence.slot)
         self.adapter_slots.release(sequence.adapter_slot)
         self.block_pool.free(sequence.block_table)
         for span in sequence.active_spans:

@@ -22,7 +22,7 @@ class Sequence:
     ) -> None:
         self.id = sequence_id
         self.request = request
-        self.client = client  # the sequences of one client are served in order, and clients share the seats
+        self.client = client  # the sequences of one client are served in order, and clients share the slots
         self.sampling = SamplingState(request, seed)
         self.max_length = len(request.token_ids) + max_tokens
         self.finish_reason: FinishReason | None = None
@@ -38,9 +38,9 @@ class Sequence:
         self.awaits_token_mask = False  # its grammar is late, so it sits out steps
         self.last_step = 0
         self.num_preemptions = 0
-        self.seat = 0  # while it runs: which of the `max_num_seqs` places it has, from 1
+        self.slot = 0  # while it runs: which of the `max_num_seqs` places it has, from 1
         self.adapter_slot = NO_ADAPTER  # while it runs
-        self.times_passed = 0  # by the users of other adapters, while it waited for a slot
+        self.times_overtaken = 0  # by the users of other adapters, while it waited for a slot
 
         self.block_table: tuple[int, ...] = ()
         self.num_hashed_blocks = 0  # those that the prefix cache knows

@@ -40,13 +40,13 @@ class WaitingQueue:
     The lines are kept sorted, and only a few clients can be over their share, so no call scans the queue.
     """
 
-    def __init__(self, seats: int) -> None:
-        self._share = max(1, seats // _SHARES)
+    def __init__(self, slots: int) -> None:
+        self._share = max(1, slots // _SHARES)
         self._lines: dict[tuple[int, bytes], _Line] = {}
         self._sorted: list[_Line] = []
         self._sorted_by_adapter: dict[bytes, list[_Line]] = {}
         self._turns = count(1)
-        self._seated: Counter[int] = Counter()
+        self._num_running: Counter[int] = Counter()
         self._length = 0
 
     def __len__(self) -> int:
@@ -84,32 +84,36 @@ class WaitingQueue:
         lists = (self._sorted_by_adapter.get(key, []) for key in adapter_keys)
         return self._first_of(heapq.merge(*lists, key=_RANK))
 
-    def seat(self, sequence: Sequence) -> None:
+    def admit(self, sequence: Sequence) -> None:
         """Takes an admitted sequence out. After a share of admissions, its line goes to the back."""
-        self._seated[sequence.client] += 1
+        self._num_running[sequence.client] += 1
         line = self._lines[_line_key(sequence)]
         line.admitted = (line.admitted + 1) % self._share
         if not line.admitted:
             line.turn = next(self._turns)
         self.remove(sequence)
 
-    def unseat(self, sequence: Sequence) -> None:
-        self._seated[sequence.client] -= 1
-        if not self._seated[sequence.client]:
-            del self._seated[sequence.client]
+    def release(self, sequence: Sequence) -> None:
+        self._num_running[sequence.client] -= 1
+        if not self._num_running[sequence.client]:
+            del self._num_running[sequence.client]
 
     def client_over_its_share(self, sequence: Sequence) -> int | None:
-        """Returns the client with the most seats, if it can give one up to the client of `sequence`."""
-        client = max(self._seated, key=self._seated.__getitem__, default=sequence.client)
-        return client if self._seated[client] > max(self._share, self._seated[sequence.client] + 1) else None
+        """Returns the client with the most slots, if it can give one up to the client of `sequence`."""
+        client = max(self._num_running, key=self._num_running.__getitem__, default=sequence.client)
+        return (
+            client
+            if self._num_running[client] > max(self._share, self._num_running[sequence.client] + 1)
+            else None
+        )
 
     def _first_of(self, lines: Iterable[_Line]) -> Sequence | None:
         over_their_share = []
         for line in lines:
-            if self._seated[line.client] < self._share:
+            if self._num_running[line.client] < self._share:
                 return line.head
             over_their_share.append(line.head)
-        return min(over_their_share, key=lambda head: self._seated[head.client], default=None)
+        return min(over_their_share, key=lambda head: self._num_running[head.client], default=None)
 
     def _join_line(self, sequence: Sequence) -> _Line:
         key = _line_key(sequence)

@@ -14,7 +14,7 @@ from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.caches import BlockBytes, NumBlocks
 from hpu_mm.runner.runner import LoadedModel, Runner
 from hpu_mm.utils.numbers import format_bytes
-from hpu_mm.worker.profile import LIMITS_THAT_SIZE, Profile, run_profile
+from hpu_mm.worker.profile import LIMITS_BY_PHASE, Profile, run_profile
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class MemoryPlanner:
     def with_profile_of(self, other: MemoryPlan) -> MemoryPlan:
         return self._refitted(self._num_blocks(other.cache_budget), other.profile)
 
-    def with_unprofiled(self, memory: MemoryPlan, size: int) -> MemoryPlan:
+    def with_unprofiled_bytes(self, memory: MemoryPlan, size: int) -> MemoryPlan:
         """For `size` more bytes than `memory` foresaw. It sets twice that aside, for new recipes."""
         for margin in (2 * size, size):
             profile = replace(memory.profile, resident=memory.profile.resident + margin)
@@ -130,7 +130,7 @@ class MemoryPlanner:
         blocks = max(earlier, default=map(min, with_margin, memory.blocks))
         return self._memory_plan(NumBlocks(*map(backend.group.all_min, blocks)), memory.profile)
 
-    def shortfall(self, memory: MemoryPlan) -> DoesNotFitError:
+    def does_not_fit_error(self, memory: MemoryPlan) -> DoesNotFitError:
         profile = memory.profile
         blocks = memory.blocks
         caches = memory.cache_bytes
@@ -144,7 +144,7 @@ class MemoryPlanner:
         ]
         if profile.step_peaks:
             phase = max(profile.step_peaks, key=profile.step_peaks.__getitem__)
-            needs.append((profile.activations, f"the largest step ({phase.value})", LIMITS_THAT_SIZE[phase]))
+            needs.append((profile.activations, f"the largest step ({phase.value})", LIMITS_BY_PHASE[phase]))
         listed = ", ".join(f"{format_bytes(size)} for {what}" for size, what, _ in needs if size)
         return DoesNotFitError(
             f"serving one longest request needs {format_bytes(memory.peak)}, and the budget is "

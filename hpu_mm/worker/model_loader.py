@@ -37,9 +37,9 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
     if isinstance(source, TensorFiles) and not config.quantization:
         share = source.nbytes(itemsize, 1 if backend.has_fp8 else itemsize) // backend.group.size
     else:
-        on_paper = _paper_card(resolved)
-        on_paper.has_fp8 = backend.has_fp8
-        share = load_model(resolved, on_paper, TensorSource()).weights_bytes
+        meta = _meta_backend(resolved)
+        meta.has_fp8 = backend.has_fp8
+        share = load_model(resolved, meta, TensorSource()).weights_bytes
     budget = backend.memory_budget(config.gpu_memory_utilization) - backend.memory_in_use()
     too_large = DoesNotFitError(
         f"the weights of {resolved.checkpoint.name} take {format_bytes(share)} a device, and the budget "
@@ -76,7 +76,7 @@ def with_merged_adapter(resolved: ResolvedConfig, source: TensorSource) -> Tenso
 
 def adapter_targets(resolved: ResolvedConfig) -> Targets:
     family = resolved.family
-    weights = Weights(TensorSource(), _paper_card(resolved))
+    weights = Weights(TensorSource(), _meta_backend(resolved))
     family.load(weights, resolved.spec, resolved.limits)
     parts = [part for linear in weights.linears for part in linear.parts]
     shapes = {family.current_name(part.name): full_shape((part.outputs, part.inputs)) for part in parts}
@@ -116,5 +116,5 @@ def _equals_base(resolved: ResolvedConfig, name: str, tensor: Tensor) -> bool:
     )
 
 
-def _paper_card(resolved: ResolvedConfig) -> MetaBackend:
+def _meta_backend(resolved: ResolvedConfig) -> MetaBackend:
     return MetaBackend(resolved.config.card_dtype, 0, resolved.config.tensor_parallel_size, graphs=False)

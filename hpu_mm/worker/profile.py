@@ -11,7 +11,7 @@ from hpu_mm.runner.runner import Runner
 from hpu_mm.runner.sampler import output_bytes
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 
-LIMITS_THAT_SIZE = {
+LIMITS_BY_PHASE = {
     Phase.ENCODER: "the tiles of an image (mm_processor_kwargs)",
     Phase.PREFILL: "max_num_batched_tokens or max_model_len",
     Phase.DECODE: "max_num_seqs or max_model_len",
@@ -85,5 +85,5 @@ def _output_bytes(bucket: Bucket) -> int:
 def _too_large(bucket: Bucket) -> DoesNotFitError:
     return DoesNotFitError(
         f"the device ran out of memory in the step {bucket}, before it held any cache; "
-        f"lower {LIMITS_THAT_SIZE[bucket.phase]}"
+        f"lower {LIMITS_BY_PHASE[bucket.phase]}"
     )

@@ -140,7 +140,7 @@ class Worker:
         with self._backend.on_out_of_memory(_out_of_memory):
             memory = planner.with_profile() if profile else planner.without_profile()
         if not memory.fits:
-            raise planner.shortfall(memory)
+            raise planner.does_not_fit_error(memory)
         memory = planner.with_cached_recipes(memory)
         self._resolved.require_coverage(memory.blocks)
         logger.info("The caches have %d KV blocks and %d media blocks", *memory.blocks)
@@ -175,9 +175,9 @@ class Worker:
             self.runner.graphs.drop(*Phase)
             del self.runner
             gc.collect()
-            memory = planner.with_unprofiled(memory, peak - memory.peak)
+            memory = planner.with_unprofiled_bytes(memory, peak - memory.peak)
             if not memory.fits:
-                raise planner.shortfall(memory)
+                raise planner.does_not_fit_error(memory)
             self._resolved.require_coverage(memory.blocks)
             logger.warning(
                 "The warm peak is %s over the budget, so the caches shrink and warm up again", excess

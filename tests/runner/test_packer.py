@@ -28,7 +28,7 @@ def test_chunks_with_and_without_context():
     packed = Packed(StepPlan(False, rows))
     assert packed.token_ids == [11, 12, 13, 21, 22, 0]
     assert packed.slot_mapping == [10, 11, 36, 28, 29, 0]
-    assert packed.query_start_loc == [0, 0, 0, 3, 3, 0]
+    assert packed.chunk_start == [0, 0, 0, 3, 3, 0]
     assert packed.media_slots == [0, 0, 0, 0, 31, 0]
     assert packed.positions == [[6, 7, 8, 0, 1, 0]]
     assert packed.block_table == [(5, 4, 0, 3), (2, 2, 0, 3), PADDING, PADDING]

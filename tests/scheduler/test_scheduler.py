@@ -243,10 +243,10 @@ def test_neither_a_long_prompt_nor_a_running_answer_starves():
     assert len(running.token_ids) >= 2 + 10
 
 
-@pytest.mark.parametrize(("seats", "blocks"), [(1, 99), (2, 99), (6, 99), (16, 10)])
+@pytest.mark.parametrize(("slots", "blocks"), [(1, 99), (2, 99), (6, 99), (16, 10)])
 @pytest.mark.parametrize("crowds", [1, 2])
-def test_clients_with_many_answers_make_room_for_a_newcomer(seats, blocks, crowds):
-    limits = EngineConfig(model="m", max_num_seqs=seats, block_size=4).limits(LENGTH, [])
+def test_clients_with_many_answers_make_room_for_a_newcomer(slots, blocks, crowds):
+    limits = EngineConfig(model="m", max_num_seqs=slots, block_size=4).limits(LENGTH, [])
     bounds, device = StepBounds(limits, 3, blocks), Device(4)
     scheduler = Scheduler(bounds, default_buckets(bounds), False)
     crowd = [Sequence(i, make_request([1], False), "", 29, i % crowds) for i in range(128)]
@@ -255,7 +255,7 @@ def test_clients_with_many_answers_make_room_for_a_newcomer(seats, blocks, crowd
     newcomer, finished = Sequence(128, make_request([2] * 9, False), "", 9, 9), 0
     for now in itertools.count():
         if now == 7:
-            assert len(scheduler.running) == seats or blocks == 10  # nobody else wanted them
+            assert len(scheduler.running) == slots or blocks == 10  # nobody else wanted them
             scheduler.add(newcomer)
         device.step(scheduler, scheduler.schedule(), overlaps=False)
         if len(newcomer.token_ids) > 9:
@@ -263,7 +263,7 @@ def test_clients_with_many_answers_make_room_for_a_newcomer(seats, blocks, crowd
         for sequence in [sequence for sequence in crowd if sequence.finish_reason]:
             crowd.remove(sequence)
             finished += 1
-    above_their_share = seats > crowds and (blocks > 10 or crowds == 1)
+    above_their_share = slots > crowds and (blocks > 10 or crowds == 1)
     assert finished <= (0 if above_their_share else 2 * crowds)  # or else it waits for its turn
 
 

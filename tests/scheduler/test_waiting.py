@@ -18,8 +18,8 @@ from tests.support.work import lines_run
 ADAPTERS = [Adapter(bytes([key]), {}) for key in range(1, 3)]
 
 
-def scheduler_with(seats):
-    bounds = StepBounds(Limits(512, seats, 1, 64, 16, {}, 1, max_loras=1), vocab_size=10, kv_blocks=1000)
+def scheduler_with(slots):
+    bounds = StepBounds(Limits(512, slots, 1, 64, 16, {}, 1, max_loras=1), vocab_size=10, kv_blocks=1000)
     return Scheduler(bounds, default_buckets(bounds), prefix_caching=False)
 
 

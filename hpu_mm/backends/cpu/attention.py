@@ -98,8 +98,8 @@ class ExactAttention(Attention):
 
 def _query_runs(inputs: AttentionInputs, spec: AttentionSpec) -> list[_QueryRun]:
     block_ids, num_slots, starts, ends = (column.numpy() for column in inputs.block_table)
-    is_causal = not inputs.is_decode and inputs.query_start_loc is not None
-    edges = [inputs.query_start_loc] if is_causal else [starts, ends]
+    is_causal = not inputs.is_decode and inputs.chunk_start is not None
+    edges = [inputs.chunk_start] if is_causal else [starts, ends]
     bounds = np.unique(np.concatenate([*edges, [inputs.num_queries]]))
     reads_block = (starts <= bounds[:-1, None]) & (bounds[:-1, None] < ends)
     runs = []
