@@ -12,6 +12,7 @@ from hpu_mm.bench.load import Job
 from hpu_mm.bench.measure import measure_baseline, measure_engine, request_of
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.errors import ConfigError
+from hpu_mm.qa.references import load_reference
 
 
 def benchmark(
@@ -38,7 +39,7 @@ def benchmark(
         from hpu_mm.backends import optimum_habana
 
         optimum_habana.adapt_transformers()
-    reference = frontend.load_reference()
+    reference = load_reference(frontend.resolved)
     dtype = engine.report.activation_dtype  # emulated bfloat16 would slow the baseline down severalfold
     reference.model.to(getattr(torch, dtype))
     if baseline == "optimum-habana":

@@ -1,12 +1,8 @@
 """The engine's face to its callers: all that turns their input into requests. It needs no weights."""
 
-import tempfile
-import weakref
 from functools import partial
-from pathlib import Path
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.errors import ConfigError
 from hpu_mm.inputs.preparer import Preparer
 from hpu_mm.inputs.requests import RequestBuilder
 from hpu_mm.loading.checkpoint import Repository
@@ -14,9 +10,7 @@ from hpu_mm.loading.generation_config import GenerationDefaults
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.lora.conventions import end_ids, read_conventions
 from hpu_mm.lora.library import AdapterLibrary
-from hpu_mm.models.reference import Reference
 from hpu_mm.worker.model_loader import adapter_targets
-from hpu_mm.worker.plain_checkpoint import write_plain_checkpoint
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 
@@ -50,19 +44,6 @@ class Frontend:
             adapter_targets(resolved) if self.config.enable_lora else None,
             partial(read_conventions, base=self.checkpoint, tokenizer=self.tokenizer, config=self.config),
         )
-
-    def load_reference(self) -> Reference:
-        if self.config.load_format == "dummy":
-            raise ConfigError("the reference needs the model's weights; leave out load_format dummy")
-        settings = self.config.mm_processor_kwargs or {}
-        is_changed = self.resolved.merged_adapter or self.checkpoint.overrides
-        if not (is_changed or self.resolved.tensor_files().has_fp8):
-            return self.family.reference(self.checkpoint.weight_files()[0].parent, settings)
-        folder = tempfile.TemporaryDirectory(prefix="hpu-mm-reference-")
-        write_plain_checkpoint(self.resolved, Path(folder.name))
-        reference = self.family.reference(Path(folder.name), settings)
-        weakref.finalize(reference, folder.cleanup)
-        return reference
 
     def _open_tokenizer_files(self) -> Repository:
         config = self.config

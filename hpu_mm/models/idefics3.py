@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import torch
-import transformers
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
@@ -25,7 +23,6 @@ from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of, inde
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
-from hpu_mm.models.reference import FLOAT32, Reference, load_processor
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.numbers import cdiv
@@ -137,24 +134,7 @@ class PixelShuffleConnector:
         return self.project(join_squares(x, self.side, self.merge).flatten(0, 1), adapters)
 
 
-class Idefics3Reference(Reference):
-    def load(self) -> tuple[Any, Any]:
-        """transformers 4.55 rounds the patches' positions down by one. In a whole tile they count up."""
-        model = transformers.AutoModelForImageTextToText.from_pretrained(self.folder, **FLOAT32)
-        processor = self.load_processor()
-        if "do_image_splitting" in self.settings:  # its processor would not pass that on
-            processor.image_processor.do_image_splitting = self.settings["do_image_splitting"]
-        model.model.vision_model.embeddings.position_embedding.register_forward_pre_hook(
-            lambda _, args: torch.arange(args[0].shape[1], device=args[0].device).expand_as(args[0])
-        )
-        return model, processor
-
-    def load_processor(self) -> Any:
-        return load_processor(self.folder)
-
-
 class Idefics3(Family):
-    reference: type[Reference] = Idefics3Reference
     media_tensors = r"^model\.(vision_model|connector)\."
     old_prefixes = {r"model\.(?=layers|embed_tokens|norm)": "model.text_model."}  # of a text-only adapter
 

@@ -16,7 +16,6 @@ from hpu_mm.layers.weights import Axis, Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.configs import read_config
 from hpu_mm.models.protocol import Decoder, DecoderLayer, Family
-from hpu_mm.models.reference import TextReference
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import AttentionSpec, ModelSpec
 
@@ -93,8 +92,6 @@ class LlamaDecoder(Decoder):
 
 
 class Llama(Family):
-    reference = TextReference
-
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         if processor_settings:
             raise ConfigError(f"{checkpoint.name} takes no images; leave out mm_processor_kwargs")

@@ -17,7 +17,6 @@ from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import EVEN_SAMPLING, Extent, FrameSampling, Media, evenly_spaced
 from hpu_mm.models.prompts import Prompter
-from hpu_mm.models.reference import Reference
 from hpu_mm.spec import ModelSpec
 
 
@@ -105,7 +104,6 @@ class Family(ABC):
     whole_item_tokens = 0  # of an item whose tokens see each other, and so must share a step
     inputs: Mapping[str, MediaInput] = {}  # by kind of media
     context_is_fixed = False  # so a larger `max_model_len` is cut to `max_positions`, and is no mistake
-    reference: type[Reference] = Reference
     default_sampling: Mapping[str, Any] = {}
     # Patterns for the tensors that no answer depends on, and for those that only media needs.
     idle_tensors = "(?!)"

@@ -1,14 +1,10 @@
 """SmolVLM2: Idefics3's network. A video is an introduction, and a timestamp and a tile for each frame."""
 
-import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import torch
-import transformers
-from num2words import num2words
 from PIL import Image
 
 from hpu_mm.config import Limits
@@ -25,13 +21,32 @@ from hpu_mm.media import (
     blank_tiles,
     independent_pieces,
 )
-from hpu_mm.models.idefics3 import Idefics3, Idefics3Images, Idefics3Prompter, Idefics3Reference
+from hpu_mm.models.idefics3 import Idefics3, Idefics3Images, Idefics3Prompter
 from hpu_mm.models.prompts import STAND_IN, Prompter
 from hpu_mm.models.protocol import MediaInput
-from hpu_mm.models.reference import Chat, Inputs
 
 _ONE_TILE = {"do_image_splitting": False}
 _SKIPPED_SECONDS = 1  # at each end of a long file
+
+_BELOW_TWENTY = (
+    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten",
+    "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen",
+)  # fmt: skip
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_SCALES = ((10**9, "billion"), (10**6, "million"), (1000, "thousand"), (100, "hundred"))
+
+
+def number_in_words(number: int) -> str:
+    """Spells a whole number below 10**12 in English, as SmolVLM2's processor spells a video's frame count."""
+    if number < 20:
+        return _BELOW_TWENTY[number]
+    if number < 100:
+        tens, ones = divmod(number, 10)
+        return _TENS[tens - 2] + (f"-{_BELOW_TWENTY[ones]}" if ones else "")
+    scale, name = next(pair for pair in _SCALES if number >= pair[0])
+    count, rest = divmod(number, scale)
+    words = f"{number_in_words(count)} {name}"
+    return words + (" and " if rest < 100 else ", ") + number_in_words(rest) if rest else words
 
 
 class SmolVlmVideos(MediaInput):
@@ -91,7 +106,7 @@ class SmolVlmPrompter(Idefics3Prompter):
             return super().block(item)
         duration, *times = item.grid
         text = (
-            f" are provided the following series of {num2words(len(times))} frames "
+            f" are provided the following series of {number_in_words(len(times))} frames "
             f"from a {timedelta(seconds=duration)} [H:MM:SS] video.\n"
         )
         tile = self.overview(len(item.slots) // len(times))
@@ -99,61 +114,7 @@ class SmolVlmPrompter(Idefics3Prompter):
         return self.tokenizer.encode(text)
 
 
-class SmolVlmReference(Idefics3Reference):
-    """Its own processor needs torchvision, so images and frames go through Idefics3's, which is alike."""
-
-    def load_processor(self) -> Any:
-        kind = getattr(transformers, "Idefics3ImageProcessorPil", None) or transformers.Idefics3ImageProcessor
-        stored = kind.get_image_processor_dict(self.folder)[0]
-        stored.pop("video_sampling", None)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
-        settings = transformers.Idefics3Processor.get_processor_dict(self.folder)[0]
-        own = {name: settings[name] for name in ("image_seq_len", "chat_template") if name in settings}
-        return transformers.Idefics3Processor(kind.from_dict(stored), tokenizer, **own)
-
-    def render(self, turns: Any) -> str:
-        def as_text(part: Mapping[str, Any]) -> Mapping[str, Any]:
-            return {"type": "text", "text": "<video>"} if part["type"] == "video" else part
-
-        return super().render([{**turn, "content": list(map(as_text, turn["content"]))} for turn in turns])
-
-    def prompt(self, chat: Chat) -> Inputs:
-        tiles = []
-        pending = {kind: iter(parts) for kind, parts in chat.media.items()}
-
-        def still(image: Any, splits: bool) -> str:
-            pixels = self.processor.image_processor
-            usual = pixels.do_image_splitting
-            pixels.do_image_splitting = usual and splits
-            size = {"size": self.settings["size"]} if "size" in self.settings else {}
-            inputs = self.processor(
-                text="<image>", images=[[image]], add_special_tokens=False, return_tensors="pt", **size
-            )
-            pixels.do_image_splitting = usual
-            tiles.append(inputs["pixel_values"])
-            return self.processor.tokenizer.decode(inputs["input_ids"][0])
-
-        def expanded(placeholder: re.Match[str]) -> str:
-            part = next(pending[placeholder[1]])
-            if placeholder[1] == "image":
-                return still(part["image_pil"], splits=True)
-            frames = part["video"]
-            fps = part.get("fps", 1)
-            text = f"You are provided the following series of {num2words(len(frames))} frames from a "
-            text += f"{timedelta(seconds=int(len(frames) / fps))} [H:MM:SS] video.\n"
-            for index, frame in enumerate(frames):
-                minutes, seconds = divmod(int(index / fps), 60)
-                text += f"\nFrame from {minutes:02}:{seconds:02}:{still(frame, splits=False)}"
-            return text + "\n\n"
-
-        text = re.sub("<(image|video)>", expanded, self.render(chat.turns))
-        ids = self.processor.tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
-        return {"input_ids": ids, **({"pixel_values": torch.cat(tiles, 1)} if tiles else {})}
-
-
 class SmolVlm(Idefics3):
-    reference = SmolVlmReference
-
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         sampling = {name: value for name, value in processor_settings.items() if name in VIDEO_RULES}
         ProcessorSettings(VIDEO_RULES, sampling, {})  # checks them

@@ -16,7 +16,8 @@ from PIL.Image import Image
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import ConfigError
 from hpu_mm.loading.fingerprint import tensor_samples
-from hpu_mm.models.reference import Generation, Reference
+from hpu_mm.qa.references import load_reference
+from hpu_mm.qa.references.base import Generation, Reference
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
 from hpu_mm.qa.synthetic import Chat
 from hpu_mm.qa.workload import Prompts
@@ -60,7 +61,7 @@ class Golden:
                 f"the reference needs about {format_bytes(need)} of host memory, "
                 f"and {format_bytes(free)} is free; record a golden file elsewhere with `hpu-mm qa --record`"
             )
-        reference = frontend.load_reference()
+        reference = load_reference(frontend.resolved)
         chats = prompts.mixed
         answers = [reference.greedy(chat, max_tokens) for chat in chats]
         positions = [prompts.scored_positions(prompts.request(chat)) for chat in chats]

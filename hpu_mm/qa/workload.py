@@ -10,9 +10,9 @@ import numpy as np
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
 from hpu_mm.media import SAMPLE_RATE, Extent
-from hpu_mm.models.reference import TEMPLATE_VARIABLES
 from hpu_mm.qa import synthetic
 from hpu_mm.qa.card import Workload
+from hpu_mm.qa.references.base import TEMPLATE_VARIABLES
 from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import UNTIL_THE_END, Adapter, Request, Terms
 from hpu_mm.sampling_params import SamplingParams

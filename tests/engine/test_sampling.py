@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hpu_mm import LLM, SamplingParams
-from hpu_mm.models.reference import Chat
+from hpu_mm.qa.references.base import Chat
 from tests.support import chats, padded, reference
 from tests.support.parity import assert_idle
 from tests.support.scenarios import random_params

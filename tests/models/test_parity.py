@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from hpu_mm import LLM
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models import open_family
-from hpu_mm.models.phi3_v.reference import PhiReference
+from hpu_mm.qa.references.phi3_v import PhiReference
 from tests.support import chats, padded, reference
 from tests.support.parity import assert_idle, assert_same_answers, own_logprobs
 

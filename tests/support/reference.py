@@ -5,13 +5,14 @@ from functools import cache
 
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models import open_family
+from hpu_mm.qa.references import reference_class
 
 
 @cache
 def _load(source, settings):
     checkpoint = Checkpoint(source)
     folder = checkpoint.weight_files()[0].parent
-    return open_family(checkpoint, {}).reference(folder, json.loads(settings))
+    return reference_class(checkpoint, open_family(checkpoint, {}))(folder, json.loads(settings))
 
 
 def greedy(source, messages, max_tokens, **settings):

@@ -12,7 +12,6 @@ from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.llama import LlamaDecoder, LlamaLayer
 from hpu_mm.models.mllama.cross import CrossKeyValues, MllamaCrossLayer
 from hpu_mm.models.mllama.images import MllamaImages, MllamaPrompter
-from hpu_mm.models.mllama.reference import MllamaReference
 from hpu_mm.models.mllama.tower import MllamaEncoder, tokens_per_tile
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, DecoderLayer, Encoder, Family
@@ -23,7 +22,6 @@ _TOKENS_WITHOUT_LOGITS = 8  # the image token is the first
 
 
 class Mllama(Family):
-    reference = MllamaReference
     tower_tensors = r"vision_model\.|multi_modal_projector\."
     old_prefixes = {
         r"language_model\.model\.": "model.language_model.",

@@ -16,7 +16,6 @@ from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.phi3_v.crops import BLOCK_SIZE, CROP_TOKENS, PhiCrops
-from hpu_mm.models.phi3_v.reference import PhiReference
 from hpu_mm.models.phi3_v.tags import LongRopePositions, PhiPrompter
 from hpu_mm.models.phi3_v.tower import CLIP, PhiEncoder
 from hpu_mm.models.prompts import Prompter
@@ -29,7 +28,6 @@ _DEFAULTS = {"num_key_value_heads": None, "hidden_act": "silu", "rms_norm_eps": 
 
 
 class Phi3Vision(Family):
-    reference = PhiReference
     media_tensors = r"^model\.vision_embed_tokens\."
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:

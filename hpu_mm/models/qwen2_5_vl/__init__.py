@@ -17,14 +17,12 @@ from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family
 from hpu_mm.models.qwen2_5_vl.pixels import QwenPixels
 from hpu_mm.models.qwen2_5_vl.positions import Qwen25VlPrompter, spare_positions
-from hpu_mm.models.qwen2_5_vl.reference import QwenReference
 from hpu_mm.models.qwen2_5_vl.tower import QwenEncoder
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import ModelSpec
 
 
 class Qwen25Vl(Family):
-    reference = QwenReference
     media_tensors = r"^(model\.)?visual\."
     old_prefixes = {
         r"(?=visual)": "model.",

@@ -16,7 +16,6 @@ from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family
 from hpu_mm.models.qwen2_5_vl import Qwen25Vl
 from hpu_mm.models.qwen3 import Qwen3Config
-from hpu_mm.models.qwen3_vl.reference import Qwen3VlReference
 from hpu_mm.models.qwen3_vl.tower import Qwen3VlEncoder
 from hpu_mm.models.qwen3_vl.video import Qwen3VlPixels, Qwen3VlPrompter
 from hpu_mm.spec import ModelSpec
@@ -25,7 +24,6 @@ _SECTIONS = (24, 20, 20)
 
 
 class Qwen3Vl(Family):
-    reference = Qwen3VlReference
     media_tensors = r"^model\.visual\."
     old_prefixes = Qwen25Vl.old_prefixes  # trainers still write adapters under these names
 

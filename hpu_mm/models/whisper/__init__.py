@@ -18,7 +18,6 @@ from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
 from hpu_mm.models.whisper.alignment import Alignment
 from hpu_mm.models.whisper.network import WhisperDecoder, WhisperEncoder
-from hpu_mm.models.whisper.reference import WhisperReference
 from hpu_mm.models.whisper.speech import WhisperPrompter
 from hpu_mm.models.whisper.tokens import SpecialTokens
 from hpu_mm.spec import AttentionSpec, MediaSpec, ModelSpec, cross_kv_features
@@ -52,7 +51,6 @@ class Spectrograms(MediaInput):
 
 
 class Whisper(Family):
-    reference = WhisperReference
     head_tensor = "proj_out.weight"
     tower_tensors = r"^model\.encoder\."
     context_is_fixed = True

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from tokenizers import processors
 
-from hpu_mm.models.phi3_v.reference import assemble
+from hpu_mm.qa.references.phi3_v import assemble
 from tests.support.checkpoints import templates
 from tests.support.checkpoints.parts import (
     CLIP_PIXELS,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from hpu_mm.models.reference import FLOAT32, Chat, Inputs, Reference
+from hpu_mm.qa.references.base import FLOAT32, Chat, Inputs, Reference
 
 
 class WhisperReference(Reference):

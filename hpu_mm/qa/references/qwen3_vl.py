@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hpu_mm.models.qwen2_5_vl.reference import QwenReference
-from hpu_mm.models.reference import Inputs
+from hpu_mm.qa.references.base import Inputs
+from hpu_mm.qa.references.qwen2_5_vl import QwenReference
 
 
 class Qwen3VlReference(QwenReference):

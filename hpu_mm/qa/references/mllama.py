@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_mm.models.reference import Inputs, Messages, Reference, as_text
+from hpu_mm.qa.references.base import Inputs, Messages, Reference, as_text
 
 
 class MllamaReference(Reference):

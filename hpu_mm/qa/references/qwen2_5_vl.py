@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hpu_mm.models.reference import FLOAT32, Chat, Inputs, Reference
+from hpu_mm.qa.references.base import FLOAT32, Chat, Inputs, Reference
 
 
 class QwenReference(Reference):

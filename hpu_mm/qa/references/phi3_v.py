@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hpu_mm.models.phi3_v.crops import CROP
 from hpu_mm.models.phi3_v.tower import CLIP
-from hpu_mm.models.reference import Chat, Inputs, Reference
+from hpu_mm.qa.references.base import Chat, Inputs, Reference
 
 
 def _hd_pixels(image: Image.Image, settings: dict[str, Any]) -> Tensor:

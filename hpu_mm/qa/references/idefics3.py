@@ -1,0 +1,24 @@
+"""This module holds the reference for Idefics3 and the first SmolVLM."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from hpu_mm.qa.references.base import FLOAT32, Reference, load_processor
+
+
+class Idefics3Reference(Reference):
+    def load(self) -> tuple[Any, Any]:
+        """transformers 4.55 rounds the patches' positions down by one. In a whole tile they count up."""
+        model = transformers.AutoModelForImageTextToText.from_pretrained(self.folder, **FLOAT32)
+        processor = self.load_processor()
+        if "do_image_splitting" in self.settings:  # its processor would not pass that on
+            processor.image_processor.do_image_splitting = self.settings["do_image_splitting"]
+        model.model.vision_model.embeddings.position_embedding.register_forward_pre_hook(
+            lambda _, args: torch.arange(args[0].shape[1], device=args[0].device).expand_as(args[0])
+        )
+        return model, processor
+
+    def load_processor(self) -> Any:
+        return load_processor(self.folder)
