@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
-from hpu_mm.planning.fit import BUDGETED, fit_plan, likely_days
-from hpu_mm.planning.prediction import Predictor, lost_to_padding
+from hpu_mm.planning.bucket_fitting import BUDGETED, fit_plan, likely_days
 from hpu_mm.planning.proposal import budgeted_count
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.simulation.prediction import Predictor, lost_to_padding
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.traces.trace_file import read_trace
 from tests.support import published
 

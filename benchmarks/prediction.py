@@ -21,10 +21,10 @@ from hpu_mm.cli import build_parser
 from hpu_mm.cli.options import engine_settings
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.planning.devices import CARDS
+from hpu_mm.planning.cost_model.devices import CARDS
+from hpu_mm.planning.cost_model.timings_file import read_timings, write_timings
 from hpu_mm.planning.proposal import Question, propose
-from hpu_mm.planning.timings_file import read_timings, write_timings
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.traces.recorder import TraceRecorder
 from hpu_mm.traces.trace_file import read_trace
 from hpu_mm.worker.resolved_config import ResolvedConfig

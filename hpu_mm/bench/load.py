@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpu_mm.planning.traffic import Span
+from hpu_mm.planning.traffic.workload import IntRange
 from hpu_mm.qa import synthetic
 from hpu_mm.qa.synthetic import Chat
 from hpu_mm.traces.trace_file import Arrival
@@ -18,12 +18,18 @@ class Job(NamedTuple):
 
 
 def synthetic_load(
-    count: int, images: Span, side: Span, words: Span, output_tokens: Span, rate: float | None, seed: int
+    count: int,
+    images: IntRange,
+    side: IntRange,
+    words: IntRange,
+    output_tokens: IntRange,
+    rate: float | None,
+    seed: int,
 ) -> list[Job]:
     """Without a `rate` of requests a second, all arrive at once."""
     rng = np.random.default_rng(seed)
 
-    def draw(span: Span) -> int:
+    def draw(span: IntRange) -> int:
         return int(rng.integers(span[0], span[1] + 1))
 
     gaps = [0.0, *(rng.exponential(1 / rate, count - 1) if rate else [0.0] * (count - 1))]
@@ -37,7 +43,7 @@ def synthetic_load(
     ]
 
 
-def recorded_load(trace: Sequence[Arrival], side: Span, seed: int) -> list[Job]:
+def recorded_load(trace: Sequence[Arrival], side: IntRange, seed: int) -> list[Job]:
     """For a model that we cannot read: a word stands for a token, and images have any `side`."""
     rng = np.random.default_rng(seed)
     return [
@@ -50,6 +56,6 @@ def recorded_load(trace: Sequence[Arrival], side: Span, seed: int) -> list[Job]:
     ]
 
 
-def _chat(rng: np.random.Generator, images: int, side: Span, words: int) -> Chat:
+def _chat(rng: np.random.Generator, images: int, side: IntRange, words: int) -> Chat:
     sizes = rng.integers(side[0], side[1] + 1, (images, 2)).tolist()
     return synthetic.user(*(synthetic.image_part(rng, size) for size in sizes), synthetic.words(rng, words))

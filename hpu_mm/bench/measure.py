@@ -11,7 +11,7 @@ import torch
 from hpu_mm.bench.load import Job
 from hpu_mm.engine.core import Engine
 from hpu_mm.engine.frontend import Frontend
-from hpu_mm.planning.figures import figures, throughput
+from hpu_mm.planning.simulation.metrics import serving_metrics, throughput
 from hpu_mm.request import Request
 from hpu_mm.sampling_params import SamplingParams
 
@@ -35,7 +35,9 @@ def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
             time.sleep(max(0, started + coming[0].arrival - time.time()))
     times = [(r.metrics.arrival_time, r.metrics.first_token_time, r.metrics.finished_time) for r in results]
     arrivals, firsts, ends = np.array(times).T
-    return figures(arrivals, firsts, ends, [len(result.outputs[0].token_ids) for result in results]) | {
+    return serving_metrics(
+        arrivals, firsts, ends, [len(result.outputs[0].token_ids) for result in results]
+    ) | {
         "prompt_tokens": sum(len(result.prompt_token_ids) for result in results),
         "late_compilations": engine.stats()["late_compilations"],
     }

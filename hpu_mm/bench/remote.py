@@ -13,7 +13,7 @@ import httpx
 from hpu_mm.bench.load import Job
 from hpu_mm.errors import ConfigError
 from hpu_mm.multimodal.pixels import encode_image_url
-from hpu_mm.planning.figures import figures
+from hpu_mm.planning.simulation.metrics import serving_metrics
 from hpu_mm.utils.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class RemoteServer:
             logger.warning(
                 "%d answers were shorter than asked for; the server may not take ignore_eos", short
             )
-        found = figures(arrivals, firsts, ends, lengths)
+        found = serving_metrics(arrivals, firsts, ends, lengths)
         return {"url": self.url, "model": model, **found, "prompt_tokens": sum(prompts)}
 
     async def _load(self, model: str, jobs: Sequence[Job]) -> list[_Answer]:

@@ -10,7 +10,7 @@ from PIL import Image
 from hpu_mm.bench.load import Job
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
-from hpu_mm.planning.traffic import job_of
+from hpu_mm.planning.traffic.requests import simulated_request
 from hpu_mm.qa import synthetic
 from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import Request
@@ -40,7 +40,7 @@ class Replayer:
 
     def _job(self, row: Arrival, arrival: float) -> Job:
         """What was cached is text that all share. Its own text makes up the length."""
-        wanted = job_of(row, self._bounds)
+        wanted = simulated_request(row, self._bounds)
         items = wanted.items[: self._max_images] if self._sizes else ()
         shared = min(wanted.cached, self._frontend.limits.max_model_len * 3 // 4)  # the template needs room
         parts = [self._first_tokens(self._shared, shared)] if shared else []

@@ -7,7 +7,7 @@ from typing import Any
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, Method, Phase
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.planning.costs import StepCosts
+from hpu_mm.planning.cost_model.step_costs import StepCosts
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.worker import Worker
 

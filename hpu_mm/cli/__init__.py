@@ -3,27 +3,30 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from hpu_mm import __version__
-from hpu_mm.cli import bench, doctor, generate, plan, profile, qa, run_batch, serve, warmup
 from hpu_mm.cli.options import CommandParser, Parser, settings_of, with_flag_names
 from hpu_mm.config.vllm_options import settle
 from hpu_mm.errors import DoesNotFitError, EngineError, HpuMmError
 from hpu_mm.utils.logs import LogSettings, logging_to_stderr
 
-_COMMANDS = (generate, serve, run_batch, plan, profile, warmup, qa, bench, doctor)
+# Each command is a module of this package. Its docstring is the command's help, and `run` carries it out.
+# The module may define `add_options`, and may set `TAKES_MODEL = False` to omit the MODEL argument.
+_COMMANDS = ("generate", "serve", "run-batch", "plan", "profile", "warmup", "qa", "bench", "doctor")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
+    """Imports the named commands, and returns a parser for them."""
     parser = Parser(prog="hpu-mm", description="Runs multimodal models on Intel Gaudi, or on the CPU.")
     parser.add_argument("--version", action="version", version=f"hpu-mm {__version__}")
     commands = parser.add_subparsers(
         dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
     )
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2].replace("_", "-")
+    for name in names:
+        module = import_module(f"hpu_mm.cli.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         if getattr(module, "TAKES_MODEL", True):
             command.add_model()
@@ -36,8 +39,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line `argv`, and returns the exit status."""
+    words = sys.argv[1:] if argv is None else argv
     try:
-        arguments = build_parser().parse_args(sys.argv[1:] if argv is None else argv)
+        # Only the chosen command is imported, so that `serve` and `generate` never load the planner.
+        chosen = [word for word in words[:1] if word in _COMMANDS]
+        arguments = build_parser(chosen or _COMMANDS).parse_args(words)
         with logging_to_stderr(LogSettings(**settings_of(LogSettings, arguments))):
             if not sys.stderr.isatty():
                 disable_progress_bars()

@@ -20,7 +20,7 @@ from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import EngineConfig, flag_name
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.errors import ConfigError
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.traces.trace_file import Arrival, read_trace
 
 if TYPE_CHECKING:

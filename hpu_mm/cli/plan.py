@@ -11,7 +11,7 @@ from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import flag_name
 from hpu_mm.errors import ConfigError
-from hpu_mm.planning.devices import CARDS
+from hpu_mm.planning.cost_model.devices import CARDS
 from hpu_mm.traces.trace_file import read_trace
 from hpu_mm.utils.stored_files import Kind
 
@@ -49,8 +49,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     question = _question(arguments)
-    from hpu_mm.planning import summary
     from hpu_mm.planning.proposal import propose
+    from hpu_mm.planning.report import summary
 
     proposal = propose(question)
     found = proposal.estimate
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         made_for = {"model": resolved.config.model, "card": question.device.name, **asdict(resolved.limits)}
         write_plan(arguments.output, served.portable_plan(), {"made_for": made_for})
     if arguments.report:
-        from hpu_mm.planning.report import write_report
+        from hpu_mm.planning.report.page import write_report
 
         write_report(arguments.report, proposal)
     if arguments.json:
@@ -94,10 +94,10 @@ def _question(arguments: argparse.Namespace) -> "Question":
     trace = read_trace(arguments.trace) if arguments.trace else []
 
     # These import torch, which takes seconds, so mistakes are reported first.
-    from hpu_mm.planning.prediction import Targets
+    from hpu_mm.planning.cost_model.timings_file import read_timings
     from hpu_mm.planning.proposal import Question
-    from hpu_mm.planning.timings_file import read_timings
-    from hpu_mm.planning.traffic import Traffic
+    from hpu_mm.planning.simulation.prediction import LatencyTargets
+    from hpu_mm.planning.traffic.workload import Traffic
     from hpu_mm.worker.resolved_config import ResolvedConfig
 
     resolved = ResolvedConfig.read(config)
@@ -119,7 +119,7 @@ def _question(arguments: argparse.Namespace) -> "Question":
             raise ConfigError(f"--images goes up to {images[1]}, and the limit is {max_items}; lower it")
         sizes = arguments.text_tokens or (32, 256), arguments.output_tokens or (64, 256), images
         traffic = Traffic.typical(arguments.rate, *sizes, resolved.bounds(resolved.min_blocks))
-    targets = Targets(arguments.first_token_ms, arguments.per_token_ms)
+    targets = LatencyTargets(arguments.first_token_ms, arguments.per_token_ms)
     wants_buckets = traffic and (trace or arguments.output) and not any(targets)
     return Question(
         resolved,
@@ -134,7 +134,7 @@ def _question(arguments: argparse.Namespace) -> "Question":
 
 
 def _print(proposal: "Proposal") -> None:
-    from hpu_mm.planning import speed_summary, summary
+    from hpu_mm.planning.report import speed_summary, summary
     from hpu_mm.worker.memory_report import memory_rows
 
     found = proposal.estimate

@@ -1,6 +1,8 @@
 """Warm up every bucket, and show the time and memory that each took. The CPU pads as a card would."""
 
 import argparse
+from contextlib import closing
+from typing import TYPE_CHECKING
 
 from hpu_mm.bucketing.buckets import AXES
 from hpu_mm.cli.options import engine_config
@@ -10,6 +12,9 @@ from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.utils.stored_files import Kind
 
+if TYPE_CHECKING:
+    from hpu_mm.worker.worker import StartupReport
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timings", metavar="FILE", help="write each bucket's warm time, for plan --timings")
@@ -18,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = engine_config(arguments)
     protect_files(arguments, [config], [(arguments.timings, Kind.TIMINGS)])
-    report = EngineBuilder(config).warm_up(arguments.timings)
+    report = _warm_up(EngineBuilder(config), arguments.timings)
     device = report.device
     warmed = report.warmed
     total = sum(entry.seconds for entry in warmed)
@@ -44,3 +49,18 @@ def run(arguments: argparse.Namespace) -> None:
     all_kept = format_bytes(sum(entry.kept_bytes for entry in warmed))
     rows.append(("total", f"{len(warmed)} buckets on {device}", f"{total:.2f}", "", all_kept))
     print_table(("Phase", "Shape", "Seconds", "Peak", "Kept"), rows, figures=[2, 3, 4])
+
+
+def _warm_up(builder: EngineBuilder, timings_path: str | None) -> "StartupReport":
+    """Warms up every bucket, even on the CPU, and writes their step times if `timings_path` is given."""
+    # These modules import torch, which must be imported after the builder has set up the device.
+    from hpu_mm.planning.cost_model.timings_file import require_same_model, write_timings
+    from hpu_mm.worker.worker import Worker
+
+    if timings_path:
+        require_same_model(timings_path, builder.resolved)
+    with closing(builder.executor()) as executor:
+        report = executor.start(force_warm_up=True)
+        if timings_path:
+            write_timings(timings_path, builder.resolved, report, executor.call(Worker.time_buckets))
+        return report

@@ -65,19 +65,6 @@ class EngineBuilder:
         with closing(self.executor()) as executor:
             return executor.call(Worker.profile)
 
-    def warm_up(self, timings_file: str | None = None) -> "StartupReport":
-        """On any device, as on a card."""
-        from hpu_mm.planning.timings_file import require_same_model, write_timings
-        from hpu_mm.worker.worker import Worker
-
-        if timings_file:
-            require_same_model(timings_file, self.resolved)
-        with closing(self.executor()) as executor:
-            report = executor.start(force_warm_up=True)
-            if timings_file:
-                write_timings(timings_file, self.resolved, report, executor.call(Worker.time_buckets))
-            return report
-
     def executor(self) -> Executor:
         if self._backend:
             from hpu_mm.worker.worker import Worker

@@ -9,18 +9,18 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase, Shape
 from hpu_mm.bucketing.given import GivenBuckets
 from hpu_mm.bucketing.usage import BucketUsage
-from hpu_mm.planning.advice import smallest_changes
-from hpu_mm.planning.costs import estimated_times
-from hpu_mm.planning.devices import DeviceSpec
-from hpu_mm.planning.estimate import Estimate, estimate
-from hpu_mm.planning.fit import BUDGETED, Days, fit_plan, likely_days
-from hpu_mm.planning.forecast import Forecast
-from hpu_mm.planning.prediction import WHOLE_ROWS, Predictor, Targets
+from hpu_mm.planning.bucket_fitting import BUDGETED, Days, fit_plan, likely_days
+from hpu_mm.planning.cost_model.devices import DeviceSpec
+from hpu_mm.planning.cost_model.step_costs import estimated_times
+from hpu_mm.planning.cost_model.step_times import StepTimes
+from hpu_mm.planning.cost_model.timings_file import Timings
+from hpu_mm.planning.memory.advice import smallest_changes
+from hpu_mm.planning.memory.estimate import Estimate, estimate
 from hpu_mm.planning.search import Deployment, Search, fewest_replicas, replica_of
-from hpu_mm.planning.simulation import Replica
-from hpu_mm.planning.step_times import StepTimes
-from hpu_mm.planning.timings_file import Timings
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.simulation.forecast import Forecast
+from hpu_mm.planning.simulation.prediction import WHOLE_ROWS, LatencyTargets, Predictor
+from hpu_mm.planning.simulation.simulator import Replica
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.resolved_config import ResolvedConfig
@@ -37,7 +37,7 @@ class Question(NamedTuple):
     fits_buckets: bool = False
     max_graphs: int | None = None
     timings: Timings | None = None
-    targets: Targets = Targets()
+    targets: LatencyTargets = LatencyTargets()
     fixed: Collection[str] = ()  # the settings that were given, which a search leaves alone
 
 
@@ -71,7 +71,7 @@ class Proposal:
                 resolved=found.resolved,
                 traffic=question.traffic.share_of(found.replicas),
                 fits_buckets=question.fits_buckets or not found.resolved.given_buckets,
-                targets=Targets(),
+                targets=LatencyTargets(),
             )
         )
 

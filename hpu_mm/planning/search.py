@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from hpu_mm.planning.costs import estimated_times
-from hpu_mm.planning.estimate import Estimate, estimate
-from hpu_mm.planning.prediction import WHOLE_ROWS, Predictor, Targets
-from hpu_mm.planning.simulation import Replica
-from hpu_mm.planning.step_times import StepTimes
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.cost_model.step_costs import estimated_times
+from hpu_mm.planning.cost_model.step_times import StepTimes
+from hpu_mm.planning.memory.estimate import Estimate, estimate
+from hpu_mm.planning.simulation.prediction import WHOLE_ROWS, LatencyTargets, Predictor
+from hpu_mm.planning.simulation.simulator import Replica
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 _MAX_RANKS = 8  # a host's; the links between hosts are not modelled
@@ -36,7 +36,7 @@ class Deployment(NamedTuple):
         return self.replicas * self.ranks
 
 
-def fewest_replicas(predictor: Predictor, targets: Targets, at_most: int = MAX_REPLICAS) -> int | None:
+def fewest_replicas(predictor: Predictor, targets: LatencyTargets, at_most: int = MAX_REPLICAS) -> int | None:
     def serves(count: int) -> bool:
         return not targets.missed_by(predictor.share_of(count)[0]) and predictor.keeps_up(count)
 
@@ -60,7 +60,9 @@ def fewest_replicas(predictor: Predictor, targets: Targets, at_most: int = MAX_R
 class Search:
     """It leaves the `fixed` settings as they are. Among equals, it prefers fewer ranks, and bfloat16."""
 
-    def __init__(self, given: Estimate, traffic: Traffic, targets: Targets, fixed: Collection[str]) -> None:
+    def __init__(
+        self, given: Estimate, traffic: Traffic, targets: LatencyTargets, fixed: Collection[str]
+    ) -> None:
         self._given = given
         self._traffic = traffic
         self._targets = targets

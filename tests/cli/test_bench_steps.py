@@ -8,7 +8,7 @@ import pytest
 
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.config import EngineConfig
-from hpu_mm.planning.costs import StepCosts
+from hpu_mm.planning.cost_model.step_costs import StepCosts
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import chats, checkpoints

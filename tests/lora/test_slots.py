@@ -11,7 +11,7 @@ import torch
 from hpu_mm import LLM, AsyncLLM, LoRARequest, RequestError
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.config import EngineConfig
-from hpu_mm.planning.costs import StepCosts
+from hpu_mm.planning.cost_model.step_costs import StepCosts
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import adapters, chats, checkpoints, fp8, on_card

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hpu_mm import LLM, SamplingParams
 from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning.fit import fit_plan, likely_days
-from hpu_mm.planning.prediction import Predictor, lost_to_padding
-from hpu_mm.planning.simulation import Replica
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.bucket_fitting import fit_plan, likely_days
+from hpu_mm.planning.simulation.prediction import Predictor, lost_to_padding
+from hpu_mm.planning.simulation.simulator import Replica
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.traces.trace_file import Arrival, read_trace
 from tests.bucketing.test_defaults import BOUNDS
 from tests.support import chats, published

@@ -12,8 +12,8 @@ from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.cli import build_parser
 from hpu_mm.cli.options import engine_config
 from hpu_mm.config import EngineConfig
-from hpu_mm.planning.costs import StepCosts, estimated_times
-from hpu_mm.planning.devices import CARDS
+from hpu_mm.planning.cost_model.devices import CARDS
+from hpu_mm.planning.cost_model.step_costs import StepCosts, estimated_times
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.traces.trace_file import read_trace
 from hpu_mm.worker.resolved_config import ResolvedConfig

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from hpu_mm import SamplingParams
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning.prediction import Predictor, figures_of
-from hpu_mm.planning.simulation import Arriving, Replica, Simulation
-from hpu_mm.planning.step_times import StepTimes
-from hpu_mm.planning.traffic import Job, Traffic, job_of
+from hpu_mm.planning.cost_model.step_times import StepTimes
+from hpu_mm.planning.simulation.prediction import Predictor, metrics_of
+from hpu_mm.planning.simulation.simulator import Arriving, Replica, Simulation
+from hpu_mm.planning.traffic.requests import SimulatedRequest, simulated_request
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.traces.recorder import arrival_of
@@ -67,7 +68,7 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
     engine.scheduler = Scheduler(report.bounds, report.buckets, prefix_caching=False)
     pictures = [chats.picture(seed, size) for seed, size in enumerate(chats.SIZES)]
     _, _, sequences = served([[chats.user(picture, chats.words(rng, 5))] for picture in pictures])
-    jobs = [job_of(arrival_of(sequence, 0.0), report.bounds) for sequence in sequences]
+    jobs = [simulated_request(arrival_of(sequence, 0.0), report.bounds) for sequence in sequences]
     same_phases = (Phase.ENCODER, Phase.PREFILL, Phase.DECODE, Phase.CROSS_DECODE)  # a trace has no places
     ours, theirs = (
         [x for x in sizes if x.phase in same_phases] for sizes in (sizes_of(replica.run(jobs, None)), taken)
@@ -76,14 +77,22 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
 
 
 JOBS = st.builds(
-    Job, st.floats(0, 9), st.integers(1, 150), st.just(0), st.integers(1, 100), st.just(()), st.just(0)
+    SimulatedRequest,
+    st.floats(0, 9),
+    st.integers(1, 150),
+    st.just(0),
+    st.integers(1, 100),
+    st.just(()),
+    st.just(0),
 )
 
 
 @given(
     st.lists(JOBS, min_size=1, max_size=8).map(sorted), st.integers(1, 5), st.integers(0, 20), st.booleans()
 )
-@example([Job(0.0, 1, 0, 2, (), 0), Job(0.0, 64, 0, 17, (), 0)], 2, 0, False)  # one ends between two chunks
+@example(
+    [SimulatedRequest(0.0, 1, 0, 2, (), 0), SimulatedRequest(0.0, 64, 0, 17, (), 0)], 2, 0, False
+)  # one ends between two chunks
 def test_fast_forward_changes_nothing(jobs, seats, spare_blocks, overlaps):
     bounds = bounds_of(
         spare_blocks, max_model_len=256, block_size=16, max_num_seqs=seats, max_num_batched_tokens=64
@@ -107,13 +116,13 @@ def test_one_seat_is_the_textbook_queue():
     predictor = Predictor(Replica(bounds, buckets, times, overlaps_steps=False), traffic, 2000)
     run = predictor.simulate(2.5)
     assert predictor.capacity == pytest.approx(1 / (0.1 + 5 * 0.02))
-    assert figures_of(run)["per_token_ms"] == pytest.approx({"median": 20, "p99": 20})
+    assert metrics_of(run)["per_token_ms"] == pytest.approx({"median": 20, "p99": 20})
     assert sum(x.first_token - x.arrival for x in run.timelines) / 2000 == pytest.approx(0.1 + 0.1, rel=0.08)
 
 
 def test_a_traces_cached_tokens_are_prefix_hits():
     bounds = bounds_of(max_model_len=1024, max_num_seqs=1)
-    jobs = [job_of(Arrival(0.0, 600, (), 2, cached_tokens=520), bounds)] * 3
+    jobs = [simulated_request(Arrival(0.0, 600, (), 2, cached_tokens=520), bounds)] * 3
     run = Replica(bounds, default_buckets(bounds), ROUND_TIMES).run(jobs, None)
     assert [x for x in sizes_of(run) if x.phase is Phase.PREFILL] == [
         Bucket(Phase.PREFILL, shape) for shape in ((1, 600, 0), (1, 88, 4), (1, 88, 4))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.planning.costs import estimated_times
-from hpu_mm.planning.devices import CARDS
-from hpu_mm.planning.estimate import estimate
-from hpu_mm.planning.fit import fit_plan
-from hpu_mm.planning.prediction import figures_of
+from hpu_mm.planning.bucket_fitting import fit_plan
+from hpu_mm.planning.cost_model.devices import CARDS
+from hpu_mm.planning.cost_model.step_costs import estimated_times
+from hpu_mm.planning.memory.estimate import estimate
 from hpu_mm.planning.search import replica_of
-from hpu_mm.planning.traffic import Job
+from hpu_mm.planning.simulation.prediction import metrics_of
+from hpu_mm.planning.traffic.requests import SimulatedRequest
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 CONFIGS = Path(__file__).parent / "configs"
@@ -68,9 +68,9 @@ def estimated(result):
         **fp8,
     )
     items, tiles = (((1, 4),), 4) if "vision" in result.model else ((), 0)
-    jobs = [Job(0.0, result.prompt, 0, result.output, items, tiles)] * result.batch
+    jobs = [SimulatedRequest(0.0, result.prompt, 0, result.output, items, tiles)] * result.batch
     buckets = fit_plan([(engine.run(jobs, None).steps, 1)], engine.bounds, engine.times, None)
-    return figures_of(replace(engine, buckets=buckets).run(jobs, None))["tokens_per_second"]
+    return metrics_of(replace(engine, buckets=buckets).run(jobs, None))["tokens_per_second"]
 
 
 if __name__ == "__main__":

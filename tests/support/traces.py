@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpu_mm.bucketing.buckets import AXES, Bucket, Phase
-from hpu_mm.planning.step_times import StepTimes
+from hpu_mm.planning.cost_model.step_times import StepTimes
 
 ROUND_TIMES = StepTimes.of(
     {Bucket(phase, (n,) * len(AXES[phase])): 0.01 + 1e-4 * n for phase in Phase for n in (1, 10, 100, 1000)}

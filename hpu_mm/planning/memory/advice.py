@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hpu_mm.planning.estimate import Estimate, fits
+from hpu_mm.planning.memory.estimate import Estimate, fits
 
 _MIN_TOKENS = 128
 

@@ -6,9 +6,9 @@ from typing import Any
 from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.config import flag_name
-from hpu_mm.planning.estimate import CACHED_SHARE, LEFT_OUT
+from hpu_mm.planning.memory.estimate import CACHED_SHARE, LEFT_OUT
 from hpu_mm.planning.proposal import Proposal
-from hpu_mm.planning.speed_summary import deployment_fields, predicted_fields
+from hpu_mm.planning.report.speed_summary import deployment_fields, predicted_fields
 from hpu_mm.utils.html import date_and_time
 from hpu_mm.worker.memory_report import memory_fields
 

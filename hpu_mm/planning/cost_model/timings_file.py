@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from hpu_mm.bucketing.buckets import AXES, Bucket, Phase
 from hpu_mm.errors import ConfigError
-from hpu_mm.planning.step_times import StepTimes
+from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.utils import files
 from hpu_mm.utils.html import date_and_time

@@ -7,9 +7,9 @@ from operator import itemgetter
 from typing import Any
 
 from hpu_mm.config import flag_name
-from hpu_mm.planning.forecast import Forecast
 from hpu_mm.planning.proposal import Proposal
 from hpu_mm.planning.search import MAX_REPLICAS, Deployment
+from hpu_mm.planning.simulation.forecast import Forecast
 from hpu_mm.utils.validation import options_of
 
 _FIGURES = ("tokens_per_second", "requests_per_second", "first_token_ms", "per_token_ms")

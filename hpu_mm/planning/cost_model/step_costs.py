@@ -9,8 +9,8 @@ from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.loading.tensor_sources import TensorSource
-from hpu_mm.planning.devices import DeviceSpec
-from hpu_mm.planning.step_times import KNEES, StepTimes
+from hpu_mm.planning.cost_model.devices import DeviceSpec
+from hpu_mm.planning.cost_model.step_times import KNEES, StepTimes
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import Runner
 from hpu_mm.utils.numbers import cdiv

@@ -7,7 +7,7 @@ from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan
 from hpu_mm.loading.tensor_sources import TensorSource
-from hpu_mm.planning.devices import DeviceSpec
+from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import LoadedModel
 from hpu_mm.worker.memory import MemoryPlan, MemoryPlanner

@@ -12,7 +12,7 @@ def throughput(seconds: float, lengths: Sequence[int]) -> dict[str, Any]:
     return {"requests": len(lengths), "output_tokens": sum(lengths), "seconds": seconds, **rates}
 
 
-def figures(arrivals: Any, firsts: Any, ends: Any, lengths: Sequence[int]) -> dict[str, Any]:
+def serving_metrics(arrivals: Any, firsts: Any, ends: Any, lengths: Sequence[int]) -> dict[str, Any]:
     """The times are each request's, in seconds. Its time per token is the mean after the first."""
     later_tokens = np.array(lengths) - 1
     per_token = np.subtract(ends, firsts) / later_tokens.clip(1)

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase, Shape
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning.prediction import Predictor
-from hpu_mm.planning.simulation import Steps
-from hpu_mm.planning.step_times import Array, StepTimes
+from hpu_mm.planning.cost_model.step_times import Array, StepTimes
+from hpu_mm.planning.simulation.prediction import Predictor
+from hpu_mm.planning.simulation.simulator import Steps
 
 BUDGETED = (Phase.PREFILL, Phase.DECODE)
 

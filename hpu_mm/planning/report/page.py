@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from hpu_mm.bucketing.buckets import AXES, Phase
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning import speed_summary, summary
-from hpu_mm.planning.fit import fit_plan, likely_days
-from hpu_mm.planning.forecast import Forecast
+from hpu_mm.planning.bucket_fitting import fit_plan, likely_days
 from hpu_mm.planning.proposal import Proposal, budgeted_count
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.report import speed_summary, summary
+from hpu_mm.planning.simulation.forecast import Forecast
+from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.utils.html import write_page
 from hpu_mm.worker.memory_report import memory_rows, memory_shares
 

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket, BucketPlan
-from hpu_mm.planning.figures import figures
-from hpu_mm.planning.simulation import Replica, Simulation, Steps
-from hpu_mm.planning.step_times import StepTimes
-from hpu_mm.planning.traffic import Job, Traffic
+from hpu_mm.planning.cost_model.step_times import StepTimes
+from hpu_mm.planning.simulation.metrics import serving_metrics
+from hpu_mm.planning.simulation.simulator import Replica, Simulation, Steps
+from hpu_mm.planning.traffic.requests import SimulatedRequest
+from hpu_mm.planning.traffic.workload import Traffic
 
 WHOLE_ROWS = 2000  # of a trace, for its own prediction
 SAMPLE_ROWS = 500  # for each of the many runs of a search or a curve
@@ -17,7 +18,7 @@ _BISECTIONS = 5
 _IDLE_LOAD = 0.02
 
 
-class Targets(NamedTuple):
+class LatencyTargets(NamedTuple):
     """For the 99th percentiles."""
 
     first_token_ms: float | None = None
@@ -38,11 +39,11 @@ class Predictor:
         return self.replica.run(self._jobs, rate)
 
     @cached_property
-    def _jobs(self) -> list[Job]:
+    def _jobs(self) -> list[SimulatedRequest]:
         return self.traffic.sample(self.replica.bounds, self.max_rows)
 
     def at(self, rate: float) -> dict[str, Any]:
-        return figures_of(self.simulate(rate))
+        return metrics_of(self.simulate(rate))
 
     def share_of(self, replicas: int) -> tuple[dict[str, Any], Simulation]:
         """Of one among that many. The traffic keeps its bursts, at a lower rate; a batch is divided."""
@@ -53,10 +54,10 @@ class Predictor:
     def _share_of(self, replicas: int) -> tuple[dict[str, Any], Simulation]:
         if rate := self.traffic.rate:
             run = self.simulate(rate / replicas)
-            return figures_of(run), run
+            return metrics_of(run), run
         count = math.ceil(len(self.traffic.rows) / replicas)
         run = replace(self, max_rows=min(count, self.max_rows)).simulate(None)
-        found = figures_of(run)
+        found = metrics_of(run)
         longer = count / len(run.timelines)  # a batch's waits grow with its length
         found["first_token_ms"] = {name: ms * longer for name, ms in found["first_token_ms"].items()}
         return found, run
@@ -84,7 +85,7 @@ class Predictor:
         later_tokens = sum(line.output_tokens - 1 for line in run.timelines)
         return max(requests / run.now, requests / (prefill + decode / tokens * later_tokens))
 
-    def most_load(self, targets: Targets) -> float | None:
+    def most_load(self, targets: LatencyTargets) -> float | None:
         """The requests a second up to which the targets hold. None if they fail even when it is idle."""
         low = _IDLE_LOAD * self.capacity
         high = self.capacity
@@ -96,9 +97,9 @@ class Predictor:
         return low
 
 
-def figures_of(run: Simulation) -> dict[str, Any]:
+def metrics_of(run: Simulation) -> dict[str, Any]:
     columns = zip(*((x.arrival, x.first_token, x.end, x.output_tokens) for x in run.timelines), strict=True)
-    return figures(*columns)
+    return serving_metrics(*columns)
 
 
 def seconds_by_phase(run: Simulation) -> dict[str, float]:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase, Shape
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
-from hpu_mm.planning.step_times import StepTimes
-from hpu_mm.planning.traffic import Job
+from hpu_mm.planning.cost_model.step_times import StepTimes
+from hpu_mm.planning.traffic.requests import SimulatedRequest
 from hpu_mm.request import Request
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence as Answer
@@ -38,7 +38,7 @@ class Replica:
         assert shape is not None
         return Bucket(size.phase, shape)
 
-    def run(self, jobs: Sequence[Job], rate: float | None) -> "Simulation":
+    def run(self, jobs: Sequence[SimulatedRequest], rate: float | None) -> "Simulation":
         """Without a rate, all arrive at once. `jobs` arrive at one a second."""
         return Simulation(
             self,

@@ -5,10 +5,16 @@ from functools import cached_property
 from typing import Any
 
 from hpu_mm.bucketing.buckets import BucketPlan
-from hpu_mm.planning.devices import DeviceSpec
-from hpu_mm.planning.prediction import WHOLE_ROWS, Predictor, Targets, lost_to_padding, seconds_by_phase
-from hpu_mm.planning.simulation import Replica, Simulation
-from hpu_mm.planning.traffic import Traffic
+from hpu_mm.planning.cost_model.devices import DeviceSpec
+from hpu_mm.planning.simulation.prediction import (
+    WHOLE_ROWS,
+    LatencyTargets,
+    Predictor,
+    lost_to_padding,
+    seconds_by_phase,
+)
+from hpu_mm.planning.simulation.simulator import Replica, Simulation
+from hpu_mm.planning.traffic.workload import Traffic
 
 ESTIMATE_ERROR = 0.25  # of a step's time: the published results that were held out are within it
 _IDLE_MEMORY_SHARE = 0.5
@@ -18,7 +24,7 @@ _IDLE_MEMORY_SHARE = 0.5
 class Forecast:
     replica: Replica
     traffic: Traffic
-    targets: Targets
+    targets: LatencyTargets
     device: DeviceSpec
     measured_on: str | None  # None for estimated times
 

@@ -1,0 +1,1 @@
+"""A discrete-event simulation of the engine's scheduler predicts throughput and latency."""
