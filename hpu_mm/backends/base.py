@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hpu_mm.attention.base import Attention
-from hpu_mm.attention.static import StaticAttention
+from hpu_mm.backends.attention import Attention
 from hpu_mm.backends.group import Group
 from hpu_mm.backends.kernels import Kernels, Matrix
 from hpu_mm.backends.recipe_cache import RecipeCache
+from hpu_mm.backends.static_attention import StaticAttention
 from hpu_mm.spec import AttentionSpec
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ class Backend(ABC):
     compiles_regions = True
     has_fp8 = True  # matmuls
     overlaps_steps = True  # it works while the host prepares the next step
-    owns_its_memory = True  # so the cache may take what no request can use, to keep more prefixes
+    has_dedicated_memory = True  # so the cache may take what no request can use, to keep more prefixes
     max_replayed_rows = 0  # without padding, the largest decode step that gets a graph
     recipe_bytes = 10_000_000  # what Intel budgets for the recipes of one bucket
     recipe_cache: RecipeCache | None = None

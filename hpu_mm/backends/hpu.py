@@ -15,7 +15,7 @@ from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from habana_frameworks.torch.utils.internal import is_lazy
 from torch import Tensor
 
-from hpu_mm.attention.base import Attention
+from hpu_mm.backends.attention import Attention
 from hpu_mm.backends.base import Backend, Function, Peak
 from hpu_mm.backends.kernels import FP8, Experts, Kernels
 from hpu_mm.config import EngineConfig

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.attention.base import MASKED
-
 Activation = Callable[[Tensor], Tensor]
 Matrix = Any  # see `Backend.pack_weight`
 
+# The value of an additive mask where a query may not see a key. It outweighs any score that
+# `isolation.LIMIT` allows, and it is finite so that a query which sees no key gives no NaN.
+MASKED = -1e30
 MAX_TENSOR_BYTES = 2**31 - 1  # a card's kernels compute offsets in 32 bits
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0

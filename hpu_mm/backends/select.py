@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _STACK = "habana_frameworks"
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     """A rank's place in its group, and where the group meets."""
 
     rank: int
@@ -40,7 +40,7 @@ def set_up_stack(config: EngineConfig) -> bool:
     return True
 
 
-def open_backend(config: EngineConfig, place: Place | None = None) -> "Backend":
+def open_backend(config: EngineConfig, place: RankInfo | None = None) -> "Backend":
     size = config.tensor_parallel_size
     if place and size > 1:
         env.prepare_rank(place.rank, place.local_rank, size, place.host)

@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hpu_mm import env
-from hpu_mm.backends.select import Place
+from hpu_mm.backends.select import RankInfo
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError
 from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
@@ -63,7 +63,7 @@ class RayExecutor(RemoteExecutor):
             self._actors.append(actor.remote(config, rank, logs))
         host, port = ray.get(self._actors[0].meeting_point.remote())
         # Ray shows each actor its own card alone, so every local rank is 0.
-        self._open_ranks(Place(rank, 0, host, port) for rank in range(self._size))
+        self._open_ranks(RankInfo(rank, 0, host, port) for rank in range(self._size))
 
     def check_health(self) -> None:
         self._exchange("a health check", [bool] * self._size)

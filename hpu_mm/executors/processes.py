@@ -23,7 +23,7 @@ from typing import Any
 import psutil
 
 from hpu_mm import env
-from hpu_mm.backends.select import Place
+from hpu_mm.backends.select import RankInfo
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import EngineError
 from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
@@ -58,7 +58,7 @@ class ProcessExecutor(RemoteExecutor):
         for rank, link in enumerate(self._links):
             link.send((config, rank, LogSettings.of_this_process()))
         port = free_port(_LOOPBACK)
-        self._open_ranks(Place(rank, rank, _LOOPBACK, port) for rank in range(self._size))
+        self._open_ranks(RankInfo(rank, rank, _LOOPBACK, port) for rank in range(self._size))
 
     def check_health(self) -> None:
         if not self._failure and (dead := self._dead()):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
 
-from hpu_mm.backends.select import Place, open_backend
+from hpu_mm.backends.select import RankInfo, open_backend
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import EngineError, HpuMmError
 from hpu_mm.executors.base import Executor, P, T
@@ -46,7 +46,7 @@ class Rank:
         return result if self._rank == 0 else None
 
     @gc_control.paused()
-    def open(self, place: Place) -> None:
+    def open(self, place: RankInfo) -> None:
         self._backend = open_backend(self._config, place)
 
     @cached_property
@@ -114,7 +114,7 @@ class RemoteExecutor(Executor):
         self._failure = self._failure or "the engine is closed"
         self._end_ranks()
 
-    def _open_ranks(self, places: Iterable[Place]) -> None:
+    def _open_ranks(self, places: Iterable[RankInfo]) -> None:
         self._exchange("open", [partial(Rank.open, place=place) for place in places])
 
     def _exchange(self, name: str, calls: Sequence[Callable[[Rank], Any]]) -> dict[int, Any]:

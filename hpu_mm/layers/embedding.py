@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask, Part
-from hpu_mm.layers.matrices import DenseWeight
+from hpu_mm.layers.quant.base import DenseWeight
 from hpu_mm.layers.weights import Split, Weights
 
 

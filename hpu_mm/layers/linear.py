@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from hpu_mm.layers.lora import AdapterMask, LoraSlots, Part
-from hpu_mm.layers.matrices import DenseWeight, Fp8Weight, Scales, Weight, WidenedFp8Weight
-from hpu_mm.layers.weights import Axis, Split, Weights, own_share
+from hpu_mm.layers.quant.base import DenseWeight, Weight
+from hpu_mm.layers.quant.fp8 import Fp8Weight, Scales, WidenedFp8Weight
+from hpu_mm.layers.weights import Axis, Split, Weights, read_shard
 
 
 class Linear:
@@ -31,7 +32,7 @@ class Linear:
         if bias is not None and self.group and self.group.rank:
             bias = torch.zeros_like(bias)  # it must count once
         self.bias = None if bias is None else backend.place(bias)
-        weights.linears.append(self)
+        weights.built_layers.append(self)
 
     @classmethod
     def load(
@@ -69,6 +70,11 @@ class Linear:
         return y if self.group is None else self.group.all_reduce(y)
 
 
+def built_linears(weights: Weights) -> list[Linear]:
+    """Returns every linear layer that was built from `weights` or from a view of it, in order."""
+    return [layer for layer in weights.built_layers if isinstance(layer, Linear)]
+
+
 def _weight(weights: Weights, parts: Sequence[Part], matrix: Tensor) -> Weight:
     """Without FP8 arithmetic, a stored FP8 matrix is only widened, unless rounding was asked for."""
     backend = weights.backend
@@ -85,7 +91,7 @@ def _stored_scales(weights: Weights, parts: Sequence[Part]) -> Scales:
     inputs = []
     for part in parts:
         if (scales := weights.source.row_scales(f"{part.name}.weight")) is not None:
-            rows.append(own_share(scales.__getitem__, [part.outputs], weights.backend.group))
+            rows.append(read_shard(scales.__getitem__, [part.outputs], weights.backend.group))
         if scale := weights.source.input_scale(f"{part.name}.weight"):
             inputs.append(scale)
     return Scales(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hpu_mm.backends.base import Backend
-from hpu_mm.layers.weights import Axis, own_share
+from hpu_mm.layers.weights import Axis, read_shard
 
 AdapterMask = Tensor | None  # [tokens or 1, slots]: true at a token's own slot. None if LoRA is off.
 Factors = tuple[Tensor, Tensor]  # A as [rank, inputs], and B as [outputs, rank] with the scaling in it
@@ -57,9 +57,9 @@ class LoraSlots:
             if pair:
                 rank = len(pair[0])
                 rows = slice(number * self._rank, number * self._rank + rank)
-                own_a = own_share(pair[0].__getitem__, (rank, part.inputs), group)
+                own_a = read_shard(pair[0].__getitem__, (rank, part.inputs), group)
                 a[rows] = own_a if part.column_order is None else own_a[:, part.column_order]
-                b[rows, column : column + width] = own_share(
+                b[rows, column : column + width] = read_shard(
                     pair[1].__getitem__, (part.outputs, rank), group
                 ).T
             column += width

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from hpu_mm.layers.basic import LayerNorm
 from hpu_mm.layers.lora import AdapterMask
-from hpu_mm.layers.vision import PatchEmbedding, PixelScale, Stack, Stage, VisionStyle
+from hpu_mm.layers.vision import EncoderFunction, PatchEmbedding, PixelScale, Stack, VisionStyle
 from hpu_mm.layers.weights import Weights
 
 
 class SiglipEncoder:
-    def __init__(self, tower: Weights, vision: Any, scale: PixelScale, projector: Stage) -> None:
+    def __init__(self, tower: Weights, vision: Any, scale: PixelScale, projector: EncoderFunction) -> None:
         """`projector` takes [tiles, patches, width], and gives the tiles' tokens end to end."""
         width = vision.hidden_size
         patch = vision.patch_size

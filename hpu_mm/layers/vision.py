@@ -12,7 +12,7 @@ from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.weights import Split, Weights
 
-Stage = Callable[[Tensor, AdapterMask], Tensor]
+EncoderFunction = Callable[[Tensor, AdapterMask], Tensor]
 
 
 class PixelScale(NamedTuple):
@@ -89,7 +89,7 @@ class VisionLayer:
         bias = style.attention_bias
         heads = Split(style.heads, width // style.heads)
         self.kernels = weights.backend.kernels
-        self.heads = weights.own_units(heads)
+        self.heads = weights.units_per_rank(heads)
         self.attention_norm, self.mlp_norm = (LayerNorm(weights.at(n), width, style.eps) for n in style.norms)
         self.qkv = Linear.load(attention, width, dict.fromkeys(("q_proj", "k_proj", "v_proj"), heads), bias)
         self.output = Linear.load(attention, heads, {style.attention_output: width}, bool(bias))
@@ -111,7 +111,9 @@ class VisionLayer:
 class Stack:
     """A tower whose layers need no mask. Each of its three parts is compiled apart."""
 
-    def __init__(self, first: Stage, layers: Weights, count: int, style: VisionStyle, last: Stage) -> None:
+    def __init__(
+        self, first: EncoderFunction, layers: Weights, count: int, style: VisionStyle, last: EncoderFunction
+    ) -> None:
         region = layers.backend.region
         self._first = region(first)
         self._last = region(last)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,9 +10,6 @@ from torch import Tensor
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.group import Group
 from hpu_mm.loading.tensor_sources import Shape, TensorSource
-
-if TYPE_CHECKING:
-    from hpu_mm.layers.linear import Linear
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ def full_shape(axes: Sequence[Axis]) -> Shape:
     return tuple(sum(map(int, axis)) if isinstance(axis, tuple) else int(axis) for axis in axes)
 
 
-def own_share(read: Callable[[tuple[slice, ...]], Tensor], axes: Sequence[Axis], group: Group) -> Tensor:
+def read_shard(read: Callable[[tuple[slice, ...]], Tensor], axes: Sequence[Axis], group: Group) -> Tensor:
     """`read` gives any part of the whole tensor. At most one axis is split."""
     for dim, axis in enumerate(axes):
         if isinstance(axis, int) or group.size == 1:
@@ -71,7 +67,8 @@ class Weights:
     backend: Backend
     quantizes: Callable[[str], bool] = lambda name: False  # which matrices to round to FP8, by their name
     prefix: str = ""
-    linears: list["Linear"] = field(default_factory=list)  # all of the model's, as they are built
+    # Layers add themselves to this list as they are built, and every view that `at` returns shares it.
+    built_layers: list[object] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -86,13 +83,13 @@ class Weights:
         """A fine-tune may have trained a head of its own, and left the config saying that it is tied."""
         return self.source.differs(f"{self.prefix}weight", f"{embedding.prefix}weight")
 
-    def own_units(self, split: Split) -> int:
+    def units_per_rank(self, split: Split) -> int:
         return split.units_each(self.backend.group.size)
 
     def read(self, name: str, *axes: Axis) -> Tensor:
         """On the host, in the stored dtype."""
         name = self.prefix + name
-        tensor = own_share(partial(self.source.read, name, full_shape(axes)), axes, self.backend.group)
+        tensor = read_shard(partial(self.source.read, name, full_shape(axes)), axes, self.backend.group)
         self.source.elements_read[name] = tensor.numel()
         return tensor
 

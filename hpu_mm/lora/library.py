@@ -25,7 +25,7 @@ _KEPT_UNUSED = 8  # beside those that requests or a server hold
 _MERGE = "give it as merge_lora instead"
 
 
-class Targets(NamedTuple):
+class AdaptableModel(NamedTuple):
     """What an adapter must fit. All names are those that `current_name` gives."""
 
     shapes: Mapping[str, tuple[int, ...]]  # of each linear module
@@ -38,7 +38,7 @@ class AdapterLibrary:
     def __init__(
         self,
         config: EngineConfig,
-        targets: Targets | None,
+        targets: AdaptableModel | None,
         conventions_of: Callable[[Repository], Conventions],
     ) -> None:
         """There are no targets if LoRA is off."""
@@ -75,7 +75,7 @@ class AdapterLibrary:
             ) from error
         return adapter
 
-    def _read(self, path: str, targets: Targets) -> Adapter:
+    def _read(self, path: str, targets: AdaptableModel) -> Adapter:
         saved = PeftAdapter(Repository(path, download_dir=self._download_dir), targets.current_name)
         for module in saved.token_rows:
             raise saved.error(f"has trainable_token_indices for {module}, which no slot holds; {_MERGE}")

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_mm.attention.base import Batch, CosSin, KVCache
+from hpu_mm.backends.attention import KVCache
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError
+from hpu_mm.layers.attention.batch import ForwardBatch
+from hpu_mm.layers.attention.rotary import CosSin
 from hpu_mm.layers.embedding import Embedding, Head
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
@@ -41,11 +43,11 @@ class LlamaLayer:
         self.num_kv_heads = spec.num_kv_heads
         self.head_dim = spec.head_dim
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         hidden = hidden + self.self_attention(self.input_layernorm(hidden), batch, cache)
         return hidden + self.mlp(self.post_attention_layernorm(hidden), batch.adapters)
 
-    def self_attention(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def self_attention(self, x: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         assert batch.rope is not None
         # [tokens, q heads + k heads + v heads, head_dim]
         qkv = self.qkv_proj(x, batch.adapters).view(len(x), -1, self.head_dim)
@@ -57,7 +59,7 @@ class LlamaLayer:
         query = qk[:, : -self.num_kv_heads]
         key = qk[:, -self.num_kv_heads :]
         value = qkv[:, -self.num_kv_heads :]
-        return self.o_proj(self.attn(query, key, value, batch, cache).flatten(1), batch.adapters)
+        return self.o_proj(self.attn(query, key, value, batch.attention, cache).flatten(1), batch.adapters)
 
 
 def llama_layers(

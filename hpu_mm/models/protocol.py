@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from hpu_mm.attention.base import Attention, Batch, CosSin, KVCache
+from hpu_mm.backends.attention import Attention, KVCache
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError
+from hpu_mm.layers.attention.batch import ForwardBatch
+from hpu_mm.layers.attention.rotary import CosSin
 from hpu_mm.layers.lora import AdapterMask, Adapters
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
@@ -23,7 +25,7 @@ from hpu_mm.spec import ModelSpec
 class DecoderLayer(Protocol):
     attn: Attention
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         """`hidden` is [tokens, hidden size], with the tokens of all sequences packed end to end."""
 
 

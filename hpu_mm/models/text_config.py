@@ -8,9 +8,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.errors import ModelError
+from hpu_mm.layers.attention.rotary import RotaryTable, plain_frequencies
 from hpu_mm.layers.basic import GatedMlp, RmsNorm, activation
 from hpu_mm.layers.lora import AdapterMask
-from hpu_mm.layers.rotary import RotaryTable, plain_frequencies
 from hpu_mm.layers.weights import Split, Weights
 from hpu_mm.media import Media
 from hpu_mm.spec import AttentionSpec, FeatureSpec, MediaSpec, ModelSpec

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_mm.attention.base import MASKED, AttentionInputs, Batch, BlockTable, KVCache, Slots
-from hpu_mm.attention.static import StaticAttention
+from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.group import DistributedGroup
-from hpu_mm.backends.kernels import FP8, Experts, Kernels
+from hpu_mm.backends.kernels import FP8, MASKED, Experts, Kernels
+from hpu_mm.backends.static_attention import StaticAttention
 from hpu_mm.bucketing.buckets import Method
 from hpu_mm.config.rules import KERNELS
 from hpu_mm.executors.remote import free_port
 from hpu_mm.layers.lora import Adapters, LoraSlots, Part
-from hpu_mm.layers.matrices import Fp8Weight, Scales
+from hpu_mm.layers.quant.fp8 import Fp8Weight, Scales
 from hpu_mm.layers.sampler import Settings, apply_bias, apply_penalties, sample, with_logprobs
 from hpu_mm.spec import AttentionSpec
 from hpu_mm.step import SamplingRow
@@ -113,7 +113,7 @@ def _paged_attention(backend: Backend) -> None:
     def read(kernels: Kernels, query: Tensor, keys: Tensor, values: Tensor, table: Tensor) -> Tensor:
         attention = StaticAttention(AttentionSpec("self", 2, 64), kernels, query.dtype)
         metadata = attention.prepare(AttentionInputs(True, 2, 8, BlockTable(*table)))
-        return attention(query, None, None, Batch(None, metadata), KVCache(Slots(keys), Slots(values)))
+        return attention(query, None, None, metadata, KVCache(Slots(keys), Slots(values)))
 
     table = torch.tensor([[3, 1, 2, 0], [8, 5, 2, 0], [0, 0, 1, 0], [1, 1, 2, 0]])
     _compare(backend, read, _random(2, 4, 64), _random(32, 2, 64), _random(32, 2, 64), table)
@@ -127,7 +127,7 @@ def _float32_scores(backend: Backend) -> None:
     def read(kernels: Kernels, query: Tensor, keys: Tensor, values: Tensor, table: Tensor) -> Tensor:
         attention = StaticAttention(spec, kernels, query.dtype)
         metadata = attention.prepare(AttentionInputs(True, 4, 8, BlockTable(*table)))
-        return attention(query, None, None, Batch(None, metadata), KVCache(Slots(keys), Slots(values)))
+        return attention(query, None, None, metadata, KVCache(Slots(keys), Slots(values)))
 
     table = torch.tensor([[0, 1, 2, 3], [8] * 4, [0, 1, 2, 3], [1, 2, 3, 4]])
     _compare(backend, read, *(x[0].transpose(0, 1) for x in _large_scores()), table)

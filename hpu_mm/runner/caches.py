@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hpu_mm.attention.base import KVCache, Slots
+from hpu_mm.backends.attention import KVCache, Slots
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.kernels import FP8
 from hpu_mm.spec import ModelSpec

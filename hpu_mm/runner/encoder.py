@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hpu_mm.attention.base import Slots
-from hpu_mm.attention.isolation import quarantine
+from hpu_mm.backends.attention import Slots
 from hpu_mm.backends.base import Backend
+from hpu_mm.backends.isolation import quarantine
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.caches import Caches

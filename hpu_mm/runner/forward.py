@@ -13,10 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_mm.attention.base import Attention, AttentionInputs, Batch, BlockTable, KVCache
+from hpu_mm.backends.attention import Attention, AttentionInputs, BlockTable, KVCache
 from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
+from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.models.protocol import DecoderLayer, Model
 from hpu_mm.runner.caches import Caches
@@ -29,7 +30,7 @@ class _Region(NamedTuple):
     """The unit of compilation: one layer in compile mode, and otherwise a whole segment."""
 
     layers: Sequence[DecoderLayer]
-    batch_indices: Sequence[int]  # layers with equal specs share a `Batch`
+    batch_indices: Sequence[int]  # layers with equal specs share a `ForwardBatch`
 
 
 class _Segment(NamedTuple):
@@ -179,14 +180,16 @@ class Forward:
             token_indices = torch.arange(sizes.tokens, device=packed_inputs.device)
         hidden = hidden_buffer.index_select(0, token_indices)
         adapters = self._adapter_mask(sizes, packed_inputs, token_indices)
-        batches: dict[int, Batch] = {}
+        batches: dict[int, ForwardBatch] = {}
         for layer, index, cache, queries, added in zip(
             *region, caches, query_buffers, additions, strict=True
         ):
             if index not in batches:
                 batches[index] = self._batch(layer.attn, sizes, packed_inputs)
             batch = batches[index]
-            hidden = layer.forward(hidden, Batch(batch.rope, batch.attention, adapters, queries), cache)
+            hidden = layer.forward(
+                hidden, ForwardBatch(batch.rope, batch.attention, adapters, queries), cache
+            )
             if added is not None:
                 slots = self._layouts[sizes.is_decode].media_slots.of(packed_inputs, sizes.tokens)
                 hidden = torch.where(
@@ -201,7 +204,7 @@ class Forward:
         indices = token_indices.clamp(max=column.capacity - 1)  # the padding row lies beyond it
         return self._adapters.mask(column.of(packed_inputs, column.capacity).index_select(0, indices))
 
-    def _batch(self, attention: Attention, sizes: _Sizes, packed_inputs: Tensor) -> Batch:
+    def _batch(self, attention: Attention, sizes: _Sizes, packed_inputs: Tensor) -> ForwardBatch:
         layout = self._layouts[sizes.is_decode]
         tokens = sizes.tokens
         if attention.spec.source == "media":
@@ -228,7 +231,7 @@ class Forward:
             rope = self._decoder.rotary_tables[attention.spec.rope_table](
                 layout.positions_of(packed_inputs, tokens)
             )
-        return Batch(rope, attention.prepare(inputs))
+        return ForwardBatch(rope, attention.prepare(inputs))
 
 
 def _segments(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpu_mm.attention.base import BlockTable
+from hpu_mm.backends.attention import BlockTable
 from hpu_mm.bucketing.buckets import AXES, DECODE_PHASES, BucketPlan, Phase
 from hpu_mm.spec import ModelSpec
 from hpu_mm.step import NO_MEDIA, CrossView, Row, StepPlan

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hpu_mm.attention.isolation import is_bounded
 from hpu_mm.backends.base import Backend
+from hpu_mm.backends.isolation import is_bounded
 from hpu_mm.bucketing.buckets import Bucket, Method, Phase, Shape
 from hpu_mm.bucketing.shapes import sampler_shape
 from hpu_mm.layers.sampler import (

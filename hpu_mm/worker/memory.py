@@ -85,7 +85,7 @@ class MemoryPlanner:
     def with_profile(self) -> MemoryPlan:
         """A decode step gathers blocks, so its peak grows with the caches. Hence the second pass."""
         addressable = self._addressable_blocks()
-        if self._loaded.backend.owns_its_memory and any(map(operator.gt, self._min_blocks, addressable)):
+        if self._loaded.backend.has_dedicated_memory and any(map(operator.gt, self._min_blocks, addressable)):
             logger.warning(
                 "Past %d KV blocks or %d media blocks, a cache is too large for a card's 32-bit offsets; "
                 "lower num_gpu_blocks_override, max_model_len or limit_mm_per_prompt",
@@ -202,7 +202,7 @@ class MemoryPlanner:
         else:
             media = budget * request.media // (request.kv * sizes.kv + request.media * sizes.media)
         max_blocks = NumBlocks(sequences * request.kv, sequences * request.media)
-        if self._loaded.backend.owns_its_memory:  # further KV blocks keep prefixes
+        if self._loaded.backend.has_dedicated_memory:  # further KV blocks keep prefixes
             addressable = self._addressable_blocks()
             max_blocks = NumBlocks(addressable.kv, min(max_blocks.media, addressable.media))
         media = max(request.media, min(media, max_blocks.media))

@@ -10,11 +10,11 @@ from torch import Tensor
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.errors import DoesNotFitError
-from hpu_mm.layers.linear import Linear
+from hpu_mm.layers.linear import Linear, built_linears
 from hpu_mm.layers.lora import Adapters, LoraSlots
 from hpu_mm.layers.weights import Weights, full_shape
 from hpu_mm.loading.tensor_sources import RandomTensors, TensorFiles, TensorSource
-from hpu_mm.lora.library import Targets
+from hpu_mm.lora.library import AdaptableModel
 from hpu_mm.lora.merge import MergedTensors
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.runner import LoadedModel
@@ -61,9 +61,9 @@ def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource)
     decoder, encoder = resolved.family.load(weights, resolved.spec, resolved.limits)
     weights.source.require_all_read(resolved.idle_tensors)
     itemsize = backend.dtype.itemsize
-    saved_by_fp8 = sum(x.shape[0] * x.shape[1] * itemsize - x.weight.nbytes for x in weights.linears)
+    saved_by_fp8 = sum(x.shape[0] * x.shape[1] * itemsize - x.weight.nbytes for x in built_linears(weights))
     weights_bytes = sum(source.elements_read.values()) * itemsize - saved_by_fp8
-    adapters = _add_slots(resolved, backend, weights.linears) if resolved.config.enable_lora else None
+    adapters = _add_slots(resolved, backend, built_linears(weights)) if resolved.config.enable_lora else None
     model = Model(resolved.spec, decoder, encoder, adapters)
     return LoadedModel(model, backend, weights_bytes, resolved.config.encoder_graphs)
 
@@ -74,13 +74,13 @@ def with_merged_adapter(resolved: ResolvedConfig, source: TensorSource) -> Tenso
     return MergedTensors(source, resolved.merged_adapter, resolved.family.current_name)
 
 
-def adapter_targets(resolved: ResolvedConfig) -> Targets:
+def adapter_targets(resolved: ResolvedConfig) -> AdaptableModel:
     family = resolved.family
     weights = Weights(TensorSource(), _meta_backend(resolved))
     family.load(weights, resolved.spec, resolved.limits)
-    parts = [part for linear in weights.linears for part in linear.parts]
+    parts = [part for linear in built_linears(weights) for part in linear.parts]
     shapes = {family.current_name(part.name): full_shape((part.outputs, part.inputs)) for part in parts}
-    return Targets(shapes, resolved.idle_tensors, family.current_name, partial(_equals_base, resolved))
+    return AdaptableModel(shapes, resolved.idle_tensors, family.current_name, partial(_equals_base, resolved))
 
 
 def _quantizes(resolved: ResolvedConfig, by_config: bool, name: str) -> bool:

@@ -168,7 +168,7 @@ class Worker:
         for _ in range(_WARM_UP_ATTEMPTS):
             self._build_runner(loaded, memory)
             warmed = warm_up(self.runner)
-            peak = backend.group.all_max(serving_peak(self.runner)) if backend.owns_its_memory else 0
+            peak = backend.group.all_max(serving_peak(self.runner)) if backend.has_dedicated_memory else 0
             if peak <= memory.budget:
                 return memory, warmed
             excess = format_bytes(peak - memory.budget)

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_mm import LLM, SamplingParams
-from hpu_mm.attention.base import AttentionInputs, Batch, BlockTable, KVCache, Slots
 from hpu_mm.backends import cpu
+from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
 from hpu_mm.backends.cpu.attention import ExactAttention
 from hpu_mm.backends.cpu.kernels import TorchKernels
 from hpu_mm.backends.cpu.native import NativeKernels
@@ -130,7 +130,7 @@ def test_attention_over_scattered_blocks(ours, lengths, kv_heads, group, block_s
         attention = ExactAttention(AttentionSpec("media", kv_heads, 64), kernels)
         metadata = attention.prepare(AttentionInputs(True, len(lengths), block_size, table))
         assert bool(metadata.paged) == (kernels is ours)
-        return attention(query, None, None, Batch(None, metadata), KVCache(*map(Slots, cache)))
+        return attention(query, None, None, metadata, KVCache(*map(Slots, cache)))
 
     wanted = attend(THEIRS, query.float(), [x.float() for x in cache])
     assert_close(attend(ours, *cast([query], ours.activation_dtype), cache), wanted)

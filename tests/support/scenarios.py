@@ -145,7 +145,7 @@ def decode_attention_error(float32_scores):
     backend = open_backend(EngineConfig(model="none"))
     import torch
 
-    from hpu_mm.attention.base import AttentionInputs, Batch, BlockTable, KVCache, Slots
+    from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
     from hpu_mm.spec import AttentionSpec
 
     torch.manual_seed(0)
@@ -156,8 +156,8 @@ def decode_attention_error(float32_scores):
     attention = backend.attention(AttentionSpec("media", 1, 128, float32_scores=float32_scores))
 
     def attend(query, keys, values, table):
-        batch = Batch(None, attention.prepare(AttentionInputs(True, 1, 16, BlockTable(*table))))
-        return attention(query, None, None, batch, KVCache(Slots(keys), Slots(values)))
+        metadata = attention.prepare(AttentionInputs(True, 1, 16, BlockTable(*table)))
+        return attention(query, None, None, metadata, KVCache(Slots(keys), Slots(values)))
 
     table = torch.tensor([(block, 16, 0, 1) for block in range(4)]).T.contiguous()
     with torch.inference_mode():

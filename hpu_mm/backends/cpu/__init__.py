@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from hpu_mm.attention.base import Attention
+from hpu_mm.backends.attention import Attention
 from hpu_mm.backends.base import Backend, Function, Peak
 from hpu_mm.backends.cpu.attention import ExactAttention
 from hpu_mm.backends.cpu.kernels import CompiledKernels, Float64Kernels, TorchKernels
@@ -37,7 +37,7 @@ class CpuBackend(Backend):
     compiles_regions = False
     has_fp8 = False
     overlaps_steps = False
-    owns_its_memory = False
+    has_dedicated_memory = False
     recipe_bytes = 0
 
     def __init__(self, dtype: str, ranks: int = 1, rounds_to_fp8: bool = False) -> None:

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hpu_mm.attention.base import MASKED, Attention, AttentionInputs, Batch, KVCache, Slots
+from hpu_mm.backends.attention import Attention, AttentionInputs, KVCache, Slots
 from hpu_mm.backends.cpu.kernels import CompiledKernels, TorchKernels
+from hpu_mm.backends.kernels import MASKED
 from hpu_mm.spec import AttentionSpec
 
 Indices = NDArray[np.int64]
@@ -84,9 +85,9 @@ class ExactAttention(Attention):
         return ExactMetadata(slot_mapping, inputs.block_size, _query_runs(inputs, self.spec))
 
     def __call__(
-        self, query: Tensor, key: Tensor | None, value: Tensor | None, batch: Batch, cache: KVCache
+        self, query: Tensor, key: Tensor | None, value: Tensor | None, metadata: ExactMetadata, cache: KVCache
     ) -> Tensor:
-        slot_mapping, block_size, runs, paged = batch.attention
+        slot_mapping, block_size, runs, paged = metadata
         if key is not None and value is not None:
             self._kernels.write_slots(cache, slot_mapping, key, value)
         if paged and self._paged_kernels:

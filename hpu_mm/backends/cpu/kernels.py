@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.attention.base import BlockTable, KVCache
+from hpu_mm.backends.attention import BlockTable, KVCache
 from hpu_mm.backends.kernels import Activation, Experts, Kernels, Matrix
 
 _LIKELIEST = 512

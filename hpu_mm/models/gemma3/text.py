@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_mm.attention.base import Batch, KVCache
+from hpu_mm.backends.attention import KVCache
 from hpu_mm.backends.base import Backend
 from hpu_mm.errors import ModelError
+from hpu_mm.layers.attention.batch import ForwardBatch
+from hpu_mm.layers.attention.rotary import RotaryTable, plain_frequencies
 from hpu_mm.layers.lora import AdapterMask
-from hpu_mm.layers.rotary import RotaryTable, plain_frequencies
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.llama import LlamaDecoder, LlamaLayer, llama_layers
 from hpu_mm.models.text_config import TextConfig
@@ -60,7 +61,7 @@ class GemmaLayer(LlamaLayer):
         self.pre_mlp_norm = config.norm(weights.at("pre_feedforward_layernorm"), config.hidden_size)
         self.post_mlp_norm = config.norm(weights.at("post_feedforward_layernorm"), config.hidden_size)
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         attn_output = self.self_attention(self.input_layernorm(hidden), batch, cache)
         hidden = hidden + self.post_attention_layernorm(attn_output)
         return hidden + self.post_mlp_norm(self.mlp(self.pre_mlp_norm(hidden), batch.adapters))

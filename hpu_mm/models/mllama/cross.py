@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from hpu_mm.attention.base import Batch, KVCache
+from hpu_mm.backends.attention import KVCache
+from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.basic import RmsNorm
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
@@ -41,8 +42,8 @@ class MllamaCrossLayer:
         self.mlp_gate = weights.gate("cross_attn_mlp_gate")
         self.head_dim = spec.head_dim
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         query = self.q_proj(self.input_layernorm(hidden), batch.adapters).view(len(hidden), -1, self.head_dim)
-        attn_output = self.attn(self.q_norm(query), None, None, batch, cache)
+        attn_output = self.attn(self.q_norm(query), None, None, batch.attention, cache)
         hidden = hidden + self.attn_gate * self.o_proj(attn_output.flatten(1), batch.adapters)
         return hidden + self.mlp_gate * self.mlp(self.post_attention_layernorm(hidden), batch.adapters)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.attention.static import additive_mask
+from hpu_mm.backends.static_attention import additive_mask
 from hpu_mm.layers.basic import LayerNorm
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask

@@ -10,7 +10,7 @@ import torch
 from hpu_mm.backends.base import Backend
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
-from hpu_mm.layers.rotary import RotaryTable, plain_frequencies
+from hpu_mm.layers.attention.rotary import RotaryTable, plain_frequencies
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ import torch
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
-from hpu_mm.layers.rotary import MRope, RotaryTable, plain_frequencies
+from hpu_mm.layers.attention.rotary import MRope, RotaryTable, plain_frequencies
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.configs import read_config

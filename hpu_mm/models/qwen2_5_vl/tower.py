@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.attention.base import CosSin
-from hpu_mm.attention.static import additive_mask
+from hpu_mm.backends.static_attention import additive_mask
+from hpu_mm.layers.attention.rotary import CosSin, RotaryTable, plain_frequencies
 from hpu_mm.layers.basic import GatedMlp, LayerNorm, Mlp, RmsNorm, activation
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
-from hpu_mm.layers.rotary import RotaryTable, plain_frequencies
-from hpu_mm.layers.vision import PixelScale, Stage
+from hpu_mm.layers.vision import EncoderFunction, PixelScale
 from hpu_mm.layers.weights import Split, Weights
 
 EPS = 1e-6
@@ -29,12 +28,17 @@ def _with_neighbours(tiles: Tensor) -> Tensor:
 
 class QwenVisionLayer:
     def __init__(
-        self, weights: Weights, vision: Any, norm: type[RmsNorm | LayerNorm], mlp: Stage, float32_scores: bool
+        self,
+        weights: Weights,
+        vision: Any,
+        norm: type[RmsNorm | LayerNorm],
+        mlp: EncoderFunction,
+        float32_scores: bool,
     ) -> None:
         width = vision.hidden_size
         heads = Split(vision.num_heads, vision.hidden_size // vision.num_heads)
         self.kernels = weights.backend.kernels
-        self.heads = weights.own_units(heads)
+        self.heads = weights.units_per_rank(heads)
         self.attention_norm, self.mlp_norm = (norm(weights.at(n), width, EPS) for n in ("norm1", "norm2"))
         self.qkv = Linear.load(weights.at("attn"), width, {"qkv": (heads,) * 3}, bias=True)
         self.output = Linear.load(weights.at("attn"), heads, {"proj": width}, bias=True)

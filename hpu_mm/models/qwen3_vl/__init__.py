@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hpu_mm.config import Limits
-from hpu_mm.layers.rotary import MRope
+from hpu_mm.layers.attention.rotary import MRope
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.configs import read_config

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.attention.base import CosSin
+from hpu_mm.layers.attention.rotary import CosSin
 from hpu_mm.layers.basic import LayerNorm, Mlp, activation
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.vision import PixelScale

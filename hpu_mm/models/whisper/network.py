@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.attention.base import Batch, KVCache
+from hpu_mm.backends.attention import KVCache
+from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.basic import LayerNorm, Mlp, activation
 from hpu_mm.layers.embedding import Embedding, Head
 from hpu_mm.layers.linear import Linear
@@ -45,9 +46,11 @@ class _SelfAttentionLayer:
         self.attn = layer.backend.attention(spec)
         self.out_proj = Linear.load(layer.at("self_attn"), _heads(config), {"out_proj": config.d_model}, True)
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         query, key, value = self.qkv_proj.forward(self.norm(hidden), batch.adapters)
-        return hidden + self.out_proj(self.attn(query, key, value, batch, cache).flatten(1), batch.adapters)
+        return hidden + self.out_proj(
+            self.attn(query, key, value, batch.attention, cache).flatten(1), batch.adapters
+        )
 
 
 class _CrossAttentionLayer:
@@ -60,11 +63,13 @@ class _CrossAttentionLayer:
         self.mlp_norm = LayerNorm(layer.at("final_layer_norm"), width, _EPS)
         self.mlp = Mlp(layer, width, config.decoder_ffn_dim, activation(config.activation_function))
 
-    def forward(self, hidden: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         (query,) = self.q_proj.forward(self.norm(hidden), batch.adapters)
         if batch.query_buffer is not None:
             batch.query_buffer.index_copy_(0, torch.arange(len(query), device=query.device), query)
-        hidden = hidden + self.out_proj(self.attn(query, None, None, batch, cache).flatten(1), batch.adapters)
+        hidden = hidden + self.out_proj(
+            self.attn(query, None, None, batch.attention, cache).flatten(1), batch.adapters
+        )
         return hidden + self.mlp(self.mlp_norm(hidden), batch.adapters)
 
 

@@ -1,12 +1,19 @@
 """Rotary position embeddings."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpu_mm.attention.base import CosSin
 from hpu_mm.backends.base import Backend
+
+
+class CosSin(NamedTuple):
+    """The cosines and sines of the RoPE angles of a step's tokens. Both are [tokens, 1, head dim]."""
+
+    cos: Tensor
+    sin: Tensor
 
 
 def plain_frequencies(theta: float, dim: int) -> Tensor:

@@ -1,19 +1,13 @@
 """What a decoder layer gets beside its hidden states, and the attention that a back end supplies to it."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hpu_mm.backends.kernels import Kernels
 from hpu_mm.spec import AttentionSpec
-
-if TYPE_CHECKING:
-    from hpu_mm.backends.kernels import Kernels
-
-# An additive mask must outweigh any score that `isolation.LIMIT` allows. It is finite, so that a query which
-# sees no key gives no NaN.
-MASKED = -1e30
 
 
 class Slots(NamedTuple):
@@ -22,7 +16,7 @@ class Slots(NamedTuple):
     data: Tensor
     scales: Tensor | None = None  # in FP8, [slots, 1]: each has its own, so nothing needs calibrating
 
-    def write(self, kernels: "Kernels", slot_mapping: Tensor, x: Tensor) -> "Slots":
+    def write(self, kernels: Kernels, slot_mapping: Tensor, x: Tensor) -> "Slots":
         """Stores `x` in those slots. Returns the new slots alone, rounded as the cache holds them."""
         if self.scales is None:
             stored = x.to(self.data.dtype)
@@ -35,13 +29,13 @@ class Slots(NamedTuple):
         kernels.copy_rows(self.data, slot_mapping, codes)
         return Slots(codes, scales)
 
-    def read(self, kernels: "Kernels", dtype: torch.dtype) -> Tensor:
+    def read(self, kernels: Kernels, dtype: torch.dtype) -> Tensor:
         """Returns the values of all these slots in `dtype`."""
         if self.scales is None:
             return self.data.to(dtype)
         return kernels.from_fp8(self.data.flatten(1), self.scales.float(), dtype).view(self.data.shape)
 
-    def gather(self, kernels: "Kernels", block_ids: Tensor, block_size: int, dtype: torch.dtype) -> Tensor:
+    def gather(self, kernels: Kernels, block_ids: Tensor, block_size: int, dtype: torch.dtype) -> Tensor:
         """A copy of those blocks, as [blocks, block size, *slot shape]."""
         blocks = self.data.unflatten(0, (-1, block_size)).index_select(0, block_ids)
         scales = self.scales
@@ -56,14 +50,14 @@ class KVCache(NamedTuple):
     keys: Slots
     values: Slots
 
-    def write(self, kernels: "Kernels", slot_mapping: Tensor, keys: Tensor, values: Tensor) -> "KVCache":
+    def write(self, kernels: Kernels, slot_mapping: Tensor, keys: Tensor, values: Tensor) -> "KVCache":
         """Returns the new slots alone, rounded as the cache holds them."""
         return KVCache(
             self.keys.write(kernels, slot_mapping, keys), self.values.write(kernels, slot_mapping, values)
         )
 
     def gather(
-        self, kernels: "Kernels", block_ids: Tensor, block_size: int, dtype: torch.dtype
+        self, kernels: Kernels, block_ids: Tensor, block_size: int, dtype: torch.dtype
     ) -> list[Tensor]:
         return [slots.gather(kernels, block_ids, block_size, dtype) for slots in self]
 
@@ -97,22 +91,6 @@ class AttentionInputs(NamedTuple):
     item_ends: Tensor | None = None  # for each token of a media item, of the token after that item
 
 
-class CosSin(NamedTuple):
-    """Each is [tokens, 1, dim]."""
-
-    cos: Tensor
-    sin: Tensor
-
-
-class Batch(NamedTuple):
-    """A step, as layers with one `AttentionSpec` see it."""
-
-    rope: CosSin | None
-    attention: Any  # from `Attention.prepare`
-    adapters: Tensor | None = None  # an `AdapterMask`
-    query_buffer: Tensor | None = None  # where a cross-attention layer leaves its queries for alignment
-
-
 class Attention(ABC):
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec
@@ -123,6 +101,6 @@ class Attention(ABC):
 
     @abstractmethod
     def __call__(
-        self, query: Tensor, key: Tensor | None, value: Tensor | None, batch: Batch, cache: KVCache
+        self, query: Tensor, key: Tensor | None, value: Tensor | None, metadata: Any, cache: KVCache
     ) -> Tensor:
         """Over [tokens, heads, dim]. It also caches the key and value, of which cross-attention has none."""

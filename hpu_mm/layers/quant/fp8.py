@@ -1,29 +1,13 @@
 """The weight of a linear map, in each of its forms. Each knows its bytes, and how to multiply."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.kernels import FP8, FP8_MAX, MIN_SCALE
-
-
-class Weight(Protocol):
-    nbytes: int
-
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
-
-
-class DenseWeight:
-    def __init__(self, backend: Backend, matrix: Tensor) -> None:
-        """`matrix` is [outputs, inputs], on the device."""
-        self.nbytes = matrix.nbytes
-        self._kernels = backend.kernels
-        self._packed = backend.pack_weight(matrix)
-
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self._kernels.linear(x, self._packed, bias)
+from hpu_mm.layers.quant.base import DenseWeight
 
 
 class Scales(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from hpu_mm.attention.base import AttentionInputs, Batch, BlockTable, KVCache, Slots
+from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
 from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.spec import AttentionSpec
 
@@ -37,9 +37,9 @@ def assert_attends(pads, spec, is_decode, entries, visible, slot_mapping=None, s
         None if column is None else torch.tensor(column + [0] * pads) for column in (slot_mapping, starts)
     )
     attention = backend.attention(spec)
-    batch = Batch(None, attention.prepare(AttentionInputs(is_decode, count, BLOCK, table, *by_token)))
+    metadata = attention.prepare(AttentionInputs(is_decode, count, BLOCK, table, *by_token))
 
-    output = attention(query, *new, batch, KVCache(*map(Slots, cache)))
+    output = attention(query, *new, metadata, KVCache(*map(Slots, cache)))
     assert output.isfinite().all()  # in the padding row too
     if slot_mapping:
         assert cache[:, slot_mapping].equal(new[:, : len(visible)])
@@ -72,8 +72,8 @@ def test_a_nan_stays_in_its_row(pads):
     cache = KVCache(*map(Slots, torch.ones(2, 3 * BLOCK, KV_HEADS, DIM)))
     cache.keys.data[BLOCK], cache.values.data[BLOCK] = torch.nan, torch.inf
     table = BlockTable(*torch.tensor([(1, 4, 0, 1), (2, 4, 1, 2)]).T.contiguous())
-    batch = Batch(None, attention.prepare(AttentionInputs(True, 2, BLOCK, table)))
-    assert attention(torch.ones(2, HEADS, DIM), None, None, batch, cache)[1].eq(1).all()
+    metadata = attention.prepare(AttentionInputs(True, 2, BLOCK, table))
+    assert attention(torch.ones(2, HEADS, DIM), None, None, metadata, cache)[1].eq(1).all()
 
 
 def test_cross_attention_in_prefill(pads):

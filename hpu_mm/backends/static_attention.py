@@ -2,17 +2,15 @@
 
 import warnings
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpu_mm.attention.base import MASKED, Attention, AttentionInputs, Batch, KVCache
-from hpu_mm.attention.isolation import fail_rows, is_bounded, is_poisoned, quarantine
+from hpu_mm.backends.attention import Attention, AttentionInputs, KVCache
+from hpu_mm.backends.isolation import fail_rows, is_bounded, is_poisoned, quarantine
+from hpu_mm.backends.kernels import MASKED, Kernels
 from hpu_mm.spec import AttentionSpec
-
-if TYPE_CHECKING:
-    from hpu_mm.backends.kernels import Kernels
 
 warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
 
@@ -31,7 +29,7 @@ class StaticMetadata(NamedTuple):
 
 
 class StaticAttention(Attention):
-    def __init__(self, spec: AttentionSpec, kernels: "Kernels", dtype: torch.dtype) -> None:
+    def __init__(self, spec: AttentionSpec, kernels: Kernels, dtype: torch.dtype) -> None:
         super().__init__(spec)
         self._kernels = kernels
         self._dtype = dtype
@@ -74,9 +72,13 @@ class StaticAttention(Attention):
         return StaticMetadata(inputs, additive_mask(mask, self._dtype)[None, None])
 
     def __call__(
-        self, query: Tensor, key: Tensor | None, value: Tensor | None, batch: Batch, cache: KVCache
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        metadata: StaticMetadata,
+        cache: KVCache,
     ) -> Tensor:
-        metadata: StaticMetadata = batch.attention
         inputs = metadata.inputs
         is_failed = ~is_bounded(query)
         written = None
