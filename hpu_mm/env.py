@@ -92,16 +92,16 @@ def prepare_rank(rank: int, local_rank: int, size: int, host: str) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
-def for_helper() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """The environment of a child process that must find the same modules."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path for path in sys.path if path)}
 
 
-def for_local_rank(ranks: int) -> dict[str, str]:
+def rank_environment(ranks: int) -> dict[str, str]:
     """The environment of a rank's process: it takes its share of the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // ranks))
-    return {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads, **for_helper()}
+    return {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads, **child_environment()}
 
 
 def engine_variables() -> dict[str, str]:

@@ -19,7 +19,7 @@ from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 from hpu_mm.utils import files
-from hpu_mm.utils.background_loop import Lookahead
+from hpu_mm.utils.background_loop import BackgroundLoop
 from hpu_mm.utils.settings_files import parse_json
 from hpu_mm.utils.stored_files import Kind
 
@@ -179,9 +179,9 @@ def _transcribe(arguments: argparse.Namespace, params: SamplingParams) -> str:
         arguments.prompt or "",
     )
     job = Transcription(builder.frontend.preparer, params, *options)
-    with Lookahead() as lookahead:
-        lookahead.start(job.open(Origin.CALLER.typed(arguments.audio))).result()
-        transcript = run_transcription(builder.build(), job, lookahead)
+    with BackgroundLoop() as background:
+        background.start(job.open(Origin.CALLER.typed(arguments.audio))).result()
+        transcript = run_transcription(builder.build(), job, background)
     if arguments.json:
         return json.dumps(asdict(transcript))
     if has_cues:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpu_mm.config import rules
 from hpu_mm.config.rules import COUNT, DEFAULT_MAX_ITEMS, KERNELS, PATH, SETTINGS
-from hpu_mm.config.vllm_options import settle, vllm_options
+from hpu_mm.config.vllm_options import translate_vllm_options, vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.sampling_params import MAX_LOGPROBS
 from hpu_mm.utils.validation import FLAG, TEXT, check_options, integer, number, one_of, option
@@ -167,7 +167,7 @@ class EngineConfig:
                 hint = f"did you mean {close[0]}?" if close else f"the arguments are {', '.join(known)}"
                 raise ConfigError(f"unknown argument {name}; {hint}")
         given = {name: x for name, x in arguments.items() if x is not None or name in ("model", "seed")}
-        meant = settle(foreign)
+        meant = translate_vllm_options(foreign)
         if of_server := sorted(meant.keys() - known):
             raise ConfigError(f"{of_server[0]} is a setting of the server; leave it out")
         return cls(**given | meant)

@@ -57,7 +57,7 @@ def vllm_options() -> dict[str, VllmOption]:
     }
 
 
-def settle(given: Mapping[str, Any]) -> dict[str, Any]:
+def translate_vllm_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Refuses some of these options, and gives notice of others. Returns the settings that the rest mean."""
     options = vllm_options()
     asking = {name: value for name, value in given.items() if not options[name].asks_for_nothing(value)}

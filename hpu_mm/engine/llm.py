@@ -14,7 +14,7 @@ from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import RequestOutput, Transcript
 from hpu_mm.request import Terms
 from hpu_mm.sampling_params import SamplingParams
-from hpu_mm.utils.background_loop import Lookahead
+from hpu_mm.utils.background_loop import BackgroundLoop
 
 if TYPE_CHECKING:
     from hpu_mm.config.engine_args import EngineArgs
@@ -119,10 +119,10 @@ class LLM:
             word_timestamps,
             **thresholds,
         )
-        with Lookahead() as lookahead:
-            lookahead.start(job.open(Origin.CALLER.typed(audio))).result()
+        with BackgroundLoop() as background:
+            background.start(job.open(Origin.CALLER.typed(audio))).result()
             with self._lock:
-                return run_transcription(self._open_engine(), job, lookahead)
+                return run_transcription(self._open_engine(), job, background)
 
     def stats(self) -> dict[str, Any]:
         """Totals since warm-up, and the state of the caches."""

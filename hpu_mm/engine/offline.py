@@ -16,7 +16,7 @@ from hpu_mm.engine.windows import join_windows
 from hpu_mm.inputs.requests import Draft, naming
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Request
-from hpu_mm.utils.background_loop import Lookahead
+from hpu_mm.utils.background_loop import BackgroundLoop
 
 _BATCHES_AHEAD = 8
 
@@ -36,8 +36,8 @@ def run_drafts(engine: Engine, drafts: list[Draft], progress: bool) -> list[Requ
         range(count), key=lambda index: (drafts[index].request.priority, drafts[index].request.adapter_key)
     )
     drafts[:] = [drafts[index] for index in reversed(order)]
-    with Lookahead() as lookahead:
-        prompts = lookahead.in_order((finish(index, drafts.pop()) for index in order), distance)
+    with BackgroundLoop() as background:
+        prompts = background.in_order((finish(index, drafts.pop()) for index in order), distance)
         results = dict(zip(order, run_prompts(engine, prompts, count, progress), strict=True))
     return [results[index] for index in range(count)]
 
@@ -64,7 +64,7 @@ def run_prompts(
             bar.update(len(finished & first_ids))
 
 
-def run_transcription(engine: Engine, job: Transcription, lookahead: Lookahead) -> Transcript:
+def run_transcription(engine: Engine, job: Transcription, background: BackgroundLoop) -> Transcript:
     """`job` has been opened."""
     inbox: queue.SimpleQueue[tuple[Request, Future[CompletionOutput]] | None] = queue.SimpleQueue()
     answers: dict[str, Future[CompletionOutput]] = {}
@@ -85,7 +85,7 @@ def run_transcription(engine: Engine, job: Transcription, lookahead: Lookahead) 
             inbox.put(None)
 
     with _aborting(engine), _progress_bar(job.num_windows, "window", True) as bar:
-        transcript = lookahead.start(transcribe(bar))
+        transcript = background.start(transcribe(bar))
         while True:
             if engine.has_work and inbox.empty():
                 for state in engine.step():

@@ -48,7 +48,7 @@ class ProcessExecutor(RemoteExecutor):
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _timeval(self._timeout))
             with theirs:
                 command = [sys.executable, "-c", _MAIN, __name__, str(theirs.fileno())]
-                variables = env.for_local_rank(self._size)
+                variables = env.rank_environment(self._size)
                 self._processes.append(
                     subprocess.Popen(
                         command, pass_fds=[theirs.fileno()], stdin=subprocess.PIPE, stdout=2, env=variables

@@ -64,7 +64,7 @@ class Rank:
         return function(self._worker, *args, **kwargs)
 
     def freeze_heap(self) -> None:
-        gc_control.settle()
+        gc_control.freeze_heap()
 
 
 def free_port(host: str) -> int:

@@ -121,7 +121,7 @@ class _Pdf:
                 stdin=content,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=env.for_helper(),
+                env=env.child_environment(),
             ) as process,
         ):
             output = _output_of(process)

@@ -99,7 +99,7 @@ class ImageSource:
         with file.open() as opened:
             content = opened.read()
         command = [sys.executable, "-m", __name__, str(self._max_pixels)]
-        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=env.for_helper()) as process:
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=env.child_environment()) as process:
             assert process.stdin is not None
             assert process.stdout is not None
             with suppress(BrokenPipeError), process.stdin:

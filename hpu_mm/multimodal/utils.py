@@ -17,7 +17,7 @@ from hpu_mm.multimodal.images import ImageSource
 from hpu_mm.multimodal.pixels import encode_image_url
 from hpu_mm.multimodal.sources import Origin, Url
 from hpu_mm.multimodal.videos import open_video
-from hpu_mm.utils.background_loop import Lookahead
+from hpu_mm.utils.background_loop import BackgroundLoop
 
 __all__ = ["encode_image_url", "fetch_audio", "fetch_image", "fetch_video"]
 
@@ -61,5 +61,5 @@ def _source(given: Any) -> Any:
     source = Origin.CALLER.typed(given)
     if not (isinstance(source, Url) and source.is_remote):
         return source
-    with Lookahead() as lookahead:  # the caller's thread may already run an event loop
-        return lookahead.start(download(source.url, _CONFIG, lambda size: None)).result()
+    with BackgroundLoop() as background:  # the caller's thread may already run an event loop
+        return background.start(download(source.url, _CONFIG, lambda size: None)).result()

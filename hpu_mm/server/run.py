@@ -52,7 +52,7 @@ def serve(
         while not engine.started.is_set():
             await asyncio.sleep(_WATCH_SECONDS)
         if engine.is_ready:
-            gc_control.settle()
+            gc_control.freeze_heap()
             host, port = listener.getsockname()[:2]
             log_summary(engine)
             logger.info(

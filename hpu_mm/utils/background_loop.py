@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Lookahead:
+class BackgroundLoop:
     """An event loop in a thread of its own, as the caller's thread may already run one."""
 
-    def __enter__(self) -> "Lookahead":
+    def __enter__(self) -> "BackgroundLoop":
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
         async def serve() -> None:

@@ -17,7 +17,7 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
-def settle() -> None:
+def freeze_heap() -> None:
     """For a process that keeps all that it has now. A full pass over that would stall a step."""
     gc.collect()
     gc.freeze()

@@ -10,7 +10,7 @@ import pytest
 from hpu_mm.cli import build_parser
 from hpu_mm.cli.options import engine_config
 from hpu_mm.config import EngineConfig, flag_name
-from hpu_mm.config.vllm_options import settle, vllm_options
+from hpu_mm.config.vllm_options import translate_vllm_options, vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils.validation import options_of
 from tests.support import option_tables
@@ -20,7 +20,7 @@ parser = cache(build_parser)
 
 def parsed(line):
     arguments = parser().parse_args(["serve", *shlex.split(line)])
-    vars(arguments).update(settle(arguments.vllm_options))
+    vars(arguments).update(translate_vllm_options(arguments.vllm_options))
     return arguments
 
 

@@ -13,4 +13,4 @@ with gc_control.paused():
         "tests.support.scenarios",
     ):
         importlib.import_module(name)
-gc_control.settle()
+gc_control.freeze_heap()
