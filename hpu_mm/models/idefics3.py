@@ -107,7 +107,7 @@ def _with_long_side(size: Size, long: int, round_short: Callable[[int], int]) ->
 
 
 class Idefics3Prompter(Prompter):
-    def block(self, item: Media) -> list[int]:
+    def expand_placeholder(self, item: Media) -> list[int]:
         tile = "<image>" * (len(item.slots) // item.num_blocks)
         rows, columns = item.grid
         lines = [
@@ -160,7 +160,7 @@ class Idefics3(Family):
         frames = limits.max_items.get("video", 0) * limits.max_video_frames
         tiles = limits.max_items["image"] * largest.num_blocks + frames
         blocks = min(tiles, cdiv(limits.max_model_len, block_size))
-        return self._text.spec(self._text.spliced(block_size, largest, blocks))
+        return self._text.spec(self._text.media_spec(block_size, largest, blocks))
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         return Idefics3Prompter(tokenizer, {"image": self._config.image_token_id})

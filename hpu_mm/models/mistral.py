@@ -40,7 +40,7 @@ def _with_short_ids(turn: Turn) -> Turn:
 class Mistral(Llama):
     def text_config(self, config: Any) -> TextConfig:
         text = super().text_config(config)
-        text.use_windows()
+        text.enable_sliding_windows()
         return text
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:

@@ -98,7 +98,7 @@ class Prompter:
         """For a family whose placeholders name their items."""
         return sources
 
-    def block(self, item: Media) -> list[int]:
+    def expand_placeholder(self, item: Media) -> list[int]:
         """What an item's placeholder becomes. It has a `slot_token` for each of the item's slots."""
         return [self.slot_token(item.kind)] * len(item.slots)
 
@@ -122,7 +122,7 @@ class Prompter:
             if not isinstance(entry, Media):
                 placed.append(entry)
                 continue
-            block = self.block(entry)
+            block = self.expand_placeholder(entry)
             slot_token = self.slot_token(entry.kind)
             positions = tuple(len(placed) + i for i, token in enumerate(block) if token == slot_token)
             if len(positions) != len(entry.slots):
@@ -139,7 +139,7 @@ class Prompter:
             listed = items.get(kind, ())
             usual = len(listed) if self.slot_token(kind) == placeholder else 0
             if bare.count(self.slot_token(kind)) > usual:  # perhaps the `prompt_token_ids` of a result
-                bare = _fold(bare, [self.block(item) for item in listed], placeholder)
+                bare = _fold(bare, [self.expand_placeholder(item) for item in listed], placeholder)
             pending[placeholder] = iter(listed)
         self.check_placeholders(bare, {kind: len(listed) for kind, listed in items.items()})
         return [next(pending[token]) if token in pending else token for token in bare]

@@ -86,10 +86,10 @@ class MediaInput(ABC):
         return EVEN_SAMPLING._asdict()
 
     def frame_indices(
-        self, seconds: float, available: int, sampling: FrameSampling, most: int
+        self, seconds: float, available: int, sampling: FrameSampling, frame_limit: int
     ) -> Sequence[int]:
         """Returns the frames of a file that the family's processor takes, but no more than `most`."""
-        return evenly_spaced(seconds, available, sampling, most)
+        return evenly_spaced(seconds, available, sampling, frame_limit)
 
     def frames_within(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> int:
         """Returns how many frames of that video are still worth seeing in `max_tokens`."""
@@ -108,7 +108,7 @@ class Family(ABC):
     context_is_fixed = False  # so a larger `max_model_len` is cut to `max_positions`, and is no mistake
     default_sampling: Mapping[str, Any] = {}
     # Patterns for the tensors that no answer depends on, and for those that only media needs.
-    idle_tensors = "(?!)"
+    unused_tensors = "(?!)"
     media_tensors = "(?!)"
     head_tensor = "lm_head.weight"
     old_prefixes: Mapping[str, str] = {}  # patterns of earlier releases of transformers, and today's for each

@@ -25,7 +25,7 @@ class Qwen2(Llama):
         text = super().text_config(config)
         text.qkv_bias = True
         text.float32_scores = True  # its keys' biases make scores of several hundred
-        text.use_windows()
+        text.enable_sliding_windows()
         return text
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:

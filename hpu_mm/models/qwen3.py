@@ -17,7 +17,7 @@ class Qwen3Config(TextConfig):
     def __init__(self, config: Any, tied: bool) -> None:
         super().__init__(config, tied)
         self.qk_norm = True
-        self.use_windows()
+        self.enable_sliding_windows()
         self.num_experts = getattr(config, "num_experts", 0)
         if self.num_experts:
             if config.hidden_act != "silu":

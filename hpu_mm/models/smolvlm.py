@@ -61,14 +61,14 @@ class SmolVlmVideos(MediaInput):
         return {"fps": stored.get("fps") or 1, "min_frames": 1, "max_frames": max_frames}
 
     def frame_indices(
-        self, seconds: float, available: int, sampling: FrameSampling, most: int
+        self, seconds: float, available: int, sampling: FrameSampling, frame_limit: int
     ) -> Sequence[int]:
         wanted = sampling.nframes or max(sampling.min_frames, round(seconds * sampling.fps))
         first, last = 0, available - 1
         if seconds - 2 * _SKIPPED_SECONDS > sampling.max_frames * sampling.fps:  # the processor's own test
             skipped = _SKIPPED_SECONDS * available / seconds
             first, last = int(skipped + 1e-6), min(last, int(available - skipped + 1e-6))
-        count = min(wanted, sampling.max_frames, most)
+        count = min(wanted, sampling.max_frames, frame_limit)
         return np.unique(np.linspace(first, last, count, dtype=int)).tolist()
 
     def frames_within(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> int:
@@ -101,9 +101,9 @@ class SmolVlmPrompter(Idefics3Prompter):
     def slot_token(self, kind: str) -> int:
         return self.placeholders["image"]
 
-    def block(self, item: Media) -> list[int]:
+    def expand_placeholder(self, item: Media) -> list[int]:
         if item.kind == "image":
-            return super().block(item)
+            return super().expand_placeholder(item)
         duration, *times = item.grid
         text = (
             f" are provided the following series of {number_in_words(len(times))} frames "

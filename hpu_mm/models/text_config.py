@@ -56,7 +56,7 @@ class TextConfig:
             trained = self.rope.get("original_max_position_embeddings") or self.max_positions
             self.max_positions = max(self.max_positions, int(trained * (self.rope.get("factor") or 1)))
 
-    def use_windows(self) -> None:
+    def enable_sliding_windows(self) -> None:
         """For a family whose config may have a sliding window: in every layer, or by `layer_types`."""
         types = getattr(self._config, "layer_types", None) or ["sliding_attention"] * self.num_layers
         window = getattr(self._config, "sliding_window", None)
@@ -71,7 +71,7 @@ class TextConfig:
             self.vocab_size, self.embedded_tokens, self.hidden_size, layers, position_axes, media
         )
 
-    def spliced(
+    def media_spec(
         self, block_size: int, largest: Media, request_blocks: int, additions: int = 0
     ) -> MediaSpec | None:
         """For media whose embeddings replace placeholder tokens. The first layers may each add more."""

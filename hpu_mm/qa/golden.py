@@ -29,14 +29,14 @@ from hpu_mm.utils.versions import versions
 FORMAT = 1
 
 
-class Errors(NamedTuple):
+class LogprobErrors(NamedTuple):
     """Absolute differences of logprobs."""
 
     largest: float
     mean: float
 
     @classmethod
-    def between(cls, ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> "Errors":
+    def between(cls, ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> "LogprobErrors":
         differences = np.abs(np.concatenate(ours) - np.concatenate(theirs))
         return cls(float(differences.max()), float(differences.mean()))
 
@@ -46,8 +46,8 @@ class Golden:
     model: str  # fingerprints
     inputs: str
     answers: list[Generation]  # with the logprobs of the prompt's scored tokens before the answer's
-    noise: Errors
-    answer_noise: Errors  # lower, since an answer's tokens are likely ones
+    noise: LogprobErrors
+    answer_noise: LogprobErrors  # lower, since an answer's tokens are likely ones
     versions: dict[str, str]
     # With FP8, both noises include its rounding. These are the answers' logprobs in bfloat16 without it.
     before_fp8: list[list[float]] | None = None
@@ -75,8 +75,8 @@ class Golden:
                 before_fp8 = [own[-max_tokens:] for own in rounded]
                 _round_to_fp8(reference, frontend)
                 rounded = list(map(logprobs, chats, answers, positions))
-        noise = Errors.between(rounded, [answer.logprobs for answer in answers])
-        of_answers = Errors.between(
+        noise = LogprobErrors.between(rounded, [answer.logprobs for answer in answers])
+        of_answers = LogprobErrors.between(
             [x[-max_tokens:] for x in rounded], [a.logprobs[-max_tokens:] for a in answers]
         )
         return cls(
@@ -92,7 +92,7 @@ class Golden:
             newer = stored["format"] > FORMAT
             if not newer:
                 answers = [Generation(**answer) for answer in stored["answers"]]
-                noises = Errors(**stored["noise"]), Errors(**stored["answer_noise"])
+                noises = LogprobErrors(**stored["noise"]), LogprobErrors(**stored["answer_noise"])
                 golden = cls(
                     stored["model"],
                     stored["inputs"],

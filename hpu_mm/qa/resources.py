@@ -4,20 +4,20 @@ import time
 from dataclasses import replace
 
 from hpu_mm.qa import rank_hooks
+from hpu_mm.qa.harness import Harness
 from hpu_mm.qa.results import CannotRunError, CheckFailedError
-from hpu_mm.qa.rig import Rig
 from hpu_mm.request import Request
 from hpu_mm.utils.numbers import format_bytes
 
 _NOT_PADDED = "on the CPU without a bucket plan, nothing is"
 
 
-def shapes(rig: Rig) -> str:
-    if not rig.engine.report.pads:
+def shapes(harness: Harness) -> str:
+    if not harness.engine.report.pads:
         raise CannotRunError(f"{_NOT_PADDED} bucketed or compiled")
-    rig.run([rig.prompts.request(chat) for chat in rig.prompts.mixed])
-    steps = rig.engine.executor.call(rank_hooks.run_edges)
-    stats = rig.engine.stats()
+    harness.run([harness.prompts.request(chat) for chat in harness.prompts.mixed])
+    steps = harness.engine.executor.call(rank_hooks.run_edges)
+    stats = harness.engine.stats()
     counts = (
         f"{stats['late_compilations']} compilations and {stats['cpu_fallbacks']} CPU fallbacks after warm-up"
     )
@@ -28,24 +28,24 @@ def shapes(rig: Rig) -> str:
     return f"{steps} steps at the edges of every bucket; {counts}"
 
 
-def memory(rig: Rig) -> str:
-    report = rig.engine.report
-    call = rig.engine.executor.call
+def memory(harness: Harness) -> str:
+    report = harness.engine.report
+    call = harness.engine.executor.call
     if not report.pads:
         raise CannotRunError(f"{_NOT_PADDED} profiled")
-    limits = rig.limits
+    limits = harness.limits
     packed = -(-limits.max_num_batched_tokens // limits.max_num_prefill_seqs)
     held = report.memory.blocks.kv * limits.block_size // limits.max_model_len
     loads = [(limits.max_num_seqs, packed), (min(limits.max_num_seqs, held + 1), limits.max_model_len)]
-    with rig.scheduling(prefix_caching=False):
+    with harness.scheduling(prefix_caching=False):
         call(rank_hooks.watch_peak)
         try:
             for count, tokens in loads:
-                rig.run([_costliest(rig, index, tokens) for index in range(count)])
+                harness.run([_costliest(harness, index, tokens) for index in range(count)])
             call(rank_hooks.run_edges)
         finally:
             peak = call(rank_hooks.watched_peak)
-        prompts = rig.engine.counters()["peak_prefill_seqs"]
+        prompts = harness.engine.counters()["peak_prefill_seqs"]
     detail = f"the peak is {format_bytes(peak)}, and the profile allows {format_bytes(report.memory.peak)}"
     if peak > report.memory.peak:
         raise CheckFailedError(f"{detail}: {format_bytes(peak - report.memory.peak)} too much")
@@ -56,30 +56,30 @@ def memory(rig: Rig) -> str:
     return detail
 
 
-def _costliest(rig: Rig, index: int, tokens: int) -> Request:
+def _costliest(harness: Harness, index: int, tokens: int) -> Request:
     """The largest media, text up to that many tokens, and the sampling that sorts and edits."""
-    vocab_size = rig.frontend.spec.vocab_size
+    vocab_size = harness.frontend.spec.vocab_size
     sampling = {"temperature": 1.0, "top_p": 0.99, "top_k": vocab_size - 1, "repetition_penalty": 1.1}
-    request = rig.prompts.request(rig.prompts.largest(index), max_tokens=4, logprobs=20, **sampling)
-    missing = min(tokens, rig.limits.max_model_len - 4) - len(request.token_ids)
+    request = harness.prompts.request(harness.prompts.largest(index), max_tokens=4, logprobs=20, **sampling)
+    missing = min(tokens, harness.limits.max_model_len - 4) - len(request.token_ids)
     return replace(request, token_ids=(*request.token_ids, *(n % vocab_size for n in range(missing))))
 
 
-def leaks(rig: Rig) -> str:
+def leaks(harness: Harness) -> str:
     """Requests leave in every way: finished, preempted, and aborted at each stage."""
-    engine = rig.engine
-    requests = [rig.prompts.request(chat) for chat in rig.prompts.mixed]
-    with rig.scheduling(prefix_caching=True):
-        rig.run(requests, preempt_every=3)
+    engine = harness.engine
+    requests = [harness.prompts.request(chat) for chat in harness.prompts.mixed]
+    with harness.scheduling(prefix_caching=True):
+        harness.run(requests, preempt_every=3)
         before = engine.executor.call(rank_hooks.memory_in_use)
         for steps in (0, 1, 2, 5):
-            results = rig.add(requests)
+            results = harness.add(requests)
             for _ in range(steps):
                 if engine.has_work:
                     engine.step()
             for result in results:
                 engine.abort(result.request_id)
-        rig.run(requests)
+        harness.run(requests)
         stats = engine.counters()
         grown = engine.executor.call(rank_hooks.memory_in_use) - before
     held = [stats[f"{cache}_blocks_total"] - stats[f"{cache}_blocks_free"] for cache in ("kv", "media")]
@@ -89,16 +89,18 @@ def leaks(rig: Rig) -> str:
     return detail
 
 
-def speed(rig: Rig) -> str:
-    floor = rig.card.thresholds.tokens_per_second
-    ceiling = rig.card.thresholds.first_token_seconds
+def speed(harness: Harness) -> str:
+    floor = harness.card.thresholds.tokens_per_second
+    ceiling = harness.card.thresholds.first_token_seconds
     if floor is None and ceiling is None:
         raise CannotRunError("the card gives no speed threshold")
-    requests = [rig.prompts.request(chat, logprobs=None) for chat in rig.prompts.mixed]
-    times = rig.alone(requests[:1])[0].metrics
-    with rig.scheduling(prefix_caching=False):
+    requests = [harness.prompts.request(chat, logprobs=None) for chat in harness.prompts.mixed]
+    times = harness.alone(requests[:1])[0].metrics
+    with harness.scheduling(prefix_caching=False):
         started = time.perf_counter()
-        rate = sum(len(r.outputs[0].token_ids) for r in rig.run(requests)) / (time.perf_counter() - started)
+        rate = sum(len(r.outputs[0].token_ids) for r in harness.run(requests)) / (
+            time.perf_counter() - started
+        )
     wait = (times.first_token_time or 0) - times.arrival_time
     detail = f"{rate:.1f} tokens/s, and the first token of a lone request after {wait:.3f} s"
     if floor is not None and rate < floor:

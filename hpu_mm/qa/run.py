@@ -86,7 +86,7 @@ def _run(card: QaCard, result: CardResult) -> None:
         resources,
     )
     from hpu_mm.qa.golden import uses_fp8
-    from hpu_mm.qa.rig import Rig
+    from hpu_mm.qa.harness import Harness
     from hpu_mm.qa.workload import Prompts
 
     frontend = builder.frontend
@@ -104,11 +104,11 @@ def _run(card: QaCard, result: CardResult) -> None:
         result.limits = f"{frontend.limits}, tensor_parallel_size {card.config.tensor_parallel_size}"
         result.facts = engine.executor.call(rank_hooks.device_facts)
         for suffix, prompts, golden in subjects:
-            rig = Rig(card, engine, prompts, golden)
+            harness = Harness(card, engine, prompts, golden)
             for name in card.checks:
                 logger.info("Checking %s%s", name, suffix)
                 check = getattr(answers, name, None) or getattr(resources, name)
-                result.checks.append(_check(name + suffix, partial(check, rig)))
+                result.checks.append(_check(name + suffix, partial(check, harness)))
                 engine.abort_all()
 
 

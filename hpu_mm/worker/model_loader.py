@@ -59,7 +59,7 @@ def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource)
     quantizes = partial(_quantizes, resolved, backend.has_fp8 and not source.is_checkpoint)
     weights = Weights(with_merged_adapter(resolved, source), backend, quantizes)
     decoder, encoder = resolved.family.load(weights, resolved.spec, resolved.limits)
-    weights.source.require_all_read(resolved.idle_tensors)
+    weights.source.require_all_read(resolved.unused_tensors)
     itemsize = backend.dtype.itemsize
     saved_by_fp8 = sum(x.shape[0] * x.shape[1] * itemsize - x.weight.nbytes for x in built_linears(weights))
     weights_bytes = sum(source.elements_read.values()) * itemsize - saved_by_fp8
@@ -80,7 +80,9 @@ def adapter_targets(resolved: ResolvedConfig) -> AdaptableModel:
     family.load(weights, resolved.spec, resolved.limits)
     parts = [part for linear in built_linears(weights) for part in linear.parts]
     shapes = {family.current_name(part.name): full_shape((part.outputs, part.inputs)) for part in parts}
-    return AdaptableModel(shapes, resolved.idle_tensors, family.current_name, partial(_equals_base, resolved))
+    return AdaptableModel(
+        shapes, resolved.unused_tensors, family.current_name, partial(_equals_base, resolved)
+    )
 
 
 def _quantizes(resolved: ResolvedConfig, by_config: bool, name: str) -> bool:

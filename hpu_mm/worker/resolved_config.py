@@ -87,9 +87,9 @@ class ResolvedConfig:
         return bool(self.config.quantization or self.fp8_format)
 
     @property
-    def idle_tensors(self) -> str:
+    def unused_tensors(self) -> str:
         """The pattern for those that no answer depends on, within these limits."""
-        return self.family.idle_tensors + ("" if self.spec.media else f"|{self.family.media_tensors}")
+        return self.family.unused_tensors + ("" if self.spec.media else f"|{self.family.media_tensors}")
 
     def tensor_files(self) -> TensorFiles:
         return TensorFiles(self.checkpoint.weight_files(), (self.fp8_format or Fp8Format()).block)

@@ -11,7 +11,7 @@ from hpu_mm.request import Terms
 from tests.support import adapters, chats, on_card, scripted
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm, padded_llm
-from tests.support.parity import assert_idle, assert_same_answers, own_logprobs
+from tests.support.parity import assert_idle, assert_same_answers, chosen_logprobs
 
 SMALL = {"max_model_len": 256, "block_size": 16, "max_num_batched_tokens": 64}
 SLOTS = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 4}
@@ -131,7 +131,7 @@ def test_fp8_answers_depend_on_neither_the_prefix_cache_nor_the_batch(checkpoint
                     has_hits,
                     wanted.token_ids,
                 )
-                assert own_logprobs(result.outputs[0]) == pytest.approx(own_logprobs(wanted), abs=1e-4)
+                assert chosen_logprobs(result.outputs[0]) == pytest.approx(chosen_logprobs(wanted), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -182,5 +182,5 @@ def test_each_request_of_a_random_mix_gets_the_answer_that_it_gets_alone(
                 engine.step()
             for ours, wanted in zip(result.outputs, alone.outputs, strict=True):
                 assert (ours.token_ids, ours.finish_reason) == (wanted.token_ids, wanted.finish_reason)
-                assert own_logprobs(ours) == pytest.approx(own_logprobs(wanted), abs=1e-3)
+                assert chosen_logprobs(ours) == pytest.approx(chosen_logprobs(wanted), abs=1e-3)
                 assert (ours.finish_reason == "error") == (number % len(loras) >= 4)

@@ -11,7 +11,7 @@ from hpu_mm.models.mllama.tower import MllamaEncoder
 from hpu_mm.runner.runner import Runner
 from tests.support import chats
 from tests.support.chats import GREEDY, picture, user
-from tests.support.parity import assert_idle, assert_same_answers, own_logprobs
+from tests.support.parity import assert_idle, assert_same_answers, chosen_logprobs
 
 CPU = {"device": "cpu", "dtype": "float32", "block_size": 8}
 
@@ -66,8 +66,12 @@ def test_the_prefix_cache_tells_images_apart(checkpoint, name):
     ):
         results = [cached.chat(chat, GREEDY)[0] for chat in asked]
         for result, alone in zip(results, cold.chat(asked, GREEDY), strict=True):
-            assert own_logprobs(result.outputs[0]) == pytest.approx(own_logprobs(alone.outputs[0]), abs=1e-4)
-    assert own_logprobs(results[0].outputs[0]) != pytest.approx(own_logprobs(results[1].outputs[0]), abs=1e-3)
+            assert chosen_logprobs(result.outputs[0]) == pytest.approx(
+                chosen_logprobs(alone.outputs[0]), abs=1e-4
+            )
+    assert chosen_logprobs(results[0].outputs[0]) != pytest.approx(
+        chosen_logprobs(results[1].outputs[0]), abs=1e-3
+    )
     whole = (len(results[0].prompt_token_ids) - 1) // 8 * 8
     before_image = results[0].prompt_token_ids.index(512 if name == "mllama-tiny" else 510) // 8 * 8
     assert [result.num_cached_tokens for result in results] == [0, before_image, whole]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hpu_mm import LLM, SamplingParams
-from hpu_mm.qa.references.base import Chat
+from hpu_mm.qa.references.base import SplitChat
 from tests.support import chats, padded, reference
 from tests.support.parity import assert_idle
 from tests.support.scenarios import random_params
@@ -134,7 +134,7 @@ def test_prompt_logprobs_survive_preemption_in_the_prompt_and_in_the_answer(mlla
         with open_llm(mllama, num_gpu_blocks_override=blocks, max_num_seqs=2, **limits) as llm:
             prompt = {
                 "prompt_token_ids": llm.chat(scored, PLAIN)[0].prompt_token_ids,
-                "multi_modal_data": {"image": Chat.of(scored).images},
+                "multi_modal_data": {"image": SplitChat.of(scored).images},
             }
             params = [replace(PLAIN, max_tokens=60), replace(PLAIN, prompt_logprobs=0)]
             _, result = llm.generate([older, prompt], params)

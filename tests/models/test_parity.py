@@ -12,7 +12,7 @@ from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models import open_family
 from hpu_mm.qa.references.phi3_v import PhiReference
 from tests.support import chats, padded, reference
-from tests.support.parity import assert_idle, assert_same_answers, own_logprobs
+from tests.support.parity import assert_idle, assert_same_answers, chosen_logprobs
 
 CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 1024}
 
@@ -113,7 +113,7 @@ def test_phi_turns_to_long_factors_as_a_sequence_passes_its_short_context(checkp
         assert_idle(llm.stats())
     for result in results:
         ids, output = result.prompt_token_ids, result.outputs[0]
-        for index, (token, logprob) in enumerate(zip(output.token_ids, own_logprobs(output), strict=True)):
+        for index, (token, logprob) in enumerate(zip(output.token_ids, chosen_logprobs(output), strict=True)):
             logits = model(torch.tensor([ids + output.token_ids[:index]])).logits[0, -1].detach()
             assert (token, logprob) == (
                 logits.argmax(),

@@ -11,7 +11,7 @@ import transformers
 from hpu_mm import LLM, RequestError, SamplingParams
 from hpu_mm.multimodal.audio import split_at_pauses
 from tests.support import chats, padded, reference
-from tests.support.parity import own_logprobs
+from tests.support.parity import chosen_logprobs
 from tests.support.recordings import needs_speech, samples_of, spoken
 
 WHISPER = "openai/whisper-tiny"
@@ -145,7 +145,7 @@ def test_an_answer_runs_through_the_windows_of_a_long_recording(checkpoint, open
     assert (len(windows), len(result.outputs)) == (4, 2)
     for output in result.outputs:
         assert (output.token_ids, output.finish_reason) == (token_ids, "length")
-        assert own_logprobs(output) == pytest.approx(logprobs, abs=1e-3)
+        assert chosen_logprobs(output) == pytest.approx(logprobs, abs=1e-3)
         assert output.cumulative_logprob == pytest.approx(sum(logprobs), abs=1e-2)
     assert stopped.outputs[0].token_ids == token_ids[: token_ids.index(wanted[1].token_ids[0]) + 1]
 

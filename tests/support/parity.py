@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from hpu_mm.qa.rig import own_logprobs
+from hpu_mm.qa.harness import chosen_logprobs
 from tests.support import reference
 
 FLOAT32_TOLERANCE = 1e-3
@@ -16,7 +16,7 @@ def assert_same_answers(results, expected):
         (output,) = result.outputs
         assert result.prompt_token_ids == answer.prompt_ids, f"request {index}"
         assert output.token_ids == answer.token_ids, f"request {index}"
-        assert own_logprobs(output) == pytest.approx(answer.logprobs, abs=FLOAT32_TOLERANCE), (
+        assert chosen_logprobs(output) == pytest.approx(answer.logprobs, abs=FLOAT32_TOLERANCE), (
             f"request {index}"
         )
 
@@ -34,7 +34,7 @@ def assert_close_in_bfloat16(folder, conversations, results, **settings):
     exact = scores.gather(1, tokens)[:, 0]
     with rounded.in_bfloat16():
         theirs = (logprobs(rounded.score).gather(1, tokens)[:, 0] - exact).abs()
-    ours = (torch.tensor([value for output in outputs for value in own_logprobs(output)]) - exact).abs()
+    ours = (torch.tensor([value for output in outputs for value in chosen_logprobs(output)]) - exact).abs()
     assert ours.mean() <= 1.25 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()
 

@@ -73,8 +73,8 @@ class GemmaPrompter(Prompter):
     def slot_token(self, kind: str) -> int:
         return self._soft_token
 
-    def block(self, item: Media) -> list[int]:
-        return [self.placeholders["image"], *super().block(item), self._end_token]
+    def expand_placeholder(self, item: Media) -> list[int]:
+        return [self.placeholders["image"], *super().expand_placeholder(item), self._end_token]
 
 
 class GemmaProjector:
@@ -94,7 +94,7 @@ class GemmaProjector:
 
 class Gemma3(Family):
     media_tensors = r"vision_tower\.|multi_modal_projector\."
-    idle_tensors = r"vision_tower\.(vision_model\.)?head\."
+    unused_tensors = r"vision_tower\.(vision_model\.)?head\."
     old_prefixes = {
         r"language_model\.(?=lm_head)": "",
         r"language_model\.(model\.)?": "model.language_model.",
@@ -116,7 +116,7 @@ class Gemma3(Family):
     def describe(self, limits: Limits) -> ModelSpec:
         tokens = self.whole_item_tokens
         blocks = min(limits.max_items["image"], cdiv(limits.max_model_len, tokens))
-        return self._text.spec(self._text.spliced(tokens, self._images.largest(), blocks))
+        return self._text.spec(self._text.media_spec(tokens, self._images.largest(), blocks))
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         return GemmaPrompter(tokenizer, self._config)

@@ -27,7 +27,7 @@ class GemmaConfig(TextConfig):
         self.query_gain = (self.head_dim / config.query_pre_attn_scalar) ** 0.5
         self.norm_offset = 1.0
         self.logit_cap: float | None = config.final_logit_softcapping
-        self.use_windows()
+        self.enable_sliding_windows()
 
     def spec(self, media: MediaSpec | None = None, position_axes: int = 1) -> ModelSpec:
         spec = super().spec(media)

@@ -47,7 +47,9 @@ class Phi3Vision(Family):
             ) from error
         self._vision = CLIP | stored.get("vision_config", {})
         last_block = self._vision["num_hidden_layers"] - 1  # the projector reads the one before
-        self.idle_tensors = rf"vision_model\.(encoder\.layers\.{last_block}|post_layernorm)\.|\.wte\.weight$"
+        self.unused_tensors = (
+            rf"vision_model\.(encoder\.layers\.{last_block}|post_layernorm)\.|\.wte\.weight$"
+        )
         self._crops = PhiCrops(checkpoint, processor_settings)
         self.inputs = {"image": self._crops}
         self.max_positions = min(text.max_positions, stored.get("sliding_window") or text.max_positions)
@@ -57,7 +59,7 @@ class Phi3Vision(Family):
     def describe(self, limits: Limits) -> ModelSpec:
         largest = self._crops.largest()
         blocks = min(limits.max_items["image"] * largest.num_blocks, cdiv(limits.max_model_len, CROP_TOKENS))
-        return self._text.spec(self._text.spliced(BLOCK_SIZE, largest, blocks))
+        return self._text.spec(self._text.media_spec(BLOCK_SIZE, largest, blocks))
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         return PhiPrompter(tokenizer, LongRopePositions(self._short_context))

@@ -54,7 +54,7 @@ class Qwen25Vl(Family):
             return self._text.spec(position_axes=3)
         largest = self._pixels.largest(limits)
         blocks = self._pixels.request_blocks(limits, largest)
-        return self._text.spec(self._text.spliced(self._pixels.block_size, largest, blocks), 3)
+        return self._text.spec(self._text.media_spec(self._pixels.block_size, largest, blocks), 3)
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         return Qwen25VlPrompter(tokenizer, self._config, spare_positions(limits))

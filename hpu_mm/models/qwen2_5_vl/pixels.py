@@ -145,13 +145,13 @@ class QwenPixels(MediaInput):
         return sampling | {"nframes": stored.get("num_frames")}
 
     def frame_indices(
-        self, seconds: float, available: int, sampling: FrameSampling, most: int
+        self, seconds: float, available: int, sampling: FrameSampling, frame_limit: int
     ) -> Sequence[int]:
         """Takes whole pairs, from the first frame to the last, as Qwen's own qwen-vl-utils does.
 
         transformers samples only for a checkpoint that sets `do_sample_frames`, and then at even strides.
         """
-        count = int(min(sampling.wanted(seconds, available), most))
+        count = int(min(sampling.wanted(seconds, available), frame_limit))
         count = count - count % self._depth or count
         if self._stored_video.get("do_sample_frames"):
             return [index * available // count for index in range(count)]

@@ -45,7 +45,7 @@ class Qwen3Vl(Family):
         largest = self._pixels.largest(limits)
         blocks = self._pixels.request_blocks(limits, largest)
         additions = len(self._config.vision_config.deepstack_visual_indexes)
-        return self._text.spec(self._text.spliced(self._pixels.block_size, largest, blocks, additions), 3)
+        return self._text.spec(self._text.media_spec(self._pixels.block_size, largest, blocks, additions), 3)
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         return Qwen3VlPrompter(tokenizer, self._config)

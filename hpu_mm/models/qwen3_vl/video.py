@@ -26,10 +26,10 @@ class Qwen3VlPixels(QwenPixels):
         self._min_tokens = 1
 
     def frame_indices(
-        self, seconds: float, available: int, sampling: FrameSampling, most: int
+        self, seconds: float, available: int, sampling: FrameSampling, frame_limit: int
     ) -> Sequence[int]:
         """An odd count stays, and its last frame is repeated."""
-        return evenly_spaced(seconds, available, sampling, most)
+        return evenly_spaced(seconds, available, sampling, frame_limit)
 
     def _timing(self, extent: Extent) -> tuple[float, ...]:
         """The middle of each step's frames."""
@@ -77,9 +77,9 @@ class Qwen3VlPrompter(MRopePrompter):
     def encode(self, text: str, add_start: bool) -> list[int]:
         return super().encode(text.replace(_WRAPPED, "<|video_pad|>"), add_start)
 
-    def block(self, item: Media) -> list[int]:
+    def expand_placeholder(self, item: Media) -> list[int]:
         if item.kind == "image":
-            return super().block(item)
+            return super().expand_placeholder(item)
         _, rows, columns, times = item.grid
         picture = [self._markers[0], *[self.placeholders["video"]] * (rows * columns), self._markers[1]]
         stamps = [f"{'<' if step else ''}{time:.1f} seconds>" for step, time in enumerate(times)]

@@ -27,12 +27,12 @@ class Generation(NamedTuple):
     logprobs: list[float]
 
 
-class Chat(NamedTuple):
+class SplitChat(NamedTuple):
     turns: list[dict[str, Any]]  # in the form that chat templates take
     media: dict[str, list[Any]]  # by kind: the parts, in order
 
     @classmethod
-    def of(cls, messages: Messages) -> "Chat":
+    def of(cls, messages: Messages) -> "SplitChat":
         chat = cls([], {"image": [], "video": [], "audio": []})
         for message in messages:
             content = message["content"]
@@ -88,7 +88,7 @@ class Reference:
             turns, add_generation_prompt=True, tokenize=False, **TEMPLATE_VARIABLES
         )
 
-    def prompt(self, chat: Chat) -> Inputs:
+    def prompt(self, chat: SplitChat) -> Inputs:
         text = self.render(chat.turns)
         images = [chat.images] if chat.images else None
         return dict(
@@ -104,7 +104,7 @@ class Reference:
     def forward(self, inputs: Inputs, logits_to_keep: int) -> Any:
         return self.model(**inputs, use_cache=True, logits_to_keep=logits_to_keep)
 
-    def batch(self, chats: Sequence[Chat]) -> Any:
+    def batch(self, chats: Sequence[SplitChat]) -> Any:
         """The inputs of one padded batch, or None if only `prompt` can prepare this model's."""
         if type(self).prompt is not Reference.prompt:
             return None
@@ -114,7 +114,7 @@ class Reference:
 
     def generate(self, conversations: Sequence[Messages], lengths: Sequence[int]) -> None:
         """Does the work of answering as transformers' users would, to be timed."""
-        if (inputs := self.batch(list(map(Chat.of, conversations)))) is None:
+        if (inputs := self.batch(list(map(SplitChat.of, conversations)))) is None:
             with torch.autocast("cpu", self.model.dtype, enabled=self.model.dtype != torch.float32):
                 list(map(self.greedy, conversations, lengths))
             return
@@ -173,7 +173,7 @@ class Reference:
         self, messages: Messages, logits_to_keep: int
     ) -> tuple[list[int], Tensor, Callable[[Sequence[int]], Tensor]]:
         """The prompt's ids, its last logits, and a function that feeds further tokens."""
-        prompt = self.prompt(Chat.of(messages))
+        prompt = self.prompt(SplitChat.of(messages))
         unused = {"attention_mask", *(["input_ids"] if "inputs_embeds" in prompt else [])}
         output = self.forward(
             {name: value for name, value in prompt.items() if name not in unused}, logits_to_keep
@@ -202,10 +202,10 @@ class TextReference(Reference):
     def render(self, turns: Messages) -> str:
         return super().render(list(map(as_text, turns)))
 
-    def prompt(self, chat: Chat) -> Inputs:
+    def prompt(self, chat: SplitChat) -> Inputs:
         return {"input_ids": self.batch([chat])["input_ids"]}
 
-    def batch(self, chats: Sequence[Chat]) -> Any:
+    def batch(self, chats: Sequence[SplitChat]) -> Any:
         self.processor.pad_token = self.processor.pad_token or self.processor.eos_token
         return self.processor(
             [self.render(chat.turns) for chat in chats], return_token_type_ids=False, **_PADDED

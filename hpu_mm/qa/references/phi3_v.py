@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hpu_mm.models.phi3_v.crops import CROP
 from hpu_mm.models.phi3_v.tower import CLIP
-from hpu_mm.qa.references.base import Chat, Inputs, Reference
+from hpu_mm.qa.references.base import Inputs, Reference, SplitChat
 
 
 def _hd_pixels(image: Image.Image, settings: dict[str, Any]) -> Tensor:
@@ -92,7 +92,7 @@ class PhiReference(Reference):
         model.load_state_dict({name: tensors[name] for name in model.state_dict()})
         return model, transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
 
-    def prompt(self, chat: Chat) -> Inputs:
+    def prompt(self, chat: SplitChat) -> Inputs:
         settings = json.loads((self.folder / "preprocessor_config.json").read_text()) | dict(self.settings)
         trunk = self.model.model
         image_id = self.processor.convert_tokens_to_ids("<|image|>")

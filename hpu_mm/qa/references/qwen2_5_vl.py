@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hpu_mm.qa.references.base import FLOAT32, Chat, Inputs, Reference
+from hpu_mm.qa.references.base import FLOAT32, Inputs, Reference, SplitChat
 
 
 class QwenReference(Reference):
@@ -23,7 +23,7 @@ class QwenReference(Reference):
             tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         return model, tokenizer
 
-    def prompt(self, chat: Chat) -> Inputs:
+    def prompt(self, chat: SplitChat) -> Inputs:
         inputs = dict(self._pixels(images=chat.images, return_tensors="pt")) if chat.images else {}
         if videos := chat.media["video"]:
             patches, grids = zip(*(self.video_patches(part["video"]) for part in videos), strict=True)

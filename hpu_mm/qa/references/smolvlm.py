@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from hpu_mm.models.smolvlm import number_in_words
-from hpu_mm.qa.references.base import Chat, Inputs
+from hpu_mm.qa.references.base import Inputs, SplitChat
 from hpu_mm.qa.references.idefics3 import Idefics3Reference
 
 
@@ -31,7 +31,7 @@ class SmolVlmReference(Idefics3Reference):
 
         return super().render([{**turn, "content": list(map(as_text, turn["content"]))} for turn in turns])
 
-    def prompt(self, chat: Chat) -> Inputs:
+    def prompt(self, chat: SplitChat) -> Inputs:
         tiles = []
         pending = {kind: iter(parts) for kind, parts in chat.media.items()}
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from hpu_mm.qa.references.base import FLOAT32, Chat, Inputs, Reference
+from hpu_mm.qa.references.base import FLOAT32, Inputs, Reference, SplitChat
 
 
 class WhisperReference(Reference):
@@ -14,7 +14,7 @@ class WhisperReference(Reference):
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.folder)
         return model, transformers.AutoTokenizer.from_pretrained(self.folder)
 
-    def prompt(self, chat: Chat) -> Inputs:
+    def prompt(self, chat: SplitChat) -> Inputs:
         ((samples, rate),) = (part["audio"] for part in chat.media["audio"])
         text = "".join(part.get("text", "") for turn in chat.turns for part in turn["content"])
         with torch.autocast("cpu", enabled=False):

@@ -12,26 +12,28 @@ import numpy as np
 from hpu_mm.engine.core import Engine
 from hpu_mm.outputs import CompletionOutput, RequestOutput
 from hpu_mm.qa.card import QaCard
-from hpu_mm.qa.golden import Errors, Golden, uses_fp8
+from hpu_mm.qa.golden import Golden, LogprobErrors, uses_fp8
 from hpu_mm.qa.results import CheckFailedError, Evidence
 from hpu_mm.qa.synthetic import Chat
 from hpu_mm.qa.workload import Prompts
 from hpu_mm.request import ForcedTokens, Request
 from hpu_mm.scheduler.scheduler import Scheduler
 
-_FLOAT32 = Errors(1e-3, 1e-3)
-_BFLOAT16_NOISE = Errors(0.25, 0.05)  # that of the small checkpoints, for when none was measured
-_FP8_NOISE = Errors(1.5, 0.3)
-_TIMES_THE_NOISE = Errors(4.0, 2.5)  # two roundings differ more than one from the truth, and samples vary
+_FLOAT32 = LogprobErrors(1e-3, 1e-3)
+_BFLOAT16_NOISE = LogprobErrors(0.25, 0.05)  # that of the small checkpoints, for when none was measured
+_FP8_NOISE = LogprobErrors(1.5, 0.3)
+_TIMES_THE_NOISE = LogprobErrors(
+    4.0, 2.5
+)  # two roundings differ more than one from the truth, and samples vary
 
 
-def own_logprobs(output: CompletionOutput) -> list[float]:
+def chosen_logprobs(output: CompletionOutput) -> list[float]:
     return [
         entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs or (), strict=True)
     ]
 
 
-class Rig:
+class Harness:
     def __init__(
         self,
         card: QaCard,
@@ -46,15 +48,17 @@ class Rig:
         self.prompts = prompts
         self.limits = engine.frontend.limits
 
-    def tolerance(self, with_prompts: bool, times: Errors = _TIMES_THE_NOISE) -> Errors:
+    def tolerance(self, with_prompts: bool, times: LogprobErrors = _TIMES_THE_NOISE) -> LogprobErrors:
         noise = _FP8_NOISE if uses_fp8(self.frontend) else _BFLOAT16_NOISE
         if isinstance(self.golden, Golden):
             noise = self.golden.noise if with_prompts else self.golden.answer_noise
-        derived = Errors(*(max(n * factor, 0.01) for n, factor in zip(noise, times, strict=True)))
+        derived = LogprobErrors(*(max(n * factor, 0.01) for n, factor in zip(noise, times, strict=True)))
         if self.engine.report.dtype == "float32" and not uses_fp8(self.frontend):
             derived = _FLOAT32
         given = self.card.thresholds.max_logprob_error, self.card.thresholds.mean_logprob_error
-        return Errors(*(default if own is None else own for own, default in zip(given, derived, strict=True)))
+        return LogprobErrors(
+            *(default if own is None else own for own, default in zip(given, derived, strict=True))
+        )
 
     def forced(self, chat: Chat, token_ids: Sequence[int], **settings: Any) -> Request:
         """It decodes the given tokens, so that a near-tie cannot send two answers apart."""
@@ -102,12 +106,12 @@ class Rig:
         chats: Sequence[Chat],
         results: Sequence[RequestOutput],
         wanted: Sequence[Sequence[float]],
-        tolerance: Errors,
+        tolerance: LogprobErrors,
         against: str,
-    ) -> Errors:
+    ) -> LogprobErrors:
         scored = list(map(self._scored, chats, results))
         ours = [[entry[token].logprob for _, token, entry in listed] for listed in scored]
-        errors = Errors.between(ours, wanted)
+        errors = LogprobErrors.between(ours, wanted)
         if errors.largest <= tolerance.largest and errors.mean <= tolerance.mean:  # so that NaN fails
             return errors
         each = [
