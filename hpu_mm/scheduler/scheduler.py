@@ -16,9 +16,9 @@ from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
 from hpu_mm.scheduler.caches.adapter_slots import AdapterSlots
 from hpu_mm.scheduler.caches.block_pool import BlockPool
 from hpu_mm.scheduler.caches.encoder_cache import EncoderCache
+from hpu_mm.scheduler.policy import QueuePolicy
 from hpu_mm.scheduler.rows import decode_row, prefill_row
 from hpu_mm.scheduler.sequence import Sequence
-from hpu_mm.scheduler.waiting import WaitingQueue, priority_of
 from hpu_mm.step import NO_TOKEN, EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
 from hpu_mm.utils.numbers import cdiv
 
@@ -59,7 +59,7 @@ class Scheduler:
         self.block_pool = BlockPool(self.bounds.kv_blocks)
         self.encoder_cache = EncoderCache(self.bounds.media_blocks)
         self.adapter_slots = AdapterSlots(self._limits.max_loras)
-        self.waiting = WaitingQueue(self._limits.max_num_seqs)
+        self.waiting = QueuePolicy(self._limits.max_num_seqs, self.adapter_slots)
         self.running: dict[int, Sequence] = {}  # oldest first
         self._unfinished: dict[int, Sequence] = {}
         self._free_slots = list(range(self._limits.max_num_seqs, 0, -1))
@@ -71,7 +71,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._unfinished[sequence.id] = sequence
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
         self.encoder_cache.expect(sequence.media)
 
     def remove(self, sequence: Sequence) -> None:
@@ -133,24 +133,6 @@ class Scheduler:
                 sequence.sampling.note(token.token_id)
         self.stats.generated_tokens += len(updated)
         return updated
-
-    def repeat(self, step: StepPlan, max_times: int) -> int:
-        """For a simulation: counts the last decode step again, while no row nears a new block or its end.
-
-        The caller knows that no other step would be chosen meanwhile. Returns how often.
-        """
-        times = max_times if self.running.keys() == {row.sequence_id for row in step.rows} else 0
-        for sequence in self.running.values():
-            room = len(sequence.block_table) * self._block_size - sequence.num_computed_tokens - 2
-            if (times := min(times, room, sequence.max_length - len(sequence.token_ids) - 1)) <= 0:
-                return 0
-        self.stats.steps += times
-        self.stats.generated_tokens += times * len(step.rows)
-        for sequence in self.running.values():
-            sequence.token_ids += [0] * times
-            sequence.num_computed_tokens += times
-            sequence.last_step = self.stats.steps
-        return times
 
     def fail_media(self, step: StepPlan, key: bytes) -> list[Sequence]:
         """For an item whose encoding failed in the step just scheduled. Removes and returns its readers."""
@@ -233,33 +215,20 @@ class Scheduler:
         return True
 
     def _admit_next(self, prefilling: list[Sequence]) -> Sequence | None:
-        """It makes room by preempting those of a client that holds more than its share."""
-        while self.waiting:
-            first = self.waiting.peek()
-            if (sequence := self._next_with_a_slot(first)) is None:
-                return None
+        """Admits and returns the sequence that the queue policy names, or returns None if it has to wait.
+
+        To make room, this may preempt sequences of a client that is over its quota.
+        """
+        while sequence := self.waiting.next_to_admit():
+            # A sequence that was preempted with a token in flight must wait until that token is known.
             if sequence.num_placeholders or self._awaits_prefix(sequence, prefilling):
                 return None
             if self._admit(sequence):
-                first.times_overtaken += sequence is not first and sequence.request.adapter is not None
                 return sequence
-            client = self.waiting.client_over_its_share(sequence)
-            victims = (s for s in reversed(self.running.values()) if s.client == client and s.is_decoding)
-            if (victim := next(victims, None)) is None:
+            if (victim := self.waiting.victim_for_admission(sequence, self.running.values())) is None:
                 return None
             self.preempt(victim)
         return None
-
-    def _next_with_a_slot(self, first: Sequence) -> Sequence | None:
-        """Returns `first`, or the next sequence in the queue that may overtake it while it lacks a LoRA slot.
-
-        Requests for the base model always may. Requests with a loaded adapter may `max_num_seqs` times, and
-        then their slots drain.
-        """
-        if self.adapter_slots.can_hold(first.request.adapter):
-            return first
-        may_pass = first.times_overtaken < self._limits.max_num_seqs
-        return self.waiting.peek_among([b"", *(self.adapter_slots.loaded_keys if may_pass else ())])
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._free_slots:
@@ -274,7 +243,7 @@ class Scheduler:
         ):
             return False
 
-        self.waiting.admit(sequence)
+        self.waiting.on_admitted(sequence)
         self.running[sequence.id] = sequence
         sequence.slot = self._free_slots.pop()
         sequence.adapter_slot = self.adapter_slots.hold(sequence.request.adapter)
@@ -360,7 +329,7 @@ class Scheduler:
 
     def _append_block(self, sequence: Sequence) -> None:
         while not self.block_pool.num_free:
-            victim = max(reversed(self.running.values()), key=priority_of)
+            victim = self.waiting.victim_for_decode(self.running.values())
             self.preempt(victim)
             if victim is sequence:
                 return
@@ -411,12 +380,12 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
-        self.waiting.put_back(sequence)
+        self.waiting.requeue(sequence)
         self.encoder_cache.expect(sequence.media)
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
-        self.waiting.release(sequence)
+        self.waiting.on_stopped(sequence)
         self._free_slots.append(sequence.slot)
         self.adapter_slots.release(sequence.adapter_slot)
         self.block_pool.free(sequence.block_table)

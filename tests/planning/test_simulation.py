@@ -100,7 +100,7 @@ def test_fast_forward_changes_nothing(jobs, seats, spare_blocks, overlaps):
     replica = Replica(bounds, default_buckets(bounds), ROUND_TIMES, overlaps)
     quick = replica.run(jobs, 3.1416)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scheduler, "repeat", lambda *_: 0)
+        patch.setattr(Simulation, "_repeat_decode", lambda *_: 0)
         slow = replica.run(jobs, 3.1416)
     assert sizes_of(quick) == sizes_of(slow)
     assert [x.end for x in quick.timelines] == pytest.approx([x.end for x in slow.timelines])

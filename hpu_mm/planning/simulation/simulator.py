@@ -148,9 +148,31 @@ class Simulation:
         if not step.is_decode or (self.scheduler.waiting and self._quiet_steps < 2):
             return 0
         until_arrival = (self._coming[0].time - self.now) / seconds if self._coming else math.inf
-        times = self.scheduler.repeat(step, int(min(until_arrival, self.replica.bounds.limits.block_size)))
+        times = self._repeat_decode(step, int(min(until_arrival, self.replica.bounds.limits.block_size)))
         self.now += times * seconds
         self._device_free += times * seconds
+        return times
+
+    def _repeat_decode(self, step: StepPlan, max_times: int) -> int:
+        """Advances the scheduler as if the decode step ran up to `max_times` more, and returns that count.
+
+        The repeats stop before any sequence needs a new KV block or reaches its last token. The caller must
+        know that the scheduler would choose no other step in the meantime.
+        """
+        running = self.scheduler.running
+        stats = self.scheduler.stats
+        block_size = self.replica.bounds.limits.block_size
+        times = max_times if running.keys() == {row.sequence_id for row in step.rows} else 0
+        for sequence in running.values():
+            room = len(sequence.block_table) * block_size - sequence.num_computed_tokens - 2
+            if (times := min(times, room, sequence.max_length - len(sequence.token_ids) - 1)) <= 0:
+                return 0
+        stats.steps += times
+        stats.generated_tokens += times * len(step.rows)
+        for sequence in running.values():
+            sequence.token_ids += [0] * times
+            sequence.num_computed_tokens += times
+            sequence.last_step = stats.steps
         return times
 
     def _sizes_of(self, step: StepPlan) -> tuple[Bucket, ...]:
