@@ -40,7 +40,7 @@ class Constraint(Protocol):
     def allowed(self) -> TokenMask | Future[TokenMask]:
         """A mask that may be costly is computed in another thread. Its `RequestError` ends the answer."""
 
-    def note(self, token_id: int) -> None: ...
+    def accept_token(self, token_id: int) -> None: ...
 
 
 class StopScope(Protocol):
@@ -62,7 +62,7 @@ class ForcedTokens:
     def allowed(self) -> TokenMask:
         return TokenMask.of(np.arange(self._vocab_size) == self._left[0])
 
-    def note(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         self._left.pop(0)
 
 
@@ -93,7 +93,7 @@ class Adapter:
     conventions: Conventions = field(default_factory=Conventions)
 
 
-class Terms(NamedTuple):
+class RequestOptions(NamedTuple):
     """What a caller asks for, beside the prompt and its sampling."""
 
     adapter: Adapter | None = None

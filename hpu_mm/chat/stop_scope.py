@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from hpu_mm.chat.thinking import Stage, ThinkingReader
+from hpu_mm.chat.thinking import ThinkingPhase, ThinkingReader
 from hpu_mm.chat.tool_calls import CallReader
 
 _GROWTH = 1.1
@@ -12,11 +12,11 @@ class ChatStopScope:
     """Implements `StopScope`. After a call's start, the text is scanned only once it has a stop string."""
 
     def __init__(
-        self, stage: Stage, tool_names: Collection[str], bare_names: bool, stops: Collection[str]
+        self, phase: ThinkingPhase, tool_names: Collection[str], bare_names: bool, stops: Collection[str]
     ) -> None:
         self.undecided = 0
         self._length = 0
-        self._thinking = ThinkingReader(stage)
+        self._thinking = ThinkingReader(phase)
         self._calls = CallReader(dict.fromkeys(tool_names), bare_names) if tool_names else None
         self._answer_start: int | None = None
         self._stops = stops
@@ -28,8 +28,8 @@ class ChatStopScope:
     def feed(self, text: str, is_last: bool) -> list[range]:
         self._length += len(text)
         _, answer = self._thinking.feed(text, is_last)
-        if self._thinking.stage is not Stage.ANSWERS:
-            self.undecided = 0 if self._thinking.stage is Stage.MAY_THINK else self._length
+        if self._thinking.phase is not ThinkingPhase.ANSWERS:
+            self.undecided = 0 if self._thinking.phase is ThinkingPhase.MAY_THINK else self._length
             return []
         if self._answer_start is None:
             self._answer_start = self._length - len(answer)

@@ -16,7 +16,7 @@ _OPENING = "<think>"
 _CLOSING = "</think>"
 
 
-class Stage(Enum):
+class ThinkingPhase(Enum):
     MAY_THINK = auto()
     THINKS = auto()
     HAS_THOUGHT = auto()  # and only the gap before the answer has come since
@@ -38,14 +38,14 @@ class Thinking(NamedTuple):
         special = (key for key, token in tokenizer.reference.added_tokens_decoder.items() if token.special)
         return cls(opening[0], closing[0], gap[-1], frozenset(special))
 
-    def stage_after(self, prompt_ids: Sequence[int]) -> Stage:
+    def phase_after(self, prompt_ids: Sequence[int]) -> ThinkingPhase:
         """The last turn may have opened the thinking, or closed it, as a template does to switch it off."""
         for token in reversed(prompt_ids):
             if token in (self.opening_id, self.closing_id):
-                return Stage.THINKS if token == self.opening_id else Stage.ANSWERS
+                return ThinkingPhase.THINKS if token == self.opening_id else ThinkingPhase.ANSWERS
             if token in self.turn_ids:
                 break
-        return Stage.MAY_THINK
+        return ThinkingPhase.MAY_THINK
 
     def before(
         self, request: Request, vocab_size: int, budget: int | None, ends_call: Callable[[int], bool] | None
@@ -60,8 +60,8 @@ class Thinking(NamedTuple):
             free[[token for token in request.stop_ids if token < vocab_size]] = False
         masks = _Masks(*map(TokenMask.of, (free, every, np.arange(vocab_size) == self.closing_id)))
         answer = request.constraint or partial(_Unconstrained, masks.free)
-        stage = self.stage_after(request.token_ids)
-        return partial(_AfterThinking, self, stage, masks, budget, ends_call, answer)
+        phase = self.phase_after(request.token_ids)
+        return partial(_AfterThinking, self, phase, masks, budget, ends_call, answer)
 
 
 class _Masks(NamedTuple):
@@ -78,7 +78,7 @@ class _Unconstrained(NamedTuple):
     def allowed(self) -> TokenMask:
         return self.mask
 
-    def note(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         pass
 
 
@@ -86,14 +86,14 @@ class _AfterThinking:
     def __init__(
         self,
         thinking: Thinking,
-        stage: Stage,
+        phase: ThinkingPhase,
         masks: _Masks,
         budget: int | None,
         ends_call: Callable[[int], bool] | None,
         constraint: Callable[[], Constraint],
     ) -> None:
         self._thinking = thinking
-        self._stage = stage
+        self._phase = phase
         self._masks = masks
         self._free = masks.free
         self._ends_call = ends_call
@@ -101,37 +101,37 @@ class _AfterThinking:
         self._answer = constraint()
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
-        if self._stage is Stage.THINKS:
+        if self._phase is ThinkingPhase.THINKS:
             return self._free if self._tokens_left > 0 else self._masks.closing
         mask = self._answer.allowed()
-        if self._stage is Stage.ANSWERS:
+        if self._phase is ThinkingPhase.ANSWERS:
             return mask
         assert isinstance(mask, TokenMask)  # a grammar's first is at hand
-        extra = self._thinking.opening_id if self._stage is Stage.MAY_THINK else self._thinking.gap_id
+        extra = self._thinking.opening_id if self._phase is ThinkingPhase.MAY_THINK else self._thinking.gap_id
         bits = bytearray(mask.bits)
         bits[extra // 8] |= 1 << extra % 8
         return TokenMask(bytes(bits))
 
-    def note(self, token_id: int) -> None:
-        stage = self._stage
-        if stage is Stage.THINKS:
+    def accept_token(self, token_id: int) -> None:
+        phase = self._phase
+        if phase is ThinkingPhase.THINKS:
             self._tokens_left -= 1
             has_called = self._ends_call and self._ends_call(token_id)
             self._free = self._masks.after_call if has_called else self._masks.free
-            self._stage = Stage.HAS_THOUGHT if token_id == self._thinking.closing_id else stage
-        elif stage is Stage.MAY_THINK and token_id == self._thinking.opening_id:
-            self._stage = Stage.THINKS
+            self._phase = ThinkingPhase.HAS_THOUGHT if token_id == self._thinking.closing_id else phase
+        elif phase is ThinkingPhase.MAY_THINK and token_id == self._thinking.opening_id:
+            self._phase = ThinkingPhase.THINKS
         else:
-            self._stage = Stage.ANSWERS
-            if not (stage is Stage.HAS_THOUGHT and token_id == self._thinking.gap_id):
-                self._answer.note(token_id)
+            self._phase = ThinkingPhase.ANSWERS
+            if not (phase is ThinkingPhase.HAS_THOUGHT and token_id == self._thinking.gap_id):
+                self._answer.accept_token(token_id)
 
 
 class ThinkingReader:
     """Parts a stream of text into thinking and answer, without the tags and the newlines around them."""
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, phase: ThinkingPhase) -> None:
+        self.phase = phase
         self._held = ""
         self._has_thinking = False
 
@@ -139,23 +139,23 @@ class ThinkingReader:
         text = self._held + text
         self._held = ""
         thinking = ""
-        if self.stage is Stage.MAY_THINK:
+        if self.phase is ThinkingPhase.MAY_THINK:
             start = text.lstrip()
             if start.startswith(_OPENING):
-                self.stage = Stage.THINKS
+                self.phase = ThinkingPhase.THINKS
                 text = start.removeprefix(_OPENING)
             elif _OPENING.startswith(start) and not is_last:
                 self._held = text
                 return "", ""
             else:
-                self.stage = Stage.ANSWERS
-        if self.stage is Stage.THINKS:
+                self.phase = ThinkingPhase.ANSWERS
+        if self.phase is ThinkingPhase.THINKS:
             thinking, closing, text = text.partition(_CLOSING)
             if closing:
-                self.stage = Stage.HAS_THOUGHT
+                self.phase = ThinkingPhase.HAS_THOUGHT
             thinking = self._certain(thinking, is_whole=bool(closing) or is_last)
-        if self.stage is Stage.HAS_THOUGHT and (text := text.lstrip("\n")):
-            self.stage = Stage.ANSWERS
+        if self.phase is ThinkingPhase.HAS_THOUGHT and (text := text.lstrip("\n")):
+            self.phase = ThinkingPhase.ANSWERS
         return thinking, text
 
     def _certain(self, thinking: str, is_whole: bool) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hpu_mm.chat.stop_scope import ChatStopScope
-from hpu_mm.chat.thinking import Stage, Thinking
+from hpu_mm.chat.thinking import Thinking, ThinkingPhase
 from hpu_mm.chat.tool_formats import ToolFormat, arguments_of
 from hpu_mm.constraints.grammars import Grammars
 from hpu_mm.constraints.strict_calls import strict_calls
@@ -45,9 +45,9 @@ class AnswerRules(NamedTuple):
                 request, constraint=thinking.before(request, self.vocab_size, budget, ends_call)
             )
         if params.stop and (thinking or style.functions):
-            stage = thinking.stage_after(request.token_ids) if thinking else Stage.ANSWERS
+            phase = thinking.phase_after(request.token_ids) if thinking else ThinkingPhase.ANSWERS
             scope = partial(
-                ChatStopScope, stage, style.functions, self.tool_format.has_bare_names, params.stop
+                ChatStopScope, phase, style.functions, self.tool_format.has_bare_names, params.stop
             )
             request = replace(request, stop_scope=scope)
         return request

@@ -55,7 +55,7 @@ class _Matcher:
         self._bits = grammar.first_bits  # what each of them allows next
         self._last_token: int | None = None
 
-    def note(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         self._last_token = token_id
 
     def allowed(self) -> TokenMask | Future[TokenMask]:

@@ -64,7 +64,7 @@ class _StrictCalls:
         self._call: tuple[Grammar, LLMatcher] | None = None
         self._unread: list[int] = []  # the tokens that the call's matcher has yet to consume
 
-    def note(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         if self._call:
             self._unread = [token_id]
             return

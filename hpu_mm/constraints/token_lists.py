@@ -57,10 +57,10 @@ class _Narrowed:
         self._inner = constraint() if constraint else None
         self._answer: list[int] = []
 
-    def note(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         self._answer.append(token_id)
         if self._inner:
-            self._inner.note(token_id)
+            self._inner.accept_token(token_id)
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
         """Only a future may fail, as this runs inside the step loop."""

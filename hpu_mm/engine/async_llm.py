@@ -16,7 +16,7 @@ from hpu_mm.lora.request import LoRARequest
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
-from hpu_mm.request import Adapter, Terms
+from hpu_mm.request import Adapter, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class AsyncLLM:
             raise RequestError(f"the request id {request_id} is in use; choose another")
         self._streams[request_id] = stream = None
         try:
-            terms = Terms(await self._adapter(lora_request), None, priority)
+            terms = RequestOptions(await self._adapter(lora_request), None, priority)
             drafted = await self._preparer.pools.run(cost, partial(draft, terms=terms))
             windows = await self._preparer.finish(drafted)
             stream = self._engine.submit_windows(windows)

@@ -12,7 +12,7 @@ from hpu_mm.errors import RequestError
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import RequestOutput, Transcript
-from hpu_mm.request import Terms
+from hpu_mm.request import RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.background_loop import BackgroundLoop
 
@@ -193,7 +193,9 @@ class LLM:
             drafts = []
             for index, own in enumerate(self._cloned(params, len(inputs))):
                 with naming("request", index):
-                    terms = Terms(self._frontend.adapters.get(lora_requests[index]), None, priorities[index])
+                    terms = RequestOptions(
+                        self._frontend.adapters.get(lora_requests[index]), None, priorities[index]
+                    )
                     drafts.append(build(inputs[index], own, terms=terms))
                     requests.check_headers(drafts[-1])
             return run_drafts(engine, drafts, show)

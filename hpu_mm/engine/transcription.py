@@ -13,7 +13,7 @@ from hpu_mm.media import Audio
 from hpu_mm.models.speech import Answer
 from hpu_mm.multimodal.audio import WINDOW_COST, Recording
 from hpu_mm.outputs import Segment, Transcript
-from hpu_mm.request import Adapter, Request, Terms
+from hpu_mm.request import Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.validation import brief
 
@@ -41,7 +41,7 @@ class Transcription:
         if params.n > 1:
             raise RequestError(f"n is {params.n}, and a recording gets one transcript; leave it out")
         self._preparer = preparer
-        self._terms = Terms(adapter)
+        self._terms = RequestOptions(adapter)
         self._speech = preparer.builder.speech
         self._params = params.clone()
         self._transcribe = self._speech.window_transcriber(word_timestamps, **thresholds)

@@ -12,7 +12,7 @@ from hpu_mm.inputs.messages import Sources
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.multimodal.sources import Url, leaves
 from hpu_mm.multimodal.videos import check_frame_count
-from hpu_mm.request import Request, Terms
+from hpu_mm.request import Request, RequestOptions
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.validation import Rule, brief, integer
@@ -127,7 +127,7 @@ class RequestLimits:
                 f"and the limit is {MAX_LISTED_TOKENS}; name fewer"
             )
 
-    def check_terms(self, terms: Terms) -> None:
+    def check_terms(self, terms: RequestOptions) -> None:
         _SALT.check("cache_salt", terms.cache_salt, RequestError)
         if (
             _PRIORITY.check("priority", terms.priority, RequestError)

@@ -31,7 +31,7 @@ from hpu_mm.multimodal.audio import Recording
 from hpu_mm.multimodal.documents import Documents
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import Origin, can_be_read_twice, leaves
-from hpu_mm.request import Conventions, Request, Terms
+from hpu_mm.request import Conventions, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.validation import brief, is_integer
@@ -40,7 +40,7 @@ T = TypeVar("T")
 ItemsByKind = Mapping[str, Sequence[Item]]
 _ANSWER_SHARE = 4  # media leaves a quarter of the context to an answer that has no limit of its own
 _MIN_ANSWER_TOKENS = 256  # a request whose scaled media would leave the answer less is refused
-_USUAL = Terms()
+_USUAL = RequestOptions()
 _PLAIN = ChatStyle()
 
 Charge = Callable[[int], None]  # hears of bytes before they are held, and may raise
@@ -121,13 +121,13 @@ class RequestBuilder:
         messages: Any,
         params: SamplingParams,
         template_options: Mapping[str, Any],
-        terms: Terms = _USUAL,
+        terms: RequestOptions = _USUAL,
     ) -> Request:
         """All stages at once, for media that needs no download and fits one window."""
         return self.build(self.outline(self.draft_chat(messages, params, template_options, terms=terms)))[0]
 
     def from_prompt(
-        self, prompt: Any, params: SamplingParams, terms: Terms = _USUAL, add_start: bool = True
+        self, prompt: Any, params: SamplingParams, terms: RequestOptions = _USUAL, add_start: bool = True
     ) -> Request:
         return self.build(self.outline(self.draft_prompt(prompt, params, add_start, terms)))[0]
 
@@ -143,7 +143,7 @@ class RequestBuilder:
         settings: Any = None,
         origin: Origin = Origin.CALLER,
         add_start: bool = False,
-        terms: Terms = _USUAL,
+        terms: RequestOptions = _USUAL,
         style: ChatStyle = _PLAIN,
     ) -> Draft:
         """Reads the pages of any documents too, as each takes a placeholder."""
@@ -161,7 +161,7 @@ class RequestBuilder:
         return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, terms, style)
 
     def draft_prompt(
-        self, prompt: Any, params: SamplingParams, add_start: bool = True, terms: Terms = _USUAL
+        self, prompt: Any, params: SamplingParams, add_start: bool = True, terms: RequestOptions = _USUAL
     ) -> Draft:
         text, token_ids, sources, settings, cache_salt = parse_prompt(prompt)
         self.limits.check_counts(sources)
@@ -218,7 +218,7 @@ class RequestBuilder:
         sources: Sources,
         params: SamplingParams,
         settings: Any,
-        terms: Terms,
+        terms: RequestOptions,
         style: ChatStyle,
     ) -> Draft:
         if terms != _USUAL:

@@ -14,7 +14,7 @@ from hpu_mm.qa import synthetic
 from hpu_mm.qa.card import Workload
 from hpu_mm.qa.references.base import TEMPLATE_VARIABLES
 from hpu_mm.qa.synthetic import Chat
-from hpu_mm.request import UNTIL_THE_END, Adapter, Request, Terms
+from hpu_mm.request import UNTIL_THE_END, Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 
 _SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2)]  # in units that shrink until a prompt fits
@@ -24,7 +24,7 @@ _LARGE_SIDES = (448, 1120, 3584)
 
 class Prompts:
     def __init__(self, frontend: Frontend, workload: Workload, adapter: Adapter | None = None) -> None:
-        self._terms = Terms(adapter)
+        self._terms = RequestOptions(adapter)
         self._frontend = frontend
         self._workload = workload
         self._limits = frontend.limits

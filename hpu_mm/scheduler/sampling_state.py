@@ -61,11 +61,11 @@ class SamplingState:
             self._bias_with_bans = _logit_bias(bias | bans)
         self._num_counted = None
 
-    def note(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         """For an answer that goes on after that token."""
         self._output_ids.append(token_id)
         if self._constraint:
-            self._constraint.note(token_id)
+            self._constraint.accept_token(token_id)
             self._ask_for_mask()
 
     def await_mask(self, seconds: float | None) -> bool:

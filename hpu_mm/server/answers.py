@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from hpu_mm.chat.thinking import Stage, Thinking, ThinkingReader
+from hpu_mm.chat.thinking import Thinking, ThinkingPhase, ThinkingReader
 from hpu_mm.chat.tool_calls import CallReader
 from hpu_mm.chat.tool_formats import BARE_JSON, ToolCall, ToolFormat
 from hpu_mm.loading.tokenizer import Tokenizer
@@ -78,7 +78,7 @@ class _TokenIds:
 class _ThinkingTokens:
     """Counts the tokens of an answer's thinking, since their ids and logprobs would spell it out."""
 
-    def __init__(self, thinking: Thinking | None, stage: Stage) -> None:
+    def __init__(self, thinking: Thinking | None, stage: ThinkingPhase) -> None:
         self.count = 0
         self._thinking = thinking
         self._stage = stage
@@ -88,11 +88,13 @@ class _ThinkingTokens:
         if self._thinking is None:
             return token_ids
         for index, token in enumerate(token_ids):
-            opens = self._stage is Stage.MAY_THINK and token == self._thinking.opening_id
-            if not (opens or self._stage is Stage.THINKS):
-                self._stage = Stage.ANSWERS
+            opens = self._stage is ThinkingPhase.MAY_THINK and token == self._thinking.opening_id
+            if not (opens or self._stage is ThinkingPhase.THINKS):
+                self._stage = ThinkingPhase.ANSWERS
                 return token_ids[index:]
-            self._stage = Stage.ANSWERS if token == self._thinking.closing_id else Stage.THINKS
+            self._stage = (
+                ThinkingPhase.ANSWERS if token == self._thinking.closing_id else ThinkingPhase.THINKS
+            )
             self.count += 1
         return []
 
@@ -119,7 +121,7 @@ class ChatAnswer:
         thinking: Thinking | None = None,
     ) -> None:
         self._form = form
-        stage = thinking.stage_after(prompt_ids) if thinking else Stage.ANSWERS
+        stage = thinking.phase_after(prompt_ids) if thinking else ThinkingPhase.ANSWERS
         self._thinking = ThinkingReader(stage)
         self._thoughts: list[str] = []
         self._hidden = _ThinkingTokens(None if body.include_reasoning else thinking, stage)
@@ -159,11 +161,11 @@ class ChatAnswer:
             self._thoughts.append(thought)
             return
         self._thoughts.append(reader.feed(thought))
-        stage = self._thinking.stage
-        if stage is Stage.THINKS and finish_reason == "stop":
+        stage = self._thinking.phase
+        if stage is ThinkingPhase.THINKS and finish_reason == "stop":
             rest, self._calls = reader.finish(only_last=True)
             self._thoughts.append(rest)
-        elif finish_reason or stage not in (Stage.MAY_THINK, Stage.THINKS):
+        elif finish_reason or stage not in (ThinkingPhase.MAY_THINK, ThinkingPhase.THINKS):
             self._thoughts.append(reader.release())
             self._thought_reader = None
 

@@ -16,7 +16,7 @@ from hpu_mm.multimodal.documents import READING_COST
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.outputs import RequestOutput
-from hpu_mm.request import Adapter, Request, Terms
+from hpu_mm.request import Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 from hpu_mm.server.admission import Ticket
 from hpu_mm.server.answers import ChatAnswer, Echo, TextAnswer, encoded_prompt_logprobs
@@ -124,7 +124,7 @@ class Service:
         return READING_COST
 
     def draft_conversation(
-        self, body: ChatBody | TokenizeBody, params: SamplingParams, terms: Terms
+        self, body: ChatBody | TokenizeBody, params: SamplingParams, terms: RequestOptions
     ) -> Draft:
         sampling = video_sampling(body.media_io_kwargs, RequestError)
         settings = (sampling if "video" in self.frontend.limits.max_items else {}) | (
@@ -141,14 +141,14 @@ class Service:
             _style_of(body),
         )
 
-    def _terms(self, body: GenerationBody, answers: int, call: Call) -> Terms:
-        terms = Terms(self.admit(body.model, answers, call.ticket), body.cache_salt, body.priority)
+    def _terms(self, body: GenerationBody, answers: int, call: Call) -> RequestOptions:
+        terms = RequestOptions(self.admit(body.model, answers, call.ticket), body.cache_salt, body.priority)
         self._builder.limits.check_terms(terms)
         if body.return_tokens_as_token_ids is None:
             body.return_tokens_as_token_ids = self._tokens_as_ids
         return terms
 
-    def _draft_chat(self, body: ChatBody, call: Call, terms: Terms) -> Draft:
+    def _draft_chat(self, body: ChatBody, call: Call, terms: RequestOptions) -> Draft:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs; set that to true")
         longest = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -161,7 +161,7 @@ class Service:
         call.ticket.charge(footprint.add(draft.request))
         return draft
 
-    def _completion_requests(self, body: CompletionBody, call: Call, terms: Terms) -> list[Request]:
+    def _completion_requests(self, body: CompletionBody, call: Call, terms: RequestOptions) -> list[Request]:
         more: Json = {"logprobs": body.logprobs}
         if body.echo and body.prompt_logprobs is None:
             more["prompt_logprobs"] = body.logprobs

@@ -2,7 +2,7 @@
 
 from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
-from hpu_mm.request import Terms
+from hpu_mm.request import RequestOptions
 from hpu_mm.server.bodies import DetokenizeBody, Json, TokenizeBody
 from hpu_mm.server.footprint import Footprint
 from hpu_mm.server.service import Call, Service
@@ -12,7 +12,7 @@ _PLAIN = (str, bool, int, float, type(None))
 
 async def tokenize(service: Service, body: TokenizeBody, call: Call) -> Json:
     """Media is not decoded: its headers decide its tokens."""
-    terms = Terms(service.models.adapter(body.model))
+    terms = RequestOptions(service.models.adapter(body.model))
     frontend = service.frontend
     if body.prompt is not None and body.messages is None:
         add_start = body.add_special_tokens is not False

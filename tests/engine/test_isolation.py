@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from hpu_mm import LoRARequest, SamplingParams, StructuredOutputsParams
-from hpu_mm.request import Terms
+from hpu_mm.request import RequestOptions
 from tests.support import adapters, chats, on_card, scripted
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm, padded_llm
@@ -160,7 +160,9 @@ def test_each_request_of_a_random_mix_gets_the_answer_that_it_gets_alone(
                 structured_outputs=schema and StructuredOutputsParams(json=schema),
             )
             chat = [chats.user(*rng.choice(starts), chats.words(rng, rng.randint(1, 5)))]
-            terms = Terms(frontend.adapters.get(loras[number % len(loras)]), None, rng.randrange(-1, 2))
+            terms = RequestOptions(
+                frontend.adapters.get(loras[number % len(loras)]), None, rng.randrange(-1, 2)
+            )
             requests.append(frontend.requests.from_chat(chat, params, {"add_generation_prompt": True}, terms))
 
         mixed = []

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_mm import SamplingParams, StructuredOutputsParams
-from hpu_mm.chat.thinking import Stage, ThinkingReader
+from hpu_mm.chat.thinking import ThinkingPhase, ThinkingReader
 from tests.support.padded import exact_llm
 from tests.support.serving import serving
 
@@ -17,13 +17,18 @@ HI = [{"role": "user", "content": "hi"}]
 @pytest.mark.parametrize(
     ("stage", "text", "thinking", "answer"),
     [
-        (Stage.MAY_THINK, "<think>\na </b\n\nc\n</think>\n\nd\n</think>", "a </b\n\nc", "d\n</think>"),
-        (Stage.MAY_THINK, "<think>\n\n</think>\n\n4", "", "4"),
-        (Stage.MAY_THINK, " <thing> <think>a</think>", "", " <thing> <think>a</think>"),
-        (Stage.MAY_THINK, "<thi", "", "<thi"),
-        (Stage.THINKS, "cut </thi", "cut </thi", ""),
-        (Stage.THINKS, "a</think>b", "a", "b"),
-        (Stage.ANSWERS, "<think>a", "", "<think>a"),
+        (
+            ThinkingPhase.MAY_THINK,
+            "<think>\na </b\n\nc\n</think>\n\nd\n</think>",
+            "a </b\n\nc",
+            "d\n</think>",
+        ),
+        (ThinkingPhase.MAY_THINK, "<think>\n\n</think>\n\n4", "", "4"),
+        (ThinkingPhase.MAY_THINK, " <thing> <think>a</think>", "", " <thing> <think>a</think>"),
+        (ThinkingPhase.MAY_THINK, "<thi", "", "<thi"),
+        (ThinkingPhase.THINKS, "cut </thi", "cut </thi", ""),
+        (ThinkingPhase.THINKS, "a</think>b", "a", "b"),
+        (ThinkingPhase.ANSWERS, "<think>a", "", "<think>a"),
     ],
 )
 @given(cuts=st.lists(st.integers(0, 45), max_size=20).map(sorted) | st.just(list(range(50))))

@@ -65,7 +65,7 @@ class TranscriptRules:
             self._timed = False
         self._answer: list[int] = []
 
-    def note(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         if self._header:
             self._header.pop(0)
         else:
