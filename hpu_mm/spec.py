@@ -1,4 +1,7 @@
-"""What a model declares from its config files alone. Caches, buckets and the memory plan follow from it."""
+"""A `ModelSpec` describes a model to the rest of the engine, from the model's config files alone.
+
+The caches, the buckets and the memory plan all follow from the spec, so they need no code for any one family.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -9,46 +12,58 @@ from hpu_mm.utils.numbers import cdiv
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Of one decoder layer."""
+    """An `AttentionSpec` gives the kind and the sizes of one decoder layer's attention."""
 
-    source: Literal["self", "media"]  # a cross-attention layer gets only the tokens that see media
+    # The layer attends to the sequence's tokens ("self"), or cross-attends to encoder outputs ("media"). A
+    # cross-attention layer runs only on the tokens that see media.
+    source: Literal["self", "media"]
     num_kv_heads: int
     head_dim: int
-    rope_table: int | None = None  # which of the decoder's rotary tables
-    float32_scores: bool = False  # for a model whose scores are too large for bfloat16's 8 bits
-    window: int | None = None  # the latest tokens that a query sees, its own included. It is only a mask.
-    bidirectional_media: bool = False  # an item's tokens all see each other, so no step may cut one
-    fp8_cache: bool = False
+    # The index of the layer's rotary table in the decoder, or None for no RoPE.
+    rope_table: int | None = None
+    # This keeps attention scores in float32, for a model whose scores need more than bfloat16's 8 bits.
+    float32_scores: bool = False
+    # A query sees this many of the latest tokens, itself included. The sliding window is only a mask, so the
+    # KV cache still keeps every token.
+    window: int | None = None
+    # The tokens of one media item all attend to each other, so chunked prefill must not split an item.
+    bidirectional_media: bool = False
+    fp8_cache: bool = False  # The layer's keys and values are cached in FP8.
 
 
 class FeatureSpec(NamedTuple):
-    """Of one output of the encoder. The encoder cache has a tensor for each."""
+    """A feature is one output of the encoder that the decoder uses. The encoder cache has a tensor for each."""
 
-    layer: int
+    layer: int  # The index of the decoder layer that uses the feature.
     use: Literal[
-        "replace",  # the embeddings of its placeholder tokens
-        "add",  # to those tokens' hidden states after the layer, as in DeepStack
-        "cross_kv",  # the layer's keys, and then its values
+        "replace",  # The feature replaces the embeddings of the item's placeholder tokens.
+        "add",  # The feature is added to those tokens' hidden states after the layer, as in DeepStack.
+        "cross_kv",  # The feature holds the layer's cross-attention keys or values; the keys come first.
     ]
-    shape: tuple[int, ...]  # of one slot
+    shape: tuple[int, ...]  # The shape of one slot of the encoder cache.
 
 
 @dataclass(frozen=True)
 class MediaSpec:
-    block_size: int  # slots that one tile fills
-    largest: Media  # both the declared worst case and the profile run's dummy data
-    request_blocks: int  # the most that the media of one prompt can fill
+    """A `MediaSpec` gives the sizes of a model's media, from which the encoder cache and buckets follow."""
+
+    block_size: int  # The number of encoder cache slots that one tile fills.
+    largest: Media  # The largest possible item, which is also the profile run's dummy input.
+    request_blocks: int  # The most encoder cache blocks that the media of one prompt can fill.
     features: tuple[FeatureSpec, ...]
-    seen_by_every_token: bool = False  # each prompt has one tile, as in an encoder-decoder model
+    # Every prompt has exactly one tile and all its tokens attend to it, as in an encoder-decoder model.
+    seen_by_every_token: bool = False
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    vocab_size: int  # tokens that have a logit
-    embedded_tokens: int
+    """A `ModelSpec` holds all that the scheduler, the runner and the memory planner know about a model."""
+
+    vocab_size: int  # The number of tokens that have a logit.
+    embedded_tokens: int  # The number of tokens that have an embedding, which may include extra image tokens.
     hidden_size: int
-    attention: tuple[AttentionSpec, ...]  # for each layer
-    position_axes: int = 1
+    attention: tuple[AttentionSpec, ...]  # One spec for each decoder layer, in order.
+    position_axes: int = 1  # The number of position ids for each token, which is 3 for M-RoPE.
     media: MediaSpec | None = None
     constrains_every_answer: bool = False  # so that token masks are usual, and get cheaper buckets
     # The cross-attention heads that follow the media in time: each one's layer, and its index over all ranks.
@@ -72,11 +87,14 @@ class ModelSpec:
 
     @property
     def fuses_cross_attention(self) -> bool:
-        """If no token ever skips those layers, they need no graphs or buckets of their own."""
+        """Returns whether the cross-attention layers share the graphs and buckets of the other layers.
+
+        They can if every token attends to media, because then no token ever skips them.
+        """
         return bool(self.media and self.media.seen_by_every_token)
 
     def without_unused_windows(self, max_model_len: int) -> "ModelSpec":
-        """Without the windows that no sequence can outgrow."""
+        """Returns a copy without the sliding windows that are at least `max_model_len` tokens long."""
         layers = (replace(x, window=None) if (x.window or 0) >= max_model_len else x for x in self.attention)
         return replace(self, attention=tuple(layers))
 
@@ -84,10 +102,14 @@ class ModelSpec:
         return replace(self, attention=tuple(replace(layer, fp8_cache=True) for layer in self.attention))
 
     def is_fp8(self, feature: FeatureSpec) -> bool:
+        """Returns whether the encoder cache stores this feature in FP8."""
         return feature.use == "cross_kv" and self.attention[feature.layer].fp8_cache
 
     def sharded(self, ranks: int) -> "ModelSpec":
-        """One rank's share. With fewer KV heads than ranks, each has a copy of one."""
+        """Returns the spec of one rank under tensor parallelism, with the KV heads divided among the ranks.
+
+        If there are fewer KV heads than ranks, each rank holds a copy of one head.
+        """
         layers = tuple(replace(x, num_kv_heads=cdiv(x.num_kv_heads, ranks)) for x in self.attention)
         media = self.media
         if media and self.has_cross_attention:
@@ -96,6 +118,7 @@ class ModelSpec:
 
 
 def cross_kv_features(layers: tuple[AttentionSpec, ...]) -> tuple[FeatureSpec, ...]:
+    """Returns the encoder's features for these layers: keys, then values, for each cross-attention layer."""
     return tuple(
         FeatureSpec(index, "cross_kv", (layer.num_kv_heads, layer.head_dim))
         for index, layer in enumerate(layers)

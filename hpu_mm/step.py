@@ -1,4 +1,7 @@
-"""What the scheduler asks of the runner, and what comes back. Plain data, cheap to send elsewhere."""
+"""These types describe one step: what the scheduler asks the runner to compute, and what comes back.
+
+All are plain data without device tensors, so they are cheap to send to a worker in another process.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,21 +12,26 @@ from numpy.typing import NDArray
 from hpu_mm.media import MediaPiece
 from hpu_mm.request import Adapter, TokenMask
 
-NULL_BLOCK = 0  # never allocated: padding reads and writes it
-NO_MEDIA = 0  # a slot of the null block
-NO_ADAPTER = 0  # the slot of the base model
+NULL_BLOCK = 0  # This cache block is never allocated, so padding can read and write it.
+NO_MEDIA = 0  # This encoder cache slot, in the null block, marks a token that no media embedding replaces.
+NO_ADAPTER = 0  # This LoRA slot stands for the base model.
 NO_TOKEN = -1
 
 
 class EncodeWork(NamedTuple):
-    key: bytes
+    """An `EncodeWork` is one encoder call: a piece of a media item, and the cache blocks for its outputs."""
+
+    key: bytes  # The content hash of the whole media item.
     piece: MediaPiece
-    blocks: Sequence[int]  # of the encoder cache, where its results go
+    blocks: Sequence[int]  # The encoder cache block for each tile of the piece.
     adapter_slot: int = NO_ADAPTER
 
 
 class CrossView(NamedTuple):
-    """The row's tokens `start` to `end`, counted within the chunk, attend to these blocks of media."""
+    """A `CrossView` names a range of a row's tokens, and the encoder cache blocks that they cross-attend to.
+
+    `start` and `end` count from the row's first token in this step, and `end` is exclusive.
+    """
 
     blocks: Sequence[int]
     start: int
@@ -31,61 +39,75 @@ class CrossView(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One sequence's share of a step."""
+    """A row is one sequence's part of a step: a chunk of its prompt in prefill, or one token in decode."""
 
     sequence_id: int
     token_ids: Sequence[int]
-    start: int  # tokens already in the cache
-    block_table: Sequence[int]
-    pending_token_index: int = 0  # if its token is still on the device: where in `last_token_ids`
-    cross: Sequence[CrossView] = ()
-    positions: Sequence[Sequence[int]] = ()  # [axes, tokens], where they are not the tokens' indices
+    start: int  # The number of the sequence's tokens that are already in the KV cache.
+    block_table: Sequence[int]  # The ids of the sequence's KV blocks, in token order.
+    # If the host has not read the row's token yet, this is the token's index in the device's
+    # `last_token_ids`, and `token_ids` holds a placeholder. The index is 0 if the token is known.
+    pending_token_index: int = 0
+    cross: Sequence[CrossView] = ()  # The media that the row's tokens cross-attend to.
+    # These are the position ids as [axes, tokens], as for M-RoPE, or empty if they are the tokens' indices.
+    positions: Sequence[Sequence[int]] = ()
     adapter_slot: int = NO_ADAPTER
-    media_slots: Sequence[int] = ()  # for each token: the slot of the embedding that replaces it, or NO_MEDIA
-    next_token_ids: Sequence[int] = ()  # for prompt logprobs: the token that follows each
-    num_prompt_logprobs: int = 0
+    # For each token, this holds the encoder cache slot of the embedding that replaces it, or NO_MEDIA.
+    media_slots: Sequence[int] = ()
+    next_token_ids: Sequence[int] = ()  # For prompt logprobs, this holds the token that follows each token.
+    num_prompt_logprobs: int = 0  # How many top logprobs to return for each prompt token.
 
     @property
     def cross_start(self) -> int:
-        """The first token that sees any media. Those before it skip the cross-attention layers."""
+        """Returns the index of the row's first token that attends to media, or the row's length if none does.
+
+        The tokens before that index skip the cross-attention layers.
+        """
         return self.cross[0].start if self.cross else len(self.token_ids)
 
 
 class StepPlan(NamedTuple):
-    is_decode: bool  # one token a row; otherwise chunks of prompts, packed end to end
+    """A `StepPlan` tells the runner which adapters to load, which media to encode and which rows to run."""
+
+    is_decode: bool  # A decode step has one token per row. A prefill step packs prompt chunks end to end.
     rows: Sequence[Row]
-    encode: Sequence[EncodeWork] = ()  # runs before the rows
-    sampled_rows: Sequence[int] = ()  # those that reach the end of their sequence, and so get a token
-    load_adapters: Sequence[tuple[int, Adapter]] = ()  # into these slots, before all else
+    encode: Sequence[EncodeWork] = ()  # These encoder calls run before the rows.
+    # These are the indices of the rows that reach the end of their sequence, and so sample a token.
+    sampled_rows: Sequence[int] = ()
+    load_adapters: Sequence[tuple[int, Adapter]] = ()  # These (LoRA slot, adapter) pairs are loaded first.
 
 
 class LogitBias(NamedTuple):
-    """A request's own, and the ban on its stop tokens before `min_tokens`."""
+    """A `LogitBias` shifts some tokens' logits, for `logit_bias` and to ban stop tokens before `min_tokens`."""
 
     token_ids: Sequence[int] = ()
     shifts: Sequence[float] = ()
 
 
 class History(NamedTuple):
-    """The tokens that penalties count. It is sent once, and the device keeps the counts up to date."""
+    """A `History` lists the tokens that a sequence's repetition, presence and frequency penalties count.
+
+    The history is sent once after each admission. From then on, the device keeps the counts up to date.
+    """
 
     prompt_ids: Sequence[int]
     output_ids: Sequence[int]
 
 
 class SamplingRow(NamedTuple):
-    """How to sample one token."""
+    """A `SamplingRow` holds the parameters and state with which the sampler picks one sequence's next token."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    uniform: float = 0.0  # the only randomness, so that the batch cannot change the result
+    # This number in [0, 1) is the draw's only randomness, so the rest of the batch cannot change the draw.
+    uniform: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    slot: int = 0  # with penalties: the sequence's row of the device's token counts
-    new_token_id: int = NO_TOKEN  # to be counted there first
+    slot: int = 0  # The sequence's row in the device's token counts, or 0 if it has no penalties.
+    new_token_id: int = NO_TOKEN  # The sequence's latest token, to add to those counts before sampling.
     history: History | None = None
     bias: LogitBias | None = None
     logprobs: int | None = None
@@ -97,7 +119,7 @@ class SamplingRow(NamedTuple):
 class SampledToken(NamedTuple):
     """A token, with its log-probabilities and cross-attention weights if the step computed them."""
 
-    token_id: int  # NO_TOKEN if the model computed NaN or huge values for the row
+    token_id: int  # This is NO_TOKEN if the model computed NaN or overflowing values for the row.
     logprob: float = 0.0
     rank: int = 0
     top_ids: Sequence[int] = ()
@@ -106,5 +128,8 @@ class SampledToken(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    tokens: Sequence[SampledToken]  # for each of the step's `sampled_rows`
-    prompt_logprobs: Mapping[int, Sequence[SampledToken]]  # by row, for each of its `next_token_ids`
+    """A `StepOutput` holds the results of one step, which the runner sends back to the scheduler."""
+
+    tokens: Sequence[SampledToken]  # One token for each of the step's `sampled_rows`.
+    # This maps a row's index to the logprobs of each of the row's `next_token_ids`.
+    prompt_logprobs: Mapping[int, Sequence[SampledToken]]

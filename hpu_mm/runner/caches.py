@@ -1,4 +1,4 @@
-"""The tensors behind the scheduler's blocks."""
+"""This module allocates the device tensors of the KV cache and the encoder cache, and computes their sizes."""
 
 import math
 from collections.abc import Callable
@@ -13,12 +13,14 @@ from hpu_mm.spec import ModelSpec
 
 
 class NumBlocks(NamedTuple):
+    """A `NumBlocks` counts the blocks of the KV cache and of the encoder cache, without their null blocks."""
+
     kv: int
     media: int
 
 
 class BlockBytes(NamedTuple):
-    """Of one block."""
+    """A `BlockBytes` gives the bytes that one block takes in the KV cache and in the encoder cache."""
 
     kv: int
     media: int
@@ -27,9 +29,13 @@ class BlockBytes(NamedTuple):
     def of(
         cls, spec: ModelSpec, block_size: int, itemsize: int, combine: Callable[[list[int]], int] = sum
     ) -> "BlockBytes":
-        """In all of a cache's tensors, or with `max`, in the largest."""
+        """Returns the bytes of one block of each cache, summed over the cache's tensors.
+
+        With `combine=max`, returns the bytes that one block takes in each cache's largest tensor instead.
+        """
 
         def tensor_bytes(slots: int, shape: tuple[int, ...], is_fp8: bool) -> list[int]:
+            """Returns a block's bytes in the data tensor and, for FP8, in the tensor of scales."""
             return (
                 [slots * math.prod(shape), slots * itemsize]
                 if is_fp8
@@ -47,14 +53,17 @@ class BlockBytes(NamedTuple):
 
 
 class Caches:
-    """Each starts with the null block. All are zeroed, as padding reads unwritten slots."""
+    """`Caches` holds the device tensors behind the scheduler's KV cache and encoder cache blocks.
+
+    Each tensor starts with the null block. All tensors are zeroed, because padding reads unwritten slots.
+    """
 
     def __init__(self, spec: ModelSpec, backend: Backend, block_size: int, blocks: NumBlocks) -> None:
         self._spec = spec
         self._block_size = block_size
-        self.features: list[Slots] = []  # the encoder cache: one for each `FeatureSpec`
-        self.embeddings: Tensor | None = None  # the one of them that replaces tokens
-        self.additions: dict[int, Tensor] = {}  # those that are added, by layer
+        self.features: list[Slots] = []  # The encoder cache has one tensor for each `FeatureSpec`.
+        self.embeddings: Tensor | None = None  # This feature replaces the placeholder tokens' embeddings.
+        self.additions: dict[int, Tensor] = {}  # These features are added to hidden states, by layer.
         cross_kv: dict[int, list[Slots]] = {}
         if spec.media:
             count = (1 + blocks.media) * spec.media.block_size
@@ -68,16 +77,21 @@ class Caches:
                 else:
                     cross_kv.setdefault(feature.layer, []).append(slots)
 
-        self.layers: list[KVCache] = []  # what each layer attends to
+        # Each layer attends to its part of the KV cache or, for cross-attention, of the encoder cache.
+        self.layers: list[KVCache] = []
         for index, layer in enumerate(spec.attention):
             shape = (layer.num_kv_heads, layer.head_dim)
-            own = (
+            kv = (
                 _empty(backend, (1 + blocks.kv) * block_size, shape, layer.fp8_cache) for _ in KVCache._fields
             )
-            self.layers.append(KVCache(*cross_kv.get(index, own)))
+            self.layers.append(KVCache(*cross_kv.get(index, kv)))
 
     def touch(self, kv_blocks: int, media_blocks: int) -> None:
-        """Zeroes the first blocks. Until they are written, a host maps all their pages to a single one."""
+        """Writes zeros to the first blocks of both caches, so that host memory really backs them.
+
+        The operating system maps all unwritten pages to one page of zeros, which would make timed reads too
+        fast.
+        """
         for layer, cache in zip(self._spec.attention, self.layers, strict=True):
             for slots in cache if layer.source == "self" else ():
                 slots.data[: (1 + kv_blocks) * self._block_size].zero_()

@@ -1,4 +1,4 @@
-"""The encoder stage: from a piece's pixels to blocks of the media cache."""
+"""The encoder stage runs the model's vision or audio encoder, and stores the outputs in the encoder cache."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,8 @@ from hpu_mm.step import NULL_BLOCK, EncodeWork
 
 
 class EncoderStage:
+    """The encoder stage encodes one piece of a media item per call, padded to a bucket of tiles."""
+
     def __init__(
         self, model: Model, backend: Backend, caches: Caches, graphs: Graphs, captured: bool
     ) -> None:
@@ -28,11 +30,14 @@ class EncoderStage:
         self._caches = caches
         self._graphs = graphs
         self._captured = captured
-        self._quarantines = backend.pads and model.spec.has_cross_attention  # for static attention
+        # Padded cross-attention also reads other requests' keys, so NaN and huge values must stay out of the
+        # cache.
+        self._quarantines = backend.pads and model.spec.has_cross_attention
         self._mask_region = backend.region(model.adapters.mask) if model.adapters else None
         self._store_region = backend.region(self._store)
 
     def __call__(self, work: EncodeWork) -> None:
+        """Encodes one piece into its blocks. The outputs of padding tiles go to the null block."""
         tiles = work.piece.tiles
         bucket = self._graphs.fit(Bucket(Phase.ENCODER, (len(tiles),)))
         padding = bucket.shape[0] - len(tiles)
@@ -45,6 +50,11 @@ class EncoderStage:
         run(self._upload(tiles), self._upload(numbers), self._caches.features)
 
     def _encode(self, tiles: Tensor, numbers: Tensor, caches: list[Slots]) -> list[Slots]:
+        """Runs the encoder on the device and stores its outputs. This function is what a graph captures.
+
+        `numbers` packs the LoRA slot, each tile's block id, and the piece's `info` and `labels` into one
+        upload.
+        """
         assert self._model.encoder is not None
         adapters = self._mask_region(numbers[:1]) if self._mask_region else None
         blocks = numbers[1 : 1 + len(tiles)]
@@ -53,6 +63,7 @@ class EncoderStage:
         return caches
 
     def _store(self, caches: list[Slots], blocks: Tensor, results: Sequence[Tensor]) -> None:
+        """Writes each output of the encoder to `blocks` of the matching encoder cache tensor."""
         block_size = len(results[0]) // len(blocks)
         slots = (blocks[:, None] * block_size + torch.arange(block_size, device=blocks.device)).flatten()
         for cache, result in zip(caches, results, strict=True):
@@ -60,4 +71,5 @@ class EncoderStage:
 
 
 def _padded(array: NDArray[Any], tiles: int) -> NDArray[Any]:
+    """Returns the array with `tiles` more tiles of zeros. An empty array stays empty."""
     return np.concatenate((array, np.zeros((tiles, *array.shape[1:]), array.dtype))) if len(array) else array

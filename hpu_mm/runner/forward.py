@@ -1,8 +1,9 @@
-"""The language model's forward pass, on any back end.
+"""This module runs the language model's forward pass for one step, on any back end.
 
-The layers form segments, of self-attention or of cross-attention. Each is a graph of its own, and they share
-their hidden states through one buffer. So a graph depends on one bucket alone, and a step with no media skips
-the cross segments. Where every token sees media, all the layers are one segment.
+Consecutive self-attention layers, or consecutive cross-attention layers, form a segment. Each segment is
+captured as a separate graph, and the segments pass their hidden states through one shared buffer. A graph
+therefore depends on only one bucket, and a step without media skips the cross-attention segments. In a model
+whose every token attends to media, all layers form one segment.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,34 +28,41 @@ from hpu_mm.step import NO_MEDIA, StepPlan
 
 
 class _Region(NamedTuple):
-    """The unit of compilation: one layer in compile mode, and otherwise a whole segment."""
+    """A region is the unit of compilation: one layer in compile mode, and otherwise a whole segment."""
 
     layers: Sequence[DecoderLayer]
-    batch_indices: Sequence[int]  # layers with equal specs share a `ForwardBatch`
+    # For each layer, this is the index of the region's first layer with an equal `AttentionSpec`. Such layers
+    # share their attention masks and rotary embeddings.
+    batch_indices: Sequence[int]
 
 
 class _Segment(NamedTuple):
-    """The unit of capture: neighbouring layers that depend on the same bucket."""
+    """A segment is the unit of graph capture: consecutive layers whose shapes depend on the same bucket."""
 
     is_cross: bool
     regions: list[_Region]
-    caches: list[Sequence[KVCache]]  # by region
-    additions: list[Sequence[Tensor | None]]  # likewise: the media features to add after each layer
+    caches: list[Sequence[KVCache]]  # Each layer's cache, grouped by region like the fields below.
+    additions: list[Sequence[Tensor | None]]  # The media features to add after each layer.
     query_buffers: list[Sequence[Tensor | None]]  # likewise: where each layer leaves its queries
 
 
 class _Sizes(NamedTuple):
-    """All that a graph depends on. Buckets that differ only in their number of prompts share one."""
+    """`_Sizes` holds every size that a segment's graph depends on, and so serves as the graph's key.
+
+    Prefill buckets that differ only in their number of prompts share a graph, unless `is_one_prompt` differs.
+    """
 
     is_decode: bool
     is_cross: bool
     tokens: int
     kv_blocks: int = 0
     media_blocks: int = 0
-    is_one_prompt: bool = False
+    is_one_prompt: bool = False  # The step has one prompt and no context, so plain causal attention will do.
 
 
 class Forward:
+    """`Forward` packs a step's rows, picks their buckets, and runs the decoder's segments as graphs."""
+
     def __init__(
         self,
         model: Model,
@@ -76,17 +84,20 @@ class Forward:
         self._media_block_size = spec.media.block_size if spec.media else 0
         self._fuses_cross_attention = spec.fuses_cross_attention
         self._segments = _segments(model, caches, query_buffers, backend.compiles_regions)
-        # For prefill, and for decode.
+        # The layouts and packers are indexed by `is_decode`: prefill first, then decode.
         self._layouts = [Layout.of(graphs.buckets, is_decode, spec) for is_decode in (False, True)]
         max_tokens = max(layout.token_ids.capacity for layout in self._layouts)
         self._packers = [Packer(x, block_size, self._media_block_size, max_tokens) for x in self._layouts]
-        # Padding rows of a cross segment read and write the spare last row.
+        # The buffer has a spare last row, which the padding of a cross-attention segment reads and writes.
         self._hidden_buffer = backend.zeros(max_tokens + 1, spec.hidden_size, dtype=backend.activation_dtype)
         self._embed_region = backend.region(self._embed)
         self._layers_region = backend.region(self._run_layers)
 
     def __call__(self, step: StepPlan) -> Tensor:
-        """The hidden states of the step's tokens, row after row, followed by padding."""
+        """Launches the forward pass, and returns the hidden states of the packed tokens, followed by padding.
+
+        The result is the shared buffer, so the next step overwrites it.
+        """
         packed_inputs = self._backend.upload(self._packers[step.is_decode].pack(step))
         self_bucket = self._graphs.fit(self_attention_shape(step.rows, step.is_decode, self._block_size))
         cross_size = None if self._fuses_cross_attention else cross_attention_shape(step.rows, step.is_decode)
@@ -95,7 +106,7 @@ class Forward:
             bucket = cross_bucket if segment.is_cross else self_bucket
             if bucket and self._graphs.runs(bucket.phase):
                 sizes = self._sizes(bucket, segment.is_cross)
-                # A replay would copy any argument that its graph does not read.
+                # A graph replay would copy any argument that the graph does not read, so those are None.
                 media_embeddings = self._media_embeddings if index == 0 and not step.is_decode else None
                 additions = None if step.is_decode else segment.additions
                 graph = self._graphs.get(bucket, (index, sizes), partial(self._run_segment, index, sizes))
@@ -110,8 +121,9 @@ class Forward:
         return self._hidden_buffer
 
     def _sizes(self, bucket: Bucket, is_cross: bool) -> _Sizes:
+        """Returns the sizes of a self-attention or cross-attention segment's graph for this bucket."""
         is_decode = bucket.phase in DECODE_PHASES
-        tokens, blocks = bucket.shape[-2:]  # a prefill bucket starts with its number of prompts
+        tokens, blocks = bucket.shape[-2:]  # A prefill bucket's first axis is its number of prompts.
         if is_cross:
             return _Sizes(is_decode, True, tokens, media_blocks=blocks)
         rows = bucket.shape[0]
@@ -129,10 +141,11 @@ class Forward:
         media_embeddings: Tensor | None,
         additions: list[Sequence[Tensor | None]] | None,
     ) -> Tensor:
+        """Runs segment `index` on the hidden buffer, in place. The first segment also embeds the tokens."""
         if index == 0:
             self._embed_region(sizes.is_decode, sizes.tokens, packed_inputs, hidden_buffer, media_embeddings)
         for number, region in enumerate(self._segments[index].regions):
-            own_additions = additions[number] if additions else [None] * len(region.layers)
+            region_additions = additions[number] if additions else [None] * len(region.layers)
             self._layers_region(
                 region,
                 sizes,
@@ -140,7 +153,7 @@ class Forward:
                 hidden_buffer,
                 caches[number],
                 query_buffers[number],
-                own_additions,
+                region_additions,
             )
         return hidden_buffer
 
@@ -152,6 +165,11 @@ class Forward:
         hidden_buffer: Tensor,
         media_embeddings: Tensor | None,
     ) -> Tensor:
+        """Writes the embeddings of the step's tokens to the hidden buffer, with media embeddings spliced in.
+
+        A decode row whose token the host has not read yet takes that token from the device's
+        `last_token_ids`.
+        """
         layout = self._layouts[is_decode]
         token_ids = layout.token_ids.of(packed_inputs, tokens)
         if is_decode and self._backend.overlaps_steps:
@@ -173,7 +191,11 @@ class Forward:
         query_buffers: Sequence[Tensor | None],
         additions: Sequence[Tensor | None],
     ) -> Tensor:
-        """It builds its own masks, so that they cost no launch and no graph has to keep one."""
+        """Runs one region's layers on their tokens' rows of the hidden buffer, in place.
+
+        The attention masks are built inside the region, so they need no separate launch and no graph has to
+        keep them in memory.
+        """
         if sizes.is_cross:
             token_indices = self._layouts[sizes.is_decode].cross_token_indices.of(packed_inputs, sizes.tokens)
         else:
@@ -198,13 +220,15 @@ class Forward:
         return hidden_buffer.index_copy_(0, token_indices, hidden)
 
     def _adapter_mask(self, sizes: _Sizes, packed_inputs: Tensor, token_indices: Tensor) -> AdapterMask:
+        """Returns the mask that selects each token's LoRA adapter, or None if LoRA is not enabled."""
         if self._adapters is None:
             return None
         column = self._layouts[sizes.is_decode].adapter_slots
-        indices = token_indices.clamp(max=column.capacity - 1)  # the padding row lies beyond it
+        indices = token_indices.clamp(max=column.capacity - 1)  # The padding row is past the column's end.
         return self._adapters.mask(column.of(packed_inputs, column.capacity).index_select(0, indices))
 
     def _batch(self, attention: Attention, sizes: _Sizes, packed_inputs: Tensor) -> ForwardBatch:
+        """Builds a layer's attention metadata and rotary embeddings from the packed inputs."""
         layout = self._layouts[sizes.is_decode]
         tokens = sizes.tokens
         if attention.spec.source == "media":
@@ -237,13 +261,14 @@ class Forward:
 def _segments(
     model: Model, caches: Caches, query_buffers: Mapping[int, Tensor], compiles_regions: bool
 ) -> list[_Segment]:
-    """A compiled region is one layer, so that layers which are alike share a recipe.
+    """Splits the decoder's layers into segments, and each segment into regions.
 
-    With fused cross-attention, it is a self-attention layer and the cross-attention layer after it.
+    In compile mode a region is one layer, so that identical layers share a compiled recipe. With fused
+    cross-attention, a region is a self-attention layer together with the cross-attention layer after it.
     """
     specs = model.spec.attention
     is_fused = model.spec.fuses_cross_attention
-    segments = [_Segment(False, [], [], [], [])]  # the first one embeds every token
+    segments = [_Segment(False, [], [], [], [])]  # The first segment embeds, so it takes every token.
     for is_cross, run in groupby(range(len(specs)), lambda i: specs[i].source == "media" and not is_fused):
         if segments[-1].is_cross != is_cross:
             segments.append(_Segment(is_cross, [], [], [], []))

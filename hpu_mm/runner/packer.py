@@ -1,4 +1,4 @@
-"""Packs a step's rows into one buffer of integers, so that the step needs a single upload."""
+"""The packer flattens a step's rows into one buffer of integers, so that the step needs a single upload."""
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
@@ -16,19 +16,21 @@ Indices = NDArray[np.int64]
 
 
 class Column(NamedTuple):
-    """A stretch of the buffer, on the host or on the device."""
+    """A column is the range of the packed buffer that holds one input, such as the token ids."""
 
     start: int
     capacity: int
 
     def of(self, buffer: Any, length: int) -> Any:
+        """Returns a view of the column's first `length` entries in `buffer`, a NumPy array or a tensor."""
         return buffer[self.start : self.start + length]
 
 
 class Layout:
-    """Sized for the largest buckets, so that one buffer serves any pair of self and cross buckets.
+    """A layout says where each input of a prefill or decode step lies in the packed buffer.
 
-    Zeros are padding: they read and write the null blocks.
+    Every column is sized for the largest bucket, so one buffer shape serves any pair of self-attention and
+    cross-attention buckets. Unused entries are zero, which makes padding read and write the null blocks.
     """
 
     def __init__(
@@ -53,11 +55,12 @@ class Layout:
         self.block_table = [self._column(blocks) for _ in BlockTable._fields]
         self.block_starts = self._column(blocks) if has_windows else None
         self.item_ends = self._column(tokens) if has_item_ends else None
-        self.cross_token_indices = self._column(cross_tokens)  # of the tokens that see media
+        self.cross_token_indices = self._column(cross_tokens)  # This lists the tokens that attend to media.
         self.cross_block_table = [self._column(cross_blocks) for _ in BlockTable._fields]
 
     @classmethod
     def of(cls, buckets: BucketPlan, is_decode: bool, spec: ModelSpec) -> "Layout":
+        """Returns the layout that holds the plan's largest decode buckets, or its largest prefill buckets."""
         phases = DECODE_PHASES if is_decode else (Phase.PREFILL, Phase.CROSS_PREFILL)
         tokens, blocks, cross_tokens, cross_blocks = (
             buckets.max_size(phase, axis) for phase in phases for axis in AXES[phase][-2:]
@@ -71,27 +74,33 @@ class Layout:
         )
 
     def positions_of(self, buffer: Any, tokens: int) -> Any:
-        """[axes, tokens]"""
+        """Returns a view of the first `tokens` position ids in `buffer`, as [axes, tokens]."""
         return self.positions.of(buffer, self.positions.capacity).reshape(self.position_axes, -1)[:, :tokens]
 
     def _column(self, capacity: int) -> Column:
+        """Appends a column of `capacity` entries to the layout, and returns the column."""
         self.size += capacity
         return Column(self.size - capacity, capacity)
 
 
 class Packer(NamedTuple):
-    """In NumPy, with no loop over tokens or blocks: it runs for every step."""
+    """The packer writes a step's rows into a new buffer on the host, following a `Layout`.
+
+    Packing is on the critical path of every step, so it uses vectorized NumPy instead of loops over tokens.
+    """
 
     layout: Layout
     block_size: int
     media_block_size: int
-    padding_row: int  # of the hidden buffer, which cross-attention's padding reads and writes
+    padding_row: int  # The spare row of the hidden buffer, which cross-attention's padding reads and writes.
 
     def pack(self, step: StepPlan) -> Indices:
+        """Returns the buffer with the step's tokens, positions, slot mapping and block tables."""
         layout = self.layout
         size = self.block_size
         buffer = np.zeros(layout.size, np.int64)
-        rows: Any = Row._make(zip(*step.rows, strict=True))  # each field has all the rows' values
+        # This transposes the rows, so that each field holds a tuple of all the rows' values.
+        rows: Any = Row._make(zip(*step.rows, strict=True))
         query_lens = _lengths(rows.token_ids)
         query_starts = query_lens.cumsum() - query_lens
         context_lens = np.array(rows.start)
@@ -122,7 +131,8 @@ class Packer(NamedTuple):
             if layout.item_ends:
                 _fill(buffer, layout.item_ends, _item_ends(media_slots != NO_MEDIA, offsets == 0))
 
-        cached_lens = context_lens + step.is_decode  # a decode step reads its own token from the cache
+        # The block table covers a prefill chunk's context only, but a decode row also reads its new token.
+        cached_lens = context_lens + step.is_decode
         row_of, offsets = _unroll(-(-cached_lens // size))
         table = (
             block_ids[table_starts[row_of] + offsets],
@@ -145,11 +155,15 @@ class Packer(NamedTuple):
         query_starts: Indices,
         query_lens: Indices,
     ) -> None:
-        """`views` are by row. The table counts its queries among the tokens that see media."""
+        """Writes the indices of the tokens that attend to media, and the cross-attention block table.
+
+        `views` has one list for each row. The table's query ranges count only the tokens that attend to
+        media, because the cross-attention layers see no others.
+        """
         blocks, starts, ends = zip(*chain.from_iterable(views), strict=True)
         row_of_view, view_index = _unroll(_lengths(views))
         spans = np.array((starts, ends))
-        text_only = query_lens.copy()  # the tokens of each row before its first view
+        text_only = query_lens.copy()  # This counts each row's tokens before its first view.
         text_only[row_of_view[view_index == 0]] = spans[0, view_index == 0]
 
         row_of, offsets = _unroll(query_lens - text_only)
@@ -165,22 +179,26 @@ class Packer(NamedTuple):
 
 
 def query_starts(rows: Sequence[Row]) -> list[int]:
-    """Where each row starts among the packed tokens, and where the last one ends."""
+    """Returns the index of each row's first token among the packed tokens, and then their total count."""
     return list(accumulate([len(row.token_ids) for row in rows], initial=0))
 
 
 def _item_ends(is_media: NDArray[np.bool_], starts_row: NDArray[np.bool_]) -> Indices:
-    """An item is a run of media tokens within a row. Other tokens get 0."""
+    """Returns, for each media token, the index just past its media item. Every other token gets 0.
+
+    An item is a run of consecutive media tokens within one row.
+    """
     breaks = np.append(np.flatnonzero(~is_media | starts_row), len(is_media))
     return breaks[np.searchsorted(breaks, np.arange(len(is_media)), "right")] * is_media
 
 
 def _positions(rows: Sequence[Row], axes: int) -> list[list[int]]:
+    """Returns the packed position ids as [axes, tokens]. A row without any uses its tokens' indices."""
     by_axis: list[list[int]] = [[] for _ in range(axes)]
     for row in rows:
         indices = range(row.start, row.start + len(row.token_ids))
-        for positions, own in zip(by_axis, row.positions or [indices] * axes, strict=True):
-            positions.extend(own)
+        for positions, of_row in zip(by_axis, row.positions or [indices] * axes, strict=True):
+            positions.extend(of_row)
     return by_axis
 
 
@@ -198,6 +216,9 @@ def _flatten(lists: Sequence[Sequence[int]], lengths: Indices) -> Indices:
 
 
 def _unroll(lengths: Indices) -> tuple[Indices, Indices]:
-    """Each element's list, and its index there. Lengths [2, 1] give [0, 0, 1] and [0, 1, 0]."""
+    """Returns, for each element of concatenated lists with these lengths, its list and its index there.
+
+    For example, the lengths [2, 1] give the lists [0, 0, 1] and the indices [0, 1, 0].
+    """
     owners = np.repeat(np.arange(len(lengths)), lengths)
     return owners, np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]

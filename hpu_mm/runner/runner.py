@@ -1,8 +1,11 @@
-"""One step, in three calls: `forward`, `sample` and `collect`.
+"""The runner executes one step on one rank, in three calls: `forward`, `sample` and `collect`.
 
-Only `collect` waits for the device, and `sample` when it scores a prompt. The next step's `forward` may come
-before `collect`, since a decode row can take its token from the device. The next `sample` comes after it, and
-so knows every earlier token.
+`forward` and `sample` only launch work on the device, and `collect` waits for the sampled tokens. The
+exception is prompt logprobs, for which `sample` waits too.
+
+Steps can overlap. The next step's `forward` may come before this step's `collect`, because a decode row can
+read its input token on the device. The next step's `sample` must come after `collect`, so that penalties and
+token masks know every earlier token.
 """
 
 import logging
@@ -29,15 +32,17 @@ logger = logging.getLogger(__name__)
 
 
 class LoadedModel(NamedTuple):
-    """What stays the same from the profile run to serving."""
+    """A `LoadedModel` is a model with its weights on a device. Profiling and serving share the same one."""
 
     model: Model
     backend: Backend
     weights_bytes: int
-    encoder_graphs: bool
+    encoder_graphs: bool  # The encoder is captured in graphs only if this is True.
 
 
 class Runner:
+    """A runner owns one rank's caches and graphs, and runs the scheduler's steps on them."""
+
     def __init__(
         self, loaded: LoadedModel, bounds: StepBounds, buckets: BucketPlan, blocks: NumBlocks
     ) -> None:
@@ -64,20 +69,24 @@ class Runner:
         self._forward = Forward(
             model, backend, caches, graphs, block_size, self._sampler.last_token_ids, query_buffers
         )
-        self._forwarded: tuple[StepPlan, Tensor] | None = None  # with its hidden states
+        # This holds the last forwarded step and its hidden states, for `sample`.
+        self._forwarded: tuple[StepPlan, Tensor] | None = None
         self._pending_tokens: PendingTokens | None = None
         self._prompt_logprobs: dict[int, list[SampledToken]] = {}
         self._warm_compilations = self._warm_fallbacks = 0
         backend.synchronize()
 
     def start_serving(self) -> None:
+        """Marks the end of warm-up. Any later compilation or CPU fallback is counted in `stats`."""
         self.backend.synchronize()
         self._warm_compilations = self.backend.compilations()
         self._warm_fallbacks = self.backend.fallbacks()
         self.graphs.serving = True
 
     def stats(self) -> dict[str, Any]:
-        # The card counts neither a capture that reuses a recipe nor a hit in its disk cache.
+        """Returns the compilations and CPU fallbacks since warm-up, and each bucket's use and padding."""
+        # The card's counter misses a capture that reuses a recipe, and a recipe that is loaded from the disk
+        # cache. The count of late buckets covers both.
         late = max(len(self.graphs.late_buckets), self.backend.compilations() - self._warm_compilations)
         usage = self.graphs.usage
         return {
@@ -90,7 +99,10 @@ class Runner:
 
     @torch.inference_mode()
     def forward(self, step: StepPlan) -> dict[bytes, str]:
-        """Encodes media and runs the language model. Returns the causes of failed media, by key."""
+        """Loads the step's adapters, encodes its media and launches the language model's forward pass.
+
+        Returns an error message for each media item on which the encoder failed, by the item's key.
+        """
         for slot, adapter in step.load_adapters:
             assert self.adapters is not None
             self.adapters.load(slot, adapter.factors)
@@ -100,7 +112,10 @@ class Runner:
 
     @torch.inference_mode()
     def sample(self, rows: Sequence[SamplingRow]) -> None:
-        """One for each of the last step's `sampled_rows`."""
+        """Launches sampling for the last forwarded step, and computes its prompt logprobs.
+
+        `rows` holds the sampling parameters for each of that step's `sampled_rows`.
+        """
         self._pending_tokens = None
         self._prompt_logprobs = {}
         if self._forwarded is None:
@@ -123,32 +138,41 @@ class Runner:
             self._pending_tokens = pending
 
     def collect(self) -> StepOutput:
+        """Waits for the tokens of the last `sample` call, and returns them with the prompt logprobs."""
         pending = self._pending_tokens
         self._pending_tokens = None
         return StepOutput(pending.download() if pending else [], self._prompt_logprobs)
 
     def _encode(self, works: Sequence[EncodeWork]) -> dict[bytes, str]:
+        """Runs the encoder calls, and returns an error message for each failed media item, by key.
+
+        A failure is confined to its item only while serving on a single rank, and only if the device is
+        neither broken nor out of memory. Any other failure is raised.
+        """
         failed = {}
         for work in works:
             assert self._encoder is not None
             try:
                 self._encoder(work)
             except Exception as error:
-                # Other ranks would wait in a collective that this one has left.
+                # Under tensor parallelism, the other ranks would hang in a collective that this rank left.
                 is_fatal = self.backend.group.size > 1 or self.backend.is_broken
                 if is_fatal or not self.graphs.serving or self.backend.is_out_of_memory(error):
                     raise
-                logger.exception("The encoder failed on one item")
-                failed[work.key] = f"the encoder failed on its media: {error}"
+                logger.exception("The encoder failed on one media item")
+                failed[work.key] = f"the encoder failed on the request's media: {error}"
         return failed
 
     def _score_prompt(self, hidden: Tensor, row: Row, query_start: int) -> list[SampledToken]:
-        """A slice at a time, so that a whole prompt's logits never exist."""
+        """Returns the prompt logprobs of a prefill row, whose first token is `hidden[query_start]`.
+
+        The tokens are scored a slice at a time, so the logits of a whole chunk are never in memory at once.
+        """
         settings = SamplingRow(logprobs=row.num_prompt_logprobs)
         size = self.graphs.buckets.max_size(Phase.SAMPLER, "batch")
         scored = []
         for start in range(0, len(row.next_token_ids), size):
-            # An image token may have no logit.
+            # An image token's id may lie beyond the vocabulary that has logits, so ids are clamped.
             token_ids = [
                 min(token, self.spec.vocab_size - 1) for token in row.next_token_ids[start : start + size]
             ]

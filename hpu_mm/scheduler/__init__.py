@@ -1,1 +1,4 @@
-"""Decides who runs next, and owns the blocks of both caches. No tensors here."""
+"""The scheduler decides which sequences run in each step, and allocates their cache blocks.
+
+Start with `scheduler.py`. This package only keeps the books: it holds no tensors and never imports torch.
+"""

@@ -1,4 +1,4 @@
-"""The queue policy, which decides which waiting sequence runs next and which running one is preempted.
+"""The queue policy decides which waiting sequence runs next, and which running sequence is preempted.
 
 Three rules set the order of admission. Each outranks the next.
 
@@ -30,7 +30,7 @@ _SORT_KEY = attrgetter("sort_key")
 
 @dataclass(eq=False)
 class _ClientQueue:
-    """A FIFO queue of the sequences that one client has submitted for one LoRA adapter."""
+    """A client queue holds the sequences that one client submitted for one LoRA adapter, oldest first."""
 
     client: int
     adapter_key: bytes
@@ -45,7 +45,7 @@ class _ClientQueue:
 
 
 class QueuePolicy:
-    """The queue of waiting sequences, with the rules for the order of admission and of preemption.
+    """The queue policy holds the waiting sequences, and sets the order of admission and of preemption.
 
     The policy only chooses sequences. The scheduler checks that they fit, allocates their blocks, and reports
     back through `on_admitted` and `on_stopped`. The clients' queues are kept sorted, and only a few clients

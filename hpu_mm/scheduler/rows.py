@@ -1,4 +1,4 @@
-"""Describes the next tokens of a sequence to the runner."""
+"""These functions build the `Row` that tells the runner which tokens of a sequence to compute in a step."""
 
 from bisect import bisect_left
 
@@ -8,6 +8,7 @@ from hpu_mm.step import NO_MEDIA, CrossView, Row
 
 
 def decode_row(sequence: Sequence, cache: EncoderCache) -> Row:
+    """Returns the row that computes the sequence's last token in a decode step."""
     if sequence.decode_views is None:
         sequence.decode_views = [CrossView(cache.blocks(span.media), 0, 1) for span in sequence.active_spans]
     start = sequence.num_computed_tokens
@@ -25,6 +26,11 @@ def decode_row(sequence: Sequence, cache: EncoderCache) -> Row:
 
 
 def prefill_row(sequence: Sequence, num_tokens: int, cache: EncoderCache, media_block_size: int) -> Row:
+    """Returns the row that computes the sequence's next `num_tokens` tokens in a prefill step.
+
+    The row also says where in the encoder cache the chunk's media is: as blocks to cross-attend to, or as the
+    slots of the embeddings that replace placeholder tokens.
+    """
     start = sequence.num_computed_tokens
     end = start + num_tokens
     cross: list[CrossView] = []

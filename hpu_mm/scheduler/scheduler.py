@@ -1,10 +1,15 @@
-"""Continuous batching with chunked prefill and prefix caching. Prefill and decode steps take turns.
+"""The scheduler implements continuous batching with chunked prefill, prefix caching and preemption.
 
-`schedule` plans a step and counts it as computed, with a placeholder for each token that it will sample. So
-the next step can be planned while this one runs. `update` fills the placeholders in.
+A step is either prefill or decode, and the two kinds alternate while both have work. Every step is cut to fit
+a bucket, so the device never meets a shape that was not warmed up.
 
-A sequence is admitted with blocks for all its known tokens and media, so only decoding can run out of them.
-Then the newest of the lowest priority is preempted, so the oldest of the highest always advances.
+Scheduling is asynchronous. `schedule` plans a step and counts it as computed at once, with a placeholder for
+each token that the step will sample. The next step can therefore be planned while this one runs. `update`
+later replaces the placeholders with the sampled tokens.
+
+A sequence is admitted with cache blocks for all its known tokens and media, so only decoding can run out of
+blocks. When it does, a sequence is preempted and later recomputed. `policy.py` chooses which sequence is
+admitted next and which is preempted.
 """
 
 from dataclasses import dataclass
@@ -22,25 +27,32 @@ from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.step import NO_TOKEN, EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
 from hpu_mm.utils.numbers import cdiv
 
-_MAX_SCORED_TOKENS = 512  # in a step, while others decode: each takes a row of the sampler
+# While other sequences decode, a step computes prompt logprobs for at most this many tokens. Each such token
+# takes a row of the sampler, so a longer chunk would stall the decoding sequences.
+_MAX_SCORED_TOKENS = 512
 _UNUSED_ROW = SamplingRow()
 
 
 @dataclass
 class SchedulerStats:
+    """These counters total the scheduler's work since the engine started, and feed the metrics."""
+
     steps: int = 0
     preemptions: int = 0
-    encoded_items: int = 0
-    peak_prefill_seqs: int = 0
-    prefill_tokens: int = 0
-    cached_tokens: int = 0
+    encoded_items: int = 0  # Media items that the encoder has finished.
+    peak_prefill_seqs: int = 0  # The most prompts that one prefill step has held.
+    prefill_tokens: int = 0  # Tokens computed in prefill steps, including recomputation after preemption.
+    cached_tokens: int = 0  # Prompt tokens that were found in the prefix cache.
     generated_tokens: int = 0
-    prompt_tokens: int = 0
-    media_items: int = 0
+    prompt_tokens: int = 0  # Prompt tokens of admitted sequences, whether cached or computed.
+    media_items: int = 0  # Media items of admitted sequences.
+    # Media items that needed no encoding, thanks to the encoder cache or the prefix cache.
     cached_items: int = 0
 
 
 class Scheduler:
+    """The scheduler admits waiting sequences, plans each step, and applies the step's sampled tokens."""
+
     def __init__(self, bounds: StepBounds, buckets: BucketPlan, prefix_caching: bool) -> None:
         self.bounds = bounds
         self.buckets = buckets
@@ -48,20 +60,21 @@ class Scheduler:
         self._limits = bounds.limits
         self._block_size = bounds.limits.block_size
         self._prefix_caching = prefix_caching
-        self._encoder_budget = bounds.limits.max_num_prefill_seqs * bounds.item_tiles  # encoder-cache blocks
+        # One step encodes at most this many tiles: the largest media item for each of its prompts.
+        self._encoder_budget = bounds.limits.max_num_prefill_seqs * bounds.item_tiles
         self._max_scored_tokens = max(_MAX_SCORED_TOKENS, self._block_size, bounds.whole_item_tokens)
         self._has_cross_phases = bounds.cross_tiles_per_sequence > 0
-        self._block_budgets: dict[tuple[Phase, int], int] = {}  # by the rows of a decode step
+        self._block_budgets: dict[tuple[Phase, int], int] = {}  # This memoizes `_block_budget`.
         self.clear()
 
     def clear(self) -> None:
-        """Forgets every sequence and all that is cached."""
+        """Drops every sequence, and empties the prefix cache, the encoder cache and the LoRA slots."""
         self.block_pool = BlockPool(self.bounds.kv_blocks)
         self.encoder_cache = EncoderCache(self.bounds.media_blocks)
         self.adapter_slots = AdapterSlots(self._limits.max_loras)
         self.waiting = QueuePolicy(self._limits.max_num_seqs, self.adapter_slots)
-        self.running: dict[int, Sequence] = {}  # oldest first
-        self._unfinished: dict[int, Sequence] = {}
+        self.running: dict[int, Sequence] = {}  # The keys are sequence ids, in order of admission.
+        self._unfinished: dict[int, Sequence] = {}  # This holds both the waiting and the running sequences.
         self._free_slots = list(range(self._limits.max_num_seqs, 0, -1))
         self._decode_is_due = False
 
@@ -70,12 +83,16 @@ class Scheduler:
         return bool(self._unfinished)
 
     def add(self, sequence: Sequence) -> None:
+        """Queues a new sequence for admission."""
         self._unfinished[sequence.id] = sequence
         self.waiting.add(sequence)
         self.encoder_cache.expect(sequence.media)
 
     def remove(self, sequence: Sequence) -> None:
-        """The one way out, for a sequence that finished, failed or was aborted."""
+        """Removes a sequence that finished, failed or was aborted, and frees everything that it holds.
+
+        Every sequence leaves the scheduler through this method. Removing a sequence twice does nothing.
+        """
         if not self._unfinished.pop(sequence.id, None):
             return
         if sequence.id in self.running:
@@ -85,25 +102,36 @@ class Scheduler:
             self.encoder_cache.stop_expecting(sequence.media)
 
     def schedule(self) -> StepPlan | None:
-        """The next step, or None if every sequence waits for a token or for its mask."""
+        """Plans the next step and counts it as computed.
+
+        Returns None if nothing can run until a token in flight or a late token mask arrives.
+        """
         step = self._schedule_decode() if self._decode_is_due else None
         step = step or self._schedule_prefill() or self._schedule_decode()
         self._decode_is_due = not (step and step.is_decode)
-        # The caches hold one longest request, so otherwise some sequence can always run.
+        # The caches always have room for one request of the maximum length, so only a pending token or token
+        # mask can keep every sequence from running.
         assert step or any(s.num_placeholders or s.awaits_token_mask for s in self._unfinished.values())
         return step and self._advance(step)
 
     def sampling_rows(self, step: StepPlan) -> list[SamplingRow]:
-        """Penalties and masks need every earlier token, so this follows the previous step's `update`."""
+        """Returns the sampling parameters for each row of the step that samples a token.
+
+        Call this after the previous step's `update`, because penalties and token masks depend on every
+        earlier token. A sequence that has left, or whose mask is late, gets a dummy row.
+        """
         sequences = [self._unfinished.get(step.rows[index].sequence_id) for index in step.sampled_rows]
         return [s.sampling.next_row() if s and not s.awaits_token_mask else _UNUSED_ROW for s in sequences]
 
     def update(self, step: StepPlan, output: StepOutput) -> list[tuple[Sequence, SampledToken]]:
-        """Gives each sequence its token, and removes the sequences that have finished or failed."""
+        """Replaces the step's placeholders with its sampled tokens, and returns each sequence with its token.
+
+        Sequences that have finished or failed get their `finish_reason` and are removed.
+        """
         updated = []
         for index, token in zip(step.sampled_rows, output.tokens, strict=True):
             sequence = self._unfinished.get(step.rows[index].sequence_id)
-            if sequence is None:  # it has left since
+            if sequence is None:  # The sequence ended or was aborted after this step was scheduled.
                 continue
             if token.token_id == NO_TOKEN:
                 sequence.finish_reason = "error"
@@ -114,7 +142,8 @@ class Scheduler:
             sequence.num_placeholders -= 1
             if not sequence.num_placeholders:
                 sequence.pending_token_index = 0
-            if sequence.awaits_token_mask:  # it was sampled without its mask, so a later step repeats the row
+            # The token was sampled without its mask, so it is discarded and a later step repeats the row.
+            if sequence.awaits_token_mask:
                 sequence.token_ids.pop()
                 sequence.num_computed_tokens = min(sequence.num_computed_tokens, position - 1)
                 continue
@@ -135,27 +164,36 @@ class Scheduler:
         return updated
 
     def fail_media(self, step: StepPlan, key: bytes) -> list[Sequence]:
-        """For an item whose encoding failed in the step just scheduled. Removes and returns its readers."""
+        """Removes and returns the sequences that read a media item on which the encoder failed.
+
+        `step` is the step that was just scheduled, and `key` is the item's content hash.
+        """
         in_step = {row.sequence_id for row in step.rows}
         readers = []
         for sequence in self._unfinished.values():
-            # Scheduling has already released the spans that end in this step.
+            # `_advance` has already dropped the spans that end in this step from `active_spans`.
             spans = sequence.request.spans if sequence.id in in_step else sequence.active_spans
             if any(span.media.key == key for span in spans):
                 readers.append(sequence)
         for sequence in readers:
             self.remove(sequence)
         self.encoder_cache.discard(key)
-        self.block_pool.reset_prefix_cache()  # the step's blocks were cached when it was scheduled
+        # The step's KV blocks entered the prefix cache when it was scheduled, and may hold wrong values.
+        self.block_pool.reset_prefix_cache()
         return readers
 
     def preempt(self, sequence: Sequence) -> None:
-        """Frees its blocks. It is computed again once it is readmitted."""
+        """Frees a running sequence's blocks and requeues it. The sequence is recomputed when readmitted."""
         self._requeue(sequence)
         self.stats.preemptions += 1
         sequence.num_preemptions += 1
 
     def _schedule_prefill(self) -> StepPlan | None:
+        """Plans a prefill step, which first continues unfinished prompts and then admits new ones.
+
+        The step has no rows if the first prompt's media needs more encoding than one step allows. Returns
+        None if there is nothing to prefill or encode.
+        """
         prefilling = [sequence for sequence in self.running.values() if not sequence.is_decoding]
         rows: list[Row] = []
         encode: list[EncodeWork] = []
@@ -180,19 +218,27 @@ class Scheduler:
         return StepPlan(is_decode=False, rows=rows, encode=encode) if rows or encode else None
 
     def _chunk_length(self, sequence: Sequence, token_budget: int) -> int:
-        """A chunk ends with a block, so that the context of the next has no partly filled one."""
+        """Returns how many of the sequence's remaining tokens to prefill within the token budget.
+
+        A chunk that does not finish the prompt ends at a multiple of `chunk_alignment`, normally the block
+        size, so that the next chunk's context has no partly filled block.
+        """
         start = sequence.num_computed_tokens
         if len(sequence.token_ids) - start <= token_budget:
             return len(sequence.token_ids) - start
         end = start + token_budget - token_budget % self.bounds.chunk_alignment
-        return self._outside_items(sequence, end) - start
+        return self._cut_before_item(sequence, end) - start
 
-    def _outside_items(self, sequence: Sequence, end: int) -> int:
-        """The last place up to `end` that cuts no item whose tokens see each other."""
+    def _cut_before_item(self, sequence: Sequence, end: int) -> int:
+        """Returns `end`, moved back to the start of any media item that a cut at `end` would split.
+
+        This applies only to models whose media tokens attend to each other bidirectionally.
+        """
         spans = sequence.request.spans if self.bounds.whole_item_tokens else ()
         return next((span.start for span in spans if span.start < end < span.end), end)
 
     def _has_buckets(self, rows: list[Row]) -> bool:
+        """Returns whether a prefill step of these rows fits a bucket in each phase that it runs."""
         shapes = (
             self_attention_shape(rows, is_decode=False, block_size=self._block_size),
             cross_attention_shape(rows, is_decode=False) if self._has_cross_phases else None,
@@ -200,7 +246,10 @@ class Scheduler:
         return all(shape is None or self.buckets.find(*shape) for shape in shapes)
 
     def _schedule_encoder(self, sequence: Sequence, encode: list[EncodeWork]) -> bool:
-        """Adds what the sequence's media still needs, within the budget. True if nothing remains."""
+        """Appends to `encode` the encoder work that the sequence still needs, up to the step's tile budget.
+
+        Returns True if all of the sequence's media will be encoded by the end of that work.
+        """
         scheduled = {work.key for work in encode}
         tile_budget = self._encoder_budget - sum(len(work.blocks) for work in encode)
         items = {
@@ -231,6 +280,10 @@ class Scheduler:
         return None
 
     def _admit(self, sequence: Sequence) -> bool:
+        """Starts a waiting sequence by giving it a slot, KV blocks and encoder cache blocks.
+
+        Returns False, and changes nothing, if any of these is not available.
+        """
         if not self._free_slots:
             return False
         cached_blocks = self._cached_prefix(sequence)
@@ -254,7 +307,7 @@ class Scheduler:
         sequence.block_table = self.block_pool.allocate(num_new_blocks, cached_blocks)
         sequence.num_hashed_blocks = len(cached_blocks)
         sequence.num_computed_tokens = num_cached_tokens
-        if sequence.num_cached_tokens is None:
+        if sequence.num_cached_tokens is None:  # A readmission after preemption is not counted again.
             sequence.num_cached_tokens = num_cached_tokens
             self.stats.cached_tokens += num_cached_tokens
             self.stats.prompt_tokens += len(sequence.token_ids)
@@ -263,20 +316,29 @@ class Scheduler:
         return True
 
     def _cacheable_blocks(self, sequence: Sequence) -> int:
+        """Returns how many of the sequence's leading blocks may come from the prefix cache.
+
+        Prompt logprobs need the logits of every token, so a sequence that asks for them reuses no block.
+        """
         if not self._prefix_caching or sequence.scores_prompt:
             return 0
-        return (len(sequence.token_ids) - 1) // self._block_size  # the last token must give its logits
+        # The last token is always computed, because its logits give the next token.
+        return (len(sequence.token_ids) - 1) // self._block_size
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Returns the cached KV blocks that the sequence can reuse, without splitting a bidirectional item."""
         indices = range(self._cacheable_blocks(sequence))
         size = self._block_size
         blocks = self.block_pool.cached_prefix(sequence.block_hash(index, size) for index in indices)
-        while (end := self._outside_items(sequence, len(blocks) * size)) < len(blocks) * size:
+        while (end := self._cut_before_item(sequence, len(blocks) * size)) < len(blocks) * size:
             del blocks[end // size :]
         return blocks
 
     def _awaits_prefix(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
-        """Whether one of `prefilling` is about to compute its next block, which it then need not."""
+        """Returns whether a sequence in `prefilling` is about to compute this sequence's next uncached block.
+
+        If so, the sequence waits and then takes the block from the prefix cache instead of computing it too.
+        """
         if not prefilling or (index := len(self._cached_prefix(sequence))) == self._cacheable_blocks(
             sequence
         ):
@@ -289,6 +351,10 @@ class Scheduler:
         )
 
     def _schedule_decode(self) -> StepPlan | None:
+        """Plans a decode step for the running sequences that are ready, or returns None if none is.
+
+        A sequence whose last KV block is full gets a new one, which may preempt other sequences.
+        """
         ready = [
             sequence
             for sequence in self.running.values()
@@ -302,9 +368,10 @@ class Scheduler:
                 and sequence.num_computed_tokens == len(sequence.block_table) * self._block_size
             ):
                 self._append_block(sequence)
-        ready = [sequence for sequence in ready if sequence.is_decoding]  # unless it was just preempted
+        ready = [sequence for sequence in ready if sequence.is_decoding]  # Some may have been preempted.
 
-        # Rows that share blocks can list more than any bucket holds. Then they take turns.
+        # A block that is shared through the prefix cache is listed once for each row, so the rows together
+        # can list more blocks than any bucket holds. The rows that ran longest ago then go first.
         ready.sort(key=attrgetter("last_step"))
         block_budget = self._block_budget(Phase.DECODE, len(ready))
         tile_budget = self._block_budget(Phase.CROSS_DECODE, len(ready))
@@ -320,6 +387,7 @@ class Scheduler:
         return StepPlan(is_decode=True, rows=rows) if rows else None
 
     def _block_budget(self, phase: Phase, num_rows: int) -> int:
+        """Returns the most cache blocks that any bucket of this decode phase holds for `num_rows` rows."""
         if (budget := self._block_budgets.get((phase, num_rows))) is None:
             budget = max(
                 (blocks for rows, blocks in self.buckets.shapes[phase] if rows >= num_rows), default=0
@@ -328,6 +396,7 @@ class Scheduler:
         return budget
 
     def _append_block(self, sequence: Sequence) -> None:
+        """Gives the sequence one more KV block. If none is free, preempts others or the sequence itself."""
         while not self.block_pool.num_free:
             victim = self.waiting.victim_for_decode(self.running.values())
             self.preempt(victim)
@@ -336,7 +405,10 @@ class Scheduler:
         sequence.block_table += self.block_pool.allocate(1)
 
     def _advance(self, step: StepPlan) -> StepPlan:
-        """Counts the step as computed, and notes which of its rows will get a token."""
+        """Counts the step as computed, and returns it with `sampled_rows` and `load_adapters` filled in.
+
+        Each row that reaches the end of its sequence gets a placeholder for the token that it will sample.
+        """
         stats = self.stats
         stats.steps += 1
         stats.encoded_items += sum(map(self.encoder_cache.record, step.encode))
@@ -360,16 +432,17 @@ class Scheduler:
             sampled_rows.append(index)
             sequence.token_ids.append(0)
             sequence.num_placeholders += 1
-            sequence.pending_token_index = len(sampled_rows)  # from 1; 0 means that the token is known
+            sequence.pending_token_index = len(sampled_rows)  # The index starts at 1; 0 means a known token.
             sequence.is_decoding = True
             sequence.scores_prompt = False
             positions = sequence.request.positions
             if positions and positions.version(computed + 1) != positions.version(computed):
-                self._requeue(sequence)  # all its keys change, as when LongRoPE switches factors
+                # Every cached key of the sequence is stale, as when LongRoPE switches to its long factors.
+                self._requeue(sequence)
         return step._replace(sampled_rows=sampled_rows, load_adapters=self.adapter_slots.take_loads())
 
     def _cache_full_blocks(self, sequence: Sequence) -> None:
-        """Those that are computed, and hold no placeholder."""
+        """Adds the sequence's newly full blocks to the prefix cache, except any that holds a placeholder."""
         known = min(sequence.num_computed_tokens, len(sequence.token_ids) - sequence.num_placeholders)
         for index in range(sequence.num_hashed_blocks, known // self._block_size):
             if self._prefix_caching:
@@ -379,11 +452,13 @@ class Scheduler:
             sequence.num_hashed_blocks += 1
 
     def _requeue(self, sequence: Sequence) -> None:
+        """Moves a running sequence back to the waiting queue, to be recomputed."""
         self._stop_running(sequence)
         self.waiting.requeue(sequence)
         self.encoder_cache.expect(sequence.media)
 
     def _stop_running(self, sequence: Sequence) -> None:
+        """Releases a running sequence's slot, LoRA slot, KV blocks and encoder cache entries."""
         del self.running[sequence.id]
         self.waiting.on_stopped(sequence)
         self._free_slots.append(sequence.slot)

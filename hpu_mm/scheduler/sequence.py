@@ -1,4 +1,4 @@
-"""One answer of one request, and how far it has come."""
+"""This module holds the scheduler's state for each completion of a request."""
 
 import hashlib
 from array import array
@@ -11,6 +11,11 @@ from hpu_mm.step import NO_ADAPTER, CrossView
 
 
 class Sequence:
+    """A sequence is one completion of a request, with its tokens so far and the cache blocks that it holds.
+
+    A request with `n` completions has `n` sequences. Only the scheduler advances a sequence.
+    """
+
     def __init__(
         self,
         sequence_id: int,
@@ -22,30 +27,34 @@ class Sequence:
     ) -> None:
         self.id = sequence_id
         self.request = request
-        self.client = client  # the sequences of one client are served in order, and clients share the slots
+        self.client = client  # The id of the client, whose sequences share one quota; see `QueuePolicy`.
         self.sampling = SamplingState(request, seed)
-        self.max_length = len(request.token_ids) + max_tokens
+        self.max_length = len(request.token_ids) + max_tokens  # The limit counts prompt and output tokens.
         self.finish_reason: FinishReason | None = None
 
-        # The last `num_placeholders` stand for tokens that have been scheduled, and are not known yet.
+        # `token_ids` holds the prompt and then the output. Its last `num_placeholders` entries stand for
+        # tokens whose steps have been scheduled but whose values are not known yet.
         self.token_ids = list(request.token_ids)
         self.num_placeholders = 0
-        self.pending_token_index = 0  # of the last one; see `Row`
-        self.num_computed_tokens = 0  # with those of steps that have only been scheduled
-        self.num_cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
-        self.scores_prompt = scores_prompt  # until the prompt is through
+        self.pending_token_index = 0  # Where the device keeps the last placeholder's value; see `Row`.
+        self.num_computed_tokens = 0  # The tokens in the KV cache, counting steps that are only scheduled.
+        self.num_cached_tokens: int | None = None  # The tokens found in the prefix cache at first admission.
+        self.scores_prompt = scores_prompt  # True while prompt logprobs remain to be computed.
         self.is_decoding = False
-        self.awaits_token_mask = False  # its grammar is late, so it sits out steps
-        self.last_step = 0
+        # This is True while the sequence's token mask is late. Decode steps skip the sequence meanwhile.
+        self.awaits_token_mask = False
+        self.last_step = 0  # The number of the latest step that included the sequence.
         self.num_preemptions = 0
-        self.slot = 0  # while it runs: which of the `max_num_seqs` places it has, from 1
-        self.adapter_slot = NO_ADAPTER  # while it runs
-        self.times_overtaken = 0  # by the users of other adapters, while it waited for a slot
+        self.slot = 0  # While the sequence runs, it holds this one of the slots 1 to `max_num_seqs`.
+        self.adapter_slot = NO_ADAPTER  # While the sequence runs, its LoRA adapter is in this slot.
+        # This counts the requests with other adapters that overtook the sequence while it lacked a LoRA slot.
+        self.times_overtaken = 0
 
-        self.block_table: tuple[int, ...] = ()
-        self.num_hashed_blocks = 0  # those that the prefix cache knows
-        self.active_spans: list[MediaSpan] = []  # the media that tokens still to be computed read
-        self.decode_views: list[CrossView] | None = None  # of `active_spans`, the same in every decode step
+        self.block_table: tuple[int, ...] = ()  # The ids of the sequence's KV blocks, in token order.
+        self.num_hashed_blocks = 0  # The number of leading blocks already offered to the prefix cache.
+        self.active_spans: list[MediaSpan] = []  # The media spans that uncomputed tokens still read.
+        # Every decode step cross-attends to the same blocks of `active_spans`, so the views are built once.
+        self.decode_views: list[CrossView] | None = None
         self._block_hashes: list[bytes] = []
         self._hashed_version = 0
 
@@ -58,7 +67,11 @@ class Sequence:
         return len(self.token_ids) - self.num_placeholders - len(self.request.token_ids)
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """A chained hash of what a block depends on: the cache scope, and all tokens and media so far."""
+        """Returns the prefix cache key of the sequence's block at `index`.
+
+        The hash is chained, so it covers everything that the block's keys and values depend on: the adapter,
+        the cache salt, the version of the positions, and all tokens and media up to the block's end.
+        """
         version = self.request.positions.version(len(self.token_ids)) if self.request.positions else 0
         if version != self._hashed_version:
             self._block_hashes.clear()

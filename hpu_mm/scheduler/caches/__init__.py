@@ -1,1 +1,1 @@
-"""The scheduler's bookkeeping for the KV cache, the encoder cache and the LoRA slots."""
+"""These modules keep the scheduler's books on the KV cache, the encoder cache and the LoRA slots."""

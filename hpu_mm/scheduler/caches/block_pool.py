@@ -1,4 +1,4 @@
-"""The blocks of the self-attention cache, and the prefix cache over them."""
+"""The block pool allocates the blocks of the paged KV cache, and keeps the prefix cache over them."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -7,12 +7,16 @@ from hpu_mm.step import NULL_BLOCK
 
 
 class BlockPool:
-    """A block is in use, empty, or idle: unused but still holding a prefix that may come again."""
+    """The block pool allocates KV cache blocks by reference count, so that sequences can share a prefix.
+
+    A block is in use, empty or idle. An idle block has no user, but still holds a cached prefix that a later
+    prompt may hit. Idle blocks count as free, and are evicted in LRU order once no empty block is left.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._empty = list(range(NULL_BLOCK + size, NULL_BLOCK, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The first block is the next to be evicted.
         self._users: Counter[int] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -22,6 +26,7 @@ class BlockPool:
         return len(self._empty) + len(self._idle)
 
     def cached_prefix(self, keys: Iterable[bytes]) -> list[int]:
+        """Returns the cached blocks for the leading block hashes in `keys`, up to the first miss."""
         blocks = []
         for key in keys:
             if key not in self._block_of:
@@ -30,10 +35,11 @@ class BlockPool:
         return blocks
 
     def can_allocate(self, count: int, shared: Sequence[int] = ()) -> bool:
+        """Returns whether `count` new blocks are available beside the prefix cache hits in `shared`."""
         return count + sum(block in self._idle for block in shared) <= self.num_free
 
     def allocate(self, count: int, shared: Sequence[int] = ()) -> tuple[int, ...]:
-        """The `shared` blocks, followed by `count` blocks to write to."""
+        """Reserves and returns the cached blocks in `shared`, followed by `count` new blocks to write to."""
         for block in shared:
             self._idle.pop(block, None)
         blocks = (*shared, *(self._empty.pop() if self._empty else self._evict() for _ in range(count)))
@@ -41,19 +47,23 @@ class BlockPool:
         return blocks
 
     def cache_block(self, block: int, key: bytes) -> None:
-        """Offer a full block to later prompts."""
+        """Adds a full block to the prefix cache under its hash, unless that hash is cached already."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
 
     def reset_prefix_cache(self) -> None:
+        """Forgets every cached prefix. Blocks that are in use stay with their sequences."""
         self._empty += self._idle
         self._idle.clear()
         self._block_of.clear()
         self._key_of.clear()
 
     def free(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a prefix's end is evicted first: it is no use without its start
+        """Drops one reference to each block. An unused block turns idle if cached, and otherwise empty."""
+        # Freeing in reverse makes a prefix's end be evicted first, since the end is useless without the
+        # start.
+        for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block]:
                 continue

@@ -1,6 +1,7 @@
-"""The encoder cache: results by content hash, in a bounded number of blocks.
+"""The encoder cache keeps the encoder's outputs for media items, keyed by content hash, in fixed blocks.
 
-A block holds one tile's embeddings for a spliced model, or its keys and values for a cross-attention one.
+A block holds the output for one tile: embeddings that replace placeholder tokens or, in a cross-attention
+model, keys and values. This module only allocates block ids; the tensors are in `runner/caches.py`.
 """
 
 from collections import Counter
@@ -13,6 +14,8 @@ from hpu_mm.step import NULL_BLOCK, EncodeWork
 
 @dataclass
 class _Entry:
+    """An entry holds one media item's blocks, how many of them are encoded, and its reference count."""
+
     blocks: tuple[int, ...]
     encoded_blocks: int = 0
     users: int = 0
@@ -23,32 +26,36 @@ class _Entry:
 
 
 class EncoderCache:
+    """The encoder cache allocates blocks to media items, and evicts whole unused items in LRU order."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self.num_free = size  # blocks that are empty or evictable
+        self.num_free = size  # The number of blocks that are empty or belong to an idle item.
         self._empty = list(range(NULL_BLOCK + size, NULL_BLOCK, -1))
         self._entries: dict[bytes, _Entry] = {}
-        self._idle: dict[bytes, None] = {}  # least recently used first
-        self._expected: Counter[bytes] = Counter()
+        self._idle: dict[bytes, None] = {}  # The keys of the items without users, least recently used first.
+        self._expected: Counter[bytes] = Counter()  # How often each item occurs in the waiting sequences.
 
     def expect(self, items: Iterable[Media]) -> None:
-        """A queued request will need these, so evict others first."""
+        """Marks the items as needed by a waiting sequence, so that other idle items are evicted first."""
         self._expected.update(item.key for item in items)
 
     def stop_expecting(self, items: Iterable[Media]) -> None:
+        """Undoes `expect` for a sequence that has left the waiting queue."""
         for item in items:
             self._expected[item.key] -= 1
             if not self._expected[item.key]:
                 del self._expected[item.key]
 
     def can_hold(self, items: Iterable[Media]) -> bool:
+        """Returns whether all these items fit in the cache beside the items that are in use."""
         unheld = {i.key: i.num_blocks for i in items if i.key in self._idle or i.key not in self._entries}
         return sum(unheld.values()) <= self.num_free
 
     def hold(self, items: list[Media]) -> int:
-        """Returns how many were not there yet."""
+        """Reserves blocks for the items until `release`, and returns how many items were not yet cached."""
         missing = len({item.key for item in items} - self._entries.keys())
-        # Those present go first, so that making room for the others cannot evict them.
+        # Cached items are reserved first, so that making room for the new items cannot evict them.
         for item in sorted(items, key=lambda item: item.key not in self._entries):
             if item.key not in self._entries:
                 self._entries[item.key] = _Entry(self._take(item.num_blocks))
@@ -60,6 +67,7 @@ class EncoderCache:
         return missing
 
     def release(self, item: Media) -> None:
+        """Drops one reference to the item. An unused item stays cached only if it was fully encoded."""
         entry = self._entries[item.key]
         entry.users -= 1
         if entry.users:
@@ -71,7 +79,7 @@ class EncoderCache:
             self._empty += self._entries.pop(item.key).blocks
 
     def discard(self, key: bytes) -> None:
-        """An item that nobody holds, and whose results are wrong."""
+        """Evicts an idle item whose encoder outputs are invalid, so that no later request reuses them."""
         if key in self._idle:
             del self._idle[key]
             self._empty += self._entries.pop(key).blocks
@@ -80,6 +88,7 @@ class EncoderCache:
         return self._entries[item.key].blocks
 
     def pending_work(self, item: Media) -> Iterator[EncodeWork]:
+        """Yields one encoder call for each piece of the item that has not been scheduled for encoding yet."""
         entry = self._entries[item.key]
         first = 0
         for piece in item.pieces:
@@ -89,12 +98,13 @@ class EncoderCache:
             first = end
 
     def record(self, work: EncodeWork) -> bool:
-        """Counts `work` as done. True if that completes its item."""
+        """Counts an encoder call as done, and returns whether that completes its media item."""
         entry = self._entries[work.key]
         entry.encoded_blocks += len(work.blocks)
         return entry.complete
 
     def _take(self, count: int) -> tuple[int, ...]:
+        """Returns `count` empty blocks, evicting idle items as needed. Expected items are evicted last."""
         while len(self._empty) < count:
             key = next((key for key in self._idle if key not in self._expected), next(iter(self._idle)))
             del self._idle[key]
