@@ -1,4 +1,18 @@
-"""The model families, by the `model_type` of their config. No code outside this package names one."""
+"""This package holds the model families, and the registry that finds one by a checkpoint's `model_type`.
+
+A family is an architecture, such as Llama or Qwen2.5-VL. The rest of the engine knows a family only through
+two base classes: `Family` in `protocol.py`, and `Prompter` in `prompts.py`.
+
+To add a model:
+
+1. Write a subclass of `Family` in a module or folder here. `qwen2.py` is the smallest text model, which only
+   adjusts `llama.py`, and `gemma3/` is the smallest model with images.
+2. Add the class to `FAMILIES` below, and its module to the import contracts in `pyproject.toml`.
+3. If transformers' Auto classes cannot run the model or prepare its inputs, add a subclass of `Reference` to
+   `REFERENCES` in `hpu_mm/qa/references/`. QA and the tests compare the engine with that reference.
+
+docs/models.md has the details, and says how to add the model to the tests.
+"""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -8,7 +22,8 @@ from hpu_mm.errors import ModelError
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models.protocol import Family
 
-# The module and the class of each.
+# This table maps the `model_type` in config.json to its family, as "module.Class" within this package. A
+# module is imported only when a checkpoint needs it.
 FAMILIES = {
     "gemma3": "gemma3.Gemma3",
     "gemma3_text": "gemma3.Gemma3Text",
@@ -29,6 +44,10 @@ FAMILIES = {
 
 
 def open_family(checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> Family:
+    """Returns the family for the checkpoint's `model_type`, built from the config files without any weights.
+
+    `processor_settings` is the engine's `mm_processor_kwargs`. An unknown model type raises `ModelError`.
+    """
     config = checkpoint.read_json("config.json")
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:

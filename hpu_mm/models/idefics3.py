@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a SigLIP tower whose embeddings are spliced into a Llama prompt."""
+"""This module implements Idefics3 and SmolVLM: a SigLIP tower whose embeddings go into a Llama prompt."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -28,8 +28,8 @@ from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.utils.validation import FLAG, Rule, integer
 
-_LONGEST_EDGE = 4096  # the processor never goes beyond it
-_FENCE = "<fake_token_around_image>"
+_LONGEST_EDGE = 4096  # transformers' processor never resizes an image beyond this many pixels.
+_SEPARATOR = "<fake_token_around_image>"
 _DEFAULTS: dict[str, Any] = {
     "image_mean": [0.5] * 3,
     "image_std": [0.5] * 3,
@@ -38,22 +38,26 @@ _DEFAULTS: dict[str, Any] = {
     "resample": 1,
 }
 
-Size = tuple[int, int]  # width, height
+Size = tuple[int, int]  # A size is a width and a height, in pixels.
 
 
 def _edge_rule(low: int, high: int) -> Rule:
+    """Returns the rule for a setting of the form `{"longest_edge": n}`, with n from `low` to `high`."""
     pixels: Any = integer(low, high).annotation
     size = Annotated[dict[Literal["longest_edge"], pixels], Field(min_length=1)]
     return Rule(dict, size, f'{{"longest_edge": {low if low == high else f"{low} to {high}"}}}')
 
 
 class Idefics3Images(MediaInput):
+    """The Idefics3 preprocessor cuts an image into square tiles, and adds one tile of the whole image."""
+
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: Mapping[str, Any]) -> None:
         vision = config.vision_config
         rules: Rules = {
             "size": _edge_rule(1, _LONGEST_EDGE),
             "do_image_splitting": FLAG,
-            "max_image_size": _edge_rule(vision.image_size, vision.image_size),  # the tower's tile
+            # The tower's tile size is fixed.
+            "max_image_size": _edge_rule(vision.image_size, vision.image_size),
         }
         stored = _DEFAULTS | read_preprocessor(checkpoint)
         self.scale = PixelScale.of(stored)
@@ -63,11 +67,17 @@ class Idefics3Images(MediaInput):
         self._side: int = vision.image_size
 
     def largest(self) -> Media:
-        """The longest side is scaled to a fixed length, so any square has the most tiles."""
+        """Returns an image with the most tiles.
+
+        Every image's longest side is scaled to the same length, so any square image will do.
+        """
         return self.prepare(Image.new("RGB", (64, 64)), {}, 1)
 
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
-        """A grid of tiles and then a view of the whole, or the view alone."""
+        """Returns the layout of a grid of tiles followed by the global view.
+
+        An image that is resized to a single tile has only the global view.
+        """
         width, height = self._sizes((extent.width, extent.height), settings)[-1]
         grid = (height // self._side, width // self._side) if width * height > self._side**2 else (0, 0)
         tiles = blank_tiles(math.prod(grid) + 1, 3, self._side, self._side)
@@ -85,7 +95,11 @@ class Idefics3Images(MediaInput):
         return layout.with_tiles(independent_pieces(tiles))
 
     def _sizes(self, size: Size, settings: Mapping[str, Any]) -> list[Size]:
-        """The reference resizes twice: to its longest edge, and then to whole tiles."""
+        """Returns the two sizes through which transformers' processor resizes an image.
+
+        The first has the configured longest edge. The second is a whole number of tiles, or one tile if image
+        splitting is off.
+        """
         merged = self._settings.merged(settings)
         side = self._side
         edge = min(merged["size"]["longest_edge"], _LONGEST_EDGE)
@@ -100,6 +114,7 @@ class Idefics3Images(MediaInput):
 
 
 def _with_long_side(size: Size, long: int, round_short: Callable[[int], int]) -> Size:
+    """Returns `size` scaled so that its long side is `long`, with the short side rounded by `round_short`."""
     aspect = size[0] / size[1]
     if aspect >= 1:
         return long, round_short(int(long / aspect))
@@ -107,22 +122,26 @@ def _with_long_side(size: Size, long: int, round_short: Callable[[int], int]) ->
 
 
 class Idefics3Prompter(Prompter):
+    """The Idefics3 prompter writes an image as tiles labelled by row and column, and then the global view."""
+
     def expand_placeholder(self, item: Media) -> list[int]:
         tile = "<image>" * (len(item.slots) // item.num_blocks)
         rows, columns = item.grid
         lines = [
-            "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            "".join(f"{_SEPARATOR}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
             for row in range(rows)
         ]
         grid = "\n".join(lines) + "\n\n" if lines else ""
         return self.tokenizer.encode(grid + self.overview(len(item.slots) // item.num_blocks))
 
     def overview(self, tokens: int) -> str:
-        """The text of the tile that shows a whole picture."""
-        return f"{_FENCE}<global-img>{'<image>' * tokens}{_FENCE}"
+        """Returns the prompt text for the global view, which is the tile that shows a whole image."""
+        return f"{_SEPARATOR}<global-img>{'<image>' * tokens}{_SEPARATOR}"
 
 
 class PixelShuffleConnector:
+    """The connector merges each square of patches into one token, and projects it to the text width."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
         vision = config.vision_config
         self.side = vision.image_size // vision.patch_size
@@ -135,14 +154,18 @@ class PixelShuffleConnector:
 
 
 class Idefics3(Family):
+    """Idefics3 is the family of Idefics3 and the first SmolVLM, which take images."""
+
     media_tensors = r"^model\.(vision_model|connector)\."
-    old_prefixes = {r"model\.(?=layers|embed_tokens|norm)": "model.text_model."}  # of a text-only adapter
+    # An adapter that was trained on the text model alone has these names.
+    old_prefixes = {r"model\.(?=layers|embed_tokens|norm)": "model.text_model."}
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
         if config.text_config.model_type != "llama":
             raise ModelError(
-                f"{checkpoint.name} is built on {config.text_config.model_type}; only llama runs"
+                f"{checkpoint.name} has a language model of type {config.text_config.model_type}; "
+                "only llama is supported"
             )
         self._text = text = TextConfig(config.text_config, config.tie_word_embeddings)
         self._images = Idefics3Images(checkpoint, config, processor_settings)
@@ -152,6 +175,7 @@ class Idefics3(Family):
         self.head_counts = (text.num_heads, config.vision_config.num_attention_heads)
 
     def largest(self, limits: Limits) -> Media:
+        """Returns the media item with the most tiles, which the profile run uses as its worst case."""
         return self._images.largest()
 
     def describe(self, limits: Limits) -> ModelSpec:

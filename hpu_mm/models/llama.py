@@ -1,4 +1,12 @@
-"""Llama: a family of its own, and the language model of most others."""
+"""This module implements Llama, which is a text model and also the language model inside most other families.
+
+Read it from the bottom up: `Llama` is the family that the engine opens, `LlamaDecoder` is the network, and
+`LlamaLayer` is one layer. A similar model subclasses `Llama` and overrides `text_config`, as `qwen2.py` does.
+
+The classes are not `nn.Module`s. Each constructor reads its tensors from a `Weights`, which is a view of the
+checkpoint under a name prefix, and keeps only this rank's shard. `Linear` handles tensor parallelism, FP8 and
+LoRA, so the code here has no branch for any of them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,7 +31,13 @@ from hpu_mm.spec import AttentionSpec, ModelSpec
 
 
 class LlamaLayer:
+    """A Llama layer is self-attention with RoPE and then an MLP, each with a pre-norm and a residual."""
+
     def __init__(self, weights: Weights, config: TextConfig, spec: AttentionSpec, index: int = 0) -> None:
+        """Loads the layer from the weights under `layers.<index>`.
+
+        The index decides if the MLP has experts.
+        """
         hidden_size = config.hidden_size
         attention = weights.at("self_attn")
         qkv: dict[str, Axis] = {"q_proj": config.q_axis, "k_proj": config.kv_axis, "v_proj": config.kv_axis}
@@ -48,14 +62,15 @@ class LlamaLayer:
         return hidden + self.mlp(self.post_attention_layernorm(hidden), batch.adapters)
 
     def self_attention(self, x: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
+        """Returns the attention output for normalized hidden states, and caches their keys and values."""
         assert batch.rope is not None
-        # [tokens, q heads + k heads + v heads, head_dim]
+        # The fused projection gives [tokens, query heads + key heads + value heads, head_dim].
         qkv = self.qkv_proj(x, batch.adapters).view(len(x), -1, self.head_dim)
         qk = qkv[:, : -self.num_kv_heads]
         if self.qk_norms:
             q_norm, k_norm = self.qk_norms
             qk = torch.cat((q_norm(qk[:, : -self.num_kv_heads]), k_norm(qk[:, -self.num_kv_heads :])), 1)
-        qk = self.kernels.apply_rope(qk, *batch.rope)  # both in one kernel
+        qk = self.kernels.apply_rope(qk, *batch.rope)  # One kernel call rotates queries and keys.
         query = qk[:, : -self.num_kv_heads]
         key = qk[:, -self.num_kv_heads :]
         value = qkv[:, -self.num_kv_heads :]
@@ -63,12 +78,21 @@ class LlamaLayer:
 
 
 def llama_layers(
-    trunk: Weights, config: TextConfig, spec: ModelSpec, kind: type[LlamaLayer] = LlamaLayer
+    trunk: Weights, config: TextConfig, spec: ModelSpec, layer_class: type[LlamaLayer] = LlamaLayer
 ) -> list[LlamaLayer]:
-    return [kind(trunk.at(f"layers.{index}"), config, own, index) for index, own in enumerate(spec.attention)]
+    """Loads one layer for each entry of `spec.attention`.
+
+    `trunk` is the prefix that holds `layers.<index>`.
+    """
+    return [
+        layer_class(trunk.at(f"layers.{index}"), config, attention, index)
+        for index, attention in enumerate(spec.attention)
+    ]
 
 
 class LlamaDecoder(Decoder):
+    """A Llama decoder is the token embedding, the given layers, the final RMSNorm and the LM head."""
+
     def __init__(
         self,
         trunk: Weights,
@@ -77,10 +101,12 @@ class LlamaDecoder(Decoder):
         layers: Sequence[DecoderLayer],
         *rotary_tables: Callable[[Tensor], CosSin],
     ) -> None:
+        """Loads the embedding and the final norm from `trunk`, and the LM head from `head`."""
         self.layers = layers
         self.rotary_tables = rotary_tables
         self.embed_tokens = Embedding(trunk.at("embed_tokens"), config.embedded_tokens, config.hidden_size)
         self.norm = config.norm(trunk.at("norm"), config.hidden_size)
+        # An LM head with different values in the checkpoint wins over `tie_word_embeddings`.
         is_tied = config.tied and not head.is_untied_from(trunk.at("embed_tokens"))
         self.lm_head = Head(
             head, config.vocab_size, config.hidden_size, self.embed_tokens if is_tied else None
@@ -94,6 +120,8 @@ class LlamaDecoder(Decoder):
 
 
 class Llama(Family):
+    """Llama is the family of text-only Llama checkpoints, and the base class of the other text models."""
+
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         if processor_settings:
             raise ConfigError(f"{checkpoint.name} takes no images; leave out mm_processor_kwargs")
@@ -104,6 +132,7 @@ class Llama(Family):
         self.kv_heads = text.num_kv_heads
 
     def text_config(self, config: Any) -> TextConfig:
+        """Returns the `TextConfig` for a transformers config. A subclass overrides this to change options."""
         return TextConfig(config, config.tie_word_embeddings)
 
     def describe(self, limits: Limits) -> ModelSpec:

@@ -1,4 +1,6 @@
-"""Mistral: Llama with a sliding window in some models, and tool calls of its own."""
+"""This module implements Mistral, which is Llama with an optional sliding window and another tool-call
+format.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -12,10 +14,12 @@ from hpu_mm.models.llama import Llama
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.text_config import TextConfig
 
-_ID_LENGTH = 9
+_ID_LENGTH = 9  # Mistral's chat templates require a tool-call id of exactly this many characters.
 
 
 class MistralPrompter(Prompter):
+    """The Mistral prompter uses the `[TOOL_CALLS]` format, and fits tool-call ids to Mistral's templates."""
+
     tool_format = ToolFormat("arguments", "[TOOL_CALLS] [", "]", id_length=_ID_LENGTH, has_bare_names=True)
 
     def render(
@@ -25,7 +29,10 @@ class MistralPrompter(Prompter):
 
 
 def _with_short_ids(turn: Turn) -> Turn:
-    """Its templates refuse an id of any other length, as other servers make them."""
+    """Returns the turn with each tool-call id hashed to nine characters, unless it has that length already.
+
+    Mistral's templates refuse an id of any other length, and other servers make such ids.
+    """
 
     def short(given: Any) -> str:
         if isinstance(given, str) and len(given) == _ID_LENGTH:
@@ -38,6 +45,8 @@ def _with_short_ids(turn: Turn) -> Turn:
 
 
 class Mistral(Llama):
+    """Mistral is the family of Mistral text models in Hugging Face's format."""
+
     def text_config(self, config: Any) -> TextConfig:
         text = super().text_config(config)
         text.enable_sliding_windows()

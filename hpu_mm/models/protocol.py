@@ -1,4 +1,15 @@
-"""What a model family gives the engine."""
+"""This module defines the interface that a model implements to run in the engine.
+
+Start with `Family`. The engine builds a family from a checkpoint's config files, and asks it for four things:
+
+- `describe` returns a `ModelSpec`, from which the engine sizes its caches and buckets without any weights.
+- `load` builds the `Decoder` (the language model) and, if there is media, the `Encoder` (the vision tower).
+- `inputs` has a `MediaInput` for each kind of media, which cuts an item into tiles for the encoder.
+- `prompter` returns the `Prompter`, which writes chats and media items into a prompt's tokens.
+
+An item is one image, one video or one window of audio. A tile is a fixed-size part of an item, and the
+encoder's output for one tile fills one block of the encoder cache.
+"""
 
 import re
 import sys
@@ -23,118 +34,188 @@ from hpu_mm.spec import ModelSpec
 
 
 class DecoderLayer(Protocol):
-    attn: Attention
+    """A decoder layer is one transformer layer of the language model, with self- or cross-attention."""
+
+    attn: Attention  # The layer gets its attention from `backend.attention(spec)`.
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
-        """`hidden` is [tokens, hidden size], with the tokens of all sequences packed end to end."""
+        """Returns the hidden states after this layer, given those before it and the layer's KV cache.
+
+        `hidden` is [tokens, hidden size], with the tokens of all sequences packed end to end.
+        """
 
 
 class Decoder(ABC):
-    layers: Sequence[DecoderLayer]  # one for each of the spec's `attention`
-    rotary_tables: Sequence[Callable[[Tensor], CosSin]] = ()  # from positions of [axes, tokens]
+    """A decoder is the language model: the token embedding, the layers and the LM head.
+
+    There is no `forward` for the whole model. The runner calls `embed`, each layer and `logits` separately,
+    so that it can splice in media embeddings and capture groups of layers as graphs.
+    """
+
+    layers: Sequence[DecoderLayer]  # There is one layer for each entry of `ModelSpec.attention`.
+    # Each table maps positions of shape [axes, tokens] to RoPE's cosines and sines. A layer picks its table
+    # by `AttentionSpec.rope_table`.
+    rotary_tables: Sequence[Callable[[Tensor], CosSin]] = ()
 
     @abstractmethod
-    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor: ...
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        """Returns the tokens' input embeddings, as [tokens, hidden size].
+
+        `positions` is needed only by a model that adds learned position embeddings, such as Whisper.
+        """
 
     @abstractmethod
-    def logits(self, hidden: Tensor, adapters: AdapterMask) -> Tensor: ...
+    def logits(self, hidden: Tensor, adapters: AdapterMask) -> Tensor:
+        """Returns the logits for the last layer's hidden states, by the final norm and the LM head."""
 
     def process_logits(self, logits: Tensor, arguments: Tensor) -> Tensor:
-        """A family's own logits processor, after the token masks. `arguments` has each mask's, or 0."""
+        """Applies a model-specific logits processor on the device, after the constraints' token masks.
+
+        `arguments` holds each row's `TokenMask.argument`, or 0 for a row without a mask. Whisper uses this
+        hook for its timestamp rule, and the default changes nothing.
+        """
         return logits
 
 
 class Encoder(Protocol):
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        """From a `MediaPiece`, perhaps with padding tiles, to [tiles x block size, *slot shape] tensors.
+    """An encoder is the vision or audio tower with its projector, which turns tiles into features."""
 
-        `info` is the piece's `info`, then its `labels`, which are zeros for padding. The results are
-        those of the spec's `features`.
+    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
+        """Encodes the tiles of one `MediaPiece`, and returns a tensor for each entry of `MediaSpec.features`.
+
+        Each result is [tiles x block size, *slot shape]. `tiles` may end in padding tiles that fill a bucket.
+        `info` holds the piece's `info` followed by its flattened `labels`, which are zeros for padding tiles.
         """
 
 
 class Model(NamedTuple):
+    """A model bundles the parts that one rank has loaded with the spec that describes them."""
+
     spec: ModelSpec
     decoder: Decoder
-    encoder: Encoder | None = None
-    adapters: Adapters | None = None
+    encoder: Encoder | None = None  # This is None if the model or the limits allow no media.
+    adapters: Adapters | None = None  # These are the LoRA slots, which exist only with `enable_lora`.
 
 
 class MediaInput(ABC):
-    """`settings` are an item's own. An item of more than `max_tokens` may be shrunk, or refused."""
+    """A media input is a family's preprocessor for one kind of media, which cuts an item into tiles.
 
-    takes_pixel_limits = False  # or else an image is resized to them before `prepare` gets it
+    In every method, `settings` are the `mm_processor_kwargs` that came with this item, which override the
+    engine's. `max_tokens` is the item's budget of prompt tokens. A family may shrink or refuse an item that
+    exceeds the budget.
+    """
+
+    # If this is true, the family applies `min_pixels` and `max_pixels` itself. Otherwise the engine resizes
+    # an image to those limits before `prepare` gets it.
+    takes_pixel_limits = False
 
     @abstractmethod
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
-        """What `prepare` gives for an item of that size, but with `blank_tiles`."""
+        """Returns the `Media` that `prepare` would return for an item of this size, but with `blank_tiles`.
+
+        The engine calls this with the size in a file's header, to check a request's limits before decoding.
+        """
 
     @abstractmethod
     def prepare(self, content: Any, settings: Mapping[str, Any], max_tokens: int) -> Media:
-        """Cuts a PIL image, a `Video` or an `Audio` into tiles."""
+        """Resizes a decoded PIL image, `Video` or `Audio`, and returns it cut into tiles for the encoder."""
 
     def fewest_tokens(self, extent: Extent, settings: Mapping[str, Any]) -> int | None:
-        """Returns the lowest `max_tokens` to which the item is scaled unasked, or None if it never is."""
+        """Returns the fewest tokens to which the engine may shrink this item to fit it into the context.
+
+        None means that the item is never shrunk automatically.
+        """
         return None
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
-        """Raises `RequestError` for a setting that this family does not read."""
+        """Raises `RequestError` if `settings` has a key that this family does not read, or a bad value."""
         self.layout(Extent(1, 1), settings, sys.maxsize)
 
     def video_defaults(self) -> Mapping[str, Any]:
-        """Returns the fields of `FrameSampling` that the checkpoint's video processor has."""
+        """Returns the default fields of `FrameSampling`, as the checkpoint's video processor sets them."""
         return EVEN_SAMPLING._asdict()
 
     def frame_indices(
         self, seconds: float, available: int, sampling: FrameSampling, frame_limit: int
     ) -> Sequence[int]:
-        """Returns the frames of a file that the family's processor takes, but no more than `most`."""
+        """Returns the indices of the frames that the family's processor samples from a video file.
+
+        The file is `seconds` long and has `available` frames. At most `frame_limit` indices are returned.
+        """
         return evenly_spaced(seconds, available, sampling, frame_limit)
 
     def frames_within(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> int:
-        """Returns how many frames of that video are still worth seeing in `max_tokens`."""
+        """Returns how many of a video's frames fit in `max_tokens` at a resolution that is still useful."""
         return extent.frames
 
 
 class Family(ABC):
-    max_positions: int
-    head_counts: tuple[
-        int, ...
-    ]  # what ranks must divide: the query heads of each transformer, and any experts
-    kv_heads: int
-    has_experts = False
-    whole_item_tokens = 0  # of an item whose tokens see each other, and so must share a step
-    inputs: Mapping[str, MediaInput] = {}  # by kind of media
-    context_is_fixed = False  # so a larger `max_model_len` is cut to `max_positions`, and is no mistake
-    default_sampling: Mapping[str, Any] = {}
-    # Patterns for the tensors that no answer depends on, and for those that only media needs.
+    """A family is one model architecture: it reads a checkpoint's config, describes the model and loads it.
+
+    A subclass sets `max_positions`, `head_counts` and `kv_heads` in `__init__`, and implements `describe` and
+    `load`. A family with media also sets `inputs` and `media_tensors`, and overrides `prompter`.
+    """
+
+    max_positions: int  # This is the longest context that the model supports, in tokens.
+    # The tensor-parallel size must divide each of these: the query heads of the decoder and of the encoder,
+    # and the number of experts if there are any.
+    head_counts: tuple[int, ...]
+    kv_heads: int  # This counts the KV heads of a decoder layer, over all ranks.
+    has_experts = False  # This is true for a mixture-of-experts model.
+    # If an item's tokens attend to each other in both directions, as in Gemma 3, this is their number.
+    # Chunked prefill must then keep them in one step.
+    whole_item_tokens = 0
+    inputs: Mapping[str, MediaInput] = {}  # The keys are "image", "video" or "audio".
+    # If this is true, a `max_model_len` above `max_positions` is lowered to it, and is not an error.
+    context_is_fixed = False
+    default_sampling: Mapping[str, Any] = {}  # These `SamplingParams` fields are the family's defaults.
+    # This regular expression matches checkpoint tensors that no output depends on. The loader refuses a
+    # checkpoint with any other tensor that `load` did not read. The default, "(?!)", matches nothing.
     unused_tensors = "(?!)"
+    # This regular expression matches the tensors that only media needs. They stay on disk if the limits allow
+    # no media.
     media_tensors = "(?!)"
-    head_tensor = "lm_head.weight"
-    old_prefixes: Mapping[str, str] = {}  # patterns of earlier releases of transformers, and today's for each
+    head_tensor = "lm_head.weight"  # This is the name of the LM head's weight.
+    # Releases of transformers name the same tensor differently. This maps a regular expression for an older
+    # prefix to the current prefix, and `current_name` applies it.
+    old_prefixes: Mapping[str, str] = {}
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
-        """Reads the config files, and no weights."""
+        """Reads the checkpoint's config files, and no weights.
+
+        `processor_settings` is the engine's `mm_processor_kwargs`.
+        """
 
     @abstractmethod
     def describe(self, limits: Limits) -> ModelSpec:
-        """Of the whole model. If the limits allow no media, it has none."""
+        """Returns the spec of the whole model, before it is sharded for tensor parallelism.
+
+        The spec's `media` must be None if the limits allow no media.
+        """
 
     @abstractmethod
     def load(self, weights: Weights, spec: ModelSpec, limits: Limits) -> tuple[Decoder, Encoder | None]:
-        """If the spec has no media, the weights that only media need stay on disk."""
+        """Builds this rank's decoder and encoder from the weights.
+
+        If the spec has no media, the encoder is None and the weights that only media needs are not read.
+        """
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
+        """Returns the `Prompter` that builds this model's prompts. The default suits a text-only model."""
         return Prompter(tokenizer, {})
 
     @property
     def tower_tensors(self) -> str:
-        """The pattern for the encoder and its projector, which are not quantized."""
+        """Returns a regular expression for the encoder's and projector's tensors, which stay unquantized."""
         return self.media_tensors
 
     def current_name(self, name: str) -> str:
-        """A checkpoint and its adapters need not come from the same release of transformers."""
+        """Returns a tensor's name with an older transformers prefix replaced by the current one.
+
+        Names are compared in this form, because a checkpoint and its LoRA adapters may have been saved by
+        different releases of transformers.
+        """
         for old, new in self.old_prefixes.items():
             if match := re.match(old, name):
                 return new + name[match.end() :]
@@ -142,6 +223,11 @@ class Family(ABC):
 
     @property
     def parallel_sizes(self) -> list[int]:
+        """Returns the tensor-parallel sizes at which this model can run.
+
+        A size must divide every entry of `head_counts`. It must also divide the KV heads, or be a multiple of
+        their number, in which case each KV head is replicated.
+        """
         return [
             size
             for size in range(1, min(self.head_counts) + 1)
@@ -150,7 +236,7 @@ class Family(ABC):
         ]
 
     def spec(self, limits: Limits, ranks: int) -> ModelSpec:
-        """Of one rank's share."""
+        """Returns the spec of one rank's shard, or raises `ConfigError` if `ranks` cannot split the model."""
         if ranks not in self.parallel_sizes:
             raise ConfigError(
                 f"tensor_parallel_size {ranks} does not divide this model's attention heads or experts; "

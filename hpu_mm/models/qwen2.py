@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biases on q, k and v."""
+"""This module implements Qwen2 and Qwen2.5, which are Llama with biases on the q, k and v projections."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,8 @@ from hpu_mm.models.text_config import TextConfig
 
 
 class QwenPrompter(Prompter):
+    """The Qwen prompter uses `<tool_call>` tags, and reasoning tags if the tokenizer has `<think>`."""
+
     tool_format = TAGGED_JSON
 
     def __init__(self, tokenizer: Tokenizer, placeholders: Mapping[str, int]) -> None:
@@ -21,10 +23,13 @@ class QwenPrompter(Prompter):
 
 
 class Qwen2(Llama):
+    """Qwen2 is the family of Qwen2 and Qwen2.5 text models."""
+
     def text_config(self, config: Any) -> TextConfig:
         text = super().text_config(config)
         text.qkv_bias = True
-        text.float32_scores = True  # its keys' biases make scores of several hundred
+        # The key biases push attention scores to several hundred, where bfloat16 is too coarse.
+        text.float32_scores = True
         text.enable_sliding_windows()
         return text
 

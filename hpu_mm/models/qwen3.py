@@ -1,4 +1,4 @@
-"""Qwen3: a norm on each head of q and k, and in some models a mixture of experts."""
+"""This module implements Qwen3, which has a norm on each query and key head, and may have experts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,8 @@ from hpu_mm.models.text_config import TextConfig
 
 
 class Qwen3Config(TextConfig):
+    """The Qwen3 config adds QK norm, sliding windows and experts to Llama's options."""
+
     def __init__(self, config: Any, tied: bool) -> None:
         super().__init__(config, tied)
         self.qk_norm = True
@@ -22,11 +24,12 @@ class Qwen3Config(TextConfig):
         if self.num_experts:
             if config.hidden_act != "silu":
                 raise ModelError(
-                    f"experts with the activation {config.hidden_act} are not supported; silu is"
+                    f"experts with the activation {config.hidden_act} are not supported; they must use silu"
                 )
             self.head_counts += (self.num_experts,)
 
     def mlp(self, weights: Weights, layer: int = 0) -> Callable[[Tensor, AdapterMask], Tensor]:
+        """Loads a mixture of experts if the config marks this layer as sparse, and a dense MLP otherwise."""
         config = self._config
         if (
             not self.num_experts
@@ -35,10 +38,13 @@ class Qwen3Config(TextConfig):
         ):
             return super().mlp(weights)
         sizes = (self.hidden_size, config.moe_intermediate_size, self.num_experts, config.num_experts_per_tok)
-        renormalizes = config.model_type != "qwen3_moe" or config.norm_topk_prob  # Qwen3-VL always does
+        # Qwen3-VL always renormalizes the weights of the top-k experts, whatever `norm_topk_prob` says.
+        renormalizes = config.model_type != "qwen3_moe" or config.norm_topk_prob
         return SparseMlp(weights, *sizes, renormalizes)
 
 
 class Qwen3(Qwen2):
+    """Qwen3 is the family of Qwen3 text models, both dense and with experts."""
+
     def text_config(self, config: Any) -> TextConfig:
         return Qwen3Config(config, config.tie_word_embeddings)

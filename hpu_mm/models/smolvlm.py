@@ -1,4 +1,7 @@
-"""SmolVLM2: Idefics3's network. A video is an introduction, and a timestamp and a tile for each frame."""
+"""This module implements SmolVLM2, which is Idefics3's network with video input.
+
+The prompt for a video has an introductory sentence, and then a timestamp and one tile for each frame.
+"""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -26,7 +29,7 @@ from hpu_mm.models.prompts import STAND_IN, Prompter
 from hpu_mm.models.protocol import MediaInput
 
 _ONE_TILE = {"do_image_splitting": False}
-_SKIPPED_SECONDS = 1  # at each end of a long file
+_SKIPPED_SECONDS = 1  # The processor skips this many seconds at each end of a long video file.
 
 _BELOW_TWENTY = (
     "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten",
@@ -50,6 +53,10 @@ def number_in_words(number: int) -> str:
 
 
 class SmolVlmVideos(MediaInput):
+    """The SmolVLM2 video preprocessor samples frames, and makes each frame one tile of the image
+    preprocessor.
+    """
+
     def __init__(self, checkpoint: Checkpoint, images: Idefics3Images) -> None:
         self._images = images
         stored = read_video_preprocessor(checkpoint) or read_preprocessor(checkpoint)
@@ -65,7 +72,8 @@ class SmolVlmVideos(MediaInput):
     ) -> Sequence[int]:
         wanted = sampling.nframes or max(sampling.min_frames, round(seconds * sampling.fps))
         first, last = 0, available - 1
-        if seconds - 2 * _SKIPPED_SECONDS > sampling.max_frames * sampling.fps:  # the processor's own test
+        # transformers' processor uses this same test for a long file.
+        if seconds - 2 * _SKIPPED_SECONDS > sampling.max_frames * sampling.fps:
             skipped = _SKIPPED_SECONDS * available / seconds
             first, last = int(skipped + 1e-6), min(last, int(available - skipped + 1e-6))
         count = min(wanted, sampling.max_frames, frame_limit)
@@ -83,7 +91,7 @@ class SmolVlmVideos(MediaInput):
             pieces=tuple(map(MediaPiece, independent_pieces(tiles))),
             kind="video",
             slots=range(extent.frames * self._images.tokens_per_tile),
-            grid=(int(duration), *map(int, extent.frame_times)),  # in whole seconds
+            grid=(int(duration), *map(int, extent.frame_times)),  # The prompt gives both in whole seconds.
             seen=(*still.seen[:2], extent.frames),
         )
 
@@ -96,6 +104,10 @@ class SmolVlmVideos(MediaInput):
 
 
 class SmolVlmPrompter(Idefics3Prompter):
+    """The SmolVLM2 prompter expands `<video>` into an introduction, and a timestamp and a tile for each
+    frame.
+    """
+
     edges = {"video": ("You", "\n\n")}
 
     def slot_token(self, kind: str) -> int:
@@ -115,16 +127,21 @@ class SmolVlmPrompter(Idefics3Prompter):
 
 
 class SmolVlm(Idefics3):
+    """SmolVlm is the family of SmolVLM2, which takes images and video."""
+
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         sampling = {name: value for name, value in processor_settings.items() if name in VIDEO_RULES}
-        ProcessorSettings(VIDEO_RULES, sampling, {})  # checks them
+        ProcessorSettings(VIDEO_RULES, sampling, {})  # The constructor raises if a value is invalid.
         super().__init__(
             checkpoint, {name: processor_settings[name] for name in processor_settings.keys() - sampling}
         )
         self.inputs = {"image": self._images, "video": SmolVlmVideos(checkpoint, self._images)}
 
     def largest(self, limits: Limits) -> Media:
-        """Without image splitting, it is a few frames of a video."""
+        """Returns the largest image, or a few video frames if those make a larger encoder call.
+
+        The frames are larger when image splitting is off, because an image is then a single tile.
+        """
         image = super().largest(limits)
         frame = Image.new("RGB", (64, 64))
         video = Video(Extent(*frame.size, TILES_AT_ONCE, 1), iter([frame] * TILES_AT_ONCE))

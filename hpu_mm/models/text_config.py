@@ -1,4 +1,4 @@
-"""The sizes and options of a Llama-like language model."""
+"""This module reads the sizes and options of a Llama-like language model from its transformers config."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +15,23 @@ from hpu_mm.layers.weights import Split, Weights
 from hpu_mm.media import Media
 from hpu_mm.spec import AttentionSpec, FeatureSpec, MediaSpec, ModelSpec
 
-_STATIC_ROPE_TYPES = ("linear", "llama3", "yarn")  # their frequencies do not depend on a sequence's length
+# These kinds of RoPE scaling have frequencies that do not depend on a sequence's length, so one table serves.
+_STATIC_ROPE_TYPES = ("linear", "llama3", "yarn")
 
 
 class TextConfig:
-    """A Llama-like config of any release of transformers, with nothing left implicit."""
+    """A text config holds a Llama-like model's sizes and options, whichever transformers release read them.
+
+    The defaults are Llama's. A family changes attributes such as `qkv_bias` or `qk_norm` after construction,
+    or overrides `norm` or `mlp`, and `LlamaLayer` follows.
+    """
 
     def __init__(self, config: Any, tied: bool, extra_tokens: int = 0, stacked: bool = False) -> None:
+        """Reads a transformers config, and raises `ModelError` if the model rotates only part of each head.
+
+        `tied` says that the LM head shares the token embedding. `extra_tokens` counts embedding rows beyond
+        the vocabulary, which have no logits. `stacked` says that the checkpoint has fused projections.
+        """
         self.vocab_size: int = config.vocab_size
         self.embedded_tokens = self.vocab_size + extra_tokens
         self.hidden_size: int = config.hidden_size
@@ -30,25 +40,31 @@ class TextConfig:
         self.num_heads: int = config.num_attention_heads
         self.num_kv_heads: int = config.num_key_value_heads or self.num_heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.num_heads
+        # The tensor-parallel size must divide each of these counts.
         self.head_counts: tuple[int, ...] = (self.num_heads,)
-        self.q_axis = Split(self.num_heads, self.head_dim)
+        self.q_axis = Split(self.num_heads, self.head_dim)  # A `Split` is an axis that ranks shard by head.
         self.kv_axis = Split(self.num_kv_heads, self.head_dim)
         self.eps: float = config.rms_norm_eps
         self.max_positions: int = config.max_position_embeddings
         self.qkv_bias = self.output_bias = getattr(config, "attention_bias", False)
         self.mlp_bias: bool = getattr(config, "mlp_bias", False)
-        self.float32_scores = False
-        self.qk_norm = False
+        self.float32_scores = False  # If this is true, attention scores are computed in float32.
+        self.qk_norm = False  # If this is true, each query head and key head gets an RMSNorm before RoPE.
         self.num_experts = 0
-        self.query_gain = 1.0  # where scores are not scaled by the head's size; it is folded into the norm
-        self.norm_offset = 0.0
+        # This factor on the queries is for a model whose attention scale is not 1/sqrt(head_dim). It is
+        # folded into the weight of the query norm.
+        self.query_gain = 1.0
+        self.norm_offset = 0.0  # This is added to every RMSNorm weight. Gemma stores its weights minus 1.
+        # This has each layer's sliding window in tokens, or None for full attention.
         self.windows: list[int | None] = [None] * self.num_layers
         self.tied = tied
-        self.stacked = stacked  # the checkpoint has qkv_proj and gate_up_proj
+        self.stacked = stacked  # If this is true, the checkpoint has `qkv_proj` and `gate_up_proj`.
         self.activation = activation(getattr(config, "hidden_activation", None) or config.hidden_act)
         rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
         if rope.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None)) not in (None, 1):
-            raise ModelError("partial_rotary_factor is not supported; this model cannot run")
+            raise ModelError(
+                "the config's partial_rotary_factor is not supported; use a model with RoPE on the whole head"
+            )
         self.rope = {**rope, "rope_theta": rope.get("rope_theta") or getattr(config, "rope_theta", None)}
         self._config = config
         if (self.rope.get("rope_type") or self.rope.get("type")) == "yarn":
@@ -57,12 +73,15 @@ class TextConfig:
             self.max_positions = max(self.max_positions, int(trained * (self.rope.get("factor") or 1)))
 
     def enable_sliding_windows(self) -> None:
-        """For a family whose config may have a sliding window: in every layer, or by `layer_types`."""
+        """Applies the config's `sliding_window` to the layers that `layer_types` marks, or else to all
+        layers.
+        """
         types = getattr(self._config, "layer_types", None) or ["sliding_attention"] * self.num_layers
         window = getattr(self._config, "sliding_window", None)
         self.windows = [window if kind == "sliding_attention" else None for kind in types]
 
     def spec(self, media: MediaSpec | None = None, position_axes: int = 1) -> ModelSpec:
+        """Returns the `ModelSpec` of this language model, with self-attention in every layer."""
         layers = tuple(
             AttentionSpec("self", self.num_kv_heads, self.head_dim, 0, self.float32_scores, window)
             for window in self.windows
@@ -72,17 +91,22 @@ class TextConfig:
         )
 
     def media_spec(
-        self, block_size: int, largest: Media, request_blocks: int, additions: int = 0
+        self, block_size: int, largest: Media, request_blocks: int, deepstack_layers: int = 0
     ) -> MediaSpec | None:
-        """For media whose embeddings replace placeholder tokens. The first layers may each add more."""
+        """Returns the `MediaSpec` for media whose embeddings replace placeholder tokens in the prompt.
+
+        The encoder has one further output for each of the first `deepstack_layers` layers, which is added to
+        the hidden states after that layer. The result is None if `request_blocks` is 0, which means no media.
+        """
         shape = (self.hidden_size,)
         features = (
             FeatureSpec(0, "replace", shape),
-            *(FeatureSpec(i, "add", shape) for i in range(additions)),
+            *(FeatureSpec(i, "add", shape) for i in range(deepstack_layers)),
         )
         return MediaSpec(block_size, largest, request_blocks, features) if request_blocks else None
 
     def rotary_table(self, backend: Backend, positions: int) -> RotaryTable:
+        """Returns the RoPE table for `positions` positions, with the config's RoPE scaling applied."""
         kind = self.rope.get("rope_type") or self.rope.get("type") or "default"
         if kind in ("default", "mrope"):
             return RotaryTable(
@@ -90,14 +114,17 @@ class TextConfig:
             )
         if kind not in _STATIC_ROPE_TYPES:
             raise ModelError(
-                f"the rope type {kind} is not supported; default, {', '.join(_STATIC_ROPE_TYPES)} are"
+                f"the rope type {kind} is not supported; "
+                f"the supported types are default, {', '.join(_STATIC_ROPE_TYPES)}"
             )
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](self._config, device=None)
         return RotaryTable(backend, [(frequencies, positions)], scale)
 
     def norm(self, weights: Weights, size: int, gain: float = 1) -> RmsNorm:
+        """Loads an RMSNorm over `size` channels, with `gain` folded into its weight."""
         return RmsNorm(weights, size, self.eps, self.norm_offset, gain)
 
     def mlp(self, weights: Weights, layer: int = 0) -> Callable[[Tensor, AdapterMask], Tensor]:
+        """Loads a decoder layer's gated MLP. A subclass may use the `layer` index to load experts instead."""
         sizes = (self.hidden_size, self.intermediate_size)
         return GatedMlp(weights, *sizes, self.activation, self.mlp_bias, self.stacked)

@@ -1,4 +1,8 @@
-"""Gemma 3: SigLIP at one resolution, pooled to a fixed number of tokens that see each other both ways."""
+"""This package implements Gemma 3, with images or text-only.
+
+SigLIP encodes each image at one resolution, and pooling reduces it to a fixed number of tokens. In the
+language model, an image's tokens attend to each other in both directions.
+"""
 
 import math
 from collections.abc import Mapping
@@ -37,6 +41,8 @@ _RULES = {"do_pan_and_scan": Rule(bool, Literal[False], "False, as pan and scan 
 
 
 class GemmaImages(MediaInput):
+    """The Gemma 3 preprocessor resizes every image to a single square tile."""
+
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: Mapping[str, Any]) -> None:
         stored = _DEFAULTS | read_preprocessor(checkpoint)
         self._settings = ProcessorSettings(_RULES, settings, stored)
@@ -50,6 +56,7 @@ class GemmaImages(MediaInput):
         self._tokens: int = config.mm_tokens_per_image
 
     def largest(self) -> Media:
+        """Returns a prepared image for the profile run. Every image has the same size after resizing."""
         return self.prepare(Image.new("RGB", (1, 1)), {}, self._tokens)
 
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
@@ -63,6 +70,8 @@ class GemmaImages(MediaInput):
 
 
 class GemmaPrompter(Prompter):
+    """The Gemma 3 prompter writes an image as soft tokens between the begin-image and end-image tokens."""
+
     edges = {"image": ("\n\n", "\n\n")}
 
     def __init__(self, tokenizer: Tokenizer, config: Any) -> None:
@@ -78,6 +87,8 @@ class GemmaPrompter(Prompter):
 
 
 class GemmaProjector:
+    """The projector average-pools SigLIP's patches, normalizes them and projects them to the text width."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
         vision = config.vision_config
         self.width = vision.hidden_size
@@ -93,6 +104,8 @@ class GemmaProjector:
 
 
 class Gemma3(Family):
+    """Gemma3 is the family of the Gemma 3 models that take images."""
+
     media_tensors = r"vision_tower\.|multi_modal_projector\."
     unused_tensors = r"vision_tower\.(vision_model\.)?head\."
     old_prefixes = {
@@ -100,7 +113,8 @@ class Gemma3(Family):
         r"language_model\.(model\.)?": "model.language_model.",
         r"(model\.)?vision_tower\.(vision_model\.)?": "model.vision_tower.",
         r"(?=multi_modal_projector)": "model.",
-        r"model\.(?=layers|embed_tokens|norm)": "model.language_model.",  # of a text-only adapter
+        # An adapter that was trained on the text model alone has these names.
+        r"model\.(?=layers|embed_tokens|norm)": "model.language_model.",
     }
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
@@ -142,6 +156,8 @@ class Gemma3(Family):
 
 
 class Gemma3Text(Llama):
+    """Gemma3Text is the family of the text-only Gemma 3 checkpoints."""
+
     _text: GemmaConfig
 
     def text_config(self, config: Any) -> GemmaConfig:

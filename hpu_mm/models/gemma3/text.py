@@ -1,4 +1,8 @@
-"""The language model: sliding and global layers, a rotary table for each kind, and four norms a layer."""
+"""This module implements Gemma 3's language model.
+
+The model mixes sliding-window layers with global ones, has a RoPE table for each of the two kinds, and has
+four norms in each layer.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -19,10 +23,15 @@ from hpu_mm.spec import AttentionSpec, MediaSpec, ModelSpec
 
 
 class GemmaConfig(TextConfig):
+    """The Gemma 3 config adds QK norm, a query scale, sliding windows and logit soft-capping to Llama's."""
+
     def __init__(self, config: Any, tied: bool) -> None:
         super().__init__(config, tied)
         if getattr(config, "use_bidirectional_attention", False):
-            raise ModelError("use_bidirectional_attention makes an embedding model, which cannot generate")
+            raise ModelError(
+                "the config sets use_bidirectional_attention, so this is an embedding model, "
+                "which cannot generate; use a generative Gemma 3 checkpoint"
+            )
         self.qk_norm = True
         self.query_gain = (self.head_dim / config.query_pre_attn_scalar) ** 0.5
         self.norm_offset = 1.0
@@ -38,14 +47,16 @@ class GemmaConfig(TextConfig):
         return replace(spec, attention=tuple(layers))
 
     def rotary_tables(self, backend: Backend, positions: int) -> list[RotaryTable]:
-        """Of the global layers, and of the sliding ones."""
-        # transformers 5 nests them by the kind of layer.
-        of_global = self.rope.get("full_attention", self.rope)
-        of_sliding = self.rope.get("sliding_attention") or {"rope_theta": self._config.rope_local_base_freq}
+        """Returns two RoPE tables: the first for the global layers, and the second for the sliding layers."""
+        # transformers 5 nests the RoPE parameters by the kind of layer.
+        global_rope = self.rope.get("full_attention", self.rope)
+        sliding_rope = self.rope.get("sliding_attention") or {"rope_theta": self._config.rope_local_base_freq}
         tables = []
-        for rope in (of_global, of_sliding):
+        for rope in (global_rope, sliding_rope):
             if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "linear"):
-                raise ModelError(f"the rope type {kind} is not supported; default and linear are")
+                raise ModelError(
+                    f"the rope type {kind} is not supported; the supported types are default and linear"
+                )
             stretch = rope["factor"] if kind == "linear" else 1
             tables.append(
                 RotaryTable(
@@ -56,6 +67,8 @@ class GemmaConfig(TextConfig):
 
 
 class GemmaLayer(LlamaLayer):
+    """A Gemma layer is a Llama layer that also normalizes the outputs of its attention and of its MLP."""
+
     def __init__(self, weights: Weights, config: TextConfig, spec: AttentionSpec, index: int = 0) -> None:
         super().__init__(weights, config, spec, index)
         self.pre_mlp_norm = config.norm(weights.at("pre_feedforward_layernorm"), config.hidden_size)
@@ -68,6 +81,10 @@ class GemmaLayer(LlamaLayer):
 
 
 class GemmaDecoder(LlamaDecoder):
+    """The Gemma decoder scales token embeddings by sqrt(hidden size), and soft-caps logits if the config says
+    so.
+    """
+
     def __init__(
         self, trunk: Weights, head: Weights, config: GemmaConfig, spec: ModelSpec, positions: int
     ) -> None:

@@ -1,4 +1,7 @@
-"""Llama 3.2 Vision, as Meta's code computes it."""
+"""This package implements Llama 3.2 Vision (Mllama), whose language model sees images by cross-attention.
+
+Where transformers differs from Meta's code, this package follows Meta's.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,15 +21,22 @@ from hpu_mm.models.protocol import Decoder, DecoderLayer, Encoder, Family
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import AttentionSpec, MediaSpec, ModelSpec, cross_kv_features
 
-_TOKENS_WITHOUT_LOGITS = 8  # the image token is the first
+# The embedding has this many rows beyond the LM head's vocabulary. The image token is the first of them.
+_TOKENS_WITHOUT_LOGITS = 8
 
 
 class Mllama(Family):
+    """Mllama is the family of Llama 3.2 Vision.
+
+    If the limits allow no images, it drops the cross-attention layers.
+    """
+
     tower_tensors = r"vision_model\.|multi_modal_projector\."
     old_prefixes = {
         r"language_model\.model\.": "model.language_model.",
         r"language_model\.(?=lm_head)": "",
-        r"model\.(?=layers|embed_tokens|norm)": "model.language_model.",  # the text model, loaded alone
+        # An adapter that was trained on the text model alone has these names.
+        r"model\.(?=layers|embed_tokens|norm)": "model.language_model.",
         r"(?=vision_model|multi_modal_projector)": "model.",
     }
 
@@ -48,7 +58,9 @@ class Mllama(Family):
         blocks = limits.max_items["image"] * largest.num_blocks
         spec = self._text.spec()
         cross = AttentionSpec("media", self._text.num_kv_heads, self._text.head_dim)
-        layers = tuple(cross if index in self._cross else own for index, own in enumerate(spec.attention))
+        layers = tuple(
+            cross if index in self._cross else attention for index, attention in enumerate(spec.attention)
+        )
         if not blocks:
             return replace(spec, attention=tuple(layer for layer in layers if layer.source == "self"))
         return replace(
@@ -63,8 +75,10 @@ class Mllama(Family):
         trunk = weights.at("language_model.model", "model.language_model")
         indices = [index for index in range(text.num_layers) if spec.media or index not in self._cross]
         layers: list[DecoderLayer] = [
-            (MllamaCrossLayer if index in self._cross else LlamaLayer)(trunk.at(f"layers.{index}"), text, own)
-            for index, own in zip(indices, spec.attention, strict=True)
+            (MllamaCrossLayer if index in self._cross else LlamaLayer)(
+                trunk.at(f"layers.{index}"), text, attention
+            )
+            for index, attention in zip(indices, spec.attention, strict=True)
         ]
         head = weights.at("language_model.lm_head", "lm_head")
         decoder = LlamaDecoder(

@@ -1,4 +1,7 @@
-"""A cross-attention layer, in two halves: one runs once for each image, the other at every step."""
+"""This module implements Mllama's cross-attention layer in two halves.
+
+`CrossKeyValues` runs once for each image, in the encoder. `MllamaCrossLayer` runs at every step.
+"""
 
 from torch import Tensor
 
@@ -13,6 +16,10 @@ from hpu_mm.spec import AttentionSpec
 
 
 class CrossKeyValues:
+    """This class projects an image's features to one cross-attention layer's keys and values, which are
+    cached.
+    """
+
     def __init__(self, layer: Weights, config: TextConfig) -> None:
         attention = layer.at("cross_attn")
         parts = dict.fromkeys(("k_proj", "v_proj"), config.kv_axis)
@@ -26,6 +33,10 @@ class CrossKeyValues:
 
 
 class MllamaCrossLayer:
+    """A cross-attention layer attends from text tokens to images' cached keys and values, with gated
+    residuals.
+    """
+
     def __init__(self, weights: Weights, config: TextConfig, spec: AttentionSpec) -> None:
         hidden_size = config.hidden_size
         attention = weights.at("cross_attn")

@@ -1,4 +1,4 @@
-"""Cuts an image into tiles, and says which tokens see it."""
+"""This module cuts an image into Mllama's tiles, and decides which prompt tokens attend to each image."""
 
 import math
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ _DEFAULTS: dict[str, Any] = {
 
 
 class MllamaImages(MediaInput):
+    """The Mllama preprocessor fits an image onto a canvas of at most `max_image_tiles` square tiles."""
+
     def __init__(self, checkpoint: Checkpoint, config: Any, settings: Mapping[str, Any]) -> None:
         vision = config.vision_config
         stored = _DEFAULTS | read_preprocessor(checkpoint)
@@ -38,6 +40,7 @@ class MllamaImages(MediaInput):
         self._grid_ids = {tuple(grid): i for i, grid in enumerate(vision.supported_aspect_ratios, 1)}
 
     def largest(self) -> Media:
+        """Returns an image with the most tiles that the engine's settings allow."""
         tiles = self._settings.merged({})["max_image_tiles"]
         return self.prepare(Image.new("RGB", (self._side * tiles, self._side)), {}, 1)
 
@@ -48,7 +51,9 @@ class MllamaImages(MediaInput):
         return Media((MediaPiece(tiles, (self._grid_ids[grid], len(tiles))),), grid=grid, seen=(*size, 1))
 
     def prepare(self, content: Image.Image, settings: Mapping[str, Any], max_tokens: int) -> Media:
-        """The image keeps its aspect ratio, in the top left corner of a black canvas."""
+        """Resizes the image at its aspect ratio, pastes it top left on a black canvas, and cuts that into
+        tiles.
+        """
         layout = self.layout(extent_of(content), settings, max_tokens)
         rows, columns = layout.grid
         canvas = Image.new("RGB", (columns * self._side, rows * self._side))
@@ -56,7 +61,11 @@ class MllamaImages(MediaInput):
         return layout.with_tiles([cut_into_tiles(np.asarray(canvas), self._side)])
 
     def _grid(self, extent: Extent, max_tiles: int) -> tuple[int, int]:
-        """The canvas that enlarges the image least, or else shrinks it least. Of equals, the smallest."""
+        """Returns the rows and columns of tiles that suit the image best, by the rule of Mllama's processor.
+
+        The best grid enlarges the image least or, if every grid shrinks it, shrinks it least. A tie goes to
+        the grid with the fewest tiles.
+        """
         scales = {
             (rows, columns): min(rows * self._side / extent.height, columns * self._side / extent.width)
             for rows in range(1, max_tiles + 1)
@@ -66,10 +75,13 @@ class MllamaImages(MediaInput):
         return min((grid for grid, scale in scales.items() if scale == best), key=math.prod)
 
     def _fitted(self, size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
-        """A small image is enlarged only as far as one tile."""
+        """Returns the image's size on the canvas.
+
+        A small image is enlarged only up to the size of one tile.
+        """
         width, height = size
         max_width, max_height = (
-            min(max(own, self._side), end) for own, end in zip(size, canvas, strict=True)
+            min(max(length, self._side), end) for length, end in zip(size, canvas, strict=True)
         )
         if max_width / width < max_height / height:
             return max_width, min(max(1, math.floor(height * (max_width / width))), max_height)
@@ -77,8 +89,15 @@ class MllamaImages(MediaInput):
 
 
 class MllamaPrompter(Prompter):
+    """The Mllama prompter keeps one token for each image, and marks the tokens that cross-attend to the
+    image.
+    """
+
     def place(self, bare: Request, items: Items) -> Request:
-        """An image is seen from its own token until the next run of adjacent image tokens."""
+        """Returns the request with a span for each image, from its token to the next run of image tokens.
+
+        Adjacent image tokens form one run, and the generated tokens see the images of the last run.
+        """
         entries = self.with_items(bare.token_ids, items)
         images = {index: entry for index, entry in enumerate(entries) if isinstance(entry, Media)}
         runs = [start for start in images if start - 1 not in images]

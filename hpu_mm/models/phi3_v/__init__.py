@@ -1,4 +1,4 @@
-"""Phi-3-Vision and Phi-3.5-Vision. Their repositories' code is never run."""
+"""This package implements Phi-3-Vision and Phi-3.5-Vision, without running their remote code."""
 
 import math
 from collections.abc import Mapping
@@ -28,6 +28,8 @@ _DEFAULTS = {"num_key_value_heads": None, "hidden_act": "silu", "rms_norm_eps": 
 
 
 class Phi3Vision(Family):
+    """Phi3Vision is the family of Phi-3 vision: a CLIP tower, and a Llama-like decoder with LongRoPE."""
+
     media_tensors = r"^model\.vision_embed_tokens\."
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
@@ -43,12 +45,13 @@ class Phi3Vision(Family):
             ]
         except (AttributeError, KeyError, TypeError, RuntimeError) as error:
             raise ModelError(
-                f"the config.json of {checkpoint.name} is not complete ({error}); restore it"
+                f"the config.json of {checkpoint.name} is not complete ({error}); restore the published file"
             ) from error
         self._vision = CLIP | stored.get("vision_config", {})
-        last_block = self._vision["num_hidden_layers"] - 1  # the projector reads the one before
+        # The projector reads the second-to-last layer, so CLIP's last layer is unused.
+        last_layer = self._vision["num_hidden_layers"] - 1
         self.unused_tensors = (
-            rf"vision_model\.(encoder\.layers\.{last_block}|post_layernorm)\.|\.wte\.weight$"
+            rf"vision_model\.(encoder\.layers\.{last_layer}|post_layernorm)\.|\.wte\.weight$"
         )
         self._crops = PhiCrops(checkpoint, processor_settings)
         self.inputs = {"image": self._crops}
@@ -75,6 +78,7 @@ class Phi3Vision(Family):
         return decoder, PhiEncoder(tower, self._vision, self._text.hidden_size, self._crops.scale)
 
     def _long_rope(self, backend: Backend, positions: int) -> RotaryTable:
+        """Returns the LongRoPE table: rows with the short factors, then any rows with the long factors."""
         text = self._text
         short = self._short_context
         plain = plain_frequencies(text.rope["rope_theta"], text.head_dim)

@@ -1,7 +1,9 @@
-"""The HD transform: an image as a grid of crops, and a global view.
+"""This module implements Phi-3-Vision's HD transform, which turns an image into a grid of crops and a global
+view.
 
-A crop's block holds its 12 x 12 tokens and the two separators. The order in which the prompt reads them,
-line by line across the crops, is only a list of slots.
+Each crop fills one block of the encoder cache with its 12 x 12 tokens and the two separator embeddings. The
+prompt reads the tokens line by line across the crops. That order is only a list of cache slots, so no tensor
+is rearranged.
 """
 
 import math
@@ -20,23 +22,28 @@ from hpu_mm.models.protocol import MediaInput
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.utils.validation import integer
 
-CROP = 336
-LINE = 12
+CROP = 336  # A crop is a square of this many pixels a side.
+LINE = 12  # A crop has this many tokens a side.
 CROP_TOKENS = LINE * LINE
 BLOCK_SIZE = CROP_TOKENS + 2
-_LINE_END = CROP_TOKENS
-_VIEW_START = CROP_TOKENS + 1
+_LINE_END = CROP_TOKENS  # This slot of a block holds the separator that ends a line of tokens.
+_VIEW_START = CROP_TOKENS + 1  # This slot holds the separator between the crops and the global view.
 _RULES: Rules = {"num_crops": integer(1, 64)}
 
 
 class PhiCrops(MediaInput):
+    """The Phi-3-Vision preprocessor cuts an image into at most `num_crops` crops, and adds a global view."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         stored = read_preprocessor(checkpoint)
         self._settings = ProcessorSettings(_RULES, settings, {"num_crops": stored.get("num_crops", 1)})
         self.scale = PixelScale.of(stored)
 
     def largest(self) -> Media:
-        """Every line ends in a separator, so one column of crops has the most tokens."""
+        """Returns the image with the most tokens.
+
+        That image is a single column of crops, because every line of tokens ends in a separator.
+        """
         crops = self._settings.merged({})["num_crops"]
         return self.prepare(Image.new("RGB", (CROP, CROP * crops)), {}, 0)
 
@@ -45,7 +52,7 @@ class PhiCrops(MediaInput):
         long, short = self._scaled(max(size), min(size), settings)
         width, height = (short, long) if extent.width < extent.height else (long, short)
         rows, columns = cdiv(height, CROP), cdiv(width, CROP)
-        # In floats, since the view is not rounded to bytes.
+        # The tiles are float32, because the model's processor does not round the global view to bytes.
         tiles = blank_tiles(rows * columns + 1, 3, CROP, CROP, dtype=np.float32)
         slots = [*_lines(0, rows, columns), _VIEW_START, *_lines(rows * columns, 1, 1)]
         pieces = tuple(map(MediaPiece, independent_pieces(tiles)))
@@ -60,7 +67,7 @@ class PhiCrops(MediaInput):
         return layout.with_tiles(independent_pieces(np.concatenate((cut_into_tiles(canvas, CROP), view))))
 
     def _canvas(self, image: Image.Image, settings: Mapping[str, Any]) -> Image.Image:
-        """The short side is centred on white."""
+        """Returns the image resized, and padded with white on both ends of its short side to whole crops."""
         if image.width < image.height:
             flip = Image.Transpose.TRANSPOSE
             return self._canvas(image.transpose(flip), settings).transpose(flip)
@@ -72,7 +79,7 @@ class PhiCrops(MediaInput):
         return canvas
 
     def _scaled(self, long: int, short: int, settings: Mapping[str, Any]) -> tuple[int, int]:
-        """The long side fills whole crops."""
+        """Returns an image's long and short sides after scaling the long side to a whole number of crops."""
         max_crops = self._settings.merged(settings)["num_crops"]
         ratio = long / short
         scaled = CROP * max(n for n in range(1, max_crops + 1) if n * math.ceil(n / ratio) <= max_crops)
@@ -80,6 +87,7 @@ class PhiCrops(MediaInput):
 
 
 def _lines(first_crop: int, rows: int, columns: int) -> Iterator[int]:
+    """Yields the cache slots of a grid of crops in reading order, with a separator after each line."""
     for row in range(rows):
         for line in range(LINE):
             for column in range(columns):

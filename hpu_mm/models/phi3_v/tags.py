@@ -1,4 +1,6 @@
-"""Phi's prompts: images are numbered tags, such as <|image_1|>, and positions follow LongRoPE."""
+"""This module builds Phi-3-Vision's prompts, with numbered image tags such as <|image_1|> and LongRoPE
+positions.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +16,11 @@ _TAG = re.compile(rf"(?<!{QUOTE})<\|image_(\d{{1,9}})\|>")
 
 
 class LongRopePositions(NamedTuple):
-    """LongRoPE switches factors past `short_context`. The long ones follow the short in the rotary table."""
+    """LongRoPE positions move a whole sequence to the long factors once it is longer than `short_context`.
+
+    In the RoPE table, the rows with the long factors follow those with the short factors, so the switch is an
+    offset of `short_context`. It changes `version`, which makes the scheduler recompute the sequence.
+    """
 
     short_context: int
 
@@ -26,6 +32,8 @@ class LongRopePositions(NamedTuple):
 
 
 class PhiPrompter(Prompter):
+    """The Phi prompter matches numbered image tags to a request's images, and gives it LongRoPE positions."""
+
     def __init__(self, tokenizer: Tokenizer, positions: LongRopePositions) -> None:
         super().__init__(tokenizer, {"image": tokenizer.token_id("<|image|>")})
         self.media_pattern += f"|{_TAG.pattern}"
@@ -38,11 +46,11 @@ class PhiPrompter(Prompter):
         return f"<|image_{number}|>\n"
 
     def encode(self, text: str, add_start: bool) -> list[int]:
-        """The model was trained with a start token before each stretch of text."""
+        """Tokenizes each fragment of text between image tags with a BOS token first, as Phi was trained."""
         first, *rest = _TAG.split(text)[::2]
         token_ids = super().encode(first, add_start=bool(text))
-        for stretch in rest:
-            token_ids += [self.placeholders["image"], *super().encode(stretch, add_start=True)]
+        for fragment in rest:
+            token_ids += [self.placeholders["image"], *super().encode(fragment, add_start=True)]
         return token_ids
 
     def in_order(self, text: str, sources: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -51,6 +59,6 @@ class PhiPrompter(Prompter):
         if text and sorted(numbers) != list(range(1, len(images) + 1)):
             raise RequestError(
                 f"the prompt has {len(numbers)} image placeholders for {len(images)} images; "
-                "it needs <|image_1|>, <|image_2|> and so on, exactly one for each"
+                "the prompt needs <|image_1|>, <|image_2|> and so on, exactly one for each"
             )
         return {"image": [images[number - 1] for number in numbers]} if text else sources

@@ -1,4 +1,6 @@
-"""CLIP without its last layer, and the projection to the language model's width."""
+"""This module implements Phi-3-Vision's encoder: CLIP without its last layer, and a projector to the text
+width.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,12 +15,16 @@ from hpu_mm.layers.vision import PatchEmbedding, PixelScale, Stack, VisionStyle,
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.phi3_v.crops import CROP, LINE
 
-# ViT-L/14, which the published configs name but do not describe.
+# These are the sizes of CLIP ViT-L/14. The published configs name that model but do not give its sizes.
 CLIP = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 24}
-_SIDE = 2 * LINE
+_SIDE = 2 * LINE  # A crop has this many patches a side, and each 2 x 2 of them become one token.
 
 
 class PhiEncoder:
+    """The Phi encoder turns each crop into 12 x 12 token embeddings, followed by the two separator
+    embeddings.
+    """
+
     def __init__(
         self, weights: Weights, vision: Mapping[str, Any], text_width: int, scale: PixelScale
     ) -> None:

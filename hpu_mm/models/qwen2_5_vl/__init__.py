@@ -1,4 +1,7 @@
-"""Qwen2.5-VL: images of any resolution and video, spliced in with positions in time, row and column."""
+"""This package implements Qwen2.5-VL, which takes images at any resolution and video.
+
+Media embeddings replace placeholder tokens, and M-RoPE gives each token a position in time, row and column.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +26,8 @@ from hpu_mm.spec import ModelSpec
 
 
 class Qwen25Vl(Family):
+    """Qwen25Vl is the family of Qwen2.5-VL: a windowed vision tower, and a Qwen2 decoder with M-RoPE."""
+
     media_tensors = r"^(model\.)?visual\."
     old_prefixes = {
         r"(?=visual)": "model.",
@@ -32,15 +37,17 @@ class Qwen25Vl(Family):
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
-        stored = checkpoint.read_json("config.json")  # releases disagree on where the tie is written
+        # Releases of transformers store `tie_word_embeddings` either at the top level or in `text_config`.
+        stored = checkpoint.read_json("config.json")
         tied = stored.get(
             "tie_word_embeddings", stored.get("text_config", {}).get("tie_word_embeddings", False)
         )
         self._text = text = TextConfig(config.text_config, tied)
         text.qkv_bias = True
-        text.float32_scores = True  # its keys' biases make scores of several hundred
+        # The key biases push attention scores to several hundred, where bfloat16 is too coarse.
+        text.float32_scores = True
         if text.rope.get("rope_type", text.rope.get("type")) not in ("default", "mrope", None):
-            raise ModelError(f"{checkpoint.name} scales its positions; only plain M-RoPE is supported")
+            raise ModelError(f"{checkpoint.name} uses RoPE scaling; only plain M-RoPE is supported")
         if "sliding_attention" in (getattr(config.text_config, "layer_types", None) or ()):
             raise ModelError(f"{checkpoint.name} has a sliding window; only full attention is supported")
         self._pixels = QwenPixels(checkpoint, config.vision_config, processor_settings)

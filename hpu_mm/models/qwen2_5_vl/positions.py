@@ -1,4 +1,7 @@
-"""A prompt's positions in time, row and column. Text has the same on all three."""
+"""This module computes a prompt's M-RoPE positions, which have three axes: time, row and column.
+
+A text token has the same position on all three axes.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,16 +18,22 @@ from hpu_mm.models.prompts import Items
 from hpu_mm.models.qwen2 import QwenPrompter
 from hpu_mm.request import MediaSpan, Request
 
-_VIDEO_POSITIONS = 8192  # over an hour, at the published two a second
+_VIDEO_POSITIONS = 8192  # This covers over an hour of video, at the published rate of two positions a second.
 
 
 def spare_positions(limits: Limits) -> int:
-    """Frames far apart in time take more positions than they have tokens."""
+    """Returns how many RoPE positions beyond `max_model_len` are reserved for video.
+
+    Frames that are far apart in time use more positions than they have tokens.
+    """
     return _VIDEO_POSITIONS if limits.max_items["video"] else 0
 
 
 class MRopePositions:
-    """The prompt's are given, as [3, tokens]. The answer's count up from the largest of those."""
+    """This class holds a request's M-RoPE positions.
+
+    The prompt's positions are given as [3, tokens]. Generated tokens count up from the largest of those.
+    """
 
     def __init__(self, prompt: NDArray[np.int64]) -> None:
         self._prompt = prompt
@@ -39,12 +48,16 @@ class MRopePositions:
 
 
 class MRopePrompter(QwenPrompter, ABC):
+    """This base class of Qwen's vision prompters gives each request with media its M-RoPE positions."""
+
     def __init__(self, tokenizer: Tokenizer, config: Any) -> None:
         super().__init__(tokenizer, {"image": config.image_token_id, "video": config.video_token_id})
 
     @abstractmethod
     def grids(self, span: MediaSpan) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """Each run of its tokens: where it starts in the prompt, and its [3, tokens] positions from 0."""
+        """Yields each run of an item's tokens, as its start in the prompt and its [3, tokens] positions from
+        0.
+        """
 
     def media_text(self, kind: str, number: int, options: Mapping[str, Any]) -> str:
         label = (
@@ -66,16 +79,18 @@ class MRopePrompter(QwenPrompter, ABC):
 
 
 class Qwen25VlPrompter(MRopePrompter):
+    """The Qwen2.5-VL prompter spaces a video's frames on the time axis in proportion to their real times."""
+
     def __init__(self, tokenizer: Tokenizer, config: Any, spare: int) -> None:
         super().__init__(tokenizer, config)
         self._per_second = config.vision_config.tokens_per_second
         self._spare = spare
 
     def grids(self, span: MediaSpan) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        steps, rows, columns, step_seconds = span.media.grid
-        grid = np.indices((steps, rows, columns)).reshape(3, -1)
-        # In float32, as the reference rounds.
-        grid[0] = grid[0].astype(np.float32) * (np.float32(step_seconds) * np.float32(self._per_second))
+        pairs, rows, columns, pair_seconds = span.media.grid
+        grid = np.indices((pairs, rows, columns)).reshape(3, -1)
+        # The product is computed in float32, so that it rounds as transformers' does.
+        grid[0] = grid[0].astype(np.float32) * (np.float32(pair_seconds) * np.float32(self._per_second))
         yield span.start, grid
 
     def place(self, bare: Request, items: Items) -> Request:
@@ -85,5 +100,8 @@ class Qwen25VlPrompter(MRopePrompter):
             request.positions
             and request.positions.get(length, length + 1, length)[0][0] > length + self._spare
         ):
-            raise RequestError(f"its video spans over {self._spare / self._per_second:.0f} s; cut it")
+            raise RequestError(
+                f"the request's video spans over {self._spare / self._per_second:.0f} s, "
+                "which is more than the model's positions cover; shorten the video"
+            )
         return request

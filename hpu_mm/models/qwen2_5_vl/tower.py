@@ -1,4 +1,7 @@
-"""The vision tower. Most layers attend within windows, and a few over the whole image."""
+"""This module implements Qwen2.5-VL's vision tower.
+
+Most layers attend within windows, and a few attend over the whole image.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,13 +23,18 @@ _ROPE_THETA = 10_000.0
 
 
 def _with_neighbours(tiles: Tensor) -> Tensor:
-    """Each tile between the one before and the one after. No window reaches further."""
+    """Returns each tile joined with the tile before it and the tile after it, along the patch axis.
+
+    An attention window is never larger than a tile, so those three tiles hold every key that the tile needs.
+    """
     edge = tiles.new_zeros(1, *tiles.shape[1:])
     padded = torch.cat((edge, tiles, edge))
     return torch.cat((padded[:-2], tiles, padded[2:]), 1)
 
 
 class QwenVisionLayer:
+    """A Qwen vision layer is a pre-norm transformer layer with 2D RoPE, and windowed or full attention."""
+
     def __init__(
         self,
         weights: Weights,
@@ -46,7 +54,10 @@ class QwenVisionLayer:
         self.float32_scores = float32_scores
 
     def forward(self, x: Tensor, rope: CosSin, mask: Tensor, windowed: bool, adapters: AdapterMask) -> Tensor:
-        """`x` is [patches, width]. The mask's first axis is the tiles if `windowed`, and otherwise 1."""
+        """Applies the layer to `x`, which is [patches, width].
+
+        The mask's first axis has an entry for each tile if `windowed` is true, and one entry otherwise.
+        """
         qkv = self.qkv(self.attention_norm(x), adapters).view(len(x), 3 * self.heads, -1)
         rotated = self.kernels.apply_rope(qkv[:, : -self.heads], rope.cos, rope.sin)
         query, keys, values = (
@@ -68,24 +79,30 @@ class QwenVisionLayer:
 
 
 class Patches(NamedTuple):
-    """Of one piece, padded to whole tiles."""
+    """This tuple holds the embedded patches of one image or pair of frames, padded to whole tiles."""
 
-    x: Tensor
-    windows: Tensor  # [tiles, patches of a tile]; 0 for padding
-    rows: Tensor  # of each patch, in the image
+    x: Tensor  # The embeddings are [patches, width].
+    windows: Tensor  # This has each patch's window as [tiles, patches of a tile], and 0 for padding.
+    rows: Tensor  # `rows` and `columns` give each patch's place in the image.
     columns: Tensor
     rope: CosSin
-    key_mask: Tensor  # over keys only: a dense mask of a large image would pass the fused kernel's size limit
+    # This mask hides padding, and has only a key axis. A dense query-by-key mask of a large image would
+    # exceed the fused attention kernel's size limit.
+    key_mask: Tensor
 
 
 class QwenPatchEmbedding:
+    """The patch embedding normalizes pixels, projects each patch, and computes the patches' 2D RoPE."""
+
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, max_tokens: int, bias: bool) -> None:
         backend = tower.backend
         width = vision.hidden_size
         patch = vision.patch_size
-        own = tower.at("patch_embed.proj")
-        kernel = own.read("weight", width, 3, vision.temporal_patch_size, patch, patch)
-        self.project = Linear.of(own, kernel.flatten(1), own.read("bias", width) if bias else None)
+        projection = tower.at("patch_embed.proj")
+        kernel = projection.read("weight", width, 3, vision.temporal_patch_size, patch, patch)
+        self.project = Linear.of(
+            projection, kernel.flatten(1), projection.read("bias", width) if bias else None
+        )
         self.factor, self.offset = (backend.place(x.reshape(3, 1), torch.float32) for x in scale)
         self.merge = vision.spatial_merge_size
         self.dtype = backend.activation_dtype
@@ -93,13 +110,16 @@ class QwenPatchEmbedding:
         self.rotary = RotaryTable(backend, [(rates, self.merge * max_tokens)])
 
     def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Patches:
-        """`info` is the rows and columns of tokens, and then each token's window, row and column."""
+        """Embeds the patches of one image or pair of frames.
+
+        `info` holds the number of rows and columns of tokens, and then each token's window, row and column.
+        """
         pixels = (tiles * self.factor + self.offset).to(self.dtype).flatten(0, 2).flatten(1)
         windows, rows, columns = info[2:].view(-1, 3, 1).unbind(1)
         inner = torch.arange(self.merge**2, device=info.device)
         rows = rows * self.merge + inner // self.merge
         columns = columns * self.merge + inner % self.merge
-        # Half of the frequencies turn with the row, and half with the column.
+        # Half of the RoPE frequencies rotate with the row, and half with the column.
         cos, sin = (
             torch.cat([by_row.chunk(2, -1)[0], by_column.chunk(2, -1)[0]] * 2, -1)
             for by_row, by_column in zip(self.rotary(rows), self.rotary(columns), strict=True)
@@ -111,6 +131,8 @@ class QwenPatchEmbedding:
 
 
 class QwenEncoder:
+    """The Qwen2.5-VL encoder runs the vision layers, and merges each square of patches into one token."""
+
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, max_tokens: int) -> None:
         region = tower.backend.region
         width = vision.hidden_size
@@ -129,7 +151,7 @@ class QwenEncoder:
             layer = QwenVisionLayer(block, vision, RmsNorm, mlp, float32_scores=True)
             self._layers.append((region(layer.forward), index not in vision.fullatt_block_indexes))
         self._first = region(self._embed)
-        self._last = region(self._join)
+        self._last = region(self._merge_patches)
 
     def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
         x, rope, window_mask, key_mask = self._first(tiles, info, adapters)
@@ -144,5 +166,5 @@ class QwenEncoder:
         window_mask = additive_mask(windows[:, :, None] == _with_neighbours(windows)[:, None], x.dtype)
         return x, rope, window_mask[:, None], key_mask
 
-    def _join(self, x: Tensor, adapters: AdapterMask) -> Tensor:
+    def _merge_patches(self, x: Tensor, adapters: AdapterMask) -> Tensor:
         return self.merger(self.norm(x).view(-1, self.joined), adapters)

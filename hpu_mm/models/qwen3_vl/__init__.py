@@ -1,4 +1,8 @@
-"""Qwen3-VL, dense or with experts: interleaved M-RoPE, DeepStack, and video with timestamps."""
+"""This package implements Qwen3-VL, both dense and with experts.
+
+Qwen3-VL differs from Qwen2.5-VL in three ways: M-RoPE interleaves its axes, DeepStack adds features from
+inner vision layers to the first decoder layers, and a video's timestamps are written as text.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,12 +24,14 @@ from hpu_mm.models.qwen3_vl.tower import Qwen3VlEncoder
 from hpu_mm.models.qwen3_vl.video import Qwen3VlPixels, Qwen3VlPrompter
 from hpu_mm.spec import ModelSpec
 
-_SECTIONS = (24, 20, 20)
+_SECTIONS = (24, 20, 20)  # By default, time, row and column get this many RoPE frequencies.
 
 
 class Qwen3Vl(Family):
+    """Qwen3Vl is the family of Qwen3-VL: a vision tower with DeepStack, and a Qwen3 decoder with M-RoPE."""
+
     media_tensors = r"^model\.visual\."
-    old_prefixes = Qwen25Vl.old_prefixes  # trainers still write adapters under these names
+    old_prefixes = Qwen25Vl.old_prefixes  # Trainers still save adapters under Qwen2.5-VL's names.
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint, since="4.57")
@@ -44,15 +50,18 @@ class Qwen3Vl(Family):
             return self._text.spec(position_axes=3)
         largest = self._pixels.largest(limits)
         blocks = self._pixels.request_blocks(limits, largest)
-        additions = len(self._config.vision_config.deepstack_visual_indexes)
-        return self._text.spec(self._text.media_spec(self._pixels.block_size, largest, blocks, additions), 3)
+        deepstack_layers = len(self._config.vision_config.deepstack_visual_indexes)
+        return self._text.spec(
+            self._text.media_spec(self._pixels.block_size, largest, blocks, deepstack_layers), 3
+        )
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         return Qwen3VlPrompter(tokenizer, self._config)
 
     def load(self, weights: Weights, spec: ModelSpec, limits: Limits) -> tuple[Decoder, Encoder | None]:
         text = self._text
-        # Row and column each take every third frequency until their section is used up. Time has the rest.
+        # Row and column each take every third RoPE frequency until their section is used up. Time gets the
+        # rest.
         axes = torch.zeros(text.head_dim // 2, dtype=torch.int64)
         for axis in (1, 2):
             axes[axis : 3 * text.rope.get("mrope_section", _SECTIONS)[axis] : 3] = axis

@@ -1,4 +1,8 @@
-"""The vision tower. Every layer attends over the whole image, and DeepStack taps a few of them."""
+"""This module implements Qwen3-VL's vision tower.
+
+Every layer attends over the whole image. DeepStack also passes the outputs of a few inner layers to the
+decoder.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +22,10 @@ _MLP_NAMES = ("linear_fc1", "linear_fc2")
 
 
 class PatchMerger:
+    """A patch merger joins each square of neighbouring patches into one token, and projects it to the text
+    width.
+    """
+
     def __init__(self, weights: Weights, vision: Any, norms_after_joining: bool) -> None:
         self.joined = vision.hidden_size * vision.spatial_merge_size**2
         self.norm_width = self.joined if norms_after_joining else vision.hidden_size
@@ -29,6 +37,8 @@ class PatchMerger:
 
 
 class Qwen3VlEncoder:
+    """The Qwen3-VL encoder returns the tokens' embeddings, and then a tensor for each DeepStack layer."""
+
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, max_tokens: int) -> None:
         region = tower.backend.region
         width = vision.hidden_size
@@ -61,7 +71,10 @@ class Qwen3VlEncoder:
         return [self._last(x, adapters), *tapped]
 
     def _embed(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> tuple[Tensor, CosSin, Tensor]:
-        """The learned positions are resized to the image bilinearly, with the corners aligned."""
+        """Embeds the patches, and adds the learned position embeddings resized to the image.
+
+        The resizing is bilinear interpolation with aligned corners.
+        """
         patches = self.patches(tiles, info, adapters)
         height, width = (info[:2] * self.patches.merge).split(1)
         positions = sum(
@@ -72,7 +85,9 @@ class Qwen3VlEncoder:
         return (patches.x + positions).to(patches.x.dtype), patches.rope, patches.key_mask
 
     def _neighbours(self, indices: Tensor, length: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The two nearest places of the table on one axis, each with its share."""
+        """Returns the two nearest indices of the position table along one axis, each with its bilinear
+        weight.
+        """
         exact = indices.float() * (self.side - 1) / (length - 1).clamp(min=1).float()
         below = exact.floor()
         above = (below + 1).clamp(max=self.side - 1)

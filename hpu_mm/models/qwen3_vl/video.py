@@ -1,4 +1,8 @@
-"""Unlike in Qwen2.5-VL, a video has one budget of pixels, and its time is written as text."""
+"""This module holds Qwen3-VL's preprocessor and prompter, which differ from Qwen2.5-VL's in how they treat
+video.
+
+All frames of a video share one budget of pixels, and the frames' times are written into the prompt as text.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +20,14 @@ from hpu_mm.models.qwen2_5_vl.positions import MRopePrompter
 from hpu_mm.request import MediaSpan
 from hpu_mm.utils.numbers import cdiv
 
-_VIDEO_SIZE = {"shortest_edge": 4096, "longest_edge": 25_165_824}  # pixels in all its frames, as published
+# These are the published limits on the pixels of all of a video's frames together.
+_VIDEO_SIZE = {"shortest_edge": 4096, "longest_edge": 25_165_824}
 _WRAPPED = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
 class Qwen3VlPixels(QwenPixels):
+    """The Qwen3-VL preprocessor is Qwen2.5-VL's, but with one pixel budget for a whole video."""
+
     def __init__(self, checkpoint: Checkpoint, vision: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, vision, settings)
         self._min_tokens = 1
@@ -28,19 +35,25 @@ class Qwen3VlPixels(QwenPixels):
     def frame_indices(
         self, seconds: float, available: int, sampling: FrameSampling, frame_limit: int
     ) -> Sequence[int]:
-        """An odd count stays, and its last frame is repeated."""
+        """Samples frames evenly.
+
+        An odd count is kept, and its last frame is later repeated to make a pair.
+        """
         return evenly_spaced(seconds, available, sampling, frame_limit)
 
     def _timing(self, extent: Extent) -> tuple[float, ...]:
-        """The middle of each step's frames."""
+        """Returns a timestamp in seconds for each pair of frames: the midpoint of the two frames' times."""
         times = extent.frame_times
-        starts = range(0, len(times), self._depth)
-        return tuple((times[start] + times[start : start + self._depth][-1]) / 2 for start in starts)
+        starts = range(0, len(times), self._frames_per_patch)
+        return tuple(
+            (times[start] + times[start : start + self._frames_per_patch][-1]) / 2 for start in starts
+        )
 
     def _limits_for(self, extent: Extent, settings: Mapping[str, Any]) -> tuple[float, float]:
-        """A video's `size` counts the pixels of all its frames.
+        """Returns the minimum and maximum pixels of an image, or of each frame of a video.
 
-        `min_pixels` and `max_pixels` bound each frame.
+        For a video, the `size` setting counts the pixels of all frames together, while `min_pixels` and
+        `max_pixels` bound each frame.
         """
         if not extent.fps:
             return self._limits(settings, {})
@@ -50,9 +63,9 @@ class Qwen3VlPixels(QwenPixels):
         size |= {**self._engine_settings.get("size", {}), **settings.get("size", {})}
         total = size["longest_edge"]
         if stored.get("cap_pixels_per_frame"):
-            each = min(stored.get("max_video_tokens", 768) * self._side**2, total // extent.frames)
+            each = min(stored.get("max_video_tokens", 768) * self._token_side**2, total // extent.frames)
             total = max(each, int(size["shortest_edge"] * 1.05)) * extent.frames
-        frames = cdiv(extent.frames, self._depth) * self._depth
+        frames = cdiv(extent.frames, self._frames_per_patch) * self._frames_per_patch
         given = {**self._engine_settings, **settings}
         return (
             given.get("min_pixels", size["shortest_edge"] / frames),
@@ -60,13 +73,18 @@ class Qwen3VlPixels(QwenPixels):
         )
 
     def _resized(self, extent: Extent, min_pixels: float, max_pixels: float) -> Grid:
-        """The video processor first enlarges a frame that is less than a token across."""
-        scale = max(1, self._side / min(extent[:2])) if extent.fps else 1
+        """Returns the item's grid.
+
+        Like transformers, this first enlarges a frame that is under one token across.
+        """
+        scale = max(1, self._token_side / min(extent[:2])) if extent.fps else 1
         return self._grid(int(extent.height * scale), int(extent.width * scale), min_pixels, max_pixels)
 
 
 class Qwen3VlPrompter(MRopePrompter):
-    """Each step of a video is a timestamp, and then a picture with markers of its own."""
+    """The Qwen3-VL prompter writes each pair of frames as a timestamp, and then tokens between vision
+    markers.
+    """
 
     edges = {"video": ("<", "")}
 
@@ -82,11 +100,14 @@ class Qwen3VlPrompter(MRopePrompter):
             return super().expand_placeholder(item)
         _, rows, columns, times = item.grid
         picture = [self._markers[0], *[self.placeholders["video"]] * (rows * columns), self._markers[1]]
-        stamps = [f"{'<' if step else ''}{time:.1f} seconds>" for step, time in enumerate(times)]
+        stamps = [f"{'<' if pair else ''}{time:.1f} seconds>" for pair, time in enumerate(times)]
         return [token for stamp in stamps for token in (*self.tokenizer.encode(stamp), *picture)]
 
     def with_items(self, token_ids: Sequence[int], items: Items) -> list[int | Media]:
-        """A prompt that was given as ids still has the template's markers around each video."""
+        """Replaces placeholders by their items, and removes the vision markers around each video.
+
+        `encode` removes those markers from text, but a prompt that was given as token ids still has them.
+        """
         entries = super().with_items(token_ids, items)
         videos = [i for i, entry in enumerate(entries) if isinstance(entry, Media) and entry.kind == "video"]
         for index in reversed(videos):
