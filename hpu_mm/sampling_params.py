@@ -1,63 +1,69 @@
-"""How one request picks its tokens and when it stops."""
+"""The parameters that control how a request samples its tokens and when it stops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, StrictStr
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, StrictBool, StrictStr
 
 from hpu_mm.errors import RequestError
-from hpu_mm.utils.validation import FLAG, TEXT, Rule, brief, check_options, integer, number, one_of, option
+from hpu_mm.utils.validation import (
+    Integer,
+    NonNegativeInteger,
+    Number,
+    PositiveInteger,
+    brief,
+    validate_fields,
+)
 
-# These two set tensor shapes in the sampler.
+# These two limits set the shapes of the sampler's tensors.
 MAX_LOGPROBS = 20
-MAX_LISTED_TOKENS = 1024  # logit_bias entries and stop ids together
+MAX_LISTED_TOKENS = 1024  # This limit counts logit_bias entries and stop token ids together.
 
 _MAX_SAMPLES = 4096
-_MAX_STOPS = 256  # the step loop looks for each after every token
-_MAX_BIAS = 1e9  # decisive for any logit, yet safe in float32 arithmetic
+_MAX_STOPS = 256  # The step loop searches for every stop string after every token.
+_MAX_BIAS = 1e9  # A bias this large outweighs any logit, and cannot overflow float32.
 
-_TokenId: Any = integer(0).annotation
-_StopString = Annotated[InstanceOf[str], Field(min_length=1, max_length=_MAX_STOPS)]
-_STOPS = Rule(
-    list,
-    Annotated[
-        list[_StopString],
-        Field(max_length=_MAX_STOPS, fail_fast=True),
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    ],
-    f"a string of 1 to {_MAX_STOPS} characters, or a list of up to {_MAX_STOPS} of them",
-)
-_TOKEN_IDS = Rule(list, Annotated[list[_TokenId], Field(fail_fast=True)], "a list of token ids")
-_SOME_TOKEN_IDS = Rule(
-    list, Annotated[list[_TokenId], Field(min_length=1, fail_fast=True)], "a list of at least one token id"
-)
-_WORDS = Rule(
-    list,
-    Annotated[list[_StopString], Field(max_length=_MAX_STOPS, fail_fast=True)],
-    f"a list of up to {_MAX_STOPS} strings of 1 to {_MAX_STOPS} characters",
-)
-# JSON keys are strings, so a bias that came from a file has them.
-_TokenKey: Any = Annotated[
-    _TokenId, BeforeValidator(lambda key: int(key) if isinstance(key, str) and key.isdecimal() else key)
+# With fail_fast, pydantic stops at a list's first wrong item, and builds no error for each of the others.
+_Strings = Annotated[
+    list[Annotated[InstanceOf[str], Field(min_length=1, max_length=_MAX_STOPS)]],
+    Field(
+        max_length=_MAX_STOPS,
+        fail_fast=True,
+        description=f"a list of up to {_MAX_STOPS} strings of 1 to {_MAX_STOPS} characters",
+    ),
 ]
-_Bias: Any = Annotated[
-    number().annotation, AfterValidator(lambda bias: min(max(bias, -_MAX_BIAS), _MAX_BIAS))
+_StopStrings = Annotated[
+    _Strings | StrictStr,
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    Field(description=f"a string of 1 to {_MAX_STOPS} characters, or a list of up to {_MAX_STOPS} of them"),
 ]
-_LOGIT_BIAS = Rule(dict, dict[_TokenKey, _Bias], "a dict from token id to number")
-_SCHEMA = Rule(dict, InstanceOf[dict[str, Any]] | StrictStr, "a schema, as a dict or as JSON text")
-_CHOICES = Rule(list, Annotated[Sequence[StrictStr], Field(min_length=1)], "a list of strings")
+_TokenIds = Annotated[list[NonNegativeInteger], Field(fail_fast=True, description="a list of token ids")]
+_NonEmptyTokenIds = Annotated[_TokenIds, Field(min_length=1, description="a list of at least one token id")]
+# JSON keys are strings, so a logit_bias that was read from JSON has its token ids as strings.
+_TokenKey = Annotated[
+    NonNegativeInteger,
+    BeforeValidator(lambda key: int(key) if isinstance(key, str) and key.isdecimal() else key),
+]
+_Bias = Annotated[Number, AfterValidator(lambda bias: min(max(bias, -_MAX_BIAS), _MAX_BIAS))]
+_LogitBias = Annotated[dict[_TokenKey, _Bias], Field(description="a dict from token id to number")]
+_Penalty = Annotated[Number, Field(ge=-2, le=2)]
+_LogprobCount = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
+_Schema = Annotated[
+    InstanceOf[dict[str, Any]] | StrictStr, Field(description="a schema, as a dict or as JSON text")
+]
+_Choices = Annotated[Sequence[StrictStr], Field(min_length=1, description="a list of strings")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one."""
+    """A constraint on the form of the answer. Exactly one of the fields must be set."""
 
-    json: Mapping[str, Any] | str | None = option(None, _SCHEMA)
-    json_object: bool = False
-    regex: str | None = option(None, TEXT)
-    choice: Sequence[str] | None = option(None, _CHOICES)
-    grammar: str | None = option(None, TEXT)  # GBNF or Lark
+    json: _Schema | None = None
+    json_object: bool | None = False  # True allows any JSON object.
+    regex: StrictStr | None = None
+    choice: _Choices | None = None
+    grammar: StrictStr | None = None  # The grammar is written in GBNF or Lark.
 
     def __post_init__(self) -> None:
         given = self.json, self.json_object or None, self.regex, self.choice, self.grammar
@@ -65,49 +71,50 @@ class StructuredOutputsParams:
             raise RequestError(
                 "a structured output needs exactly one of json, json_object, regex, choice and grammar"
             )
-        check_options(self, RequestError)
+        validate_fields(self, RequestError)
 
 
-_STRUCTURE = Rule(object, InstanceOf[StructuredOutputsParams], "a StructuredOutputsParams")
+_Structure = Annotated[InstanceOf[StructuredOutputsParams], Field(description="a StructuredOutputsParams")]
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Names, defaults and meanings are vLLM's. A request keeps a clone, so it may be changed at any time.
+    """A request's sampling parameters, with vLLM's names, defaults and meanings.
 
-    A wrong value raises `RequestError`: here, or if it is set later, when it is used.
+    The engine clones them for each request, so the caller may change a field at any time. A wrong value
+    raises `RequestError` on construction or, if it was assigned later, when the parameters are next used.
     """
 
-    n: int = option(1, integer(1, _MAX_SAMPLES))
-    temperature: float = option(1.0, number(0, 1e6))
-    top_p: float = option(1.0, number(0, 1, above_low=True))
-    top_k: int = option(0, integer(-1))
-    min_p: float = option(0.0, number(0, 1))
-    seed: int | None = option(None, integer())
-    presence_penalty: float = option(0.0, number(-2, 2))
-    frequency_penalty: float = option(0.0, number(-2, 2))
-    repetition_penalty: float = option(1.0, number(1e-6, 1e6))
-    logit_bias: Mapping[int, float] | None = option(None, _LOGIT_BIAS)
-    max_tokens: int | None = option(16, integer(1).or_none())
-    min_tokens: int = option(0, integer(0))
-    stop: str | Sequence[str] | None = option(None, _STOPS)
-    stop_token_ids: Sequence[int] | None = option(None, _TOKEN_IDS)
-    ignore_eos: bool = option(False, FLAG)
-    include_stop_str_in_output: bool = option(False, FLAG)
-    logprobs: int | None = option(None, integer(0, MAX_LOGPROBS))
-    prompt_logprobs: int | None = option(None, integer(0, MAX_LOGPROBS))
-    detokenize: bool = option(True, FLAG)
-    skip_special_tokens: bool = option(True, FLAG)
-    structured_outputs: StructuredOutputsParams | None = option(None, _STRUCTURE)
-    allowed_token_ids: Sequence[int] | None = option(None, _SOME_TOKEN_IDS)
-    bad_words: Sequence[str] | None = option(None, _WORDS)
-    truncate_prompt_tokens: int | None = option(None, integer(-1))  # -1 keeps as many as fit
-    truncation_side: str | None = option(
-        None, one_of("left", "right")
-    )  # the side that is cut; left by default
+    n: Annotated[Integer, Field(ge=1, le=_MAX_SAMPLES)] = 1
+    temperature: Annotated[Number, Field(ge=0, le=1e6)] = 1.0
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[Integer, Field(ge=-1)] = 0  # Both 0 and -1 turn top-k off.
+    min_p: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    seed: Integer | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[Number, Field(ge=1e-6, le=1e6)] = 1.0
+    logit_bias: _LogitBias | None = None
+    max_tokens: PositiveInteger | None = 16
+    min_tokens: NonNegativeInteger = 0
+    stop: _StopStrings | None = None
+    stop_token_ids: _TokenIds | None = None
+    ignore_eos: StrictBool = False
+    include_stop_str_in_output: StrictBool = False
+    logprobs: _LogprobCount | None = None
+    prompt_logprobs: _LogprobCount | None = None
+    detokenize: StrictBool = True
+    skip_special_tokens: StrictBool = True
+    structured_outputs: _Structure | None = None
+    allowed_token_ids: _NonEmptyTokenIds | None = None
+    bad_words: _Strings | None = None
+    # The prompt is cut to this many tokens. A value of -1 keeps as many as fit in the context.
+    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
+    # Truncation removes tokens from this side of the prompt. None means the left.
+    truncation_side: Literal["left", "right"] | None = None
 
     def __post_init__(self) -> None:
-        check_options(self, RequestError)
+        validate_fields(self, RequestError)
         for name in ("stop", "stop_token_ids"):
             setattr(self, name, getattr(self, name) or [])
         if self.truncate_prompt_tokens == 0:
@@ -120,13 +127,12 @@ class SamplingParams:
             raise RequestError("detokenize must be True when there are stop strings")
 
     def clone(self) -> "SamplingParams":
-        """Checking a list or a dict also copies it."""
+        """Returns a validated copy. Validation also copies the lists and `logit_bias`."""
         return replace(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__dataclass_fields__:  # it would be dropped without a word
-            raise AttributeError(f"SamplingParams has no {name}; its fields are listed in its signature")
+        if name not in self.__dataclass_fields__:  # A misspelt parameter would be silently ignored.
+            raise AttributeError(
+                f"SamplingParams has no {name}; set one of the fields in the class's signature"
+            )
         object.__setattr__(self, name, value)
-
-    def __hash__(self) -> int:
-        return hash(tuple(value for value in vars(self).values() if isinstance(value, int | float)))

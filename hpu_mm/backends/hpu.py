@@ -19,7 +19,7 @@ from hpu_mm.backends.attention import Attention
 from hpu_mm.backends.base import Backend, Function, Peak
 from hpu_mm.backends.kernels import FP8, Experts, Kernels
 from hpu_mm.config import EngineConfig
-from hpu_mm.config.rules import KERNELS
+from hpu_mm.config.setting_types import KERNELS
 from hpu_mm.errors import EngineError
 from hpu_mm.spec import AttentionSpec
 from hpu_mm.utils import gc_control

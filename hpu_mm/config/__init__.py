@@ -1,16 +1,32 @@
 """The engine's settings. `LLM`'s arguments and the command line's flags both derive from `EngineConfig`."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from hpu_mm.config import rules
-from hpu_mm.config.rules import COUNT, DEFAULT_MAX_ITEMS, KERNELS, PATH, SETTINGS
+from pydantic import Field, StrictBool, StrictStr
+
+from hpu_mm.config.setting_types import (
+    DEFAULT_MAX_ITEMS,
+    KERNELS,
+    CacheDtype,
+    Dtype,
+    ExecutorName,
+    HostNames,
+    ItemCounts,
+    KernelNames,
+    LoadFormat,
+    MaxLogprobs,
+    OptionalPath,
+    PathText,
+    Quantization,
+    video_sampling,
+)
 from hpu_mm.config.vllm_options import translate_vllm_options, vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.sampling_params import MAX_LOGPROBS
-from hpu_mm.utils.validation import FLAG, TEXT, check_options, integer, number, one_of, option
+from hpu_mm.utils.validation import Integer, Number, PositiveInteger, option, validate_fields
 
 DEFAULT_MAX_MODEL_LEN = 8192
 INSTEAD_OF_INC = (
@@ -20,21 +36,22 @@ INSTEAD_OF_INC = (
 
 
 def flag_name(setting: str) -> str:
+    """Returns a setting's command-line flag, such as --max-num-seqs for max_num_seqs."""
     return f"--{setting.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The bounds on requests and steps, with every default resolved."""
+    """The limits on requests and steps for one model, after every default has been resolved."""
 
     max_model_len: int
     max_num_seqs: int
     max_num_prefill_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    max_items: Mapping[str, int]  # in one prompt, for each kind of media that the model takes
+    max_items: Mapping[str, int]  # A prompt may hold this many items of each modality that the model takes.
     max_video_frames: int
-    max_loras: int = 0
+    max_loras: int = 0  # The value is 0 when LoRA is off.
 
     @property
     def allows_media(self) -> bool:
@@ -55,110 +72,171 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    model: str
-    revision: str | None = option(None, TEXT, "branch, tag or commit of a hub model")
-    download_dir: str | None = option(
-        None, PATH, "where files from the hub are kept (default: its own cache)"
+    """The engine's settings, validated on construction. Each field is an argument of `LLM` and a flag."""
+
+    model: PathText
+    revision: StrictStr | None = option(
+        None, "the branch, tag or commit of the model on the Hugging Face hub"
     )
-    tokenizer: str | None = option(None, PATH, "a hub id or a folder with the tokenizer (default: the model)")
-    tokenizer_revision: str | None = option(None, TEXT, "its branch, tag or commit")
-    hf_overrides: Mapping[str, Any] | None = option(None, SETTINGS, "values in place of those in config.json")
-    chat_template: str | None = option(None, PATH, "a Jinja file, or its text, in place of the model's")
-    default_chat_template_kwargs: Mapping[str, Any] | None = option(
-        None, SETTINGS, "variables of the chat template, unless a request sets them"
+    download_dir: OptionalPath = option(
+        None, "the folder for downloads from the hub (default: the Hugging Face cache)"
     )
-    generation_config: str = option(
-        "auto", PATH, "the defaults for sampling: auto for the model's, vllm for none, or a folder"
+    tokenizer: OptionalPath = option(
+        None, "the hub id or folder to load the tokenizer from (default: the model's)"
     )
-    override_generation_config: Mapping[str, Any] | None = option(
-        None, SETTINGS, "defaults over those; its max_new_tokens caps every answer"
+    tokenizer_revision: StrictStr | None = option(
+        None, "the branch, tag or commit of the tokenizer on the hub"
     )
-    reasoning_parser: str | None = option(
+    hf_overrides: dict[Any, Any] | None = option(None, "values that replace those in the model's config.json")
+    chat_template: OptionalPath = option(
+        None, "a Jinja chat template to use in place of the model's, as a file or as text"
+    )
+    default_chat_template_kwargs: dict[Any, Any] | None = option(
+        None, "default variables for the chat template, which a request can override"
+    )
+    generation_config: OptionalPath = option(
+        "auto",
+        "the source of the default sampling parameters: auto for the model's generation_config.json, "
+        "vllm for no such file, or a folder that holds one",
+    )
+    override_generation_config: dict[Any, Any] | None = option(
         None,
-        one_of("qwen3", "deepseek_r1"),
-        "part <think> from the answer, in any family (default: in Qwen3)",
+        "default sampling parameters that replace those of generation_config.json; "
+        "the key max_new_tokens caps every answer",
     )
-    device: str = option("auto", one_of("auto", "hpu", "cpu"), "hpu, cpu, or auto: a card if there is one")
-    dtype: str = option("auto", rules.DTYPE, "bfloat16, float32, or auto, which is bfloat16")
-    load_format: str = option("auto", rules.LOAD_FORMAT, "dummy gives random weights, from the config alone")
-    quantization: str | None = option(
-        None, rules.QUANTIZATION, "fp8 quantizes while loading; an FP8 checkpoint needs no setting"
-    )
-    kv_cache_dtype: str = option(
-        "auto", rules.CACHE_DTYPE, "fp8 halves the keys and values, and costs accuracy"
-    )
-    merge_lora: str | None = option(None, PATH, "a LoRA adapter to merge into the weights while loading")
-    enable_lora: bool = option(False, FLAG, "let each request choose a LoRA adapter")
-    max_loras: int = option(1, COUNT, "adapters in one batch")
-    max_lora_rank: int = option(16, COUNT, "the largest rank of an adapter")
-    max_model_len: int | None = option(
+    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = option(
         None,
-        integer(2),
-        f"prompt and answer, in tokens (default: the model's, up to {DEFAULT_MAX_MODEL_LEN})",
+        "qwen3 or deepseek_r1, to return the text in <think> tags apart from the answer "
+        "(default: only Qwen3 models do so)",
     )
-    max_num_seqs: int = option(32, COUNT, "sequences that run at once")
-    max_num_prefill_seqs: int | None = option(None, COUNT, "prompts in one step (default: 4)")
-    max_num_batched_tokens: int = option(2048, COUNT, "prompt tokens in one step; longer prompts are cut up")
-    limit_mm_per_prompt: Mapping[str, int] | None = option(
-        None, rules.ITEM_COUNTS, "media items in one prompt (default: image=4,video=1)"
+    device: Literal["auto", "hpu", "cpu"] = option(
+        "auto", "the device to run on: hpu, cpu, or auto for a Gaudi card if there is one"
     )
-    block_size: int = option(128, COUNT, "tokens in a KV block")
-    gpu_memory_utilization: float = option(
-        0.9, number(0, 1, above_low=True), "share of the device's memory never to exceed"
+    dtype: Dtype = option(
+        "auto", "the dtype of weights and activations: bfloat16, float32, or auto for bfloat16"
     )
-    num_gpu_blocks_override: int | None = option(None, COUNT, "KV blocks, in place of the profiled number")
-    enforce_eager: bool = option(False, FLAG, "use neither HPU graphs nor torch.compile")
-    encoder_graphs: bool = option(True, FLAG, "capture the vision encoder in HPU graphs too")
-    disabled_kernels: str | None = option(
-        None, rules.KERNEL_LIST, f"fused kernels to do without, of {','.join(KERNELS)}"
+    load_format: LoadFormat = option(
+        "auto", "auto or safetensors to load the checkpoint's weights, or dummy to use random weights"
     )
-    fast_softmax: bool = option(False, FLAG, "use a card's quicker and less exact softmax in fused attention")
-    enable_prefix_caching: bool = option(True, FLAG, "reuse the blocks of prompts that start alike")
-    scheduling_policy: str = option(
-        "priority", one_of("priority", "fcfs"), "fcfs refuses the requests that ask for a priority"
+    quantization: Quantization = option(
+        None, "fp8, to quantize the weights while loading; an FP8 checkpoint does not need this setting"
     )
-    max_logprobs: int = option(MAX_LOGPROBS, rules.LOGPROBS, "the most that a token may list, up to that")
-    tensor_parallel_size: int = option(1, COUNT, "cards that share the model")
-    distributed_executor_backend: str | None = option(
-        None, rules.EXECUTOR, "mp (the default for several cards) or ray"
+    kv_cache_dtype: CacheDtype = option(
+        "auto",
+        "the dtype of the KV cache: auto for the model's, or fp8 for half the memory and less accuracy",
     )
-    mm_processor_kwargs: Mapping[str, Any] | None = option(None, SETTINGS, "image preprocessing settings")
-    media_io_kwargs: Mapping[str, Any] | None = option(
-        None, SETTINGS, 'how videos are sampled, such as {"video": {"num_frames": 16}}'
+    merge_lora: OptionalPath = option(None, "a LoRA adapter to merge into the weights while loading")
+    enable_lora: StrictBool = option(False, "let each request choose a LoRA adapter")
+    max_loras: PositiveInteger = option(1, "the maximum number of LoRA adapters in one batch")
+    max_lora_rank: PositiveInteger = option(16, "the maximum rank of a LoRA adapter")
+    max_model_len: Annotated[Integer, Field(ge=2)] | None = option(
+        None,
+        "the context length, in tokens of prompt and answer together "
+        f"(default: the model's, up to {DEFAULT_MAX_MODEL_LEN})",
     )
-    profile_dir: str | None = option(
-        None, PATH, "where start_profile writes its traces (default: VLLM_TORCH_PROFILER_DIR)"
+    max_num_seqs: PositiveInteger = option(32, "the maximum number of sequences that run at once")
+    max_num_prefill_seqs: PositiveInteger | None = option(
+        None, "the maximum number of prompts in one prefill step (default: 4)"
     )
-    bucket_plan: str | None = option(None, PATH, "a bucket plan file, in place of the default plan")
-    recipe_cache: str | None = option(None, PATH, "a folder that keeps compiled recipes between starts")
-    record_trace: str | None = option(None, PATH, "a CSV file to which the sizes of requests are added")
-    allowed_local_media_path: str | None = option(None, PATH, "the folder that file: URLs may read")
+    max_num_batched_tokens: PositiveInteger = option(
+        2048, "the maximum number of tokens in one prefill step; a longer prompt is prefilled in chunks"
+    )
+    limit_mm_per_prompt: ItemCounts | None = option(
+        None, "the maximum number of media items of each kind in one prompt (default: image=4,video=1)"
+    )
+    block_size: PositiveInteger = option(128, "the number of tokens in a block of the KV cache")
+    gpu_memory_utilization: Annotated[Number, Field(gt=0, le=1)] = option(
+        0.9, "the fraction of the device's total memory that the engine may use"
+    )
+    num_gpu_blocks_override: PositiveInteger | None = option(
+        None, "the number of blocks in the KV cache (default: set by the memory profile)"
+    )
+    enforce_eager: StrictBool = option(False, "run the model without HPU graphs and without torch.compile")
+    encoder_graphs: StrictBool = option(
+        True, "capture the media encoder in HPU graphs, like the language model"
+    )
+    disabled_kernels: KernelNames | None = option(
+        None, f"the fused Gaudi kernels to replace with plain operators: any of {','.join(KERNELS)}"
+    )
+    fast_softmax: StrictBool = option(False, "use Gaudi's faster and less exact softmax in fused attention")
+    enable_prefix_caching: StrictBool = option(
+        True, "reuse the KV cache blocks of a prefix that prompts share"
+    )
+    scheduling_policy: Literal["priority", "fcfs"] = option(
+        "priority",
+        "the order of requests: priority, or fcfs (first come, first served), "
+        "which refuses a request that sets a priority",
+    )
+    max_logprobs: MaxLogprobs = option(
+        MAX_LOGPROBS,
+        f"the maximum number of top logprobs that a request may ask for per token, up to {MAX_LOGPROBS}",
+    )
+    tensor_parallel_size: PositiveInteger = option(
+        1, "the number of cards to split the model over, by tensor parallelism"
+    )
+    distributed_executor_backend: ExecutorName = option(
+        None,
+        "how the workers run: mp for local processes, or ray for Ray actors (default: mp for several cards)",
+    )
+    mm_processor_kwargs: dict[Any, Any] | None = option(
+        None, "settings for the model's image and video preprocessing, such as max_pixels"
+    )
+    media_io_kwargs: dict[Any, Any] | None = option(
+        None, 'how frames are sampled from videos, such as {"video": {"num_frames": 16}}'
+    )
+    profile_dir: OptionalPath = option(
+        None, "the folder for the profiler traces of start_profile (default: VLLM_TORCH_PROFILER_DIR)"
+    )
+    bucket_plan: OptionalPath = option(
+        None, "a file with the buckets (padded shapes) to use in place of the default ones, from hpu-mm plan"
+    )
+    recipe_cache: OptionalPath = option(
+        None, "a folder that keeps Gaudi's compiled graphs (recipes), so that later starts are faster"
+    )
+    record_trace: OptionalPath = option(
+        None, "a CSV file to append each request's arrival time and sizes to, for hpu-mm plan"
+    )
+    allowed_local_media_path: OptionalPath = option(
+        None, "the folder from which requests may read media by file: URLs"
+    )
     allow_private_media_hosts: bool | None = option(
         None,
-        rules.TRUTH,
-        "fetch media from private, loopback and link-local addresses (default: not when serving)",
+        "fetch media from private, loopback and link-local addresses (default: off in a server, else on)",
     )
-    allowed_media_domains: Sequence[str] | None = option(
-        None, rules.HOSTS, "the only hosts that media is fetched from, be they private or public"
+    allowed_media_domains: HostNames | None = option(
+        None, "the only hosts that media may be fetched from; a listed host may have a private address"
     )
-    media_timeout: float = option(20.0, number(0, 3600, above_low=True), "seconds for one download")
-    max_media_bytes: int = option(2**28, COUNT, "the largest media file")
-    max_image_pixels: int = option(2**27, COUNT, "the largest image, checked before it is decoded")
-    max_decode_pixels: int = option(3 * 2**26, COUNT, "pixels, or samples of audio, being decoded at once")
-    max_video_frames: int = option(256, COUNT, "frames in one video")
-    max_audio_seconds: int = option(3600, COUNT, "the longest recording")
-    max_schema_bytes: int = option(2**17, COUNT, "the longest schema or pattern of a structured output")
-    max_schema_depth: int = option(48, COUNT, "its levels of nested JSON")
-    worker_timeout: float = option(
-        120.0, number(0, 1e6, above_low=True), "seconds after which a silent rank counts as hung"
+    media_timeout: Annotated[Number, Field(gt=0, le=3600)] = option(
+        20.0, "the time limit for downloading one media file, in seconds"
     )
-    seed: int | None = option(
-        0, integer().or_none(), "seeds the requests that have none; a server draws its own"
+    max_media_bytes: PositiveInteger = option(2**28, "the maximum size of one media file, in bytes")
+    max_image_pixels: PositiveInteger = option(
+        2**27, "the maximum number of pixels in one image, checked before the image is decoded"
+    )
+    max_decode_pixels: PositiveInteger = option(
+        3 * 2**26, "the maximum number of pixels or audio samples being decoded at once, over all requests"
+    )
+    max_video_frames: PositiveInteger = option(256, "the maximum number of frames taken from one video")
+    max_audio_seconds: PositiveInteger = option(3600, "the maximum length of one recording, in seconds")
+    max_schema_bytes: PositiveInteger = option(
+        2**17, "the maximum size of a structured output's schema, pattern or grammar, in bytes"
+    )
+    max_schema_depth: PositiveInteger = option(
+        48, "the maximum nesting depth of a structured output's JSON schema"
+    )
+    worker_timeout: Annotated[Number, Field(gt=0, le=1e6)] = option(
+        120.0, "the seconds after which a worker that does not answer counts as hung"
+    )
+    seed: Integer | None = option(
+        0, "the random seed for requests that set none; a server draws a random one unless this is given"
     )
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "EngineConfig":
-        """They may be vLLM's too. None stands for the default, but for the seed."""
+        """Builds a config from the arguments of `LLM`, which may include options that only vLLM has.
+
+        An argument of None takes its default, except that `seed=None` asks for a random seed.
+        """
         known = [setting.name for setting in fields(cls)]
         foreign = {name: arguments.pop(name) for name in sorted(arguments.keys() - known)}
         for name in foreign:
@@ -167,42 +245,53 @@ class EngineConfig:
                 hint = f"did you mean {close[0]}?" if close else f"the arguments are {', '.join(known)}"
                 raise ConfigError(f"unknown argument {name}; {hint}")
         given = {name: x for name, x in arguments.items() if x is not None or name in ("model", "seed")}
-        meant = translate_vllm_options(foreign)
-        if of_server := sorted(meant.keys() - known):
-            raise ConfigError(f"{of_server[0]} is a setting of the server; leave it out")
-        return cls(**given | meant)
+        translated = translate_vllm_options(foreign)
+        if server_settings := sorted(translated.keys() - known):
+            raise ConfigError(
+                f"{server_settings[0]} is a setting of the server, not the engine; leave it out"
+            )
+        return cls(**given | translated)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "model", PATH.check("model", self.model, ConfigError))
         if not self.model:
             raise ConfigError("model must be a hub id or a folder")
-        if self.quantization == "inc":
-            raise ConfigError(f"quantization inc is Intel Neural Compressor's; {INSTEAD_OF_INC}")
-        check_options(self, ConfigError)
-        rules.video_sampling(self.media_io_kwargs, ConfigError)
+        if str(self.quantization) == "inc":
+            raise ConfigError(
+                f"quantization inc (Intel Neural Compressor) is not supported; {INSTEAD_OF_INC}"
+            )
+        validate_fields(self, ConfigError)
+        video_sampling(self.media_io_kwargs, ConfigError)
 
     @property
     def kernels_off(self) -> list[str]:
+        """Returns the names in `disabled_kernels` as a list."""
         return (self.disabled_kernels or "").replace(",", " ").split()
 
     @property
     def runs_in_process(self) -> bool:
+        """Returns whether there is a single worker, which runs in the engine's process."""
         return self.tensor_parallel_size == 1 and self.distributed_executor_backend is None
 
     @property
     def adapter_to_merge(self) -> str | None:
-        """The word "none" leaves out an adapter that shares the model's folder."""
+        """Returns the LoRA adapter that `merge_lora` names, or None for the word "none".
+
+        That word loads a model without the adapter that is stored in the model's folder.
+        """
         return None if self.merge_lora == "none" else self.merge_lora
 
     @property
     def card_dtype(self) -> str:
+        """Returns the name of the model's dtype, with "auto" resolved to bfloat16."""
         return "bfloat16" if self.dtype == "auto" else self.dtype
 
     def limits(self, max_positions: int, kinds: Iterable[str]) -> Limits:
+        """Resolves the limits for a model with `max_positions` positions and the modalities in `kinds`."""
         max_model_len = self.max_model_len or min(max_positions, DEFAULT_MAX_MODEL_LEN)
         if max_model_len > max_positions:
             raise ConfigError(
-                f"max_model_len is {max_model_len}, but the model has {max_positions} positions; lower it"
+                f"max_model_len is {max_model_len}, but the model has {max_positions} positions; "
+                "lower max_model_len"
             )
         prefill_seqs = min(self.max_num_prefill_seqs or 4, self.max_num_seqs, self.max_num_batched_tokens)
         counts = {**DEFAULT_MAX_ITEMS, **(self.limit_mm_per_prompt or {})}
@@ -219,6 +308,9 @@ class EngineConfig:
 
 
 def serving_config(**arguments: Any) -> EngineConfig:
-    """Requests come from other people, so private addresses are closed. Replicas must not draw alike."""
+    """Builds a config with the defaults for serving: no media from private addresses, and a random seed.
+
+    A server's requests are untrusted, and its replicas must not all sample the same tokens.
+    """
     config = EngineConfig.from_arguments(**{"seed": None, **arguments})
     return replace(config, allow_private_media_hosts=bool(config.allow_private_media_hosts))

@@ -1,4 +1,4 @@
-"""A command-line flag for each setting."""
+"""Generates an argparse flag for each field of a dataclass of settings."""
 
 import argparse
 import json
@@ -9,46 +9,52 @@ from decimal import Decimal
 from typing import Any
 
 from hpu_mm.config import flag_name
+from hpu_mm.utils.validation import plain_type
 
-_SCALES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # vLLM's
+# As in vLLM, a lower-case suffix is a power of 1000, and an upper-case one a power of 1024.
+_SCALES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def add_settings(parser: argparse.ArgumentParser, title: str, options: Iterable[Field[Any]]) -> None:
-    """One that is not given stays out of the parsed arguments."""
+    """Adds a group of flags to `parser`, one for each of the dataclass fields in `options`.
+
+    A flag that is not given stays out of the parsed arguments, so the field's default applies.
+    """
     group = parser.add_argument_group(title)
     for option in options:
-        kind = option.metadata["rule"].kind
+        kind = plain_type(option.type)
         text = option.metadata["help"]
         if option.default not in (None, ()):
             text += f" (default: {option.default})"
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if kind is tuple:
+        how: dict[str, Any]
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif kind is list and not option.metadata["one_argument"]:
             how = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
-        elif kind is not bool:
-            placeholder = {int: "N", float: "X", dict: "JSON", list: "JSON"}.get(kind, "TEXT")
+        else:
             how = {
-                "type": {int: _count, dict: _mapping, list: _listed}.get(kind, kind),
-                "metavar": placeholder,
+                "type": {int: _parse_count, dict: _parse_dict, list: _parse_list}.get(kind, kind),
+                "metavar": {int: "N", float: "X", dict: "JSON", list: "JSON"}.get(kind, "TEXT"),
                 "action": _Merge if kind is dict else "store",
             }
         group.add_argument(flag_name(option.name), help=text, default=argparse.SUPPRESS, **how)
 
 
 def merged(earlier: Any, later: Any) -> Any:
-    """Returns `later`, with those keys of `earlier` that it does not set, at every depth."""
+    """Merges two nested dicts key by key. Where both set a value, `later` wins."""
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
     return earlier | {key: merged(earlier.get(key), value) for key, value in later.items()}
 
 
 class _Merge(argparse.Action):
-    """Lets a flag that is given twice, or whole and by dotted keys, keep the keys of both."""
+    """An argparse action that merges the dicts of a repeated flag, so that its dotted keys add up."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None), values))
 
 
-def _count(text: str) -> int:
+def _parse_count(text: str) -> int:
     if scaled := re.fullmatch(r"\s*(\d+(?:\.\d+)?)([kmgKMG])\s*", text):
         return int(Decimal(scaled[1]) * _SCALES[scaled[2]])
     try:
@@ -57,7 +63,7 @@ def _count(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 8000, 8k or 8K") from None
 
 
-def _mapping(text: str) -> Any:
+def _parse_dict(text: str) -> Any:
     try:
         if text.lstrip().startswith("{"):
             return json.loads(text)
@@ -69,7 +75,7 @@ def _mapping(text: str) -> Any:
         ) from None
 
 
-def _listed(text: str) -> Any:
+def _parse_list(text: str) -> Any:
     try:
         return json.loads(text) if text.lstrip().startswith("[") else text.replace(",", " ").split()
     except ValueError:

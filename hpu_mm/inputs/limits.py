@@ -15,14 +15,14 @@ from hpu_mm.multimodal.videos import check_frame_count
 from hpu_mm.request import Request, RequestOptions
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
 from hpu_mm.spec import ModelSpec
-from hpu_mm.utils.validation import Rule, brief, integer
+from hpu_mm.utils.validation import Integer, brief, validate
 
 _PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
 _MAX_BYTES_PER_TOKEN = 16  # over a whole prompt; prose has 4
 _MAX_TEMPLATE_VALUES = 2**17
 _MAX_TEMPLATE_DEPTH = 64
-_PRIORITY = integer(-(2**63), 2**63 - 1)
-_SALT = Rule(str, Annotated[StrictStr, Field(max_length=1024)] | None, "a string of at most 1,024 characters")
+_Priority = Annotated[Integer, Field(ge=-(2**63), le=2**63 - 1)]
+_Salt = Annotated[StrictStr, Field(max_length=1024, description="a string of at most 1,024 characters")]
 
 
 class RequestLimits:
@@ -128,9 +128,9 @@ class RequestLimits:
             )
 
     def check_terms(self, terms: RequestOptions) -> None:
-        _SALT.check("cache_salt", terms.cache_salt, RequestError)
+        validate("cache_salt", terms.cache_salt, _Salt | None, RequestError)
         if (
-            _PRIORITY.check("priority", terms.priority, RequestError)
+            validate("priority", terms.priority, _Priority, RequestError)
             and self._config.scheduling_policy == "fcfs"
         ):
             raise RequestError("priority is not supported, as scheduling_policy is fcfs; leave it out")

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from PIL import Image
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.config.rules import video_sampling
+from hpu_mm.config.setting_types import video_sampling
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import split_options
 from hpu_mm.media import Audio, Content, Extent, Media

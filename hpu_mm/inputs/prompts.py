@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
-from hpu_mm.config.rules import DEFAULT_MAX_ITEMS
+from hpu_mm.config.setting_types import DEFAULT_MAX_ITEMS
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import Sources
 from hpu_mm.inputs.prompt_types import TextPrompt, TokensPrompt

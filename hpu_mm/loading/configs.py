@@ -2,16 +2,17 @@
 
 import difflib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import transformers
 from packaging.version import Version
+from pydantic import Field, StrictBool
 
 from hpu_mm.errors import ConfigError, HpuMmError, ModelError, RequestError
 from hpu_mm.loading.checkpoint import Checkpoint, Repository
-from hpu_mm.utils.validation import FLAG, Rule, brief, integer, number
+from hpu_mm.utils.validation import Number, PositiveInteger, brief, validate
 
-Rules = Mapping[str, Rule]  # by setting
+Rules = Mapping[str, Any]  # Each setting's name maps to the pydantic annotation that validates it.
 
 _ALWAYS_READ = (
     "rope_scaling",
@@ -28,9 +29,9 @@ _ROPE_OPTIONS = {
     *("full_attention", "sliding_attention", "interleaved"),
 }
 VIDEO_RULES: Rules = {  # for sampling, which is done before a family sees the frames
-    "fps": number(0, above_low=True),
-    "do_sample_frames": FLAG,
-    **dict.fromkeys(("nframes", "min_frames", "max_frames"), integer(1)),
+    "fps": Annotated[Number, Field(gt=0)],
+    "do_sample_frames": StrictBool,
+    **dict.fromkeys(("nframes", "min_frames", "max_frames"), PositiveInteger),
 }
 
 
@@ -115,7 +116,7 @@ class ProcessorSettings:
                 )
         return self._respell(
             {
-                name: self._rules[name].check(f"{name} in mm_processor_kwargs", value, error)
+                name: validate(f"{name} in mm_processor_kwargs", value, self._rules[name], error)
                 for name, value in settings.items()
             }
         )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import Field
+from pydantic import Field, StrictBool
 from torch import Tensor
 
 from hpu_mm.config import Limits
@@ -26,7 +26,7 @@ from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.numbers import cdiv
-from hpu_mm.utils.validation import FLAG, Rule, integer
+from hpu_mm.utils.validation import Integer
 
 _LONGEST_EDGE = 4096  # transformers' processor never resizes an image beyond this many pixels.
 _SEPARATOR = "<fake_token_around_image>"
@@ -41,11 +41,11 @@ _DEFAULTS: dict[str, Any] = {
 Size = tuple[int, int]  # A size is a width and a height, in pixels.
 
 
-def _edge_rule(low: int, high: int) -> Rule:
-    """Returns the rule for a setting of the form `{"longest_edge": n}`, with n from `low` to `high`."""
-    pixels: Any = integer(low, high).annotation
-    size = Annotated[dict[Literal["longest_edge"], pixels], Field(min_length=1)]
-    return Rule(dict, size, f'{{"longest_edge": {low if low == high else f"{low} to {high}"}}}')
+def _edge_rule(low: int, high: int) -> Any:
+    """Returns the type for a setting of the form `{"longest_edge": n}`, with n from `low` to `high`."""
+    pixels: Any = Annotated[Integer, Field(ge=low, le=high)]
+    expected = f'{{"longest_edge": {low if low == high else f"{low} to {high}"}}}'
+    return Annotated[dict[Literal["longest_edge"], pixels], Field(min_length=1, description=expected)]
 
 
 class Idefics3Images(MediaInput):
@@ -55,7 +55,7 @@ class Idefics3Images(MediaInput):
         vision = config.vision_config
         rules: Rules = {
             "size": _edge_rule(1, _LONGEST_EDGE),
-            "do_image_splitting": FLAG,
+            "do_image_splitting": StrictBool,
             # The tower's tile size is fixed.
             "max_image_size": _edge_rule(vision.image_size, vision.image_size),
         }

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.config.rules import video_sampling
+from hpu_mm.config.setting_types import video_sampling
 from hpu_mm.errors import RequestError
 from hpu_mm.media import EVEN_SAMPLING, SAMPLE_RATE
 from hpu_mm.multimodal.audio import Recording

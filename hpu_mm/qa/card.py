@@ -5,8 +5,10 @@ import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote
+
+from pydantic import Field
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.config.vllm_options import vllm_options
@@ -14,7 +16,7 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.lora.request import LoRARequest, lora_module
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
-from hpu_mm.utils.validation import Rule, brief, integer, number, option, options_of
+from hpu_mm.utils.validation import NonNegativeInteger, Number, PositiveInteger, brief, options_of
 
 FORMAT = 1
 CHECKS = ("parity", "fp8", "images", "invariance", "shapes", "memory", "leaks", "accuracy", "speed")
@@ -29,25 +31,26 @@ _INTEL_DEFAULTS = {
     "max_num_seqs": 128,
     "limit_mm_per_prompt": {"image": 1},
 }
+_Threshold = Annotated[Number, Field(ge=0)]
 
 
 @dataclass(frozen=True)
 class Workload:
-    prompts: int = option(6, integer(1))
-    max_tokens: int = option(16, integer(1))
-    seed: int = option(0, integer(0))
+    prompts: PositiveInteger = 6
+    max_tokens: PositiveInteger = 16
+    seed: NonNegativeInteger = 0
 
 
 @dataclass(frozen=True)
 class Thresholds:
     """By default, the errors follow from the measured noise."""
 
-    max_logprob_error: float | None = option(None, number(0))
-    mean_logprob_error: float | None = option(None, number(0))
-    mean_fp8_shift: float | None = option(None, number(0))
-    accuracy: float | None = option(None, Rule(float, number(0, 1).annotation, "a share from 0 to 1"))
-    tokens_per_second: float | None = option(None, number(0))
-    first_token_seconds: float | None = option(None, number(0))
+    max_logprob_error: _Threshold | None = None
+    mean_logprob_error: _Threshold | None = None
+    mean_fp8_shift: _Threshold | None = None
+    accuracy: Annotated[Number, Field(ge=0, le=1, description="a share from 0 to 1")] | None = None
+    tokens_per_second: _Threshold | None = None
+    first_token_seconds: _Threshold | None = None
 
 
 @dataclass(frozen=True)
@@ -150,13 +153,13 @@ def _section(content: Mapping[str, Value], name: str, known: Collection[str]) ->
 def _setting(name: str, value: Value) -> Any:
     if name in ("dtype", "device"):
         return value.text(name).strip().lower()
-    return value.checked(name, _SETTINGS[name].metadata["rule"])
+    return value.checked(name, _SETTINGS[name].type)
 
 
 def _options(content: Mapping[str, Value], section: str, settings: type) -> dict[str, Any]:
     options = options_of(settings)
     entries = _section(content, section, options)
-    return {name: value.checked(name, options[name].metadata["rule"]) for name, value in entries.items()}
+    return {name: value.checked(name, options[name].type) for name, value in entries.items()}
 
 
 def _workload(content: Mapping[str, Value]) -> Workload:

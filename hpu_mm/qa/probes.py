@@ -14,7 +14,7 @@ from hpu_mm.backends.group import DistributedGroup
 from hpu_mm.backends.kernels import FP8, MASKED, Experts, Kernels
 from hpu_mm.backends.static_attention import StaticAttention
 from hpu_mm.bucketing.buckets import Method
-from hpu_mm.config.rules import KERNELS
+from hpu_mm.config.setting_types import KERNELS
 from hpu_mm.executors.remote import free_port
 from hpu_mm.layers.lora import Adapters, LoraSlots, Part
 from hpu_mm.layers.quant.fp8 import Fp8Weight, Scales

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, c
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import MAX_MESSAGES
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
-from hpu_mm.utils.validation import options_of
+from hpu_mm.utils.validation import options_of, plain_type
 
 MAX_CHOICES = 128
 _MAX_PROMPTS = 2048
@@ -103,7 +103,7 @@ class Structure(Body):
 _SCALARS: dict[str, Any] = {
     name: (kind | None, None)
     for name, option in options_of(SamplingParams).items()
-    if (kind := option.metadata["rule"].kind) in (int, float, bool)
+    if (kind := plain_type(option.type)) in (int, float, bool)
     and name not in ("logprobs", "prompt_logprobs", "detokenize")
 }
 SamplingBody: Any = create_model("SamplingBody", __base__=Body, **_SCALARS)

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from hpu_mm.chat.tool_formats import arguments_of
-from hpu_mm.config.rules import video_sampling
+from hpu_mm.config.setting_types import video_sampling
 from hpu_mm.constraints.answer_rules import ChatStyle
 from hpu_mm.engine.async_engine import AsyncEngine
 from hpu_mm.errors import RequestError

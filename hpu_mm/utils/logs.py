@@ -9,36 +9,42 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 from tqdm import tqdm
 
 from hpu_mm import env
 from hpu_mm.errors import ConfigError
-from hpu_mm.utils.validation import Rule, check_options, one_of, option
+from hpu_mm.utils.validation import option, validate_fields
 
 logger = logging.getLogger(__name__)
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _LOGGERS = ("hpu_mm", "uvicorn", "asyncio", "opentelemetry", "py.warnings")
-_LEVELS = one_of("debug", "info", "warning", "error", "critical")
-_LEVEL = Rule(str, Annotated[_LEVELS.annotation, BeforeValidator(lambda x: str(x).lower())], _LEVELS.expected)
+_Level = Annotated[
+    Literal["debug", "info", "warning", "error", "critical"],
+    BeforeValidator(lambda level: str(level).lower()),
+]
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _PROGRESS_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class LogSettings:
-    log_level: str | None = option(
-        None, _LEVEL, "debug, info, warning or error (default: VLLM_LOGGING_LEVEL, or info)"
+    """The level and the format of the log. Every command takes them as flags."""
+
+    log_level: _Level | None = option(
+        None, "the lowest level to log: debug, info, warning or error (default: VLLM_LOGGING_LEVEL, or info)"
     )
-    log_format: str = option("text", one_of("text", "json"), "text, or json for an object a line")
+    log_format: Literal["text", "json"] = option(
+        "text", "the format of the log: text, or json for one object on each line"
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "log_level", self.log_level or env.log_level() or "info")
-        check_options(self, ConfigError)
+        validate_fields(self, ConfigError)
 
     @classmethod
     def of_this_process(cls) -> "LogSettings":
@@ -46,7 +52,8 @@ class LogSettings:
         ours = logging.getLogger("hpu_mm")
         is_json = any(isinstance(handler.formatter, _JsonFormatter) for handler in ours.handlers)
         level = min(max(ours.getEffectiveLevel() // 10 * 10, logging.DEBUG), logging.CRITICAL)
-        return cls(logging.getLevelName(level), "json" if is_json else "text")
+        name: Any = logging.getLevelName(level)
+        return cls(name, "json" if is_json else "text")
 
 
 def _time_of(record: logging.LogRecord) -> str:

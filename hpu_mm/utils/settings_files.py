@@ -13,7 +13,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from hpu_mm.env import BOOLEANS
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils.files import without_code_fence
-from hpu_mm.utils.validation import Rule, brief
+from hpu_mm.utils.validation import brief, describe, plain_type, validate
 
 _NUMBER = TypeAdapter(FiniteFloat)
 _THOUSANDS = r"\s*\d+([.,]\d{3})+\s*"  # or decimals: it depends on the country
@@ -162,21 +162,20 @@ class Value:
             raise self._not(name, "a whole number in plain digits")
         return int(value)
 
-    def checked(self, name: str, rule: Rule) -> Any:
-        """Returns the value as the option that has this rule takes it."""
+    def checked(self, name: str, annotation: Any) -> Any:
+        """Converts the value to the type of the setting `name`, and validates it against `annotation`."""
+        kind = plain_type(annotation)
         readers: dict[type, Any] = {int: self.integer, float: self.number, bool: self.flag, str: self.text}
         try:
-            value = readers.get(rule.kind, self.nested)(name)
+            value = readers.get(kind, self.nested)(name)
         except ConfigError:
-            if rule.kind not in (int, float) or re.fullmatch(_THOUSANDS, self.text(name)):
+            if kind not in (int, float) or re.fullmatch(_THOUSANDS, self.text(name)):
                 raise
-            raise self._not(name, rule.expected) from None
+            raise self._not(name, describe(annotation)) from None
+        if isinstance(value, str) and name != "chat_template":  # Whitespace matters in a template.
+            value = value.strip()
         try:
-            return rule.check(
-                name,
-                value.strip() if isinstance(value, str) and name != "chat_template" else value,
-                ConfigError,
-            )
+            return validate(name, value, annotation, ConfigError)
         except ConfigError as error:
             raise self.error(str(error)) from None
 

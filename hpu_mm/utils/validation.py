@@ -1,13 +1,15 @@
-"""Rules for settings. Each is stated once, where its field is declared, and pydantic enforces it."""
+"""Validates settings against their pydantic annotations, and words the errors for users."""
 
 import math
 import reprlib
-from dataclasses import Field, field, fields
-from functools import cached_property
+from dataclasses import MISSING, Field, field, fields
+from functools import cache
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from hpu_mm.errors import HpuMmError
 
@@ -15,17 +17,28 @@ _ABRIDGED = reprlib.Repr()
 _ABRIDGED.maxlevel = 2
 _ABRIDGED.maxstring = _ABRIDGED.maxother = _ABRIDGED.maxlong = 200
 
+_TYPE_WORDS = {bool: "True or False", int: "an integer", float: "a number", str: "a string", dict: "a dict"}
+_BOUND_WORDS = {
+    ("ge",): " of at least {ge}",
+    ("gt",): " above {gt}",
+    ("le",): " of at most {le}",
+    ("ge", "le"): " from {ge} to {le}",
+    ("gt", "le"): " above {gt} and at most {le}",
+}
+
 
 def is_integer(value: Any) -> bool:
+    """Returns whether `value` is an integer of Python or NumPy. A bool is not one."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def is_number(value: Any) -> bool:
+    """Returns whether `value` is a real number of Python or NumPy. A bool or NaN is not one."""
     return isinstance(value, Real) and not isinstance(value, bool) and value == value
 
 
 def brief(value: Any) -> str:
-    """A value for an error message, cut short so that no payload is echoed."""
+    """Returns a repr of at most 60 characters, so that an error message never echoes a large payload."""
     text = _ABRIDGED.repr(value[:60] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
@@ -34,66 +47,82 @@ def _from_numpy(value: Any) -> Any:
     return int(value) if is_integer(value) else float(value) if is_number(value) else value
 
 
-class Rule:
-    """`kind` is the plain type that a flag or a file gives. `expected` ends "it must be"."""
-
-    def __init__(self, kind: type, annotation: Any, expected: str) -> None:
-        self.kind = kind
-        self.annotation = annotation
-        self.expected = expected
-
-    def or_none(self, said: bool = True) -> "Rule":
-        return Rule(self.kind, self.annotation | None, f"{self.expected}, or None" if said else self.expected)
-
-    def check(self, name: str, value: Any, error: type[HpuMmError]) -> Any:
-        """The value, in plain Python types."""
-        try:
-            return self._adapter.validate_python(value)
-        except pydantic.ValidationError:
-            raise error(f"{name} must be {self.expected}, not {brief(value)}") from None
-
-    @cached_property
-    def _adapter(self) -> pydantic.TypeAdapter[Any]:
-        return pydantic.TypeAdapter(self.annotation)
+# These types accept NumPy's scalars, and refuse bools and strings. The bound of -inf refuses NaN.
+Integer = Annotated[int, pydantic.Field(strict=True), pydantic.BeforeValidator(_from_numpy)]
+Number = Annotated[float, pydantic.Field(strict=True, ge=-math.inf), pydantic.BeforeValidator(_from_numpy)]
+PositiveInteger = Annotated[Integer, pydantic.Field(ge=1)]
+NonNegativeInteger = Annotated[Integer, pydantic.Field(ge=0)]
 
 
-FLAG = Rule(bool, pydantic.StrictBool, "True or False")
-TEXT = Rule(str, pydantic.StrictStr, "a string")
+def validate(name: str, value: Any, annotation: Any, error: type[HpuMmError]) -> Any:
+    """Returns `value` as pydantic converts it, or raises `error` with the setting's name and valid values.
+
+    pydantic's own message is not used, because it echoes the whole input and lists every wrong item.
+    """
+    try:
+        return _adapter(annotation).validate_python(value)
+    except pydantic.ValidationError:
+        raise error(f"{name} must be {describe(annotation)}, not {brief(value)}") from None
 
 
-def integer(low: int | None = None, high: int | None = None) -> Rule:
-    bounds = pydantic.Field(strict=True, ge=low, le=high)
-    span = f" from {low} to {high}" if high is not None else "" if low is None else f" of at least {low}"
-    return Rule(int, Annotated[int, bounds, pydantic.BeforeValidator(_from_numpy)], f"an integer{span}")
+def validate_fields(settings: Any, error: type[HpuMmError]) -> None:
+    """Validates and converts each field of a dataclass in place. `__post_init__` calls this function."""
+    for setting in fields(settings):
+        if (value := getattr(settings, setting.name)) is not setting.default:
+            object.__setattr__(settings, setting.name, validate(setting.name, value, setting.type, error))
 
 
-def number(low: float = -math.inf, high: float = math.inf, above_low: bool = False) -> Rule:
-    bounds = pydantic.Field(strict=True, ge=low, gt=low if above_low else None, le=high)
-    if high < math.inf:
-        span = f" above {low:g} and at most {high:g}" if above_low else f" from {low:g} to {high:g}"
-    else:
-        span = f" above {low:g}" if above_low else f" of at least {low:g}" if low > -math.inf else ""
-    return Rule(float, Annotated[float, bounds, pydantic.BeforeValidator(_from_numpy)], f"a number{span}")
+def describe(annotation: Any) -> str:
+    """Returns the words that complete "<setting> must be", such as "an integer of at least 1".
+
+    A list, or any other compound type, supplies those words as its `Field(description=...)`.
+    """
+    base, infos = _unwrap(annotation)
+    if descriptions := [info.description for info in infos if info.description]:
+        return descriptions[-1]
+    if get_origin(base) is Literal:
+        return f"one of {', '.join(map(repr, get_args(base)))}"
+    bounds = {
+        name: f"{bound:g}" if isinstance(bound, float) else bound
+        for name in ("ge", "gt", "le")
+        for info in infos
+        for constraint in info.metadata
+        if math.isfinite(bound := getattr(constraint, name, math.inf))
+    }
+    return _TYPE_WORDS[plain_type(annotation)] + _BOUND_WORDS.get(tuple(bounds), "").format(**bounds)
 
 
-def one_of(*choices: str) -> Rule:
-    return Rule(str, Literal[choices], f"one of {', '.join(map(repr, choices))}")
+def plain_type(annotation: Any) -> Any:
+    """Returns the type of an annotation without its constraints and None, such as int, str or dict."""
+    base = _unwrap(annotation)[0]
+    return type(get_args(base)[0]) if get_origin(base) is Literal else get_origin(base) or base
 
 
-def option(default: Any, rule: Rule, description: str = "") -> Any:
-    """A field of a dataclass. `description` is the help of its flag."""
-    return field(
-        default=default,
-        metadata={"rule": rule.or_none(said=False) if default is None else rule, "help": description},
+def _unwrap(annotation: Any) -> tuple[Any, list[FieldInfo]]:
+    """Strips `Annotated` and `| None`, and returns the inner type with the `Field`s that were around it."""
+    origin, arguments = (
+        get_origin(annotation),
+        [part for part in get_args(annotation) if part is not NoneType],
     )
+    if origin is Annotated or (origin in (Union, UnionType) and len(arguments) == 1):
+        base, infos = _unwrap(arguments[0])
+        return base, infos + [part for part in arguments[1:] if isinstance(part, FieldInfo)]
+    return annotation, []
+
+
+@cache
+def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(annotation)
+
+
+def option(default: Any, help_text: str, *, one_argument: bool = False) -> Any:
+    """Declares a dataclass field that is also a command-line flag.
+
+    The flag of a list takes several arguments, or with `one_argument` a single JSON or comma-separated list.
+    """
+    return field(default=default, metadata={"help": help_text, "one_argument": one_argument})
 
 
 def options_of(settings: Any) -> dict[str, Field[Any]]:
-    return {own.name: own for own in fields(settings) if "rule" in own.metadata}
-
-
-def check_options(settings: Any, error: type[HpuMmError]) -> None:
-    """For `__post_init__`. The fields are left with plain values."""
-    for name, own in options_of(settings).items():
-        if (value := getattr(settings, name)) is not own.default:
-            object.__setattr__(settings, name, own.metadata["rule"].check(name, value, error))
+    """Returns the fields of a dataclass that have a default, by name."""
+    return {setting.name: setting for setting in fields(settings) if setting.default is not MISSING}

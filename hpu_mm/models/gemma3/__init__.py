@@ -6,10 +6,11 @@ language model, an image's tokens attend to each other in both directions.
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 from torch import Tensor
 
 from hpu_mm.config import Limits
@@ -30,14 +31,15 @@ from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.numbers import cdiv
-from hpu_mm.utils.validation import Rule
 
 _DEFAULTS: dict[str, Any] = {
     "image_mean": [0.5] * 3,
     "image_std": [0.5] * 3,
     "resample": Image.Resampling.BILINEAR,
 }
-_RULES = {"do_pan_and_scan": Rule(bool, Literal[False], "False, as pan and scan is not supported")}
+_RULES = {
+    "do_pan_and_scan": Annotated[Literal[False], Field(description="False, as pan and scan is not supported")]
+}
 
 
 class GemmaImages(MediaInput):

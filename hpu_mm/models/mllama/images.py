@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles
 from hpu_mm.loading.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of
 from hpu_mm.models.prompts import Items, Prompter
 from hpu_mm.models.protocol import MediaInput
 from hpu_mm.request import UNTIL_THE_END, MediaSpan, Request
-from hpu_mm.utils.validation import integer
+from hpu_mm.utils.validation import Integer
 
 _DEFAULTS: dict[str, Any] = {
     "image_mean": [0.5] * 3,
@@ -32,7 +33,7 @@ class MllamaImages(MediaInput):
         vision = config.vision_config
         stored = _DEFAULTS | read_preprocessor(checkpoint)
         max_tiles = vision.max_num_tiles
-        rules: Rules = {"max_image_tiles": integer(1, max_tiles)}
+        rules: Rules = {"max_image_tiles": Annotated[Integer, Field(ge=1, le=max_tiles)]}
         self.scale = PixelScale.of(stored)
         self._settings = ProcessorSettings(rules, settings, stored)
         self._resample = stored["resample"]

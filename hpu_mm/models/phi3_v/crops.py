@@ -8,11 +8,12 @@ is rearranged.
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import Field
 
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles
 from hpu_mm.loading.checkpoint import Checkpoint
@@ -20,7 +21,7 @@ from hpu_mm.loading.configs import ProcessorSettings, Rules, read_preprocessor
 from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of, independent_pieces
 from hpu_mm.models.protocol import MediaInput
 from hpu_mm.utils.numbers import cdiv
-from hpu_mm.utils.validation import integer
+from hpu_mm.utils.validation import Integer
 
 CROP = 336  # A crop is a square of this many pixels a side.
 LINE = 12  # A crop has this many tokens a side.
@@ -28,7 +29,7 @@ CROP_TOKENS = LINE * LINE
 BLOCK_SIZE = CROP_TOKENS + 2
 _LINE_END = CROP_TOKENS  # This slot of a block holds the separator that ends a line of tokens.
 _VIEW_START = CROP_TOKENS + 1  # This slot holds the separator between the crops and the global view.
-_RULES: Rules = {"num_crops": integer(1, 64)}
+_RULES: Rules = {"num_crops": Annotated[Integer, Field(ge=1, le=64)]}
 
 
 class PhiCrops(MediaInput):

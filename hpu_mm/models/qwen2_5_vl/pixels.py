@@ -8,11 +8,12 @@ on the image's aspect ratio.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from pydantic import Field, StrictBool
 
 from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError, RequestError, prompt_too_long
@@ -37,7 +38,7 @@ from hpu_mm.media import (
 )
 from hpu_mm.models.protocol import MediaInput
 from hpu_mm.utils.numbers import cdiv
-from hpu_mm.utils.validation import FLAG, Rule, number
+from hpu_mm.utils.validation import Number
 
 # transformers refuses an image whose long side is more than this many times its short side.
 _MAX_ASPECT = 200
@@ -49,16 +50,15 @@ _LEGIBLE_PAIR_TOKENS = 128
 _SIZING = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width")
 # A user who gives one of these settings has chosen the size, so the item is not shrunk to fit the context.
 _EXPLICIT_SIZE_SETTINGS = {*_SIZING, "size", "do_resize"} - {"min_pixels"}
-_Pixels: Any = number(1, 2**53).annotation
+_Pixels = Annotated[Number, Field(ge=1, le=2**53, description="a number of pixels, at least 1")]
 _RULES: Rules = {
-    **dict.fromkeys(_SIZING, Rule(float, _Pixels, "a number of pixels, at least 1")),
+    **dict.fromkeys(_SIZING, _Pixels),
     **VIDEO_RULES,
-    "size": Rule(
-        dict,
+    "size": Annotated[
         dict[Literal["shortest_edge", "longest_edge"], _Pixels],
-        "pixels by shortest_edge and longest_edge",
-    ),
-    "do_resize": FLAG,
+        Field(description="pixels by shortest_edge and longest_edge"),
+    ],
+    "do_resize": StrictBool,
 }
 _SAMPLING = {"fps": 2, "min_frames": 4, "max_frames": 768}
 # An attention window has this many tokens a side. A tower without windows gets tiles of that size too.

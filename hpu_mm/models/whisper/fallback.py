@@ -22,7 +22,7 @@ from hpu_mm.models.whisper.words import UNSPACED_LANGUAGES, timed_words, without
 from hpu_mm.outputs import CompletionOutput, Segment
 from hpu_mm.request import ForcedTokens, Request
 from hpu_mm.sampling_params import SamplingParams
-from hpu_mm.utils.validation import check_options, number, option
+from hpu_mm.utils.validation import Number, validate_fields
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +34,12 @@ _STEADY_POWER_RATIO = 4  # 6 dB. Speech varies by far more.
 class Thresholds:
     """OpenAI's names and defaults. None turns a check off."""
 
-    compression_ratio_threshold: float | None = option(2.4, number().or_none())
-    logprob_threshold: float | None = option(-1.0, number().or_none())
-    no_speech_threshold: float | None = option(0.6, number().or_none())
+    compression_ratio_threshold: Number | None = 2.4
+    logprob_threshold: Number | None = -1.0
+    no_speech_threshold: Number | None = 0.6
 
     def __post_init__(self) -> None:
-        check_options(self, RequestError)
+        validate_fields(self, RequestError)
 
     def is_silence(self, window: Audio, no_speech_prob: float, avg_logprob: float) -> bool:
         """OpenAI lets a likely answer overrule the probability. But in steady noise "you" is likely."""
