@@ -6,6 +6,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from hpu_mm.errors import ConfigError
@@ -86,21 +87,21 @@ def _name(cell: str) -> str:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """Its index and its delimiter."""
-    missing = list(_REQUIRED)
-    nearest = 0
-    for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            names = set(map(_name, line.split(delimiter)))
-            lacking = [name for name in _REQUIRED if name not in names]
-            if not lacking:
-                return index, delimiter
-            if len(lacking) < len(missing):
-                missing = lacking
-                nearest = index
-    raise _BadLineError(
-        nearest + 1, f"the header has no column {missing[0]}; it needs {', '.join(_REQUIRED)}"
+    """Returns the index and the delimiter of the first line that names all the required columns.
+
+    `csv.Sniffer` cannot do this. It does not skip title rows, and it takes the comma in a header such as
+    "Arrival, s;text_tokens;output_tokens" for the delimiter.
+    """
+    candidates = (
+        (index, delimiter, [name for name in _REQUIRED if name not in map(_name, line.split(delimiter))])
+        for (index, line), delimiter in product(enumerate(lines), _DELIMITERS)
     )
+    index, delimiter, missing = min(candidates, key=lambda candidate: len(candidate[2]))
+    if missing:
+        raise _BadLineError(
+            index + 1, f"the header has no column {missing[0]}; a trace needs {', '.join(_REQUIRED)}"
+        )
+    return index, delimiter
 
 
 def _cells(text: str) -> Iterator[tuple[int, list[str]]]:
