@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import nnls
 
 from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket, Phase, Shape
 
@@ -35,7 +34,29 @@ def _fit(terms: Array, seconds: Array) -> Array:
     """Least squares of the relative error, with no negative factor, so a larger step is never quicker."""
     scaled = terms / seconds[:, None]
     norms = np.maximum(np.linalg.norm(scaled, axis=0), 1e-300)
-    return nnls(scaled / norms, np.ones(len(seconds)), maxiter=100 * terms.size)[0] / norms
+    return _nonnegative_least_squares(scaled / norms, np.ones(len(seconds))) / norms
+
+
+def _nonnegative_least_squares(matrix: Array, target: Array) -> Array:
+    """Returns the x >= 0 that minimizes |matrix @ x - target|, by Lawson and Hanson's active-set method."""
+    solution = np.zeros(matrix.shape[1])
+    for _ in range(10 * len(solution)):  # The bound ends a cycle that rounding errors could cause.
+        is_free = solution > 0
+        gains = np.where(is_free, 0, matrix.T @ (target - matrix @ solution))
+        if gains.max() < 1e-12:
+            break
+        is_free[gains.argmax()] = True
+        while True:
+            trial = np.zeros_like(solution)
+            trial[is_free] = np.linalg.lstsq(matrix[:, is_free], target, rcond=None)[0]
+            if not len(negative := np.flatnonzero(trial < 0)):
+                break
+            # The solution moves toward the trial until one coefficient reaches 0, which is then held there.
+            shares = solution[negative] / (solution - trial)[negative]
+            solution = np.maximum(solution + shares.min() * (trial - solution), 0)
+            is_free[negative[shares.argmin()]] = False
+        solution = trial
+    return solution
 
 
 @dataclass(frozen=True)
