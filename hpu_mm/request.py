@@ -1,7 +1,12 @@
-"""A validated request: token ids, preprocessed media and sampling parameters. It never changes."""
+"""A `Request` holds one validated prompt: its token ids, preprocessed media and sampling parameters.
+
+A request is immutable plain data, so it can be pickled into the engine's process. Rules that keep state while
+an answer is generated appear here as specs, from which each sequence starts its own running object.
+"""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -12,12 +17,15 @@ from numpy.typing import NDArray
 from hpu_mm.media import Media
 from hpu_mm.sampling_params import SamplingParams
 
-UNTIL_THE_END = sys.maxsize
+UNTIL_THE_END = sys.maxsize  # the `MediaSpan.end` of media that every generated token attends to
 
 
 @dataclass(frozen=True)
 class MediaSpan:
-    """The tokens `start` to `end` read `media`: by cross-attention, or spliced in at `positions`."""
+    """A media span ties one media item to the tokens from `start` up to `end`, which read the item.
+
+    The tokens read it through cross-attention, or its embeddings replace the placeholders at `positions`.
+    """
 
     media: Media
     start: int
@@ -26,75 +34,130 @@ class MediaSpan:
 
 
 class TokenMask(NamedTuple):
-    bits: bytes  # one for each token that is allowed, lowest first
+    """A token mask tells the sampler which tokens of the vocabulary may come next."""
+
+    bits: bytes  # one bit per token id, least significant bit first; a set bit allows the token
     argument: int = 0  # for `Decoder.process_logits`
 
     @classmethod
     def of(cls, allowed: NDArray[np.bool_], argument: int = 0) -> "TokenMask":
+        """Packs an array with one boolean per token id into a mask."""
         return cls(np.packbits(allowed, bitorder="little").tobytes(), argument)
 
 
 class Constraint(Protocol):
-    """Follows one answer."""
+    """A constraint follows the tokens of one sequence, and gives the token mask for each decoding step."""
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
-        """A mask that may be costly is computed in another thread. Its `RequestError` ends the answer."""
+        """Returns the mask for the next token, or a future if a worker thread computes the mask.
 
-    def accept_token(self, token_id: int) -> None: ...
+        A `RequestError` from the future ends this sequence with an error.
+        """
+
+    def accept_token(self, token_id: int) -> None:
+        """Advances the constraint past the token that was just sampled."""
+
+
+@dataclass(frozen=True)
+class ConstraintSpec:
+    """A constraint spec describes a constraint as hashable, picklable data.
+
+    `ConstraintCompiler.start` turns a spec into a running `Constraint` for each sequence.
+    """
+
+
+@dataclass(frozen=True)
+class SelfContainedSpec(ConstraintSpec, ABC):
+    """A self-contained spec starts its constraint without a tokenizer, a grammar or any slow work.
+
+    A model family subclasses it to give its answers decoding rules.
+    """
+
+    @abstractmethod
+    def start(self) -> Constraint:
+        """Returns a new constraint for one sequence. The step loop calls this, so it must be fast."""
+
+
+@dataclass(frozen=True)
+class ForcedTokens(SelfContainedSpec):
+    """This spec forces the answer to be `token_ids` (teacher forcing), so that the engine scores them."""
+
+    token_ids: tuple[int, ...]
+    vocab_size: int
+
+    def start(self) -> Constraint:
+        return _ForcedTokensConstraint(self)
+
+
+class _ForcedTokensConstraint:
+    def __init__(self, spec: ForcedTokens) -> None:
+        self._spec = spec
+        self._num_accepted = 0
+
+    def allowed(self) -> TokenMask:
+        return TokenMask.of(np.arange(self._spec.vocab_size) == self._spec.token_ids[self._num_accepted])
+
+    def accept_token(self, token_id: int) -> None:
+        self._num_accepted += 1
 
 
 class StopScope(Protocol):
-    """Follows one answer's text, and tells where stop strings count: not in thinking, nor in a tool call."""
+    """A stop scope reads one answer's text, and tells in which parts of it a stop string ends the answer.
 
-    undecided: int  # the index from which the text may yet turn out either way
+    Stop strings do not count inside the model's thinking or inside a tool call.
+    """
+
+    undecided: int  # the character index from which it is not known yet whether stop strings count
 
     def feed(self, text: str, is_last: bool) -> list[range]:
-        """Takes the next text. Returns the stretches of the whole text in which stop strings count so far."""
+        """Reads the next piece of text, and returns all character ranges in which stop strings count."""
 
 
-class ForcedTokens:
-    """A constraint that makes the engine decode, and so score, the given tokens."""
+class StopScopeSpec(Protocol):
+    """A stop scope spec describes a `StopScope` as picklable data."""
 
-    def __init__(self, token_ids: Sequence[int], vocab_size: int) -> None:
-        self._left = list(token_ids)
-        self._vocab_size = vocab_size
-
-    def allowed(self) -> TokenMask:
-        return TokenMask.of(np.arange(self._vocab_size) == self._left[0])
-
-    def accept_token(self, token_id: int) -> None:
-        self._left.pop(0)
+    def start(self) -> StopScope:
+        """Returns a new stop scope for one answer."""
 
 
 class Positions(Protocol):
-    """Where a sequence's tokens stand in the rotary table, for a family in which that is not their index."""
+    """A `Positions` object gives the rotary (RoPE) position ids of tokens, where they are not their indices.
+
+    An implementation must be immutable and picklable, because it is a part of the request.
+    """
 
     def get(self, start: int, end: int, length: int) -> Sequence[Sequence[int]]:
-        """[axes, tokens], for those tokens of a sequence that has `length`. Empty for their indices."""
+        """Returns the position ids, as [axes, tokens], of tokens `start` to `end` in a sequence of `length`.
+
+        An empty result means that the position ids equal the tokens' indices.
+        """
 
     def version(self, length: int) -> int:
-        """If this changes as a sequence grows, its earlier tokens have moved, and are computed again."""
+        """Returns a number that changes when growing to `length` tokens moves the earlier tokens' positions.
+
+        The scheduler then recomputes the sequence's KV cache.
+        """
 
 
 class Conventions(NamedTuple):
-    """How an adapter's prompts and answers looked in training, where its own files say so."""
+    """Conventions record the prompt and answer format that a LoRA adapter's files say it was trained on."""
 
     chat_templates: tuple[str, ...] = ()
-    end_ids: frozenset[int] = frozenset()  # they end an answer, beside those of the base model
-    preprocessing: Mapping[str, Any] = {}  # defaults for `mm_processor_kwargs`
+    end_ids: frozenset[int] = frozenset()  # end-of-sequence tokens, in addition to the base model's
+    preprocessing: Mapping[str, Any] = {}  # default values for `mm_processor_kwargs`
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A LoRA adapter on the host, checked against the model."""
+    """An `Adapter` is a LoRA adapter in host memory that has been checked against the model."""
 
-    key: bytes  # of its content: equal keys give equal results
-    factors: Mapping[str, tuple[Any, Any]]  # the tensors A and B, by module
+    key: bytes  # a hash of the content, so adapters with equal keys give equal results
+    factors: Mapping[str, tuple[Any, Any]]  # the low-rank tensors A and B, by module name
     conventions: Conventions = field(default_factory=Conventions)
 
 
 class RequestOptions(NamedTuple):
-    """What a caller asks for, beside the prompt and its sampling."""
+    """Request options hold what a caller sets for a request besides its prompt and sampling parameters."""
 
     adapter: Adapter | None = None
     cache_salt: str | None = None
@@ -103,21 +166,23 @@ class RequestOptions(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A request is a validated prompt with all that the step loop needs to generate its answers."""
+
     token_ids: tuple[int, ...]
     params: SamplingParams
     spans: tuple[MediaSpan, ...] = ()
-    stop_ids: frozenset[int] = frozenset()  # the request's own, and the model's unless it ignores them
-    prompt: str | None = None
-    constraint: Callable[[], Constraint] | None = None
-    stop_scope: Callable[[], StopScope] | None = None  # by default, stop strings count everywhere
-    is_shrunk_to_fit: bool = False  # its media would be larger in a longer context
-    is_probe: bool = False  # it only serves another request, so the metrics leave it out
+    stop_ids: frozenset[int] = frozenset()  # `stop_token_ids`, plus the end tokens unless `ignore_eos` is set
+    prompt: str | None = None  # the prompt's text, which is only echoed in the output
+    constraint: ConstraintSpec | None = None
+    stop_scope: StopScopeSpec | None = None  # None means that stop strings count in the whole answer
+    is_shrunk_to_fit: bool = False  # True if the media was scaled down to fit into the context
+    is_probe: bool = False  # True for an internal request on behalf of another; the metrics leave it out
     masked_logprobs: bool = False  # among the tokens that the constraint allows
-    returns_cross_attention: bool = False  # each token comes with the weights of the alignment heads
+    returns_cross_attention: bool = False  # True if each token comes with the alignment heads' weights
     positions: Positions | None = None
     adapter: Adapter | None = None
-    cache_salt: bytes = b""  # hashed
-    priority: int = 0  # lower goes first
+    cache_salt: bytes = b""  # the hash of the caller's salt, or empty without one
+    priority: int = 0  # a request with a lower value is scheduled first
 
     @property
     def adapter_key(self) -> bytes:
@@ -125,7 +190,7 @@ class Request:
 
     @property
     def cache_scope(self) -> bytes:
-        """Requests share cached blocks and media only within one scope."""
+        """Returns the key that requests must have in common to share cached KV blocks and encoded media."""
         return self.adapter_key + self.cache_salt
 
     @property

@@ -1,11 +1,24 @@
 """Keeps a chat's stop strings out of its thinking and its tool calls, which they were not written for."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from hpu_mm.chat.thinking import ThinkingPhase, ThinkingReader
 from hpu_mm.chat.tool_calls import CallReader
 
 _GROWTH = 1.1
+
+
+class ChatStopScopeSpec(NamedTuple):
+    """This spec holds the arguments of a `ChatStopScope` as the plain data that a request carries."""
+
+    first_phase: ThinkingPhase  # the phase in which the prompt leaves the model
+    tool_names: tuple[str, ...]
+    has_bare_names: bool  # True if the model may write a call as name{arguments}
+    stops: tuple[str, ...]
+
+    def start(self) -> "ChatStopScope":
+        return ChatStopScope(*self)
 
 
 class ChatStopScope:

@@ -1,16 +1,10 @@
 """Models that think before they answer, between <think> and </think>."""
 
-import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from enum import Enum, auto
-from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, Request, TokenMask
 
 _OPENING = "<think>"
 _CLOSING = "</think>"
@@ -46,85 +40,6 @@ class Thinking(NamedTuple):
             if token in self.turn_ids:
                 break
         return ThinkingPhase.MAY_THINK
-
-    def before(
-        self, request: Request, vocab_size: int, budget: int | None, ends_call: Callable[[int], bool] | None
-    ) -> Callable[[], Constraint]:
-        """Returns a constraint that ends the thinking after `budget` tokens, and binds only the answer.
-
-        A constrained answer must follow the thinking, unless `ends_call` finds a call in its place.
-        """
-        every = np.ones(vocab_size, bool)
-        free = every.copy()
-        if request.constraint:
-            free[[token for token in request.stop_ids if token < vocab_size]] = False
-        masks = _Masks(*map(TokenMask.of, (free, every, np.arange(vocab_size) == self.closing_id)))
-        answer = request.constraint or partial(_Unconstrained, masks.free)
-        phase = self.phase_after(request.token_ids)
-        return partial(_AfterThinking, self, phase, masks, budget, ends_call, answer)
-
-
-class _Masks(NamedTuple):
-    """The tokens that may come next while the model thinks."""
-
-    free: TokenMask
-    after_call: TokenMask
-    closing: TokenMask  # once the budget is spent
-
-
-class _Unconstrained(NamedTuple):
-    mask: TokenMask
-
-    def allowed(self) -> TokenMask:
-        return self.mask
-
-    def accept_token(self, token_id: int) -> None:
-        pass
-
-
-class _AfterThinking:
-    def __init__(
-        self,
-        thinking: Thinking,
-        phase: ThinkingPhase,
-        masks: _Masks,
-        budget: int | None,
-        ends_call: Callable[[int], bool] | None,
-        constraint: Callable[[], Constraint],
-    ) -> None:
-        self._thinking = thinking
-        self._phase = phase
-        self._masks = masks
-        self._free = masks.free
-        self._ends_call = ends_call
-        self._tokens_left = math.inf if budget is None else budget
-        self._answer = constraint()
-
-    def allowed(self) -> TokenMask | Future[TokenMask]:
-        if self._phase is ThinkingPhase.THINKS:
-            return self._free if self._tokens_left > 0 else self._masks.closing
-        mask = self._answer.allowed()
-        if self._phase is ThinkingPhase.ANSWERS:
-            return mask
-        assert isinstance(mask, TokenMask)  # a grammar's first is at hand
-        extra = self._thinking.opening_id if self._phase is ThinkingPhase.MAY_THINK else self._thinking.gap_id
-        bits = bytearray(mask.bits)
-        bits[extra // 8] |= 1 << extra % 8
-        return TokenMask(bytes(bits))
-
-    def accept_token(self, token_id: int) -> None:
-        phase = self._phase
-        if phase is ThinkingPhase.THINKS:
-            self._tokens_left -= 1
-            has_called = self._ends_call and self._ends_call(token_id)
-            self._free = self._masks.after_call if has_called else self._masks.free
-            self._phase = ThinkingPhase.HAS_THOUGHT if token_id == self._thinking.closing_id else phase
-        elif phase is ThinkingPhase.MAY_THINK and token_id == self._thinking.opening_id:
-            self._phase = ThinkingPhase.THINKS
-        else:
-            self._phase = ThinkingPhase.ANSWERS
-            if not (phase is ThinkingPhase.HAS_THOUGHT and token_id == self._thinking.gap_id):
-                self._answer.accept_token(token_id)
 
 
 class ThinkingReader:

@@ -160,7 +160,7 @@ def _folder_input(arguments: argparse.Namespace, params: SamplingParams, fronten
         _refuse_speech_flags(arguments)
         options["max_tokens"] = params.max_tokens
         if structure := params.structured_outputs:
-            frontend.requests.grammars.constraint(structure)  # to refuse it once, and early
+            frontend.requests.rules.check_structured_output(structure)  # to refuse it once, and early
             options["structured_outputs"] = {"json": structure.json}
     return FolderInput(arguments.input, kinds, options, arguments.prompt)
 

@@ -1,77 +1,100 @@
-"""Combines thinking, tools and a structured output into one constraint and one scope for stop strings."""
+"""This module derives a request's constraint and stop scope from its thinking, tools and sampling options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
-from hpu_mm.chat.stop_scope import ChatStopScope
+from hpu_mm.chat.stop_scope import ChatStopScopeSpec
 from hpu_mm.chat.thinking import Thinking, ThinkingPhase
 from hpu_mm.chat.tool_formats import ToolFormat, arguments_of
-from hpu_mm.constraints.grammars import Grammars
-from hpu_mm.constraints.strict_calls import strict_calls
+from hpu_mm.config import EngineConfig
+from hpu_mm.constraints.compiler import ConstraintCompiler
+from hpu_mm.constraints.definitions import checked_schemas, lark_definition, structured_output_definition
+from hpu_mm.constraints.grammars import GrammarSpec
+from hpu_mm.constraints.strict_calls import StrictCallsSpec
+from hpu_mm.constraints.thinking_budget import ThinkingSpec
+from hpu_mm.constraints.token_lists import TokenListsSpec
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, Request
+from hpu_mm.request import ConstraintSpec, Request
+from hpu_mm.sampling_params import StructuredOutputsParams
 
 
 class ChatStyle(NamedTuple):
-    """What an answer may hold beside its text. A plain completion has none of it."""
+    """A chat style says whether an answer may hold thinking and tool calls. The default allows neither."""
 
     thinking: Thinking | None = None
-    thinking_budget: int | None = None  # in tokens
-    functions: Mapping[str, Mapping[str, Any]] = {}  # the tools that are offered, by name
-    may_call: bool = False  # in place of a structured output
+    thinking_budget: int | None = None  # the most tokens of thinking, or None for no limit
+    functions: Mapping[str, Mapping[str, Any]] = {}  # the tools that the model is offered, by name
+    may_call: bool = False  # True if tool calls may take the place of the structured output
     parallel_calls: bool = True
 
 
 class AnswerRules(NamedTuple):
-    grammars: Grammars
+    """Answer rules write a request's `ConstraintSpec`, and compile it at once to refuse a bad one early."""
+
+    compiler: ConstraintCompiler
     tokenizer: Tokenizer
     tool_format: ToolFormat
     vocab_size: int
     max_model_len: int
+    config: EngineConfig
 
     def applied(self, request: Request, style: ChatStyle, end_ids: frozenset[int]) -> Request:
+        """Returns the request with the constraint and stop scope for its structured output and chat style."""
         params = request.params
         thinking = style.thinking
-        request = replace(request, constraint=self._constraint(request, style, end_ids))
+        phase = thinking.phase_after(request.token_ids) if thinking else ThinkingPhase.ANSWERS
+        constraint = self._answer_spec(params.structured_outputs, style, end_ids)
         budget = style.thinking_budget
         if budget is not None and budget >= (params.max_tokens or self.max_model_len):
             budget = None
         if thinking and (params.structured_outputs or budget is not None):
             is_strict = any(function.get("strict") for function in style.functions.values())
-            ends_call = self._ends_call if style.may_call and not is_strict else None
-            request = replace(
-                request, constraint=thinking.before(request, self.vocab_size, budget, ends_call)
+            constraint = ThinkingSpec(
+                opening_id=thinking.opening_id,
+                closing_id=thinking.closing_id,
+                gap_id=thinking.gap_id,
+                first_phase=phase,
+                budget=budget,
+                stop_ids=request.stop_ids,
+                call_closing=self.tool_format.closing if style.may_call and not is_strict else "",
+                answer=constraint,
             )
+        if constraint:
+            self.compiler.compile(constraint)
+            request = replace(request, constraint=constraint)
         if params.stop and (thinking or style.functions):
-            phase = thinking.phase_after(request.token_ids) if thinking else ThinkingPhase.ANSWERS
-            scope = partial(
-                ChatStopScope, phase, style.functions, self.tool_format.has_bare_names, params.stop
-            )
+            bare_names = self.tool_format.has_bare_names
+            scope = ChatStopScopeSpec(phase, tuple(style.functions), bare_names, tuple(params.stop))
             request = replace(request, stop_scope=scope)
         return request
 
-    def _ends_call(self, token_id: int) -> bool:
-        closing = self.tool_format.closing.encode()
-        return bool(closing) and self.tokenizer.token_bytes(token_id, False).rstrip().endswith(closing)
+    def with_token_lists(self, request: Request) -> Request:
+        """Returns the request with its constraint narrowed by `allowed_token_ids` and `bad_words`, if set.
 
-    def _constraint(
-        self, request: Request, style: ChatStyle, end_ids: frozenset[int]
-    ) -> Callable[[], Constraint] | None:
-        form = self.tool_format
-        structure = request.params.structured_outputs
+        Call this after `Prompter.place`, which may give the request the model family's decoding rules.
+        """
+        if not (request.params.allowed_token_ids or request.params.bad_words):
+            return request
+        constraint = TokenListsSpec.of(request)
+        self.compiler.compile(constraint)
+        return replace(request, constraint=constraint)
+
+    def check_structured_output(self, structure: StructuredOutputsParams) -> None:
+        """Raises `RequestError` if a request with this structured output would be refused."""
+        self.compiler.compile(GrammarSpec((structured_output_definition(structure, self.config),)))
+
+    def _answer_spec(
+        self, structure: StructuredOutputsParams | None, style: ChatStyle, end_ids: frozenset[int]
+    ) -> ConstraintSpec | None:
+        """Returns the spec for the structured output and the strict tools, or None without either."""
+        end_ids = frozenset(token for token in end_ids if 0 <= token < self.vocab_size)
         if structure and not style.may_call:
-            return self.grammars.constraint(structure, end_ids)
-        strict = self.grammars.checked(
-            {name: arguments_of(own) for name, own in style.functions.items() if own.get("strict")}
-        )
+            return GrammarSpec((structured_output_definition(structure, self.config),), end_ids)
+        schemas = {name: arguments_of(tool) for name, tool in style.functions.items() if tool.get("strict")}
+        strict = checked_schemas(schemas, self.config)
         if structure:
-            return self.grammars.constraint(
-                structure,
-                end_ids,
-                form.grammar(style.functions, strict, style.parallel_calls, self.tokenizer),
-            )
-        if strict:
-            return strict_calls(strict, form.has_bare_names, self.grammars, self.tokenizer, self.vocab_size)
-        return None
+            calls = self.tool_format.grammar(style.functions, strict, style.parallel_calls, self.tokenizer)
+            definitions = structured_output_definition(structure, self.config), lark_definition(calls)
+            return GrammarSpec(definitions, end_ids)
+        return StrictCallsSpec.of(strict, self.tool_format.has_bare_names) if strict else None

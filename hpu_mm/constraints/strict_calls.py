@@ -1,13 +1,14 @@
-"""Holds the arguments of a strict tool to its schema, while the model is free to call it or not.
+"""This module holds the arguments of a strict tool to its schema, while the model chooses whether to call it.
 
-The answer is unconstrained until it has begun a call to such a tool. From there a grammar writes the JSON
-object of the arguments, and then the answer is free again.
+The answer is unconstrained until it begins a call to a strict tool. From there a grammar constrains the JSON
+object of the arguments, and after that object the answer is unconstrained again.
 """
 
 import json
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,53 +16,68 @@ import numpy as np
 from llguidance import LLMatcher
 
 from hpu_mm.chat.tool_formats import CALL_STYLE
-from hpu_mm.constraints.grammars import Grammar, Grammars, bits_of
+from hpu_mm.constraints.definitions import lark_definition
+from hpu_mm.constraints.grammars import Grammar, GrammarCache, GrammarSpec, bits_of
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, TokenMask
+from hpu_mm.request import Constraint, ConstraintSpec, TokenMask
 
-_HEAD_BYTES = 256  # a call's start is at most this much longer than its tool's name
-# The first form ends before its key's closing quote, as the token with that quote may reach into the value.
+# A call's head is the text that comes before its arguments, and names the tool.
+_HEAD_BYTES = 256  # the most bytes that a head may have besides the tool's name
+# The JSON head ends before its key's closing quote, as the token with that quote may reach into the value.
 _HEADS = (r'"name":\s*"({})",\s*"(?:arguments|parameters)', r"<function=({})>\s*(?=\{{)")
 _BARE_HEAD = r"({})(?:\[ARGS\])?(?=\{{)"
 
 
-class _Tools(NamedTuple):
-    grammars: Mapping[bytes, Grammar]  # by the tool's name
-    head: re.Pattern[bytes]
-    tail_bytes: int
+@dataclass(frozen=True)
+class StrictCallsSpec(ConstraintSpec):
+    """This spec constrains only the arguments of calls to strict tools, and leaves all other text free."""
+
+    tools: tuple[tuple[str, GrammarSpec], ...]  # each strict tool's name and the grammar of its arguments
+    has_bare_names: bool  # True if the model may write a call as name{arguments}
+
+    @classmethod
+    def of(cls, schemas: Mapping[str, Any], has_bare_names: bool) -> "StrictCallsSpec":
+        """Returns the spec for tools whose argument schemas, by tool name, come from `checked_schemas`."""
+        grammars = (GrammarSpec((lark_definition(_arguments_lark(schema)),)) for schema in schemas.values())
+        return cls(tuple(zip(schemas, grammars, strict=True)), has_bare_names)
+
+
+class _CompiledTools(NamedTuple):
+    grammars: Mapping[bytes, Grammar]  # the grammar of the arguments, by tool name
+    head: re.Pattern[bytes]  # matches the head of a call to any strict tool, and captures the name
+    tail_bytes: int  # how many bytes of the latest text are searched for a head
     tokenizer: Tokenizer
-    free: TokenMask
+    any_token: TokenMask
 
 
-def strict_calls(
-    schemas: Mapping[str, Any],
-    has_bare_names: bool,
-    grammars: Grammars,
-    tokenizer: Tokenizer,
-    vocab_size: int,
+def compile_strict_calls(
+    spec: StrictCallsSpec, grammars: GrammarCache, tokenizer: Tokenizer, vocab_size: int
 ) -> Callable[[], Constraint]:
-    """`schemas` has the schema of each strict tool's arguments, from `Grammars.checked`."""
-    compiled = {name.encode(): grammars.of_lark(_lark(own)) for name, own in schemas.items()}
-    names = "|".join(map(re.escape, sorted(schemas, key=len, reverse=True)))
-    head = "|".join(form.format(names) for form in (*_HEADS, *[_BARE_HEAD] * has_bare_names))
+    """Compiles each strict tool's grammar, and returns a function that makes one sequence's constraint."""
+    compiled = {name.encode(): grammars.get(grammar) for name, grammar in spec.tools}
+    names = "|".join(map(re.escape, sorted(dict(spec.tools), key=len, reverse=True)))
+    head = "|".join(form.format(names) for form in (*_HEADS, *[_BARE_HEAD] * spec.has_bare_names))
     tail_bytes = _HEAD_BYTES + max(map(len, compiled))
-    free = TokenMask.of(np.ones(vocab_size, bool))
-    return partial(_StrictCalls, _Tools(compiled, re.compile(head.encode()), tail_bytes, tokenizer, free))
+    any_token = TokenMask.of(np.ones(vocab_size, bool))
+    tools = _CompiledTools(compiled, re.compile(head.encode()), tail_bytes, tokenizer, any_token)
+    return partial(_StrictCallsConstraint, tools)
 
 
-def _lark(schema: Any) -> str:
-    """Returns the grammar of the arguments, with the punctuation that may share a token with either end."""
+def _arguments_lark(schema: Any) -> str:
+    """Returns a Lark grammar of a call's arguments, with the punctuation that may share a token with them."""
     return f"""
         start: (/":[ \\n]{{0,2}}/ arguments /[ \\n]{{0,2}}\\}}/ | arguments) /[ \\n\\],;]{{1,8}}/?
         arguments: %json {json.dumps({"type": "object", **schema, "x-guidance": CALL_STYLE})}
     """
 
 
-class _StrictCalls:
-    def __init__(self, tools: _Tools) -> None:
+class _StrictCallsConstraint:
+    """This constraint watches one answer for the head of a strict call, then follows that tool's grammar."""
+
+    def __init__(self, tools: _CompiledTools) -> None:
         self._tools = tools
-        self._tail = b""  # the latest text outside any arguments
-        self._call: tuple[Grammar, LLMatcher] | None = None
+        self._tail = b""  # the latest text outside of any call's arguments
+        self._call: tuple[Grammar, LLMatcher] | None = None  # is set while the answer is inside arguments
         self._unread: list[int] = []  # the tokens that the call's matcher has yet to consume
 
     def accept_token(self, token_id: int) -> None:
@@ -77,11 +93,15 @@ class _StrictCalls:
             self._tail = b""
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
-        return self._call[0].thread.submit(self._next_mask, *self._call) if self._call else self._tools.free
+        if self._call is None:
+            return self._tools.any_token
+        grammar, matcher = self._call
+        return grammar.thread.submit(self._next_mask, matcher)
 
-    def _next_mask(self, grammar: Grammar, matcher: LLMatcher) -> TokenMask:
+    def _next_mask(self, matcher: LLMatcher) -> TokenMask:
+        """Returns the next mask inside a call, and leaves the call once it is complete or does not match."""
         unread, self._unread = self._unread, []
         if matcher.try_consume_tokens(unread) < len(unread) or matcher.is_accepting():
             self._call = None
-            return self._tools.free
+            return self._tools.any_token
         return TokenMask(bits_of(matcher, "cannot go on"))

@@ -1,8 +1,12 @@
-"""`allowed_token_ids` and `bad_words` as token masks, which are inputs of one shape."""
+"""This module turns `allowed_token_ids` and `bad_words` into token masks.
+
+A mask has the same shape however long the lists are, so the lists cause no recompilation on the device.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,51 +14,76 @@ from numpy.typing import NDArray
 
 from hpu_mm.errors import RequestError
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, Request, TokenMask
-from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.request import Constraint, ConstraintSpec, Request, TokenMask
 
 _NOTHING_LEFT = "allowed_token_ids and bad_words leave no token that the answer may take; allow more"
 
 
-class TokenLists:
-    """As in vLLM, a word is banned by its last token, once the answer ends with its other tokens."""
+@dataclass(frozen=True)
+class TokenListsSpec(ConstraintSpec):
+    """This spec limits an answer to the allowed tokens and bans the bad words, on top of `inner`."""
 
-    def __init__(self, params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self.params = params
-        self._bans: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # by the tokens before
-        for word in params.bad_words or ():
+    allowed_ids: bytes  # int32 token ids, which hash and unpickle quickly as bytes; empty allows all
+    bad_words: tuple[str, ...]
+    min_tokens_bans: frozenset[int] | None  # the stop tokens that `min_tokens` bans, or None if it is 0
+    inner: ConstraintSpec | None
+
+    @classmethod
+    def of(cls, request: Request) -> "TokenListsSpec":
+        """Returns the spec that narrows the request's constraint by the lists in its sampling parameters."""
+        params = request.params
+        return cls(
+            np.array(params.allowed_token_ids or (), np.int32).tobytes(),
+            tuple(params.bad_words or ()),
+            request.stop_ids if params.min_tokens else None,
+            request.constraint,
+        )
+
+
+class _TokenLists:
+    """This class holds the allowed tokens as a bitmask, and the bad words as token sequences.
+
+    As in vLLM, a bad word's last token is banned whenever the answer ends with the word's other tokens.
+    """
+
+    def __init__(self, spec: TokenListsSpec, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._bans: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # last tokens, by prefix
+        for word in spec.bad_words:
             for spelling in (word.lstrip(), f" {word.lstrip()}") if word.strip() else (word,):
                 if (token_ids := tokenizer.encode(spelling)) and token_ids[-1] < vocab_size:
                     self._bans[tuple(token_ids[:-1])].append(token_ids[-1])
-        allowed = np.full(vocab_size, params.allowed_token_ids is None)
-        allowed[list(params.allowed_token_ids or ())] = True
+        allowed = np.full(vocab_size, not spec.allowed_ids)
+        allowed[np.frombuffer(spec.allowed_ids, np.int32)] = True
         allowed[self._bans.pop((), [])] = False
+        if spec.min_tokens_bans is not None:
+            allowed_stops = sum(allowed[token] for token in spec.min_tokens_bans if token < vocab_size)
+            if allowed_stops == allowed.sum():
+                raise RequestError("min_tokens bans all of allowed_token_ids; allow more")
         self._bits = np.packbits(allowed, bitorder="little")
-        self._lengths = sorted(set(map(len, self._bans)))
-        self._allowed = allowed
-
-    def on_top_of(self, request: Request) -> Callable[[], Constraint]:
-        """The request's own constraint, narrowed."""
-        stops = sum(self._allowed[token] for token in request.stop_ids if token < len(self._allowed))
-        if request.params.min_tokens and stops == self._allowed.sum():
-            raise RequestError("min_tokens bans all of allowed_token_ids; allow more")
-        constraint = partial(_Narrowed, self, request.constraint)
-        if isinstance(first := constraint().allowed(), Future):
-            first.result()
-        return constraint
+        self._prefix_lengths = sorted(set(map(len, self._bans)))
 
     def bits_after(self, answer: list[int]) -> NDArray[np.uint8]:
+        """Returns the bitmask of the tokens that the lists allow after the answer so far."""
         bits = self._bits.copy()
-        for length in self._lengths:
+        for length in self._prefix_lengths:
             for token in self._bans.get(tuple(answer[-length:]), ()):
                 bits[token // 8] &= 0xFF ^ (1 << token % 8)
         return bits
 
 
-class _Narrowed:
-    def __init__(self, lists: TokenLists, constraint: Callable[[], Constraint] | None) -> None:
+def compile_token_lists(
+    spec: TokenListsSpec, new_inner: Callable[[], Constraint] | None, tokenizer: Tokenizer, vocab_size: int
+) -> Callable[[], Constraint]:
+    """Tokenizes the bad words, and returns a function that makes one sequence's constraint."""
+    return partial(_TokenListsConstraint, _TokenLists(spec, tokenizer, vocab_size), new_inner)
+
+
+class _TokenListsConstraint:
+    """This constraint intersects the token lists' mask with the mask of an inner constraint, if any."""
+
+    def __init__(self, lists: _TokenLists, new_inner: Callable[[], Constraint] | None) -> None:
         self._lists = lists
-        self._inner = constraint() if constraint else None
+        self._inner = new_inner() if new_inner else None
         self._answer: list[int] = []
 
     def accept_token(self, token_id: int) -> None:
@@ -63,7 +92,7 @@ class _Narrowed:
             self._inner.accept_token(token_id)
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
-        """Only a future may fail, as this runs inside the step loop."""
+        """Returns the next mask. An empty mask gives a failed future, as raising would stop the step loop."""
         bits = self._lists.bits_after(self._answer)
         inner = self._inner.allowed() if self._inner else TokenMask(bits.tobytes())
         if isinstance(inner, TokenMask) and (mask := _intersection(bits, inner)):
@@ -85,5 +114,6 @@ class _Narrowed:
 
 
 def _intersection(bits: NDArray[np.uint8], mask: TokenMask) -> TokenMask | None:
+    """Returns the mask of the tokens that both allow, or None if there are no such tokens."""
     both = bits & np.frombuffer(mask.bits, np.uint8, len(bits))
     return mask._replace(bits=both.tobytes()) if both.any() else None

@@ -49,7 +49,7 @@ class Completion:
             self._detokenizer = Detokenizer(tokenizer, request.token_ids, params.skip_special_tokens)
         self._spell = self._detokenizer.spell if self._detokenizer else None
         self._held_back = max(map(len, params.stop or ()), default=1) - 1
-        self._stop_scope = request.stop_scope() if request.stop_scope else None
+        self._stop_scope = request.stop_scope.start() if request.stop_scope else None
         self._searched_chars = 0
         self.error: RequestError | None = None
         is_scored = params.logprobs is not None

@@ -35,6 +35,7 @@ class Engine:
         config = frontend.config
         self.frontend = frontend
         self.executor = executor
+        self.compiler = frontend.requests.compiler
         self.report = report = executor.start()
         self.scheduler = Scheduler(report.bounds, report.buckets, config.enable_prefix_caching)
         self.mask_timeout: float | None = None  # the seconds that a step waits for token masks
@@ -50,7 +51,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or bool(self._awaiting_masks)
 
     def add(self, request: Request, arrival_time: float | None = None, client: int = 0) -> RequestOutput:
         """The result, which later steps fill in. Different clients share the seats fairly."""
@@ -67,14 +68,25 @@ class Engine:
         max_tokens = min(params.max_tokens or tokens_left, tokens_left)
         for index in range(params.n):
             sequence_id = next(self._sequence_ids)
+            constraint = self.compiler.start(request.constraint)
             sequence = Sequence(
-                sequence_id, request, f"{seed}/{index}", max_tokens, client, is_scored and index == 0
+                sequence_id,
+                request,
+                f"{seed}/{index}",
+                max_tokens,
+                client,
+                is_scored and index == 0,
+                constraint,
             )
             completion = Completion(index, request, self.frontend.tokenizer)
             result.outputs.append(completion.output)
             self._states[sequence_id] = SequenceState(sequence, completion, result)
             self._by_request.setdefault(request_id, set()).add(sequence_id)
-            self.scheduler.add(sequence)
+            if sequence.sampling.pending_mask:  # It joins the queue once its first mask is ready.
+                sequence.awaits_token_mask = True
+                self._awaiting_masks[sequence_id] = self._states[sequence_id]
+            else:
+                self.scheduler.add(sequence)
         return result
 
     def step(self) -> list[SequenceState]:
@@ -83,7 +95,7 @@ class Engine:
         Where steps overlap, those are the previous step's, read while the device runs this one.
         """
         started = time.time()
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule() if self.scheduler.has_work else None
         changed = self._forward(step, started) if step else []
         changed += self._collect()
         changed += self._await_masks(is_idle=step is None)
@@ -202,6 +214,8 @@ class Engine:
             else:
                 if not sequence.awaits_token_mask:
                     del self._awaiting_masks[sequence.id]
+                    if not sequence.num_output_tokens:  # This was its first mask.
+                        self.scheduler.add(sequence)
         return failed
 
     def _fail(self, state: SequenceState, error: RequestError) -> SequenceState:

@@ -7,7 +7,7 @@ A `Draft` has the text's tokens. An `Outline` has the media's headers, and so th
 import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from hpu_mm.chat.thinking import Thinking
 from hpu_mm.config import EngineConfig, Limits
 from hpu_mm.constraints.answer_rules import AnswerRules, ChatStyle
-from hpu_mm.constraints.grammars import Grammars
-from hpu_mm.constraints.token_lists import TokenLists
+from hpu_mm.constraints.compiler import ConstraintCompiler
 from hpu_mm.errors import ConfigError, RequestError, prompt_too_long
 from hpu_mm.inputs.limits import RequestLimits
 from hpu_mm.inputs.media_loader import Item, MediaLoader, Window
@@ -81,20 +80,19 @@ class RequestBuilder:
         config: EngineConfig,
     ) -> None:
         self.limits = RequestLimits(spec, limits, tokenizer, config)
-        self.grammars = Grammars(tokenizer, spec.vocab_size, config)
+        self.compiler = ConstraintCompiler(tokenizer, spec.vocab_size)
         self.spec = spec
         self._tokenizer = tokenizer
         self._end_ids = defaults.end_ids
         self._max_new_tokens = defaults.max_new_tokens
         self._config = config
-        self._token_lists: TokenLists | None = None  # the latest, as the prompts of a call share them
         self.max_model_len = limits.max_model_len
         self._max_images = limits.max_items.get("image")
         self._prompter = family.prompter(tokenizer, limits)
         self._media = MediaLoader(family.inputs, limits.max_model_len - 1, config)
         self.tool_format = self._prompter.tool_format
-        self._rules = AnswerRules(
-            self.grammars, tokenizer, self.tool_format, spec.vocab_size, self.max_model_len
+        self.rules = AnswerRules(
+            self.compiler, tokenizer, self.tool_format, spec.vocab_size, self.max_model_len, config
         )
         self.thinking = self._prompter.thinking
         if config.reasoning_parser:
@@ -113,8 +111,7 @@ class RequestBuilder:
     def load_tables(self) -> None:
         """Those that are otherwise loaded when first needed."""
         _ = self._tokenizer.longest_token
-        with suppress(ValueError):  # structured outputs will then be refused
-            self.grammars.vocabulary()
+        self.compiler.load_vocabulary()
 
     def from_chat(
         self,
@@ -252,7 +249,7 @@ class RequestBuilder:
             cache_salt=_hashed(terms.cache_salt),
             priority=terms.priority,
         )
-        request = self._rules.applied(request, style, end_ids)
+        request = self.rules.applied(request, style, end_ids)
         if not any(sources.values()):  # it is complete
             self._media.check_settings(settings or {})
             request = self._place(request, {})
@@ -261,12 +258,7 @@ class RequestBuilder:
     def _place(self, bare: Request, items: Items) -> Request:
         request = self._prompter.place(bare, items)
         self.limits.check_placed(request)
-        params = request.params
-        if not (params.allowed_token_ids or params.bad_words):
-            return request
-        if (lists := self._token_lists) is None or lists.params != params:
-            lists = self._token_lists = TokenLists(params, self._tokenizer, self.spec.vocab_size)
-        return replace(request, constraint=lists.on_top_of(request))
+        return self.rules.with_token_lists(request)
 
     def _layouts(self, items: ItemsByKind) -> Items:
         return _each(items, lambda kind, index, item: self._media.layout(item))

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,7 +61,7 @@ class Harness:
 
     def forced(self, chat: Chat, token_ids: Sequence[int], **settings: Any) -> Request:
         """It decodes the given tokens, so that a near-tie cannot send two answers apart."""
-        constraint = partial(ForcedTokens, token_ids, self.frontend.spec.vocab_size)
+        constraint = ForcedTokens(tuple(token_ids), self.frontend.spec.vocab_size)
         return replace(self.prompts.request(chat, **settings), constraint=constraint)
 
     def add(self, requests: Sequence[Request]) -> list[RequestOutput]:

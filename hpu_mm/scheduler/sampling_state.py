@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 
-from hpu_mm.request import Request, TokenMask
+from hpu_mm.request import Constraint, Request, TokenMask
 from hpu_mm.step import NO_TOKEN, History, LogitBias, SamplingRow
 
 _MIN_TOP_P = 1e-9  # it keeps one token too, and is not 0 in the device's float32
@@ -14,12 +14,13 @@ _MIN_TEMPERATURE = 1e-5  # a lower one is greedy
 
 
 class SamplingState:
-    def __init__(self, request: Request, seed: str) -> None:
+    def __init__(self, request: Request, seed: str, constraint: Constraint | None) -> None:
+        assert (constraint is None) == (request.constraint is None)
         params = request.params
         self._request = request
         self._seed_hash = hashlib.blake2b(f"{seed}/".encode(), digest_size=3)
         self._output_ids: list[int] = []
-        self._constraint = request.constraint() if request.constraint else None
+        self._constraint = constraint
         self._mask: TokenMask | None = None
         self.pending_mask: Future[TokenMask] | None = None
         self._ask_for_mask()

@@ -5,7 +5,7 @@ from array import array
 
 from hpu_mm.media import Media
 from hpu_mm.outputs import FinishReason
-from hpu_mm.request import MediaSpan, Request
+from hpu_mm.request import Constraint, MediaSpan, Request
 from hpu_mm.scheduler.sampling_state import SamplingState
 from hpu_mm.step import NO_ADAPTER, CrossView
 
@@ -24,11 +24,12 @@ class Sequence:
         max_tokens: int,
         client: int = 0,
         scores_prompt: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
         self.id = sequence_id
         self.request = request
         self.client = client  # The id of the client, whose sequences share one quota; see `QueuePolicy`.
-        self.sampling = SamplingState(request, seed)
+        self.sampling = SamplingState(request, seed, constraint)
         self.max_length = len(request.token_ids) + max_tokens  # The limit counts prompt and output tokens.
         self.finish_reason: FinishReason | None = None
 

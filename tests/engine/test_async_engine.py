@@ -29,7 +29,7 @@ async def texts(results):
 def test_a_late_mask_stalls_only_its_own_answers(mllama, llm, monkeypatch, overlaps):
     monkeypatch.setattr(CpuBackend, "overlaps_steps", overlaps)
     wanted = [output.text for output in llm.generate("a", DIGITS)[0].outputs]
-    real, asked, released = grammars._Matcher._mask_after, threading.Event(), threading.Event()
+    real, asked, released = grammars.GrammarConstraint._mask_after, threading.Event(), threading.Event()
 
     def slow(matcher, token_id):
         asked.set()
@@ -45,7 +45,7 @@ def test_a_late_mask_stalls_only_its_own_answers(mllama, llm, monkeypatch, overl
             released.set()
             return await held
 
-    monkeypatch.setattr(grammars._Matcher, "_mask_after", slow)
+    monkeypatch.setattr(grammars.GrammarConstraint, "_mask_after", slow)
     assert asyncio.run(main()) == wanted
 
 
@@ -56,9 +56,9 @@ def test_answers_share_their_first_mask(llm, monkeypatch):
     results = llm.generate(["a", "b"], SamplingParams(n=64, max_tokens=1, structured_outputs=structure))
     assert {output.text for result in results for output in result.outputs} == {"{"}
     assert len(masks) == 1
-    threads, real_mask = [], grammars._Matcher._mask_after
+    threads, real_mask = [], grammars.GrammarConstraint._mask_after
     monkeypatch.setattr(
-        grammars._Matcher,
+        grammars.GrammarConstraint,
         "_mask_after",
         lambda *args: threads.append(threading.get_ident()) or real_mask(*args),
     )

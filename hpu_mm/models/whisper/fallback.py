@@ -6,7 +6,6 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -105,7 +104,7 @@ class FallbackDecoder(NamedTuple):
             request,
             token_ids=request.token_ids[: request.token_ids.index(self.tokens.start) + 1],
             params=SamplingParams(temperature=0, max_tokens=1, logprobs=0, detokenize=False),
-            constraint=partial(ForcedTokens, [self.tokens.no_timestamps - 1], self.tokens.vocab_size),
+            constraint=ForcedTokens((self.tokens.no_timestamps - 1,), self.tokens.vocab_size),
             masked_logprobs=False,
             is_probe=True,
             returns_cross_attention=False,

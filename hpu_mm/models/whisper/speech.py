@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -60,7 +59,7 @@ class WhisperPrompter(SpeechPrompter):
             raise RequestError(
                 "this model has rules of its own for its answers; leave out the structured output"
             )
-        rules = partial(TranscriptRules, self._tokens, bare.token_ids, *clips[0].grid)
+        rules = TranscriptRules.of(self._tokens, bare.token_ids, *clips[0].grid)
         return replace(bare, spans=(MediaSpan(clips[0], 0, UNTIL_THE_END),), constraint=rules)
 
     def language_code(self, name: str) -> str:

@@ -1,13 +1,14 @@
 """Whisper's special tokens, and the rules for which token may come next."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import TokenMask
+from hpu_mm.request import Constraint, SelfContainedSpec, TokenMask
 
 TIMESTAMP_SECONDS = 0.02
 _MULTILINGUAL_VOCABULARY = 51_865
@@ -21,8 +22,8 @@ class SpecialTokens(NamedTuple):
     no_timestamps: int  # every later token is a timestamp
     languages: dict[str, int]  # empty for an English-only model
     tasks: dict[str, int]
-    suppressed: list[int]
-    suppressed_first: list[int]
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]
     latest_first_timestamp: int | None
 
     @classmethod
@@ -34,7 +35,7 @@ class SpecialTokens(NamedTuple):
         between = range(start + 1, tasks["translate"])  # the languages stand there in every release
         multilingual = stored.get("is_multilingual", vocab_size >= _MULTILINGUAL_VOCABULARY)
         languages = {tokenizer.decode([token]).strip("<|>"): token for token in between if multilingual}
-        suppressed = (stored.get(name) or [] for name in ("suppress_tokens", "begin_suppress_tokens"))
+        suppressed = (tuple(stored.get(name) or ()) for name in ("suppress_tokens", "begin_suppress_tokens"))
         latest = stored.get("max_initial_timestamp_index")
         return cls(
             vocab_size,
@@ -50,55 +51,90 @@ class SpecialTokens(NamedTuple):
         )
 
 
-class TranscriptRules:
-    """Completes the prompt's header, which detects the language, and then follows the reference's rules."""
+@dataclass(frozen=True)
+class TranscriptRules(SelfContainedSpec):
+    """This spec holds Whisper's decoding rules for one prompt, as transformers' logits processors apply them.
 
-    def __init__(self, tokens: SpecialTokens, prompt: Sequence[int], silent: bool) -> None:
-        self._tokens = tokens
-        self._silent = silent
-        given = prompt[len(prompt) - prompt[::-1].index(tokens.start) :]
-        self._timed = tokens.no_timestamps not in given
-        self._header: list[list[int]] = []  # the choices for each token that it still lacks
-        if tokens.languages and self._timed and len(given) < 2:
-            whole = [list(tokens.languages.values()), [tokens.tasks["transcribe"]], [tokens.no_timestamps]]
-            self._header = whole[len(given) :]
-            self._timed = False
-        self._answer: list[int] = []
+    If the prompt's header lacks the language, the answer first completes the header, which detects it.
+    """
+
+    vocab_size: int
+    end: int  # the token <|endoftext|>
+    no_timestamps: int  # the token <|notimestamps|>; every higher id is a timestamp
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]
+    latest_first_timestamp: int | None
+    missing_header: tuple[tuple[int, ...], ...]  # the choices for each header token that the prompt lacks
+    has_timestamps: bool
+    is_silent: bool  # True if the audio has no sound, in which the model would invent words
+
+    @classmethod
+    def of(cls, tokens: SpecialTokens, prompt: Sequence[int], is_silent: bool) -> "TranscriptRules":
+        """Returns the rules that the prompt's header, which follows <|startoftranscript|>, asks for."""
+        header = prompt[len(prompt) - prompt[::-1].index(tokens.start) :]
+        has_timestamps = tokens.no_timestamps not in header
+        missing_header: tuple[tuple[int, ...], ...] = ()
+        if tokens.languages and has_timestamps and len(header) < 2:
+            whole = tuple(tokens.languages.values()), (tokens.tasks["transcribe"],), (tokens.no_timestamps,)
+            missing_header = whole[len(header) :]
+            has_timestamps = False
+        return cls(
+            tokens.vocab_size,
+            tokens.end,
+            tokens.no_timestamps,
+            tokens.suppressed,
+            tokens.suppressed_first,
+            tokens.latest_first_timestamp,
+            missing_header,
+            has_timestamps,
+            is_silent,
+        )
+
+    def start(self) -> Constraint:
+        return _TranscriptConstraint(self)
+
+
+class _TranscriptConstraint:
+    """This constraint applies `TranscriptRules` to one sequence."""
+
+    def __init__(self, rules: TranscriptRules) -> None:
+        self._rules = rules
+        self._missing_header = list(rules.missing_header)
+        self._answer: list[int] = []  # the tokens after the header
 
     def accept_token(self, token_id: int) -> None:
-        if self._header:
-            self._header.pop(0)
+        if self._missing_header:
+            self._missing_header.pop(0)
         else:
             self._answer.append(token_id)
 
     def allowed(self) -> TokenMask:
-        tokens = self._tokens
-        if self._header or self._silent:  # in silence, the model would invent words
-            return TokenMask.of(
-                np.isin(np.arange(tokens.vocab_size), self._header[0] if self._header else tokens.end)
-            )
-        allowed = np.ones(tokens.vocab_size, bool)
-        allowed[tokens.suppressed + ([] if self._answer else tokens.suppressed_first)] = False
-        if not self._timed:
+        rules = self._rules
+        if self._missing_header or rules.is_silent:
+            choices = self._missing_header[0] if self._missing_header else (rules.end,)
+            return TokenMask.of(np.isin(np.arange(rules.vocab_size), choices))
+        allowed = np.ones(rules.vocab_size, bool)
+        allowed[[*rules.suppressed, *(() if self._answer else rules.suppressed_first)]] = False
+        if not rules.has_timestamps:
             return TokenMask.of(allowed)
         self._keep_timestamps_in_order(allowed)
-        return TokenMask.of(allowed, argument=tokens.no_timestamps + 1)
+        return TokenMask.of(allowed, argument=rules.no_timestamps + 1)
 
     def _keep_timestamps_in_order(self, allowed: np.ndarray) -> None:
-        """A segment is a timestamp, text and a later timestamp."""
-        tokens = self._tokens
+        """Bans the tokens that would break a segment's form: a timestamp, text, and a later timestamp."""
+        rules = self._rules
         answer = self._answer
-        zero = self._tokens.no_timestamps + 1
-        allowed[tokens.no_timestamps] = False
+        zero = rules.no_timestamps + 1  # the timestamp of 0 seconds
+        allowed[rules.no_timestamps] = False
         if not answer:
             allowed[:zero] = False
-            if tokens.latest_first_timestamp is not None:
-                allowed[zero + tokens.latest_first_timestamp + 1 :] = False
+            if rules.latest_first_timestamp is not None:
+                allowed[zero + rules.latest_first_timestamp + 1 :] = False
             return
         latest = next(token for token in reversed(answer) if token >= zero)
-        if answer[-1] < zero:
+        if answer[-1] < zero:  # The segment is in its text, and may only end later than it began.
             allowed[zero : latest + 1] = False
-        elif len(answer) == 1 or answer[-2] >= zero:  # a segment has just begun
+        elif len(answer) == 1 or answer[-2] >= zero:  # A segment has just begun, so text must follow.
             allowed[zero:] = False
-        else:
-            allowed[: tokens.end] = allowed[zero:latest] = False
+        else:  # A segment has just ended, so the answer ends or the next segment begins.
+            allowed[: rules.end] = allowed[zero:latest] = False
