@@ -32,7 +32,7 @@ class AttentionSpec:
 
 
 class FeatureSpec(NamedTuple):
-    """A feature is one output of the encoder that the decoder uses. The encoder cache has a tensor for each."""
+    """A feature is an encoder output that the decoder uses. The encoder cache has a tensor for each."""
 
     layer: int  # The index of the decoder layer that uses the feature.
     use: Literal[

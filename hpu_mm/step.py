@@ -78,7 +78,7 @@ class StepPlan(NamedTuple):
 
 
 class LogitBias(NamedTuple):
-    """A `LogitBias` shifts some tokens' logits, for `logit_bias` and to ban stop tokens before `min_tokens`."""
+    """A `LogitBias` shifts some tokens' logits, for `logit_bias` and the stop token bans of `min_tokens`."""
 
     token_ids: Sequence[int] = ()
     shifts: Sequence[float] = ()
@@ -95,7 +95,7 @@ class History(NamedTuple):
 
 
 class SamplingRow(NamedTuple):
-    """A `SamplingRow` holds the parameters and state with which the sampler picks one sequence's next token."""
+    """A `SamplingRow` holds the parameters and state that the sampler needs for one sequence's next token."""
 
     temperature: float = 0.0
     top_k: int = 0

@@ -1,4 +1,4 @@
-"""Which steps are legal, and so must have a bucket."""
+"""This module works out the largest steps that the scheduler may ask for, which a bucket plan must cover."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,19 +10,23 @@ from hpu_mm.utils.numbers import cdiv
 
 @dataclass(frozen=True)
 class StepBounds:
-    """The limits, joined with what the model and the caches' sizes allow."""
+    """`StepBounds` limits a step's size, by the engine's limits, the model's spec and the caches' sizes."""
 
     limits: Limits
     vocab_size: int
-    kv_blocks: int
-    media_blocks: int = 0
-    piece_tiles: int = 0  # in the largest encoder call
-    item_tiles: int = 0  # in the largest media item
+    kv_blocks: int  # The number of blocks in the KV cache.
+    media_blocks: int = 0  # The number of blocks in the encoder cache.
+    piece_tiles: int = 0  # The number of tiles in the largest encoder call.
+    item_tiles: int = 0  # The number of tiles in the largest media item.
+    # One sequence cross-attends to at most this many tiles. It is 0 if the model has no cross-attention
+    # phases.
     cross_tiles_per_sequence: int = 0
-    media_block_size: int = 0
-    attends_to_media: bool = False  # by cross-attention, in place of spliced tokens
-    masks_every_row: bool = False
-    whole_item_tokens: int = 0  # of an item that no chunk or prefix hit may end inside
+    media_block_size: int = 0  # The number of encoder cache slots in one block.
+    attends_to_media: bool = False  # The model reads media by cross-attention, not as spliced-in embeddings.
+    masks_every_row: bool = False  # Every sampled row has a token mask, so masks get cheaper sampler buckets.
+    # This is the length in tokens of a media item with bidirectional attention, or 0 if the model has none.
+    # Neither a prefill chunk nor a prefix cache hit may end inside such an item.
+    whole_item_tokens: int = 0
 
     @property
     def blocks_per_sequence(self) -> int:
@@ -30,23 +34,28 @@ class StepBounds:
 
     @property
     def context_blocks(self) -> int:
-        """The most cached blocks that a chunk can follow."""
+        """Returns the largest number of cached KV blocks that can precede a prefill chunk."""
         return cdiv(self._last_chunk_start, self.limits.block_size)
 
     @property
     def _last_chunk_start(self) -> int:
+        """Returns the last position at which a chunk can start. A prompt leaves room for one output token."""
         last_token = self.limits.max_model_len - 2
         return last_token - last_token % self.chunk_alignment
 
     @property
     def chunk_alignment(self) -> int:
-        """Chunks start on block boundaries, unless a step is under a block or must hold whole items."""
+        """Returns the number of tokens to which the start of a prefill chunk is aligned.
+
+        Chunks start on block boundaries, unless the token budget is smaller than a block or a chunk must hold
+        whole media items. In those cases a chunk can start at any token.
+        """
         limits = self.limits
         is_aligned = limits.max_num_batched_tokens >= limits.block_size and not self.whole_item_tokens
         return limits.block_size if is_aligned else 1
 
     def longest_chunk(self, context_blocks: int) -> int:
-        """The longest chunk of one prompt that can follow that many cached blocks."""
+        """Returns the most tokens that one prompt's chunk can have after `context_blocks` cached blocks."""
         start = (
             max(0, (context_blocks - 1) * self.limits.block_size + self.chunk_alignment)
             if context_blocks
@@ -55,13 +64,18 @@ class StepBounds:
         return min(self.limits.max_num_batched_tokens, self.limits.max_model_len - 1 - start)
 
     def max_decode_blocks(self, batch: int) -> int:
+        """Returns the most KV blocks that a decode bucket of `batch` rows has to hold."""
         return min(self.kv_blocks, batch * self.blocks_per_sequence)
 
     def max_cross_decode_tiles(self, batch: int) -> int:
+        """Returns the most tiles that a cross-attention decode bucket of `batch` rows has to hold."""
         return min(self.media_blocks, batch * self.cross_tiles_per_sequence)
 
     def extreme_steps(self) -> Iterator[Bucket]:
-        """Steps that every plan must hold. The scheduler cuts anything larger down to one of them."""
+        """Yields the step sizes that every bucket plan must hold.
+
+        The scheduler can cut any larger step down to one of these, so a plan that holds them never stalls.
+        """
         batch = self.limits.max_num_seqs
         for context in range(self.context_blocks + 1):
             yield Bucket(Phase.PREFILL, (1, self.longest_chunk(context), context))
@@ -73,4 +87,5 @@ class StepBounds:
             yield Bucket(Phase.CROSS_DECODE, (batch, self.max_cross_decode_tiles(batch)))
 
     def uncovered_step(self, buckets: BucketPlan) -> Bucket | None:
+        """Returns the first of the `extreme_steps` that no bucket holds, or None if the plan covers all."""
         return next((step for step in self.extreme_steps() if buckets.find(*step) is None), None)

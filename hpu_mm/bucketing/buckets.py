@@ -1,4 +1,7 @@
-"""Buckets, the only thing that sets a tensor's shape."""
+"""This module defines the phases of a step, the buckets of each phase, and the plan that lists them.
+
+On a back end that pads, the bucket alone determines the shapes of a step's tensors.
+"""
 
 import math
 import operator
@@ -10,7 +13,10 @@ Shape = tuple[int, ...]
 
 
 class Phase(str, Enum):
-    """The parts of a step. Each has its own buckets and graphs, so their counts add and never multiply."""
+    """A phase is a part of a step that is padded and captured separately from the other parts.
+
+    Each phase has separate buckets, so the phases' bucket counts add up instead of multiplying.
+    """
 
     ENCODER = "encoder"
     PREFILL = "prefill"
@@ -22,6 +28,8 @@ class Phase(str, Enum):
 
 DECODE_PHASES = (Phase.DECODE, Phase.CROSS_DECODE)
 
+# These are the names of the sizes in each phase's shapes. `blocks`, `context_blocks` and `tiles` are totals
+# over the batch. The sampler's axes after `batch` select features; see `sampler_shape`.
 AXES = {
     Phase.ENCODER: ("tiles",),
     Phase.PREFILL: ("batch", "tokens", "context_blocks"),
@@ -33,20 +41,26 @@ AXES = {
 
 
 class Method(IntEnum):
-    """The sampler's `method` axis. Each gives the same tokens as those before it, at a higher cost."""
+    """A sampling method is a value of the sampler's `method` axis.
+
+    Each method can also serve the rows of all earlier methods with the same tokens, but costs more.
+    """
 
     GREEDY = 0
-    RANDOM = 1  # temperature and min-p
-    TOP_P = 2  # a search for the threshold
-    TOP_K = 3  # and a second one
+    RANDOM = 1  # This adds temperature and min-p.
+    TOP_P = 2  # This adds a search for the top-p threshold.
+    TOP_K = 3  # This adds a second search, for the top-k threshold.
 
 
 class Bucket(NamedTuple):
+    """A bucket is a phase with a size on each of its axes. The type also holds a step's unpadded size."""
+
     phase: Phase
     shape: Shape
 
     @property
     def sizes(self) -> str:
+        """Returns the shape with its axis names, such as "batch=4, blocks=16"."""
         return ", ".join(f"{axis}={size}" for axis, size in zip(AXES[self.phase], self.shape, strict=True))
 
     def __str__(self) -> str:
@@ -54,20 +68,22 @@ class Bucket(NamedTuple):
 
 
 def holds(bucket: Shape, step: Shape) -> bool:
+    """Returns whether the bucket is at least as large as the step on every axis."""
     return all(map(operator.ge, bucket, step))
 
 
 class BucketPlan:
-    """A step takes the first listed bucket that holds it."""
+    """A bucket plan lists each phase's buckets in order. A step takes the first bucket that holds it."""
 
     def __init__(
         self, shapes: Mapping[Phase, Iterable[Shape]], hits: Mapping[Bucket, float] | None = None
     ) -> None:
-        self.hits = hits or {}  # expected ones
+        # The expected number of uses of each bucket, if the plan was fitted to traffic.
+        self.hits = hits or {}
         self.shapes: dict[Phase, list[Shape]] = {phase: [] for phase in Phase}
         for phase, listed in shapes.items():
             for shape in listed:
-                if self.find(phase, shape) is None:  # or else no step could ever take it
+                if self.find(phase, shape) is None:  # A bucket that an earlier one holds would never be used.
                     self.shapes[phase].append(shape)
 
     def __iter__(self) -> Iterator[Bucket]:
@@ -77,7 +93,12 @@ class BucketPlan:
         return sum(map(len, self.shapes.values()))
 
     def most_used_first(self) -> list[Bucket]:
-        """Without expected hits: a token's steps before a prompt's, and small steps before large ones."""
+        """Returns all buckets, ordered by how often they are expected to run.
+
+        Sampler buckets without logprobs, edits or masks come first, and the others follow by the plan's
+        `hits`. Ties put decode and sampler buckets before the other phases, and small buckets before large
+        ones.
+        """
         often = (Phase.SAMPLER, Phase.DECODE, Phase.CROSS_DECODE)
 
         def rank(bucket: Bucket) -> tuple[float, bool, float]:
@@ -88,13 +109,15 @@ class BucketPlan:
         return sorted(self, key=rank)
 
     def find(self, phase: Phase, step: Shape) -> Shape | None:
+        """Returns the shape of the phase's first bucket that holds the step, or None if none does."""
         return next((shape for shape in self.shapes[phase] if holds(shape, step)), None)
 
     def largest(self, phase: Phase) -> list[Bucket]:
-        """The buckets that no other holds. The most memory that a phase can use, one of these uses."""
+        """Returns the phase's buckets that no other bucket holds. One of them has the phase's peak memory."""
         shapes = self.shapes[phase]
         return [Bucket(phase, a) for a in shapes if not any(b != a and holds(b, a) for b in shapes)]
 
     def max_size(self, phase: Phase, axis: str) -> int:
+        """Returns the largest size that any bucket of the phase has on that axis, or 0 if it has none."""
         index = AXES[phase].index(axis)
         return max((shape[index] for shape in self.shapes[phase]), default=0)

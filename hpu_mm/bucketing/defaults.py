@@ -1,6 +1,8 @@
-"""The default plan. Each axis is geometric in a step's time, so padding costs about the same share anywhere.
+"""This module builds the default bucket plan, which applies when the user gives no buckets.
 
-A step reads the weights whatever its size, so small sizes are few, and doubling a limit adds only a few.
+Along each axis, the estimated time of a step grows by a constant factor from one bucket to the next, so
+padding wastes about the same fraction of time at any size. Every step reads all the weights whatever its
+size, so small steps need few buckets, and doubling a limit adds only a few.
 """
 
 import math
@@ -12,30 +14,34 @@ from hpu_mm.bucketing.buckets import BucketPlan, Method, Phase, Shape
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS
 from hpu_mm.utils.numbers import cdiv
 
-# What takes as long as that read, by the estimate for Llama 8B and 11B on a Gaudi 2.
-_ROWS_PER_READ = 176  # of a decode step, or tokens of a prompt
-_CACHED_TOKENS_PER_READ = 114_000
-_TILES_PER_READ = 290
+# Each of these amounts of work takes as long as one read of the weights, according to the cost model for
+# Llama 8B and 11B on a Gaudi 2.
+_ROWS_PER_READ = 176  # Rows of a decode step, or tokens of a prefill step.
+_CACHED_TOKENS_PER_READ = 114_000  # Tokens that a decode step reads from the KV cache.
+_TILES_PER_READ = 290  # Tiles that a decode step cross-attends to.
 
-# By how much a step's time grows from one bucket to the next: least where most steps are.
-_WHOLE_PROMPTS = 1.2
-_CHUNKS_WITH_CONTEXT = 1.6
-_DECODE_GROWTH = 1.05  # of rows, and of up to the usual blocks a row; and more for each slot
-_DECODE_GROWTH_PER_SLOT = 0.0006
-_USUAL_TILES = 1.4
-_RARE_BLOCKS = 1.6
-_USUAL_ROW_TOKENS = 2048
+# A step's time grows by these factors from one bucket to the next. They are smallest for the commonest steps.
+_WHOLE_PROMPTS = 1.2  # Prefill steps without cached context.
+_CHUNKS_WITH_CONTEXT = 1.6  # Prefill steps with cached context.
+_DECODE_GROWTH = 1.05  # Decode rows, and decode blocks up to `_USUAL_ROW_TOKENS` for each row.
+_DECODE_GROWTH_PER_SLOT = 0.0006  # This is added to `_DECODE_GROWTH` for each of `max_num_seqs`.
+_USUAL_TILES = 1.4  # Tiles of a cross-attention decode step.
+_RARE_BLOCKS = 1.6  # Decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
+_USUAL_ROW_TOKENS = 2048  # Most sequences are assumed to be at most this many tokens long.
 
 _MIN_CHUNK_TOKENS = 128
 _MIN_CONTEXT_TOKENS = 1024
 _MIN_DECODE_TOKENS = 1024
-_MIN_CAUSAL_TOKENS = 1536  # from here on, skipping half of the scores is worth a bucket
+# From this prompt length on, a single prompt gets a separate bucket, whose causal attention skips half of the
+# scores.
+_MIN_CAUSAL_TOKENS = 1536
 _TOKEN_ALIGNMENT = 32
-_FEW_EDITS = 32
-_SCORED_AT_ONCE = 32
+_FEW_EDITS = 32  # The cheaper sampler buckets hold this many biased tokens for each row.
+_SCORED_AT_ONCE = 32  # Some sampler bucket computes prompt logprobs for at least this many tokens per call.
 
 
 def default_buckets(bounds: StepBounds) -> BucketPlan:
+    """Returns the default bucket plan, which covers every step that the bounds allow."""
     shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.SAMPLER: _sampler(bounds)}
     if bounds.piece_tiles:
         shapes[Phase.ENCODER] = (
@@ -49,12 +55,13 @@ def default_buckets(bounds: StepBounds) -> BucketPlan:
         shapes[Phase.CROSS_PREFILL] = _cross_prefill(bounds)
         shapes[Phase.CROSS_DECODE] = _cross_decode(bounds)
     ordered = {phase: sorted(listed) for phase, listed in shapes.items()}
-    ordered[Phase.PREFILL].sort(key=itemgetter(1, 2))  # the number of prompts costs nothing
+    # Prompts are packed, so their number costs nothing: prefill buckets are ordered by tokens and context.
+    ordered[Phase.PREFILL].sort(key=itemgetter(1, 2))
     return BucketPlan(ordered)
 
 
 def ladder(low: int, high: int, ratio: int = 2) -> list[int]:
-    """`low`, its multiples by `ratio`, and `high`."""
+    """Returns the geometric series from `low` with the given ratio, ending with `high` itself."""
     rungs = []
     while low < high:
         rungs.append(low)
@@ -65,17 +72,23 @@ def ladder(low: int, high: int, ratio: int = 2) -> list[int]:
 def _timed_ladder(
     low: int, high: int, fixed: float, growth: float, unit: int = 1, max_ratio: int = 2
 ) -> list[int]:
-    """For steps whose time is as `fixed` plus their size. Other models' times differ, hence `max_ratio`."""
+    """Returns sizes from `low` to `high` such that a step's time grows by `growth` from each to the next.
+
+    A step's time is modelled as proportional to `fixed` plus its size. Sizes are rounded up to `unit`. No
+    size exceeds `max_ratio` times the previous one, because other models' times differ from this estimate.
+    """
     rungs = []
     while low < high:
         rungs.append(low)
         low = min(max_ratio * low, unit * math.ceil((growth * (fixed + low) - fixed) / unit))
-    if len(rungs) > 1 and 2 * high < 3 * rungs[-1] - rungs[-2]:  # under half a step from the top
+    # The last size is dropped if it is less than half an interval below `high`.
+    if len(rungs) > 1 and 2 * high < 3 * rungs[-1] - rungs[-2]:
         rungs.pop()
     return [*rungs, high]
 
 
 def _prefill(bounds: StepBounds) -> Iterator[Shape]:
+    """Yields the default prefill shapes: finely spaced without cached context, and coarsely with it."""
     limits = bounds.limits
     batch = limits.max_num_prefill_seqs
     span = (_MIN_CHUNK_TOKENS, limits.max_num_batched_tokens, _ROWS_PER_READ)
@@ -83,7 +96,8 @@ def _prefill(bounds: StepBounds) -> Iterator[Shape]:
         yield batch, tokens, 0
         if _MIN_CAUSAL_TOKENS <= tokens <= limits.max_model_len:
             yield 1, tokens, 0
-    # Prompts packed together attend under one dense mask, so together they get one prompt's context.
+    # Packed prompts attend under one dense mask, whose cost grows with their total context. So all the
+    # prompts of a step together get only as much context as one prompt can have.
     coarse = _timed_ladder(*span, _CHUNKS_WITH_CONTEXT, _MIN_CHUNK_TOKENS)
     min_blocks = 1
     for context in ladder(cdiv(_MIN_CONTEXT_TOKENS, limits.block_size), bounds.context_blocks, ratio=4):
@@ -94,6 +108,7 @@ def _prefill(bounds: StepBounds) -> Iterator[Shape]:
 
 
 def _decode(bounds: StepBounds) -> Iterator[Shape]:
+    """Yields the default decode shapes, with block counts that are finely spaced for usual lengths."""
     size = bounds.limits.block_size
     slots = bounds.limits.max_num_seqs
     growth = _DECODE_GROWTH + _DECODE_GROWTH_PER_SLOT * slots
@@ -106,7 +121,8 @@ def _decode(bounds: StepBounds) -> Iterator[Shape]:
         rungs = _timed_ladder(least, usual, fixed, growth) + _timed_ladder(
             usual, most, fixed, _RARE_BLOCKS, max_ratio=4
         )
-        # Every row reads a block, so a bucket with no more blocks than the smaller batch has rows is idle.
+        # Every row reads at least one block. A bucket with no more blocks than the next smaller batch has
+        # rows would never be used, because that smaller batch holds all its steps.
         yield from ((batch, blocks) for blocks in rungs if blocks > smaller or batch == batches[-1])
 
 
@@ -116,7 +132,10 @@ def _cross_prefill(bounds: StepBounds) -> Iterator[Shape]:
 
 
 def _cross_decode(bounds: StepBounds) -> Iterator[Shape]:
-    """Reading the tiles is what costs here, so they get the finer axis."""
+    """Yields the default cross-attention decode shapes.
+
+    Reading the tiles dominates the time of this phase, so the tiles are spaced more finely than the rows.
+    """
     batches = ladder(2, bounds.limits.max_num_seqs, ratio=4)
     for smaller, batch in zip([0, *batches], batches, strict=False):
         most = bounds.max_cross_decode_tiles(batch)
@@ -125,6 +144,7 @@ def _cross_decode(bounds: StepBounds) -> Iterator[Shape]:
 
 
 def _sampler(bounds: StepBounds) -> Iterator[Shape]:
+    """Yields the default sampler shapes: for each batch size, the common feature sets and one with all."""
     limits = bounds.limits
     logprobs = 1 + min(MAX_LOGPROBS, bounds.vocab_size)
     all_edits = min(bounds.vocab_size, MAX_LISTED_TOKENS)
@@ -138,6 +158,7 @@ def _sampler(bounds: StepBounds) -> Iterator[Shape]:
         if bounds.masks_every_row:
             yield from ((batch, int(method), 1, 0, 1) for method in (Method.GREEDY, Method.RANDOM))
         yield batch, int(Method.TOP_K), logprobs, all_edits, 1
-    scored = min(_SCORED_AT_ONCE, bounds.longest_chunk(0))  # prompt logprobs, a slice of the chunk at a time
+    # Prompt logprobs are computed a slice of a chunk at a time, which may need more rows than `max_num_seqs`.
+    scored = min(_SCORED_AT_ONCE, bounds.longest_chunk(0))
     if scored > limits.max_num_seqs:
         yield scored, int(Method.GREEDY), logprobs, 0, 0

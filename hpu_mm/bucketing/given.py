@@ -1,4 +1,4 @@
-"""Buckets that the user chose, wherever they were written down."""
+"""This module turns the buckets that a user chose, in a file or in environment variables, into a plan."""
 
 from dataclasses import dataclass, field
 
@@ -10,34 +10,39 @@ from hpu_mm.errors import ConfigError
 
 @dataclass(frozen=True)
 class GivenBuckets:
-    origin: str  # for messages
+    """`GivenBuckets` holds a user's buckets as written, before they are clipped to the engine's limits."""
+
+    origin: str  # The file or the variables that gave the buckets, for error messages.
     shapes: dict[Phase, list[Shape]] = field(default_factory=dict)
-    hits: dict[Bucket, float] = field(default_factory=dict)  # expected, to rank the buckets
+    hits: dict[Bucket, float] = field(default_factory=dict)  # The expected uses, which rank the buckets.
 
     def buckets(self, bounds: StepBounds) -> BucketPlan:
-        """Cut to the limits. A phase that is left out gets the default buckets."""
+        """Returns the plan with each bucket clipped to the bounds. Omitted phases get the default buckets."""
         shapes = default_buckets(bounds).shapes
         for phase, listed in self._listed(bounds).items():
-            if shapes[phase]:  # or else the model has no such phase
+            if shapes[phase]:  # Buckets for a phase that the model lacks are ignored.
                 shapes[phase] = [_within_limits(Bucket(phase, shape), bounds).shape for shape in listed]
         hits = {_within_limits(bucket, bounds): count for bucket, count in self.hits.items()}
         return BucketPlan(shapes, hits)
 
     def require_coverage(self, bounds: StepBounds) -> None:
+        """Raises `ConfigError` if the scheduler could ask for a step that none of these buckets holds."""
         if step := bounds.uncovered_step(self.buckets(bounds)):
             raise ConfigError(
                 f"{self.origin} has no bucket for the step {step}; {self._remedy(step)}, or lower the limits"
             )
 
     def _listed(self, bounds: StepBounds) -> dict[Phase, list[Shape]]:
+        """Returns the user's shapes by phase. A subclass may derive them from the bounds."""
         return self.shapes
 
     def _remedy(self, step: Bucket) -> str:
-        return f'add {list(step.shape)} to its "{step.phase.value}" list'
+        """Returns the advice on how to add a bucket for `step`, in the syntax that the user wrote."""
+        return f'add {list(step.shape)} to the "{step.phase.value}" list of the plan'
 
 
 def _within_limits(bucket: Bucket, bounds: StepBounds) -> Bucket:
-    """Room that no step can use would only be padding."""
+    """Clips a bucket to the largest step that the bounds allow, since any excess would be only padding."""
     limits = bounds.limits
     phase, shape = bucket
     if phase is Phase.ENCODER:

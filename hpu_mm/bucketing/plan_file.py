@@ -1,4 +1,4 @@
-"""Bucket plans as JSON files."""
+"""This module reads and writes bucket plans as JSON files, and finds the buckets that the user gave."""
 
 import difflib
 import json
@@ -19,7 +19,10 @@ _STORED = (*_REQUIRED, Phase.ENCODER, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
 
 
 def write_plan(path: str, plan: BucketPlan, notes: Mapping[str, Any]) -> None:
-    """A bucket a line, for editing by hand. `notes` are for people, and are never read back."""
+    """Writes the plan as JSON with one bucket on each line, so that it is easy to edit by hand.
+
+    `notes` become extra keys for human readers, and are never read back.
+    """
     phases = [phase for phase in _STORED if plan.shapes[phase]]
     entries = {"format": json.dumps(FORMAT)} | {key: json.dumps(note) for key, note in notes.items()}
     for phase in phases:
@@ -33,12 +36,15 @@ def write_plan(path: str, plan: BucketPlan, notes: Mapping[str, Any]) -> None:
 
 
 def parse_plan(text: str, origin: str) -> GivenBuckets:
+    """Parses a JSON bucket plan, and raises `ConfigError` if it is invalid. `origin` names the file."""
     document = Value.parse(text, origin)
     content = document.entries("a plan")
     if "format" not in content:
-        raise document.error(f'it has no format; add "format": {FORMAT}')
+        raise document.error(f'the plan has no format; add "format": {FORMAT}')
     if (version := content["format"].integer("format", 1)) > FORMAT:
-        raise content["format"].error(f"it has format {version}; upgrade hpu-mm, which reads {FORMAT}")
+        raise content["format"].error(
+            f"the plan has format {version}; upgrade hpu-mm, which reads format {FORMAT}"
+        )
     names = [phase.value for phase in _STORED]
     for key in sorted(content.keys() - names):
         if close := difflib.get_close_matches(key, [name for name in names if name not in content], 1, 0.87):
@@ -46,12 +52,13 @@ def parse_plan(text: str, origin: str) -> GivenBuckets:
     shapes = {phase: _shapes(phase, content[phase.value]) for phase in _STORED if phase.value in content}
     for phase in _REQUIRED:
         if not shapes.get(phase):
-            raise document.error(f'it needs "{phase.value}": a list of {_form(phase)}')
+            raise document.error(f'the plan needs "{phase.value}": a list of {_form(phase)}')
     hits = _hits(content["hits"]) if "hits" in content else {}
     return GivenBuckets(origin, {phase: listed for phase, listed in shapes.items() if listed}, hits)
 
 
 def _form(phase: Phase) -> str:
+    """Returns how a bucket of this phase is written, such as "[batch, blocks]", for error messages."""
     return f"[{', '.join(AXES[phase])}]"
 
 
@@ -70,6 +77,7 @@ def _shape(phase: Phase, entry: Value, sizes: list[Value]) -> Shape:
 
 
 def _hits(listed: Value) -> dict[Bucket, float]:
+    """Parses a plan's "hits", in which each entry is a bucket's sizes followed by its expected uses."""
     hits = {}
     by_phase = listed.entries("hits")
     for phase in (phase for phase in _STORED if phase.value in by_phase):
@@ -81,12 +89,16 @@ def _hits(listed: Value) -> dict[Bucket, float]:
 
 
 def given_buckets(bucket_plan: str | None) -> GivenBuckets | None:
+    """Returns the buckets from the `bucket_plan` file or from vLLM's variables, or None if neither is set.
+
+    Raises `ConfigError` if more than one source sets the buckets.
+    """
     variables = env.bucket_variables()
     file = variables.pop(FILE_VARIABLE, None)
     from_variables = parse_variables(variables)
     sources = {"bucket_plan": bucket_plan, FILE_VARIABLE: file, next(iter(variables), ""): from_variables}
     if len(named := [name for name, source in sources.items() if source]) > 1:
-        raise ConfigError(f"both {named[0]} and {named[1]} set the buckets; leave out one")
+        raise ConfigError(f"both {named[0]} and {named[1]} set the buckets; leave out one of the two")
     if not (path := bucket_plan or file):
         return from_variables
     what = "bucket plan" if bucket_plan else FILE_VARIABLE

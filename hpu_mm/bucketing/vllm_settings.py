@@ -1,4 +1,7 @@
-"""The bucket variables and bucket files of vLLM's Gaudi ports. Each works, or is refused by name."""
+"""This module reads the bucket variables and bucket files of vLLM's Gaudi ports.
+
+No setting is silently ignored: each takes effect, gets a warning, or is refused with an error that names it.
+"""
 
 import ast
 import itertools
@@ -18,15 +21,17 @@ from hpu_mm.utils.validation import brief, is_integer
 logger = logging.getLogger(__name__)
 
 FILE_VARIABLE = "VLLM_BUCKETING_FROM_FILE"
-_MAX_BUCKETS = 2048  # at a second each, more is a mistake
+_MAX_BUCKETS = 2048  # At a second of warm-up for each bucket, a larger number is surely a mistake.
 _AXIS = re.compile(r"VLLM_(PROMPT_(?:BS|SEQ|QUERY|CTX)|DECODE_(?:BS|BLOCK))_BUCKET_(MIN|STEP|MAX)")
-_INSTEAD = "unset it, and fit buckets with `hpu-mm plan --trace` if the default ones pad too much"
+_INSTEAD = "unset the variable, and fit buckets with `hpu-mm plan --trace` if the defaults pad too much"
 
 
 def parse_variables(variables: Mapping[str, str]) -> GivenBuckets | None:
+    """Returns the buckets that vLLM's environment variables describe, or None if they change nothing."""
     axes: dict[str, dict[str, int]] = {}
     linear = False
-    for name, value in sorted(variables.items(), reverse=True):  # QUERY, the newer spelling, after SEQ
+    # Reverse order reads QUERY after its older spelling SEQ, so that QUERY wins.
+    for name, value in sorted(variables.items(), reverse=True):
         if match := _AXIS.fullmatch(name):
             lowest = 0 if match[1] == "PROMPT_CTX" and match[2] != "STEP" else 1
             if not value.isdecimal() or int(value) < lowest:
@@ -41,6 +46,7 @@ def parse_variables(variables: Mapping[str, str]) -> GivenBuckets | None:
     return _LinearPlan(" with ".join(variables), axes=axes, linear=linear) if axes or linear else None
 
 
+# This maps each accepted variable and value to whether it selects linear bucketing.
 _STRATEGIES = {
     ("VLLM_BUCKETING_STRATEGY", "exp"): False,
     ("VLLM_BUCKETING_STRATEGY", "lin"): True,
@@ -51,7 +57,10 @@ _STRATEGIES = {
 
 @dataclass(frozen=True)
 class _LinearPlan(GivenBuckets):
-    """An axis that no variable names keeps the default plan's sizes, unless the strategy is linear."""
+    """A linear plan is the product of axes that vLLM's MIN, STEP and MAX variables describe.
+
+    An axis that no variable names keeps the default plan's sizes, unless the linear strategy is selected.
+    """
 
     axes: dict[str, dict[str, int]] = field(default_factory=dict)
     linear: bool = False
@@ -78,9 +87,10 @@ class _LinearPlan(GivenBuckets):
         return listed
 
     def _sizes(self, name: str, low: int, step: int, max_size: int, default: Sequence[int]) -> list[int]:
-        """From MIN, doubling up to STEP, then every multiple of STEP, and MAX.
+        """Returns the sizes of one axis: MIN, doublings up to STEP, every multiple of STEP, and MAX.
 
-        vLLM compiles a step beyond MAX while it serves. Here the axis doubles on, up to the limit.
+        vLLM compiles a step beyond MAX while it serves. To avoid that, the sizes here go on doubling from MAX
+        up to the engine's limit, `max_size`.
         """
         if name not in self.axes and not self.linear:
             return sorted(set(default))
@@ -98,17 +108,23 @@ class _LinearPlan(GivenBuckets):
 
 
 class _BucketFile(GivenBuckets):
+    """A `_BucketFile` holds the buckets of a vLLM bucket file, and gives advice in that file's syntax."""
+
     def _remedy(self, step: Bucket) -> str:
         batch, *_, blocks = step.shape
         return f"add the line ({batch}, {step.shape[1] if step.phase is Phase.PREFILL else 1}, {blocks})"
 
 
 def is_bucket_file(text: str) -> bool:
+    """Returns whether the text is a vLLM bucket file, which starts with a tuple after any comments."""
     return bool(re.match(r"\s*(#.*\s*)*\(", text))
 
 
 def parse_bucket_file(text: str, origin: str) -> GivenBuckets:
-    """Its prompt buckets are for each prompt, where ours are totals."""
+    """Parses a vLLM bucket file, whose lines are (batch, query, blocks). A query of 1 means decode.
+
+    vLLM's prefill sizes are per prompt and ours are totals, so they are multiplied by the batch size.
+    """
     shapes: dict[Phase, set[Shape]] = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith("#"):
@@ -137,6 +153,7 @@ def parse_bucket_file(text: str, origin: str) -> GivenBuckets:
 
 
 def _members(node: ast.expr) -> Sequence[int]:
+    """Returns the sizes that a number, a list or a `range()` stands for, or raises `ValueError`."""
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "range" and not node.keywords:
         sizes = range(*map(ast.literal_eval, node.args))
         if min(sizes.start, sizes.stop) < 0:
@@ -150,6 +167,7 @@ def _members(node: ast.expr) -> Sequence[int]:
 
 
 def _require_few(count: int, origin: str) -> None:
+    """Raises `ConfigError` if `count` buckets would take unreasonably long to warm up."""
     if count > _MAX_BUCKETS:
         raise ConfigError(
             f"{origin} makes {count} buckets, and the limit is {_MAX_BUCKETS}; use larger steps"

@@ -1,4 +1,4 @@
-"""The one interface to a model's ranks."""
+"""This module defines the `Executor` interface, and the executor for a single worker in this process."""
 
 import gc
 from abc import ABC, abstractmethod
@@ -13,25 +13,34 @@ T = TypeVar("T")
 
 
 class Executor(ABC):
+    """An executor is the engine's only way to reach its workers, wherever they run."""
+
     @abstractmethod
     def call(
         self, function: Callable[Concatenate["Worker", P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Calls it on every rank's worker, and returns the first rank's result. It must be picklable."""
+        """Calls `function(worker, *args, **kwargs)` on every rank, and returns the result of rank 0.
+
+        The function, its arguments and its result must be picklable.
+        """
 
     def start(self, force_warm_up: bool = False) -> "StartupReport":
+        """Starts every worker, from loading the weights to warm-up, and returns the report of rank 0."""
         from hpu_mm.worker.worker import Worker
 
         return self.call(Worker.start, force_warm_up)
 
     def check_health(self) -> None:  # noqa: B027 - a rank in this process cannot vanish
-        """Raises `EngineError` if a rank has died while idle."""
+        """Raises `EngineError` if a rank has died. The engine calls this while it runs no steps."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stops the workers and frees their device memory."""
 
 
 class LocalExecutor(Executor):
+    """The local executor calls a single worker directly, in this process."""
+
     def __init__(self, worker: "Worker") -> None:
         self.worker = worker
 
@@ -42,4 +51,4 @@ class LocalExecutor(Executor):
 
     def close(self) -> None:
         self.__dict__.pop("worker", None)
-        gc.collect()  # the graphs hold the weights and caches in reference cycles
+        gc.collect()  # The graphs hold the weights and caches in reference cycles.

@@ -1,4 +1,4 @@
-"""A Ray actor for each rank, in one placement group, on as few hosts as hold them."""
+"""The Ray executor runs each rank as a Ray actor, in one placement group on as few hosts as possible."""
 
 import time
 import weakref
@@ -20,24 +20,30 @@ _PLACEMENT_SECONDS = 60
 
 
 class _RayRank(Rank):
+    """A `_RayRank` is the Ray actor that hosts one rank."""
+
     def meeting_point(self) -> tuple[str, int]:
+        """Returns this node's address and a free port, for the rendezvous of `torch.distributed`."""
         host = ray.util.get_node_ip_address()
         return host, free_port(host)
 
 
 def join_or_start_cluster() -> None:
+    """Connects to Ray if not yet connected, and starts a local cluster if Ray finds none to join."""
     if not ray.is_initialized():
         with env.private_ray_head():
             ray.init(include_dashboard=False)
 
 
 def rank_resources(config: EngineConfig) -> dict[str, float]:
-    """What each rank reserves."""
+    """Returns the Ray resources that each rank reserves: one HPU, or else one CPU."""
     has_cards = config.device == "hpu" or (config.device == "auto" and "HPU" in ray.cluster_resources())
     return {"HPU": 1} if has_cards else {"CPU": 1}
 
 
 class RayExecutor(RemoteExecutor):
+    """The Ray executor places the ranks on a Ray cluster, which may span several hosts."""
+
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         join_or_start_cluster()
@@ -62,7 +68,7 @@ class RayExecutor(RemoteExecutor):
             )
             self._actors.append(actor.remote(config, rank, logs))
         host, port = ray.get(self._actors[0].meeting_point.remote())
-        # Ray shows each actor its own card alone, so every local rank is 0.
+        # Ray makes only the assigned card visible to each actor, so every local rank is 0.
         self._open_ranks(RankInfo(rank, 0, host, port) for rank in range(self._size))
 
     def check_health(self) -> None:
@@ -80,10 +86,11 @@ class RayExecutor(RemoteExecutor):
             try:
                 yield rank, ray.get(ready[0])
             except ray.exceptions.RayError as error:
-                yield rank, Failure(f"its actor died ({str(error).splitlines()[0]})")
+                yield rank, Failure(f"the worker's Ray actor died ({str(error).splitlines()[0]})")
 
     def _error(self, rank: int, failure: Failure) -> Exception:
-        if not failure.error:  # a broken collective is often only the echo of another rank's death
+        # A failed collective is often caused by another rank's death, which is the better error to report.
+        if not failure.error:
             deaths = ((other, reply) for other, reply in self._replies(2) if "actor died" in str(reply))
             rank, failure = next(deaths, (rank, failure))
         return super()._error(rank, failure)
@@ -93,6 +100,7 @@ class RayExecutor(RemoteExecutor):
 
 
 def _end(actors: list[Any], group: Any) -> None:
+    """Kills the actors and releases their placement group, unless Ray has already shut down."""
     if ray.is_initialized():
         with suppress(ray.exceptions.RayError):
             for actor in actors:

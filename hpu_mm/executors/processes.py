@@ -1,7 +1,7 @@
-"""A process for each rank, on this host.
+"""The process executor runs each rank in a child process on this host.
 
-Each is a fresh `python -m`, since a forked one can hang on exit, and multiprocessing's spawn would run the
-user's script again.
+Each child is a fresh Python interpreter. A forked child can hang on exit, and multiprocessing's spawn method
+would run the user's script again.
 """
 
 import math
@@ -32,11 +32,14 @@ from hpu_mm.utils.logs import LogSettings
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 0.5
 
-# Not `-m`, which would run a second copy of this module: importing the package already imports it.
+# The child is not started with `-m`, which would run a second copy of this module after the package has
+# imported the first.
 _MAIN = "import importlib, sys; importlib.import_module(sys.argv[1]).main()"
 
 
 class ProcessExecutor(RemoteExecutor):
+    """The process executor starts a child process for each rank, and talks to it over a socket pair."""
+
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -44,7 +47,7 @@ class ProcessExecutor(RemoteExecutor):
         self._ending = weakref.finalize(self, _end, self._processes, self._links)
         for _ in range(self._size):
             ours, theirs = socket.socketpair()
-            # A full pipe to a stuck rank must not block us for good.
+            # The timeout keeps a send from blocking forever when a stuck rank's socket buffer is full.
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _timeval(self._timeout))
             with theirs:
                 command = [sys.executable, "-c", _MAIN, __name__, str(theirs.fileno())]
@@ -68,7 +71,7 @@ class ProcessExecutor(RemoteExecutor):
             raise EngineError(self._failure)
 
     def _send(self, rank: int, call: Callable[[Rank], Any]) -> None:
-        with suppress(OSError):  # its reply tells why
+        with suppress(OSError):  # If the rank is dead or stuck, waiting for its reply reports that.
             self._links[rank].send_bytes(pickle.dumps(call, pickle.HIGHEST_PROTOCOL))
 
     def _replies(self, seconds: float) -> Iterator[tuple[int, Any]]:
@@ -84,41 +87,47 @@ class ProcessExecutor(RemoteExecutor):
                     yield rank, self._death(rank)
 
     def _error(self, rank: int, failure: Failure) -> Exception:
-        if not failure.error:  # a broken collective is often only the echo of another rank's death
+        # A failed collective is often caused by another rank's death, which is the better error to report.
+        if not failure.error:
             time.sleep(_GRACE_SECONDS)
             rank, failure = next(((dead, self._death(dead)) for dead in self._dead()), (rank, failure))
         return super()._error(rank, failure)
 
     def _stuck(self, silent: list[int]) -> str:
+        """Names the silent ranks whose processes are stopped, or else all silent ranks."""
         stopped = [
             r for r in silent if psutil.Process(self._processes[r].pid).status() == psutil.STATUS_STOPPED
         ]
         return super()._stuck(stopped or silent)
 
     def _dead(self) -> list[int]:
+        """Returns the ranks whose processes have exited."""
         return [rank for rank, process in enumerate(self._processes) if process.poll() is not None]
 
     def _death(self, rank: int) -> Failure:
+        """Returns a `Failure` that says how the rank's process ended."""
         with suppress(subprocess.TimeoutExpired):
             self._processes[rank].wait(_GRACE_SECONDS)
         status = self._processes[rank].returncode or 0
         how = (
             f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         )
-        return Failure(f"its process {how}")
+        return Failure(f"the worker process {how}")
 
     def _end_ranks(self) -> None:
         self._ending()
 
 
 def _timeval(seconds: float) -> bytes:
+    """Returns the seconds, rounded up, as a C `struct timeval` for a socket option."""
     return struct.pack("ll", math.ceil(seconds), 0)
 
 
 def _end(processes: list["subprocess.Popen[bytes]"], links: list[Connection]) -> None:
+    """Closes the connections to the ranks, gives their processes two seconds to exit, and then kills them."""
     for link in links:
         link.close()
-    deadline = time.monotonic() + 2  # an idle rank leaves by itself, and so releases its card in order
+    deadline = time.monotonic() + 2  # An idle rank exits by itself, and so releases its card cleanly.
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(0, deadline - time.monotonic()))
@@ -127,13 +136,17 @@ def _end(processes: list["subprocess.Popen[bytes]"], links: list[Connection]) ->
 
 
 def _exit_with_parent() -> None:
-    """Our stdin closes when the parent ends in any way, even while this rank waits in a collective."""
+    """Ends this rank's process when its stdin closes, which happens however the parent ends.
+
+    This runs in a thread, so it works even while the rank is blocked in a collective.
+    """
     os.read(0, 1)
     os._exit(1)
 
 
 def _serve(link: Connection) -> None:
-    # These reach a whole group, and the parent may want to drain.
+    """Runs the parent's calls in this rank's process until the connection closes."""
+    # These signals may be sent to the whole process group, while the parent still has requests to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -144,4 +157,5 @@ def _serve(link: Connection) -> None:
 
 
 def main() -> None:
+    """Runs a rank in a child process. `sys.argv[2]` is the file descriptor of its socket to the parent."""
     _serve(Connection(int(sys.argv[2])))

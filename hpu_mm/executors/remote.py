@@ -1,4 +1,4 @@
-"""What executors whose ranks are other processes have in common."""
+"""This module holds what the process executor and the Ray executor share: the calls and their failures."""
 
 import socket
 import traceback
@@ -19,16 +19,21 @@ if TYPE_CHECKING:
     from hpu_mm.backends.base import Backend
     from hpu_mm.worker.worker import StartupReport, Worker
 
-START_UP_SECONDS = 4 * 3600  # a download and a warm-up may take long
+START_UP_SECONDS = 4 * 3600  # Start-up calls get this timeout, since a download and warm-up can take hours.
 
 
 class Failure(NamedTuple):
+    """A `Failure` takes the place of a rank's reply when the call raised an error or the rank died."""
+
     cause: str
-    error: HpuMmError | None = None  # if the user can mend it
+    error: HpuMmError | None = None  # This is set if the user can fix the error, so that its type is kept.
 
 
 class Rank:
-    """The far end, in the rank's own process. It must not import torch before `open`."""
+    """A `Rank` lives in a worker's process, and runs the calls that the executor sends there.
+
+    Nothing in that process may import torch before `open`, because the back end sets the environment first.
+    """
 
     def __init__(self, config: EngineConfig, rank: int, logs: LogSettings) -> None:
         self._config = config
@@ -36,6 +41,7 @@ class Rank:
         log_to_stderr(replace(logs, log_level="error") if rank else logs)
 
     def handle(self, call: Callable[["Rank"], Any]) -> Any:
+        """Runs a call, and returns its result on rank 0, None on other ranks, or a `Failure` if it raised."""
         try:
             result = call(self)
         except HpuMmError as error:
@@ -47,6 +53,7 @@ class Rank:
 
     @gc_control.paused()
     def open(self, place: RankInfo) -> None:
+        """Opens this rank's device and joins the other ranks' process group."""
         self._backend = open_backend(self._config, place)
 
     @cached_property
@@ -58,23 +65,30 @@ class Rank:
         return Worker(ResolvedConfig.read(self._config), self._backend)
 
     def on_backend(self, function: Callable[["Backend"], Any]) -> Any:
+        """Calls `function` with this rank's back end, without loading a model."""
         return function(self._backend)
 
     def on_worker(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls `function` with this rank's worker, which is created on first use."""
         return function(self._worker, *args, **kwargs)
 
     def freeze_heap(self) -> None:
+        """Exempts all current objects from garbage collection, whose full passes would stall a step."""
         gc_control.freeze_heap()
 
 
 def free_port(host: str) -> int:
+    """Returns a TCP port that is unused on `host` at this moment."""
     with socket.socket() as probe:
         probe.bind((host, 0))
         return int(probe.getsockname()[1])
 
 
 class RemoteExecutor(Executor):
-    """After any failure the ranks are out of step, so it ends them all."""
+    """A remote executor sends each call to ranks in other processes, and waits for all their replies.
+
+    After any failure the ranks may disagree on which collective comes next, so the executor stops them all.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         self._size = config.tensor_parallel_size
@@ -83,14 +97,19 @@ class RemoteExecutor(Executor):
         self._has_started = False
 
     @abstractmethod
-    def _send(self, rank: int, call: Callable[[Rank], Any]) -> None: ...
+    def _send(self, rank: int, call: Callable[[Rank], Any]) -> None:
+        """Sends a call to one rank without waiting for the reply."""
 
     @abstractmethod
     def _replies(self, seconds: float) -> Iterator[tuple[int, Any]]:
-        """Each rank's as it comes, until all have or the time is up. A death is a `Failure`."""
+        """Yields (rank, reply) as the replies arrive, until every rank has replied or `seconds` have passed.
+
+        The reply of a rank that has died is a `Failure`.
+        """
 
     @abstractmethod
-    def _end_ranks(self) -> None: ...
+    def _end_ranks(self) -> None:
+        """Stops every rank. A second call does nothing."""
 
     def call(
         self, function: Callable[Concatenate["Worker", P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -99,7 +118,7 @@ class RemoteExecutor(Executor):
         return self._exchange(function.__name__, [call] * self._size)[0]
 
     def call_on_backend(self, function: Callable[["Backend"], T]) -> T:
-        """As `call`, for what needs no model."""
+        """Calls `function(backend)` on every rank without loading a model, and returns rank 0's result."""
         return self._exchange(function.__name__, [partial(Rank.on_backend, function=function)] * self._size)[
             0
         ]
@@ -118,7 +137,11 @@ class RemoteExecutor(Executor):
         self._exchange("open", [partial(Rank.open, place=place) for place in places])
 
     def _exchange(self, name: str, calls: Sequence[Callable[[Rank], Any]]) -> dict[int, Any]:
-        """A call for each rank. `name` is for messages."""
+        """Sends `calls[rank]` to each rank, and returns the replies by rank.
+
+        If a rank fails or times out, this stops all ranks and raises. `name` describes the call in that
+        error.
+        """
         if self._failure:
             raise EngineError(self._failure)
         seconds = self._timeout if self._has_started else START_UP_SECONDS
@@ -133,7 +156,7 @@ class RemoteExecutor(Executor):
             if silent := [rank for rank in range(self._size) if rank not in replies]:
                 raise EngineError(
                     f"rank {self._stuck(silent)} did not finish {name} within {seconds:g} s; "
-                    "if it is only slow, raise worker_timeout"
+                    "if the rank is only slow, raise worker_timeout"
                 )
         except BaseException as error:
             self._failure = str(error) if isinstance(error, EngineError) else "the engine was interrupted"
@@ -142,9 +165,13 @@ class RemoteExecutor(Executor):
         return replies
 
     def _error(self, rank: int, failure: Failure) -> Exception:
+        """Returns the exception to raise for a rank's failure, which names the rank."""
         kind = type(failure.error) if failure.error else EngineError
         return kind(f"rank {rank}: {failure.cause}")
 
     def _stuck(self, silent: list[int]) -> str:
-        """Those that wait for a stuck rank in a collective are silent too."""
+        """Names the ranks to blame for a timeout, such as "0 or 1".
+
+        All silent ranks are named, because a rank that waits for the stuck one in a collective is silent too.
+        """
         return " or ".join(map(str, silent))

@@ -1,4 +1,4 @@
-"""This module allocates the device tensors of the KV cache and the encoder cache, and computes their sizes."""
+"""This module allocates the device tensors of the KV cache and the encoder cache, and sizes their blocks."""
 
 import math
 from collections.abc import Callable

@@ -326,7 +326,7 @@ class Scheduler:
         return (len(sequence.token_ids) - 1) // self._block_size
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Returns the cached KV blocks that the sequence can reuse, without splitting a bidirectional item."""
+        """Returns the cached KV blocks that the sequence can reuse. They split no bidirectional item."""
         indices = range(self._cacheable_blocks(sequence))
         size = self._block_size
         blocks = self.block_pool.cached_prefix(sequence.block_hash(index, size) for index in indices)

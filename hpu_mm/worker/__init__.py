@@ -1,1 +1,4 @@
-"""One rank's start-up: loading, the profile run, the memory plan and warm-up."""
+"""A worker takes one rank from a config to a warm runner: loading, profiling, memory planning and warm-up.
+
+Start with `worker.py`.
+"""

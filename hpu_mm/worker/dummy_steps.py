@@ -1,4 +1,7 @@
-"""Dummy steps for the profile run and warm-up. They touch only the null blocks."""
+"""This module builds and runs dummy steps for the profile run and warm-up.
+
+A dummy step reads and writes only the null blocks, so it needs no allocated cache and corrupts none.
+"""
 
 import numpy as np
 
@@ -12,7 +15,10 @@ from hpu_mm.utils.numbers import cdiv
 
 
 def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
-    """Runs `step`, which was made for that size, and waits for the device."""
+    """Runs a dummy step as serving would, and waits for the device to finish.
+
+    `size` is the size that the step was built for. A sampler size also runs the sampler with its features.
+    """
     if size.phase is Phase.SAMPLER:
         runner.forward(step._replace(sampled_rows=range(len(step.rows))))
         row = _costliest_row(size, runner.spec.vocab_size)
@@ -26,18 +32,21 @@ def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
 
 
 def dummy_run(runner: Runner, bucket: Bucket, step: StepPlan) -> None:
+    """Runs only the bucket's phase of a dummy step, padded to exactly that bucket, and waits for it."""
     with runner.graphs.pinned(bucket):
         serve_step(runner, bucket, step)
 
 
 class DummySteps:
+    """`DummySteps` builds a step of any size in any phase, within the engine's limits."""
+
     def __init__(self, spec: ModelSpec, bounds: StepBounds) -> None:
         self._spec = spec
         self._bounds = bounds
         self._limits = bounds.limits
 
     def filling(self, bucket: Bucket) -> StepPlan:
-        """A step that fills the bucket as far as the limits allow, with the least work in other phases."""
+        """Returns a step that fills the bucket as far as the limits allow, and does little else."""
         builders = {
             Phase.ENCODER: self._encoder,
             Phase.PREFILL: self._prefill,
@@ -49,7 +58,10 @@ class DummySteps:
         return builders[bucket.phase](*bucket.shape)  # type: ignore[operator]
 
     def full_encoder_budget(self) -> list[EncodeWork]:
-        """The largest item for every prompt of a step. All share one copy of its pixels."""
+        """Returns the most encoder work that one step can have: the largest media item for each prompt.
+
+        All the items share one copy of the pixels.
+        """
         pieces = self._spec.media.largest.pieces if self._spec.media else ()
         works = [self._encode(index, self._bounds.piece_tiles) for index in range(len(pieces))]
         return works * self._limits.max_num_prefill_seqs
@@ -73,7 +85,10 @@ class DummySteps:
         return StepPlan(False, rows)
 
     def loading_an_adapter(self) -> StepPlan:
-        """A blank one, into a slot that no scheduler has filled yet."""
+        """Returns a step that only loads an empty LoRA adapter, or does nothing if LoRA is not enabled.
+
+        The step overwrites slot 1, so it may run only before the scheduler has put an adapter there.
+        """
         return StepPlan(False, [], load_adapters=[(1, Adapter(b"", {}))] if self._limits.max_loras else [])
 
     def _decode(self, batch: int, blocks: int) -> StepPlan:
@@ -94,15 +109,18 @@ class DummySteps:
         return StepPlan(True, self._short_rows(batch))
 
     def _short_rows(self, max_rows: int) -> list[Row]:
+        """Returns up to `max_rows` decode rows without context, as many as the limits allow."""
         count = min(max_rows, self._limits.max_num_seqs, self._bounds.kv_blocks)
         return [self._row(index, 1, 0) for index in range(count)]
 
     def _row(self, index: int, count: int, start: int) -> Row:
+        """Returns a row of `count` tokens that follow `start` cached tokens, all in the null block."""
         row = Row(index, [0] * count, start, [NULL_BLOCK] * cdiv(start + count, self._limits.block_size))
         return _with_media(row, 1) if self._spec.fuses_cross_attention else row
 
 
 def _costliest_row(bucket: Bucket, vocab_size: int) -> SamplingRow:
+    """Returns a sampling row that uses every feature of the sampler bucket to its full size."""
     _, method, logprobs, edits, masked = bucket.shape
     return SamplingRow(
         temperature=float(method >= Method.RANDOM),
@@ -117,8 +135,10 @@ def _costliest_row(bucket: Bucket, vocab_size: int) -> SamplingRow:
 
 
 def _with_media(row: Row, tiles: int) -> Row:
+    """Returns the row with all its tokens cross-attending to `tiles` null blocks."""
     return row._replace(cross=[CrossView([NULL_BLOCK] * tiles, 0, len(row.token_ids))])
 
 
 def _shares(total: int, parts: int) -> list[int]:
+    """Splits `total` into `parts` integers that differ by at most one."""
     return [(total + index) // parts for index in range(parts)]

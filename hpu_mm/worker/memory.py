@@ -1,4 +1,4 @@
-"""Decides how many blocks each cache gets, and which buckets get a graph."""
+"""The memory planner decides how many blocks each cache gets, and which buckets get a captured graph."""
 
 import copy
 import gc
@@ -19,33 +19,37 @@ from hpu_mm.worker.resolved_config import ResolvedConfig
 
 logger = logging.getLogger(__name__)
 
-_MAX_RECIPE_SHARE = 0.02  # of the budget
-_MAX_GRAPH_SHARE = 0.25  # of the budget: beyond that, blocks serve better
+_MAX_RECIPE_SHARE = 0.02  # At most this fraction of the budget is set aside for compiled recipes.
+_MAX_GRAPH_SHARE = 0.25  # Graphs get at most this fraction of the budget; beyond it, blocks help more.
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """A memory plan divides one device's budget among weights, steps, graphs and caches. Sizes are bytes."""
+
     budget: int
     blocks: NumBlocks
     block_bytes: BlockBytes
     profile: Profile
-    lora_bytes: int = 0  # part of the profile's `resident`
-    recipe_bytes: int = 0  # set aside: no profile sees them
+    lora_bytes: int = 0  # The LoRA slots' size, which `profile.resident` already includes.
+    recipe_bytes: int = 0  # The memory set aside for compiled recipes, which the profile run cannot see.
     graph_bytes: int = 0
-    without_graph: frozenset[Bucket] = frozenset()
+    without_graph: frozenset[Bucket] = frozenset()  # These buckets have no memory for a graph.
 
     @property
     def cache_bytes(self) -> NumBlocks:
+        """Returns the total bytes of the KV cache and of the encoder cache."""
         return NumBlocks(self.blocks.kv * self.block_bytes.kv, self.blocks.media * self.block_bytes.media)
 
     @property
     def peak(self) -> int:
+        """Returns the bytes that the plan expects to be in use during the largest step."""
         compiled = self.recipe_bytes + self.graph_bytes
         return self.profile.resident + self.profile.activations + compiled + sum(self.cache_bytes)
 
     @property
     def cache_budget(self) -> int:
-        """What weights, steps and graphs leave."""
+        """Returns the bytes left for both caches after weights, activations, recipes and graphs."""
         return self.budget - self.peak + sum(self.cache_bytes)
 
     @property
@@ -54,7 +58,10 @@ class MemoryPlan:
 
 
 class MemoryPlanner:
-    """Every rank runs one, and all come to the same plan."""
+    """The memory planner profiles a loaded model, and sizes its caches to fill the memory budget.
+
+    Every rank runs a planner. They combine their measurements in collectives, so all reach the same plan.
+    """
 
     def __init__(self, loaded: LoadedModel, resolved: ResolvedConfig) -> None:
         self._loaded = loaded
@@ -70,7 +77,11 @@ class MemoryPlanner:
         self._min_blocks = resolved.min_blocks
 
     def without_profile(self) -> MemoryPlan:
-        """What the limits can use, but at most half of the free memory: the rest is for the steps."""
+        """Returns a plan made without a profile run, for a back end that does not pad.
+
+        The caches get what the limits can use, but at most half of the free memory. The other half is left
+        for activations. If even one request does not fit, the returned plan's `fits` is False.
+        """
         backend = self._loaded.backend
         profile = Profile(resident=backend.group.all_max(backend.memory_in_use()))
         minimum = self._memory_plan(self._min_blocks, profile)
@@ -79,11 +90,15 @@ class MemoryPlanner:
         return self._memory_plan(self._num_blocks((self._budget - profile.resident) // 2), profile)
 
     def for_one_request(self) -> MemoryPlan:
-        """The least that can serve. It may not fit."""
+        """Profiles every phase, and returns the smallest plan that can serve, which may not fit."""
         return self._memory_plan(self._min_blocks, self._profile(self._min_blocks, Phase, Profile()))
 
     def with_profile(self) -> MemoryPlan:
-        """A decode step gathers blocks, so its peak grows with the caches. Hence the second pass."""
+        """Runs the profile, and returns the plan with the largest caches that fit, or else the smallest plan.
+
+        A decode step gathers the blocks that it reads, so its peak memory grows with the caches. The decode
+        phases are therefore profiled a second time, at the cache sizes that the first pass allows.
+        """
         addressable = self._addressable_blocks()
         if self._loaded.backend.has_dedicated_memory and any(map(operator.gt, self._min_blocks, addressable)):
             logger.warning(
@@ -102,10 +117,14 @@ class MemoryPlanner:
         return memory if memory.fits else minimum
 
     def with_profile_of(self, other: MemoryPlan) -> MemoryPlan:
+        """Returns a plan for this planner's limits that reuses the profile of another plan."""
         return self._refitted(self._num_blocks(other.cache_budget), other.profile)
 
     def with_unprofiled_bytes(self, memory: MemoryPlan, size: int) -> MemoryPlan:
-        """For `size` more bytes than `memory` foresaw. It sets twice that aside, for new recipes."""
+        """Returns a plan with smaller caches, after warm-up used `size` more bytes than `memory` expected.
+
+        If possible, twice that size is set aside, because resized caches compile new recipes.
+        """
         for margin in (2 * size, size):
             profile = replace(memory.profile, resident=memory.profile.resident + margin)
             if (smaller := self._refitted(memory.blocks, profile)).fits:
@@ -113,9 +132,12 @@ class MemoryPlanner:
         return self._memory_plan(self._min_blocks, profile)
 
     def with_cached_recipes(self, memory: MemoryPlan) -> MemoryPlan:
-        """The caches' sizes are part of every recipe, so one block more would miss the whole recipe cache.
+        """Returns the plan with its cache sizes adjusted so that the recipe cache on disk can be reused.
 
-        It takes those of an earlier start if they are close. A first start leaves a margin for the noise.
+        The caches' sizes are part of every recipe, so one block more would miss the whole recipe cache. The
+        plan takes the sizes of an earlier start if they are at most 10% smaller. Otherwise it leaves 1% of
+        the cache budget unused, so that a later start with slightly less free memory still fits the same
+        sizes.
         """
         backend = self._loaded.backend
         if backend.recipe_cache is None:
@@ -123,7 +145,7 @@ class MemoryPlanner:
         earlier = [
             blocks
             for blocks in backend.recipe_cache.block_counts()
-            if all(0.9 * own <= count <= own for count, own in zip(blocks, memory.blocks, strict=True))
+            if all(0.9 * most <= count <= most for count, most in zip(blocks, memory.blocks, strict=True))
             and all(map(operator.ge, blocks, self._min_blocks))
         ]
         with_margin = self._num_blocks(memory.cache_budget * 99 // 100)
@@ -131,6 +153,7 @@ class MemoryPlanner:
         return self._memory_plan(NumBlocks(*map(backend.group.all_min, blocks)), memory.profile)
 
     def does_not_fit_error(self, memory: MemoryPlan) -> DoesNotFitError:
+        """Returns the error for a plan over its budget, which lists the needs and the setting to lower."""
         profile = memory.profile
         blocks = memory.blocks
         caches = memory.cache_bytes
@@ -153,23 +176,30 @@ class MemoryPlanner:
         )
 
     def _profile(self, blocks: NumBlocks, phases: Iterable[Phase], profile: Profile) -> Profile:
-        """Runs the shapes of caches that large, on the null blocks alone."""
+        """Profiles the buckets that caches of `blocks` would have, and returns the updated `profile`.
+
+        The runner allocates only the null blocks, so profiling needs no memory for the caches themselves.
+        """
         resolved = self._resolved
         run_profile(
             Runner(self._loaded, resolved.bounds(blocks), resolved.buckets(blocks), NumBlocks(0, 0)),
             phases,
             profile,
         )
-        gc.collect()  # the runner's stages refer to themselves
+        gc.collect()  # The runner's stages are in reference cycles, which keep their tensors alive.
         return profile
 
     def _refitted(self, blocks: NumBlocks, profile: Profile) -> MemoryPlan:
-        """With the caches that fit beside the steps and graphs of `blocks`."""
+        """Returns a plan whose caches fill the memory left by the recipes and graphs that `blocks` needs."""
         cache_budget = self._memory_plan(blocks, profile).cache_budget
         return self._memory_plan(self._num_blocks(cache_budget), profile)
 
     def _memory_plan(self, blocks: NumBlocks, profile: Profile) -> MemoryPlan:
-        """The most used buckets get graphs first."""
+        """Returns the plan for caches of `blocks`, with memory set aside for recipes and graphs.
+
+        The most used buckets get graphs first. Neither recipes nor graphs may take the memory that the
+        smallest caches need.
+        """
         buckets = self._resolved.buckets(blocks)
         adapters = self._loaded.model.adapters
         lora_bytes = adapters.nbytes if adapters else 0
@@ -193,7 +223,11 @@ class MemoryPlanner:
         return replace(minimum, blocks=blocks, graph_bytes=used, without_graph=frozenset(without_graph))
 
     def _num_blocks(self, budget: int) -> NumBlocks:
-        """Both caches hold the same number of largest requests, up to `max_num_seqs`; KV gets the rest."""
+        """Divides `budget` bytes between the two caches, and returns their numbers of blocks.
+
+        Both caches hold the same number of largest requests, at least one and at most `max_num_seqs`. On a
+        device with dedicated memory, the KV cache also gets the rest of the budget.
+        """
         sizes = self._block_bytes
         request = self._request
         sequences = self._limits.max_num_seqs
@@ -202,7 +236,7 @@ class MemoryPlanner:
         else:
             media = budget * request.media // (request.kv * sizes.kv + request.media * sizes.media)
         max_blocks = NumBlocks(sequences * request.kv, sequences * request.media)
-        if self._loaded.backend.has_dedicated_memory:  # further KV blocks keep prefixes
+        if self._loaded.backend.has_dedicated_memory:  # The extra KV blocks serve the prefix cache.
             addressable = self._addressable_blocks()
             max_blocks = NumBlocks(addressable.kv, min(max_blocks.media, addressable.media))
         media = max(request.media, min(media, max_blocks.media))
@@ -210,7 +244,7 @@ class MemoryPlanner:
         return NumBlocks(self._override or max(request.kv, kv), media)
 
     def _addressable_blocks(self) -> NumBlocks:
-        """Without the null block."""
+        """Returns how many blocks of each cache a card's 32-bit offsets reach, less the null block."""
         itemsize = self._loaded.backend.dtype.itemsize
         sizes = BlockBytes.of(self._resolved.spec, self._limits.block_size, itemsize, combine=max)
         return NumBlocks(*(MAX_TENSOR_BYTES // max(size, 1) - 1 for size in sizes))

@@ -1,4 +1,4 @@
-"""A memory plan as JSON fields and as table rows, whether it was measured or estimated."""
+"""These functions present a measured or estimated memory plan as JSON fields and as table rows."""
 
 from typing import Any, NamedTuple
 
@@ -7,12 +7,15 @@ from hpu_mm.worker.memory import MemoryPlan
 
 
 class Share(NamedTuple):
+    """A share is one line of the memory table: a use of memory, its size in bytes, and a remark."""
+
     name: str
     size: int
     note: str = ""
 
 
 def memory_fields(memory: MemoryPlan, weights_bytes: int) -> dict[str, Any]:
+    """Returns the plan's sizes and block counts as the fields of a JSON report."""
     return {
         "budget_bytes": memory.budget,
         "peak_bytes": memory.peak,
@@ -31,7 +34,7 @@ def memory_fields(memory: MemoryPlan, weights_bytes: int) -> dict[str, Any]:
 
 
 def memory_shares(memory: MemoryPlan, weights_bytes: int) -> list[Share]:
-    """They add up to the peak."""
+    """Returns the uses of device memory, whose sizes add up to the plan's peak."""
     profile = memory.profile
     left_out = len(memory.without_graph)
     return [
@@ -55,6 +58,7 @@ def memory_shares(memory: MemoryPlan, weights_bytes: int) -> list[Share]:
 
 
 def memory_rows(memory: MemoryPlan, weights_bytes: int) -> list[tuple[str, str, str]]:
+    """Returns the memory table as (name, size, remark) rows: the shares, each phase's peak and the total."""
     shares = [
         *memory_shares(memory, weights_bytes),
         *(Share(f"  {phase.value}", size) for phase, size in memory.profile.step_peaks.items()),

@@ -1,4 +1,4 @@
-"""From a checkpoint, its quantization and its adapter, to a model on a device."""
+"""The model loader builds a model on a device from a checkpoint, with its quantization and LoRA applied."""
 
 import logging
 import re
@@ -25,7 +25,11 @@ logger = logging.getLogger(__name__)
 
 
 def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedModel:
-    """Weights that cannot fit are refused before any is read."""
+    """Loads this rank's part of the model, and raises `DoesNotFitError` if the weights exceed the budget.
+
+    The weights' size is estimated first, so that a model that is too large is refused before any tensor is
+    read. That check is skipped for a multimodal model whose limits allow no media, as its encoder stays out.
+    """
     config = resolved.config
     itemsize = backend.dtype.itemsize
     source: TensorSource
@@ -56,6 +60,7 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
 
 
 def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource) -> LoadedModel:
+    """Builds the model on `backend` from the tensors of `source`, with LoRA slots if they are enabled."""
     quantizes = partial(_quantizes, resolved, backend.has_fp8 and not source.is_checkpoint)
     weights = Weights(with_merged_adapter(resolved, source), backend, quantizes)
     decoder, encoder = resolved.family.load(weights, resolved.spec, resolved.limits)
@@ -69,12 +74,17 @@ def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource)
 
 
 def with_merged_adapter(resolved: ResolvedConfig, source: TensorSource) -> TensorSource:
+    """Returns a tensor source that adds the `merge_lora` adapter to the weights, if there is one."""
     if resolved.merged_adapter is None:
         return source
     return MergedTensors(source, resolved.merged_adapter, resolved.family.current_name)
 
 
 def adapter_targets(resolved: ResolvedConfig) -> AdaptableModel:
+    """Returns the names and shapes of the linear layers against which a LoRA adapter is checked.
+
+    The model is built on the meta device, so no weights are read.
+    """
     family = resolved.family
     weights = Weights(TensorSource(), _meta_backend(resolved))
     family.load(weights, resolved.spec, resolved.limits)
@@ -86,7 +96,11 @@ def adapter_targets(resolved: ResolvedConfig) -> AdaptableModel:
 
 
 def _quantizes(resolved: ResolvedConfig, by_config: bool, name: str) -> bool:
-    """`by_config` is for a model without its tensors, which follows what its config declares."""
+    """Returns whether the linear layer with the weight `name` should be quantized to FP8.
+
+    `quantization` covers every layer outside the media tower. `by_config` is for a model built without its
+    checkpoint's tensors, which takes its FP8 layers from the quantization config.
+    """
     family = resolved.family
     if resolved.config.quantization and not re.search(family.tower_tensors, name):
         return True
@@ -97,6 +111,7 @@ def _quantizes(resolved: ResolvedConfig, by_config: bool, name: str) -> bool:
 
 
 def _add_slots(resolved: ResolvedConfig, backend: Backend, linears: list[Linear]) -> Adapters:
+    """Gives every linear layer `max_loras` LoRA slots, and returns the `Adapters` that fills them."""
     config = resolved.config
     by_map = []
     for linear in linears:
@@ -106,17 +121,22 @@ def _add_slots(resolved: ResolvedConfig, backend: Backend, linears: list[Linear]
 
 
 def _equals_base(resolved: ResolvedConfig, name: str, tensor: Tensor) -> bool:
-    """peft saves the whole of a head that it adapts, although training has not changed it."""
+    """Returns whether a full tensor that an adapter stores equals the base model's tensor of that name.
+
+    peft saves the whole weight of an output head that it adapts, although training has not changed it.
+    """
     files = resolved.tensor_files()
-    stored = [own for own in files.shapes if resolved.family.current_name(own) == name]
-    stored = stored or [own for own in files.shapes if own.endswith("embed_tokens.weight")]  # a tied head
+    stored = [key for key in files.shapes if resolved.family.current_name(key) == name]
+    # A tied output head is stored only as the embedding.
+    stored = stored or [key for key in files.shapes if key.endswith("embed_tokens.weight")]
     shape = tuple(tensor.shape)
     return any(
-        files.shapes[own] == shape
-        and torch.allclose(files.read(own, shape, ()).to(tensor.dtype), tensor, rtol=0, atol=1e-7)
-        for own in stored
+        files.shapes[key] == shape
+        and torch.allclose(files.read(key, shape, ()).to(tensor.dtype), tensor, rtol=0, atol=1e-7)
+        for key in stored
     )
 
 
 def _meta_backend(resolved: ResolvedConfig) -> MetaBackend:
+    """Returns a back end whose tensors have no data, on which a model can be sized without its weights."""
     return MetaBackend(resolved.config.card_dtype, 0, resolved.config.tensor_parallel_size, graphs=False)

@@ -1,4 +1,4 @@
-"""The profile run: what the largest steps of each phase need, beyond weights and caches."""
+"""The profile run measures the memory that each phase's largest steps need, beyond weights and caches."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from hpu_mm.runner.runner import Runner
 from hpu_mm.runner.sampler import output_bytes
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 
+# Error messages tell the user to lower these settings when a phase needs too much memory.
 LIMITS_BY_PHASE = {
     Phase.ENCODER: "the tiles of an image (mm_processor_kwargs)",
     Phase.PREFILL: "max_num_batched_tokens or max_model_len",
@@ -23,27 +24,34 @@ LIMITS_BY_PHASE = {
 
 @dataclass
 class Profile:
-    resident: int = 0  # weights, tables, hidden buffer and null blocks
-    step_peaks: dict[Phase, int] = field(default_factory=dict)  # above `resident`
-    kept_per_output_byte: dict[Phase, float] = field(default_factory=dict)  # by a phase's graphs
-    prefill_seqs: int = 0
+    """A profile holds the memory measurements of the profile run, in bytes."""
+
+    resident: int = 0  # The memory held between steps: weights, rotary tables, buffers and null blocks.
+    step_peaks: dict[Phase, int] = field(default_factory=dict)  # Each phase's peak above `resident`.
+    # For each phase, this is the memory that a captured graph keeps, per unit of `_output_bytes`.
+    kept_per_output_byte: dict[Phase, float] = field(default_factory=dict)
+    prefill_seqs: int = 0  # The most prompts in any profiled prefill step.
 
     @property
     def activations(self) -> int:
+        """Returns the peak memory above `resident` of the costliest phase."""
         return max(self.step_peaks.values(), default=0)
 
     def graph_bytes(self, bucket: Bucket) -> int:
-        """What its graphs keep, scaled from what those of the largest buckets were seen to."""
+        """Estimates the memory that a bucket's graphs keep, by scaling from the profiled buckets."""
         return math.ceil(self.kept_per_output_byte.get(bucket.phase, 0) * _output_bytes(bucket))
 
 
 def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> None:
-    """Raises the figures in `profile` to what this runner needs. Its graphs are dropped."""
+    """Runs the largest buckets of these phases, and records their peak memory in `profile`.
+
+    A figure that is already in `profile` can only grow. The runner's graphs are freed after each bucket.
+    """
     backend = runner.backend
     graphs = runner.graphs
     steps = DummySteps(runner.spec, runner.bounds)
     resident = backend.memory_in_use()
-    all_max = backend.group.all_max  # so that every rank comes to the same plan
+    all_max = backend.group.all_max  # Taking the maximum over ranks gives every rank the same plan.
     profile.resident = max(profile.resident, all_max(resident) + runner.max_pending_bytes)
     for phase in phases:
         for bucket in graphs.buckets.largest(phase):
@@ -66,7 +74,7 @@ def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> No
 
 
 def serving_peak(runner: Runner) -> int:
-    """The most memory in use during the largest steps, with the real caches and graphs."""
+    """Runs each phase's largest buckets with the real caches and graphs, and returns the peak bytes."""
     steps = DummySteps(runner.spec, runner.bounds)
     with runner.backend.watch_peak() as peak:
         for phase in Phase:
@@ -76,7 +84,12 @@ def serving_peak(runner: Runner) -> int:
 
 
 def _output_bytes(bucket: Bucket) -> int:
-    """The other phases write to buffers. Should their graphs keep anything, it follows their rows."""
+    """Returns the size to which the memory that a bucket's graphs keep is assumed to be proportional.
+
+    For the sampler, this is the bytes of its output. The other phases write to shared buffers, so their
+    graphs should keep nothing; anything that they do keep is assumed to grow with their tokens, rows or
+    tiles.
+    """
     if bucket.phase is Phase.SAMPLER:
         return output_bytes(bucket.shape)
     return bucket.shape[1] if bucket.phase is Phase.PREFILL else bucket.shape[0]
@@ -84,6 +97,6 @@ def _output_bytes(bucket: Bucket) -> int:
 
 def _too_large(bucket: Bucket) -> DoesNotFitError:
     return DoesNotFitError(
-        f"the device ran out of memory in the step {bucket}, before it held any cache; "
+        f"the device ran out of memory in the step {bucket}, before any cache was allocated; "
         f"lower {LIMITS_BY_PHASE[bucket.phase]}"
     )

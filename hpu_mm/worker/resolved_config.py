@@ -1,4 +1,4 @@
-"""All that follows from the settings and the model's config files. It needs no weights and no device."""
+"""This module combines the engine's settings with the model's config files, without weights or a device."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -28,19 +28,22 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ResolvedConfig:
+    """A `ResolvedConfig` joins the settings to a checkpoint, and derives the limits, spec and buckets."""
+
     config: EngineConfig
     checkpoint: Checkpoint
     family: Family
     given_buckets: GivenBuckets | None
-    fp8_format: Fp8Format | None
-    merged_adapter: PeftAdapter | None
+    fp8_format: Fp8Format | None  # This is set if the checkpoint's weights are stored in FP8.
+    merged_adapter: PeftAdapter | None  # This LoRA adapter is merged into the weights during loading.
 
     @classmethod
     def read(cls, config: EngineConfig) -> "ResolvedConfig":
+        """Reads the model's config files, and raises if the settings cannot work with that model."""
         given = given_buckets(config.bucket_plan)
         checkpoint, adapter, fp8_format = _open_model(config)
         if adapter and (trained := changed_preprocessing(adapter, checkpoint, config)):
-            logger.info("The adapter was trained with the mm_processor_kwargs %s, so they apply", trained)
+            logger.info("Using the mm_processor_kwargs that the adapter was trained with: %s", trained)
             config = replace(config, mm_processor_kwargs={**trained, **(config.mm_processor_kwargs or {})})
         family = open_family(checkpoint, config.mm_processor_kwargs or {})
         merged_adapter = PeftAdapter(adapter, family.current_name) if adapter else None
@@ -49,36 +52,45 @@ class ResolvedConfig:
             logger.warning("FP8 covers this model's attention only: its experts take 16 bits on the device")
         if env.has_inc_config():
             if not resolved.has_fp8_weights:
-                raise ConfigError(f"QUANT_CONFIG is set, and is not read here; unset it, or {INSTEAD_OF_INC}")
-            logger.warning("QUANT_CONFIG is not read: FP8 needs no calibration here")
+                raise ConfigError(
+                    f"QUANT_CONFIG is set, but hpu-mm does not read it; unset the variable, "
+                    f"or {INSTEAD_OF_INC}"
+                )
+            logger.warning("QUANT_CONFIG is not read: hpu-mm's FP8 needs no calibration")
         override = config.num_gpu_blocks_override
         request = resolved.largest_request
         if override and override < request.kv:
             raise DoesNotFitError(
                 f"one request of max_model_len {resolved.limits.max_model_len} needs {request.kv} KV blocks, "
-                f"and num_gpu_blocks_override is {override}; raise that, or lower max_model_len"
+                f"and num_gpu_blocks_override is {override}; raise the override, or lower max_model_len"
             )
         resolved.require_coverage(resolved.min_blocks)
         return resolved
 
     @cached_property
     def limits(self) -> Limits:
+        """Returns the engine's limits, adjusted with a warning if the model cannot run with them."""
         config = self.config
         max_positions = self.family.max_positions
         if self.family.context_is_fixed and (config.max_model_len or 0) > max_positions:
             logger.warning(
-                "This model writes at most %d tokens at once, so max_model_len is cut to that", max_positions
+                "This model's context is fixed at %d tokens, so max_model_len is lowered to match",
+                max_positions,
             )
             config = replace(config, max_model_len=max_positions)
         limits = config.limits(max_positions, self.family.inputs)
         item_tokens = min(self.family.whole_item_tokens, limits.max_model_len)
         if limits.allows_media and limits.max_num_batched_tokens < item_tokens:
-            logger.warning("No step may cut an image, so max_num_batched_tokens is raised to %d", item_tokens)
+            logger.warning(
+                "An image must fit in one prefill step, so max_num_batched_tokens is raised to %d",
+                item_tokens,
+            )
             limits = replace(limits, max_num_batched_tokens=item_tokens)
         return limits
 
     @cached_property
     def spec(self) -> ModelSpec:
+        """Returns the model's spec for one tensor-parallel rank."""
         spec = self.family.spec(self.limits, self.config.tensor_parallel_size)
         return spec.with_fp8_caches() if self.config.kv_cache_dtype == "fp8" else spec
 
@@ -88,7 +100,10 @@ class ResolvedConfig:
 
     @property
     def unused_tensors(self) -> str:
-        """The pattern for those that no answer depends on, within these limits."""
+        """Returns a regular expression for the checkpoint's tensors that need not be loaded.
+
+        If the limits allow no media, the expression also matches the encoder's tensors.
+        """
         return self.family.unused_tensors + ("" if self.spec.media else f"|{self.family.media_tensors}")
 
     def tensor_files(self) -> TensorFiles:
@@ -96,15 +111,18 @@ class ResolvedConfig:
 
     @property
     def largest_request(self) -> NumBlocks:
+        """Returns the blocks of each cache that the largest allowed request needs."""
         kv_blocks = cdiv(self.limits.max_model_len, self.limits.block_size)
         return NumBlocks(kv_blocks, self.spec.media.request_blocks if self.spec.media else 0)
 
     @property
     def min_blocks(self) -> NumBlocks:
+        """Returns the smallest cache sizes: one largest request, or `num_gpu_blocks_override` KV blocks."""
         request = self.largest_request
         return request._replace(kv=self.config.num_gpu_blocks_override or request.kv)
 
     def bounds(self, blocks: NumBlocks) -> StepBounds:
+        """Returns the bounds on a step's size when the caches have these numbers of blocks."""
         if not (media := self.spec.media):
             return StepBounds(self.limits, self.spec.vocab_size, blocks.kv)
         has_cross_phases = self.spec.has_cross_attention and not self.spec.fuses_cross_attention
@@ -123,28 +141,35 @@ class ResolvedConfig:
         )
 
     def buckets(self, blocks: NumBlocks) -> BucketPlan:
+        """Returns the user's bucket plan, or else the default one, for caches of these sizes."""
         return (self.given_buckets.buckets if self.given_buckets else default_buckets)(self.bounds(blocks))
 
     def require_coverage(self, blocks: NumBlocks) -> None:
+        """Raises `ConfigError` if the user's buckets miss a step that caches of these sizes allow."""
         if self.given_buckets:
             self.given_buckets.require_coverage(self.bounds(blocks))
 
 
 def _open_model(config: EngineConfig) -> tuple[Checkpoint, Repository | None, Fp8Format | None]:
-    """With the adapter to merge. An adapter that is given as the model brings its base."""
+    """Returns the base model's checkpoint, the adapter to merge into it, and the checkpoint's FP8 format.
+
+    If `config.model` is itself an adapter, the checkpoint is the base model that the adapter names.
+    """
     given = Checkpoint(config.model, config.revision, config.download_dir, config.hf_overrides)
     if base := given.base_of_adapter():
         if config.merge_lora:
-            raise ConfigError(f"{given.name} is an adapter itself; give its base model, or no merge_lora")
+            raise ConfigError(
+                f"{given.name} is an adapter itself; use its base as the model, or leave out merge_lora"
+            )
         try:
             return base, given, read_fp8_format(base)
         except ModelError as error:
             raise ModelError(
-                f"the adapter's base is {base.name}, and {error}. Give that one as the model, "
+                f"the adapter's base is {base.name}, and {error}. Give the base model as the model, "
                 "and the adapter as merge_lora"
             ) from None
     has_adapter = given.has(ADAPTER_CONFIG) and any(
-        own.startswith("adapter_model.") for own in given.file_names()
+        file.startswith("adapter_model.") for file in given.file_names()
     )
     if has_adapter and not config.merge_lora:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Times one rank's device: its limits, and single phases of a step."""
+"""These functions time one rank's device: its peak matmul and memory rates, and single phases of a step."""
 
 import statistics
 import time
@@ -16,24 +16,30 @@ from hpu_mm.step import Row, StepPlan
 from hpu_mm.utils.logs import Progress
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 
-_SECONDS_EACH = 0.3
-_ROUNDS = 3
-_SECONDS_A_ROUND = 0.05
+_SECONDS_EACH = 0.3  # `_median_seconds` repeats a measurement for about this long.
+_ROUNDS = 3  # `bucket_seconds` goes through all buckets this many times.
+_SECONDS_A_ROUND = 0.05  # In each round, a bucket is repeated for about this long.
 _MIN_RUNS = 3
 _MAX_RUNS = 100
-_MAX_WIDTH = 8192
-_MAX_STREAMED_BYTES = 2**30  # far more than any processor's caches
+_MAX_WIDTH = 8192  # The largest matmul multiplies square matrices of this width.
+_MAX_STREAMED_BYTES = 2**30  # A read of this size is far larger than any processor's caches.
 
 
 def step_seconds(runner: Runner, size: Bucket) -> float:
-    """Of that phase alone, padded as in serving. It overwrites the caches' blocks."""
+    """Returns the median seconds of one phase of a step of this size, padded as in serving.
+
+    The timed step overwrites cache blocks, so the runner must not hold any sequences.
+    """
     bucket = runner.graphs.fit(size)
     step = _on_distinct_blocks(runner, DummySteps(runner.spec, runner.bounds).filling(size))
     return _median_seconds(runner.backend, partial(dummy_run, runner, bucket, step))
 
 
 def bucket_seconds(runner: Runner) -> dict[Bucket, float]:
-    """Of warm buckets. They take turns, so that a drift of the machine's speed falls on all alike."""
+    """Returns the median seconds of every bucket of a runner that has been warmed up.
+
+    The buckets are timed in several rounds, so that a drift in the machine's speed affects all alike.
+    """
     backend = runner.backend
     steps = DummySteps(runner.spec, runner.bounds)
     moved = {bucket: _on_distinct_blocks(runner, steps.filling(bucket)) for bucket in runner.graphs.buckets}
@@ -48,20 +54,24 @@ def bucket_seconds(runner: Runner) -> dict[Bucket, float]:
                     statistics.median([_seconds_of(backend, run) for _ in range(more)] or [first])
                 )
                 progress.advance()
-    return {bucket: statistics.median(own) for bucket, own in seconds.items()}
+    return {bucket: statistics.median(rounds) for bucket, rounds in seconds.items()}
 
 
 @torch.inference_mode()
 def device_rates(backend: Backend, spare_bytes: int) -> Rates:
-    """The best that plain matmuls and reads reach, within that much memory."""
+    """Measures the device's best matmul FLOP/s and read bandwidth, using at most `spare_bytes` of memory."""
     return Rates(max(_matmul_rates(backend, spare_bytes)), max(_read_rates(backend, spare_bytes)))
 
 
 def _matmul_rates(backend: Backend, spare_bytes: int) -> Iterator[float]:
-    """By torch's product and the back end's, on growing squares until one is slow."""
+    """Yields the FLOP/s of square matmuls of doubling width, until one is slow or too large.
+
+    Each width takes the faster of `torch.matmul` and the back end's linear kernel.
+    """
     width = 128
     while True:
-        x = backend.place(torch.randn(width, width))  # zeros would draw less power, and so run faster
+        # The values are random because zeros draw less power, and would run unrealistically fast.
+        x = backend.place(torch.randn(width, width))
         weight = backend.pack_weight(x.to(backend.dtype))
         products = (partial(torch.matmul, x, x), partial(backend.kernels.linear, x, weight, None))
         seconds = min(_median_seconds(backend, product) for product in products)
@@ -75,7 +85,10 @@ def _matmul_rates(backend: Backend, spare_bytes: int) -> Iterator[float]:
 
 
 def _read_rates(backend: Backend, spare_bytes: int) -> Iterator[float]:
-    """By a sum and by a product with one row, since different engines of a card run them."""
+    """Yields the bytes per second at which a sum, and then a matrix-vector product, read a large tensor.
+
+    A card runs the two operators on different compute engines, so either may be the faster.
+    """
     width = 2048
     rows = max(1, min(_MAX_STREAMED_BYTES, spare_bytes // 4) // (4 * width))
     data = backend.zeros(rows, width, dtype=torch.float32).add_(1)
@@ -88,22 +101,28 @@ def _read_rates(backend: Backend, spare_bytes: int) -> Iterator[float]:
 
 
 def _seconds_of(backend: Backend, function: Callable[[], object]) -> float:
+    """Returns the seconds that one call of `function` takes, including the wait for the device."""
     started = time.perf_counter()
-    result = function()  # lazy mode skips what nobody holds
+    result = function()  # The result is kept because lazy mode skips work whose result has no reference.
     backend.synchronize()
     del result
     return time.perf_counter() - started
 
 
 def _median_seconds(backend: Backend, function: Callable[[], object]) -> float:
+    """Returns the median seconds of repeated calls of `function`, after a call that is not timed."""
     timed = partial(_seconds_of, backend, function)
-    timed()  # compiles
-    runs = backend.group.all_min(int(_SECONDS_EACH / timed()))  # ranks must meet in every collective
+    timed()  # The first call compiles.
+    # All ranks must make the same number of calls, or a collective would hang.
+    runs = backend.group.all_min(int(_SECONDS_EACH / timed()))
     return statistics.median(timed() for _ in range(min(max(runs, _MIN_RUNS), _MAX_RUNS)))
 
 
 def _on_distinct_blocks(runner: Runner, step: StepPlan) -> StepPlan:
-    """A dummy step reads the null block alone, which would stay in the processor's caches."""
+    """Returns the dummy step with its null blocks replaced by distinct cache blocks.
+
+    The null block alone would stay in the processor's caches, and make the step look faster than a real one.
+    """
     kv_blocks = cycle(range(1, 1 + runner.bounds.kv_blocks))
     media_blocks = cycle(range(1, 1 + runner.bounds.media_blocks))
 

@@ -1,4 +1,4 @@
-"""Compiles and captures every bucket before serving starts."""
+"""Warm-up compiles every bucket and captures its graphs before serving starts."""
 
 import math
 import time
@@ -11,16 +11,19 @@ from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 
 
 class WarmedBucket(NamedTuple):
+    """A `WarmedBucket` records the time and the memory that one bucket's warm-up took."""
+
     bucket: Bucket
     seconds: float
-    peak_bytes: int  # above what was in use before
-    kept_bytes: int
+    peak_bytes: int  # The peak memory above what was in use before the bucket ran.
+    kept_bytes: int  # The memory that stayed in use afterwards, for graphs and recipes.
 
 
 def warm_up(runner: Runner) -> list[WarmedBucket]:
+    """Runs a dummy step in every bucket of the runner's plan, and returns what each bucket took."""
     steps = DummySteps(runner.spec, runner.bounds)
     phases = list(Phase)
-    # Within a phase the largest go first, so that the card's shared workspace grows only once.
+    # A phase's largest buckets go first, so that the card's shared workspace grows only once.
     buckets = sorted(
         runner.graphs.buckets, key=lambda b: (phases.index(b.phase), -math.prod(n + 1 for n in b.shape))
     )

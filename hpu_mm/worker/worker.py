@@ -1,4 +1,7 @@
-"""One rank: its way from a config to a warm runner, and the calls that an executor makes on it."""
+"""The worker starts up one tensor-parallel rank, and then serves the executor's calls on that rank.
+
+Start-up loads the weights, profiles the largest steps, sizes the caches and warms up every bucket.
+"""
 
 import gc
 import logging
@@ -30,21 +33,23 @@ _WARM_UP_ATTEMPTS = 3
 
 
 class StartupReport(NamedTuple):
-    """What start-up found."""
+    """A start-up report tells the engine about the device, the memory plan and the buckets of a worker."""
 
     device: str
     dtype: str
     activation_dtype: str
-    pads: bool
-    overlaps_steps: bool
+    pads: bool  # The back end pads every step to a bucket.
+    overlaps_steps: bool  # The host can schedule the next step while the device runs this one.
     weights_bytes: int
     memory: MemoryPlan
     bounds: StepBounds
     buckets: BucketPlan
-    warmed: list[WarmedBucket]
+    warmed: list[WarmedBucket]  # This is empty if there was no warm-up.
 
 
 class Worker:
+    """A worker owns one rank's device and runner. The engine calls its methods through an executor."""
+
     runner: Runner
 
     def __init__(self, resolved: ResolvedConfig, backend: Backend) -> None:
@@ -53,10 +58,15 @@ class Worker:
         backend.pads |= resolved.given_buckets is not None
 
     def profile(self) -> StartupReport:
+        """Loads the model and runs the profile, and returns the memory plan without allocating the caches."""
         loaded = self._load()
         return self._report(loaded, self._plan_memory(loaded, profile=True), [])
 
     def start(self, force_warm_up: bool = False) -> StartupReport:
+        """Loads the model, plans its memory and warms up, which leaves the worker ready to serve.
+
+        `force_warm_up` pads and warms up even on the CPU, and even if VLLM_SKIP_WARMUP is set.
+        """
         self._backend.pads |= force_warm_up
         pads = self._backend.pads
         skips_warm_up = env.skip_warmup() and not force_warm_up
@@ -76,7 +86,10 @@ class Worker:
         return self._report(loaded, memory, warmed)
 
     def start_cold(self) -> tuple[StartupReport, Rates]:
-        """For timing a few steps: nothing is warmed up. The device's rates are measured while it is empty."""
+        """Starts without warm-up, to time a few steps, and returns the report and the device's peak rates.
+
+        The rates are measured before the model is loaded, while the device's memory is still free.
+        """
         backend = self._backend
         budget = backend.memory_budget(self._resolved.config.gpu_memory_utilization)
         with backend.on_out_of_memory(_out_of_memory):
@@ -87,32 +100,41 @@ class Worker:
         return self._report(loaded, memory, []), rates
 
     def time_steps(self, sizes: Sequence[Bucket]) -> list[float]:
+        """Returns the seconds that a step of each size takes in that size's phase."""
         return [step_seconds(self.runner, size) for size in sizes]
 
     def time_buckets(self) -> dict[Bucket, float]:
+        """Returns the seconds that each bucket of the plan takes."""
         return bucket_seconds(self.runner)
 
     def forward(self, step: StepPlan) -> dict[bytes, str]:
+        """Launches the step's encoder and forward pass, and returns the encoder's errors by media key."""
         return self.runner.forward(step)
 
     def sample(self, rows: Sequence[SamplingRow]) -> None:
+        """Launches sampling for the last forwarded step, with one entry of `rows` for each sampled row."""
         self.runner.sample(rows)
 
     def collect(self) -> StepOutput:
+        """Waits for the last sampled step, and returns its tokens and prompt logprobs."""
         return self.runner.collect()
 
     def stats(self) -> dict[str, Any]:
+        """Returns the runner's compilation and padding statistics, and the device memory in use."""
         return self.runner.stats() | {"device_memory_bytes": self._backend.memory_allocated()}
 
     def start_profile(self, folder: str) -> None:
+        """Starts torch's profiler, which writes this rank's trace to `folder` at `stop_profile`."""
         name = f"rank{self._backend.group.rank}"
         write = profiler.tensorboard_trace_handler(str(Path(folder).expanduser()), name, use_gzip=True)
-        # Intel's stack replaces `ProfilerActivity` on import, and `supported_activities` omits the card.
+        # The activities are looked up by name at this point, because Intel's stack replaces
+        # `ProfilerActivity` when it is imported, and `supported_activities` omits the card.
         activities = [getattr(profiler.ProfilerActivity, name) for name in self._backend.profiled_devices]
         self._profiler = profiler.profile(activities=activities, on_trace_ready=write)
         self._profiler.start()
 
     def stop_profile(self) -> None:
+        """Waits for the device, stops torch's profiler and writes the trace."""
         self._backend.synchronize()
         self._profiler.stop()
         del self._profiler
@@ -136,6 +158,7 @@ class Worker:
         return load_within_budget(self._resolved, self._backend)
 
     def _plan_memory(self, loaded: LoadedModel, profile: bool) -> MemoryPlan:
+        """Returns the memory plan, made with or without a profile run, and raises if no plan fits."""
         planner = MemoryPlanner(loaded, self._resolved)
         with self._backend.on_out_of_memory(_out_of_memory):
             memory = planner.with_profile() if profile else planner.without_profile()
@@ -146,7 +169,8 @@ class Worker:
         logger.info("The caches have %d KV blocks and %d media blocks", *memory.blocks)
         if memory.without_graph:
             logger.warning(
-                "The graphs of %d buckets do not fit. These are the least used, and are still compiled ahead",
+                "The graphs of %d buckets do not fit in memory. These buckets are the least used; they are "
+                "still compiled ahead, but run without a graph",
                 len(memory.without_graph),
             )
         elif env.graph_share() is not None and not memory.graph_bytes:
@@ -162,7 +186,11 @@ class Worker:
     def _warm_up_within_budget(
         self, loaded: LoadedModel, memory: MemoryPlan
     ) -> tuple[MemoryPlan, list[WarmedBucket]]:
-        """Recipes take memory that no profile sees. If the warm peak is too high, the caches shrink."""
+        """Builds the runner and warms it up, and returns the final memory plan and the warmed buckets.
+
+        Compiled recipes take memory that the profile run cannot see. If the peak after warm-up exceeds the
+        budget, the caches shrink and warm-up is repeated.
+        """
         backend = self._backend
         planner = MemoryPlanner(loaded, self._resolved)
         for _ in range(_WARM_UP_ATTEMPTS):
@@ -180,10 +208,11 @@ class Worker:
                 raise planner.does_not_fit_error(memory)
             self._resolved.require_coverage(memory.blocks)
             logger.warning(
-                "The warm peak is %s over the budget, so the caches shrink and warm up again", excess
+                "Peak memory after warm-up is %s over the budget, so the caches shrink and warm up again",
+                excess,
             )
         raise DoesNotFitError(
-            f"with every bucket warm the peak stays {excess} over the budget; set num_gpu_blocks_override "
+            f"peak memory after warm-up stays {excess} over the budget; set num_gpu_blocks_override "
             f"below {memory.blocks.kv}, or lower max_num_seqs"
         )
 

@@ -131,7 +131,7 @@ def test_other_sizes_are_refused(mllama):
 @pytest.mark.parametrize(
     ("number", "message"),
     [
-        (signal.SIGKILL, "rank 1: its process was killed by SIGKILL"),
+        (signal.SIGKILL, "rank 1: the worker process was killed by SIGKILL"),
         (signal.SIGSTOP, r"rank 1 did not finish \w+ within 3 s"),
     ],
 )

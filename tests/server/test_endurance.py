@@ -45,7 +45,7 @@ def test_when_the_engine_dies_so_does_the_server(mllama):
         next(chunks)
         (rank,) = psutil.Process(server.process.pid).children()
         rank.kill()
-        with pytest.raises(openai.APIError, match="rank 0: its process was killed by SIGKILL"):
+        with pytest.raises(openai.APIError, match="rank 0: the worker process was killed by SIGKILL"):
             list(chunks)
         assert server.process.wait(30) == 1
         assert "Traceback" not in server.log
