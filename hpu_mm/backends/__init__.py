@@ -1,1 +1,4 @@
-"""The devices. Only this package knows how a step is launched, and only `hpu` imports Intel's stack."""
+"""The back ends, which run the model on a device: Gaudi, the CPU, or a cost model of a card.
+
+Only this package knows how a step is launched, and only this package imports Intel's Gaudi software.
+"""

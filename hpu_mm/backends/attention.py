@@ -1,4 +1,4 @@
-"""What a decoder layer gets beside its hidden states, and the attention that a back end supplies to it."""
+"""The interface of paged attention: the KV cache, the block table, and the class that back ends implement."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -11,13 +11,17 @@ from hpu_mm.spec import AttentionSpec
 
 
 class Slots(NamedTuple):
-    """One tensor of a cache, as [blocks x block size, *slot shape]."""
+    """One tensor of a paged cache, such as a layer's keys, stored as [blocks x block size, *slot shape]."""
 
     data: Tensor
-    scales: Tensor | None = None  # in FP8, [slots, 1]: each has its own, so nothing needs calibrating
+    # The [slots, 1] scales of an FP8 cache. Each slot has a scale, so nothing needs calibration.
+    scales: Tensor | None = None
 
     def write(self, kernels: Kernels, slot_mapping: Tensor, x: Tensor) -> "Slots":
-        """Stores `x` in those slots. Returns the new slots alone, rounded as the cache holds them."""
+        """Stores the rows of `x` in the slots that `slot_mapping` names.
+
+        Returns only the written slots, rounded as the cache holds them.
+        """
         if self.scales is None:
             stored = x.to(self.data.dtype)
             self.data.index_copy_(0, slot_mapping, stored)
@@ -30,13 +34,13 @@ class Slots(NamedTuple):
         return Slots(codes, scales)
 
     def read(self, kernels: Kernels, dtype: torch.dtype) -> Tensor:
-        """Returns the values of all these slots in `dtype`."""
+        """Returns the values of all the slots in `dtype`, dequantized if they are FP8."""
         if self.scales is None:
             return self.data.to(dtype)
         return kernels.from_fp8(self.data.flatten(1), self.scales.float(), dtype).view(self.data.shape)
 
     def gather(self, kernels: Kernels, block_ids: Tensor, block_size: int, dtype: torch.dtype) -> Tensor:
-        """A copy of those blocks, as [blocks, block size, *slot shape]."""
+        """Returns a copy of the blocks `block_ids` in `dtype`, as [blocks, block size, *slot shape]."""
         blocks = self.data.unflatten(0, (-1, block_size)).index_select(0, block_ids)
         scales = self.scales
         if scales is not None:
@@ -45,13 +49,13 @@ class Slots(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    """Of one layer. A slot is [heads, dim]."""
+    """The paged key and value caches of one layer. Each slot holds one token's [KV heads, head dim]."""
 
     keys: Slots
     values: Slots
 
     def write(self, kernels: Kernels, slot_mapping: Tensor, keys: Tensor, values: Tensor) -> "KVCache":
-        """Returns the new slots alone, rounded as the cache holds them."""
+        """Stores new keys and values, and returns only the written slots, rounded as the cache holds them."""
         return KVCache(
             self.keys.write(kernels, slot_mapping, keys), self.values.write(kernels, slot_mapping, values)
         )
@@ -59,14 +63,16 @@ class KVCache(NamedTuple):
     def gather(
         self, kernels: Kernels, block_ids: Tensor, block_size: int, dtype: torch.dtype
     ) -> list[Tensor]:
+        """Returns copies of the keys and of the values in the blocks `block_ids`."""
         return [slots.gather(kernels, block_ids, block_size, dtype) for slots in self]
 
 
 class BlockTable(NamedTuple):
-    """One flat list for the whole batch, so that no row is padded to the longest.
+    """The cache blocks that a step reads, as one flat list for the whole batch.
 
-    In each entry, the queries `query_start` to `query_end` see the first `num_slots` slots of a block.
-    A padding entry is all zeros.
+    A flat list avoids padding every sequence to the longest. Each entry says that the queries from
+    `query_start` up to `query_end` see the first `num_slots` slots of one block. A padding entry is all
+    zeros.
     """
 
     block_ids: Tensor
@@ -76,31 +82,48 @@ class BlockTable(NamedTuple):
 
 
 class AttentionInputs(NamedTuple):
-    """What a step says about one cache. In prefill, the table has only the context before each chunk."""
+    """The description of one step from which attention builds its masks for one cache.
+
+    In prefill, the block table of self-attention lists only the context before each chunk.
+    """
 
     is_decode: bool
     num_queries: int
     block_size: int
     block_table: BlockTable
-    # For each token, in self-attention:
-    slot_mapping: Tensor | None = None  # where its key and value go
-    chunk_start: Tensor | None = None  # the index at which its chunk starts
-    is_one_prompt: bool = False  # with no context, so plain causal attention will do
-    # As indices among the step's tokens, and only for a model that needs them:
-    block_starts: Tensor | None = None  # of each table entry's first slot; below 0 for much of a context
-    item_ends: Tensor | None = None  # for each token of a media item, of the token after that item
+    # Only self-attention uses the next three fields.
+    slot_mapping: Tensor | None = None  # each token's cache slot, where its key and value are written
+    # For each token, the index of its chunk's first token in the packed batch.
+    chunk_start: Tensor | None = None
+    # True if the step is one prompt without cached context, for which plain causal attention is enough.
+    is_one_prompt: bool = False
+    # Each block's first key position in the packed batch, which is negative for earlier context. Only layers
+    # with a sliding window need it.
+    block_starts: Tensor | None = None
+    # For each token of a media item, the index in the packed batch just past that item. Only layers whose
+    # media tokens attend to each other in both directions need it.
+    item_ends: Tensor | None = None
 
 
 class Attention(ABC):
+    """Paged attention for one layer. A layer gets the back end's implementation from `backend.attention`."""
+
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec
 
     @abstractmethod
     def prepare(self, inputs: AttentionInputs) -> Any:
-        """The masks and tables for one step. Layers with equal specs may share them."""
+        """Builds the attention metadata (masks and tables) of one step.
+
+        Layers with equal specs may share it.
+        """
 
     @abstractmethod
     def __call__(
         self, query: Tensor, key: Tensor | None, value: Tensor | None, metadata: Any, cache: KVCache
     ) -> Tensor:
-        """Over [tokens, heads, dim]. It also caches the key and value, of which cross-attention has none."""
+        """Writes `key` and `value` to `cache`, and returns the attention output for `query`.
+
+        The tensors are [tokens, heads, head dim], and `metadata` is the result of `prepare`. Cross-attention
+        passes no key or value, because the encoder has already filled its cache.
+        """

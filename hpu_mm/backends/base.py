@@ -1,4 +1,4 @@
-"""What the rest of the engine may ask of a device."""
+"""The interface that the rest of the engine uses to run a model on a device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,26 +22,34 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass
 class Peak:
+    """The result of `Backend.watch_peak`: the peak memory in bytes, set when the `with` block ends."""
+
     bytes: int = 0
 
 
 class Backend(ABC):
+    """A device with its kernels, memory accounting, compilation and graph capture.
+
+    The class attributes' defaults describe a Gaudi card, and other back ends override them.
+    """
+
     name: str
     device: torch.device
-    dtype: torch.dtype  # of matrices, embeddings and caches
+    dtype: torch.dtype  # the dtype of weight matrices, embeddings and caches
     kernels: Kernels
-    # The defaults are a card's.
-    pads = True  # every step to a bucket, as a new shape would compile
-    compiles_regions = True
-    has_fp8 = True  # matmuls
-    overlaps_steps = True  # it works while the host prepares the next step
-    has_dedicated_memory = True  # so the cache may take what no request can use, to keep more prefixes
-    max_replayed_rows = 0  # without padding, the largest decode step that gets a graph
-    recipe_bytes = 10_000_000  # what Intel budgets for the recipes of one bucket
+    pads = True  # every step is padded to a bucket, because a new shape would compile
+    compiles_regions = True  # a function that is passed to `region` is compiled for each shape
+    has_fp8 = True  # the device has FP8 matmuls
+    overlaps_steps = True  # the device computes while the host prepares the next step
+    # The engine has the device's memory to itself, so the KV cache may grow past what running requests can
+    # use, and keep more prefixes.
+    has_dedicated_memory = True
+    max_replayed_rows = 0  # the most rows that an unpadded decode step may have and still get a graph
+    recipe_bytes = 10_000_000  # the device memory that Intel budgets for the recipes of one bucket
     recipe_cache: RecipeCache | None = None
-    is_broken = False  # by a failure after which no result can be trusted
-    profiled_devices: tuple[str, ...] = ("CPU",)  # by their names in torch's `ProfilerActivity`
-    collectives = "gloo"
+    is_broken = False  # true after a failure that makes every later result untrustworthy
+    profiled_devices: tuple[str, ...] = ("CPU",)  # the members of torch's `ProfilerActivity` to record
+    collectives = "gloo"  # the torch.distributed back end for tensor parallelism
     group = Group()
 
     @property
@@ -49,51 +57,64 @@ class Backend(ABC):
         return self.dtype
 
     def attention(self, spec: AttentionSpec) -> Attention:
+        """Returns this device's paged attention for a layer with the given spec."""
         return StaticAttention(spec, self.kernels, self.activation_dtype)
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A constant of the model, on the device and by default in the activations' dtype."""
+        """Copies a constant of the model to the device, in `dtype` or else in the activations' dtype."""
         return tensor.to(dtype or self.activation_dtype, copy=True).contiguous().to(self.device)
 
     def pack_weight(self, weight: Tensor) -> Matrix:
-        """A placed [outputs, inputs] in `dtype`, in the form that `kernels.linear` reads."""
+        """Converts an [outputs, inputs] matrix on the device to the layout that `kernels.linear` reads.
+
+        The matrix must be in the back end's `dtype`.
+        """
         return weight
 
     def upload(self, array: NDArray[Any] | Tensor) -> Tensor:
-        """A blocking one would first wait for all the work that is queued."""
+        """Copies a host array to the device without blocking.
+
+        A blocking copy would first wait for all queued work.
+        """
         return torch.as_tensor(array).to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """For a cache or a buffer."""
+        """Allocates a tensor of zeros on the device, for a cache or a persistent buffer."""
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
 
     def region(self, function: Function) -> Function:
-        """Marks a unit of compilation, such as a layer. Layers that are alike share one recipe."""
+        """Wraps `function` as one unit of compilation, such as a layer.
+
+        Layers with the same structure and shapes share one compiled recipe.
+        """
         return function
 
     def graph(self, function: Function) -> Function:
-        """Marks a unit of replay, for one set of shapes. Its results last until it is called again."""
+        """Wraps `function` so that it is captured as a graph and replayed, where the device has graphs.
+
+        The wrapper serves one set of shapes, and its results are valid only until its next call.
+        """
         return function
 
     def flush(self) -> None:  # noqa: B027 - most devices launch work at once
-        """Launches the work that has been held back."""
+        """Launches the operators that lazy mode has accumulated, without waiting for them."""
 
-    def synchronize(self) -> None:  # noqa: B027 - a device that works at once has nothing to wait for
-        pass
+    def synchronize(self) -> None:  # noqa: B027 - a synchronous device has nothing to wait for
+        """Waits until the device has finished all the work that was given to it."""
 
     def compilations(self) -> int:
-        """Recipes compiled by this process so far. It does not wait for work that is queued."""
+        """Returns the number of recipes that this process has compiled, without waiting for queued work."""
         return 0
 
     def fallbacks(self) -> int:
-        """Operators that ran on the host so far, for want of a kernel."""
+        """Returns the number of operators that have fallen back to the CPU for lack of a kernel."""
         return 0
 
     def facts(self) -> dict[str, str]:
-        """For a bug report."""
+        """Returns details of the device for a bug report, such as its model and its driver's version."""
         return {}
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -101,21 +122,23 @@ class Backend(ABC):
 
     @abstractmethod
     def memory_budget(self, utilization: float) -> int:
-        """The most that `memory_in_use` may reach."""
+        """Returns the most bytes that the engine may use at this `gpu_memory_utilization`."""
 
     @abstractmethod
-    def memory_in_use(self) -> int: ...
+    def memory_in_use(self) -> int:
+        """Returns the bytes allocated on the device, after queued work has finished."""
 
     def memory_allocated(self) -> int:
-        """For a metric: it does not wait for the work that is queued."""
+        """Returns the bytes allocated on the device without waiting for queued work, as a metric needs."""
         return self.memory_in_use()
 
     @abstractmethod
     def watch_peak(self) -> AbstractContextManager[Peak]:
-        """After the `with`, holds the most memory that was in use during it."""
+        """Returns a context manager that measures the device's peak memory during its `with` block."""
 
     @contextmanager
     def on_out_of_memory(self, replacement: Callable[[], Exception]) -> Iterator[None]:
+        """Raises `replacement()` in place of an out-of-memory error from inside the `with` block."""
         try:
             yield
         except Exception as error:

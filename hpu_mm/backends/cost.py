@@ -1,4 +1,6 @@
-"""The least that a computation asks of any device: its matmuls, and its reads of weights and caches."""
+"""The roofline cost of a computation: the FLOPs of its matmuls, and the bytes of weights and caches that it
+moves.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,28 +16,35 @@ _SCATTERS = (_aten.index_copy_, _aten.index_put_, _aten.index_add_, _aten.scatte
 
 
 class Rates(NamedTuple):
+    """The compute rate and the memory bandwidth of a device."""
+
     flops_per_second: float
     bytes_per_second: float
 
 
 @dataclass
 class Cost:
+    """The work that a computation needs on any device, in FLOPs, bytes, graph launches and collectives."""
+
     flops: int = 0
-    bytes: int = 0  # activations are left out, as a perfect compiler would keep them on the chip
-    fp8_flops: int = 0  # among `flops`
+    # The bytes of weights and caches that are read or written. Activations are left out, because a perfect
+    # compiler would keep them on the chip.
+    bytes: int = 0
+    fp8_flops: int = 0  # the part of `flops` that is done in FP8
     launches: int = 0
     collectives: int = 0
-    exchanged_bytes: int = 0  # that they move between the ranks
+    exchanged_bytes: int = 0  # the bytes that the collectives move between ranks
 
     def add(self, other: "Cost") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 
     def floor_seconds(self, rates: Rates) -> float:
-        """The roofline."""
+        """Returns the roofline time: the longer of the compute time and the memory time at these rates."""
         return max(self.flops / rates.flops_per_second, self.bytes / rates.bytes_per_second)
 
     def add_operator(self, operator: Any, args: Any, result: Any) -> None:
+        """Adds the FLOPs and the memory traffic of one ATen operator call."""
         kind = operator.overloadpacket
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         if kind in _MATMULS:
@@ -48,9 +57,11 @@ class Cost:
 
 
 def mark_resident(tensor: Tensor) -> Tensor:
+    """Marks and returns `tensor` as a weight or a cache, whose accesses count as memory traffic."""
     tensor.untyped_storage().is_resident = True  # type: ignore[attr-defined]
     return tensor
 
 
 def is_resident(tensor: Tensor) -> bool:
+    """Tells whether `mark_resident` marked the storage of `tensor`."""
     return hasattr(tensor.untyped_storage(), "is_resident")

@@ -1,4 +1,4 @@
-"""The ranks that share one model."""
+"""The tensor-parallel group: the ranks that share one model, and the collectives between them."""
 
 import socket
 from collections.abc import Callable
@@ -9,50 +9,60 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 
 class Group:
-    """Knows only the shapes of its collectives' results, which is all that one rank, or a plan, needs."""
+    """A tensor-parallel group that does not communicate, and whose collectives only return the right shapes.
+
+    That is enough for a single rank and for the planner. `DistributedGroup` adds real communication.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Over the ranks, perhaps in place."""
+        """Returns the sum of `x` over all ranks. The sum may overwrite `x`."""
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's [rows, columns], side by side."""
+        """Concatenates every rank's [rows, columns] tensor along the columns, in the order of the ranks."""
         return x if self.size == 1 else self._gather(x).transpose(0, 1).flatten(1)
 
-    def all_min(self, figure: int) -> int:
-        """The smallest of the ranks' figures."""
-        return figure
+    def all_min(self, value: int) -> int:
+        """Returns the smallest of the integers that the ranks pass."""
+        return value
 
-    def all_max(self, figure: int) -> int:
-        return -self.all_min(-figure)
+    def all_max(self, value: int) -> int:
+        return -self.all_min(-value)
 
     def _gather(self, x: Tensor) -> Tensor:
         return x.new_empty(self.size, *x.shape)
 
 
-_PATIENCE = timedelta(hours=4)  # ranks load at different speeds; the executor is what notices a stuck one
+# The timeout is long because ranks load at different speeds. The executor is what detects a stuck rank.
+_TIMEOUT = timedelta(hours=4)
 
 
 class DistributedGroup(Group):
+    """A tensor-parallel group that communicates through torch.distributed."""
+
     def __init__(
         self, library: str, rank: int, size: int, host: str, port: int, flush: Callable[[], None]
     ) -> None:
-        """`flush` launches the work that a collective must follow."""
+        """Joins the process group, whose store rank 0 serves at `host` and `port`.
+
+        `library` is the torch.distributed back end. `flush` is called before each collective, to launch the
+        work whose result the collective reads.
+        """
         super().__init__(rank, size)
         self._flush = flush
-        self._agreements = 0
-        # Left to itself, the store would listen on every address of the host.
+        self._min_calls = 0
+        # Rank 0 binds the socket here, because TCPStore would otherwise listen on every address of the host.
         listener = None if rank else socket.create_server((host, port)).detach()
-        # The libuv store of torch 2.6 takes no socket that is already bound.
+        # The libuv store of torch 2.6 does not accept a socket that is already bound.
         self._store = TCPStore(
-            host, port, size, rank == 0, _PATIENCE, master_listen_fd=listener, use_libuv=False
+            host, port, size, rank == 0, _TIMEOUT, master_listen_fd=listener, use_libuv=False
         )
         distributed.init_process_group(
-            library, store=self._store, rank=rank, world_size=size, timeout=_PATIENCE
+            library, store=self._store, rank=rank, world_size=size, timeout=_TIMEOUT
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -60,13 +70,18 @@ class DistributedGroup(Group):
         distributed.all_reduce(x)
         return x
 
-    def all_min(self, figure: int) -> int:
-        """On the host: byte counts pass the 32 bits in which lazy mode computes."""
-        self._agreements += 1
-        keys = [f"min/{self._agreements}/{rank}" for rank in range(self.size)]
-        self._store.set(keys[self.rank], str(figure))
+    def all_min(self, value: int) -> int:
+        """Returns the smallest of the integers that the ranks pass, exchanged through the store on the host.
+
+        A collective on the device would not do, because byte counts overflow the 32 bits in which lazy mode
+        computes.
+        """
+        self._min_calls += 1
+        keys = [f"min/{self._min_calls}/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], str(value))
         smallest = min(int(self._store.get(key)) for key in keys)
-        self._store.delete_key(f"min/{self._agreements - 2}/{self.rank}")  # all have read it by now
+        # Every rank has read the keys of two calls ago by this point.
+        self._store.delete_key(f"min/{self._min_calls - 2}/{self.rank}")
         return smallest
 
     def _gather(self, x: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
-"""Intel Gaudi: lazy mode with HPU graphs, or eager mode with torch.compile."""
+"""The Intel Gaudi back ends: lazy mode with or without HPU graphs, and eager mode with or without
+torch.compile.
+"""
 
 import functools
 import logging
@@ -9,7 +11,7 @@ from typing import Any, cast
 
 import torch
 from habana_frameworks.torch import core, hpu
-from habana_frameworks.torch.distributed import hccl  # noqa: F401 - it registers itself, and picks our card
+from habana_frameworks.torch.distributed import hccl  # noqa: F401 - the import registers HCCL, and picks our card
 from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingMode, apply_rotary_pos_emb
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from habana_frameworks.torch.utils.internal import is_lazy
@@ -26,11 +28,14 @@ from hpu_mm.utils import gc_control
 
 logger = logging.getLogger(__name__)
 
-_MASK_BYTES_LIMIT = 2**31  # from this size of a query x key plane, FusedSDPA silently returns NaN
-# Gaudi 2's codes end at 240. Half of 448 makes it round as Gaudi 3 and the CPU do, with doubled scales.
+_MASK_BYTES_LIMIT = 2**31  # FusedSDPA silently returns NaN once one query x key plane reaches this many bytes
+# Gaudi 2's FP8 values end at 240 and not at 448. Using half of 448, with doubled scales, makes it round
+# exactly as Gaudi 3 and the CPU do.
 _GAUDI2_FP8_MAX = 224.0
-_MAX_EXPERTS = 64  # in one call that the graph compiler takes, as of release 1.20
-_MAX_TRACES = 2**20  # of one function. The bucket plan is what bounds our shapes.
+_MAX_EXPERTS = 64  # the most experts that the graph compiler accepts in one call, as of Gaudi software 1.20
+# Dynamo's limit on recompilations of one function, set out of reach because the bucket plan bounds the
+# shapes.
+_MAX_TRACES = 2**20
 _OUT_OF_MEMORY = ("PT_DEVMEM Allocation failed", "workspace Allocation of size")
 
 
@@ -49,6 +54,10 @@ def card_name() -> str:
 
 
 def open_card(config: EngineConfig) -> Backend:
+    """Returns the Gaudi back end for the process's execution mode and the config's `enforce_eager`.
+
+    Each kernel that `kernels_off` names is replaced by its plain torch implementation.
+    """
     dtype = getattr(torch, config.card_dtype)
     kernels = FusedKernels(config.fast_softmax)
     if is_lazy():
@@ -61,6 +70,8 @@ def open_card(config: EngineConfig) -> Backend:
 
 
 class FusedKernels(Kernels):
+    """Gaudi's fused kernels: FusedSDPA, RMSNorm, RoPE, FP8 casts and matmuls, and mixture of experts."""
+
     def __init__(self, fast_softmax: bool = False) -> None:
         self._is_lazy = is_lazy()
         self._softmax_mode = "fast" if fast_softmax else "None"
@@ -90,7 +101,7 @@ class FusedKernels(Kernels):
         target.index_copy_(0, indices, rows)
 
     def mixture_of_experts(self, x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-        """The routing is data to this operator, so no shape depends on it."""
+        """Runs Gaudi's fused MoE operator, which takes the routing as data and so keeps shapes fixed."""
         if not (self._is_lazy or torch.compiler.is_compiling()):
             return _eager_experts(x, routes, shares, experts)
         parts = []
@@ -105,13 +116,17 @@ class FusedKernels(Kernels):
         return sum(parts[1:], parts[0])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return FusedRMSNorm.apply(x.reshape(1, -1, x.shape[-1]), weight, eps).view(x.shape)  # it needs 3-D
+        # FusedRMSNorm needs a 3-D input.
+        return FusedRMSNorm.apply(x.reshape(1, -1, x.shape[-1]), weight, eps).view(x.shape)
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return apply_rotary_pos_emb(x, cos, sin, None, 0, RotaryPosEmbeddingMode.BLOCKWISE)
 
     def float32_matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """The matrix engine sums in float32, and writes that unrounded if `out` asks for it."""
+        """Returns a @ b in float32 without widening the inputs.
+
+        Gaudi's matrix engine accumulates in float32, and writes the sums unrounded if `out` is float32.
+        """
         return torch.matmul(a, b, out=a.new_zeros(*a.shape[:-1], b.shape[-1], dtype=torch.float32))
 
     def attention(
@@ -123,28 +138,35 @@ class FusedKernels(Kernels):
         causal: bool = False,
         float32_scores: bool = False,
     ) -> Tensor:
-        mode = "None"  # the kernel takes the other softmax modes for bfloat16 only
+        """Runs FusedSDPA, with the queries split into slices if the mask is too large for the kernel."""
+        mode = "None"  # FusedSDPA accepts its other softmax modes only for bfloat16
         if query.dtype is torch.bfloat16:
             mode = "fp32" if float32_scores else self._softmax_mode
         rows = (_MASK_BYTES_LIMIT - 1) // (keys.shape[2] * query.element_size())
         parts = [(query, mask)]
         if mask is not None and mask.shape[2] > rows:
             parts = list(zip(query.split(rows, 2), mask.split(rows, 2), strict=True))
-        outputs = [FusedSDPA.apply(q, keys, values, own, 0.0, causal, None, mode, True) for q, own in parts]
+        outputs = [FusedSDPA.apply(q, keys, values, part, 0.0, causal, None, mode, True) for q, part in parts]
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
 
 def _eager_experts(x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-    """The eager operator ignores its range of experts, and takes each route as an index into the lists."""
+    """Runs the fused MoE operator in eager mode, with the routes renumbered to this rank's experts.
+
+    In eager mode the operator ignores its range of experts, and takes each route as an index into the lists.
+    """
     last = len(experts.down) - 1
     indices = routes - experts.first
-    shares = torch.where((indices >= 0) & (indices <= last), shares, 0.0)  # another rank has that expert
+    # An expert that another rank holds gets a routing weight of zero here.
+    shares = torch.where((indices >= 0) & (indices <= last), shares, 0.0)
     return torch.ops.hpu.mixture_of_experts(
         x, indices.clamp(0, last), shares, experts.gate_up, experts.down, True, "silu", 0, last
     )
 
 
 class HpuBackend(Backend):
+    """A Gaudi card in eager mode, without torch.compile. The other Gaudi back ends build on this class."""
+
     name = "Gaudi (eager mode)"
     profiled_devices = ("CPU", "HPU")
     collectives = "hccl"
@@ -193,6 +215,8 @@ class HpuBackend(Backend):
 
 
 class CompileBackend(HpuBackend):
+    """A Gaudi card in compile mode, where `torch.compile` compiles each region for each shape."""
+
     name = "Gaudi (torch.compile)"
     compiles_regions = True
 
@@ -201,7 +225,8 @@ class CompileBackend(HpuBackend):
         settings = torch._dynamo.config
 
         def run(*args: Any) -> Any:
-            # Past these limits Dynamo silently stops compiling. From torch 2.12 each thread has its own.
+            # Dynamo silently stops compiling past these limits. From torch 2.12 they are per thread, so every
+            # call checks them.
             if settings.cache_size_limit < _MAX_TRACES:
                 settings.cache_size_limit = settings.accumulated_cache_size_limit = _MAX_TRACES
             return compiled(*args)
@@ -215,17 +240,25 @@ class CompileBackend(HpuBackend):
 
     @functools.cached_property
     def _keeps_float32_products(self) -> bool:
-        """Stock AOTAutograd rewrites `out=` as a bfloat16 product and a cast. Intel's may or may not."""
+        """Tests whether a compiled bfloat16 matmul with a float32 `out=` keeps float32 precision.
+
+        Stock AOTAutograd rewrites such a call as a bfloat16 matmul and a cast, and Intel's may do so too. The
+        test computes 256 + 1, which bfloat16 cannot represent.
+        """
         row = self.place(torch.tensor([256, 1]).view(1, 1, 1, 2), torch.bfloat16)
         column = self.place(torch.ones(1, 1, 2, 1), torch.bfloat16)
         with torch.inference_mode():
             is_exact = self.region(self.kernels.float32_matmul)(row, column).item() == 257
         if not is_exact:
-            logger.warning("The compiler rounds float32 scores, so decode attention widens its keys instead")
+            logger.warning(
+                "The compiler rounds float32 scores, so decode attention casts its keys to float32 instead"
+            )
         return is_exact
 
 
 class LazyBackend(HpuBackend):
+    """A Gaudi card in lazy mode, where a `mark_step` after each region makes the region one recipe."""
+
     name = "Gaudi (lazy mode)"
     compiles_regions = True
 
@@ -247,10 +280,12 @@ class LazyBackend(HpuBackend):
 
 
 class GraphBackend(LazyBackend):
+    """A Gaudi card in lazy mode that also captures and replays HPU graphs."""
+
     name = "Gaudi (HPU graphs)"
 
     def graph(self, function: Function) -> Function:
-        # With its tensor cache, every graph would keep all its activations for good.
+        # With the tensor cache on, every graph would keep all its activations allocated forever.
         wrapped = hpu.wrap_in_hpu_graph_func(function, disable_tensor_cache=True)
         is_captured = False
 
@@ -260,8 +295,10 @@ class GraphBackend(LazyBackend):
                 raise EngineError("the capture of an HPU graph failed earlier; start a new process")
             if is_captured:
                 return wrapped(*args)
-            self.is_broken = True  # after an exception in a capture, the card silently launches nothing
-            with gc_control.paused():  # destroying any graph would end the capture
+            # The flag stays set if the capture raises, because the card then silently launches nothing more.
+            self.is_broken = True
+            # If the garbage collector destroyed any graph, that would end this capture.
+            with gc_control.paused():
                 result = wrapped(*args)
             self.is_broken = False
             is_captured = True

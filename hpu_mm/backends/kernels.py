@@ -1,4 +1,4 @@
-"""The kernels that layers call, in torch's own operators. A back end overrides those that it has fused."""
+"""The kernels that layers call, written in plain torch operators."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,17 +8,19 @@ from torch import Tensor
 from torch.nn import functional
 
 Activation = Callable[[Tensor], Tensor]
-Matrix = Any  # see `Backend.pack_weight`
+Matrix = Any  # a weight matrix in the layout that `Backend.pack_weight` returns
 
 # The value of an additive mask where a query may not see a key. It outweighs any score that
 # `isolation.LIMIT` allows, and it is finite so that a query which sees no key gives no NaN.
 MASKED = -1e30
-MAX_TENSOR_BYTES = 2**31 - 1  # a card's kernels compute offsets in 32 bits
+MAX_TENSOR_BYTES = 2**31 - 1  # a Gaudi's kernels compute offsets in 32 bits
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-MIN_SCALE = 2.0**-100  # for a row of zeros
+MIN_SCALE = 2.0**-100  # the smallest FP8 scale, which keeps a row of zeros from dividing by zero
 QUICK_GELU_SLOPE = 1.702
-_MIN_WEIGHT = 2.0**-63  # all tokens below it together are too unlikely ever to be sampled
+# The lowest threshold that `top_threshold` tries. All the tokens below it together are too unlikely ever to
+# be sampled.
+_MIN_WEIGHT = 2.0**-63
 
 
 def quick_gelu(x: Tensor) -> Tensor:
@@ -30,22 +32,27 @@ def tanh_gelu(x: Tensor) -> Tensor:
 
 
 class Experts(NamedTuple):
-    """One rank's gated MLPs with SiLU, which are those from `first` on, of `total`."""
+    """The experts that one rank holds of a mixture-of-experts layer. Each is a gated MLP with SiLU."""
 
     gate_up: list[Matrix]
     down: list[Matrix]
-    first: int
-    total: int
+    first: int  # the index of this rank's first expert
+    total: int  # the number of experts on all ranks together
 
 
 class Kernels:
-    fp8_max = FP8_MAX  # the largest code that we make on this device
+    """The reference implementation of every kernel.
+
+    A back end overrides those for which it has a fused form.
+    """
+
+    fp8_max = FP8_MAX  # the largest FP8 value that quantization produces on this device
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
 
     def fp8_scales(self, x: Tensor) -> Tensor:
-        """For each row, the float32 scale that takes its largest value to the largest code."""
+        """Returns for each row the float32 scale that maps the row's largest magnitude to `fp8_max`."""
         return (x.abs().amax(-1, keepdim=True).float() / self.fp8_max).clamp(min=MIN_SCALE)
 
     def to_fp8(self, x: Tensor, scale: Tensor) -> Tensor:
@@ -63,27 +70,37 @@ class Kernels:
         bias: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        """Of codes. The scales broadcast over the result."""
+        """Multiplies FP8 activations by an FP8 weight, applies both scales, and adds the bias.
+
+        The scales must broadcast over the [tokens, outputs] result.
+        """
         y = x.float() @ weight.float().T * x_scale * weight_scale
         return (y if bias is None else y + bias).to(dtype)
 
     def copy_rows(self, target: Tensor, indices: Tensor, rows: Tensor) -> None:
-        if target.dtype is FP8:  # for which torch has no such kernel
+        """Writes `rows` into `target` at `indices`, like `index_copy_` but also for FP8 tensors."""
+        if target.dtype is FP8:  # torch has no `index_copy_` for FP8, so the bytes are copied
             target = target.view(torch.uint8)
             rows = rows.view(torch.uint8)
         target.index_copy_(0, indices, rows)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        """Perhaps in place."""
+        """Applies an activation function to `x`. An implementation may overwrite `x`."""
         return activation(x)
 
     def act_and_mul(self, x: Tensor, activate: Activation) -> Tensor:
-        """In [tokens, 2 x width], the first half is activated and multiplies the second."""
+        """Returns activate(gate) * up, where gate and up are the two halves of `x`, which is [tokens, 2 x
+        width].
+        """
         gate, up = x.chunk(2, -1)
         return activate(gate) * up
 
     def mixture_of_experts(self, x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-        """`routes` and `shares` are [tokens, k]. This form runs only the chosen experts."""
+        """Returns for each token the weighted sum of the outputs of its experts on this rank.
+
+        `routes` holds the chosen experts and `shares` their routing weights, both as [tokens, k]. This
+        implementation runs only the experts that some token chose.
+        """
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in routes.unique().tolist():
             if 0 <= (index := expert - experts.first) < len(experts.down):
@@ -99,12 +116,18 @@ class Kernels:
         return functional.rms_norm(x, weight.shape, weight, eps)
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Rotate-half RoPE of [tokens, heads, dim], by angles of [tokens, 1, dim]."""
+        """Applies rotate-half (NeoX-style) RoPE to [tokens, heads, dim].
+
+        `cos` and `sin` are [tokens, 1, dim].
+        """
         low, high = x.chunk(2, -1)
         return torch.addcmul(x * cos, torch.cat((-high, low), -1), sin)
 
     def float32_matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """The product itself is float32. A cast afterwards would come too late."""
+        """Returns a @ b with a float32 result.
+
+        Casting a bfloat16 result afterwards would not restore its precision.
+        """
         return a.float() @ b.float()
 
     def attention(
@@ -116,9 +139,10 @@ class Kernels:
         causal: bool = False,
         float32_scores: bool = False,
     ) -> Tensor:
-        """Over [batch, heads, tokens, dim], with as many or fewer key heads. The mask is additive.
+        """Computes scaled dot-product attention over [batch, heads, tokens, dim], with an additive mask.
 
-        Spelled out, since a device may map torch's own attention to the kernel that this replaces.
+        The keys may have fewer heads than the queries (GQA). The computation is spelled out, because a device
+        may map torch's SDPA to the very fused kernel that this one stands in for.
         """
         matmul = self.float32_matmul if float32_scores else torch.matmul
         grouped = query.unflatten(1, (keys.shape[1], -1))
@@ -130,10 +154,13 @@ class Kernels:
         return (weights.to(values.dtype) @ values[:, :, None]).flatten(1, 2)
 
     def top_threshold(self, weights: Tensor, masses: Tensor, target: Tensor) -> Tensor:
-        """For each row, the largest weight from which up the masses sum to `target`. Weights end at 1.
+        """Returns each row's cut-off for top-k or top-p sampling, without sorting.
 
-        A radix search over the float's exponent and then its mantissa, three bits a pass. It is exact, and
-        reads the vocabulary ten times, which costs a card far less than a sort.
+        The cut-off is the largest weight w for which the `masses` of the tokens that weigh at least w add up
+        to `target`. `weights` are probabilities divided by the row's largest, so none exceeds 1.
+
+        The method is a radix search over the float's exponent and then its mantissa, three bits in each pass.
+        It is exact and reads the vocabulary ten times, which costs a card far less than a sort.
         """
         rows = MAX_TENSOR_BYTES // (7 * 4 * weights.shape[1])
         if len(weights) > rows:
@@ -142,6 +169,7 @@ class Kernels:
         digits = torch.arange(1, 8, dtype=torch.float32, device=weights.device)
 
         def highest(pivots: Tensor, low: Tensor) -> Tensor:
+            """Returns the highest of `pivots` at which the masses still reach the target, or else `low`."""
             sums = torch.where(weights[:, None] >= pivots[:, :, None], masses[:, None], 0.0).sum(-1)
             return torch.where(sums >= target, pivots, low).amax(-1, keepdim=True)
 

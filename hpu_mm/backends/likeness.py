@@ -1,4 +1,4 @@
-"""Tells which objects differ only in their tensors' values and in their names, as a model's layers do."""
+"""Structural comparison of objects, which lets the cost model run only one of several identical layers."""
 
 from collections.abc import Hashable
 from types import FunctionType, MethodType, ModuleType
@@ -8,12 +8,21 @@ from torch import Tensor
 
 
 class Likeness:
+    """A maker of keys that are equal for objects which differ only in their tensors' values and their
+    strings.
+    """
+
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, Hashable]] = {}  # by id; it keeps each object, so no id comes again
+        # The key of each object that was seen, by its id. The object is kept too, so that its id is not
+        # reused.
+        self._known: dict[int, tuple[Any, Hashable]] = {}
         self._numbers: dict[Hashable, int] = {}
 
     def of(self, value: Any) -> Hashable:
-        """Equal for those that are alike. An object is looked into only once."""
+        """Returns a hashable key for the structure of `value`.
+
+        Each object's attributes are examined only once.
+        """
         if isinstance(value, Tensor):
             return value.shape, value.dtype
         if isinstance(value, list | tuple):
@@ -33,7 +42,9 @@ class Likeness:
         return value if isinstance(value, Hashable) else id(value)
 
     def _inside(self, owner: Any, content: Any) -> Hashable:
+        """Returns a number that identifies the structure of `content`, and caches it for `owner`."""
         if id(owner) not in self._known:
-            self._known[id(owner)] = owner, None  # for a cycle
+            # This placeholder ends the recursion if the object refers to itself.
+            self._known[id(owner)] = owner, None
             self._known[id(owner)] = owner, self._numbers.setdefault(self.of(content), len(self._numbers))
         return self._known[id(owner)][1]

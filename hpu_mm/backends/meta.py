@@ -1,4 +1,4 @@
-"""A card on paper: the real model code runs on tensors without data, and only their sizes are counted."""
+"""A cost model of a card. The real model code runs on meta tensors, and only memory and work are counted."""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -20,7 +20,11 @@ _META = torch.device("meta")
 
 
 class _FusedShapes(Kernels):
-    """A fused kernel allocates its result, and works in the card's shared workspace."""
+    """Stand-ins for Gaudi's fused kernels, which allocate only their results and count their work.
+
+    A real fused kernel keeps its intermediate values in the card's shared workspace, so those are not
+    counted.
+    """
 
     def __init__(self, tracker: "_ShapeTracker") -> None:
         self._tracker = tracker
@@ -46,12 +50,12 @@ class _FusedShapes(Kernels):
         return x.new_empty((len(x), len(weight)), dtype=dtype)
 
     def mixture_of_experts(self, x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-        """As if the routing were even."""
+        """Counts the experts' FLOPs and weight reads, assuming that tokens are routed evenly among them."""
         gate_up = experts.gate_up[0]
         down = experts.down[0]
-        own_routes = -(-routes.numel() * len(experts.down) // experts.total)
-        self._tracker.cost.flops += 2 * own_routes * (gate_up.numel() + down.numel())
-        self._tracker.cost.bytes += min(own_routes, len(experts.down)) * (gate_up.nbytes + down.nbytes)
+        local_routes = -(-routes.numel() * len(experts.down) // experts.total)
+        self._tracker.cost.flops += 2 * local_routes * (gate_up.numel() + down.numel())
+        self._tracker.cost.bytes += min(local_routes, len(experts.down)) * (gate_up.nbytes + down.nbytes)
         return x.new_empty(x.shape)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -77,12 +81,14 @@ class _FusedShapes(Kernels):
 
 
 class _CountedGroup(Group):
+    """A tensor-parallel group, seen from rank 0, that counts its collectives and their bytes."""
+
     def __init__(self, ranks: int, tracker: "_ShapeTracker") -> None:
         super().__init__(0, ranks)
         self._tracker = tracker
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        self._count(2 * x.nbytes)  # a reduce-scatter and an all-gather
+        self._count(2 * x.nbytes)  # an all-reduce is a reduce-scatter and an all-gather
         return x
 
     def _gather(self, x: Tensor) -> Tensor:
@@ -95,9 +101,13 @@ class _CountedGroup(Group):
 
 
 class _ShapeTracker(TensorTracker):
-    """Remembers each operator's result, because working it out is slow and the layers repeat."""
+    """A tracker of meta tensors that can also count each operator's cost.
 
-    _known: dict[Hashable, Any] = {}  # noqa: RUF012 - shared on purpose
+    It caches the shape of each operator's result, because shape inference is slow and a model's layers
+    repeat.
+    """
+
+    _known: dict[Hashable, Any] = {}  # noqa: RUF012 - all trackers share this cache
 
     def __init__(self) -> None:
         super().__init__(_META)
@@ -128,14 +138,17 @@ _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 def _describe(value: Any) -> Any:
+    """Returns a hashable description of an operator's argument, with shapes in place of tensors."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     return tuple(map(_describe, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 class MetaBackend(Backend):
-    """With `graphs`, it errs on the side of more memory: a capture holds every layer's result until it
-    ends. A graph keeps its outputs.
+    """A back end that estimates a card's memory and work by running the model on tensors without data.
+
+    With `graphs`, it models HPU graphs and errs on the side of more memory: a capture holds every layer's
+    result until the capture ends, and a graph keeps its outputs allocated.
     """
 
     name = "an estimate"
@@ -203,6 +216,7 @@ class MetaBackend(Backend):
         return self._tracker.watch_peak()
 
     def count_cost(self, function: Callable[[], object]) -> Cost:
+        """Runs `function`, and returns the FLOPs, bytes, launches and collectives that it needed."""
         tracker = self._tracker
         tracker.cost = cost = Cost()
         tracker.counts_cost = True
@@ -213,12 +227,16 @@ class MetaBackend(Backend):
         return cost
 
     def _count_once(self, function: Callable[..., Any], args: Any) -> Any:
-        """Layers that are alike cost the same, just as they share a recipe."""
+        """Adds a region's cost to the total, and runs the region only the first time that its structure is
+        seen.
+
+        Layers with the same structure and shapes cost the same, just as they share a recipe on a card.
+        """
         tracker = self._tracker
         if (key := self._likeness.of((function, args))) not in self._counted:
             outer = tracker.cost
-            tracker.cost = own = Cost()
-            self._counted[key] = own, function(*args)
+            tracker.cost = region_cost = Cost()
+            self._counted[key] = region_cost, function(*args)
             tracker.cost = outer
         cost, result = self._counted[key]
         tracker.cost.add(cost)

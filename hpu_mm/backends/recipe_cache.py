@@ -1,4 +1,4 @@
-"""Gives Intel's recipe cache a folder of its own for each model, dtype, card and software version."""
+"""The disk cache of compiled Gaudi recipes, with a folder for each model, dtype, card and software."""
 
 import hashlib
 import json
@@ -14,13 +14,18 @@ from hpu_mm.utils import files
 from hpu_mm.utils.versions import version_of
 
 FORMAT = 1
-_MAX_MEGABYTES = 16384  # the stack's default, 1024, evicts recipes within one warm-up of a large plan
+# The cache's size limit. Intel's default of 1024 evicts recipes within one warm-up of a large bucket plan.
+_MAX_MEGABYTES = 16384
 _BLOCKS_FILE = "blocks.json"
 _DRIVER = Path("/sys/class/accel")
 
 
 class RecipeCache:
-    """The stack reads the folder's name when it opens the card, so before it can tell us the card's type."""
+    """The folder in which Intel's software caches the compiled recipes of one engine configuration.
+
+    Intel's software reads the folder's path when it opens the card, which is before it can report the card's
+    type. So the folder's name is derived from the card types that the driver lists in sysfs.
+    """
 
     def __init__(self, root: str, config: EngineConfig) -> None:
         local = Path(config.model).expanduser()
@@ -42,42 +47,54 @@ class RecipeCache:
         name = re.sub(r"[^\w.-]", "_", Path(self._key["model"]).name)
         self.folder = Path(root).expanduser().resolve() / f"{name}-{config.card_dtype}-{digest}"
         if "," in str(self.folder):
-            raise ConfigError(f"Intel's stack takes no comma in recipe_cache; rename {self.folder.parent}")
+            raise ConfigError(
+                f"Intel's Gaudi software takes no comma in recipe_cache; rename {self.folder.parent}"
+            )
 
     def enable(self) -> None:
+        """Creates the folder, and points Intel's software at it. Call this before the card is opened."""
         try:
             (self.folder / "recipes").mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(
-                f"recipe_cache {self.folder.parent} cannot be written: {error.strerror}; choose another"
+                f"recipe_cache {self.folder.parent} cannot be written: {error.strerror}; "
+                "choose another folder"
             ) from error
         env.set_recipe_cache(f"{self.folder / 'recipes'},false,{_MAX_MEGABYTES}")
 
-    def claim(self, card: str) -> None:
-        """Records whose recipes these are, for people and for a host whose driver does not name its cards."""
-        note = self.folder / "key.json"
-        filled_on = _stored(note).get("card")
+    def record_card(self, card: str) -> None:
+        """Records in key.json which type of card fills the cache, and raises if another type has filled it.
+
+        The file tells people what the folder holds, and protects a host whose driver does not name its cards.
+        """
+        key_file = self.folder / "key.json"
+        filled_on = _read_record(key_file).get("card")
         if filled_on is None:
-            files.write_text(note, json.dumps(self._key | {"card": card}, indent=2) + "\n")
+            files.write_text(key_file, json.dumps(self._key | {"card": card}, indent=2) + "\n")
         elif filled_on != card:
             raise ConfigError(f"{self.folder} was not filled on a {card}; give another recipe_cache folder")
 
     def block_counts(self) -> list[tuple[int, int]]:
-        """The KV and media blocks of earlier starts."""
+        """Returns the numbers of KV cache blocks and encoder cache blocks that earlier starts recorded."""
         with suppress(ValueError, LookupError, TypeError, OverflowError):
-            return [(int(kv), int(media)) for kv, media in _stored(self.folder / _BLOCKS_FILE)["blocks"]]
+            return [(int(kv), int(media)) for kv, media in _read_record(self.folder / _BLOCKS_FILE)["blocks"]]
         return []
 
     def add_block_counts(self, blocks: tuple[int, int]) -> None:
+        """Records the caches' sizes of this start, so that a later start can reuse them and their recipes."""
         if blocks not in (known := self.block_counts()):
-            with suppress(ConfigError):  # a full cache may be mounted read-only
+            with suppress(ConfigError):  # a cache that is already filled may be mounted read-only
                 files.write_text(
                     self.folder / _BLOCKS_FILE, json.dumps({"format": FORMAT, "blocks": [*known, blocks]})
                 )
 
 
-def _stored(path: Path) -> dict[str, Any]:
-    """A file that is damaged, or from a later release, only costs a miss."""
+def _read_record(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in `path`, or an empty one if the file is missing, damaged or of another
+    format.
+
+    An unreadable file therefore costs only a cache miss.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         if (stored := json.loads(path.read_bytes()))["format"] == FORMAT:
             return stored

@@ -1,4 +1,7 @@
-"""Opens the device that the config asks for. Intel's stack must be set up before torch is imported."""
+"""Selection of the back end that the config asks for.
+
+Intel's Gaudi software must be configured before torch is imported, so this module imports the back ends late.
+"""
 
 import logging
 import sys
@@ -19,20 +22,25 @@ _STACK = "habana_frameworks"
 
 
 class RankInfo(NamedTuple):
-    """A rank's place in its group, and where the group meets."""
+    """A worker's rank in the tensor-parallel group, and the address at which the group's ranks meet."""
 
     rank: int
-    local_rank: int  # which of the cards that this process sees
+    local_rank: int  # the index of the rank's card among those that its process sees
     host: str
     port: int
 
 
 def has_stack() -> bool:
+    """Tells whether Intel's Gaudi software is installed, without importing it."""
     return util.find_spec(_STACK) is not None
 
 
 def set_up_stack(config: EngineConfig) -> bool:
-    """False if the config or the host rules a card out."""
+    """Sets the environment variables that Intel's Gaudi software reads on import, unless it is already
+    imported.
+
+    Returns False, and sets nothing, if the config asks for the CPU or the software is not installed.
+    """
     if config.device == "cpu" or not has_stack():
         return False
     if f"{_STACK}.torch" not in sys.modules:
@@ -40,11 +48,15 @@ def set_up_stack(config: EngineConfig) -> bool:
     return True
 
 
-def open_backend(config: EngineConfig, place: RankInfo | None = None) -> "Backend":
+def open_backend(config: EngineConfig, rank_info: RankInfo | None = None) -> "Backend":
+    """Returns the back end for `config.device`, and joins the tensor-parallel group if there is one.
+
+    Unless the config names a device, it takes a Gaudi card if one is visible, and otherwise the CPU.
+    """
     size = config.tensor_parallel_size
-    if place and size > 1:
-        env.prepare_rank(place.rank, place.local_rank, size, place.host)
-    backend = None if config.device == "cpu" else _open_card(config, place.local_rank if place else 0)
+    if rank_info and size > 1:
+        env.prepare_rank(rank_info.rank, rank_info.local_rank, size, rank_info.host)
+    backend = None if config.device == "cpu" else _open_card(config, rank_info.local_rank if rank_info else 0)
     if backend is None:
         env.prefer_huge_pages()
         from hpu_mm.backends.cpu import CpuBackend
@@ -54,17 +66,18 @@ def open_backend(config: EngineConfig, place: RankInfo | None = None) -> "Backen
             logger.warning("recipe_cache has no effect on the CPU, which compiles no recipes")
         if config.fast_softmax:
             logger.warning("fast_softmax has no effect on the CPU")
-    if place and size > 1:
+    if rank_info and size > 1:
         from hpu_mm.backends.group import DistributedGroup
 
         backend.group = DistributedGroup(
-            backend.collectives, place.rank, size, place.host, place.port, backend.flush
+            backend.collectives, rank_info.rank, size, rank_info.host, rank_info.port, backend.flush
         )
     logger.info("Running on %s in %s", backend.name, str(backend.dtype).removeprefix("torch."))
     return backend
 
 
 def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
+    """Returns a Gaudi back end. Without a card it returns None, or raises if the config demands a card."""
     if not set_up_stack(config):
         missing = f"Intel's Gaudi software ({_STACK}) is not installed"
     else:
@@ -75,9 +88,10 @@ def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
             recipes.enable()
         try:
             from hpu_mm.backends import hpu
-        except Exception as error:  # the stack asserts its versions on import
+        except Exception as error:  # Intel's software asserts on import that its versions match
             raise ConfigError(
-                f"Intel's Gaudi software does not load ({error}); repair it, or set device to cpu"
+                f"Intel's Gaudi software does not load ({error}); "
+                "repair the installation, or set device to cpu"
             ) from error
         if 0 < (cards := hpu.card_count()) <= local_rank:
             raise ConfigError(
@@ -85,17 +99,20 @@ def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
             )
         if cards:
             if recipes:
-                recipes.claim(hpu.card_name())
+                recipes.record_card(hpu.card_name())
             backend = hpu.open_card(config)
             backend.recipe_cache = recipes
             return backend
         missing = "no Gaudi card is visible (check hl-smi and HABANA_VISIBLE_DEVICES)"
     if config.device == "hpu":
-        raise ConfigError(f"device is hpu, but {missing}; fix that, or set device to cpu")
+        raise ConfigError(f"device is hpu, but {missing}; make a card available, or set device to cpu")
     return None
 
 
 def has_intel_torch(version: str) -> bool:
-    """Lazy mode needs Intel's fork, whose versions look like 2.6.0+hpu_1.21.0 or 2.5.1a0+git6fc067b."""
+    """Tells whether a version string of torch is that of Intel's fork, which lazy mode needs.
+
+    The fork's versions look like 2.6.0+hpu_1.21.0 or 2.5.1a0+git6fc067b.
+    """
     build = version.partition("+")[2]
     return build.startswith("git") or "hpu" in build

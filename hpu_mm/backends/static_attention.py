@@ -1,4 +1,7 @@
-"""Paged attention in fixed shapes. Only the values in the block table vary between steps."""
+"""Paged attention in fixed shapes, for devices that compile each shape.
+
+Between steps of the same bucket, only the values in the input tensors change.
+"""
 
 import warnings
 from math import inf
@@ -16,19 +19,31 @@ warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """An HPU graph would keep for good a tensor that `full` or `zeros` made."""
+    """Converts a boolean mask to an additive one: 0 where `visible` is true, and `MASKED` elsewhere.
+
+    It avoids `torch.full` and `torch.zeros`, because an HPU graph would keep their results allocated forever.
+    """
     return torch.where(visible, visible.new_zeros(1, dtype=dtype), MASKED)
 
 
 class StaticMetadata(NamedTuple):
+    """The masks that `StaticAttention` builds once for a step."""
+
     inputs: AttentionInputs
-    mask: Tensor | None = None  # in prefill, [1, 1, queries, keys]; None for plain causal attention
-    # In decode:
-    is_visible: Tensor | None = None  # [blocks, block size]
+    # The additive [1, 1, queries, keys] mask of a prefill step, or None for plain causal attention.
+    mask: Tensor | None = None
+    # Only a decode step has the next two fields.
+    is_visible: Tensor | None = None  # [blocks, block size]: true for the slots that the block's query sees
     block_mapping: Tensor | None = None  # [queries, blocks]: 1 where a query reads a block
 
 
 class StaticAttention(Attention):
+    """Paged attention whose tensor shapes depend only on the step's bucket.
+
+    Prefill runs one masked attention over the whole packed batch. Decode runs flat paged attention over the
+    batch's list of blocks.
+    """
+
     def __init__(self, spec: AttentionSpec, kernels: Kernels, dtype: torch.dtype) -> None:
         super().__init__(spec)
         self._kernels = kernels
@@ -59,7 +74,7 @@ class StaticAttention(Attention):
                     is_visible = is_visible & (key_indices[0] > table.query_start[:, None] - window)
                 return StaticMetadata(inputs, None, is_visible, reads_block.to(self._dtype))
             visible.append((reads_block[:, :, None] & is_visible).flatten(1))
-        if inputs.chunk_start is not None:  # causal within each chunk
+        if inputs.chunk_start is not None:  # self-attention is causal within each chunk
             is_not_ahead = index <= index[:, None]
             if self.spec.bidirectional_media:
                 assert inputs.item_ends is not None
@@ -87,15 +102,18 @@ class StaticAttention(Attention):
             key, value = quarantine(key), quarantine(value)
             written = cache.write(self._kernels, inputs.slot_mapping, key, value)
             is_failed = is_failed | is_poisoned(key, value)
-        if inputs.is_decode:  # a sequence with a poisoned context has already failed in its prefill
+        # Decode does not check the cached context: a sequence with a poisoned slot has already failed.
+        if inputs.is_decode:
             return fail_rows(self._flat_paged_attention(query, cache, metadata), is_failed)
 
-        # Chunks of prompts lie end to end, under one mask over their cached blocks and their new tokens.
+        # The prompts' chunks are packed end to end, and one mask covers their cached blocks and their new
+        # tokens.
         parts = []
         if len(inputs.block_table.block_ids):
             cached = cache.gather(self._kernels, inputs.block_table.block_ids, inputs.block_size, query.dtype)
             parts.append([blocks.flatten(0, 1) for blocks in cached])
-        if written:  # a chunk sees its own keys as the cache rounds them, so a prefix hit changes nothing
+        # A chunk reads its new keys as the cache rounds them, so a prefix cache hit changes no result.
+        if written:
             parts.append([slots.read(self._kernels, query.dtype) for slots in written])
         keys, values = (_concat(list(tensors), 0) for tensors in zip(*parts, strict=True))
         q, k, v = (x.transpose(0, 1)[None] for x in (query, keys, values))
@@ -105,7 +123,10 @@ class StaticAttention(Attention):
         return fail_rows(output[0].transpose(0, 1), is_failed)
 
     def _flat_paged_attention(self, query: Tensor, cache: KVCache, metadata: StaticMetadata) -> Tensor:
-        """Each block meets its own row's query, so the work follows the batch's total blocks."""
+        """Computes decode attention by pairing each block with the query of the sequence that reads it.
+
+        The work is proportional to the batch's total number of blocks, and not to its longest sequence.
+        """
         inputs, _, is_visible, block_mapping = metadata
         assert is_visible is not None
         assert block_mapping is not None
@@ -119,22 +140,26 @@ class StaticAttention(Attention):
         scores = matmul(by_block, keys.permute(0, 2, 3, 1)) * dim**-0.5
         scores = torch.where(is_visible[:, None, None], scores, MASKED)
 
-        # One softmax across all the blocks of a row.
+        # One softmax spans all the blocks of a sequence, so they all subtract the same maximum.
         row_max = scores.new_zeros(query.shape[:2]) + MASKED
         row_max.index_reduce_(0, rows, scores.amax(-1).flatten(1), "amax")
         weights = (scores - row_max.index_select(0, rows).view(num_blocks, kv_heads, -1, 1)).exp()
         weights = weights.to(values.dtype)
 
         def sum_by_row(x: Tensor) -> Tensor:
-            """A 0/1 product would carry one row's NaN to all the others."""
+            """Sums the blocks' values for each query, by a matmul with the 0/1 block mapping.
+
+            NaNs are replaced first, because the matmul would spread one query's NaN to all the others.
+            """
             return block_mapping @ x.flatten(1).nan_to_num()
 
-        row_sum = sum_by_row(weights.sum(-1)).clamp(min=1)  # a padding row has no blocks
+        # A padding row has no blocks, and the clamp keeps it from dividing by zero.
+        row_sum = sum_by_row(weights.sum(-1)).clamp(min=1)
         return sum_by_row(weights @ values.transpose(1, 2)).view(query.shape) / row_sum[:, :, None]
 
 
 def _sees_any(is_marked: Tensor, mask: Tensor | None) -> Tensor:
-    """Tells for each query whether it may see a marked key. Without a mask, attention is causal."""
+    """Tells for each query whether `mask` lets it see a marked key. A mask of None means causal attention."""
     if mask is None:
         return torch.where(is_marked, 1.0, 0.0).cumsum(0) > 0
     return torch.where(is_marked, mask[0, 0], MASKED).amax(-1) > MASKED / 2

@@ -1,4 +1,4 @@
-"""Measures tensor memory on a device whose allocator keeps no figures."""
+"""Memory accounting for devices whose allocator keeps no statistics: the CPU and the meta device."""
 
 import weakref
 from collections.abc import Iterator
@@ -13,9 +13,10 @@ from hpu_mm.backends.base import Peak
 
 
 class TensorTracker(TorchDispatchMode):
-    """Counts tensors while they live: those added, and the results of operators run under it.
+    """A dispatch mode that counts the bytes of live tensors, and their peak.
 
-    A kernel's own scratch space is not seen.
+    It counts the tensors passed to `add`, and the results of operators that run while the mode is active. It
+    cannot see the scratch memory inside a kernel.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -25,6 +26,10 @@ class TensorTracker(TorchDispatchMode):
         self._device = device
 
     def add(self, tensor: Tensor) -> Tensor:
+        """Counts the storage of `tensor` until that is freed, and returns `tensor`.
+
+        A storage counts only once.
+        """
         if not hasattr(storage := tensor.untyped_storage(), "counted"):
             storage.counted = True  # type: ignore[attr-defined]
             self._take(storage, storage.nbytes())
@@ -39,10 +44,11 @@ class TensorTracker(TorchDispatchMode):
         peak.bytes = self.peak
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Runs one operator. A subclass overrides this to observe or replace the call."""
         return operator(*args, **kwargs)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self:  # an operator made of others has intermediate results
+        with self:  # a composite operator is decomposed, so that its intermediate results count
             result = operator.decompose(*args, **(kwargs or {}))
         if result is not NotImplemented:
             return result

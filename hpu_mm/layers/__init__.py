@@ -1,1 +1,1 @@
-"""The parts that model families share. Each reads its own weights, and works on any back end."""
+"""The layers that model families share. Each layer loads its weights itself, and runs on any back end."""

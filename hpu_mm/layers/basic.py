@@ -1,4 +1,4 @@
-"""MLPs, norms and activations."""
+"""The MLPs, normalization layers and activation functions that model families share."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -18,12 +18,17 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def activation(name: str) -> Activation:
+    """Returns the activation function that a config calls `name`, and raises if it is not supported."""
     if name not in _ACTIVATIONS:
-        raise ModelError(f"the activation {name} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+        raise ModelError(
+            f"the activation {name} is not supported; use a model with one of: {', '.join(_ACTIVATIONS)}"
+        )
     return _ACTIVATIONS[name]
 
 
 class Mlp:
+    """A two-layer MLP with biases, down(activate(up(x))). Tensor parallelism splits its inner width."""
+
     def __init__(
         self,
         weights: Weights,
@@ -43,6 +48,8 @@ class Mlp:
 
 
 class GatedMlp:
+    """A gated MLP such as SwiGLU, down(activate(gate(x)) * up(x)), with gate and up fused in one matmul."""
+
     def __init__(
         self,
         weights: Weights,
@@ -52,6 +59,10 @@ class GatedMlp:
         bias: bool,
         stacked: bool = False,
     ) -> None:
+        """Loads the projections.
+
+        `stacked` says that the checkpoint stores gate and up as one `gate_up_proj`.
+        """
         half = Split(inner)
         parts: dict[str, Axis] = (
             {"gate_up_proj": (half, half)} if stacked else {"gate_proj": half, "up_proj": half}
@@ -66,8 +77,10 @@ class GatedMlp:
 
 
 class RmsNorm:
+    """An RMSNorm layer, computed by the back end's fused kernel."""
+
     def __init__(self, weights: Weights, size: int, eps: float, offset: float = 0, gain: float = 1) -> None:
-        """It multiplies by (`offset` + its weight) x `gain`."""
+        """Loads the norm's weight, and stores (`offset` + weight) x `gain` as the factor that it applies."""
         self.kernels = weights.backend.kernels
         self.weight = weights.backend.place((offset + weights.read("weight", size).float()) * gain)
         self.eps = eps
@@ -77,6 +90,8 @@ class RmsNorm:
 
 
 class LayerNorm:
+    """A LayerNorm over the last axis, with a learned weight and bias."""
+
     def __init__(self, weights: Weights, size: int, eps: float) -> None:
         self.weight = weights.load("weight", size)
         self.bias = weights.load("bias", size)

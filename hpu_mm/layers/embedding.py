@@ -1,4 +1,4 @@
-"""The token embeddings and the output head. Ranks divide both by vocabulary."""
+"""The token embedding and the LM head. Tensor parallelism splits both by vocabulary."""
 
 from torch import Tensor
 
@@ -8,36 +8,46 @@ from hpu_mm.layers.quant.base import DenseWeight
 from hpu_mm.layers.weights import Split, Weights
 
 
-def _table(weights: Weights, tokens: int, width: int) -> Tensor:
+def _load_table(weights: Weights, tokens: int, width: int) -> Tensor:
+    """Reads this rank's rows of a [tokens, width] matrix, and places them on the device."""
     return weights.backend.place(weights.read("weight", Split(tokens), width), weights.backend.dtype)
 
 
 class Embedding:
+    """A vocabulary-parallel embedding.
+
+    Each rank looks up the tokens in its shard, and an all-reduce adds the results.
+    """
+
     def __init__(self, weights: Weights, tokens: int, width: int) -> None:
         self.group = weights.backend.group
         self.dtype = weights.backend.activation_dtype
-        self.table = _table(weights, tokens, width)
+        self.table = _load_table(weights, tokens, width)
         self.first = Split(tokens).share(self.group.rank, self.group.size).start
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         if self.group.size == 1:
             return self.table.index_select(0, token_ids).to(self.dtype)
         rows = token_ids - self.first
-        own = rows.clamp(0, len(self.table) - 1)
-        return self.group.all_reduce(self.table.index_select(0, own).to(self.dtype) * (own == rows)[:, None])
+        local_rows = rows.clamp(0, len(self.table) - 1)
+        return self.group.all_reduce(
+            self.table.index_select(0, local_rows).to(self.dtype) * (local_rows == rows)[:, None]
+        )
 
 
 class Head:
+    """The vocabulary-parallel LM head. With `tied_to`, it takes its matrix from that embedding."""
+
     def __init__(
         self, weights: Weights, vocab_size: int, width: int, tied_to: Embedding | None = None
     ) -> None:
         backend = weights.backend
-        matrix = tied_to.table if tied_to else _table(weights, vocab_size, width)
+        matrix = tied_to.table if tied_to else _load_table(weights, vocab_size, width)
         part = Part(weights.name, Split(vocab_size), width)
         self.linear = Linear(weights, [part], matrix.shape, DenseWeight(backend, matrix))
         self.group = backend.group
         self.vocab_size = vocab_size
 
     def __call__(self, hidden: Tensor, adapters: AdapterMask) -> Tensor:
-        """Every rank gets all the logits, and so picks the same token."""
+        """Returns the whole vocabulary's logits on every rank, so that all ranks sample the same token."""
         return self.group.all_gather(self.linear(hidden, adapters))[:, : self.vocab_size]

@@ -1,4 +1,4 @@
-"""A mixture of experts, with expert parallelism: each rank holds whole experts, and all hold the router."""
+"""A mixture-of-experts layer with expert parallelism. Each rank holds some whole experts and the router."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,10 @@ from hpu_mm.layers.weights import Split, Weights
 
 
 class SparseMlp:
-    """The experts are never FP8, since the card's fused operator takes one dtype for all its inputs."""
+    """A mixture-of-experts MLP, which routes each token to its `top_k` experts.
+
+    The experts are never FP8, because Gaudi's fused MoE operator takes one dtype for all its inputs.
+    """
 
     def __init__(
         self, weights: Weights, width: int, inner: int, count: int, top_k: int, renormalizes: bool
@@ -23,9 +26,9 @@ class SparseMlp:
         self.top_k = top_k
         self.renormalizes = renormalizes
         self.router = Linear.of(weights.at("gate"), weights.read("gate.weight", count, width))
-        own = Split(count).share(self.group.rank, self.group.size)
-        self.experts = Experts([], [], own.start, count)
-        for gate_up, down in _matrices(weights.at("experts"), own, count, width, inner):
+        local_experts = Split(count).share(self.group.rank, self.group.size)
+        self.experts = Experts([], [], local_experts.start, count)
+        for gate_up, down in _expert_matrices(weights.at("experts"), local_experts, count, width, inner):
             self.experts.gate_up.append(backend.pack_weight(backend.place(gate_up, backend.dtype)))
             self.experts.down.append(backend.pack_weight(backend.place(down, backend.dtype)))
 
@@ -37,10 +40,13 @@ class SparseMlp:
         return y if self.group.size == 1 else self.group.all_reduce(y)
 
 
-def _matrices(
-    weights: Weights, own: range, count: int, width: int, inner: int
+def _expert_matrices(
+    weights: Weights, local_experts: range, count: int, width: int, inner: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each expert's gate and up, and its down. A checkpoint may stack them, and may transpose the stacks."""
+    """Yields the fused gate-and-up matrix and the down matrix of each expert that this rank holds.
+
+    A checkpoint may store the experts one by one, stacked in one tensor, or stacked and transposed.
+    """
     source = weights.source
     stacked = (
         source.shape_of(f"{weights.prefix}gate_up_proj"),
@@ -53,10 +59,10 @@ def _matrices(
         gate_up = weights.read("gate_up_proj", Split(count), 2 * inner, width)
         yield from zip(gate_up, weights.read("down_proj", Split(count), width, inner), strict=True)
     else:
-        for index in own:
+        for index in local_experts:
             halves = [weights.read(f"{index}.{name}_proj.weight", inner, width) for name in ("gate", "up")]
             yield torch.cat(halves), weights.read(f"{index}.down_proj.weight", width, inner)
-        others = (index for index in range(count) if index not in own)
+        others = (index for index in range(count) if index not in local_experts)
         source.leave_to_other_ranks(
             f"{weights.prefix}{index}.{name}_proj.weight"
             for index in others

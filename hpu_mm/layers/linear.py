@@ -1,4 +1,4 @@
-"""Linear maps. Each knows its checkpoint's names, and has a weight that knows how to multiply."""
+"""Linear layers, with tensor parallelism, fused projections, FP8 weights and LoRA."""
 
 from collections.abc import Container, Mapping, Sequence
 
@@ -12,7 +12,11 @@ from hpu_mm.layers.weights import Axis, Split, Weights, read_shard
 
 
 class Linear:
-    """With split outputs it is column-parallel. With split inputs it is row-parallel, and all-reduces."""
+    """A linear layer, which may fuse several of the checkpoint's modules into one matmul.
+
+    If its outputs are a `Split`, the layer is column-parallel. If its inputs are a `Split`, it is
+    row-parallel and all-reduces its result.
+    """
 
     def __init__(
         self,
@@ -22,7 +26,7 @@ class Linear:
         weight: Weight,
         bias: Tensor | None = None,
     ) -> None:
-        """`shape` is this rank's [outputs, inputs]."""
+        """Builds the layer from a loaded weight. `shape` is the [outputs, inputs] of this rank's shard."""
         backend = weights.backend
         self.parts = parts
         self.shape = shape
@@ -30,7 +34,7 @@ class Linear:
         self.lora: LoraSlots | None = None
         self.group = backend.group if isinstance(parts[0].inputs, Split) and backend.group.size > 1 else None
         if bias is not None and self.group and self.group.rank:
-            bias = torch.zeros_like(bias)  # it must count once
+            bias = torch.zeros_like(bias)  # only rank 0 adds the bias, so that the all-reduce counts it once
         self.bias = None if bias is None else backend.place(bias)
         weights.built_layers.append(self)
 
@@ -38,7 +42,10 @@ class Linear:
     def load(
         cls, weights: Weights, inputs: Axis, outputs: Mapping[str, Axis], bias: bool | Container[str] = False
     ) -> "Linear":
-        """The named maps of one input, merged into one product. `bias` may name those that have one."""
+        """Loads the modules named in `outputs`, which read the same input, and fuses them into one layer.
+
+        `bias` is true if all the modules have a bias, or else it may list the names of those that do.
+        """
         matrices = {name: weights.read(f"{name}.weight", size, inputs) for name, size in outputs.items()}
         biases = []
         for name, matrix in matrices.items() if bias else ():
@@ -49,14 +56,21 @@ class Linear:
         parts = [Part(weights.prefix + name, size, inputs) for name, size in outputs.items()]
         merged = torch.cat(list(matrices.values()))
         return cls(
-            weights, parts, merged.shape, _weight(weights, parts, merged), torch.cat(biases) if bias else None
+            weights,
+            parts,
+            merged.shape,
+            _make_weight(weights, parts, merged),
+            torch.cat(biases) if bias else None,
         )
 
     @classmethod
     def of(
         cls, module: Weights, matrix: Tensor, bias: Tensor | None = None, column_order: Tensor | None = None
     ) -> "Linear":
-        """From a module's whole tensors, on the host. It is never FP8."""
+        """Builds a layer that is neither sharded nor FP8 from a module's whole tensors on the host.
+
+        `column_order` gives, for each input of the layer, the column of `matrix` that multiplies it.
+        """
         backend = module.backend
         outputs, inputs = matrix.shape
         ordered = matrix if column_order is None else matrix[:, column_order]
@@ -75,8 +89,12 @@ def built_linears(weights: Weights) -> list[Linear]:
     return [layer for layer in weights.built_layers if isinstance(layer, Linear)]
 
 
-def _weight(weights: Weights, parts: Sequence[Part], matrix: Tensor) -> Weight:
-    """Without FP8 arithmetic, a stored FP8 matrix is only widened, unless rounding was asked for."""
+def _make_weight(weights: Weights, parts: Sequence[Part], matrix: Tensor) -> Weight:
+    """Returns `matrix` as an FP8 or an unquantized weight on the device.
+
+    A matrix becomes FP8 if the `quantization` setting covers it, or if the checkpoint stores it in FP8 and
+    the device has FP8 matmuls. On other devices, a stored FP8 matrix is only dequantized.
+    """
     backend = weights.backend
     names = [f"{part.name}.weight" for part in parts]
     if all(weights.quantizes(name) or (backend.has_fp8 and weights.source.is_fp8(name)) for name in names):
@@ -86,7 +104,11 @@ def _weight(weights: Weights, parts: Sequence[Part], matrix: Tensor) -> Weight:
 
 
 def _stored_scales(weights: Weights, parts: Sequence[Part]) -> Scales:
-    """Merged parts keep their own by row, and share the largest input scale."""
+    """Returns the checkpoint's FP8 scales for a fused layer.
+
+    Each fused module keeps its per-row weight scales, and all share the largest of their input scales. Either
+    kind of scale is None unless every module has it.
+    """
     rows = []
     inputs = []
     for part in parts:

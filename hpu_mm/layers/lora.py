@@ -1,8 +1,9 @@
-"""Several LoRA adapters in one batch, in fixed shapes.
+"""Multi-LoRA serving: several adapters in one batch, computed in fixed shapes.
 
-Each linear map holds every slot's pair of matrices, side by side and padded to the largest rank. Every token
-goes through all of them, and a mask keeps its own slot: y += where(mask, x A, 0) B. So there is no gather
-and no bucket axis, and an adapter is loaded by a copy in place, which leaves the graphs valid.
+Each linear layer holds the A and B matrices of every adapter slot side by side, padded to the largest rank.
+Every token is multiplied by all of them, and a mask keeps only the token's slot: y += where(mask, x A, 0) B.
+So LoRA needs no gather and no bucket axis. Loading an adapter is a copy in place, which leaves the captured
+graphs valid.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,21 +15,27 @@ from torch import Tensor
 from hpu_mm.backends.base import Backend
 from hpu_mm.layers.weights import Axis, read_shard
 
-AdapterMask = Tensor | None  # [tokens or 1, slots]: true at a token's own slot. None if LoRA is off.
-Factors = tuple[Tensor, Tensor]  # A as [rank, inputs], and B as [outputs, rank] with the scaling in it
+# A boolean [tokens or 1, slots] that is true at each token's adapter slot, or None if LoRA is off.
+AdapterMask = Tensor | None
+# One module's LoRA matrices: A as [rank, inputs], and B as [outputs, rank] with the scaling folded in.
+Factors = tuple[Tensor, Tensor]
 
 
 class Part(NamedTuple):
-    """One of the checkpoint's modules, within a merged linear map."""
+    """One of the checkpoint's modules within a fused linear layer, such as `q_proj` within QKV."""
 
     name: str
     outputs: Axis
     inputs: Axis
-    column_order: Tensor | None = None  # for each of our inputs, the checkpoint's
+    # The checkpoint's column for each input of the layer, if their orders differ.
+    column_order: Tensor | None = None
 
 
 class LoraSlots:
-    """Of one linear map. The B of merged parts is block-diagonal, so that they share two products too."""
+    """The LoRA matrices of one linear layer, for every adapter slot.
+
+    In a fused layer B is block-diagonal, so all the fused modules share the same two matmuls.
+    """
 
     def __init__(
         self, backend: Backend, parts: Sequence[Part], shape: Sequence[int], slots: int, rank: int
@@ -43,22 +50,28 @@ class LoraSlots:
         self.nbytes = self._a.nbytes + self._b.nbytes
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Returns the LoRA update to the layer's output, with each token's adapter chosen by `mask`."""
         low_rank = (x @ self._a.flatten(0, 1).T).unflatten(-1, self._a.shape[:2])
-        own = torch.where(mask[:, :, None], low_rank, 0.0)  # a product would let another's overflow in
-        return own.flatten(-2) @ self._b.flatten(0, 1)
+        # Multiplying by the mask would turn an overflow in another slot into NaN, so `where` selects.
+        selected = torch.where(mask[:, :, None], low_rank, 0.0)
+        return selected.flatten(-2) @ self._b.flatten(0, 1)
 
     def load(self, index: Tensor, factors: Sequence[Factors | None]) -> None:
-        """`factors` are whole, by part. `index` has the slot, on the device."""
+        """Copies this rank's shard of an adapter's matrices into one slot.
+
+        `index` is a device tensor that holds the slot's index. `factors` has the unsharded A and B of each
+        fused module, or None for a module that the adapter leaves alone.
+        """
         group = self._backend.group
         a, b = (torch.zeros(x.shape[1:], dtype=x.dtype) for x in (self._a, self._b))
         column = 0
         for number, (part, pair) in enumerate(zip(self._parts, factors, strict=True)):
-            width = _own_length(part.outputs, group.size)
+            width = _shard_length(part.outputs, group.size)
             if pair:
                 rank = len(pair[0])
                 rows = slice(number * self._rank, number * self._rank + rank)
-                own_a = read_shard(pair[0].__getitem__, (rank, part.inputs), group)
-                a[rows] = own_a if part.column_order is None else own_a[:, part.column_order]
+                a_shard = read_shard(pair[0].__getitem__, (rank, part.inputs), group)
+                a[rows] = a_shard if part.column_order is None else a_shard[:, part.column_order]
                 b[rows, column : column + width] = read_shard(
                     pair[1].__getitem__, (part.outputs, rank), group
                 ).T
@@ -67,27 +80,30 @@ class LoraSlots:
 
 
 class Adapters:
-    """The slots of a whole model. They count from 1, and 0 is the base model."""
+    """The LoRA slots of a whole model. Slots are numbered from 1, and 0 stands for the base model."""
 
     def __init__(
-        self, backend: Backend, count: int, by_map: Sequence[tuple[LoraSlots, Sequence[str]]]
+        self, backend: Backend, count: int, by_layer: Sequence[tuple[LoraSlots, Sequence[str]]]
     ) -> None:
-        """`by_map` has the names under which an adapter lists each map's parts."""
+        """Collects the layers' slots. `by_layer` pairs each with the names that adapters give its modules."""
         self._backend = backend
-        self._by_map = by_map
+        self._by_layer = by_layer
         self._numbers = backend.place(torch.arange(1, 1 + count), torch.int64)
-        self.nbytes = sum(slots.nbytes for slots, _ in by_map)
+        self.nbytes = sum(slots.nbytes for slots, _ in by_layer)
 
     def mask(self, slots: Tensor) -> Tensor:
+        """Returns the `AdapterMask` for tokens that use the given slot numbers."""
         return slots[:, None] == self._numbers
 
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        """Loads an adapter's matrices, given by module name, into `slot` of every layer."""
         index = self._backend.upload(torch.tensor([slot - 1]))
-        for slots, names in self._by_map:
+        for slots, names in self._by_layer:
             slots.load(index, [factors.get(name) for name in names])
 
 
-def _own_length(axis: Axis, ranks: int) -> int:
+def _shard_length(axis: Axis, ranks: int) -> int:
+    """Returns the length of one rank's shard of `axis`, including padding."""
     if isinstance(axis, int):
         return axis
     return sum(len(split.share(0, ranks)) for split in (axis if isinstance(axis, tuple) else (axis,)))

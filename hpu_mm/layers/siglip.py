@@ -1,4 +1,4 @@
-"""The SigLIP vision tower, without its pooling head."""
+"""The SigLIP vision encoder, which several families share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,14 @@ from hpu_mm.layers.weights import Weights
 
 
 class SiglipEncoder:
+    """The SigLIP vision tower without its pooling head, followed by a family's projector."""
+
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, projector: EncoderFunction) -> None:
-        """`projector` takes [tiles, patches, width], and gives the tiles' tokens end to end."""
+        """Loads the tower that the config `vision` describes.
+
+        `projector` takes the tower's [tiles, patches, width] output, and returns the tokens of all the tiles
+        one after another.
+        """
         width = vision.hidden_size
         patch = vision.patch_size
         style = VisionStyle(

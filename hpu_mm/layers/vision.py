@@ -1,4 +1,4 @@
-"""The parts of a vision transformer."""
+"""The building blocks of a vision transformer (ViT)."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
@@ -12,18 +12,25 @@ from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.weights import Split, Weights
 
+# A piece of an encoder, such as its embedding or its projector, as a function of a tensor and the LoRA mask.
 EncoderFunction = Callable[[Tensor, AdapterMask], Tensor]
 
 
 class PixelScale(NamedTuple):
-    """From a byte to the model's input, per channel. The device applies it, so uploads stay bytes."""
+    """The per-channel factor and offset that turn a pixel's byte into the model's normalized input.
+
+    The device applies them, so images are uploaded as bytes.
+    """
 
     factor: Tensor
     offset: Tensor
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "PixelScale":
-        """What an image processor with these settings would do after resizing. The defaults are CLIP's."""
+        """Returns the rescaling and normalization that an image processor with these settings applies.
+
+        Settings that `stored` lacks take CLIP's defaults.
+        """
         factor = torch.full(
             (3,), stored.get("rescale_factor", 1 / 255) if stored.get("do_rescale", True) else 1.0
         )
@@ -35,19 +42,25 @@ class PixelScale(NamedTuple):
 
 
 def cut_into_tiles(pixels: NDArray[Any], side: int) -> NDArray[Any]:
-    """From [height, width, 3] to [tiles, 3, side, side], row by row."""
+    """Cuts a [height, width, 3] image into [tiles, 3, side, side], with the tiles in row-major order."""
     by_tile = pixels.reshape(len(pixels) // side, side, -1, side, 3)
     return by_tile.transpose(0, 2, 4, 1, 3).reshape(-1, 3, side, side)
 
 
 def join_squares(x: Tensor, side: int, merge: int) -> Tensor:
-    """In [tiles, side x side, width], each square of `merge` x `merge` patches becomes one wider token."""
+    """Concatenates each square of `merge` x `merge` patches into one wider token (a pixel shuffle).
+
+    `x` is [tiles, side x side, width].
+    """
     squares = side // merge
     return x.reshape(len(x), squares, merge, squares, -1).transpose(2, 3).flatten(3).flatten(1, 2)
 
 
 class PatchEmbedding:
-    """A convolution whose stride is its size, as the matrix product that it is."""
+    """The patch embedding of a ViT.
+
+    Its convolution's stride equals the kernel's size, so it runs as a matmul.
+    """
 
     def __init__(self, weights: Weights, scale: PixelScale, patch: int, width: int, bias: bool) -> None:
         backend = weights.backend
@@ -58,10 +71,11 @@ class PatchEmbedding:
         self.dtype = backend.activation_dtype
 
     def normalize(self, tiles: Tensor) -> Tensor:
+        """Converts tiles of bytes to normalized pixels in the activations' dtype."""
         return (tiles * self.factor + self.offset).to(self.dtype)
 
     def __call__(self, pixels: Tensor, adapters: AdapterMask) -> Tensor:
-        """[tiles, 3, height, width] to [tiles, patches, channels]"""
+        """Embeds [tiles, 3, side, side] normalized pixels as [tiles, patches, width]."""
         side = pixels.shape[-1] // self.patch
         covered = pixels[:, :, : side * self.patch, : side * self.patch]
         patches = covered.reshape(-1, 3, side, self.patch, side, self.patch).permute(0, 2, 4, 1, 3, 5)
@@ -69,7 +83,7 @@ class PatchEmbedding:
 
 
 class VisionStyle(NamedTuple):
-    """A tower's sizes, and how its checkpoint names and biases the layers."""
+    """The sizes of an encoder's layers, with the module names and the biases that its checkpoint uses."""
 
     width: int
     heads: int
@@ -79,10 +93,12 @@ class VisionStyle(NamedTuple):
     norms: tuple[str, str]
     attention_output: str
     attention_bias: bool | Container[str]
-    mlp: str | None = "mlp"  # None where its matrices stand in the layer itself
+    mlp: str | None = "mlp"  # the MLP's module name, or None if fc1 and fc2 lie directly under the layer
 
 
 class VisionLayer:
+    """A pre-norm transformer encoder layer. With `gated`, tanh gates scale both residual branches."""
+
     def __init__(self, weights: Weights, style: VisionStyle, gated: bool = False) -> None:
         width = style.width
         attention = weights.at("self_attn")
@@ -98,7 +114,7 @@ class VisionLayer:
         self.gates = (weights.gate("gate_attn"), weights.gate("gate_ffn")) if gated else None
 
     def forward(self, x: Tensor, mask: Tensor | None, adapters: AdapterMask) -> Tensor:
-        """`x` is [batch, tokens, width]."""
+        """Runs bidirectional attention and the MLP on `x`, which is [batch, tokens, width]."""
         qkv = self.qkv(self.attention_norm(x), adapters)
         query, keys, values = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attn_output = self.kernels.attention(query, keys, values, mask).transpose(1, 2).flatten(2)
@@ -109,7 +125,11 @@ class VisionLayer:
 
 
 class Stack:
-    """A tower whose layers need no mask. Each of its three parts is compiled apart."""
+    """An encoder whose attention needs no mask: the function `first`, `count` layers, and the function
+    `last`.
+
+    The two functions and each layer are compiled as separate regions.
+    """
 
     def __init__(
         self, first: EncoderFunction, layers: Weights, count: int, style: VisionStyle, last: EncoderFunction

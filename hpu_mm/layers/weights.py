@@ -1,4 +1,7 @@
-"""Reads a checkpoint's tensors one at a time, as the layers ask for them, and of each only a rank's share."""
+"""Weight loading with tensor parallelism.
+
+Layers ask for tensors one at a time, and each rank reads only its shard.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,9 +17,10 @@ from hpu_mm.loading.tensor_sources import Shape, TensorSource
 
 @dataclass(frozen=True)
 class Split:
-    """An axis that ranks divide in whole units, such as heads. The last share is padded with zeros.
+    """A tensor axis that tensor parallelism shards in whole units, such as attention heads.
 
-    With fewer units than ranks, neighbouring ranks hold copies of one.
+    The axis has `units` units of `width` elements each. If the units do not divide evenly, the last shards
+    are padded with zeros. With fewer units than ranks, neighbouring ranks hold copies of the same unit.
     """
 
     units: int
@@ -26,6 +30,7 @@ class Split:
         return -(-self.units // ranks)
 
     def share(self, rank: int, ranks: int) -> range:
+        """Returns the indices along the axis that `rank` holds. Indices past the axis's end are padding."""
         each = self.units_each(ranks)
         first = rank * each if self.units >= ranks else rank * self.units // ranks
         return range(first * self.width, (first + each) * self.width)
@@ -34,15 +39,21 @@ class Split:
         return self.units * self.width
 
 
-Axis = int | Split | tuple[Split, ...]  # a tuple where a checkpoint stacks several matrices in one
+# One axis of a tensor. An int is not sharded, and a tuple stands for several matrices that the checkpoint
+# stacks in one tensor.
+Axis = int | Split | tuple[Split, ...]
 
 
 def full_shape(axes: Sequence[Axis]) -> Shape:
+    """Returns the shape of the unsharded tensor that has these axes."""
     return tuple(sum(map(int, axis)) if isinstance(axis, tuple) else int(axis) for axis in axes)
 
 
 def read_shard(read: Callable[[tuple[slice, ...]], Tensor], axes: Sequence[Axis], group: Group) -> Tensor:
-    """`read` gives any part of the whole tensor. At most one axis is split."""
+    """Returns this rank's shard of a tensor, padded with zeros.
+
+    `read` returns any slice of the whole tensor. At most one of `axes` may be split.
+    """
     for dim, axis in enumerate(axes):
         if isinstance(axis, int) or group.size == 1:
             continue
@@ -61,11 +72,12 @@ def read_shard(read: Callable[[tuple[slice, ...]], Tensor], axes: Sequence[Axis]
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors under one prefix, and the back end that they go to."""
+    """A view of the checkpoint's tensors under one name prefix, with the back end that they are loaded to."""
 
     source: TensorSource
     backend: Backend
-    quantizes: Callable[[str], bool] = lambda name: False  # which matrices to round to FP8, by their name
+    # Tells by a matrix's name whether to quantize it to FP8 while loading.
+    quantizes: Callable[[str], bool] = lambda name: False
     prefix: str = ""
     # Layers add themselves to this list as they are built, and every view that `at` returns shares it.
     built_layers: list[object] = field(default_factory=list)
@@ -75,26 +87,34 @@ class Weights:
         return self.prefix.removesuffix(".")
 
     def at(self, *names: str) -> "Weights":
-        """Under the first of `names` that the checkpoint has: releases of transformers differ in them."""
+        """Returns the view under the first of `names` that the checkpoint has, or else under the first name.
+
+        Several names are accepted because releases of transformers name the same module differently.
+        """
         prefixes = [f"{self.prefix}{name}." for name in names]
         return replace(self, prefix=next(filter(self.source.has_prefix, prefixes), prefixes[0]))
 
     def is_untied_from(self, embedding: "Weights") -> bool:
-        """A fine-tune may have trained a head of its own, and left the config saying that it is tied."""
+        """Tells whether the checkpoint stores an LM head here that differs from `embedding`.
+
+        A fine-tune may have trained a separate head, and left `tie_word_embeddings` set in its config.
+        """
         return self.source.differs(f"{self.prefix}weight", f"{embedding.prefix}weight")
 
     def units_per_rank(self, split: Split) -> int:
         return split.units_each(self.backend.group.size)
 
     def read(self, name: str, *axes: Axis) -> Tensor:
-        """On the host, in the stored dtype."""
+        """Returns this rank's shard of the tensor `name` on the host, in the dtype that the source gives."""
         name = self.prefix + name
         tensor = read_shard(partial(self.source.read, name, full_shape(axes)), axes, self.backend.group)
         self.source.elements_read[name] = tensor.numel()
         return tensor
 
     def load(self, name: str, *axes: Axis) -> Tensor:
+        """Returns this rank's shard of the tensor `name` on the device, in the activations' dtype."""
         return self.backend.place(self.read(name, *axes))
 
     def gate(self, name: str) -> Tensor:
+        """Loads a scalar gate, and returns its tanh on the device."""
         return self.backend.place(self.read(name, 1).float().tanh())

@@ -1,1 +1,1 @@
-"""What we read in Hugging Face's formats: a checkpoint's files, configs and tokenizer."""
+"""Readers of Hugging Face's formats: a checkpoint's files, configs, tensors and tokenizer."""

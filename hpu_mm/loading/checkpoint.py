@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Access to a checkpoint's files, in a local folder or on the Hugging Face hub."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from hpu_mm.utils.settings_files import parse_json, unquoted
 from hpu_mm.utils.validation import brief
 
 ADAPTER_CONFIG = "adapter_config.json"
-# The files that a model's answers depend on, beside its weights.
+# These files, beside the weights, determine a model's answers.
 SETTINGS_FILES = (
     ADAPTER_CONFIG,
     *("config.json", "generation_config.json", "*processor_config.json", "hf_quant_config.json"),
@@ -27,25 +27,31 @@ SETTINGS_FILES = (
 MODEL_FILES = (*SETTINGS_FILES, "*.safetensors", "*.safetensors.index.json")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
-_OUTER_KEYS = {"model_type", "architectures"}  # a nested config has other values for these
+# Overrides of these keys never reach `text_config`, which has different values for them.
+_OUTER_KEYS = {"model_type", "architectures"}
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
 class Repository:
-    """The small files arrive at once; weights only when asked for, after the config has been accepted."""
+    """A local folder or a hub repository that holds a model's or an adapter's files.
+
+    A hub repository's small files are downloaded at once. Weights are downloaded only on request, so that a
+    config which is refused costs no large download.
+    """
 
     def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
         self.name = name
         self._download_dir = download_dir
         self._source: dict[str, Any] = {"revision": revision}
         if download_dir:
-            self._source["cache_dir"] = os.path.expanduser(download_dir)  # noqa: PTH111 - it never raises
+            self._source["cache_dir"] = os.path.expanduser(download_dir)  # noqa: PTH111 - Path's can raise
         self.folder = Path(name).expanduser()
-        self._on_hub = not os.path.isdir(self.folder)  # noqa: PTH112 - it never raises
+        self._on_hub = not os.path.isdir(self.folder)  # noqa: PTH112 - Path's can raise
         if self._on_hub:
             with self._explain_hub_errors():
-                # A snapshot hides why a repository cannot be read; a single file does not.
+                # One file is fetched first, because `snapshot_download` hides why a repository cannot be
+                # read.
                 for known in ("config.json", ADAPTER_CONFIG, "tokenizer_config.json"):
                     try:
                         hf_hub_download(name, known, **self._source)
@@ -59,12 +65,12 @@ class Repository:
         return (self.folder / name).is_file()
 
     def fetch(self, name: str) -> Path | None:
-        """A large file, if there is one of that name."""
+        """Returns the path of the file `name`, downloaded if necessary, or None if there is no such file."""
         path = (self._download([name]) if self._on_hub else self.folder) / name
         return path if path.is_file() else None
 
     def file_names(self) -> list[str]:
-        """Lists the files at the top, with those of a hub repository that have not been downloaded."""
+        """Lists the top-level files, including those of a hub repository that are not downloaded."""
         names = {path.name for path in self.folder.iterdir() if path.is_file()}
         with suppress(OSError, httpx.HTTPError):  # offline, only the cached files are known
             listed = list_repo_files(self.name, revision=self._source["revision"]) if self._on_hub else ()
@@ -72,10 +78,11 @@ class Repository:
         return sorted(names)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """The object in the file, or an empty one if the checkpoint has no such file."""
+        """Returns the JSON object in the file `name`, or an empty dict if there is no such file."""
         path = self.folder / name
         try:
-            if name == ADAPTER_CONFIG and path.is_file():  # people edit this one
+            # People edit this file by hand, so it is parsed leniently.
+            if name == ADAPTER_CONFIG and path.is_file():
                 content = parse_json(files.read_text(path, "adapter config"), str(path))
             else:
                 content = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -95,6 +102,7 @@ class Repository:
 
     @contextmanager
     def _explain_hub_errors(self) -> Iterator[None]:
+        """Turns an error of the hub inside the `with` block into a `ModelError` that says what to do."""
         try:
             yield
         except hub_errors.HFValidationError as error:
@@ -109,11 +117,13 @@ class Repository:
             reason = str(error).strip().partition("\n")[0]
             raise ModelError(
                 f"{self.name} is not a folder, and the hub did not provide it ({reason}). "
-                f"Check the name and the connection; if it is gated or private, {access}"
+                f"Check the name and the connection; if the repository is gated or private, {access}"
             ) from error
 
 
 class Checkpoint(Repository):
+    """The repository of a model, whose config.json is read with `hf_overrides` applied."""
+
     def __init__(
         self,
         model: str,
@@ -122,7 +132,7 @@ class Checkpoint(Repository):
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(model, revision, download_dir)
-        self.overrides = overrides or {}  # of config.json
+        self.overrides = overrides or {}  # the `hf_overrides` to apply to config.json
         if not (self.has("config.json") or self.has(ADAPTER_CONFIG)):
             raise ModelError(f"{model} has no config.json; give the folder of a Hugging Face checkpoint")
 
@@ -131,7 +141,7 @@ class Checkpoint(Repository):
         return _overridden(content, self.overrides) if name == "config.json" and self.overrides else content
 
     def base_of_adapter(self) -> "Checkpoint | None":
-        """If this is only an adapter, the model that it was trained on."""
+        """Returns the base model's checkpoint if this repository holds only a LoRA adapter, or else None."""
         if not self.has(ADAPTER_CONFIG):
             return None
         if self.has("config.json") and (self.has(_INDEX) or self.fetch(_SINGLE)):
@@ -146,7 +156,11 @@ class Checkpoint(Repository):
             raise ModelError(f"{self.name} holds only an adapter, and its base {error}. Or {fix}") from error
 
     def weight_files(self) -> list[Path]:
-        """As in transformers, a single file wins over an index, which saving in place may leave behind."""
+        """Returns the paths of the safetensors files, and downloads them if necessary.
+
+        As in transformers, model.safetensors takes precedence over a shard index, because saving a model in
+        place may leave a stale index behind.
+        """
         if single := self.fetch(_SINGLE):
             return [single]
         names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
@@ -157,9 +171,12 @@ class Checkpoint(Repository):
 
 
 def _typed(key: str, value: Any, stored: Any) -> Any:
-    """Reads a number or a switch that was given in quotes, unless the config has a text in its place."""
+    """Converts an override that was given as a quoted number or boolean to that type.
+
+    The override stays a string if the config's `stored` value is a string.
+    """
     if isinstance(value, Mapping) and key in _ROPE_KEYS:
-        return {name: _typed(name, own, None) for name, own in value.items()}
+        return {name: _typed(name, item, None) for name, item in value.items()}
     if not isinstance(value, str) or isinstance(stored, str):
         return value
     if isinstance(typed := unquoted(value), str) and (isinstance(stored, int | float) or key == "rope_theta"):
@@ -168,9 +185,14 @@ def _typed(key: str, value: Any, stored: Any) -> Any:
 
 
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A nested config is updated key by key. As in vLLM, any other dict is replaced."""
+    """Returns a copy of `config` with `hf_overrides` applied.
+
+    A nested config such as `vision_config` is updated key by key. As in vLLM, any other dict is replaced
+    whole.
+    """
     changed = dict(config)
-    if isinstance(text := config.get("text_config"), dict):  # the language model reads its settings there
+    # The language model reads its settings from `text_config`, so top-level overrides apply there too.
+    if isinstance(text := config.get("text_config"), dict):
         ropes = _ROPE_KEYS if _ROPE_KEYS & text.keys() else set()
         inner = {key: overrides[key] for key in overrides.keys() & ({*text, *ropes} - _OUTER_KEYS)}
         changed["text_config"] = _overridden(text, inner)
@@ -181,7 +203,8 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
             changed[key] = _overridden(config[key], value)
         else:
             changed[key] = _typed(key, value, config.get(key))
-    if isinstance(rope := config.get("rope_parameters"), dict):  # transformers 5 keeps both old keys in it
+    # transformers 5 keeps both `rope_theta` and `rope_scaling` inside `rope_parameters`.
+    if isinstance(rope := config.get("rope_parameters"), dict):
         theta = {"rope_theta": changed.pop("rope_theta", rope.get("rope_theta"))}
         scaling = changed.pop("rope_scaling", changed["rope_parameters"]) or {"rope_type": "default"}
         if _ROPE_KEYS & overrides.keys() and isinstance(scaling, dict):

@@ -1,4 +1,4 @@
-"""What the families take from transformers and from a checkpoint's files: configs and their settings."""
+"""Readers of a checkpoint's model config and processor configs, and the merging of `mm_processor_kwargs`."""
 
 import difflib
 from collections.abc import Callable, Mapping
@@ -14,6 +14,7 @@ from hpu_mm.utils.validation import Number, PositiveInteger, brief, validate
 
 Rules = Mapping[str, Any]  # Each setting's name maps to the pydantic annotation that validates it.
 
+# The engine reads these keys even if a config lacks them, so `hf_overrides` may always set them.
 _ALWAYS_READ = (
     "rope_scaling",
     "rope_theta",
@@ -28,7 +29,8 @@ _ROPE_OPTIONS = {
     *("low_freq_factor", "high_freq_factor", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
     *("full_attention", "sliding_attention", "interleaved"),
 }
-VIDEO_RULES: Rules = {  # for sampling, which is done before a family sees the frames
+# The rules for the settings of frame sampling, which happens before a family sees a video's frames.
+VIDEO_RULES: Rules = {
     "fps": Annotated[Number, Field(gt=0)],
     "do_sample_frames": StrictBool,
     **dict.fromkeys(("nframes", "min_frames", "max_frames"), PositiveInteger),
@@ -36,11 +38,14 @@ VIDEO_RULES: Rules = {  # for sampling, which is done before a family sees the f
 
 
 def read_config(checkpoint: Checkpoint, since: str = "0") -> Any:
-    """config.json, with the defaults that it leaves out. transformers knows its type `since` a release."""
+    """Returns transformers' config object for the checkpoint, with defaults and `hf_overrides` applied.
+
+    `since` is the first release of transformers that knows the model type. An older release is refused.
+    """
     if Version(transformers.__version__).release < Version(since).release:
         raise ModelError(
             f"{checkpoint.name} needs transformers {since} or later, "
-            f"and {transformers.__version__} is installed; upgrade it"
+            f"and {transformers.__version__} is installed; upgrade transformers"
         )
     try:
         if checkpoint.overrides:
@@ -51,20 +56,20 @@ def read_config(checkpoint: Checkpoint, since: str = "0") -> Any:
         return transformers.AutoConfig.from_pretrained(checkpoint.folder)
     except ConfigError:
         raise
-    except Exception as error:  # the type depends on the field and on the release
+    except Exception as error:  # the exception's type depends on the field and on the release of transformers
         reason = " ".join(str(error).split())
         raise ModelError(
-            f"the config.json of {checkpoint.name} is not valid ({reason}); correct it"
+            f"the config.json of {checkpoint.name} is not valid ({reason}); correct the file"
         ) from error
 
 
 def _require_known(overrides: Mapping[str, Any], stored: Mapping[str, Any], kind: Any) -> None:
-    """Refuses an override that neither the stored config nor its class has, as nothing would read it."""
+    """Raises for an override that neither the stored config nor its class has, as nothing reads it."""
     known = {*_ALWAYS_READ, *stored, *(stored.get("text_config") or ()), *kind.attribute_map, *dir(kind())}
     for key, value in overrides.items():
         if key not in known:
             close = difflib.get_close_matches(str(key), known, n=1)
-            fix = f"did you mean {close[0]}?" if close else "leave it out"
+            fix = f"did you mean {close[0]}?" if close else "remove that key"
             raise ConfigError(f"hf_overrides has {brief(key)}, which this model's config lacks; {fix}")
         if isinstance(value, Mapping) and key in ("rope_scaling", "rope_parameters"):
             for name in value.keys() - _ROPE_OPTIONS:
@@ -75,22 +80,29 @@ def _require_known(overrides: Mapping[str, Any], stored: Mapping[str, Any], kind
 
 
 def read_video_preprocessor(checkpoint: Repository) -> dict[str, Any]:
-    """Returns the video processor's own settings. Without any, transformers takes those of the images."""
+    """Returns the settings of the checkpoint's video processor, or an empty dict if it stores none.
+
+    In that case transformers uses the image processor's settings.
+    """
     nested = checkpoint.read_json("processor_config.json").get("video_processor")
     return nested or checkpoint.read_json("video_preprocessor_config.json")
 
 
 def read_preprocessor(checkpoint: Repository) -> dict[str, Any]:
-    # transformers 5 saves it there, and leaves the old file.
+    """Returns the settings of the checkpoint's image processor or audio feature extractor, or raises."""
+    # transformers 5 saves them in processor_config.json, and leaves a stale preprocessor_config.json.
     nested = checkpoint.read_json("processor_config.json")
     stored = nested.get("image_processor") or nested.get("feature_extractor")
     if not (stored := stored or checkpoint.read_json("preprocessor_config.json")):
-        raise ModelError(f"{checkpoint.name} has no usable preprocessor_config.json; restore it")
+        raise ModelError(f"{checkpoint.name} has no usable preprocessor_config.json; restore the file")
     return stored
 
 
 class ProcessorSettings:
-    """`mm_processor_kwargs`: a request's over the engine's, over the checkpoint's."""
+    """The `mm_processor_kwargs` that a family accepts, checked and merged.
+
+    A request's settings override the engine's, and the engine's override the checkpoint's.
+    """
 
     def __init__(
         self,
@@ -99,19 +111,23 @@ class ProcessorSettings:
         stored: Mapping[str, Any],
         respell: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict,
     ) -> None:
-        """`respell` is for a setting that has two names."""
+        """Checks the engine's settings, `given`, against `rules`, and merges them over the `stored` ones.
+
+        `respell` converts a setting that has two names to the one that the family reads.
+        """
         self._rules = rules
         self._respell = respell
-        self._engines = {**stored, **self._checked(given, ConfigError)}
+        self._defaults = {**stored, **self._checked(given, ConfigError)}
 
-    def merged(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self._engines, **self._checked(own, RequestError)}
+    def merged(self, request_settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks a request's settings, and returns them merged over the engine's and the checkpoint's."""
+        return {**self._defaults, **self._checked(request_settings, RequestError)}
 
     def _checked(self, settings: Mapping[str, Any], error: type[HpuMmError]) -> Mapping[str, Any]:
         for name in settings:
             if name not in self._rules:
                 raise error(
-                    f"mm_processor_kwargs or a part has {brief(name)}; "
+                    f"mm_processor_kwargs or a content part has {brief(name)}; "
                     f"this model takes {', '.join(self._rules) or 'none'}"
                 )
         return self._respell(

@@ -1,4 +1,4 @@
-"""Hashes that tell models apart by their content, wherever their files lie."""
+"""The bytes that are hashed to identify a model by its content, wherever its files are stored."""
 
 import json
 import struct
@@ -11,9 +11,10 @@ _SAMPLED_BYTES = 4096
 
 
 def tensor_samples(path: Path, also_middle: bool = False) -> Iterator[bytes]:
-    """Yields each tensor's name and first bytes.
+    """Yields the name and the first bytes of each tensor in a safetensors file.
 
-    Training changes those, and reading all would take minutes.
+    With `also_middle`, it also yields bytes from each tensor's middle. A sample is enough because training
+    changes it, and reading all the weights would take minutes.
     """
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))

@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating from it."""
+"""The default sampling parameters and end-of-sequence tokens from a checkpoint's generation config."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,21 +12,32 @@ from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.validation import brief, is_integer
 
 _FILE = "generation_config.json"
-_PARAMS = {  # by their names in that file
+_PARAMS = {  # the `SamplingParams` field for each key that is read from generation_config.json
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_tokens",
 }
 
 
 class GenerationDefaults(NamedTuple):
+    """A model's end-of-sequence tokens, its default sampling parameters, and any cap on its output."""
+
     end_ids: frozenset[int]
     params: SamplingParams
-    max_new_tokens: int | None  # the cap on every answer
+    max_new_tokens: int | None  # the cap on every answer's tokens, from `override_generation_config`
 
     @classmethod
     def read(
-        cls, checkpoint: Checkpoint, tokenizer: Tokenizer, of_family: Mapping[str, Any], config: EngineConfig
+        cls,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        family_defaults: Mapping[str, Any],
+        config: EngineConfig,
     ) -> "GenerationDefaults":
+        """Reads the defaults for a checkpoint.
+
+        `override_generation_config` takes precedence over generation_config.json, which takes precedence over
+        `family_defaults`. If the `generation_config` setting is "vllm", the file gives only the end tokens.
+        """
         source = _source(checkpoint, config)
         generation = source.read_json(_FILE)
         model = checkpoint.read_json("config.json")
@@ -37,14 +48,14 @@ class GenerationDefaults(NamedTuple):
         try:
             stored = {} if config.generation_config == "vllm" else _as_params(generation)
             length = {"max_tokens": stored.pop("max_tokens", None) or 16}
-            params = SamplingParams(**{**length, **of_family, **stored})
+            params = SamplingParams(**{**length, **family_defaults, **stored})
         except RequestError as error:
             raise ModelError(f"in the {_FILE} of {source.name}, {error}") from error
 
         overrides = config.override_generation_config or {}
         if unknown := [name for name in overrides if name not in _PARAMS]:
             raise ConfigError(
-                f"override_generation_config has {brief(unknown[0])}; it takes {', '.join(_PARAMS)}"
+                f"override_generation_config has {brief(unknown[0])}; use only {', '.join(_PARAMS)}"
             )
         try:
             params = replace(params, **_as_params(overrides))
@@ -54,15 +65,16 @@ class GenerationDefaults(NamedTuple):
 
 
 def _source(checkpoint: Checkpoint, config: EngineConfig) -> Repository:
+    """Returns the repository that holds the generation_config.json which the config selects."""
     if config.generation_config in ("auto", "vllm", None):
         return checkpoint
     source = Repository(config.generation_config, download_dir=config.download_dir)
     if not source.has(_FILE):
         raise ConfigError(
-            f"{source.name} has no {_FILE}; set generation_config to auto, vllm or such a folder"
+            f"{source.name} has no {_FILE}; set generation_config to auto, vllm or a folder with that file"
         )
     return source
 
 
 def _as_params(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {ours: settings[name] for name, ours in _PARAMS.items() if settings.get(name) is not None}
+    return {param: settings[name] for name, param in _PARAMS.items() if settings.get(name) is not None}

@@ -1,4 +1,7 @@
-"""What a checkpoint's config files say of its quantization. Where its tensors are at hand, they decide."""
+"""The quantization format that a checkpoint's config files declare.
+
+Once the tensors are available, their dtypes decide which matrices are FP8.
+"""
 
 import re
 from dataclasses import dataclass
@@ -14,8 +17,12 @@ _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_m
 
 @dataclass(frozen=True)
 class Fp8Format:
-    block: tuple[int, int] = DEFAULT_BLOCK  # of a matrix, for each scale; only if it has such scales
-    ignored: tuple[str, ...] = ()  # modules, or their parents, as names, globs or `re:` patterns
+    """The layout of an FP8 checkpoint: the size of its scaling blocks, and the modules left unquantized."""
+
+    # The rows and columns that one scale covers. This applies only to matrices with block-wise scales.
+    block: tuple[int, int] = DEFAULT_BLOCK
+    # The unquantized modules or their parents, as names, globs or `re:` patterns.
+    ignored: tuple[str, ...] = ()
 
     def ignores(self, module: str) -> bool:
         return any(
@@ -27,33 +34,39 @@ class Fp8Format:
 
 
 def unsupported_format(sign: str) -> ModelError:
+    """Returns the error for a quantization format other than FP8. `sign` says what revealed the format."""
     return ModelError(
         f"the checkpoint is quantized ({sign}), and only FP8 runs; use an FP8 checkpoint, "
-        "or the bfloat16 one, which quantization fp8 halves while it loads"
+        "or the bfloat16 one with quantization fp8, which halves the weights while loading"
     )
 
 
 def read_fp8_format(checkpoint: Checkpoint) -> Fp8Format | None:
-    """It refuses any other format, which spares a download."""
+    """Returns the FP8 format that the checkpoint's configs declare, or None if they declare no quantization.
+
+    It raises for any other format, so that the weights are not downloaded in vain.
+    """
     config = checkpoint.read_json("config.json")
     try:
         parts = [config, config.get("text_config") or {}]
         found = [part.get(key) for part in parts for key in ("quantization_config", "compression_config")]
-        found.append(checkpoint.read_json("hf_quant_config.json").get("quantization"))  # ModelOpt's
+        # NVIDIA's ModelOpt writes this file.
+        found.append(checkpoint.read_json("hf_quant_config.json").get("quantization"))
         if not (stored := next(filter(None, found), None)):
             return None
         height, width = _scale_block(stored)
         ignored = tuple(entry for key in _IGNORE_KEYS for entry in stored.get(key) or ())
         found_format = Fp8Format((max(1, height), max(1, width)), ignored)
-        found_format.ignores("")  # so that a broken pattern shows now
+        found_format.ignores("")  # this trial match makes a broken pattern raise here
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ModelError(
-            f"the quantization_config of {checkpoint.name} cannot be read ({error}); restore it"
+            f"the quantization_config of {checkpoint.name} cannot be read ({error}); restore the config"
         ) from error
     return found_format
 
 
 def _scale_block(stored: dict[str, Any]) -> Any:
+    """Returns the (rows, columns) that one scale covers, and raises if the config's method is not FP8."""
     method = stored.get("quant_method")
     if algorithm := stored.get("quant_algo"):
         if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):

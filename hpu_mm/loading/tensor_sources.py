@@ -1,4 +1,4 @@
-"""Where a model's tensors come from: a checkpoint's files, random numbers, or nowhere."""
+"""The sources of a model's tensors: a checkpoint's files, random numbers, or shapes without data."""
 
 import logging
 import math
@@ -23,59 +23,76 @@ Shape = tuple[int, ...]
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _FP8 = "F8_E4M3"
 _OTHER_FORMATS = re.compile(r"\.(weight_packed|weight_scale_2|pre_quant_scale|qweight|scales|absmax|SCB)$")
-_WEIGHT_SCALES = ("_scale", "_scale_inv")  # both multiply the codes
-# Buffers that old releases saved, and scales for the KV cache, which finds its own.
+_WEIGHT_SCALES = ("_scale", "_scale_inv")  # despite their names, both kinds of scale multiply the FP8 values
+# These tensors are ignored: buffers that old releases of transformers saved, and KV cache scales, which the
+# engine computes for each slot.
 _NOT_NEEDED = re.compile(r"\.(inv_freq|position_ids|cos_cached|sin_cached|([qkv]|kv|prob)_scale)$")
 _COMPARED_ROWS = 4096
 
 
 class TensorSource:
-    """Gives any tensor that is asked for, without data. That is enough to build a model for a plan."""
+    """The interface through which layers read their tensors.
+
+    This base class returns meta tensors of any requested shape, which is enough to build a model for
+    planning.
+    """
 
     is_checkpoint = False
 
     def __init__(self) -> None:
-        self.elements_read: dict[str, int] = {}
+        self.elements_read: dict[str, int] = {}  # the size of this rank's shard, by the tensor's name
 
     def has_prefix(self, prefix: str) -> bool:
         return True
 
     def shape_of(self, name: str) -> Shape | None:
-        """As a checkpoint stores it."""
+        """Returns the shape in which the checkpoint stores the tensor `name`, or None if it has none."""
         return None
 
     def leave_to_other_ranks(self, names: Iterable[str]) -> None:
-        """They count as read."""
+        """Counts the named tensors as read, because other ranks load them."""
         self.elements_read.update(dict.fromkeys(names, 0))
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
-        """An FP8 tensor comes multiplied by its scales, in float32."""
+        """Returns the slice `part` of the tensor `name`, whose whole shape must be `shape`.
+
+        An FP8 tensor is returned dequantized, in float32.
+        """
         return torch.empty(shape, device="meta")[part]
 
     def is_fp8(self, name: str) -> bool:
         return False
 
     def row_scales(self, name: str) -> Tensor | None:
-        """Of an FP8 matrix, if one for each row gives its codes back."""
+        """Returns the scale of each row of an FP8 matrix.
+
+        Returns None if the matrix is not FP8, or if its scales vary within a row.
+        """
         return None
 
     def input_scale(self, name: str) -> float | None:
-        """Of an FP8 matrix whose activations were calibrated."""
+        """Returns the calibrated activation scale of an FP8 matrix, or None if there is none."""
         return None
 
     def differs(self, name: str, other: str) -> bool:
-        """Whether it has `name`, with other values than those of `other`."""
+        """Tells whether the source has the tensor `name`, with values that differ from those of `other`."""
         return False
 
     def require_all_read(self, idle: str) -> None:
-        pass
+        """Raises if the model left a tensor unread.
+
+        The regex `idle` matches the tensors that may stay unread.
+        """
 
 
 class RandomTensors(TensorSource):
-    """For timing a model without its checkpoint. Activations keep a sane size, and every rank agrees."""
+    """Random weights, for timing a model without its checkpoint.
+
+    The values keep activations at a normal size, and are seeded by the tensor's name so that all ranks agree.
+    """
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
-        if len(shape) == 1 and name.endswith("weight"):  # a norm's
+        if len(shape) == 1 and name.endswith("weight"):  # a one-dimensional weight is a norm's
             return torch.ones(shape)[part]
         # Each row is a shifted view of one sequence, so that billions of values cost no time to draw.
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -85,6 +102,8 @@ class RandomTensors(TensorSource):
 
 
 class TensorFiles(TensorSource):
+    """The tensors in a checkpoint's safetensors files, read one slice at a time."""
+
     is_checkpoint = True
 
     def __init__(self, paths: Sequence[Path], scale_block: tuple[int, int] = DEFAULT_BLOCK) -> None:
@@ -92,11 +111,12 @@ class TensorFiles(TensorSource):
         self._scale_block = scale_block
         self._paths: dict[str, Path] = {}
         self._dtypes: dict[str, str] = {}
-        self._accounted: set[str] = set()  # without being read as weights
+        # Tensors that count as used though no layer reads them, such as scales and a tied head.
+        self._accounted: set[str] = set()
         self.shapes: dict[str, Shape] = {}
         for path in paths:
             with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 - it is not a dict
+                for name in file.keys():  # noqa: SIM118 - the file is not a dict
                     self._paths[name] = path
                     self.shapes[name] = tuple(file.get_slice(name).get_shape())
                     self._dtypes[name] = file.get_slice(name).get_dtype()
@@ -113,6 +133,7 @@ class TensorFiles(TensorSource):
         return _FP8 in self._dtypes.values()
 
     def nbytes(self, itemsize: int, fp8_itemsize: int) -> int:
+        """Returns the size of all the tensors, given the bytes for each ordinary and each FP8 element."""
         sizes = {name: fp8_itemsize if self.is_fp8(name) else itemsize for name in self.shapes}
         return sum(math.prod(shape) * sizes[name] for name, shape in self.shapes.items())
 
@@ -124,13 +145,13 @@ class TensorFiles(TensorSource):
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
         if name not in self.shapes:
-            raise ModelError(f"the checkpoint has no tensor {name}; check that it matches its config.json")
+            raise ModelError(f"the checkpoint has no tensor {name}; check that its weights match config.json")
         if self._dtypes[name] not in (*_FLOATS, _FP8):
             raise unsupported_format(f"tensor {name} is {self._dtypes[name]}")
         if self.shapes[name] != shape:
             raise ModelError(
                 f"tensor {name} is {list(self.shapes[name])}, but config.json implies {list(shape)}; "
-                "check that the two belong together"
+                "check that the weights and the config belong together"
             )
         tensor = self._stored(name, part)
         return tensor.float().mul_(self._scales(name, part)) if self.is_fp8(name) else tensor
@@ -139,7 +160,7 @@ class TensorFiles(TensorSource):
         return self._dtypes.get(name) == _FP8
 
     def is_bookkeeping(self, name: str) -> bool:
-        """Such as a scale: it is never read as a weight."""
+        """Tells whether a tensor is one that no layer reads as a weight, such as a scale or an old buffer."""
         return name in self._accounted or bool(_NOT_NEEDED.search(name))
 
     def row_scales(self, name: str) -> Tensor | None:
@@ -167,37 +188,43 @@ class TensorFiles(TensorSource):
         return not same
 
     def require_all_read(self, idle: str) -> None:
-        """A tensor that the config leaves out would change the answers. `idle` matches those that cannot."""
+        """Raises if the model left one of its tensors unread, because omitting a weight changes the answers.
+
+        The regex `idle` matches the tensors that no answer depends on. An unread tensor outside the model's
+        top-level modules only causes a warning.
+        """
         unread = sorted(self.shapes.keys() - self.elements_read.keys())
         unread = [name for name in unread if not (self.is_bookkeeping(name) or re.search(idle, name))]
         roots = {name.partition(".")[0] for name in self.elements_read} | {"lm_head"}
-        if ours := [name for name in unread if name.partition(".")[0] in roots]:
+        if in_model := [name for name in unread if name.partition(".")[0] in roots]:
             raise ModelError(
-                f"config.json leaves {len(ours)} tensors of the checkpoint unread, such as {ours[0]}; "
-                "check that the two belong together"
+                f"config.json leaves {len(in_model)} tensors of the checkpoint unread, "
+                f"such as {in_model[0]}; check that the weights and the config belong together"
             )
         if unread:
             logger.warning("%d tensors beside the model are not used, such as %s", len(unread), unread[0])
 
     def _check_format(self, name: str) -> None:
+        """Raises if the tensor `name` shows an unsupported quantization, and counts a valid scale as used."""
         module, _, kind = name.rpartition(".")
         if kind.startswith("weight_scale") or kind == "input_scale":
             if not self.is_fp8(f"{module}.weight"):
-                raise unsupported_format(f"it has {name}, beside a weight that is not float8_e4m3fn")
+                raise unsupported_format(f"{name} lies beside a weight that is not float8_e4m3fn")
             self._accounted.add(name)
         elif any(
             self.is_fp8(name.removesuffix(ending)) for ending in _WEIGHT_SCALES if name.endswith(ending)
         ):
-            self._accounted.add(name)  # of stacked experts
-        elif kind.endswith("_zero_point"):  # older writers saved zeros
+            self._accounted.add(name)  # this is the scale of stacked experts
+        elif kind.endswith("_zero_point"):  # older tools saved all-zero zero points, which are harmless
             if self._stored(name).float().any():
-                raise unsupported_format(f"it has the zero point {name}")
+                raise unsupported_format(f"the zero point {name} is not zero")
             self._accounted.add(name)
         if _OTHER_FORMATS.search(name):
-            raise unsupported_format(f"it has the tensor {name}")
+            raise unsupported_format(f"as the tensor {name} shows")
 
     def _stored(self, name: str, part: tuple[slice, ...] = ()) -> Tensor:
-        with _open(self._paths[name]) as file:  # an open file would keep all that was read resident
+        # The file is opened for each read, because an open file keeps every page that was read resident.
+        with _open(self._paths[name]) as file:
             return file.get_slice(name)[part] if part else file.get_tensor(name)
 
     def _scale_tensor(self, name: str) -> Tensor:
@@ -209,7 +236,10 @@ class TensorFiles(TensorSource):
         return scales
 
     def _scales(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        """They broadcast over that part of an FP8 matrix."""
+        """Returns the scales of an FP8 matrix, shaped to broadcast over its slice `part`.
+
+        A checkpoint may store one scale for the tensor, one for each row, or one for each block.
+        """
         scale_name = next((name + ending for ending in _WEIGHT_SCALES if name + ending in self.shapes), None)
         if scale_name is None or len(self.shapes[name]) < 2:
             raise unsupported_format(f"tensor {name} is float8, but is no matrix with a weight_scale")
@@ -221,7 +251,8 @@ class TensorFiles(TensorSource):
         if scales.shape in ((*stack, rows), (*stack, rows, 1)):
             return scales.view(*stack, rows, 1)[(*stack_part, row_part)]
         height, width = self._scale_block
-        if scales.shape != (*stack, cdiv(rows, height), cdiv(columns, width)):  # the last blocks are ragged
+        # The last blocks of a matrix may be smaller.
+        if scales.shape != (*stack, cdiv(rows, height), cdiv(columns, width)):
             raise ModelError(
                 f"the scale {scale_name} is {list(scales.shape)}, which is not one for each "
                 f"{height} x {width} block of {[rows, columns]}; check the quantization_config in config.json"
@@ -234,4 +265,6 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
-        raise ModelError(f"{path} is not a whole safetensors file ({error}); download it again") from error
+        raise ModelError(
+            f"{path} is not a whole safetensors file ({error}); download the file again"
+        ) from error

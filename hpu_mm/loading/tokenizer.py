@@ -1,4 +1,4 @@
-"""The checkpoint's tokenizer and chat template."""
+"""The checkpoint's tokenizer and chat templates."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from hpu_mm.loading.checkpoint import Repository
 from hpu_mm.utils import files
 
 _NOT_MISTRAL_COMMON = {"mistral_format": False}
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback writes a raw byte like this
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -22,41 +22,53 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i,
 
 
 class Tokenizer:
+    """A wrapper of transformers' fast tokenizer that also holds the model's chat templates."""
+
     def __init__(
         self, checkpoint: Repository, fine_tune: Repository | None = None, chat_template: str | None = None
     ) -> None:
-        """A merged adapter, `fine_tune`, brings its own chat template and any tokens that it added."""
-        self.reference = _opened(checkpoint)
+        """Loads the checkpoint's tokenizer and chat templates.
+
+        `fine_tune` is a merged LoRA adapter, whose templates and added tokens take precedence.
+        `chat_template` is a template or the path of one, and overrides all the stored templates.
+        """
+        self.reference = _load_or_explain(checkpoint)
         if fine_tune and fine_tune.has("tokenizer.json") and self.foreign_tokens(fine_tune):
-            self.reference = _opened(fine_tune)
+            self.reference = _load_or_explain(fine_tune)
         self.is_template_given = bool(chat_template)
         self._never_skipped: frozenset[int] = frozenset()
         self._backend = self.reference.backend_tokenizer
         self.token_bytes = cache(self._token_bytes)
-        self.reference.model_max_length = 2**62  # we check lengths ourselves, so it need not warn
-        # A multimodal model's own template is its processor's. The tokenizer's may be the one for tools.
+        self.reference.model_max_length = 2**62  # the engine checks lengths, so transformers need not warn
+        # The processor's template comes first, because it is the one for multimodal chats. The tokenizer's
+        # may be the template for tools.
         stored = (checkpoint.read_json(name) for name in ("chat_template.json", "tokenizer_config.json"))
-        of_processor, of_tokenizer = (_templates_in(content.get("chat_template")) for content in stored)
-        templates = [*of_processor, *_templates_in(self.reference.chat_template), *of_tokenizer]
+        processor_templates, tokenizer_templates = (
+            _templates_in(content.get("chat_template")) for content in stored
+        )
+        templates = [*processor_templates, *_templates_in(self.reference.chat_template), *tokenizer_templates]
         if fine_tune:
             templates = stored_templates(fine_tune) or templates
         if chat_template:
             templates = [self._given_template(chat_template)]
-        self.chat_templates = list(dict.fromkeys(templates))  # the default comes first
+        self.chat_templates = list(dict.fromkeys(templates))  # the default template comes first
 
     @cached_property
     def longest_token(self) -> int:
-        """In characters."""
+        """Returns the length of the vocabulary's longest token, in characters."""
         return max(map(len, self.reference.get_vocab()))
 
     def foreign_tokens(self, fine_tune: Repository) -> list[str]:
-        """Lists the tokens that a fine-tune has added, or has given other ids than they have here."""
+        """Lists the added tokens of a fine-tune that this tokenizer lacks or has under another id."""
         added = fine_tune.read_json("tokenizer.json").get("added_tokens") or ()
         ids = self.reference.backend_tokenizer.token_to_id
         return [token["content"] for token in added if ids(token["content"]) != token["id"]]
 
     def never_skip(self, token_ids: Iterable[int]) -> None:
-        """Keeps these special tokens in an answer's text, for a reader that needs them there."""
+        """Keeps these special tokens in an answer's text even with `skip_special_tokens`.
+
+        The reasoning parser needs its tags in the text.
+        """
         self._never_skipped = frozenset(token_ids)
         self.token_bytes.cache_clear()
 
@@ -65,42 +77,44 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
-                f"character {error.start} of its text is not valid Unicode; remove it"
+                f"character {error.start} of the text is not valid Unicode; remove that character"
             ) from None
         return self.reference.encode(text, add_special_tokens=add_start)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Encodes text from the middle of a line, where SentencePiece must not start it with a space."""
+        """Encodes text that continues other text, without the leading space that SentencePiece would add."""
         return self.encode(f"a\n{text}")[len(self.encode("a\n")) :]
 
     def token_id(self, token: str) -> int:
+        """Returns the id of `token`, and raises if the text does not encode as exactly one token."""
         if len(ids := self.encode(token)) != 1:
             raise ModelError(f"the tokenizer has no token {token}; restore the model's tokenizer.json")
         return ids[0]
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        # Without transformers' slow wrapper, as the step loop calls this for every token.
+        # This bypasses transformers' slow wrapper, because it is called for every generated token.
         return self._backend.decode(token_ids, skip_special_tokens)
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id, False).decode(errors="replace")
 
     def _given_template(self, given: str) -> str:
+        """Returns the template that the `chat_template` setting holds or names, or raises if unusable."""
         is_text = "{{" in given or "{%" in given
         template = given if is_text else _template_in_file(given)
         try:
             self.render(template, [{"role": "user", "content": "a"}], {})
-        except RequestError as error:  # the template may want other messages, but it must compile
+        except RequestError as error:  # the template may refuse this trial message, but it must compile
             if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                 raise ConfigError(
-                    f"chat_template, line {cause.lineno}: {cause.message}; correct it"
+                    f"chat_template, line {cause.lineno}: {cause.message}; correct the template"
                 ) from None
         if "messages" not in template:
             raise ConfigError("chat_template prints no messages; give a Jinja template, or its file")
         return template
 
     def _token_bytes(self, token_id: int, skip_special_tokens: bool) -> bytes:
-        """What it adds in the middle of a text, which may be a part of a character."""
+        """Returns the bytes that a token adds in the middle of a text, which may be part of a character."""
         skips = skip_special_tokens and token_id not in self._never_skipped
         text = self.decode([self._anchor, token_id], skips)[len(self.decode([self._anchor])) :]
         if "\N{REPLACEMENT CHARACTER}" in text:
@@ -113,10 +127,14 @@ class Tokenizer:
 
     @cached_property
     def _anchor(self) -> int:
-        """Any word. SentencePiece decodes a first token without its space."""
+        """Returns an ordinary token to put before another one when decoding.
+
+        SentencePiece would drop the leading space of a token that comes first.
+        """
         return self.encode("a")[-1]
 
     def render(self, template: str, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
+        """Applies a chat template to `messages`, and returns the prompt's text."""
         try:
             return self.reference.apply_chat_template(
                 messages, **{**options, "chat_template": template, "tokenize": False}
@@ -126,28 +144,34 @@ class Tokenizer:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """Returns transformers' fast tokenizer.
+    """Returns transformers' fast tokenizer for the checkpoint in `folder`.
 
-    Beside mistral-common, it would choose that one for a tekken.json.
+    It turns Mistral's format off, because with mistral-common installed, transformers would choose that
+    library's tokenizer for a checkpoint that has a tekken.json.
     """
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_NOT_MISTRAL_COMMON)
 
 
-def _opened(repository: Repository) -> Any:
+def _load_or_explain(repository: Repository) -> Any:
+    """Returns the repository's tokenizer, and raises a `ModelError` if it is damaged or missing."""
     try:
         tokenizer = load_tokenizer(repository.folder)
-    except Exception as error:  # the type depends on the file and on the release
+    except Exception as error:  # the exception's type depends on the file and on the release of transformers
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"the tokenizer of {repository.name} does not load ({reason}); restore it"
+            f"the tokenizer of {repository.name} does not load ({reason}); restore the tokenizer's files"
         ) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers 5 makes up an empty one
-        raise ModelError(f"{repository.name} has no tokenizer.json; restore it")
+    # Without the file, transformers 5 makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ModelError(f"{repository.name} has no tokenizer.json; restore the file")
     return tokenizer
 
 
 def _template_in_file(path: str) -> str:
-    """Drops what editors and copying leave around the tags, which Jinja would print into every prompt."""
+    """Reads a chat template from a file, without a code fence around it or stray whitespace after its tags.
+
+    Editors and copying leave those behind, and Jinja would print them into every prompt.
+    """
     text = files.read_text(path, "chat_template")
     if (unfenced := files.without_code_fence(text)) != text:
         text = unfenced.lstrip("\n")
@@ -156,7 +180,10 @@ def _template_in_file(path: str) -> str:
 
 
 def _templates_in(stored: Any) -> list[str]:
-    """A template, or several by name."""
+    """Returns the default and the tool-use templates in a config's `chat_template` value.
+
+    The value may be one template, or several by name in a dict or a list.
+    """
     if isinstance(stored, list):
         stored = {entry.get("name"): entry.get("template") for entry in stored}
     listed = [stored.get("default"), stored.get("tool_use")] if isinstance(stored, dict) else [stored]
@@ -164,6 +191,7 @@ def _templates_in(stored: Any) -> list[str]:
 
 
 def stored_templates(repository: Repository) -> list[str]:
+    """Returns the chat templates that a repository's files hold, with the default first."""
     if repository.has("chat_template.jinja"):
         return [files.read_text(repository.folder / "chat_template.jinja", "chat template")]
     stored = map(repository.read_json, ("chat_template.json", "tokenizer_config.json"))

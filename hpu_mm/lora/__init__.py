@@ -1,1 +1,1 @@
-"""LoRA adapters as peft saves them: merged into the weights, or chosen by each request."""
+"""LoRA adapters in peft's format, which are either merged into the weights or chosen by each request."""

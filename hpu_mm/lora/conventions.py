@@ -1,4 +1,4 @@
-"""Reads what a trainer saves beside an adapter's tensors: its chat template, end tokens and preprocessing."""
+"""Readers of the chat template, end tokens and preprocessing that a trainer saves with an adapter."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,26 +14,31 @@ from hpu_mm.utils.validation import brief, is_integer
 _PREPROCESSING = ("size", "min_pixels", "max_pixels", "do_image_splitting", "num_crops", "max_image_tiles")
 _SAMPLING = ("fps", "min_frames", "max_frames")
 _SIZING = {"size", "min_pixels", "max_pixels"}
-_FILLED_IN = {*_SIZING, *_SAMPLING}  # saving writes the class's defaults for these, where the base has none
+# Saving a processor writes its class's defaults for these settings, so they do not count as changed if the
+# base model stores none.
+_FILLED_IN = {*_SIZING, *_SAMPLING}
 _PIXEL_VALUES = ("image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor")
 
 
 def read_conventions(
     adapter: Repository, base: Repository, tokenizer: Tokenizer, config: EngineConfig
 ) -> Conventions:
-    """Reads those of an adapter for a slot. A template or a setting that the engine was given wins."""
+    """Returns the chat templates, end tokens and preprocessing settings of a per-request adapter.
+
+    A template or a setting that the engine was given takes precedence over the adapter's.
+    """
     templates = () if tokenizer.is_template_given else tuple(stored_templates(adapter))
     for token in tokenizer.foreign_tokens(adapter):
         if any(token in template for template in templates):
             raise ModelError(
                 f"the adapter {adapter.name} adds the token {brief(token)} in its tokenizer.json, "
-                "which no slot holds; give it as merge_lora instead"
+                "which no slot holds; give the adapter as merge_lora instead"
             )
     return Conventions(templates, end_ids(adapter, tokenizer), changed_preprocessing(adapter, base, config))
 
 
 def end_ids(adapter: Repository, tokenizer: Tokenizer) -> frozenset[int]:
-    """Returns the tokens at which the adapter's tokenizer and generation config end an answer."""
+    """Returns the end-of-sequence token ids in the adapter's tokenizer files and generation config."""
     stored = adapter.read_json("generation_config.json").get("eos_token_id")
     ids: set[Any] = set(filter(is_integer, stored if isinstance(stored, list) else [stored]))
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -42,41 +47,56 @@ def end_ids(adapter: Repository, tokenizer: Tokenizer) -> frozenset[int]:
             if len(encoded := tokenizer.encode(text)) != 1:
                 raise ModelError(
                     f"the adapter {adapter.name} ends its answers with {brief(text)}, which the tokenizer "
-                    "lacks; save its tokenizer.json with it, and give it as merge_lora"
+                    "lacks; save the adapter with its tokenizer.json, and give the adapter as merge_lora"
                 )
             ids.update(encoded)
     return frozenset(ids)
 
 
 def changed_preprocessing(adapter: Repository, base: Repository, config: EngineConfig) -> dict[str, Any]:
-    """Returns the `mm_processor_kwargs` in which the adapter's saved processor differs from its base's."""
+    """Returns the `mm_processor_kwargs` in which the adapter's saved processor differs from the base's.
+
+    Settings that the engine was given are left out.
+    """
     given = set(config.mm_processor_kwargs or ())
     given |= _SIZING if given & _SIZING else set()
     changed: dict[str, Any] = {}
     for read, names in ((read_preprocessor, _PREPROCESSING), (read_video_preprocessor, _SAMPLING)):
         try:
-            stored = [read(own) for own in (adapter, base)]
-        except ModelError:  # either has no processor
+            stored = [read(source) for source in (adapter, base)]
+        except ModelError:  # the adapter or the base model has no processor
             continue
         _require_same_pixels(adapter, *stored)
-        trained, usual = (_preprocessing(own, names) for own in stored)
-        own_names = trained.keys() - given - (_FILLED_IN - usual.keys())
-        changed |= {name: trained[name] for name in own_names if trained[name] != usual.get(name)}
+        adapter_settings, base_settings = (_preprocessing(source, names) for source in stored)
+        candidates = adapter_settings.keys() - given - (_FILLED_IN - base_settings.keys())
+        changed |= {
+            name: adapter_settings[name]
+            for name in candidates
+            if adapter_settings[name] != base_settings.get(name)
+        }
     return changed
 
 
-def _require_same_pixels(adapter: Repository, trained: Mapping[str, Any], usual: Mapping[str, Any]) -> None:
+def _require_same_pixels(
+    adapter: Repository, adapter_settings: Mapping[str, Any], base_settings: Mapping[str, Any]
+) -> None:
+    """Raises if the adapter's processor normalizes pixels differently from the base model's."""
     for name in _PIXEL_VALUES:
-        ours, theirs = usual.get(name), trained.get(name)
-        if None not in (ours, theirs) and ours != theirs:
+        base_value, adapter_value = base_settings.get(name), adapter_settings.get(name)
+        if None not in (base_value, adapter_value) and base_value != adapter_value:
             raise ConfigError(
-                f"the processor of the adapter {adapter.name} has {name} {brief(theirs)}, and the model's "
-                f"has {brief(ours)}; set the same in the model's folder, or remove the adapter's processor"
+                f"the processor of the adapter {adapter.name} has {name} {brief(adapter_value)}, "
+                f"and the model's has {brief(base_value)}; "
+                "set the same in the model's folder, or remove the adapter's processor"
             )
 
 
 def _preprocessing(stored: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Releases of transformers save Qwen's limits either as `size` or under their own names."""
+    """Returns the settings `names` of a processor's config, with pixel limits in one spelling.
+
+    Releases of transformers save Qwen's limits either in `size` or as `min_pixels` and `max_pixels`. The
+    result uses the latter.
+    """
     settings = {name: stored[name] for name in names if stored.get(name) is not None}
     size = settings.get("size")
     if "max_pixels" in settings or (

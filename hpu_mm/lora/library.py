@@ -1,4 +1,4 @@
-"""The adapters that requests ask for: read once, checked against the model, and kept on the host."""
+"""The host's cache of per-request LoRA adapters, each of which is read once and checked against the model."""
 
 import hashlib
 import re
@@ -21,27 +21,32 @@ from hpu_mm.lora.request import LoRARequest
 from hpu_mm.request import Adapter, Conventions
 from hpu_mm.utils.validation import brief
 
-_KEPT_UNUSED = 8  # beside those that requests or a server hold
-_MERGE = "give it as merge_lora instead"
+_KEPT_UNUSED = 8  # this many recently used adapters stay cached even if no request or server refers to them
+_MERGE = "give the adapter as merge_lora instead"
 
 
 class AdaptableModel(NamedTuple):
-    """What an adapter must fit. All names are those that `current_name` gives."""
+    """The facts about the base model that an adapter is checked against.
 
-    shapes: Mapping[str, tuple[int, ...]]  # of each linear module
-    idle: str  # the pattern for the tensors that no answer depends on
-    current_name: Callable[[str], str]
-    equals_base: Callable[[str, Tensor], bool]
+    All module and tensor names are in the form that `current_name` returns.
+    """
+
+    shapes: Mapping[str, tuple[int, ...]]  # the [outputs, inputs] of each linear module, by name
+    idle: str  # a regex for the tensors that no answer depends on
+    current_name: Callable[[str], str]  # translates a name from an older release of transformers
+    equals_base: Callable[[str, Tensor], bool]  # tells whether a tensor equals the checkpoint's of that name
 
 
 class AdapterLibrary:
+    """A thread-safe cache that turns a `LoRARequest` into a checked adapter on the host."""
+
     def __init__(
         self,
         config: EngineConfig,
         targets: AdaptableModel | None,
         conventions_of: Callable[[Repository], Conventions],
     ) -> None:
-        """There are no targets if LoRA is off."""
+        """Creates an empty cache. `targets` is None if LoRA is off, and then every adapter is refused."""
         self._targets = targets
         self._conventions_of = conventions_of
         self._download_dir = config.download_dir
@@ -52,13 +57,16 @@ class AdapterLibrary:
         self._lock = threading.Lock()
 
     def get(self, request: Any) -> Adapter | None:
-        """For a `LoRARequest` or None. A folder that was saved again is read again."""
+        """Returns the adapter that a `LoRARequest` names, or None if `request` is None.
+
+        An adapter is read again if the files in its folder have changed.
+        """
         if request is None:
             return None
         if not isinstance(request, LoRARequest):
             raise RequestError(f"lora_request must be a LoRARequest or None, not {brief(request)}")
         if self._targets is None:
-            raise RequestError("an adapter needs an engine that has slots for it; set enable_lora")
+            raise RequestError("an adapter needs an engine that has LoRA slots; set enable_lora")
         try:
             with self._lock:
                 version = (request.lora_path, *file_versions(Path(request.lora_path).expanduser()))
@@ -69,13 +77,17 @@ class AdapterLibrary:
                 self._recent.append(adapter)
         except (ModelError, ConfigError) as error:
             raise RequestError(str(error)) from error.__cause__
-        except (OSError, RuntimeError) as error:  # such as a path that is too long, or an unknown ~user
+        except (OSError, RuntimeError) as error:  # the path may be too long, or name an unknown ~user
             raise RequestError(
-                f"the adapter {brief(request.lora_path)} cannot be read; check its path"
+                f"the adapter {brief(request.lora_path)} cannot be read; check the path"
             ) from error
         return adapter
 
     def _read(self, path: str, targets: AdaptableModel) -> Adapter:
+        """Reads the adapter at `path`, and raises if a LoRA slot cannot hold it.
+
+        The result is identified by a hash of its matrices.
+        """
         saved = PeftAdapter(Repository(path, download_dir=self._download_dir), targets.current_name)
         for module in saved.token_rows:
             raise saved.error(f"has trainable_token_indices for {module}, which no slot holds; {_MERGE}")
@@ -83,7 +95,7 @@ class AdapterLibrary:
             if not (re.search(targets.idle, name) or targets.equals_base(name, tensor)):
                 raise saved.error(
                     f"has a whole {name} (by modules_to_save or bias), which no slot holds; "
-                    f"if it is for this model, {_MERGE}"
+                    f"if that tensor is for this model, {_MERGE}"
                 )
         factors = {
             module: self._factors(saved, module, update, targets.shapes.get(module))
@@ -100,6 +112,7 @@ class AdapterLibrary:
     def _factors(
         self, saved: PeftAdapter, module: str, update: Update, shape: tuple[int, ...] | None
     ) -> Factors:
+        """Returns one module's A and scaled B matrices in the card's dtype, or raises if no slot fits."""
         features = {
             "use_dora": update.magnitude is not None,
             f"matrices for experts ({module})": ".experts." in f"{module}.",
@@ -113,10 +126,12 @@ class AdapterLibrary:
         if (rank := len(update.a)) > self._max_rank:
             largest = max(len(other.a) for other in saved.updates.values())
             raise saved.error(
-                f"has rank {rank}, and max_lora_rank is {self._max_rank}; raise it to {largest}"
+                f"has rank {rank}, and max_lora_rank is {self._max_rank}; raise max_lora_rank to {largest}"
             )
-        a = update.a.to(self._dtype, copy=True)  # or else it would follow changes to the mapped file
+        # Without a copy, the tensor would change along with the memory-mapped file.
+        a = update.a.to(self._dtype, copy=True)
         b = (update.scaling * update.b.float()).to(self._dtype)
-        if not (a.isfinite().all() and b.isfinite().all()):  # one would reach every row of a batch
-            raise saved.error(f"overflows in {module}; check its lora_alpha")
+        # A NaN or an infinity in a slot would reach every row of a batch.
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise saved.error(f"overflows in {module}; check lora_alpha in the adapter's config")
         return a, b

@@ -1,4 +1,4 @@
-"""One adapter, merged into each tensor as it is read. It costs nothing per step."""
+"""Merging of one LoRA adapter into the weights while they load, which adds no work to a step."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,10 @@ from hpu_mm.lora.peft_files import PeftAdapter, Update
 
 
 class MergedTensors(TensorSource):
-    """It merges in float32, since an update is often below bfloat16's step at the weight."""
+    """A tensor source that applies an adapter to each of the base model's tensors as it is read.
+
+    It merges in float32, because an update is often smaller than bfloat16's precision at the weight's size.
+    """
 
     def __init__(self, base: TensorSource, adapter: PeftAdapter, current_name: Callable[[str], str]) -> None:
         self.is_checkpoint = base.is_checkpoint
@@ -25,7 +28,8 @@ class MergedTensors(TensorSource):
             *(f"{module}.weight" for module in (*adapter.updates, *adapter.token_rows)),
             *(f"{module}.bias" for module, update in adapter.updates.items() if update.bias is not None),
         }
-        self._untied: dict[str, str] = {}  # a head that the adapter parts from its embedding
+        # The embedding's name for each tied LM head that the adapter unties from that embedding.
+        self._untied: dict[str, str] = {}
 
     def has_prefix(self, prefix: str) -> bool:
         return self._base.has_prefix(prefix)
@@ -39,14 +43,16 @@ class MergedTensors(TensorSource):
     def row_scales(self, name: str) -> Tensor | None:
         return None if self._current_name(name) in self._changed else self._base.row_scales(name)
 
-    # There is no `input_scale`: activations that were calibrated without the adapter could saturate.
+    # This class reports no `input_scale`, because a scale that was calibrated without the adapter could
+    # saturate the activations.
 
     def differs(self, name: str, other: str) -> bool:
+        """Tells whether the head `name` differs from the embedding `other`, in the base or after merging."""
         if self._base.differs(name, other):
             return True
         adapter = self._adapter
-        for own in map(self._current_name, (name, other)):
-            if own in adapter.saved_modules or own.removesuffix(".weight") in adapter.updates:
+        for current in map(self._current_name, (name, other)):
+            if current in adapter.saved_modules or current.removesuffix(".weight") in adapter.updates:
                 self._untied[name] = other
         return name in self._untied
 
@@ -71,7 +77,11 @@ class MergedTensors(TensorSource):
                 raise self._adapter.misfit(name)
 
     def _as_in_training(self, name: str, shape: Shape) -> Tensor:
-        """With those changes that a tied head shares."""
+        """Returns a base tensor in float32 as the trainer saw it, before the LoRA update.
+
+        That includes the adapter's saved base tensors and trained token rows, which a tied head shares with
+        its embedding.
+        """
         current = self._current_name(name)
         tensor = self._base.read(name, shape, ()).float()
         tensor = self._replaced(tensor, current, self._adapter.base_tensors.get(current))
@@ -83,11 +93,13 @@ class MergedTensors(TensorSource):
         return tensor
 
     def _replaced(self, tensor: Tensor, name: str, saved: Tensor | None) -> Tensor:
+        """Returns the adapter's `saved` tensor if there is one, and otherwise `tensor`."""
         if saved is not None and saved.shape != tensor.shape:
             raise self._adapter.misfit(name, saved.shape, tensor.shape)
         return tensor if saved is None else saved.to(tensor)
 
     def _merged(self, tensor: Tensor, module: str, update: Update) -> Tensor:
+        """Returns the weight plus scaling x B A. With DoRA, each output is then rescaled to its magnitude."""
         matrix = tensor.T if update.is_embedding else tensor.reshape(len(tensor), -1)
         if update.shape != matrix.shape:
             raise self._adapter.misfit(module, update.shape, matrix.shape)

@@ -1,4 +1,4 @@
-"""How a request names its adapter."""
+"""The `LoRARequest` with which a request names its adapter, and the parser of --lora-modules."""
 
 import json
 import os
@@ -11,7 +11,10 @@ from hpu_mm.utils.validation import brief
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """`lora_path` is a folder or a hub id. An adapter is known by its content, not by its id."""
+    """A request's choice of LoRA adapter, as in vLLM. `lora_path` is a folder or a hub id.
+
+    The engine identifies an adapter by its content, and not by `lora_int_id`.
+    """
 
     lora_name: str
     lora_int_id: int
@@ -25,7 +28,7 @@ class LoRARequest:
 
 
 def lora_module(given: Any) -> LoRARequest:
-    """Reads one value of --lora-modules: NAME=PATH, or vLLM's JSON object."""
+    """Parses one value of --lora-modules, which is NAME=PATH or vLLM's JSON object."""
     try:
         if isinstance(given, str) and given.lstrip().startswith("{"):
             given = json.loads(given)

@@ -1,4 +1,4 @@
-"""The host's processors, where shapes are free."""
+"""The CPU back end. The CPU compiles nothing for a new shape, so steps run unpadded by default."""
 
 import math
 from contextlib import AbstractContextManager, suppress
@@ -20,20 +20,26 @@ from hpu_mm.backends.kernels import Matrix
 from hpu_mm.backends.tensor_tracker import TensorTracker
 from hpu_mm.spec import AttentionSpec
 
-_MAX_REPLAYED_ROWS = 8  # each number of rows keeps its own activations
+# Only small decode steps are replayed, because the recording of each batch size keeps its activations
+# allocated.
+_MAX_REPLAYED_ROWS = 8
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def bfloat16_kernels() -> TorchKernels:
-    from hpu_mm.backends.cpu import native, simd, widening  # float32 engines need not wait for Numba
+    """Returns the bfloat16 kernels that suit this processor's instruction set."""
+    # The import is late so that float32 engines do not load Numba.
+    from hpu_mm.backends.cpu import native, simd, widening
 
     return native.NativeKernels() if simd.HAS_DOT else widening.WideningKernels()
 
 
 class CpuBackend(Backend):
+    """The back end that runs the model on the host's processors."""
+
     name = "CPU"
     kernels: TorchKernels
-    pads = False  # unless a bucket plan or `warmup` asks for it
+    pads = False  # a bucket plan or a forced warm-up turns padding on
     compiles_regions = False
     has_fp8 = False
     overlaps_steps = False
@@ -41,9 +47,10 @@ class CpuBackend(Backend):
     recipe_bytes = 0
 
     def __init__(self, dtype: str, ranks: int = 1, rounds_to_fp8: bool = False) -> None:
-        self._ranks = ranks  # at worst, they all share this host
+        self._ranks = ranks  # the memory budget assumes that all the ranks share this host
         self.device = torch.device("cpu")
-        self.dtype = torch.float32 if dtype == "float32" else torch.bfloat16  # half the bytes to read
+        # bfloat16 halves the bytes to read.
+        self.dtype = torch.float32 if dtype == "float32" else torch.bfloat16
         if dtype == "float32":
             self.kernels = Float64Kernels() if rounds_to_fp8 else TorchKernels()
         else:
@@ -73,7 +80,7 @@ class CpuBackend(Backend):
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
-        # Unlike torch's, numpy's zeros take no memory until they are written.
+        # NumPy's zeros take no physical memory until they are written, unlike torch's.
         untouched = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
         return self._tracker.add(torch.from_numpy(untouched).view(dtype).view(shape))
 
@@ -81,6 +88,11 @@ class CpuBackend(Backend):
         return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
     def memory_budget(self, utilization: float) -> int:
+        """Returns this rank's share of the host's memory.
+
+        The total is `utilization` times the host's memory or its container's limit, and no more than was
+        available when the back end started.
+        """
         total = psutil.virtual_memory().total
         for path in _CONTAINER_LIMITS:
             with suppress(OSError, ValueError):

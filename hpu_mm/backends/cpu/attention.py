@@ -1,4 +1,7 @@
-"""Paged attention where shapes are free: each query reads just what it sees, in place if it can."""
+"""Paged attention for the CPU, without padding.
+
+Each query reads only the keys that it sees, in place if possible.
+"""
 
 from typing import NamedTuple
 
@@ -16,7 +19,7 @@ Indices = NDArray[np.int64]
 
 
 class _QueryRun:
-    """Adjacent queries that read the slots `keys` of the same blocks."""
+    """A run of adjacent queries that attend to the same blocks, within which they read the slots `keys`."""
 
     def __init__(
         self,
@@ -41,7 +44,8 @@ class _QueryRun:
     def attend(self, kernels: TorchKernels, query: Tensor, cache: KVCache) -> Tensor:
         keys, values = (self._read(kernels, slots, query.dtype)[None].transpose(1, 2) for slots in cache)
         query = query[self._queries]
-        if len(query) == 1:  # heads that share keys become rows of one product, which reads the keys once
+        # With one query, the heads that share a KV head become rows of one matmul, which reads the keys once.
+        if len(query) == 1:
             grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1])
             return kernels.attention(grouped, keys, values, None).reshape(query.shape)
         if self._mask is not None:
@@ -50,20 +54,30 @@ class _QueryRun:
         return output[0].transpose(0, 1)
 
     def _read(self, kernels: TorchKernels, slots: Slots, dtype: torch.dtype) -> Tensor:
+        """Returns the run's keys or values, as a view if its blocks are contiguous and not FP8."""
         if self._first_slot is not None and slots.scales is None:
             return slots.data[self._first_slot :][self._keys].to(dtype)
         return slots.gather(kernels, self._block_ids, self._block_size, dtype).flatten(0, 1)[self._keys]
 
 
 class ExactMetadata(NamedTuple):
+    """The plan that `ExactAttention` makes once for a step."""
+
     slot_mapping: Indices | None
     block_size: int
     runs: list[_QueryRun]
-    # In place of the runs, for the paged decode kernel: all block ids, and see `index_rows`.
+    # The inputs of the paged decode kernel, which replaces `runs`: the batch's block ids, and each row's
+    # first entry and length from `index_rows`.
     paged: tuple[Indices, Indices] | None = None
 
 
 class ExactAttention(Attention):
+    """Paged attention in exact shapes.
+
+    A decode step uses the compiled paged kernel if that supports the layer. Otherwise each run of queries
+    gets one call of the attention kernel.
+    """
+
     def __init__(self, spec: AttentionSpec, kernels: TorchKernels) -> None:
         super().__init__(spec)
         self._kernels = kernels
@@ -98,6 +112,7 @@ class ExactAttention(Attention):
 
 
 def _query_runs(inputs: AttentionInputs, spec: AttentionSpec) -> list[_QueryRun]:
+    """Splits a step's queries into runs that read the same blocks, such as the tokens of one chunk."""
     block_ids, num_slots, starts, ends = (column.numpy() for column in inputs.block_table)
     is_causal = not inputs.is_decode and inputs.chunk_start is not None
     edges = [inputs.chunk_start] if is_causal else [starts, ends]
@@ -105,23 +120,27 @@ def _query_runs(inputs: AttentionInputs, spec: AttentionSpec) -> list[_QueryRun]
     reads_block = (starts <= bounds[:-1, None]) & (bounds[:-1, None] < ends)
     runs = []
     for start, end, reads in zip(bounds.tolist(), bounds[1:].tolist(), reads_block, strict=False):
-        own = block_ids[reads].tolist()
+        run_blocks = block_ids[reads].tolist()
         length = int(num_slots[reads].sum())
-        if is_causal and inputs.slot_mapping is not None:  # the chunk's own blocks follow its context
+        # The blocks that the chunk writes follow those of its context.
+        if is_causal and inputs.slot_mapping is not None:
             slots = inputs.slot_mapping.numpy()[start:end]
-            own += (slots[slots % inputs.block_size == 0] // inputs.block_size).tolist()
+            run_blocks += (slots[slots % inputs.block_size == 0] // inputs.block_size).tolist()
             length += end - start
         queries = slice(start, end)
         keys = range(max(0, length - (end - start) + 1 - spec.window) if spec.window else 0, length)
         masking = _causal_mask(queries, len(keys), inputs, spec) if is_causal else ()
-        runs.append(_QueryRun(queries, own, keys, inputs.block_size, *masking))
+        runs.append(_QueryRun(queries, run_blocks, keys, inputs.block_size, *masking))
     return runs
 
 
 def _causal_mask(
     queries: slice, num_keys: int, inputs: AttentionInputs, spec: AttentionSpec
 ) -> tuple[Tensor | None, bool]:
-    """For a chunk, whose own keys come last. True in place of a mask for plain causal attention."""
+    """Returns the additive mask of a prefill chunk, and whether plain causal attention replaces the mask.
+
+    The chunk's new keys are the last of the `num_keys` keys. The mask is None if none is needed.
+    """
     count = queries.stop - queries.start
     item_ends = inputs.item_ends[queries] if inputs.item_ends is not None else torch.zeros(count)
     has_items = spec.bidirectional_media and bool(item_ends.any())

@@ -1,6 +1,7 @@
-"""Attention of many queries in bfloat16. torch's reaches an eighth of the matmul rate without AMX.
+"""Flash attention in bfloat16 for many queries, as in prefill and in encoders.
 
-Queries lie along the vector lanes in both products, so the softmax needs no sum across lanes.
+Without AMX, torch's attention reaches only an eighth of the matmul rate. Here the queries lie along the
+vector lanes in both matmuls, so the softmax needs no sum across lanes.
 """
 
 from typing import Any
@@ -13,13 +14,19 @@ from hpu_mm.backends.cpu.products import PANEL, TILE, add_panel
 from hpu_mm.backends.cpu.simd import load, load_pair, pair_of, store
 
 _F = np.float32
-_KEYS_AT_ONCE = 96  # their scores stay in the first-level cache
-_HIDDEN = _F(-1e30)
+_KEYS_AT_ONCE = 96  # the scores of this many keys fit in the L1 cache
+_MASKED = _F(-1e30)
 
 
 @compiled()
-def _weigh(scores: Any, count: int, top: Any, total: Any, pairs: Any, attn_output: Any, rescale: Any) -> None:
-    """A step of the online softmax: from `scores` to `pairs`, with what came before scaled to the new top."""
+def _online_softmax(
+    scores: Any, count: int, top: Any, total: Any, pairs: Any, attn_output: Any, rescale: Any
+) -> None:
+    """Runs one step of the online softmax, over the scores of `count` keys.
+
+    It writes the unnormalized weights to `pairs` as packed bfloat16. It updates the running maximum `top` and
+    the running sum `total`, and rescales `attn_output` to the new maximum.
+    """
     rescale[:] = top
     for key in range(count):
         for lane in range(PANEL):
@@ -30,7 +37,7 @@ def _weigh(scores: Any, count: int, top: Any, total: Any, pairs: Any, attn_outpu
     for channel in range(len(attn_output)):
         for lane in range(PANEL):
             attn_output[channel, lane] *= rescale[lane]
-    scores[count] = 2 * _HIDDEN
+    scores[count] = 2 * _MASKED
     for pair in range((count + 1) // 2):
         for lane in range(PANEL):
             a = fast_exp(scores[2 * pair, lane] - top[lane])
@@ -40,10 +47,13 @@ def _weigh(scores: Any, count: int, top: Any, total: Any, pairs: Any, attn_outpu
 
 
 @compiled()
-def _block(
+def _attend_panel(
     query: Any, keys: Any, values: Any, mask: Any, out: Any, sizes: Any, first: int, causal: bool
 ) -> None:
-    """Up to PANEL queries, for every head. Each tensor is its address and its strides in bytes."""
+    """Computes attention for up to PANEL queries from index `first`, for every head.
+
+    Each tensor is passed as its address and its strides in bytes.
+    """
     heads, kv_heads, queries, length, dim = sizes
     lanes = min(PANEL, queries - first)
     scale = _F(dim**-0.5)
@@ -53,7 +63,7 @@ def _block(
         for lane in range(lanes):
             for key in range(start, min(start + 32, length)):
                 bias = load(mask[0] + (first + lane) * mask[1], key) if mask[0] else _F(0)
-                added[key, lane] = _HIDDEN if causal and key > first + lane else bias
+                added[key, lane] = _MASKED if causal and key > first + lane else bias
 
     packed = np.zeros((dim // 2, PANEL), np.int32)
     pairs = np.empty((_KEYS_AT_ONCE // 2, PANEL), np.int32)
@@ -63,12 +73,12 @@ def _block(
     total = np.empty(PANEL, np.float32)
     rescale = np.empty(PANEL, np.float32)
     for head in range(heads):
-        own_keys = keys[0] + head * kv_heads // heads * keys[1]
-        own_values = values[0] + head * kv_heads // heads * values[1]
+        head_keys = keys[0] + head * kv_heads // heads * keys[1]
+        head_values = values[0] + head * kv_heads // heads * values[1]
         for lane in range(lanes):
             for pair in range(dim // 2):
                 packed[pair, lane] = load_pair(query[0] + head * query[1] + (first + lane) * query[2], pair)
-        top[:] = _HIDDEN
+        top[:] = _MASKED
         total[:] = 0
         attn_output[:] = 0
         for start in range(0, length, _KEYS_AT_ONCE):
@@ -77,7 +87,7 @@ def _block(
             for key in range(0, count, TILE):
                 add_panel(
                     scores[key:].ctypes.data,
-                    own_keys + (start + key) * keys[2],
+                    head_keys + (start + key) * keys[2],
                     keys[2],
                     count - key,
                     packed.ctypes.data,
@@ -88,9 +98,9 @@ def _block(
                     scores[key, lane] = scores[key, lane] * scale + (
                         added[start + key, lane] if len(added) else _F(0)
                     )
-            _weigh(scores, count, top, total, pairs, attn_output, rescale)
+            _online_softmax(scores, count, top, total, pairs, attn_output, rescale)
             for channel in range(0, dim, TILE):
-                row = own_values + channel * values[2] + 2 * start
+                row = head_values + channel * values[2] + 2 * start
                 add_panel(
                     attn_output[channel:].ctypes.data,
                     row,
@@ -120,17 +130,21 @@ def attention(
     causal: bool,
     threads: int,
 ) -> None:
-    """Here each tensor's strides start with the batch's. `values` is transposed, and of even length."""
+    """Computes attention for a batch, and deals panels of queries to the threads in turn.
+
+    Each tensor is passed as its address and its strides in bytes, the batch's stride first. `values` must be
+    transposed to [batch, heads, dim, keys], with the keys padded to an even number.
+    """
     blocks = -(-sizes[2] // PANEL)
     for thread in prange(threads):
         for task in range(np.int64(thread), batch * blocks, threads):
             item, block = divmod(task, blocks)
-            own_mask = (mask[0] + item * mask[1], mask[3])
-            _block(
+            item_mask = (mask[0] + item * mask[1], mask[3])
+            _attend_panel(
                 _at(query, item),
                 _at(keys, item),
                 _at(values, item),
-                own_mask,
+                item_mask,
                 _at(out, item),
                 sizes,
                 block * PANEL,
@@ -140,4 +154,5 @@ def attention(
 
 @compiled()
 def _at(tensor: Any, item: int) -> tuple[int, int, int]:
+    """Returns the address and the remaining strides of one item of a batched tensor."""
     return tensor[0] + item * tensor[1], tensor[2], tensor[3]

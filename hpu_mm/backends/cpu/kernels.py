@@ -1,4 +1,4 @@
-"""torch's kernels for the CPU, and those of ours that are the same on every processor."""
+"""The CPU kernels: those that call torch, and the Numba kernels that every kind of processor shares."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,12 +13,12 @@ from torch.nn import functional
 from hpu_mm.backends.attention import BlockTable, KVCache
 from hpu_mm.backends.kernels import Activation, Experts, Kernels, Matrix
 
-_LIKELIEST = 512
+_TOP_CANDIDATES = 512  # the number of tokens that `top_threshold` tries before it sorts them all
 
 
 @dataclass
 class Tape:
-    """The calls of a recorded step. It keeps their tensors, so that the addresses stay valid."""
+    """The kernel calls of a recorded step. It also holds their tensors, so that the addresses stay valid."""
 
     calls: list[tuple[Callable[..., Any], Any]] = field(default_factory=list)
     tensors: list[Any] = field(default_factory=list)
@@ -26,9 +26,12 @@ class Tape:
 
 
 class TorchKernels(Kernels):
+    """The kernels for a float32 model on the CPU, built on torch's operators."""
+
     activation_dtype = torch.float32
 
     def pack_weight(self, weight: Tensor) -> Matrix:
+        """Converts an [outputs, inputs] matrix to the layout that `linear` reads."""
         return weight
 
     def attention(
@@ -40,14 +43,18 @@ class TorchKernels(Kernels):
         causal: bool = False,
         float32_scores: bool = False,
     ) -> Tensor:
-        """On the CPU, scores are always float32."""
+        """Runs torch's SDPA. It ignores `float32_scores`, because scores are always float32 on the CPU."""
         return functional.scaled_dot_product_attention(
             query, keys, values, mask, is_causal=causal, enable_gqa=True
         )
 
     def top_threshold(self, weights: Tensor, masses: Tensor, target: Tensor) -> Tensor:
-        """Here code may branch on values, so it sorts only if the likeliest few do not reach the target."""
-        for count in (min(_LIKELIEST, weights.shape[1]), weights.shape[1]):
+        """Returns each row's cut-off for top-k or top-p sampling, as `Kernels.top_threshold` defines it.
+
+        CPU code may branch on values, so this sorts the whole vocabulary only if the likeliest few tokens do
+        not reach the target.
+        """
+        for count in (min(_TOP_CANDIDATES, weights.shape[1]), weights.shape[1]):
             top = weights.topk(count)
             falls_short = masses.expand_as(weights).gather(1, top.indices).cumsum(-1) < target
             if not falls_short[:, -1].any():
@@ -59,17 +66,21 @@ class TorchKernels(Kernels):
         return super().mixture_of_experts(x, routes, shares, experts)
 
     def write_slots(self, cache: KVCache, slot_mapping: Any, keys: Tensor, values: Tensor) -> None:
+        """Writes new keys and values to the cache slots that the NumPy array `slot_mapping` names."""
         cache.write(self, torch.from_numpy(slot_mapping), keys, values)
 
     def forbid_replay(self) -> None:
-        """For code whose calls depend on a tensor's values."""
+        """Marks the step that is being recorded, if any, as one that cannot be replayed.
+
+        Code calls this when its sequence of kernel calls depends on a tensor's values.
+        """
 
 
 class Float64Kernels(TorchKernels):
-    """Computes a float32 model that is rounded to FP8, so that batching cannot change its answers.
+    """Kernels that run a float32 model with FP8 rounding in float64, so that batching cannot change answers.
 
-    A matmul's order of summation depends on the batch's shape. In float32 that noise now and then moves a
-    value to the next FP8 code, which is 6% away. In float64 it is a billion times smaller.
+    A matmul's order of summation depends on the batch's shape. In float32, that noise sometimes moves a value
+    to the next FP8 value, which is 6% away. In float64 the noise is a billion times smaller.
     """
 
     activation_dtype = torch.float64
@@ -79,20 +90,26 @@ class Float64Kernels(TorchKernels):
 
 
 class CompiledKernels(TorchKernels):
-    """For bfloat16 weights and caches. A subclass brings the matmul, and chooses the activations' dtype."""
+    """The Numba kernels for bfloat16 weights and caches.
+
+    A subclass supplies the matmul, and chooses the activations' dtype.
+    """
 
     def __init__(self) -> None:
-        from hpu_mm.backends.cpu import loops, paged, products  # other engines need not wait for Numba
+        # The import is late so that other engines do not load Numba.
+        from hpu_mm.backends.cpu import loops, paged, products
 
         self._loops = loops
         self._paged = paged
         self._step = products.STEP
         self._threads = torch.get_num_threads()
-        self._like = 0.0 if self.activation_dtype is torch.float32 else 0
+        # Numba specializes a kernel on this argument's type: a float means float32, and an int bfloat16.
+        self._dtype_tag = 0.0 if self.activation_dtype is torch.float32 else 0
         self._tape: Tape | None = None
 
     @contextmanager
     def recording(self, tape: Tape) -> Iterator[None]:
+        """Appends every Numba kernel call inside the `with` block to `tape`."""
         self._tape = tape
         try:
             yield
@@ -107,7 +124,7 @@ class CompiledKernels(TorchKernels):
         x = x.contiguous()
         out = x.new_empty(x.shape)
         width = x.shape[-1]
-        self._launch(self._loops.rms_norm, self._like, x, weight, out, x.numel() // width, width, eps)
+        self._launch(self._loops.rms_norm, self._dtype_tag, x, weight, out, x.numel() // width, width, eps)
         return out
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -115,7 +132,7 @@ class CompiledKernels(TorchKernels):
         cos = cos.contiguous()
         sin = sin.contiguous()
         out = x.new_empty(x.shape)
-        self._launch(self._loops.apply_rope, self._like, x, x.stride(0), cos, sin, out, tuple(x.shape))
+        self._launch(self._loops.apply_rope, self._dtype_tag, x, x.stride(0), cos, sin, out, tuple(x.shape))
         return out
 
     def act_and_mul(self, x: Tensor, activate: Activation) -> Tensor:
@@ -124,7 +141,7 @@ class CompiledKernels(TorchKernels):
         x = x.contiguous()
         rows, width = x.shape
         out = x.new_empty((rows, width // 2))
-        self._launch(self._loops.gated_silu, self._like, x, out, rows, width // 2)
+        self._launch(self._loops.gated_silu, self._dtype_tag, x, out, rows, width // 2)
         return out
 
     def write_slots(self, cache: KVCache, slot_mapping: Any, keys: Tensor, values: Tensor) -> None:
@@ -133,39 +150,50 @@ class CompiledKernels(TorchKernels):
             return
         for (target, _), x in zip(cache, map(_dense_rows, (keys, values)), strict=True):
             self._launch(
-                self._loops.copy_to_slots, self._like, x, x.stride(0), target, slot_mapping, target.stride(0)
+                self._loops.copy_to_slots,
+                self._dtype_tag,
+                x,
+                x.stride(0),
+                target,
+                slot_mapping,
+                target.stride(0),
             )
 
     def can_read_blocks(self, head_dim: int) -> bool:
+        """Tells whether the paged decode kernel supports this head size."""
         return not head_dim % self._step
 
     def index_rows(self, table: BlockTable, count: int) -> Any:
-        """For each row of a decode step: its first entry in the table, and its length in slots."""
+        """Returns a [count, 2] array of each decode row's first entry in `table` and its length in slots."""
         rows = np.empty((count, 2), np.int64)
         self._launch(self._paged.index_rows, table.num_slots.numpy(), table.query_start.numpy(), rows)
         return rows
 
     def read_blocks(self, query: Tensor, cache: KVCache, blocks: Any, rows: Any, block_size: int) -> Tensor:
+        """Runs paged decode attention over the cache in place. `rows` is the result of `index_rows`."""
         query = _dense_rows(query)
         out = query.new_empty(query.shape)
         _, kv_heads, dim = cache.keys.data.shape
         tensors = query, query.stride(0), tuple(slots.data.data_ptr() for slots in cache), out
         sizes = block_size, kv_heads, query.shape[1] // kv_heads, dim
-        self._launch(self._paged.attend, self._like, *tensors, blocks, rows, sizes, self._threads)
+        self._launch(self._paged.attend, self._dtype_tag, *tensors, blocks, rows, sizes, self._threads)
         return out
 
     def _launch(self, loop: Callable[..., None], *given: Any) -> None:
+        """Calls a Numba kernel with its tensors passed as addresses, and records the call if a tape is
+        active.
+        """
         arguments = [x.data_ptr() if isinstance(x, Tensor) else x for x in given]
         loop(*arguments)
         if self._tape:
             self._tape.calls.append((loop, arguments))
 
 
-def described(x: Tensor | None) -> tuple[int, ...]:
-    """Its address, and its three outer strides in bytes."""
+def address_and_strides(x: Tensor | None) -> tuple[int, ...]:
+    """Returns a tensor's address and the strides of its first three axes in bytes, or zeros for None."""
     return (0, 0, 0, 0) if x is None else (x.data_ptr(), *(x.element_size() * n for n in x.stride()[:3]))
 
 
 def _dense_rows(x: Tensor) -> Tensor:
-    """[tokens, heads, dim], with no gaps within a token."""
+    """Returns the [tokens, heads, dim] tensor `x`, copied only if a token's elements are not contiguous."""
     return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()

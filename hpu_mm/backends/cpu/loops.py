@@ -1,8 +1,10 @@
-"""Our elementwise kernels, and how Numba compiles these and the others.
+"""The elementwise Numba kernels, and the decorator that compiles all the CPU kernels.
 
-Tensors arrive as bare addresses. `like` is a float where activations are float32, and otherwise an integer.
-Numba's cache does not notice a change to a kernel's helpers in another file: delete __pycache__ after one.
-No kernel may be a generator: once cached, another kernel cannot be compiled against it.
+Tensors are passed as raw addresses. `dtype_tag` is a float if the activations are float32, and an integer if
+they are bfloat16.
+
+Numba's disk cache does not notice a change to a helper in another file, so delete __pycache__ after such a
+change. No kernel may be a generator, because Numba cannot compile another kernel against a cached generator.
 """
 
 from collections.abc import Callable
@@ -14,10 +16,14 @@ import numpy as np
 from hpu_mm.backends.cpu.simd import at, largest, load, power_of_two, store
 
 _F = np.float32
-_FAINTEST = _F(-60)  # fainter weights would become subnormal, which Intel's processors multiply slowly
+# The softmax clamps its exponents here, because smaller weights would become subnormal, and Intel's
+# processors multiply subnormal numbers slowly.
+_MIN_EXPONENT = _F(-60)
 
 
 def compiled(parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a decorator that compiles a kernel with Numba, and caches the result on disk if it can."""
+
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         options = {
             "nogil": True,
@@ -27,18 +33,18 @@ def compiled(parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[
         }
         try:
             return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # no folder can hold the cache
+        except RuntimeError:  # Numba found no writable folder for its cache
             return numba.njit(**options)(function)
 
     return decorate
 
 
 @compiled()
-def rms_norm(like: Any, x: int, weight: int, out: int, rows: int, width: int, eps: float) -> None:
-    weights = at(like, weight, 0)
+def rms_norm(dtype_tag: Any, x: int, weight: int, out: int, rows: int, width: int, eps: float) -> None:
+    weights = at(dtype_tag, weight, 0)
     for row in range(rows):
-        source = at(like, x, row * width)
-        target = at(like, out, row * width)
+        source = at(dtype_tag, x, row * width)
+        target = at(dtype_tag, out, row * width)
         squares = _F(0)
         for i in range(width):
             squares += load(source, i) * load(source, i)
@@ -48,17 +54,17 @@ def rms_norm(like: Any, x: int, weight: int, out: int, rows: int, width: int, ep
 
 
 @compiled()
-def apply_rope(like: Any, x: int, stride: int, cos: int, sin: int, out: int, shape: Any) -> None:
+def apply_rope(dtype_tag: Any, x: int, stride: int, cos: int, sin: int, out: int, shape: Any) -> None:
     tokens, heads, dim = shape
     half = dim // 2
     for token in range(tokens):
-        cosines = at(like, cos, token * dim)
-        sines = at(like, sin, token * dim)
+        cosines = at(dtype_tag, cos, token * dim)
+        sines = at(dtype_tag, sin, token * dim)
         for head in range(heads):
             first = token * stride + head * dim
-            target = at(like, out, (token * heads + head) * dim)
-            low = at(like, x, first)
-            high = at(like, x, first + half)
+            target = at(dtype_tag, out, (token * heads + head) * dim)
+            low = at(dtype_tag, x, first)
+            high = at(dtype_tag, x, first + half)
             for i in range(half):
                 store(target, i, load(low, i) * load(cosines, i) - load(high, i) * load(sines, i))
             for i in range(half):
@@ -67,7 +73,7 @@ def apply_rope(like: Any, x: int, stride: int, cos: int, sin: int, out: int, sha
 
 @compiled()
 def fast_exp(x: Any) -> Any:
-    """To six digits. Unlike the library's, it is vectorized."""
+    """Returns exp(x) to six digits. Unlike the math library's exp, this one can be vectorized."""
     twos = min(max(x * _F(1.442695041), _F(-126)), _F(126))
     whole = np.floor(twos + _F(0.5))
     r = (twos - whole) * _F(0.693147181)
@@ -76,19 +82,21 @@ def fast_exp(x: Any) -> Any:
 
 
 @compiled()
-def gated_silu(like: Any, x: int, out: int, rows: int, width: int) -> None:
+def gated_silu(dtype_tag: Any, x: int, out: int, rows: int, width: int) -> None:
+    """Writes silu(gate) * up to `out`, where each row of `x` is a gate and an up of `width` elements."""
     for row in range(rows):
-        gates = at(like, x, 2 * row * width)
-        ups = at(like, x, (2 * row + 1) * width)
-        target = at(like, out, row * width)
+        gates = at(dtype_tag, x, 2 * row * width)
+        ups = at(dtype_tag, x, (2 * row + 1) * width)
+        target = at(dtype_tag, out, row * width)
         for i in range(width):
             store(target, i, load(gates, i) / (_F(1) + fast_exp(-load(gates, i))) * load(ups, i))
 
 
 @compiled()
-def copy_to_slots(like: Any, x: int, stride: int, cache: int, slot_mapping: Any, width: int) -> None:
+def copy_to_slots(dtype_tag: Any, x: int, stride: int, cache: int, slot_mapping: Any, width: int) -> None:
+    """Copies each row of `x` to its slot of a bfloat16 cache."""
     for row in range(len(slot_mapping)):
-        source = at(like, x, row * stride)
+        source = at(dtype_tag, x, row * stride)
         target = cache + 2 * slot_mapping[row] * width
         for i in range(width):
             store(target, i, load(source, i))
@@ -96,10 +104,11 @@ def copy_to_slots(like: Any, x: int, stride: int, cache: int, slot_mapping: Any,
 
 @compiled()
 def softmax(scores: Any, scale: Any) -> None:
+    """Replaces `scores` in place with softmax(scores * scale)."""
     top = largest(scores.ctypes.data, len(scores))
     total = _F(0)
     for i in range(len(scores)):
-        scores[i] = fast_exp(max((scores[i] - top) * scale, _FAINTEST))
+        scores[i] = fast_exp(max((scores[i] - top) * scale, _MIN_EXPONENT))
         total += scores[i]
     for i in range(len(scores)):
         scores[i] *= _F(1) / total

@@ -1,18 +1,20 @@
-"""For processors that multiply bfloat16 themselves. Large matmuls are torch's."""
+"""The kernels for processors that have bfloat16 dot-product instructions (AVX-512 BF16)."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.backends.cpu import flash, thin
-from hpu_mm.backends.cpu.kernels import CompiledKernels, described
+from hpu_mm.backends.cpu.kernels import CompiledKernels, address_and_strides
 from hpu_mm.backends.kernels import Matrix
 
-_THIN_ROWS = 32  # up to here, reading the weights is most of the work
+_THIN_ROWS = 32  # up to this many rows, a matmul is bound by reading its weights
 _MIN_FLASH_QUERIES = 16
 
 
 class NativeKernels(CompiledKernels):
+    """Kernels with bfloat16 activations. Matmuls of a few rows use Numba, and larger ones use torch."""
+
     activation_dtype = torch.bfloat16
 
     def __init__(self) -> None:
@@ -43,12 +45,13 @@ class NativeKernels(CompiledKernels):
             return super().attention(query, keys, values, mask, causal)
         by_channel = values.new_zeros((batch, kv_heads, dim, length + length % 2))
         by_channel[..., :length] = values.transpose(2, 3)
-        out = query.new_empty((batch, count, heads, dim)).transpose(1, 2)  # the order in which layers read it
+        # The output is laid out by token, which is the order in which layers read it.
+        out = query.new_empty((batch, count, heads, dim)).transpose(1, 2)
         mask = None if mask is None else mask.expand(batch, 1, count, length)
         tensors = [
             x if x is None or x.stride(3) == 1 else x.contiguous()
             for x in (query, keys, by_channel, mask, out)
         ]
         sizes = heads, kv_heads, count, length, dim
-        flash.attention(*map(described, tensors), batch, sizes, causal, self._threads)
+        flash.attention(*map(address_and_strides, tensors), batch, sizes, causal, self._threads)
         return out

@@ -1,4 +1,4 @@
-"""Attention of one query a row, over bfloat16 blocks where they lie."""
+"""Paged decode attention: one query for each sequence, which reads the bfloat16 cache blocks in place."""
 
 from typing import Any
 
@@ -21,16 +21,17 @@ _F = np.float32
 
 @compiled()
 def _score(query: Any, keys: int, blocks: Any, sizes: Any, scores: Any) -> None:
+    """Writes to `scores` the dot products of a group's query heads with one sequence's cached keys."""
     block_size, kv_heads, group, dim = sizes
     length = scores.shape[1]
-    like, address, first = query
+    dtype_tag, address, first = query
     stride = 2 * kv_heads * dim
     for start in range(0, length, block_size):
         block = keys + blocks[start // block_size] * block_size * stride
         used = min(block_size, length - start)
         for slot in range(0, used, TILE):
             for head in range(0, group, WIDE):
-                heads = at(like, address, first + head * dim)
+                heads = at(dtype_tag, address, first + head * dim)
                 sums = dots_with_several(
                     block + slot * stride, stride, used - slot, heads, dim, group - head, dim
                 )
@@ -41,6 +42,7 @@ def _score(query: Any, keys: int, blocks: Any, sizes: Any, scores: Any) -> None:
 
 @compiled()
 def _add_values(weights: Any, values: int, blocks: Any, sizes: Any, attn_output: Any) -> None:
+    """Adds to `attn_output` one sequence's cached values, weighted by the attention `weights`."""
     block_size, kv_heads, group, dim = sizes
     length = weights.shape[1]
     stride = 2 * kv_heads * dim
@@ -48,15 +50,15 @@ def _add_values(weights: Any, values: int, blocks: Any, sizes: Any, attn_output:
         block = values + blocks[start // block_size] * block_size * stride
         used = min(block_size, length - start)
         for head in range(0, group, STRIP_ROWS):
-            own = (np.int64(weights.ctypes.data) + 4 * (head * length + start), 4 * length)
+            head_weights = (np.int64(weights.ctypes.data) + 4 * (head * length + start), 4 * length)
             for channel in range(0, dim, STRIP):
                 sums = (np.int64(attn_output.ctypes.data) + 4 * (head * dim + channel), 4 * dim)
-                multiply_strip(sums, sums, own, (block + 2 * channel, stride), group - head, used)
+                multiply_strip(sums, sums, head_weights, (block + 2 * channel, stride), group - head, used)
 
 
 @compiled()
 def _attend_group(query: Any, cache: Any, out: Any, blocks: Any, length: int, sizes: Any) -> None:
-    """The query heads that share one key head, over one row's blocks, read in place."""
+    """Computes attention over one sequence's blocks, for the query heads that share one KV head."""
     _, _, group, dim = sizes
     scores = np.empty((group, length), np.float32)
     attn_output = np.zeros(group * dim, np.float32)
@@ -70,9 +72,10 @@ def _attend_group(query: Any, cache: Any, out: Any, blocks: Any, length: int, si
 
 @compiled()
 def index_rows(num_slots: Any, query_start: Any, rows: Any) -> None:
+    """Fills `rows` with each sequence's first entry in the block table and its length in slots."""
     rows[:] = 0
     for entry in range(len(num_slots)):
-        if not num_slots[entry]:  # the rest is padding
+        if not num_slots[entry]:  # the remaining entries are padding
             break
         row = rows[query_start[entry]]
         if not row[1]:
@@ -82,16 +85,27 @@ def index_rows(num_slots: Any, query_start: Any, rows: Any) -> None:
 
 @compiled(parallel=True)
 def attend(
-    like: Any, query: int, stride: int, cache: Any, out: int, blocks: Any, rows: Any, sizes: Any, threads: int
+    dtype_tag: Any,
+    query: int,
+    stride: int,
+    cache: Any,
+    out: int,
+    blocks: Any,
+    rows: Any,
+    sizes: Any,
+    threads: int,
 ) -> None:
-    """One query for each of `rows`, which are its first entry in `blocks` and its length."""
+    """Computes decode attention for a batch, with one task for each sequence and KV head.
+
+    `rows` holds each sequence's first entry in `blocks` and its length in slots.
+    """
     _, kv_heads, group, dim = sizes
     keys, values = cache
     for thread in prange(threads):
-        # The threads take turns, as rows differ in length.
+        # Tasks are dealt to the threads in turn, which balances sequences of different lengths.
         for task in range(np.int64(thread), len(rows) * kv_heads, threads):
             row, head = divmod(task, kv_heads)
-            own = (like, query, row * stride + head * group * dim)
-            target = at(like, out, task * group * dim)
-            own_cache = keys + 2 * head * dim, values + 2 * head * dim
-            _attend_group(own, own_cache, target, blocks[rows[row, 0] :], rows[row, 1], sizes)
+            group_query = (dtype_tag, query, row * stride + head * group * dim)
+            target = at(dtype_tag, out, task * group * dim)
+            head_cache = keys + 2 * head * dim, values + 2 * head * dim
+            _attend_group(group_query, head_cache, target, blocks[rows[row, 0] :], rows[row, 1], sizes)

@@ -1,4 +1,7 @@
-"""Tiles of products that stay in vector registers. Our matmuls and attention are made of these."""
+"""Matmul micro-kernels in LLVM IR, whose tiles of sums stay in vector registers.
+
+The CPU's matmul and attention kernels are built from these.
+"""
 
 import itertools
 from typing import Any
@@ -24,16 +27,18 @@ from hpu_mm.backends.cpu.simd import (
     splat,
 )
 
-STEP = 32  # a row's length must be a multiple of this
-TILE = 4
-WIDE = 4 if LANES == 16 else 2  # with fewer registers, a wider tile would spill
-PANEL = 4 * LANES
+STEP = 32  # the length of a row in a dot product must be a multiple of this
+TILE = 4  # the rows of the first operand in one tile
+# The rows of the second operand in one tile. AVX2 has fewer registers, so a wider tile would spill there.
+WIDE = 4 if LANES == 16 else 2
+PANEL = 4 * LANES  # the columns of `add_panel`: four vectors of float32
 STRIP = 2 * LANES  # the columns of `multiply_strip`: one vector of bfloat16
-STRIP_ROWS = 6  # their sums fill 12 of AVX2's 16 registers
+STRIP_ROWS = 6  # the rows of `multiply_strip`, whose sums fill 12 of AVX2's 16 registers
 _PREFETCH_ROWS = 2 * TILE
 _PREFETCH_STRIP_ROWS = 32
 
-binding.initialize_native_asmparser()  # the dot product's intrinsic differs between releases of LLVM
+# The bfloat16 dot product is inline assembly, because its intrinsic differs between releases of LLVM.
+binding.initialize_native_asmparser()
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -51,13 +56,13 @@ def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
 
 
 def _halves(builder: Any, pairs: Any) -> list[Any]:
-    """The first bfloat16 of each lane, and the second, as float32."""
+    """Unpacks lanes that each hold two bfloat16 values into two float32 vectors, low halves first."""
     halves = builder.shl(pairs, PAIRS([16] * LANES)), builder.and_(pairs, PAIRS([-65536] * LANES))
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
 def _add_products(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    """Each lane of `a` and `b` holds two bfloat16."""
+    """Returns `total` plus each lane's dot product of `a` and `b`, whose lanes hold two bfloat16 values."""
     if HAS_DOT:
         kind = ir.FunctionType(FLOATS, [FLOATS, PAIRS, PAIRS])
         return builder.asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [total, a, b], side_effect=False)
@@ -67,7 +72,10 @@ def _add_products(builder: Any, total: Any, a: Any, b: Any) -> Any:
 
 
 def _sum_each(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Folds pairs of vectors into one, which takes far fewer shuffles than summing each alone."""
+    """Returns the sum of each vector's lanes.
+
+    It folds pairs of vectors into one, which takes far fewer shuffles than summing each vector alone.
+    """
     count = len(vectors)
     evens = list(range(0, 2 * LANES, 2))
     for _ in range(LANES.bit_length() - 1):
@@ -80,20 +88,23 @@ def _sum_each(builder: Any, vectors: list[Any]) -> list[Any]:
 
 
 def _rows(builder: Any, count: int, start: Any, stride: Any, left: Any) -> list[Any]:
-    """Their addresses. Where fewer are left, the last one is repeated."""
+    """Returns the addresses of `count` rows. If only `left` rows remain, the last address is repeated."""
     last = builder.sub(left, I64(1))
     indices = (builder.select(builder.icmp_signed("<", I64(i), last), I64(i), last) for i in range(count))
     return [builder.add(start, builder.mul(stride, index)) for index in indices]
 
 
 def _dot_tile(columns: int) -> Any:
+    """Returns an intrinsic that computes a TILE x `columns` tile of dot products."""
+
     @intrinsic
     def dots(
         context: Any, a: Any, a_stride: Any, a_rows: Any, b: Any, b_stride: Any, b_rows: Any, length: Any
     ) -> Any:
-        """Of TILE rows of bfloat16 at `a` with `columns` rows at `b`, the first fastest.
+        """Returns the dot products of TILE bfloat16 rows at `a` with `columns` rows at `b`.
 
-        `a_stride` is in bytes, and `b_stride` in elements.
+        The product of row i of `a` and row j of `b` is at index j * TILE + i. `a_stride` is in bytes, and
+        `b_stride` is in elements.
         """
         result = types.UniTuple(types.float32, TILE * columns)
         widens = b == FLOAT_ADDRESS
@@ -114,7 +125,7 @@ def _dot_tile(columns: int) -> Any:
             totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(TILE * columns)]
             ahead = builder.mul(args[1], I64(_PREFETCH_ROWS))
             with cgutils.for_range(builder, builder.sdiv(args[6], I64(step))) as loop:
-                for row in streamed:  # rows are too short for the processor's own prefetcher
+                for row in streamed:  # the rows are too short for the hardware prefetcher
                     _prefetch(builder, row, builder.add(builder.mul(loop.index, I64(2 * step)), ahead))
                 xs = [widened(row) if widens else vector(row, PAIRS, 2) for row in streamed]
                 ys = [vector(row, FLOATS if widens else PAIRS, b_size) for row in reused]
@@ -134,7 +145,10 @@ dots_with_several = _dot_tile(WIDE)
 
 @intrinsic
 def add_panel(context: Any, sums: Any, a: Any, a_stride: Any, a_rows: Any, panel: Any, pairs: Any) -> Any:
-    """Adds to the float32 [TILE, PANEL] at `sums` the rows at `a` times the [pairs, PANEL] at `panel`."""
+    """Multiplies TILE rows at `a` by a panel, and adds the product to the float32 [TILE, PANEL] at `sums`.
+
+    `panel` is the address of [pairs, PANEL] elements, each of which packs two bfloat16 values.
+    """
     vectors = PANEL // LANES
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -159,9 +173,10 @@ def add_panel(context: Any, sums: Any, a: Any, a_stride: Any, a_rows: Any, panel
 
 @intrinsic
 def multiply_strip(context: Any, out: Any, start: Any, x: Any, strip: Any, rows: Any, length: Any) -> Any:
-    """out = start + x @ strip, for up to STRIP_ROWS rows. Each matrix is its address and its stride in bytes.
+    """Computes out = start + x @ strip, for up to STRIP_ROWS rows.
 
-    `strip` is bfloat16 [length, STRIP], and the others are float32. A `start` at 0 stands for zeros.
+    Each matrix is passed as its address and its row stride in bytes. `strip` is bfloat16 [length, STRIP], and
+    the others are float32. A `start` with address 0 stands for zeros.
     """
 
     def build_for(builder: Any, count: int, matrices: list[Any], length: Any) -> None:

@@ -1,4 +1,4 @@
-"""The CPU's graphs. They replay a small decode step without its Python, which takes a third of its time."""
+"""Graph replay on the CPU, which skips the Python that takes a third of a small decode step's time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_mm.backends.cpu.kernels import CompiledKernels, Tape
 
-# Quicker than a result and its copy.
+# These operators are replayed with `out=`, which is faster than computing a new result and copying it.
 _WITH_OUT: dict[Any, Any] = {
     torch.ops.aten.add.Tensor: torch.add,
     torch.ops.aten.index_select.default: torch.index_select,
@@ -18,7 +18,11 @@ _WITH_OUT: dict[Any, Any] = {
 
 
 class Replay:
-    """As with a CUDA graph, later calls copy their tensors into those of the first."""
+    """A wrapper that records a function's kernel calls on the first call, and replays them on later calls.
+
+    As with a CUDA graph, a later call copies its arguments into the first call's tensors, and returns the
+    same result tensors. If the recording cannot be replayed, the function runs as usual.
+    """
 
     def __init__(self, kernels: CompiledKernels, function: Callable[..., Any]) -> None:
         self._kernels = kernels
@@ -47,7 +51,7 @@ class Replay:
 
 
 class _Recorder(TorchDispatchMode):
-    """Adds torch's operators to the tape, on which our kernels put themselves."""
+    """A dispatch mode that appends torch's operators to a tape. The Numba kernels append themselves."""
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()

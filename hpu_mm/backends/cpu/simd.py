@@ -1,6 +1,7 @@
-"""What Numba lacks for bfloat16: addresses, conversions and a few vector operations.
+"""Intrinsics that Numba lacks for bfloat16: addressing, conversions and a few vector operations.
 
-A bare integer is the address of bfloat16. Activations may be float32 instead, so `at` gives theirs a type.
+An address that is a plain integer points to bfloat16. Activations may be float32 instead, and then `at`
+returns a typed pointer, which `load` and `store` recognize.
 """
 
 import functools
@@ -12,16 +13,17 @@ from numba.core import cgutils
 from numba.core.config import CPU_NAME
 from numba.extending import intrinsic
 
-_FEATURES = {} if CPU_NAME else binding.get_host_cpu_features()  # Numba may be told to target another CPU
-HAS_DOT = bool(_FEATURES.get("avx512bf16"))
-LANES = 16 if _FEATURES.get("avx512f") else 8
+# The host's features do not apply if Numba was told to target another CPU.
+_FEATURES = {} if CPU_NAME else binding.get_host_cpu_features()
+HAS_DOT = bool(_FEATURES.get("avx512bf16"))  # the processor has a bfloat16 dot-product instruction
+LANES = 16 if _FEATURES.get("avx512f") else 8  # the number of float32 values in one vector register
 
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 F32 = ir.FloatType()
 _ZERO = I64(0)
-PAIRS = ir.VectorType(I32, LANES)
+PAIRS = ir.VectorType(I32, LANES)  # each lane packs two bfloat16 values
 FLOATS = ir.VectorType(F32, LANES)
 
 
@@ -33,35 +35,36 @@ def address_type(given: Any) -> Any:
 
 
 def pointer(builder: Any, address: Any, kind: Any, offset: Any = _ZERO) -> Any:
-    """`offset` is in bytes."""
+    """Emits a pointer to a value of type `kind`, at `offset` bytes past `address`."""
     return builder.inttoptr(builder.add(address, offset), kind.as_pointer())
 
 
 def element(builder: Any, address: Any, kind: Any, index: Any) -> Any:
-    """A pointer to that element of an array of `kind`."""
+    """Emits a pointer to element `index` of the array of `kind` at `address`."""
     return builder.gep(builder.inttoptr(address, kind.as_pointer()), [index])
 
 
 def splat(builder: Any, value: Any) -> Any:
+    """Emits a vector that has `value` in every lane."""
     first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
     return builder.shuffle_vector(first, first, PAIRS([0] * LANES))
 
 
 @intrinsic
-def at(context: Any, like: Any, address: Any, index: Any) -> Any:
-    """The address of that element: of float32 if `like` is a float, and otherwise of bfloat16."""
-    is_float = isinstance(like, types.Float)
+def at(context: Any, dtype_tag: Any, address: Any, index: Any) -> Any:
+    """Returns the address of element `index`: of float32 if `dtype_tag` is a float, else of bfloat16."""
+    is_float = isinstance(dtype_tag, types.Float)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         offset = builder.mul(args[2], I64(4 if is_float else 2))
         return pointer(builder, args[1], F32, offset) if is_float else builder.add(args[1], offset)
 
-    return (FLOAT_ADDRESS if is_float else types.int64)(like, types.int64, types.int64), build
+    return (FLOAT_ADDRESS if is_float else types.int64)(dtype_tag, types.int64, types.int64), build
 
 
 @intrinsic
 def load(context: Any, address: Any, index: Any) -> Any:
-    """The element at that index, as a float32."""
+    """Returns element `index` of the bfloat16 or float32 array at `address`, as a float32."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if address == FLOAT_ADDRESS:
@@ -74,6 +77,8 @@ def load(context: Any, address: Any, index: Any) -> Any:
 
 @intrinsic
 def load_pair(context: Any, address: Any, index: Any) -> Any:
+    """Returns pair `index` of the bfloat16 array at `address`, as two values packed in an int32."""
+
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(element(builder, args[0], I32, args[1]), align=2)
 
@@ -81,7 +86,7 @@ def load_pair(context: Any, address: Any, index: Any) -> Any:
 
 
 def _rounded(builder: Any, value: Any) -> Any:
-    """The bits of the nearest bfloat16, ties to even."""
+    """Emits the bits of the bfloat16 that is nearest to a float32 `value`, with ties rounded to even."""
     bits = builder.bitcast(value, I32)
     odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
     return builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16))
@@ -89,6 +94,8 @@ def _rounded(builder: Any, value: Any) -> Any:
 
 @intrinsic
 def pair_of(context: Any, first: Any, second: Any) -> Any:
+    """Rounds two float32 values to bfloat16, and packs them in an int32 with `first` in the low half."""
+
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.or_(_rounded(builder, args[0]), builder.shl(_rounded(builder, args[1]), I32(16)))
 
@@ -97,6 +104,8 @@ def pair_of(context: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def store(context: Any, address: Any, index: Any, value: Any) -> Any:
+    """Writes a float32 `value` to element `index` at `address`, rounded if the array is bfloat16."""
+
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if address == FLOAT_ADDRESS:
             builder.store(args[2], builder.gep(args[0], [args[1]]))
@@ -109,7 +118,7 @@ def store(context: Any, address: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def take_task(context: Any, counter: Any) -> Any:
-    """Counts up in that array of one int64, atomically, and returns what it held."""
+    """Atomically increments `counter`, an array of one int64, and returns its previous value."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw(
@@ -121,6 +130,8 @@ def take_task(context: Any, counter: Any) -> Any:
 
 @intrinsic
 def power_of_two(context: Any, exponent: Any) -> Any:
+    """Returns 2 ** `exponent` as a float32, by building the float's bits."""
+
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(builder.shl(builder.add(args[0], I32(127)), I32(23)), F32)
 
@@ -129,7 +140,10 @@ def power_of_two(context: Any, exponent: Any) -> Any:
 
 @intrinsic
 def largest(context: Any, address: Any, count: Any) -> Any:
-    """Of at least one float32. Numba's own loop would not be vectorized, for the sake of NaN."""
+    """Returns the maximum of the `count` float32 values at `address`. `count` must be at least 1.
+
+    Numba would not vectorize a plain loop for this, because it preserves the handling of NaN.
+    """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def fold(first: Any, kind: Any, start: Any, end: Any) -> Any:

@@ -1,6 +1,7 @@
-"""Float32 activations times bfloat16 matrices that lie in strips: [strips, inputs, STRIP].
+"""Kernels for float32 activations: matmul and attention with bfloat16 matrices, and activation functions.
 
-Threads take tasks as they come free, since the cores of a shared machine differ in speed.
+A matrix is packed in strips of STRIP outputs, as [strips, inputs, STRIP]. Threads take tasks from a shared
+counter as they become free, because the cores of a shared machine differ in speed.
 """
 
 from typing import Any
@@ -14,11 +15,12 @@ from hpu_mm.backends.cpu.simd import at, load, store, take_task
 
 _F = np.float32
 _STRIPS_AT_ONCE = 8
-_CACHED_BYTES = 2**18  # of activations: half of a small second-level cache
+_CACHED_BYTES = 2**18  # the bytes of activations in one task: half of a small L2 cache
 
 
 @compiled()
 def _multiply(x: int, weight: int, bias: int, out: int, sizes: Any, counter: Any) -> None:
+    """Takes matmul tasks from `counter` until none is left. A task is a range of rows times a few strips."""
     rows, strips, inputs = sizes
     block = max(4, _CACHED_BYTES // (4 * inputs * STRIP_ROWS)) * STRIP_ROWS
     width = 4 * strips * STRIP
@@ -41,7 +43,7 @@ def _multiply(x: int, weight: int, bias: int, out: int, sizes: Any, counter: Any
 
 @compiled(parallel=True)
 def linear(x: int, weight: int, bias: int, out: int, sizes: Any, threads: int) -> None:
-    """`sizes` are the rows, strips and inputs."""
+    """Computes out = x @ weight + bias for a weight in strips. `sizes` is (rows, strips, inputs)."""
     counter = np.empty(1, np.int64)  # Numba would make np.zeros a parallel loop of its own
     counter[0] = 0
     for _ in prange(threads):
@@ -52,16 +54,19 @@ def linear(x: int, weight: int, bias: int, out: int, sizes: Any, threads: int) -
 def _attend(
     query: Any, keys: int, values: int, mask: Any, out: Any, sizes: Any, causal: bool, first: int, scores: Any
 ) -> None:
-    """One head, for the STRIP_ROWS queries from `first`. Each pair is an address and a stride in bytes."""
+    """Computes one head's attention for up to STRIP_ROWS queries from index `first`.
+
+    `query`, `mask` and `out` are each an address and a row stride in bytes.
+    """
     count, length, dim = sizes
     rows = min(STRIP_ROWS, count - first)
     scale = _F(dim**-0.5)
-    attn_output = first + rows if causal else length
+    num_keys = first + rows if causal else length
     weights = (np.int64(scores.ctypes.data), scores.strides[0])
-    for key in range(0, attn_output, STRIP):
+    for key in range(0, num_keys, STRIP):
         target = (weights[0] + 4 * key, weights[1])
-        own = (query[0] + first * query[1], query[1])
-        multiply_strip(target, (0, 0), own, (keys + 2 * key * dim, 2 * STRIP), rows, dim)
+        queries = (query[0] + first * query[1], query[1])
+        multiply_strip(target, (0, 0), queries, (keys + 2 * key * dim, 2 * STRIP), rows, dim)
     for row in range(rows):
         visible = scores[row, : first + row + 1 if causal else length]
         if mask[0]:
@@ -69,10 +74,10 @@ def _attend(
             for key in range(len(visible)):
                 visible[key] += load(added, key) * (_F(1) / scale)
         softmax(visible, scale)
-        scores[row, len(visible) : attn_output] = 0
+        scores[row, len(visible) : num_keys] = 0
     for channel in range(0, dim, STRIP):
         target = (out[0] + first * out[1] + 4 * channel, out[1])
-        multiply_strip(target, (0, 0), weights, (values + 2 * channel * length, 2 * STRIP), rows, attn_output)
+        multiply_strip(target, (0, 0), weights, (values + 2 * channel * length, 2 * STRIP), rows, num_keys)
 
 
 @compiled(parallel=True)
@@ -87,7 +92,10 @@ def attention(
     causal: bool,
     threads: int,
 ) -> None:
-    """Each tensor is its address, and its strides in bytes: over the batch, the heads and the tokens."""
+    """Computes attention for float32 queries, with the keys and the values packed in bfloat16 strips.
+
+    Each tensor is passed as its address and its strides in bytes over the batch, the heads and the tokens.
+    """
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for _ in prange(threads):
@@ -106,6 +114,7 @@ def _attend_tasks(
     causal: bool,
     counter: Any,
 ) -> None:
+    """Takes attention tasks from `counter` until none is left. A task is STRIP_ROWS queries of one head."""
     batch, query_heads, group = heads
     count, length, _ = sizes
     blocks = -(-count // STRIP_ROWS)
@@ -116,36 +125,39 @@ def _attend_tasks(
             return
         item, head = divmod(task // blocks, query_heads)
         first = task % blocks * STRIP_ROWS
-        own = _of(query, item, head)
-        own_mask = _of(mask, item, head)
-        target = _of(out, item, head)
-        own_keys = _of(keys, item, head // group)[0]
-        own_values = _of(values, item, head // group)[0]
-        _attend(own, own_keys, own_values, own_mask, target, sizes, causal, first, scores)
+        head_query = _head_of(query, item, head)
+        head_mask = _head_of(mask, item, head)
+        target = _head_of(out, item, head)
+        head_keys = _head_of(keys, item, head // group)[0]
+        head_values = _head_of(values, item, head // group)[0]
+        _attend(head_query, head_keys, head_values, head_mask, target, sizes, causal, first, scores)
 
 
 @compiled()
-def _of(tensor: Any, item: int, head: int) -> tuple[int, int]:
+def _head_of(tensor: Any, item: int, head: int) -> tuple[int, int]:
+    """Returns the address and the token stride of one head of one batch item."""
     return tensor[0] + item * tensor[1] + head * tensor[2], tensor[3]
 
 
 @compiled(parallel=True)
 def times_sigmoid(x: int, rows: int, width: int, slope: float, cubic: float) -> None:
-    """In place, x * sigmoid(slope * x + cubic * x**3)."""
+    """Replaces x in place with x * sigmoid(slope * x + cubic * x**3), which is quick or tanh GELU."""
     for row in prange(rows):
-        own = at(0.0, x, np.int64(row) * width)
+        row_address = at(0.0, x, np.int64(row) * width)
         for i in range(width):
-            value = load(own, i)
-            store(own, i, value / (_F(1) + fast_exp(-value * (_F(slope) + _F(cubic) * value * value))))
+            value = load(row_address, i)
+            store(
+                row_address, i, value / (_F(1) + fast_exp(-value * (_F(slope) + _F(cubic) * value * value)))
+            )
 
 
 @compiled(parallel=True)
 def gelu(x: int, rows: int, width: int) -> None:
-    """In place, with erfc from Abramowitz and Stegun's formula 7.1.26."""
+    """Applies the erf form of GELU in place, with erfc from Abramowitz and Stegun's formula 7.1.26."""
     for row in prange(rows):
-        own = at(0.0, x, np.int64(row) * width)
+        row_address = at(0.0, x, np.int64(row) * width)
         for i in range(width):
-            value = load(own, i)
+            value = load(row_address, i)
             t = _F(1) / (_F(1) + _F(0.3275911 * 0.5**0.5) * abs(value))
             series = _F(1.421413741) + t * (_F(-1.453152027) + t * _F(1.061405429))
             erfc = (
@@ -153,4 +165,4 @@ def gelu(x: int, rows: int, width: int) -> None:
                 * (_F(0.254829592) + t * (_F(-0.284496736) + t * series))
                 * fast_exp(_F(-0.5) * value * value)
             )
-            store(own, i, _F(0.5) * (value + abs(value) * (_F(1) - erfc)))
+            store(row_address, i, _F(0.5) * (value + abs(value) * (_F(1) - erfc)))

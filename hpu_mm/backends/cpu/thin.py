@@ -1,4 +1,4 @@
-"""The bfloat16 matmul of a few rows, which reads the weights once, in their stored order."""
+"""The bfloat16 matmul for a few rows, as in decode. It reads the weights once, in their stored order."""
 
 import numpy as np
 from numba import prange
@@ -19,6 +19,7 @@ _F = np.float32
 def _linear_part(
     x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, first: int, end: int
 ) -> None:
+    """Computes the output columns from `first` up to `end`, for all the rows."""
     stride = 2 * inputs
     for column in range(first, end, TILE):
         tile = weight + column * stride
@@ -40,7 +41,8 @@ def _linear_part(
 def linear(
     x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, threads: int
 ) -> None:
-    share = -(-outputs // (32 * threads)) * 32  # whole cache lines of the result
+    """Computes out = x @ weight.T + bias, with the output columns divided among the threads."""
+    share = -(-outputs // (32 * threads)) * 32  # each thread writes whole cache lines of the result
     for thread in prange(threads):
         first = np.int64(thread) * share
         _linear_part(x, weight, bias, out, rows, outputs, inputs, first, min(outputs, first + share))

@@ -1,4 +1,4 @@
-"""For processors without bfloat16 arithmetic. Matrices are widened in registers; activations are float32."""
+"""The kernels for processors without bfloat16 arithmetic, such as those with only AVX2."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.backends.cpu import strips
-from hpu_mm.backends.cpu.kernels import CompiledKernels, described
+from hpu_mm.backends.cpu.kernels import CompiledKernels, address_and_strides
 from hpu_mm.backends.cpu.products import STRIP, STRIP_ROWS
 from hpu_mm.backends.kernels import QUICK_GELU_SLOPE, Activation, Matrix, quick_gelu, tanh_gelu
 
@@ -16,17 +16,21 @@ _SIGMOIDS = {tanh_gelu: (_TANH_SLOPE, 0.044715 * _TANH_SLOPE), quick_gelu: (QUIC
 
 
 class Strips(NamedTuple):
+    """A weight matrix packed as [strips, inputs, STRIP], with its number of outputs before padding."""
+
     values: Tensor
     outputs: int
 
 
 def _in_strips(x: Tensor) -> Tensor:
-    """From [..., outputs, inputs] to bfloat16 [..., strips, inputs, STRIP]."""
+    """Packs [..., outputs, inputs] as bfloat16 [..., strips, inputs, STRIP], padded with zeros."""
     padded = functional.pad(x.bfloat16(), (0, 0, 0, -x.shape[-2] % STRIP))
     return padded.unflatten(-2, (-1, STRIP)).transpose(-1, -2).contiguous()
 
 
 class WideningKernels(CompiledKernels):
+    """Kernels with float32 activations, which convert bfloat16 matrices to float32 in registers."""
+
     def pack_weight(self, weight: Tensor) -> Matrix:
         return Strips(_in_strips(weight), len(weight))
 
@@ -61,12 +65,12 @@ class WideningKernels(CompiledKernels):
     ) -> Tensor:
         batch, heads, count, dim = query.shape
         _, kv_heads, length, _ = keys.shape
-        if count < 2 * STRIP_ROWS:  # too few to pay for arranging the keys and values
+        if count < 2 * STRIP_ROWS:  # so few queries would not repay the packing of the keys and values
             return super().attention(query, keys, values, mask, causal)
         out = query.new_empty((batch, count, heads, dim + -dim % STRIP)).transpose(1, 2)
         mask = None if mask is None else mask.contiguous().expand(batch, heads, count, length)
         query = query if query.stride(3) == 1 else query.contiguous()
         tensors = query, _in_strips(keys), _in_strips(values.transpose(2, 3)), mask, out
         sizes = (batch, heads, heads // kv_heads), (count, length, dim)
-        strips.attention(*map(described, tensors), *sizes, causal, self._threads)
+        strips.attention(*map(address_and_strides, tensors), *sizes, causal, self._threads)
         return out[..., :dim]

@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Rotary position embeddings (RoPE), in the plain form and the multimodal one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,33 +17,43 @@ class CosSin(NamedTuple):
 
 
 def plain_frequencies(theta: float, dim: int) -> Tensor:
-    """Radians per position, for each pair of channels."""
+    """Returns the unscaled RoPE frequency of each pair of channels, in radians per position."""
     return 1.0 / theta ** (torch.arange(0, dim, 2).float() / dim)
 
 
 class RotaryTable:
-    """Computed on the host, so that large angles do not depend on the device's sine."""
+    """A lookup table of RoPE cosines and sines, by position.
+
+    The table is computed on the host, so that large angles do not depend on the accuracy of the device's
+    sine.
+    """
 
     def __init__(self, backend: Backend, runs: Sequence[tuple[Tensor, int]], scale: float = 1.0) -> None:
-        """Each run is frequencies and a count of positions, from 0. The table holds the runs end to end."""
+        """Builds the table from `runs`, which it stores one after another.
+
+        Each run is a tensor of frequencies and a number of positions, which count from 0. `scale` multiplies
+        the cosines and the sines.
+        """
         angles = torch.cat([torch.outer(torch.arange(count).float(), rates) for rates, count in runs])
         self.cos = backend.place((scale * angles.cos()).repeat(1, 2)[:, None])
         self.sin = backend.place((scale * angles.sin()).repeat(1, 2)[:, None])
 
     def __call__(self, positions: Tensor) -> CosSin:
-        """From [axes, tokens] to the axes' angles end to end."""
+        """Looks up [axes, tokens] positions, and returns the rows of all the axes one after another."""
         rows = positions.flatten()
         return CosSin(self.cos.index_select(0, rows), self.sin.index_select(0, rows))
 
 
 class MRope:
-    """Multimodal RoPE: each frequency turns with the position in time, row or column."""
+    """Multimodal RoPE (M-RoPE), in which each frequency follows one of a token's positions: time, row or
+    column.
+    """
 
     def __init__(self, backend: Backend, table: RotaryTable, axes: Tensor) -> None:
-        """`axes` has each frequency's."""
+        """Wraps `table`. `axes` says for each frequency which of the three positions it follows."""
         self.table = table
-        self.is_own_axis = backend.place(torch.eye(3)[:, axes].repeat(1, 2)[:, None, None])
+        self.axis_mask = backend.place(torch.eye(3)[:, axes].repeat(1, 2)[:, None, None])
 
     def __call__(self, positions: Tensor) -> CosSin:
-        cos, sin = (x.unflatten(0, (3, -1)) * self.is_own_axis for x in self.table(positions))
+        cos, sin = (x.unflatten(0, (3, -1)) * self.axis_mask for x in self.table(positions))
         return CosSin(cos.sum(0), sin.sum(0))

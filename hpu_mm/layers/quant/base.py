@@ -8,14 +8,21 @@ from hpu_mm.backends.base import Backend
 
 
 class Weight(Protocol):
+    """The weight of a linear layer in any form.
+
+    It knows its size in bytes, and computes x @ weight.T + bias.
+    """
+
     nbytes: int
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
 class DenseWeight:
+    """An unquantized weight, kept in the layout that the back end's matmul reads."""
+
     def __init__(self, backend: Backend, matrix: Tensor) -> None:
-        """`matrix` is [outputs, inputs], on the device."""
+        """Packs `matrix`, which is [outputs, inputs] and already on the device."""
         self.nbytes = matrix.nbytes
         self._kernels = backend.kernels
         self._packed = backend.pack_weight(matrix)

@@ -1,4 +1,7 @@
-"""The weight of a linear map, in each of its forms. Each knows its bytes, and how to multiply."""
+"""FP8 (E4M3) weights for linear layers.
+
+A code is a stored FP8 value, which a scale turns into the real one.
+"""
 
 from typing import NamedTuple
 
@@ -11,22 +14,27 @@ from hpu_mm.layers.quant.base import DenseWeight
 
 
 class Scales(NamedTuple):
-    """A checkpoint's, for codes that end at 448. Those that it lacks follow from the values."""
+    """The FP8 scales that a checkpoint stores for one layer, which assume a largest code of 448.
 
-    rows: Tensor | None = None
-    inputs: float | None = None
+    A scale that the checkpoint lacks is None, and is computed from the weights or the activations instead.
+    """
+
+    rows: Tensor | None = None  # one weight scale for each output channel
+    inputs: float | None = None  # the calibrated scale of the input activations
 
 
 class Fp8Weight:
-    """W8A8: a scale for each output channel, and for each token unless the activations were calibrated.
+    """A weight for W8A8 FP8 matmuls, with one scale for each output channel.
 
-    The scales are tensors, since a float would be a constant of the recipe, and every layer would compile.
+    Activations get a dynamic scale for each token, unless the checkpoint has a calibrated input scale. The
+    scales are tensors, because a Python float would become a constant of the compiled recipe and every layer
+    would compile separately.
     """
 
     def __init__(self, backend: Backend, matrix: Tensor, scales: Scales) -> None:
-        """`matrix` is on the host."""
+        """Quantizes `matrix`, which is on the host, and places its codes and scales on the device."""
         self._kernels = backend.kernels
-        codes, row_scales = _rounded(matrix, scales.rows, backend.kernels.fp8_max)
+        codes, row_scales = _quantize(matrix, scales.rows, backend.kernels.fp8_max)
         self._input_scale = None
         if scales.inputs:
             scale = torch.tensor(scales.inputs * FP8_MAX / backend.kernels.fp8_max)
@@ -49,7 +57,10 @@ class Fp8Weight:
 
 
 class WidenedFp8Weight(Fp8Weight):
-    """A card's rounding, on a device without FP8 arithmetic. It saves no memory."""
+    """A weight that emulates a card's FP8 rounding on a device without FP8 matmuls.
+
+    The rounded values are stored in the model's dtype, so this form saves no memory.
+    """
 
     def _place(self, backend: Backend, codes: Tensor, row_scales: Tensor) -> None:
         self._dense = DenseWeight(backend, backend.place(codes.float() * row_scales, backend.dtype))
@@ -59,8 +70,12 @@ class WidenedFp8Weight(Fp8Weight):
         return self._dense.multiply(self._kernels.from_fp8(x, scale, dtype), bias)
 
 
-def _rounded(matrix: Tensor, stored_scales: Tensor | None, fp8_max: float) -> tuple[Tensor, Tensor]:
-    """Codes, and [outputs, 1] scales. With a checkpoint's scales it finds the checkpoint's codes again."""
+def _quantize(matrix: Tensor, stored_scales: Tensor | None, fp8_max: float) -> tuple[Tensor, Tensor]:
+    """Quantizes `matrix` to FP8, and returns the codes and their [outputs, 1] scales.
+
+    Given the scales that a checkpoint stored, it recovers the checkpoint's codes, rescaled to end at
+    `fp8_max`.
+    """
     matrix = matrix.float()
     scales = matrix.abs().amax(1) / FP8_MAX if stored_scales is None else stored_scales
     scales = scales.clamp(min=MIN_SCALE)[:, None] * (FP8_MAX / fp8_max)
