@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
-from hpu_mm.planning.bucket_fitting import BUDGETED, fit_plan, likely_days
+from hpu_mm.planning.bucket_fitting import BUDGETED_PHASES, fit_plan, load_scenarios
 from hpu_mm.planning.proposal import budgeted_count
 from hpu_mm.planning.simulation.prediction import Predictor, lost_to_padding
 from hpu_mm.planning.traffic.workload import Traffic
@@ -30,12 +30,15 @@ def main(trace: str, *others: str) -> None:
             "llama-3.1-8b", "gaudi2", max_num_prefill_seqs=1, gpu_memory_utilization=1, **settings
         )
         for split, (fitted_to, held_out) in halves.items():
-            days = likely_days(Predictor(replica, Traffic(fitted_to)))
-            plans = {"fitted": fit_plan(days, replica.bounds, replica.times, 40), "default": replica.buckets}
+            scenarios = load_scenarios(Predictor(replica, Traffic(fitted_to)))
+            plans = {
+                "fitted": fit_plan(scenarios, replica.bounds, replica.times, 40),
+                "default": replica.buckets,
+            }
             if others:
                 stored = json.loads(Path(others[index]).read_text())
                 theirs: dict[Phase, list[tuple[int, ...]]] = {
-                    p: list(map(tuple, stored[p.value])) for p in BUDGETED
+                    p: list(map(tuple, stored[p.value])) for p in BUDGETED_PHASES
                 }
                 plans["given"] = BucketPlan(replica.buckets.shapes | theirs)
             predictor = Predictor(replica, Traffic(held_out), len(held_out))

@@ -60,7 +60,7 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
         assert forecast is not None
         for figure in ("tokens_per_second", "first_token_ms", "per_token_ms"):
             ours, theirs = (
-                x[figure]["median"] if "ms" in figure else x[figure] for x in (forecast.figures, measured)
+                x[figure]["median"] if "ms" in figure else x[figure] for x in (forecast.metrics, measured)
             )
             errors[name, figure].append(ours / theirs - 1)
         before = after

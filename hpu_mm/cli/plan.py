@@ -53,9 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     from hpu_mm.planning.report import summary
 
     proposal = propose(question)
-    found = proposal.estimate
+    estimate = proposal.estimate
     if question.traffic and not proposal.forecast:
-        for notice in question.traffic.notices(found.bounds):
+        for notice in question.traffic.notices(estimate.bounds):
             logger.warning("%s", notice)
     if arguments.output and (served := proposal.as_served()):
         resolved = served.estimate.resolved
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(summary.as_json(proposal))
     else:
         _print(proposal)
-    return int(proposal.deployment is None if any(question.targets) else not found.memory.fits)
+    return int(proposal.deployment is None if any(question.targets) else not estimate.memory.fits)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -92,7 +92,6 @@ def _question(arguments: argparse.Namespace) -> "Question":
     inputs = [arguments.timings, config.record_trace]
     protect_files(arguments, [replace(config, record_trace=None)], outputs, inputs)
     trace = read_trace(arguments.trace) if arguments.trace else []
-
     # These import torch, which takes seconds, so mistakes are reported first.
     from hpu_mm.planning.cost_model.timings_file import read_timings
     from hpu_mm.planning.proposal import Question
@@ -137,15 +136,17 @@ def _print(proposal: "Proposal") -> None:
     from hpu_mm.planning.report import speed_summary, summary
     from hpu_mm.worker.memory_report import memory_rows
 
-    found = proposal.estimate
-    print_table(("Each card", "Estimate", ""), memory_rows(found.memory, found.weights_bytes), figures=[1])
-    if found.memory.fits:
+    estimate = proposal.estimate
+    print_table(
+        ("Each card", "Estimate", ""), memory_rows(estimate.memory, estimate.weights_bytes), figures=[1]
+    )
+    if estimate.memory.fits:
         print("", *(f"{fact}: {text}" for fact, text in summary.facts(proposal)), sep="\n")
     if forecast := proposal.forecast:
         print()
         print_table(("Padding", "This plan", "Default plan"), summary.padding_rows(proposal), figures=[1, 2])
         print()
-        headings = ("One replica, with this plan", "Predicted", "Range" * bool(forecast.extremes))
+        headings = ("One replica, with this plan", "Predicted", "Range" * bool(forecast.error_range))
         print_table(headings, speed_summary.speed_rows(forecast), figures=[1, 2])
         facts = (f"{fact}: {text}" for fact, text in speed_summary.speed_facts(forecast))
         print("", *facts, *forecast.notices, speed_summary.basis(forecast), sep="\n")

@@ -1,4 +1,4 @@
-"""Joins the memory estimate, buckets fitted to traffic, the forecast and the search for cards."""
+"""Joins the planner's parts: the memory estimate, bucket fitting, the forecast and the search for cards."""
 
 import statistics
 from collections.abc import Collection
@@ -9,16 +9,16 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase, Shape
 from hpu_mm.bucketing.given import GivenBuckets
 from hpu_mm.bucketing.usage import BucketUsage
-from hpu_mm.planning.bucket_fitting import BUDGETED, Days, fit_plan, likely_days
+from hpu_mm.planning.bucket_fitting import BUDGETED_PHASES, Scenarios, fit_plan, load_scenarios
 from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.planning.cost_model.step_costs import estimated_times
 from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.planning.cost_model.timings_file import Timings
 from hpu_mm.planning.memory.advice import smallest_changes
-from hpu_mm.planning.memory.estimate import Estimate, estimate
+from hpu_mm.planning.memory.estimate import MemoryEstimate, estimate_memory
 from hpu_mm.planning.search import Deployment, Search, fewest_replicas, replica_of
 from hpu_mm.planning.simulation.forecast import Forecast
-from hpu_mm.planning.simulation.prediction import WHOLE_ROWS, LatencyTargets, Predictor
+from hpu_mm.planning.simulation.prediction import FULL_RUN_ROWS, LatencyTargets, Predictor
 from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.runner.caches import NumBlocks
@@ -27,28 +27,33 @@ from hpu_mm.worker.resolved_config import ResolvedConfig
 
 Shapes = dict[Phase, list[Shape]]
 
-_TYPICAL_TOKENS = 1024  # without traffic; such a request also has one largest image
+# Without traffic, a typical request has this many tokens and one image of the largest size.
+_TYPICAL_TOKENS = 1024
 
 
 class Question(NamedTuple):
+    """A question holds the planner's inputs: the model and its settings, the card, traffic and targets."""
+
     resolved: ResolvedConfig
     device: DeviceSpec
     traffic: Traffic | None = None
-    fits_buckets: bool = False
+    fits_buckets: bool = False  # If this is true, the planner fits new buckets.
     max_graphs: int | None = None
     timings: Timings | None = None
     targets: LatencyTargets = LatencyTargets()
-    fixed: Collection[str] = ()  # the settings that were given, which a search leaves alone
+    fixed: Collection[str] = ()  # The user set these settings, so the search keeps them.
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A proposal is the planner's result: the memory estimate and, given traffic, the predicted speed."""
+
     question: Question
-    estimate: Estimate
-    typical: NumBlocks
-    changes: dict[str, Any]  # any one of which makes the model fit
+    estimate: MemoryEstimate
+    typical: NumBlocks  # A typical request takes this many blocks of each cache.
+    changes: dict[str, Any]  # If the model does not fit, any one of these settings makes it fit.
     forecast: Forecast | None = None
-    days: Days = ()  # that the buckets were fitted to
+    scenarios: Scenarios = ()  # The buckets were fitted to these scenarios.
     deployment: Deployment | None = None
 
     @property
@@ -56,27 +61,36 @@ class Proposal:
         return self.estimate.bounds
 
     def padding(self, plan: BucketPlan) -> dict[str, dict[str, float]]:
+        """Returns the fraction of each padded size that is padding under `plan`, by phase and axis."""
         steps = self.forecast.run.steps if self.forecast else {}
         return BucketUsage.of(plan, steps, self.bounds.limits.block_size).by_phase()
 
     def as_served(self) -> "Proposal | None":
-        """After a search, that of one replica, with the settings found and its share of the load."""
+        """Returns the proposal for one replica as it would be deployed, or None if nothing can be deployed.
+
+        With latency targets, this is a new proposal with the settings that the search found and one replica's
+        share of the traffic. Otherwise it is this proposal, if the model fits.
+        """
         question = self.question
         if not (any(question.targets) and question.traffic):
             return self if self.estimate.memory.fits else None
-        if not (found := self.deployment):
+        if not (deployment := self.deployment):
             return None
         return propose(
             question._replace(
-                resolved=found.resolved,
-                traffic=question.traffic.share_of(found.replicas),
-                fits_buckets=question.fits_buckets or not found.resolved.given_buckets,
+                resolved=deployment.resolved,
+                traffic=question.traffic.per_replica(deployment.replicas),
+                fits_buckets=question.fits_buckets or not deployment.resolved.given_buckets,
                 targets=LatencyTargets(),
             )
         )
 
     def portable_plan(self) -> BucketPlan:
-        """With a last bucket for any number of blocks, since a card may have more than the estimate."""
+        """Returns the bucket plan to write to a file, with each bucket's expected hits if there is traffic.
+
+        The last decode buckets are widened to the most blocks that a batch can use, because a real card may
+        have larger caches than estimated.
+        """
         resolved = self.estimate.resolved
         rows = self.bounds.limits.max_num_seqs
         plan = self.estimate.buckets
@@ -90,83 +104,105 @@ class Proposal:
 
 
 def budgeted_count(plan: BucketPlan) -> int:
-    return sum(len(plan.shapes[phase]) for phase in BUDGETED)
+    """Returns the number of the plan's buckets that count toward `--max-graphs`."""
+    return sum(len(plan.shapes[phase]) for phase in BUDGETED_PHASES)
 
 
 def propose(question: Question) -> Proposal:
+    """Estimates the memory and, if the question asks, fits buckets, predicts speed and counts cards."""
     resolved = question.resolved
     traffic = question.traffic
     timings = question.timings
-    found = given = estimate(resolved, question.device)
-    days: Days = ()
+    estimate = given = estimate_memory(resolved, question.device)
+    scenarios: Scenarios = ()
     forecast = None
-    if (found.memory.fits or timings) and (traffic or question.fits_buckets):
+    if (estimate.memory.fits or timings) and (traffic or question.fits_buckets):
         times = timings.times if timings else estimated_times(resolved, question.device)
         if question.fits_buckets:
-            replica = _replica(found, times, timings)
-            days = likely_days(Predictor(replica, traffic)) if traffic else ()
-            fitted = _Fitted(
-                "the fitted plan", fit_plan(days, replica.bounds, times, question.max_graphs).shapes
+            replica = _replica(estimate, times, timings)
+            scenarios = load_scenarios(Predictor(replica, traffic)) if traffic else ()
+            fitted = _FittedBuckets(
+                "the fitted plan", fit_plan(scenarios, replica.bounds, times, question.max_graphs).shapes
             )
-            found = estimate(replace(resolved, given_buckets=fitted), question.device)
+            estimate = estimate_memory(replace(resolved, given_buckets=fitted), question.device)
         if traffic:
             measured_on = timings.origin if timings else None
             forecast = Forecast(
-                _replica(found, times, timings), traffic, question.targets, question.device, measured_on
+                _replica(estimate, times, timings), traffic, question.targets, question.device, measured_on
             )
-    changes = {} if found.memory.fits else smallest_changes(found)
+    changes = {} if estimate.memory.fits else smallest_changes(estimate)
     return Proposal(
-        question, found, _typical(found, traffic), changes, forecast, days, _deployment(question, given)
+        question,
+        estimate,
+        _typical_request(estimate, traffic),
+        changes,
+        forecast,
+        scenarios,
+        _deployment(question, given),
     )
 
 
-def _replica(found: Estimate, times: StepTimes, timings: Timings | None) -> Replica:
-    """Timings come with the caches that their device really had."""
-    replica = replica_of(found, times)
+def _replica(estimate: MemoryEstimate, times: StepTimes, timings: Timings | None) -> Replica:
+    """Returns the replica to simulate. With timings, it has the cache sizes of the measured engine."""
+    replica = replica_of(estimate, times)
     if timings is None:
         return replica
-    bounds = found.resolved.bounds(timings.blocks)
-    buckets = found.resolved.buckets(timings.blocks)
+    bounds = estimate.resolved.bounds(timings.blocks)
+    buckets = estimate.resolved.buckets(timings.blocks)
     return replace(replica, bounds=bounds, buckets=buckets, overlaps_steps=timings.overlaps_steps)
 
 
-def _deployment(question: Question, given: Estimate) -> Deployment | None:
-    """With the buckets that its command would have. Timings hold for their own settings alone."""
+def _deployment(question: Question, given: MemoryEstimate) -> Deployment | None:
+    """Returns the deployment with the fewest cards that meets the targets, or None if there is none.
+
+    The search uses the given or default buckets and not fitted ones, as the printed launch command would.
+    Timings hold only for the settings that they were measured with, so then only the number of replicas is
+    searched.
+    """
     if not (question.traffic and any(question.targets)):
         return None
     if (timings := question.timings) is None:
         return Search(given, question.traffic, question.targets, question.fixed).run()
-    predictor = Predictor(_replica(given, timings.times, timings), question.traffic, WHOLE_ROWS)
+    predictor = Predictor(_replica(given, timings.times, timings), question.traffic, FULL_RUN_ROWS)
     replicas = fewest_replicas(predictor, question.targets)
     return (
-        Deployment(replicas, given.resolved, timings.times, predictor.share_of(replicas)[0])
+        Deployment(replicas, given.resolved, timings.times, predictor.per_replica(replicas)[0])
         if replicas
         else None
     )
 
 
-def _typical(found: Estimate, traffic: Traffic | None) -> NumBlocks:
-    limits = found.resolved.limits
+def _typical_request(estimate: MemoryEstimate, traffic: Traffic | None) -> NumBlocks:
+    """Returns the cache blocks of a typical request: the traffic's median, or a default size."""
+    limits = estimate.resolved.limits
     tokens = min(_TYPICAL_TOKENS, limits.max_model_len)
-    tiles = found.bounds.item_tiles
+    tiles = estimate.bounds.item_tiles
     if traffic:
-        jobs = traffic.sample(found.bounds, WHOLE_ROWS)
-        tokens = statistics.median_high(job.prompt + job.output for job in jobs)
-        tiles = statistics.median_high(job.cross_tiles for job in jobs)
+        requests = traffic.sample(estimate.bounds, FULL_RUN_ROWS)
+        tokens = statistics.median_high(sizes.prompt + sizes.output for sizes in requests)
+        tiles = statistics.median_high(sizes.cross_tiles for sizes in requests)
     return NumBlocks(cdiv(tokens, limits.block_size), tiles)
 
 
-class _Fitted(GivenBuckets):
+class _FittedBuckets(GivenBuckets):
+    """Fitted buckets are given buckets whose last decode shapes adapt to the size of the caches."""
+
     def _listed(self, bounds: StepBounds) -> Shapes:
-        """Each decode phase's last bucket grows with the caches, which the new buckets may enlarge."""
-        endless = dict.fromkeys((Phase.DECODE, Phase.CROSS_DECODE), 2**31)
-        listed = _widened(self.shapes, bounds.limits.max_num_seqs, endless)
-        del listed[Phase.SAMPLER]  # its buckets are not fitted
+        """Returns the fitted shapes, with no bound on the blocks of each decode phase's last bucket.
+
+        The fitted buckets may need less memory than the default ones, and so leave room for larger caches.
+        """
+        unbounded = dict.fromkeys((Phase.DECODE, Phase.CROSS_DECODE), 2**31)
+        listed = _widened(self.shapes, bounds.limits.max_num_seqs, unbounded)
+        del listed[Phase.SAMPLER]  # The sampler's buckets are not fitted.
         return listed
 
 
 def _widened(shapes: Shapes, rows: int, blocks: dict[Phase, int]) -> Shapes:
-    """The last bucket of a phase holds every step. In each of those phases, it gets that many blocks."""
+    """Returns `shapes` with the last bucket of each phase in `blocks` grown to at least that many blocks.
+
+    A phase's last bucket is the one that must hold every step.
+    """
     last = {
         phase: (rows, max(max_blocks, shapes[phase][-1][1]))
         for phase, max_blocks in blocks.items()

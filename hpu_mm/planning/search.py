@@ -1,4 +1,4 @@
-"""The fewest cards that serve some traffic within latency targets, and the settings with which they do."""
+"""Searches for the fewest cards that serve some traffic within latency targets, and for their settings."""
 
 import math
 from collections.abc import Collection
@@ -7,25 +7,28 @@ from typing import Any, NamedTuple
 
 from hpu_mm.planning.cost_model.step_costs import estimated_times
 from hpu_mm.planning.cost_model.step_times import StepTimes
-from hpu_mm.planning.memory.estimate import Estimate, estimate
-from hpu_mm.planning.simulation.prediction import WHOLE_ROWS, LatencyTargets, Predictor
+from hpu_mm.planning.memory.estimate import MemoryEstimate, estimate_memory
+from hpu_mm.planning.simulation.prediction import FULL_RUN_ROWS, LatencyTargets, Predictor
 from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
-_MAX_RANKS = 8  # a host's; the links between hosts are not modelled
+_MAX_RANKS = 8  # One host has this many cards, and the links between hosts are not modelled.
 MAX_REPLICAS = 2**14
-_SEATS = (256, 128, 64, 32, 16, 8, 4, 2, 1)
+# The search tries these values of `max_num_seqs` and of `max_num_batched_tokens`, in this order.
+_MAX_NUM_SEQS = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 _TOKEN_BUDGETS = (2048, 512, 8192)
-_MAX_CONFIRMATIONS = 8
-_FEW = 4  # replicas
+_MAX_CONFIRMATIONS = 8  # A candidate is simulated in full at most this many times.
+_FEW_REPLICAS = 4  # Up to this many replicas are bisected directly, without a guess from the capacity.
 
 
 class Deployment(NamedTuple):
+    """A deployment is a number of identical replicas, with their settings and predicted metrics."""
+
     replicas: int
     resolved: ResolvedConfig
     times: StepTimes
-    figures: dict[str, Any]  # of one replica
+    metrics: dict[str, Any]  # The metrics describe one replica.
 
     @property
     def ranks(self) -> int:
@@ -37,19 +40,22 @@ class Deployment(NamedTuple):
 
 
 def fewest_replicas(predictor: Predictor, targets: LatencyTargets, at_most: int = MAX_REPLICAS) -> int | None:
+    """Returns the fewest replicas that meet the targets, or None if even `at_most` of them do not."""
+
     def serves(count: int) -> bool:
-        return not targets.missed_by(predictor.share_of(count)[0]) and predictor.keeps_up(count)
+        return not targets.missed_by(predictor.per_replica(count)[0]) and predictor.keeps_up(count)
 
     if not serves(at_most):
         return None
     failing = 0
     count = at_most
-    if at_most > _FEW:  # start from the capacity, and grow until the bursts fit too
+    # The count starts at what the mean rate needs, and grows until the bursts are served too.
+    if at_most > _FEW_REPLICAS:
         count = min(at_most, math.ceil((predictor.traffic.rate or 0) / predictor.capacity) or 1)
         while not serves(count):
             failing = count
             count = min(at_most, count + 1 + count // 2)
-    if count - failing > 1 and not serves(count - 1):  # the usual case
+    if count - failing > 1 and not serves(count - 1):  # The first count that works is usually the smallest.
         return count
     while count - failing > 1:
         middle = (failing + count) // 2
@@ -58,109 +64,138 @@ def fewest_replicas(predictor: Predictor, targets: LatencyTargets, at_most: int 
 
 
 class Search:
-    """It leaves the `fixed` settings as they are. Among equals, it prefers fewer ranks, and bfloat16."""
+    """A search tries tensor parallel sizes, FP8 weights and batch limits to find the fewest cards.
+
+    Settings named in `fixed` keep their values. Among deployments with equally many cards, the search prefers
+    fewer ranks, and bfloat16 weights.
+    """
 
     def __init__(
-        self, given: Estimate, traffic: Traffic, targets: LatencyTargets, fixed: Collection[str]
+        self, given: MemoryEstimate, traffic: Traffic, targets: LatencyTargets, fixed: Collection[str]
     ) -> None:
         self._given = given
         self._traffic = traffic
         self._targets = targets
         self._fixed = set(fixed)
-        if given.resolved.given_buckets:  # they were made for these limits
+        if given.resolved.given_buckets:  # The given buckets were made for these limits.
             self._fixed |= {"max_num_seqs", "max_num_batched_tokens"}
-        self._promising: list[Deployment] = []  # none needs more cards than the one before
+        self._candidates: list[Deployment] = []  # No candidate needs more cards than the one before it.
 
     def run(self) -> Deployment | None:
-        """A first pass is rough, in memory and in traffic. Its best are then confirmed."""
+        """Returns the deployment with the fewest cards, or None if none meets the targets.
+
+        A first pass finds candidates with a rough memory estimate and a small sample of the traffic. The best
+        candidates are then confirmed with a full estimate and a larger sample.
+        """
         resolved = self._given.resolved
         sizes = [size for size in resolved.family.parallel_sizes if size <= _MAX_RANKS]
         fastest, *others = self._choices("quantization", [] if resolved.has_fp8_weights else ["fp8", None])
         for ranks in self._choices("tensor_parallel_size", sizes):
-            max_cards = self._promising[-1].cards - 1 if self._promising else MAX_REPLICAS
-            # Each further rank costs collectives, so once one size gains nothing, no larger one will.
-            if not self._try(ranks, fastest, max_cards) and self._promising:
+            max_cards = self._candidates[-1].cards - 1 if self._candidates else MAX_REPLICAS
+            # More ranks cost more in collectives, so once one size saves no cards, no larger size will.
+            if not self._try_layout(ranks, fastest, max_cards) and self._candidates:
                 break
-        for quantization in others if self._promising else ():
-            self._try(self._promising[-1].ranks, quantization, self._promising[-1].cards)
+        for quantization in others if self._candidates else ():
+            self._try_layout(self._candidates[-1].ranks, quantization, self._candidates[-1].cards)
 
         best = None
-        for candidate in reversed(self._promising):
+        for candidate in reversed(self._candidates):
             max_cards = best.cards - 1 if best else MAX_REPLICAS
             if candidate.cards <= max_cards:
                 best = self._confirmed(candidate, max_cards // candidate.ranks) or best
         return best
 
-    def _try(self, ranks: int, quantization: str | None, max_cards: int) -> bool:
+    def _try_layout(self, ranks: int, quantization: str | None, max_cards: int) -> bool:
+        """Adds the candidates with this parallel size and quantization, and returns whether there were any.
+
+        A candidate may use at most `max_cards` cards.
+        """
         if ranks > max_cards:
             return False
-        layout = _with(self._given.resolved, tensor_parallel_size=ranks, quantization=quantization)
-        found = (
+        layout = _with_settings(self._given.resolved, tensor_parallel_size=ranks, quantization=quantization)
+        estimate = (
             self._given
             if layout.config == self._given.resolved.config
-            else estimate(layout, self._given.device)
+            else estimate_memory(layout, self._given.device)
         )
-        if found.weights_bytes >= found.memory.budget:
+        if estimate.weights_bytes >= estimate.memory.budget:
             return False
-        times = estimated_times(layout, found.device)
-        known = len(self._promising)
+        times = estimated_times(layout, estimate.device)
+        known = len(self._candidates)
         for budget in self._choices("max_num_batched_tokens", _TOKEN_BUDGETS):
             if ranks <= max_cards and (
-                candidate := self._with_seats(found, times, budget, max_cards // ranks)
+                candidate := self._search_max_num_seqs(estimate, times, budget, max_cards // ranks)
             ):
-                self._promising.append(candidate)
+                self._candidates.append(candidate)
                 max_cards = candidate.cards - 1
-        return len(self._promising) > known
+        return len(self._candidates) > known
 
     def _choices(self, name: str, values: Any) -> list[Any]:
+        """Returns `values`, or only the setting's given value if that is fixed or `values` is empty."""
         return (
             list(values)
             if values and name not in self._fixed
             else [getattr(self._given.resolved.config, name)]
         )
 
-    def _with_seats(self, found: Estimate, times: StepTimes, budget: int, at_most: int) -> Deployment | None:
-        """Fewer seats help only where tokens come too slowly, and there is time left to wait for a seat."""
+    def _search_max_num_seqs(
+        self, estimate: MemoryEstimate, times: StepTimes, budget: int, at_most: int
+    ) -> Deployment | None:
+        """Lowers `max_num_seqs` until up to `at_most` replicas meet the targets, and returns the result.
+
+        A smaller batch speeds up decode but lengthens the queue. So the search goes on only while the
+        per-token target is the only one missed, and otherwise returns None.
+        """
         running = math.inf
-        for seats in self._choices("max_num_seqs", _SEATS):
-            if seats >= running:
+        for max_num_seqs in self._choices("max_num_seqs", _MAX_NUM_SEQS):
+            if max_num_seqs >= running:
                 continue
-            resolved = _with(found.resolved, max_num_seqs=seats, max_num_batched_tokens=budget)
-            rough = found.roughly_with(resolved)
+            resolved = _with_settings(
+                estimate.resolved, max_num_seqs=max_num_seqs, max_num_batched_tokens=budget
+            )
+            rough = estimate.with_same_profile(resolved)
             if not rough.memory.fits:
                 continue
             predictor = Predictor(replica_of(rough, times), self._traffic)
             if replicas := fewest_replicas(predictor, self._targets, at_most):
-                figures, run = predictor.share_of(replicas)
+                metrics, run = predictor.per_replica(replicas)
+                # `max_num_seqs` shrinks to what the run needed plus a quarter, but not below 32.
                 enough = min(
                     n
-                    for n in self._choices("max_num_seqs", _SEATS)
-                    if n >= min(seats, max(32, 1.25 * run.peak_running))
+                    for n in self._choices("max_num_seqs", _MAX_NUM_SEQS)
+                    if n >= min(max_num_seqs, max(32, 1.25 * run.peak_running))
                 )
-                return Deployment(replicas, _with(resolved, max_num_seqs=enough), times, figures)
-            figures, run = predictor.share_of(at_most)
-            if self._targets.missed_by(figures) != ["per_token_ms"]:
+                return Deployment(replicas, _with_settings(resolved, max_num_seqs=enough), times, metrics)
+            metrics, run = predictor.per_replica(at_most)
+            if self._targets.missed_by(metrics) != ["per_token_ms"]:
                 return None
             running = run.peak_running
         return None
 
     def _confirmed(self, candidate: Deployment, at_most: int) -> Deployment | None:
-        """With its own profile run and more of the traffic, which may ask for more replicas."""
+        """Checks a candidate with a full profile run and more traffic, and adds replicas if it falls short.
+
+        The result is None if the model does not fit, or if a few rounds of adding replicas, up to `at_most`,
+        do not meet the targets.
+        """
         replicas = candidate.replicas
-        found = estimate(candidate.resolved, self._given.device)
-        predictor = Predictor(replica_of(found, candidate.times), self._traffic, WHOLE_ROWS)
-        for _ in range(_MAX_CONFIRMATIONS if found.memory.fits else 0):
-            figures, _run = predictor.share_of(replicas)
-            if not self._targets.missed_by(figures):
-                return candidate._replace(replicas=replicas, figures=figures)
+        estimate = estimate_memory(candidate.resolved, self._given.device)
+        predictor = Predictor(replica_of(estimate, candidate.times), self._traffic, FULL_RUN_ROWS)
+        for _ in range(_MAX_CONFIRMATIONS if estimate.memory.fits else 0):
+            metrics, _run = predictor.per_replica(replicas)
+            if not self._targets.missed_by(metrics):
+                return candidate._replace(replicas=replicas, metrics=metrics)
             if (replicas := replicas + 1 + replicas // 8) > at_most:
                 break
         return None
 
 
-def replica_of(found: Estimate, times: StepTimes) -> Replica:
-    return Replica(found.bounds, found.buckets, times, True, found.resolved.config.enable_prefix_caching)
+def replica_of(estimate: MemoryEstimate, times: StepTimes) -> Replica:
+    """Returns the replica to simulate for a memory estimate. Its steps overlap, as they do on a card."""
+    return Replica(
+        estimate.bounds, estimate.buckets, times, True, estimate.resolved.config.enable_prefix_caching
+    )
 
 
-def _with(resolved: ResolvedConfig, **changes: Any) -> ResolvedConfig:
+def _with_settings(resolved: ResolvedConfig, **changes: Any) -> ResolvedConfig:
     return replace(resolved, config=replace(resolved.config, **changes))

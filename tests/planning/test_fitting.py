@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hpu_mm import LLM, SamplingParams
 from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning.bucket_fitting import fit_plan, likely_days
+from hpu_mm.planning.bucket_fitting import fit_plan, load_scenarios
 from hpu_mm.planning.simulation.prediction import Predictor, lost_to_padding
 from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.traffic.workload import Traffic
@@ -26,7 +26,7 @@ def test_a_fitted_plan_holds_up_on_other_traffic(tmp_path):
         Predictor(replica, Traffic(read_trace(write_trace(tmp_path / "trace.csv", seed, 500))))
         for seed in (0, 1)
     )
-    fitted = fit_plan(likely_days(today), replica.bounds, replica.times, 40)
+    fitted = fit_plan(load_scenarios(today), replica.bounds, replica.times, 40)
     assert len(fitted.shapes[Phase.PREFILL]) + len(fitted.shapes[Phase.DECODE]) == 40
     for load in (0.4, 0.9):
         steps = tomorrow.simulate(load * tomorrow.capacity).steps
@@ -58,11 +58,13 @@ ROWS = st.builds(
 @given(BOUNDS, st.lists(ROWS, min_size=1, max_size=8).map(sorted), st.integers(2, 10))
 def test_any_fit_covers_every_legal_step_within_its_budget(bounds, trace, budget):
     bounds = replace(bounds, media_block_size=17, attends_to_media=True)
-    days = likely_days(Predictor(Replica(bounds, default_buckets(bounds), ROUND_TIMES), Traffic(trace)))
-    plan = fit_plan(days, bounds, ROUND_TIMES, budget)
+    scenarios = load_scenarios(
+        Predictor(Replica(bounds, default_buckets(bounds), ROUND_TIMES), Traffic(trace))
+    )
+    plan = fit_plan(scenarios, bounds, ROUND_TIMES, budget)
     assert bounds.uncovered_step(plan) is None
     assert len(plan.shapes[Phase.PREFILL]) + len(plan.shapes[Phase.DECODE]) <= budget
-    assert all(plan.find(phase, step) for steps, _ in days for phase in steps for step in steps[phase])
+    assert all(plan.find(phase, step) for steps, _ in scenarios for phase in steps for step in steps[phase])
 
 
 def padded_share(stats):

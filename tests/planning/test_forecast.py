@@ -35,7 +35,7 @@ def test_no_estimate_passes_the_cards_limits():
     """By hand: 7.5 billion bfloat16 weights are read and multiplied; a block of 128 tokens is 16 MiB."""
     resolved = ResolvedConfig.read(EngineConfig(model=published.CONFIGS / "llama-3.1-8b"))
     for card, flops, bandwidth in (("gaudi2", 432e12, 2.45e12), ("gaudi3", 1835e12, 3.7e12)):
-        times = estimated_times(resolved, CARDS[card]).scaled(CARDS[card].least_scale)
+        times = estimated_times(resolved, CARDS[card]).scaled(CARDS[card].min_time_scale)
         for rows, blocks in ((1, 1), (7, 300), (128, 4000), (2000, 2000)):
             step = times.seconds(Bucket(Phase.DECODE, (rows, blocks)))
             step += times.seconds(Bucket(Phase.SAMPLER, (rows, 0, 0, 0, 0)))
@@ -130,7 +130,7 @@ def test_timings_are_measured_used_and_refused(run, mllama, checkpoint, tmp_path
 def test_idle_memory_is_pointed_out(run, checkpoint, tmp_path):
     trace = write_trace(tmp_path / "trace.csv", 0, 30)
     printed = run("plan", checkpoint("llama-tiny"), *SMALL, "--trace", trace, "--rate=1e6")[1]
-    assert "Memory is idle: requests wait for one of 2 seats" in printed
+    assert "Memory is idle: requests wait for one of 2 sequence slots" in printed
 
 
 def test_bench_gives_a_server_and_an_engine_the_traces_requests(run, checkpoint, tmp_path):

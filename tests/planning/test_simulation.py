@@ -12,7 +12,7 @@ from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.planning.simulation.prediction import Predictor, metrics_of
-from hpu_mm.planning.simulation.simulator import Arriving, Replica, Simulation
+from hpu_mm.planning.simulation.simulator import Replica, Simulation, TimedRequest
 from hpu_mm.planning.traffic.requests import SimulatedRequest, simulated_request
 from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.runner.graphs import Graphs
@@ -57,7 +57,7 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
         return requests, [len(result.outputs[0].token_ids) for result in results], sequences
 
     requests, lengths, _ = served(chats.mixed_chats() * 2)
-    run = Simulation(replica, map(Arriving, [0.0] * len(requests), requests, lengths))
+    run = Simulation(replica, map(TimedRequest, [0.0] * len(requests), requests, lengths))
     assert sizes_of(run) == taken
     stats = run.scheduler.stats
     assert stats == engine.scheduler.stats
@@ -93,9 +93,9 @@ JOBS = st.builds(
 @example(
     [SimulatedRequest(0.0, 1, 0, 2, (), 0), SimulatedRequest(0.0, 64, 0, 17, (), 0)], 2, 0, False
 )  # one ends between two chunks
-def test_fast_forward_changes_nothing(jobs, seats, spare_blocks, overlaps):
+def test_fast_forward_changes_nothing(jobs, max_num_seqs, spare_blocks, overlaps):
     bounds = bounds_of(
-        spare_blocks, max_model_len=256, block_size=16, max_num_seqs=seats, max_num_batched_tokens=64
+        spare_blocks, max_model_len=256, block_size=16, max_num_seqs=max_num_seqs, max_num_batched_tokens=64
     )
     replica = Replica(bounds, default_buckets(bounds), ROUND_TIMES, overlaps)
     quick = replica.run(jobs, 3.1416)

@@ -11,7 +11,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.planning.bucket_fitting import fit_plan
 from hpu_mm.planning.cost_model.devices import CARDS
 from hpu_mm.planning.cost_model.step_costs import estimated_times
-from hpu_mm.planning.memory.estimate import estimate
+from hpu_mm.planning.memory.estimate import estimate_memory
 from hpu_mm.planning.search import replica_of
 from hpu_mm.planning.simulation.prediction import metrics_of
 from hpu_mm.planning.traffic.requests import SimulatedRequest
@@ -52,7 +52,7 @@ RESULTS = [
 
 def replica(model, card, **settings):
     resolved = ResolvedConfig.read(EngineConfig(model=CONFIGS / model, **settings))
-    return replica_of(estimate(resolved, CARDS[card]), estimated_times(resolved, CARDS[card]))
+    return replica_of(estimate_memory(resolved, CARDS[card]), estimated_times(resolved, CARDS[card]))
 
 
 def estimated(result):

@@ -1,4 +1,4 @@
-"""What a step of a given size costs one rank, counted on the model's own code, and its time on a card."""
+"""Counts a step's FLOPs and bytes by running the model on meta tensors, and estimates its time on a card."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,11 +18,14 @@ from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
+# The sample steps have up to this many sequences and tokens, whatever the configured limits are.
 _MAX_ROWS = 256
 _MAX_TOKENS = 4096
 
 
 class StepCosts:
+    """Counts the FLOPs, bytes, launches and collectives of steps on one tensor-parallel rank."""
+
     def __init__(self, resolved: ResolvedConfig, dtype: str, blocks: NumBlocks) -> None:
         self._backend = MetaBackend(dtype, 0, resolved.config.tensor_parallel_size, graphs=False)
         loaded = load_model(resolved, self._backend, TensorSource())
@@ -31,12 +34,15 @@ class StepCosts:
         self._steps = DummySteps(resolved.spec, bounds)
 
     def of(self, size: Bucket) -> Cost:
-        """Of that phase alone, at exactly that size."""
+        """Returns the counted work of one phase of a step at exactly the given size, without padding."""
         return self._backend.count_cost(partial(dummy_run, self._runner, size, self._steps.filling(size)))
 
 
 def estimated_times(resolved: ResolvedConfig, device: DeviceSpec) -> StepTimes:
-    """A phase's cost is a polynomial of its sizes, so a few steps give it for any limits."""
+    """Returns the model's estimated step times on `device`, which hold for any batch and token limits.
+
+    A phase's work is a polynomial of its sizes, so a few sample steps are enough to fit it.
+    """
     config = replace(
         resolved.config, max_num_seqs=_MAX_ROWS, max_num_prefill_seqs=2, max_num_batched_tokens=_MAX_TOKENS
     )
@@ -45,12 +51,13 @@ def estimated_times(resolved: ResolvedConfig, device: DeviceSpec) -> StepTimes:
     blocks = NumBlocks(_MAX_ROWS * request.kv, _MAX_ROWS * request.media)
     costs = StepCosts(wide, config.card_dtype, blocks)
     knees = KNEES if resolved.family.has_experts else ()
-    sizes = dict.fromkeys(_telling_sizes(wide.bounds(blocks), knees))
+    sizes = dict.fromkeys(_sample_sizes(wide.bounds(blocks), knees))
     ranks = config.tensor_parallel_size
     return StepTimes.of({size: device.seconds(costs.of(size), ranks) for size in sizes}, knees)
 
 
-def _telling_sizes(bounds: StepBounds, knees: tuple[int, ...]) -> Iterator[Bucket]:
+def _sample_sizes(bounds: StepBounds, knees: tuple[int, ...]) -> Iterator[Bucket]:
+    """Yields step sizes of every phase that together determine each term of the step-time polynomial."""
     max_tokens = bounds.limits.max_num_batched_tokens
     batches = (1, *knees, _MAX_ROWS)
     context = bounds.context_blocks

@@ -1,4 +1,4 @@
-"""How long each part of a step takes, at any size: from a table, and between its entries from a fit."""
+"""Predicts the duration of each phase of a step at any size, from a table of known times and a fit to it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,12 +11,13 @@ from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket, Phase, Shape
 
 Array = NDArray[np.float64]
 
-# Up to these, more rows cost more each: they wake further experts, or leave a CPU's kernel for few rows.
+# A step's time may change its slope at these row counts. Below them an extra row costs more, because it
+# activates more experts of an MoE layer, or outgrows the CPU's kernel for few rows.
 KNEES = (4, 16, 64)
 
 
 def _terms(phase: Phase, shape: Any, knees: tuple[int, ...]) -> list[Any]:
-    """A step's work is a sum of these. Sizes may be arrays."""
+    """Returns the terms of the polynomial that models a phase's time. The sizes in `shape` may be arrays."""
     if phase is Phase.ENCODER:
         return [1, shape[0], shape[0] ** 2]
     rows = shape[1] if phase is Phase.PREFILL else shape[0]
@@ -26,12 +27,16 @@ def _terms(phase: Phase, shape: Any, knees: tuple[int, ...]) -> list[Any]:
     blocks = shape[-1]
     if phase in DECODE_PHASES or phase is Phase.CROSS_PREFILL:
         return [*by_rows, blocks, rows * blocks]
-    is_masked = (shape[0] > 1) | (blocks > 0)  # or else the causal kernel skips half of the scores
+    # A single prompt without context needs no mask, and the causal kernel skips half of its scores.
+    is_masked = (shape[0] > 1) | (blocks > 0)
     return [*by_rows, blocks, rows * blocks, rows**2, rows**2 * is_masked]
 
 
 def _fit(terms: Array, seconds: Array) -> Array:
-    """Least squares of the relative error, with no negative factor, so a larger step is never quicker."""
+    """Returns the coefficients of `terms` that minimize the squared relative error of the times.
+
+    No coefficient is negative, so a larger step is never predicted to be faster.
+    """
     scaled = terms / seconds[:, None]
     norms = np.maximum(np.linalg.norm(scaled, axis=0), 1e-300)
     return _nonnegative_least_squares(scaled / norms, np.ones(len(seconds))) / norms
@@ -61,31 +66,38 @@ def _nonnegative_least_squares(matrix: Array, target: Array) -> Array:
 
 @dataclass(frozen=True)
 class StepTimes:
+    """Step times give the seconds that a phase takes: from a table if it has the size, or else from a fit."""
+
     table: Mapping[Bucket, float]
-    factors: Mapping[Phase, Array]
+    coefficients: Mapping[Phase, Array]
     knees: tuple[int, ...]
     scale: float = 1.0
 
     @classmethod
     def of(cls, table: Mapping[Bucket, float], knees: tuple[int, ...] = KNEES) -> "StepTimes":
-        factors = {}
+        """Fits a polynomial to each phase of `table`, which maps step sizes to seconds."""
+        coefficients = {}
         for phase in {bucket.phase for bucket in table}:
             known = {b.shape: seconds for b, seconds in table.items() if b.phase is phase}
-            if phase is Phase.SAMPLER:  # the simulation is greedy
+            # The simulation samples greedily, so only plain greedy buckets are fitted.
+            if phase is Phase.SAMPLER:
                 known = {shape: x for shape, x in known.items() if not any(shape[1:4])} or known
             terms = np.array([_terms(phase, shape, knees) for shape in known], np.float64)
-            factors[phase] = _fit(terms, np.array(list(known.values())))
-        return cls(table, factors, knees)
+            coefficients[phase] = _fit(terms, np.array(list(known.values())))
+        return cls(table, coefficients, knees)
 
     def scaled(self, scale: float) -> "StepTimes":
+        """Returns a copy whose times are `scale` times the unscaled ones."""
         return replace(self, scale=scale)
 
     def seconds(self, bucket: Bucket) -> float:
+        """Returns the bucket's time from the table, or from the fit if the table has no such entry."""
         known = self.table.get(bucket)
         return self.scale * known if known else float(self.fitted(bucket.phase, bucket.shape))
 
     def fitted(self, phase: Phase, shape: Shape | tuple[Any, ...]) -> Any:
+        """Returns the seconds that the fit predicts, ignoring the table. `shape` may hold arrays of sizes."""
         terms = _terms(phase, shape, self.knees)
         return self.scale * sum(
-            factor * term for factor, term in zip(self.factors[phase], terms, strict=True)
+            coefficient * term for coefficient, term in zip(self.coefficients[phase], terms, strict=True)
         )

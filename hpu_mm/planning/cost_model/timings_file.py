@@ -1,4 +1,7 @@
-"""The warm time of each bucket, as `warmup --timings` writes it and `plan --timings` reads it."""
+"""Reads and writes timings files, which hold the measured time of each bucket after warm-up.
+
+`hpu-mm warmup --timings` writes such a file, and `hpu-mm plan --timings` reads it.
+"""
 
 import hashlib
 import json
@@ -23,16 +26,17 @@ from hpu_mm.worker.resolved_config import ResolvedConfig
 from hpu_mm.worker.worker import StartupReport
 
 FORMAT = 1
-_MAX_BLOCKS = 2**24
+_MAX_BLOCKS = 2**24  # A file that claims a larger cache is refused as damaged.
+# Timings hold only for the same values of these settings, and of the limits.
 _SETTINGS = (
-    *(
-        "tensor_parallel_size",
-        "quantization",
-        "kv_cache_dtype",
-        "mm_processor_kwargs",
-        "num_gpu_blocks_override",
-    ),
-    *("enforce_eager", "encoder_graphs", "fast_softmax"),
+    "tensor_parallel_size",
+    "quantization",
+    "kv_cache_dtype",
+    "mm_processor_kwargs",
+    "num_gpu_blocks_override",
+    "enforce_eager",
+    "encoder_graphs",
+    "fast_softmax",
 )
 
 
@@ -55,7 +59,9 @@ class _Content(BaseModel):
 
 
 class Timings(NamedTuple):
-    origin: str  # what they were measured on
+    """Timings hold the measured step times, and the cache sizes of the engine that measured them."""
+
+    origin: str  # The origin names the device and the date, as in "GAUDI2 on 2025-01-31".
     device: str
     times: StepTimes
     blocks: NumBlocks
@@ -65,6 +71,7 @@ class Timings(NamedTuple):
 def write_timings(
     path: str, resolved: ResolvedConfig, report: StartupReport, seconds: Mapping[Bucket, float]
 ) -> None:
+    """Writes each bucket's seconds as JSON, one bucket a line, with the model and settings they hold for."""
     content = _Content(
         device=report.device,
         date=date_and_time(),
@@ -74,7 +81,7 @@ def write_timings(
         overlaps_steps=report.overlaps_steps,
         kv_blocks=report.memory.blocks.kv,
         media_blocks=report.memory.blocks.media,
-        buckets=[_Entry(phase=phase, shape=shape, seconds=own) for (phase, shape), own in seconds.items()],
+        buckets=[_Entry(phase=phase, shape=shape, seconds=time) for (phase, shape), time in seconds.items()],
     ).model_dump(mode="json")
     buckets = ",\n".join(f"    {json.dumps(entry)}" for entry in content.pop("buckets"))
     head = json.dumps({"format": FORMAT, **content, "versions": versions()}, indent=2).removesuffix("\n}")
@@ -82,24 +89,27 @@ def write_timings(
 
 
 def require_same_model(path: str, resolved: ResolvedConfig) -> None:
-    """Refuses to write over another model's timings."""
+    """Raises if the file at `path` holds another model's timings, so that they are not overwritten."""
     is_stored = Path(path).expanduser().is_file()
     stored = re.search(r'"model_hash": "(\w+)"', files.read_text(path, "timings")) if is_stored else None
     if stored and stored[1] != _model_hash(resolved):
-        raise ConfigError(f"timings {path} are for another model; choose another path, or remove them")
+        raise ConfigError(f"timings {path} are for another model; choose another path, or remove that file")
 
 
 def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
-    """They may be for other buckets, but not for another model or other settings."""
+    """Reads a timings file, and raises if it is incomplete or is for another model or other settings.
+
+    The file may have been measured with other buckets, whose times then come from the fit.
+    """
     content = _parse(path)
-    again = "measure again with `hpu-mm warmup --timings`"
+    remedy = "measure again with `hpu-mm warmup --timings`"
     if content.model_hash != _model_hash(resolved):
-        raise ConfigError(f"timings {path} are for another model, {brief(content.model)}; {again}")
+        raise ConfigError(f"timings {path} are for another model, {brief(content.model)}; {remedy}")
     for name, value in _settings(resolved).items():
-        if (theirs := content.settings.get(name)) != value:
+        if (measured_with := content.settings.get(name)) != value:
             raise ConfigError(
-                f"timings {path} were measured with {name} {brief(theirs)}, not {brief(value)}; "
-                f"give that, or {again}"
+                f"timings {path} were measured with {name} {brief(measured_with)}, not {brief(value)}; "
+                f"use the same value, or {remedy}"
             )
     table = {
         Bucket(x.phase, x.shape): x.seconds for x in content.buckets if len(x.shape) == len(AXES[x.phase])
@@ -107,7 +117,7 @@ def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
     blocks = NumBlocks(content.kv_blocks, content.media_blocks)
     missing = {bucket.phase for bucket in resolved.buckets(blocks)} - {bucket.phase for bucket in table}
     if missing or len(table) < len(content.buckets) or any(map(operator.lt, blocks, resolved.min_blocks)):
-        raise ConfigError(f"timings {path} are not complete; {again}")
+        raise ConfigError(f"timings {path} are not complete: buckets or cache blocks are missing; {remedy}")
     resolved.require_coverage(blocks)
     origin = f"{content.device} on {content.date[:10]}"
     return Timings(origin, content.device, StepTimes.of(table), blocks, content.overlaps_steps)
@@ -134,7 +144,7 @@ def _parse(path: str) -> _Content:
 
 
 def _model_hash(resolved: ResolvedConfig) -> str:
-    """Of its config, so that a copy in another folder, or a fine-tune, is the same model."""
+    """Returns a hash of the model's config, so that a copy or a fine-tune counts as the same model."""
     config = resolved.checkpoint.read_json("config.json")
     config = {
         key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")
@@ -143,6 +153,7 @@ def _model_hash(resolved: ResolvedConfig) -> str:
 
 
 def _settings(resolved: ResolvedConfig) -> dict[str, Any]:
+    """Returns the settings that affect step times, in the form that they have after a round trip in JSON."""
     config = resolved.config
     settings = {
         "dtype": config.card_dtype,

@@ -1,17 +1,17 @@
-"""For a model that does not fit: the smallest change of one setting that would do."""
+"""Finds the smallest change of a single setting that makes a model fit in a card's memory."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hpu_mm.planning.memory.estimate import Estimate, fits
+from hpu_mm.planning.memory.estimate import MemoryEstimate, fits
 
-_MIN_TOKENS = 128
+_MIN_TOKENS = 128  # The advice never lowers a token limit below this.
 
 
-def smallest_changes(failed: Estimate) -> dict[str, Any]:
-    """By setting: the value nearest to the present one with which the model fits."""
+def smallest_changes(failed: MemoryEstimate) -> dict[str, Any]:
+    """Returns, for each setting that can make the model fit alone, the nearest value that does."""
     changes = {}
     for name, values in _candidates(failed):
 
@@ -19,7 +19,8 @@ def smallest_changes(failed: Estimate) -> dict[str, Any]:
             config = replace(failed.resolved.config, **{name: value})
             return fits(replace(failed.resolved, config=config), failed.device)
 
-        if name == "tensor_parallel_size":  # too few ranks fail on the weights alone, which is quick to see
+        # Sizes are tried in order: too few ranks fail on the weights alone, which is quick to check.
+        if name == "tensor_parallel_size":
             index = next((index for index, value in enumerate(values) if works(value)), len(values))
         else:
             index = bisect_left(values[:-1], True, key=works) if values and works(values[-1]) else len(values)
@@ -28,8 +29,8 @@ def smallest_changes(failed: Estimate) -> dict[str, Any]:
     return changes
 
 
-def _candidates(failed: Estimate) -> Iterator[tuple[str, Sequence[Any]]]:
-    """Each setting's values, from the mildest change to the harshest."""
+def _candidates(failed: MemoryEstimate) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Yields each setting's name with its candidate values, from the smallest change to the largest."""
     resolved = failed.resolved
     limits = failed.resolved.limits
     ranks = resolved.config.tensor_parallel_size
@@ -44,7 +45,7 @@ def _candidates(failed: Estimate) -> Iterator[tuple[str, Sequence[Any]]]:
             [{kind: min(n, max_count) for kind, n in items.items()} for max_count in fewer],
         )
     if failed.weights_bytes >= failed.memory.budget:
-        return
+        return  # The remaining settings do not shrink the weights.
     yield "max_num_prefill_seqs", range(limits.max_num_prefill_seqs - 1, 0, -1)
     yield "max_model_len", _halvings(limits.max_model_len, _MIN_TOKENS)
     yield "max_num_batched_tokens", _halvings(limits.max_num_batched_tokens, _MIN_TOKENS)

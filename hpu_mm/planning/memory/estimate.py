@@ -1,4 +1,4 @@
-"""The engine's own memory planner, run on a card on paper."""
+"""Estimates a model's memory by running the engine's memory planner on meta tensors, which hold no data."""
 
 from dataclasses import dataclass, replace
 
@@ -14,16 +14,18 @@ from hpu_mm.worker.memory import MemoryPlan, MemoryPlanner
 from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
-# vllm-gaudi's manual shows 72 buckets of a 32-layer model warmed up in 49 s, and the recipe cache
-# cutting a warm-up from 66 s to 23 s.
+# In vllm-gaudi's manual, a 32-layer model warms up 72 buckets in 49 s.
 _SECONDS_PER_BUCKET_AND_LAYER = 49 / 72 / 32
-CACHED_SHARE = 23 / 66
+CACHED_SHARE = 23 / 66  # In the same manual, a full recipe cache cuts a warm-up from 66 s to 23 s.
 
+# Reports name this memory as not counted by the estimate.
 LEFT_OUT = "Gaudi's shared workspace and the buffers of collectives"
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
+    """A memory estimate holds the memory plan that the engine would make for a model on a given card."""
+
     resolved: ResolvedConfig
     device: DeviceSpec
     memory: MemoryPlan
@@ -33,8 +35,11 @@ class Estimate:
     def bounds(self) -> StepBounds:
         return self.resolved.bounds(self.memory.blocks)
 
-    def roughly_with(self, resolved: ResolvedConfig) -> "Estimate":
-        """For other limits, as if their steps took no more memory. It needs no profile run."""
+    def with_same_profile(self, resolved: ResolvedConfig) -> "MemoryEstimate":
+        """Returns a quick estimate for other limits, which reuses this estimate's profile run.
+
+        The result is rough, because it assumes that steps under the other limits have the same peak memory.
+        """
         memory = MemoryPlanner(self.loaded, resolved).with_profile_of(self.memory)
         return replace(self, resolved=resolved, memory=memory)
 
@@ -48,14 +53,19 @@ class Estimate:
 
     @property
     def warmup_seconds(self) -> float:
+        """Estimates the warm-up time from the numbers of buckets and layers, counting at least 32 layers."""
         return (
             len(self.buckets)
             * max(32, len(self.resolved.spec.self_attention))
             * _SECONDS_PER_BUCKET_AND_LAYER
         )
 
-    def at_once(self, request: NumBlocks) -> int:
-        """How many such requests the caches hold. Spliced media leaves them once its prompt is through."""
+    def max_concurrent(self, request: NumBlocks) -> int:
+        """Returns how many requests of the given size fit in the caches together.
+
+        The encoder cache limits only cross-attention models. Other models free a request's media blocks after
+        its prefill.
+        """
         blocks = self.memory.blocks
         counts = [blocks.kv // request.kv]
         if self.resolved.spec.has_cross_attention and request.media:
@@ -63,17 +73,20 @@ class Estimate:
         return min(counts) if self.memory.fits else 0
 
 
-def estimate(resolved: ResolvedConfig, device: DeviceSpec) -> Estimate:
+def estimate_memory(resolved: ResolvedConfig, device: DeviceSpec) -> MemoryEstimate:
+    """Profiles the model on meta tensors, and returns the resulting memory plan for `device`."""
     loaded = _load(resolved, device)
-    return Estimate(resolved, device, MemoryPlanner(loaded, resolved).with_profile(), loaded)
+    return MemoryEstimate(resolved, device, MemoryPlanner(loaded, resolved).with_profile(), loaded)
 
 
 def fits(resolved: ResolvedConfig, device: DeviceSpec) -> bool:
+    """Returns whether the weights, the largest steps and the caches for one request fit on `device`."""
     planner = MemoryPlanner(_load(resolved, device), resolved)
     return planner.without_profile().fits and planner.for_one_request().fits
 
 
 def _load(resolved: ResolvedConfig, device: DeviceSpec) -> LoadedModel:
+    """Builds one rank's part of the model on meta tensors, without reading any weights."""
     config = resolved.config
     graphs = not config.enforce_eager and env.lazy_mode() != "0"
     backend = MetaBackend(config.card_dtype, device.memory, config.tensor_parallel_size, graphs)

@@ -1,4 +1,4 @@
-"""A proposal as one HTML page with plots."""
+"""Writes a proposal as one self-contained HTML page with plots."""
 
 import io
 from dataclasses import replace
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from hpu_mm.bucketing.buckets import AXES, Phase
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning.bucket_fitting import fit_plan, likely_days
+from hpu_mm.planning.bucket_fitting import fit_plan, load_scenarios
 from hpu_mm.planning.proposal import Proposal, budgeted_count
 from hpu_mm.planning.report import speed_summary, summary
 from hpu_mm.planning.simulation.forecast import Forecast
@@ -16,13 +16,16 @@ from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.utils.html import write_page
 from hpu_mm.worker.memory_report import memory_rows, memory_shares
 
+# The padding plot fits a plan for each of these values of `--max-graphs`.
 _BUDGETS = (4, 8, 16, 24, 32, 48, 64)
-_LOADS = (0.05, 0.2, 0.4, 0.55, 0.7, 0.8, 0.9, 1.0)  # of the capacity
+# The latency plot simulates these fractions of the replica's capacity.
+_LOADS = (0.05, 0.2, 0.4, 0.55, 0.7, 0.8, 0.9, 1.0)
 _STYLE = {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 
 
 def write_report(path: str, proposal: Proposal) -> None:
-    found = proposal.estimate
+    """Writes the page of `hpu-mm plan --report`. The latency and padding plots need traffic."""
+    estimate = proposal.estimate
     forecast = proposal.forecast
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figures = {"memory": _memory(proposal), "traffic": _traffic(proposal)}
@@ -33,12 +36,12 @@ def write_report(path: str, proposal: Proposal) -> None:
     write_page(
         path,
         "plan.html",
-        fits=found.memory.fits,
+        fits=estimate.memory.fits,
         verdict=summary.verdict(proposal),
-        limits=found.resolved.limits,
+        limits=estimate.resolved.limits,
         caveat=summary.CAVEAT,
         facts=summary.facts(proposal),
-        memory=memory_rows(found.memory, found.weights_bytes),
+        memory=memory_rows(estimate.memory, estimate.weights_bytes),
         padding=summary.padding_rows(proposal),
         requests=len(forecast.run.timelines) if forecast else 0,
         deployment=speed_summary.deployment_lines(proposal),
@@ -54,26 +57,29 @@ def write_report(path: str, proposal: Proposal) -> None:
 
 
 def _svg(figure: Figure) -> str:
+    """Renders a figure as an SVG element to embed in HTML, without the XML prolog and the metadata."""
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
 def _memory(proposal: Proposal) -> Figure:
-    found = proposal.estimate
+    """Plots the division of a card's memory as one stacked bar, with a line at the budget."""
+    estimate = proposal.estimate
     figure = Figure((10, 1.3), layout="constrained")
     axes = figure.subplots()
     start = 0.0
-    for share in memory_shares(found.memory, found.weights_bytes):
+    for share in memory_shares(estimate.memory, estimate.weights_bytes):
         axes.barh(0, share.size / 2**30, left=start, label=share.name)
         start += share.size / 2**30
-    axes.axvline(found.memory.budget / 2**30, color="black", linestyle="--", label="Budget")
-    axes.set(yticks=[], xlabel="GiB", xlim=(0, 1.01 * max(start, found.device.memory / 2**30)))
+    axes.axvline(estimate.memory.budget / 2**30, color="black", linestyle="--", label="Budget")
+    axes.set(yticks=[], xlabel="GiB", xlim=(0, 1.01 * max(start, estimate.device.memory / 2**30)))
     figure.legend(loc="outside upper center", ncols=8, frameon=False)
     return figure
 
 
 def _traffic(proposal: Proposal) -> Figure:
+    """Plots each prefill and decode phase's buckets over the sizes of its simulated steps."""
     shapes = proposal.estimate.buckets.shapes
     phases = [phase for phase in Phase if shapes[phase] and phase not in (Phase.ENCODER, Phase.SAMPLER)]
     figure = Figure((10, 1.6 * len(phases)), layout="constrained")
@@ -90,30 +96,32 @@ def _traffic(proposal: Proposal) -> Figure:
 
 
 def _latency(forecast: Forecast) -> Figure:
+    """Plots the time to first token and the time per token against the arrival rate."""
     rates = [load * forecast.capacity for load in _LOADS]
-    predictor = forecast.sampled
-    if not forecast.traffic.rate:  # a batch has no arrivals of its own
+    predictor = forecast.quick_predictor
+    if not forecast.traffic.rate:  # An offline batch has no arrival times, so it gets Poisson arrivals.
         predictor = replace(predictor, traffic=Traffic(forecast.traffic.rows, 1.0))
-    found = list(map(predictor.at, rates))
+    by_rate = list(map(predictor.at, rates))
     figure = Figure((10, 3), layout="constrained")
-    titles = {"first_token_ms": "First token", "per_token_ms": "Per token"}
+    titles = {"first_token_ms": "Time to first token", "per_token_ms": "Time per output token"}
     for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
-        for point in found[0][name] or ():
-            axes.plot(rates, [x[name][point] for x in found], marker="o", markersize=3, label=point)
+        for point in by_rate[0][name] or ():
+            axes.plot(rates, [x[name][point] for x in by_rate], marker="o", markersize=3, label=point)
         if target := getattr(forecast.targets, name):
             axes.axhline(target, color="#b3261e", linestyle=":", label="target")
         if (rate := forecast.traffic.rate) and rate <= 1.2 * forecast.capacity:
             axes.axvline(rate, color="black", linestyle="--", label="this traffic")
         axes.set(title=title, xlabel="requests a second", ylabel="ms", xlim=(0, None), ylim=(0, None))
-        if found[0][name]:
+        if by_rate[0][name]:
             axes.legend(frameon=False)
     return figure
 
 
 def _padding(proposal: Proposal, forecast: Forecast) -> Figure:
+    """Plots the time lost to padding against the number of buckets, for fitted plans and for the default."""
     replica = forecast.replica
-    days = proposal.days or likely_days(forecast.sampled)
-    plans = [fit_plan(days, replica.bounds, replica.times, budget) for budget in _BUDGETS]
+    scenarios = proposal.scenarios or load_scenarios(forecast.quick_predictor)
+    plans = [fit_plan(scenarios, replica.bounds, replica.times, budget) for budget in _BUDGETS]
     figure = Figure((10, 2.8), layout="constrained")
     axes = figure.subplots()
     lost = [100 * forecast.lost_to_padding(plan) for plan in plans]

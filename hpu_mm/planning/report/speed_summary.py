@@ -1,4 +1,4 @@
-"""A forecast and a deployment, for the terminal, for JSON and for the report."""
+"""Formats a forecast and a deployment for the terminal, for JSON and for the HTML report."""
 
 import json
 import shlex
@@ -17,17 +17,19 @@ _SEARCHED = ("tensor_parallel_size", "quantization", "max_num_seqs", "max_num_ba
 
 
 def predicted_fields(forecast: Forecast) -> dict[str, Any]:
-    def rates(figures: dict[str, Any]) -> dict[str, Any]:
-        return {name: figures[name] for name in _FIGURES}
+    """Returns the `predicted` object of `hpu-mm plan --json`."""
 
-    return rates(forecast.figures) | {
+    def rates(metrics: dict[str, Any]) -> dict[str, Any]:
+        return {name: metrics[name] for name in _FIGURES}
+
+    return rates(forecast.metrics) | {
         "measured_on": forecast.measured_on,
         "is_estimate": forecast.measured_on is None,
         "basis": basis(forecast),
-        "range": dict(zip(("slow", "fast"), map(rates, forecast.extremes), strict=False)) or None,
+        "range": dict(zip(("slow", "fast"), map(rates, forecast.error_range), strict=False)) or None,
         "arrivals_per_second": forecast.traffic.rate,
         "capacity_per_second": forecast.capacity,
-        "most_load_per_second": forecast.most_load,
+        "most_load_per_second": forecast.max_rate,
         "time_by_phase": forecast.time_by_phase,
         "lost_to_padding": forecast.lost_to_padding(forecast.replica.buckets),
         "preemptions": forecast.run.scheduler.stats.preemptions,
@@ -36,47 +38,50 @@ def predicted_fields(forecast: Forecast) -> dict[str, Any]:
 
 
 def deployment_fields(proposal: Proposal) -> dict[str, Any]:
+    """Returns the `cards_needed` and `deployment` fields of the JSON output, if there are latency targets."""
     if not any(proposal.question.targets):
         return {}
-    if (found := proposal.deployment) is None:
+    if (deployment := proposal.deployment) is None:
         return {"cards_needed": None, "deployment": None}
-    config = found.resolved.config
+    config = deployment.resolved.config
     details = {name: getattr(config, name) for name in _SEARCHED} | {
-        name: found.figures[name] for name in _FIGURES
+        name: deployment.metrics[name] for name in _FIGURES
     }
     return {
-        "cards_needed": found.cards,
-        "deployment": {"replicas": found.replicas, **details, "command": command(found)},
+        "cards_needed": deployment.cards,
+        "deployment": {"replicas": deployment.replicas, **details, "command": launch_command(deployment)},
     }
 
 
 def basis(forecast: Forecast) -> str:
+    """Returns a text that says whether the forecast rests on measured or on estimated step times."""
     if forecast.measured_on:
-        return f"This is simulated, with step times measured on {forecast.measured_on}."
+        return f"The speed is simulated, with step times measured on {forecast.measured_on}."
     return (
-        f"This is an estimate from published rates ({forecast.device.name}), and not measured on a card. "
-        "The range is for slower and faster steps."
+        f"The speed is an estimate from published rates ({forecast.device.name}), not measured on a card. "
+        "The range shows the effect of slower and faster steps."
     )
 
 
 def speed_rows(forecast: Forecast) -> list[tuple[str, str, str]]:
-    """With the range, if there is one."""
+    """Returns a table row for each metric: its title, its value, and its range if times are estimated."""
 
     def row(title: str, read: Callable[[dict[str, Any]], float], unit: str = "") -> tuple[str, str, str]:
-        ends = sorted(map(read, forecast.extremes))
-        return title, _number(read(forecast.figures)) + unit, " to ".join(map(_number, ends))
+        ends = sorted(map(read, forecast.error_range))
+        return title, _number(read(forecast.metrics)) + unit, " to ".join(map(_number, ends))
 
     rows = [
         row("Output tokens/s", itemgetter("tokens_per_second")),
         row("Requests/s", itemgetter("requests_per_second")),
     ]
     for title, name in (("First token", "first_token_ms"), ("Per token", "per_token_ms")):
-        for point in forecast.figures[name] or ():
-            rows.append(row(f"{title}, {point}", lambda x: x[name][point], " ms"))  # noqa: B023 - called at once
+        for point in forecast.metrics[name] or ():
+            rows.append(row(f"{title}, {point}", lambda x: x[name][point], " ms"))  # noqa: B023 - `row` calls the lambda at once
     return rows
 
 
 def speed_facts(forecast: Forecast) -> list[tuple[str, str]]:
+    """Returns labelled lines about the load, the replica's capacity and its time by phase."""
     rate = forecast.traffic.rate
     shares = sorted(forecast.time_by_phase.items(), key=itemgetter(1), reverse=True)
     facts = [
@@ -90,39 +95,47 @@ def speed_facts(forecast: Forecast) -> list[tuple[str, str]]:
         ("Time by phase", ", ".join(f"{phase} {share:.0%}" for phase, share in shares)),
     ]
     if rate and any(forecast.targets):
-        most = forecast.most_load
+        max_rate = forecast.max_rate
         facts.append(
             (
                 "Within the targets",
-                f"up to {_number(most)} requests a second" if most else "only when nearly idle, if at all",
+                f"up to {_number(max_rate)} requests a second"
+                if max_rate
+                else "only when nearly idle, if at all",
             )
         )
     return facts
 
 
 def deployment_lines(proposal: Proposal) -> list[str]:
+    """Returns a sentence on the cards needed and then the launch command, or why no deployment works.
+
+    The list is empty if there are no latency targets.
+    """
     targets = proposal.question.targets
     if not any(targets):
         return []
-    if (found := proposal.deployment) is None:
+    if (deployment := proposal.deployment) is None:
         return [
-            "No number of cards meets the targets: a request misses them even alone, the model never fits, "
-            f"or it takes over {MAX_REPLICAS:,} replicas."
+            "No number of cards meets the targets: a request misses them even when it runs alone, "
+            f"the model never fits, or the load needs over {MAX_REPLICAS:,} replicas."
         ]
-    p99 = {name: found.figures[name]["p99"] for name in targets._fields if found.figures[name]}
+    p99 = {name: deployment.metrics[name]["p99"] for name in targets._fields if deployment.metrics[name]}
     waits = " and ".join(
-        f"{_number(ms)} ms {'for the first token' if 'first' in name else 'a token'}"
+        f"{_number(ms)} ms {'for the first token' if 'first' in name else 'per token'}"
         for name, ms in p99.items()
     )
     return [
-        f"Cards needed: {found.cards}, as {found.replicas} x tensor parallel size {found.ranks}, "
+        f"Cards needed: {deployment.cards}, "
+        f"as {deployment.replicas} x tensor parallel size {deployment.ranks}, "
         f"with a p99 of {waits}.",
-        command(found),
+        launch_command(deployment),
     ]
 
 
-def command(found: Deployment) -> str:
-    config = found.resolved.config
+def launch_command(deployment: Deployment) -> str:
+    """Returns the shell command that starts the deployment: `hpu-mm serve`, or Ray Serve for replicas."""
+    config = deployment.resolved.config
     changed = {
         name: json.dumps(value, separators=(",", ":"))
         if isinstance(value, dict | list | bool)
@@ -130,8 +143,8 @@ def command(found: Deployment) -> str:
         for name, option in options_of(config).items()
         if (value := getattr(config, name)) != option.default
     }
-    if found.replicas > 1:
-        settings = {"model": config.model, "replicas": found.replicas, **changed}
+    if deployment.replicas > 1:
+        settings = {"model": config.model, "replicas": deployment.replicas, **changed}
         return shlex.join(
             ["serve", "run", "hpu_mm.server.replicas:application", *(f"{k}={v}" for k, v in settings.items())]
         )
@@ -146,4 +159,5 @@ def command(found: Deployment) -> str:
 
 
 def _number(value: float) -> str:
+    """Formats a number with three significant digits, or as a whole number from 100 up."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

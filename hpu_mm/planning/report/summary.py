@@ -1,4 +1,4 @@
-"""A proposal's figures, for the terminal, for JSON and for the report."""
+"""Formats a proposal's memory, buckets and padding for the terminal, for JSON and for the HTML report."""
 
 from dataclasses import asdict
 from typing import Any
@@ -21,45 +21,55 @@ PADDING_NAMES = {
     ("cross_prefill", "tiles"): "Cross-attention tiles in prefill",
     ("cross_decode", "tiles"): "Cross-attention tiles in decode",
 }
-CAVEAT = f"The memory is estimated from the model's code, not measured on a card. It leaves out {LEFT_OUT}."
+CAVEAT = (
+    "The memory is estimated from the model's code, not measured on a card. "
+    f"The estimate leaves out {LEFT_OUT}."
+)
 
 
 def as_json(proposal: Proposal) -> dict[str, Any]:
-    found = proposal.estimate
-    fields = memory_fields(found.memory, found.weights_bytes)
-    if not found.memory.fits:
+    """Returns the object that `hpu-mm plan --json` prints."""
+    estimate = proposal.estimate
+    fields = memory_fields(estimate.memory, estimate.weights_bytes)
+    if not estimate.memory.fits:
         fields |= {"kv_blocks": 0, "media_blocks": 0}
     return fields | {
-        "fits": found.memory.fits,
+        "fits": estimate.memory.fits,
         "estimate": CAVEAT,
         "date": date_and_time(),
         "verdict": verdict(proposal),
-        "limits": asdict(found.resolved.limits),
-        "card": found.device.name,
-        "tensor_parallel_size": found.resolved.config.tensor_parallel_size,
+        "limits": asdict(estimate.resolved.limits),
+        "card": estimate.device.name,
+        "tensor_parallel_size": estimate.resolved.config.tensor_parallel_size,
         "changes_that_fit": proposal.changes,
-        "worst_case_requests": found.at_once(found.resolved.largest_request),
-        "typical_requests": found.at_once(proposal.typical),
-        "buckets": {phase.value: shapes for phase, shapes in found.buckets.shapes.items() if shapes},
-        "warmup_seconds": round(found.warmup_seconds),
-        "padding": proposal.padding(found.buckets),
+        "worst_case_requests": estimate.max_concurrent(estimate.resolved.largest_request),
+        "typical_requests": estimate.max_concurrent(proposal.typical),
+        "buckets": {phase.value: shapes for phase, shapes in estimate.buckets.shapes.items() if shapes},
+        "warmup_seconds": round(estimate.warmup_seconds),
+        "padding": proposal.padding(estimate.buckets),
         "predicted": predicted_fields(proposal.forecast) if proposal.forecast else None,
         **deployment_fields(proposal),
     }
 
 
 def verdict(proposal: Proposal) -> str:
-    found = proposal.estimate
-    config = found.resolved.config
-    cards = f"{config.tensor_parallel_size} x {found.device.name}"
-    if found.memory.fits:
+    """Returns a text that says whether the model fits and, if not, which flags would make it fit."""
+    estimate = proposal.estimate
+    config = estimate.resolved.config
+    cards = f"{config.tensor_parallel_size} x {estimate.device.name}"
+    if estimate.memory.fits:
         return f"{config.model} fits on {cards}."
     flags = [_flag(name, value) for name, value in proposal.changes.items()]
-    fix = f"It would with {', or with '.join(flags)}." if flags else "No single setting changes that."
+    fix = (
+        f"The model would fit with {', or with '.join(flags)}."
+        if flags
+        else "No change of a single setting makes it fit."
+    )
     return f"{config.model} does not fit on {cards}. {fix}"
 
 
 def _flag(name: str, value: Any) -> str:
+    """Formats a setting as a command-line flag. A value of None means that the flag should be left out."""
     flag = flag_name(name)
     if isinstance(value, dict):
         return f"{flag} {','.join(f'{kind}={count}' for kind, count in value.items())}"
@@ -67,29 +77,36 @@ def _flag(name: str, value: Any) -> str:
 
 
 def facts(proposal: Proposal) -> list[tuple[str, str]]:
-    found = proposal.estimate
+    """Returns labelled lines about concurrency, buckets and warm-up time."""
+    estimate = proposal.estimate
     limits = proposal.bounds.limits
-    counts = [f"{len(found.buckets.shapes[p])} {p.value}" for p in Phase if found.buckets.shapes[p]]
-    seconds = found.warmup_seconds
+    counts = [f"{len(estimate.buckets.shapes[p])} {p.value}" for p in Phase if estimate.buckets.shapes[p]]
+    seconds = estimate.warmup_seconds
     typical = proposal.typical.kv * limits.block_size
     return [
-        ("Worst-case requests", f"{found.at_once(found.resolved.largest_request):,} fit at once"),
-        ("Typical requests", f"{found.at_once(proposal.typical):,} fit at once, of up to {typical:,} tokens"),
-        ("Running at once", f"at most {limits.max_num_seqs:,}, by max_num_seqs"),
+        (
+            "Worst-case requests",
+            f"{estimate.max_concurrent(estimate.resolved.largest_request):,} fit at once",
+        ),
+        (
+            "Typical requests",
+            f"{estimate.max_concurrent(proposal.typical):,} fit at once, with up to {typical:,} tokens each",
+        ),
+        ("Running at once", f"at most {limits.max_num_seqs:,}, as set by --max-num-seqs"),
         ("Buckets", ", ".join(counts)),
         ("Warm-up", f"roughly {seconds:.0f} s, or {seconds * CACHED_SHARE:.0f} s with a full recipe cache"),
     ]
 
 
 def padding_rows(proposal: Proposal) -> list[tuple[str, str, str]]:
-    """With this plan and with the default one, on the trace."""
+    """Returns table rows that compare the padding of this plan and of the default plan on the traffic."""
     if not (forecast := proposal.forecast):
         return []
     plans = forecast.replica.buckets, default_buckets(forecast.replica.bounds)
-    own, default = map(proposal.padding, plans)
+    planned, default = map(proposal.padding, plans)
     lost, lost_by_default = (f"{forecast.lost_to_padding(plan):.1%}" for plan in plans)
     return [("Time lost", lost, lost_by_default)] + [
-        (name, f"{own[phase][axis]:.1%}", f"{default[phase][axis]:.1%}")
+        (name, f"{planned[phase][axis]:.1%}", f"{default[phase][axis]:.1%}")
         for (phase, axis), name in PADDING_NAMES.items()
-        if phase in own
+        if phase in planned
     ]

@@ -1,4 +1,4 @@
-"""The answers of `plan` about speed, for one replica with the given settings."""
+"""Collects the speed predictions that `hpu-mm plan` reports for one replica with the given settings."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any
 from hpu_mm.bucketing.buckets import BucketPlan
 from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.planning.simulation.prediction import (
-    WHOLE_ROWS,
+    FULL_RUN_ROWS,
     LatencyTargets,
     Predictor,
     lost_to_padding,
@@ -16,65 +16,82 @@ from hpu_mm.planning.simulation.prediction import (
 from hpu_mm.planning.simulation.simulator import Replica, Simulation
 from hpu_mm.planning.traffic.workload import Traffic
 
-ESTIMATE_ERROR = 0.25  # of a step's time: the published results that were held out are within it
-_IDLE_MEMORY_SHARE = 0.5
+# Estimated step times are taken to be right to within this fraction, as they are for the published results of
+# text models that were held out of the fit.
+ESTIMATE_ERROR = 0.25
+_IDLE_MEMORY_SHARE = 0.5  # The KV cache counts as underused if its peak use stays below this fraction.
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """A forecast holds one replica's predicted throughput, latency and bottlenecks, computed on demand."""
+
     replica: Replica
     traffic: Traffic
     targets: LatencyTargets
     device: DeviceSpec
-    measured_on: str | None  # None for estimated times
+    measured_on: str | None  # This names where and when the times were measured; None means estimated.
 
     @cached_property
-    def sampled(self) -> Predictor:
+    def quick_predictor(self) -> Predictor:
+        """Returns a predictor on a small sample of the traffic, for results that take many simulations."""
         return Predictor(self.replica, self.traffic)
 
     @cached_property
-    def whole(self) -> Predictor:
-        return Predictor(self.replica, self.traffic, WHOLE_ROWS)
+    def full_predictor(self) -> Predictor:
+        """Returns a predictor on a large sample of the traffic, for the reported metrics."""
+        return Predictor(self.replica, self.traffic, FULL_RUN_ROWS)
 
     @property
-    def figures(self) -> dict[str, Any]:
-        return self.whole.share_of(1)[0]
+    def metrics(self) -> dict[str, Any]:
+        return self.full_predictor.per_replica(1)[0]
 
     @property
     def run(self) -> Simulation:
-        return self.whole.share_of(1)[1]
+        return self.full_predictor.per_replica(1)[1]
 
     @property
     def capacity(self) -> float:
-        return self.sampled.capacity
+        return self.quick_predictor.capacity
 
     @property
     def is_overloaded(self) -> bool:
         return (self.traffic.rate or 0) > self.capacity
 
     @cached_property
-    def extremes(self) -> tuple[dict[str, Any], ...]:
-        """With estimated times: the figures if steps take that much more, and that much less."""
-        scales = (1 + ESTIMATE_ERROR, max(1 - ESTIMATE_ERROR, self.device.least_scale))
+    def error_range(self) -> tuple[dict[str, Any], ...]:
+        """Returns the metrics for slower and faster steps than estimated, or () if times were measured."""
+        scales = (1 + ESTIMATE_ERROR, max(1 - ESTIMATE_ERROR, self.device.min_time_scale))
         replicas = (replace(self.replica, times=self.replica.times.scaled(scale)) for scale in scales)
         return (
-            () if self.measured_on else tuple(replace(self.whole, replica=x).share_of(1)[0] for x in replicas)
+            ()
+            if self.measured_on
+            else tuple(replace(self.full_predictor, replica=x).per_replica(1)[0] for x in replicas)
         )
 
     @cached_property
-    def most_load(self) -> float | None:
-        return self.sampled.most_load(self.targets) if self.traffic.rate and any(self.targets) else None
+    def max_rate(self) -> float | None:
+        """Returns the most requests a second that meet the targets.
+
+        The result is None without targets, for an offline batch, or if no rate meets the targets.
+        """
+        return (
+            self.quick_predictor.max_rate(self.targets) if self.traffic.rate and any(self.targets) else None
+        )
 
     @property
     def time_by_phase(self) -> dict[str, float]:
+        """Returns the fraction of the device's busy time that each phase takes."""
         seconds = seconds_by_phase(self.run)
-        return {phase: own / sum(seconds.values()) for phase, own in seconds.items()}
+        return {phase: spent / sum(seconds.values()) for phase, spent in seconds.items()}
 
     def lost_to_padding(self, buckets: BucketPlan) -> float:
+        """Returns the fraction of the simulated steps' time that padding to `buckets` would waste."""
         return lost_to_padding(self.run.steps, buckets, self.replica.times)
 
     @property
     def notices(self) -> list[str]:
+        """Returns warnings about overload, an underused or exhausted KV cache, and overlong requests."""
         run = self.run
         bounds = self.replica.bounds
         limits = bounds.limits
@@ -87,12 +104,12 @@ class Forecast:
         used = run.peak_kv_blocks / bounds.kv_blocks
         if run.peak_running == limits.max_num_seqs and run.backlog_steps and used < _IDLE_MEMORY_SHARE:
             notices.append(
-                f"Memory is idle: requests wait for one of {limits.max_num_seqs} seats "
+                f"Memory is idle: requests wait for one of {limits.max_num_seqs} sequence slots "
                 f"while at most {used:.0%} of the KV cache is in use. Raise --max-num-seqs."
             )
         if preemptions := run.scheduler.stats.preemptions:
             notices.append(
-                f"The KV cache runs full, and {preemptions:,} answers are computed again. "
+                f"The KV cache runs full, so {preemptions:,} sequences are preempted and recomputed. "
                 "Lower --max-num-seqs, or use --kv-cache-dtype fp8."
             )
         return notices + self.traffic.notices(bounds)

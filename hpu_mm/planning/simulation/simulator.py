@@ -1,8 +1,8 @@
-"""Drives the engine's own scheduler over a clock, with a table of step times in place of a device."""
+"""Runs a discrete-event simulation of an engine: the real scheduler, with step times in place of a card."""
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,18 +14,19 @@ from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.planning.traffic.requests import SimulatedRequest
 from hpu_mm.request import Request
 from hpu_mm.scheduler.scheduler import Scheduler
-from hpu_mm.scheduler.sequence import Sequence as Answer
+from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.step import SampledToken, StepOutput, StepPlan
 from hpu_mm.utils import gc_control
 
-Steps = dict[Phase, Counter[Shape]]  # by true size
+# Step counts say how often each unpadded size occurred in each phase.
+StepCounts = dict[Phase, Counter[Shape]]
 
 _TOKEN = SampledToken(0)
 
 
 @dataclass(frozen=True)
 class Replica:
-    """All that decides which steps an engine takes, and how long they are."""
+    """A replica describes one engine by all that decides which steps it takes and how long they last."""
 
     bounds: StepBounds
     buckets: BucketPlan
@@ -34,22 +35,30 @@ class Replica:
     prefix_caching: bool = True
 
     def padded(self, size: Bucket) -> Bucket:
+        """Returns the bucket to which a step of the given size is padded."""
         shape = self.buckets.find(*size)
         assert shape is not None
         return Bucket(size.phase, shape)
 
-    def run(self, jobs: Sequence[SimulatedRequest], rate: float | None) -> "Simulation":
-        """Without a rate, all arrive at once. `jobs` arrive at one a second."""
+    def run(self, requests: Iterable[SimulatedRequest], rate: float | None) -> "Simulation":
+        """Simulates the requests at `rate` requests a second, or all arriving together if `rate` is None.
+
+        The arrival times in `requests` must be scaled to one request a second.
+        """
         return Simulation(
             self,
             (
-                Arriving(job.arrival / rate if rate else 0.0, job.as_request(number, self.bounds), job.output)
-                for number, job in enumerate(jobs)
+                TimedRequest(
+                    sizes.arrival / rate if rate else 0.0, sizes.as_request(number, self.bounds), sizes.output
+                )
+                for number, sizes in enumerate(requests)
             ),
         )
 
 
-class Arriving(NamedTuple):
+class TimedRequest(NamedTuple):
+    """A timed request is a request with its arrival time in seconds and the length of its output."""
+
     time: float
     request: Request
     output_tokens: int
@@ -57,6 +66,8 @@ class Arriving(NamedTuple):
 
 @dataclass
 class Timeline:
+    """A timeline records when one request arrived, got its first token and ended, in simulated seconds."""
+
     arrival: float
     output_tokens: int
     first_token: float = math.nan
@@ -64,56 +75,66 @@ class Timeline:
 
 
 class Simulation:
-    """As in `Engine.step`: where steps overlap, one is scheduled before the last one's tokens land."""
+    """A simulation runs all arrivals to completion when it is constructed, and then holds the results.
 
-    def __init__(self, replica: Replica, arrivals: Iterable[Arriving]) -> None:
+    The loop mirrors the engine's step loop. If steps overlap, each step is scheduled before the tokens of the
+    previous step are collected.
+    """
+
+    def __init__(self, replica: Replica, arrivals: Iterable[TimedRequest]) -> None:
         self.replica = replica
         self.scheduler = Scheduler(replica.bounds, replica.buckets, replica.prefix_caching)
-        self.history: list[tuple[tuple[Bucket, ...], int]] = []  # each step's true sizes, and how often
+        # Each entry holds the unpadded sizes of a step's phases, and how many times in a row the step ran.
+        self.history: list[tuple[tuple[Bucket, ...], int]] = []
         self.timelines: list[Timeline] = []
         self.now = 0.0
         self.peak_running = 0
         self.peak_kv_blocks = 0
-        self.backlog_steps = 0  # the entries of `history` up to the last at which a request waited
-        self._coming = deque(arrivals)
+        # This counts the entries of `history` up to the last one at which a request was waiting.
+        self.backlog_steps = 0
+        self._future_arrivals = deque(arrivals)
         self._seconds: dict[Bucket, float] = {}
         self._in_flight: StepPlan | None = None
-        self._device_free = 0.0
-        self._quiet_steps = 0  # decode steps since a sequence came, went or was preempted
+        self._device_free_at = 0.0
+        # This counts the decode steps since a sequence arrived, finished or was preempted.
+        self._steady_steps = 0
         with gc_control.paused():
-            while self._coming or self.scheduler.has_work:
+            while self._future_arrivals or self.scheduler.has_work:
                 self._admit_arrivals()
                 self._step()
 
     @cached_property
-    def steps(self) -> Steps:
-        steps: Steps = {phase: Counter() for phase in Phase}
+    def steps(self) -> StepCounts:
+        """Counts how often each unpadded step size occurred, by phase."""
+        steps: StepCounts = {phase: Counter() for phase in Phase}
         for sizes, count in self.history:
             for phase, shape in sizes:
                 steps[phase][shape] += count
         return steps
 
     def seconds_of(self, size: Bucket) -> float:
-        """Padded."""
+        """Returns the time of a step of the given size, after padding to its bucket."""
         if (seconds := self._seconds.get(size)) is None:
             seconds = self._seconds[size] = self.replica.times.seconds(self.replica.padded(size))
         return seconds
 
     def _admit_arrivals(self) -> None:
+        """Gives arrived requests to the scheduler, after advancing an idle clock to the next arrival."""
         if not self.scheduler.has_work:
-            self.now = max(self.now, self._coming[0].time)
-        while self._coming and self._coming[0].time <= self.now:
-            time, request, output_tokens = self._coming.popleft()
-            self.scheduler.add(Answer(len(self.timelines), request, "", output_tokens))
+            self.now = max(self.now, self._future_arrivals[0].time)
+        while self._future_arrivals and self._future_arrivals[0].time <= self.now:
+            time, request, output_tokens = self._future_arrivals.popleft()
+            self.scheduler.add(Sequence(len(self.timelines), request, "", output_tokens))
             self.timelines.append(Timeline(time, output_tokens))
-            self._quiet_steps = 0
+            self._steady_steps = 0
 
     def _step(self) -> None:
+        """Schedules and launches one step, and collects the step that was in flight."""
         scheduler = self.scheduler
         preemptions = scheduler.stats.preemptions
         step = scheduler.schedule()
-        is_quiet = step and step.is_decode and scheduler.stats.preemptions == preemptions
-        self._quiet_steps = self._quiet_steps + 1 if is_quiet else 0
+        is_steady = step and step.is_decode and scheduler.stats.preemptions == preemptions
+        self._steady_steps = self._steady_steps + 1 if is_steady else 0
         self.peak_running = max(self.peak_running, len(scheduler.running))
         self.peak_kv_blocks = max(
             self.peak_kv_blocks, scheduler.block_pool.size - scheduler.block_pool.num_free
@@ -123,7 +144,7 @@ class Simulation:
             return
         sizes = self._sizes_of(step)
         seconds = sum(map(self.seconds_of, sizes))
-        self._device_free = self.now + seconds
+        self._device_free_at = self.now + seconds
         self._in_flight = step
         if not self.replica.overlaps_steps:
             self._collect()
@@ -132,25 +153,33 @@ class Simulation:
             self.backlog_steps = len(self.history)
 
     def _collect(self) -> None:
+        """Advances the clock to the end of the step in flight, and gives its tokens to the scheduler."""
         if (step := self._in_flight) is None:
             return
         self._in_flight = None
-        self.now = self._device_free
+        self.now = self._device_free_at
         for sequence, _ in self.scheduler.update(step, StepOutput([_TOKEN] * len(step.sampled_rows), {})):
             if not step.is_decode and math.isnan(self.timelines[sequence.id].first_token):
                 self.timelines[sequence.id].first_token = self.now
             if sequence.finish_reason:
                 self.timelines[sequence.id].end = self.now
-                self._quiet_steps = 0
+                self._steady_steps = 0
 
     def _fast_forward(self, step: StepPlan, seconds: float) -> int:
-        """Most decode steps repeat the last. After two quiet ones, no waiting request can get in either."""
-        if not step.is_decode or (self.scheduler.waiting and self._quiet_steps < 2):
+        """Skips the decode steps that would only repeat `step`, and returns how many it skipped.
+
+        Most decode steps repeat the previous one, so this saves most of the simulation's time. Skipping stops
+        at the next arrival. While requests wait, it starts only after two steady steps, which show that the
+        scheduler cannot admit any of them.
+        """
+        if not step.is_decode or (self.scheduler.waiting and self._steady_steps < 2):
             return 0
-        until_arrival = (self._coming[0].time - self.now) / seconds if self._coming else math.inf
+        until_arrival = (
+            (self._future_arrivals[0].time - self.now) / seconds if self._future_arrivals else math.inf
+        )
         times = self._repeat_decode(step, int(min(until_arrival, self.replica.bounds.limits.block_size)))
         self.now += times * seconds
-        self._device_free += times * seconds
+        self._device_free_at += times * seconds
         return times
 
     def _repeat_decode(self, step: StepPlan, max_times: int) -> int:
@@ -176,6 +205,7 @@ class Simulation:
         return times
 
     def _sizes_of(self, step: StepPlan) -> tuple[Bucket, ...]:
+        """Returns the unpadded size of each phase that the step runs."""
         bounds = self.replica.bounds
         sizes = [Bucket(Phase.ENCODER, (len(work.piece.tiles),)) for work in step.encode]
         if step.rows:

@@ -13,17 +13,21 @@ _PARAMS = SamplingParams(temperature=0, ignore_eos=True)
 
 
 class SimulatedRequest(NamedTuple):
-    """A row, cut to the limits."""
+    """A simulated request holds the sizes of one trace row, clipped to the engine's limits."""
 
-    arrival: float
-    prompt: int
+    arrival: float  # The arrival time is in seconds.
+    prompt: int  # The prompt, its cached prefix and the output are counted in tokens.
     cached: int
     output: int
-    items: tuple[tuple[int, int], ...]  # for each media item: its tokens in the prompt, and its tiles
-    cross_tiles: int  # that the answer attends to
+    items: tuple[tuple[int, int], ...]  # Each media item is a pair of its prompt tokens and its tiles.
+    cross_tiles: int  # Decode steps cross-attend to this many tiles.
 
     def as_request(self, number: int, bounds: StepBounds) -> Request:
-        """Its cached tokens are the same in every request, and all others its own. Media follows them."""
+        """Builds a scheduler request of these sizes, with dummy tokens and blank media.
+
+        The first `cached` tokens are the same in every request, so they hit the prefix cache. All other
+        tokens, and the media, are unique to request `number`. The media comes right after the cached tokens.
+        """
         spans = []
         start = self.cached
         tiles_left = sum(tiles for _, tiles in self.items)
@@ -47,13 +51,19 @@ class SimulatedRequest(NamedTuple):
 
 
 def prompt_length(row: Arrival, bounds: StepBounds, scale: float = 1.0) -> int:
-    """Without tiles, the image tokens are another model's. Cross-attention adds one token an image."""
-    is_foreign = bounds.attends_to_media and not row.image_tiles
-    return round(row.text_tokens * scale) + (len(row.image_tokens) if is_foreign else sum(row.image_tokens))
+    """Returns the tokens of the row's prompt, with the text's length multiplied by `scale`.
+
+    A cross-attention model adds one token for each image. If the row lists no tiles, its image tokens are
+    taken to come from another kind of model, and each image counts as one token.
+    """
+    is_from_another_model = bounds.attends_to_media and not row.image_tiles
+    return round(row.text_tokens * scale) + (
+        len(row.image_tokens) if is_from_another_model else sum(row.image_tokens)
+    )
 
 
 def simulated_request(row: Arrival, bounds: StepBounds, scale: float = 1.0) -> SimulatedRequest:
-    """`scale` stretches its text and its answer."""
+    """Clips a trace row to the engine's limits, after multiplying its text and output lengths by `scale`."""
     limits = bounds.limits
     prompt = min(max(prompt_length(row, bounds, scale), 1), limits.max_model_len - 1)
     output = min(max(round(row.output_tokens * scale), 1), limits.max_model_len - prompt)
@@ -66,7 +76,8 @@ def simulated_request(row: Arrival, bounds: StepBounds, scale: float = 1.0) -> S
         tiles = row.image_tiles[index] if row.image_tiles else cdiv(tokens, bounds.media_block_size)
         tiles = min(max(tiles, 1), bounds.item_tiles, tiles_left)
         tokens = 1 if bounds.attends_to_media else min(max(tokens, 1), tiles * bounds.media_block_size)
-        if not tiles or not (tokens := min(tokens, tokens_left)):  # the earlier ones are cached, or cut off
+        # The earlier items lie in the cached prefix, or exceed the limits.
+        if not tiles or not (tokens := min(tokens, tokens_left)):
             break
         items.append((tokens, tiles))
         tokens_left -= tokens

@@ -1,4 +1,4 @@
-"""From a trace's rows to requests that the scheduler can take: their sizes, with no content."""
+"""Describes the load to plan for, from a recorded trace or from ranges of sizes, and draws samples of it."""
 
 from collections.abc import Sequence
 
@@ -9,15 +9,21 @@ from hpu_mm.planning.traffic.requests import SimulatedRequest, prompt_length, si
 from hpu_mm.traces.trace_file import Arrival
 from hpu_mm.utils.numbers import cdiv
 
-IntRange = tuple[int, int]  # the least and the most
+IntRange = tuple[int, int]  # A range holds its minimum and its maximum, both included.
 
-_STRETCH_ROWS = 250  # long enough to keep a trace's bursts
-_MIN_ENDLESS_ROWS = 1000
+_STRETCH_ROWS = 250  # A sampled stretch has about this many rows, enough to keep a trace's bursts.
+_MIN_ENDLESS_ROWS = 1000  # Endless traffic has at least this many rows.
 
 
 class Traffic:
+    """Traffic is a list of requests with an arrival rate. Without a rate, it is an offline batch."""
+
     def __init__(self, rows: Sequence[Arrival], rate: float | None = None, is_endless: bool = False) -> None:
-        """`rate` replaces the rows' own requests a second. Endless traffic goes on as its rows do."""
+        """Wraps trace rows that are sorted by arrival.
+
+        `rate`, in requests a second, replaces the rate of the rows. Rows that all arrive together then get
+        Poisson arrivals. `is_endless` means that the rows are a sample of a load that goes on forever.
+        """
         span = rows[-1].arrival_s - rows[0].arrival_s
         if rate and not span:
             times = _poisson_times(np.random.default_rng(0), len(rows))
@@ -25,11 +31,12 @@ class Traffic:
             span = times[-1]
         self.rows = rows
         self.is_endless = is_endless
-        self.rate = (rate or (len(rows) - 1) / span) if span else None  # None for an offline batch
+        # The rate is in requests a second, and is None for an offline batch.
+        self.rate = (rate or (len(rows) - 1) / span) if span else None
 
     @classmethod
     def sustained(cls, rows: Sequence[Arrival], rate: float) -> "Traffic":
-        """A short trace is repeated, or else its queue would have no time to grow."""
+        """Returns endless traffic at `rate`, and repeats a short trace so that a queue can build up."""
         period = (rows[-1].arrival_s - rows[0].arrival_s) * len(rows) / max(len(rows) - 1, 1)
         if len(rows) < _MIN_ENDLESS_ROWS:
             turns = range(cdiv(_MIN_ENDLESS_ROWS, len(rows)))
@@ -40,7 +47,11 @@ class Traffic:
     def typical(
         cls, rate: float | None, text: IntRange, output: IntRange, images: IntRange, bounds: StepBounds
     ) -> "Traffic":
-        """Poisson arrivals, with sizes drawn evenly. Each image has from one tile to the most."""
+        """Returns synthetic traffic with Poisson arrivals, and sizes drawn uniformly from the given ranges.
+
+        Each image has between one tile and the model's maximum. Without a `rate`, all requests arrive
+        together.
+        """
         rng = np.random.default_rng(0)
 
         def draw(span: IntRange) -> int:
@@ -53,20 +64,22 @@ class Traffic:
             rows.append(Arrival(0.0, draw(text), tokens, draw(output), tiles))
         return cls(rows, rate, is_endless=rate is not None)
 
-    def share_of(self, replicas: int) -> "Traffic":
+    def per_replica(self, replicas: int) -> "Traffic":
+        """Returns the traffic that one of `replicas` replicas gets: the same rows at a lower rate."""
         return Traffic(self.rows, self.rate and self.rate / replicas, self.is_endless)
 
     def notices(self, bounds: StepBounds) -> list[str]:
+        """Returns a warning if any requests exceed `max_model_len`, and otherwise an empty list."""
         limit = bounds.limits.max_model_len
         count = sum(prompt_length(row, bounds) + row.output_tokens > limit for row in self.rows)
         notice = (
-            f"{100 * count / len(self.rows):.3g}% of the requests pass {limit:,} tokens, and are simulated "
-            "as cut to that, but a server refuses them. Raise --max-model-len."
+            f"{100 * count / len(self.rows):.3g}% of the requests pass {limit:,} tokens. The simulation "
+            "truncates those requests, but a server refuses them. Raise --max-model-len."
         )
         return [notice] if count else []
 
     def timed_rows(self) -> list[Arrival]:
-        """All of them, from time 0, at `rate`."""
+        """Returns all rows, with their arrival times shifted to start at 0 and rescaled to `rate`."""
         first = self.rows[0].arrival_s
         stretch = (len(self.rows) - 1) / self.rate / (self.rows[-1].arrival_s - first) if self.rate else 0
         return [row._replace(arrival_s=(row.arrival_s - first) * stretch) for row in self.rows]
@@ -74,7 +87,11 @@ class Traffic:
     def sample(
         self, bounds: StepBounds, max_rows: int, offset: float = 0.0, scale: float = 1.0
     ) -> list[SimulatedRequest]:
-        """Evenly spaced stretches, joined, at one request a second. An `offset` up to 1 takes others."""
+        """Returns at most `max_rows` requests, with their arrivals rescaled to one request a second.
+
+        A longer trace is sampled in evenly spaced stretches of consecutive rows, which keeps its bursts.
+        `offset`, from 0 to 1, shifts the stretches to other rows. `scale` multiplies text and output lengths.
+        """
         rows = self.rows
         indices: Sequence[int] = range(len(rows))
         if len(rows) > max_rows:
