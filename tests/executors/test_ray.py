@@ -1,4 +1,4 @@
-"""A real cluster of two nodes, on loopback."""
+"""These tests run the Ray executor on a real cluster of two nodes, bound to loopback."""
 
 import json
 import os
@@ -17,7 +17,8 @@ from tests.support import chats
 from tests.support.parity import assert_same_answers
 from tests.support.serving import as_json, wait_for
 
-PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second is loopback
+# The first variable turns off Ray's usage statistics, and the second keeps the cluster on loopback.
+PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 os.environ.update(PRIVATE)
 pytestmark = pytest.mark.slow
 ray = pytest.importorskip("ray")
@@ -30,7 +31,8 @@ def cluster(tmp_path_factory):
     nodes = Cluster()
     node = {"num_cpus": 1, "object_store_memory": 80 * 2**20, "node_ip_address": "127.0.0.1"}
     home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks the clouds' metadata hosts
+    # Without this file, Ray queries the cloud providers' metadata hosts.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
         nodes.add_node(include_dashboard=False, **node)
@@ -93,7 +95,8 @@ def test_ranks_on_two_nodes_and_two_replicas(cluster, mllama, expected, llm, mon
             found = re.findall(r'^vllm:generation_tokens_total\{engine="(\d)".*\} (\S+)', page, re.MULTILINE)
             return {engine: float(count) for engine, count in found}
 
-        wait_for(lambda: tokens_by_replica().keys() == {"0", "1"}, 40)  # the board takes a while to start
+        # The replicas' metrics take a while to appear after start-up.
+        wait_for(lambda: tokens_by_replica().keys() == {"0", "1"}, 40)
         wait_for(lambda: sum(tokens_by_replica().values()) > 12 * 30, 40)
     finally:
         serve.shutdown()

@@ -1,3 +1,5 @@
+"""These tests run tensor parallelism in child processes, on the CPU and on simulated cards."""
+
 import json
 import math
 import signal
@@ -78,8 +80,9 @@ def test_two_cards(mllama, expected, tmp_path, mode):
         "answers_on_ranks", on_card.environment(mode), mllama, chats.mixed_chats()[3:6], **options
     )
     assert_same_answers(seen["results"], expected("mllama-tiny")[3:6])
-    assert seen["stats"]["late_compilations"] == 0  # the most of any rank
-    if mode == "compile":  # the embedding, and one graph for each self-attention layer with its collectives
+    assert seen["stats"]["late_compilations"] == 0  # The count is the maximum over all ranks.
+    # Compile mode makes one graph for the embedding, and one per self-attention layer with its collectives.
+    if mode == "compile":
         assert seen["launches"] == 1 + scenarios.layers_of(mllama) - 2
 
 

@@ -1,4 +1,4 @@
-"""The step buffer, entry by entry, for steps that are small enough to work out on paper."""
+"""These tests check the packed buffer entry by entry, for steps small enough to work out by hand."""
 
 from hpu_mm.runner.packer import Layout, Packer
 from hpu_mm.step import CrossView, Row, StepPlan
@@ -8,7 +8,7 @@ PADDING = (0, 0, 0, 0)
 
 
 class Packed:
-    """Blocks have 4 slots, and blocks of media 10."""
+    """Packs a step, with 4 slots in a KV block and 10 slots in an encoder cache block."""
 
     def __init__(self, step, position_axes=1):
         self._layout = Layout(tokens=6, blocks=4, cross_tokens=4, cross_blocks=4, position_axes=position_axes)
@@ -16,7 +16,7 @@ class Packed:
         self.positions = self._layout.positions_of(self._buffer, 6).tolist()
 
     def __getattr__(self, name):
-        """A column, or the entries of a table."""
+        """Returns the values of one column, or the entries of a block table."""
         columns = getattr(self._layout, name)
         if isinstance(columns, list):
             return list(zip(*(column.of(self._buffer, 4).tolist() for column in columns), strict=True))

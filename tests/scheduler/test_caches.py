@@ -12,7 +12,7 @@ def item(key, tiles):
 
 
 def encode(cache, media):
-    """True if it was not in the cache."""
+    """Holds and encodes the media item, and returns whether it was missing from the cache."""
     cache.hold([media])
     work = list(cache.pending_work(media))
     for one in work:
@@ -22,7 +22,7 @@ def encode(cache, media):
 
 @given(st.lists(st.binary(max_size=4).map(lambda text: bytes(byte % 2 for byte in text)), max_size=40))
 def test_a_cached_block_holds_what_its_key_says(prompts):
-    """An empty prompt releases the oldest one."""
+    """Allocates blocks for each prompt in turn. An empty prompt stands for freeing the oldest prompt."""
     pool, held, content = BlockPool(8), [], {}
     for prompt in prompts:
         keys = [prompt[: end + 1] for end in range(len(prompt))]

@@ -1,4 +1,4 @@
-"""The order of admission: priorities, clients' shares and adapters' slots."""
+"""These tests check the order of admission under priorities, client quotas and LoRA slots."""
 
 import random
 
@@ -23,8 +23,8 @@ def scheduler_with(slots):
     return Scheduler(bounds, default_buckets(bounds), prefix_caching=False)
 
 
-def sequence_of(number, client, tokens=1, **terms):
-    return Sequence(number, Request((1, 2), SamplingParams(), **terms), "", tokens, client)
+def sequence_of(number, client, tokens=1, **options):
+    return Sequence(number, Request((1, 2), SamplingParams(), **options), "", tokens, client)
 
 
 def step(scheduler):
@@ -45,7 +45,7 @@ def order_of(scheduler, sequences):
 
 @given(st.lists(st.integers(-2, 2), min_size=1, max_size=30))
 def test_requests_run_by_priority_and_then_in_their_order(priorities):
-    sequences = [sequence_of(index, index, priority=own) for index, own in enumerate(priorities)]
+    sequences = [sequence_of(index, index, priority=value) for index, value in enumerate(priorities)]
     assert order_of(scheduler_with(1), sequences) == sorted(
         range(len(priorities)), key=priorities.__getitem__
     )
@@ -65,10 +65,10 @@ def test_a_base_request_starts_at_once_while_an_adapter_waits_for_the_slot():
 def test_ten_times_the_queue_takes_ten_times_the_work():
     def work(count):
         rng = random.Random(0)
-        terms = (
+        options = (
             {"priority": rng.randrange(count), "adapter": rng.choice([None, *ADAPTERS])} for _ in range(count)
         )
-        sequences = [sequence_of(index, index, 3, **own) for index, own in enumerate(terms)]
+        sequences = [sequence_of(index, index, 3, **fields) for index, fields in enumerate(options)]
         return lines_run(lambda: order_of(scheduler_with(8), sequences))
 
     assert work(2000) < 12 * work(200)

@@ -1,4 +1,4 @@
-"""The scheduler against a stand-in device that remembers what was written to each block."""
+"""These tests run the scheduler against a fake device that remembers what was written to each block."""
 
 import itertools
 from functools import partial
@@ -36,7 +36,10 @@ ADAPTERS = [None, *(Adapter(bytes([key]), {}) for key in range(3))]
 
 
 def make_request(parts, cross, adapter=None):
-    """`parts` are token ids and items. An item is seen until the next one, or spliced in."""
+    """Builds a request from `parts`, which are token ids and media items.
+
+    With `cross`, tokens cross-attend to an item until the next item. Otherwise the item is spliced in.
+    """
     tokens, spans = [], []
     for part in parts:
         start = len(tokens)
@@ -55,7 +58,10 @@ def make_request(parts, cross, adapter=None):
 
 
 def answer_alone(request, count):
-    """Each token is a hash of all tokens before it, and of the media that each of those saw."""
+    """Returns the prompt and the `count` tokens that the fake model generates without a scheduler.
+
+    Each token is a hash of all tokens before it, and of the media that each of those tokens saw.
+    """
     tokens, states = list(request.token_ids), []
     while len(tokens) < len(request.token_ids) + count:
         for position in range(len(states), len(tokens)):
@@ -105,7 +111,7 @@ class Device:
         return picks
 
     def step(self, scheduler, step, overlaps, await_masks=lambda: None):
-        """In the engine's order: with `overlaps`, a step runs before the last tokens are read."""
+        """Runs a step in the engine's order. With `overlaps`, it runs before the previous tokens are read."""
         picks = self.run(step) if step else {}
         self.collect(scheduler)
         await_masks()
@@ -128,7 +134,7 @@ class Job(NamedTuple):
     arrives: int
     aborted: int | None
     client: int
-    stalls: set[int]  # the steps in which its token mask is late
+    stalls: set[int]  # The job's token mask is late in these steps.
     adapter: Adapter | None
 
 
@@ -186,7 +192,7 @@ def assert_legal(step, bounds, buckets):
 
 @settings(max_examples=400)
 @given(all_bounds(), st.lists(JOBS, min_size=1, max_size=10), st.booleans(), st.booleans())
-def test_every_job_gets_its_own_answer_and_frees_its_blocks(bounds, jobs, prefix_caching, overlaps):
+def test_every_job_gets_the_right_answer_and_frees_its_blocks(bounds, jobs, prefix_caching, overlaps):
     buckets, device = default_buckets(bounds), Device(bounds.limits.block_size)
     scheduler = Scheduler(bounds, buckets, prefix_caching)
     sequences = [
@@ -205,7 +211,7 @@ def test_every_job_gets_its_own_answer_and_frees_its_blocks(bounds, jobs, prefix
         for sequence, job in unfinished.items():
             sequence.awaits_token_mask = sequence.num_output_tokens > 0 and now in job.stalls
 
-    for now in range(len(jobs) * LENGTH * 10):  # far more than any job needs, unless it starves
+    for now in range(len(jobs) * LENGTH * 10):  # Only a starved job needs this many steps.
         for sequence, job in list(unfinished.items()):
             if now == job.arrives:
                 scheduler.add(sequence)
@@ -255,7 +261,8 @@ def test_clients_with_many_answers_make_room_for_a_newcomer(slots, blocks, crowd
     newcomer, finished = Sequence(128, make_request([2] * 9, False), "", 9, 9), 0
     for now in itertools.count():
         if now == 7:
-            assert len(scheduler.running) == slots or blocks == 10  # nobody else wanted them
+            # The crowd may fill every slot as long as no other client waits.
+            assert len(scheduler.running) == slots or blocks == 10
             scheduler.add(newcomer)
         device.step(scheduler, scheduler.schedule(), overlaps=False)
         if len(newcomer.token_ids) > 9:
@@ -263,8 +270,9 @@ def test_clients_with_many_answers_make_room_for_a_newcomer(slots, blocks, crowd
         for sequence in [sequence for sequence in crowd if sequence.finish_reason]:
             crowd.remove(sequence)
             finished += 1
-    above_their_share = slots > crowds and (blocks > 10 or crowds == 1)
-    assert finished <= (0 if above_their_share else 2 * crowds)  # or else it waits for its turn
+    over_quota = slots > crowds and (blocks > 10 or crowds == 1)
+    # The newcomer preempts a client that is over its quota, and otherwise waits for its turn.
+    assert finished <= (0 if over_quota else 2 * crowds)
 
 
 def test_adapters_take_turns_in_full_batches_and_the_base_model_never_waits():
