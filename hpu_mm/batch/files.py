@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError, RequestError
-from hpu_mm.multimodal.sources import MediaFile, Origin
+from hpu_mm.multimodal.sources import Origin, file_digest, resolve_file, url_scheme
 from hpu_mm.utils import files
 from hpu_mm.utils.validation import is_number
 
@@ -87,9 +87,7 @@ class BatchInput:
     def source_of(self, line: Line, entry: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the hash of each local file that the line names, since its id covers only its own text."""
         paths = _local_files(entry.get("body"), self._config) if self._config.allowed_local_media_path else ()
-        return (
-            {"files": hashes} if (hashes := {str(file.content): file.digest.hex() for file in paths}) else {}
-        )
+        return {"files": hashes} if (hashes := dict(paths)) else {}
 
     def digest(self, reply: Any) -> dict[str, Any]:
         """Returns what a row has beside OpenAI's fields."""
@@ -103,8 +101,8 @@ class BatchInput:
         return "gone" if row.name in names else "kept"
 
 
-def _local_files(body: Any, config: EngineConfig) -> Iterator[MediaFile]:
-    """Yields the files behind any of a body's media keys.
+def _local_files(body: Any, config: EngineConfig) -> Iterator[tuple[str, str]]:
+    """Yields the path and the hash of each file behind any of a body's media keys.
 
     The request itself reports those that it cannot read.
     """
@@ -116,8 +114,8 @@ def _local_files(body: Any, config: EngineConfig) -> Iterator[MediaFile]:
         elif key in _MEDIA_KEYS and isinstance(value, str):
             with suppress(RequestError):
                 url = Origin.BATCH_FILE.url(value)
-                if url.scheme == "file" and (file := MediaFile.of(url, config)) and file.digest:
-                    yield file
+                if url_scheme(url) == "file" and (file := resolve_file(url, config)):
+                    yield str(file), file_digest(file).hex()
 
 
 Fate = Literal["kept", "gone", "replaced"]

@@ -10,7 +10,7 @@ from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.metrics import Metric, metrics_of
 from hpu_mm.errors import RequestError
 from hpu_mm.lora.request import LoRARequest
-from hpu_mm.multimodal.sources import Origin
+from hpu_mm.multimodal.sources import Origin, naming
 from hpu_mm.outputs import RequestOutput, Transcript
 from hpu_mm.request import RequestOptions
 from hpu_mm.sampling_params import SamplingParams
@@ -183,7 +183,6 @@ class LLM:
         show: bool,
     ) -> list[RequestOutput]:
         from hpu_mm.engine.offline import run_drafts
-        from hpu_mm.inputs.requests import naming
 
         lora_requests = _one_each("lora_request", lora_requests, len(inputs))
         priorities = _one_each("priority", priorities or 0, len(inputs))

@@ -13,7 +13,8 @@ from tqdm import tqdm
 from hpu_mm.engine.core import Engine
 from hpu_mm.engine.transcription import Transcription
 from hpu_mm.engine.windows import join_windows
-from hpu_mm.inputs.requests import Draft, naming
+from hpu_mm.inputs.requests import Draft
+from hpu_mm.multimodal.sources import naming
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Request
 from hpu_mm.utils.background_loop import BackgroundLoop

@@ -8,10 +8,12 @@ from typing import Any
 
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.preparer import Preparer
-from hpu_mm.inputs.requests import Charge, free_of_charge, naming
+from hpu_mm.inputs.requests import Charge, free_of_charge
 from hpu_mm.media import Audio
 from hpu_mm.models.speech import Answer
 from hpu_mm.multimodal.audio import WINDOW_COST, Recording
+from hpu_mm.multimodal.download import download_all
+from hpu_mm.multimodal.sources import naming
 from hpu_mm.outputs import Segment, Transcript
 from hpu_mm.request import Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
@@ -58,7 +60,7 @@ class Transcription:
         """The first pass, which finds all that is wrong with the recording."""
         preparer = self._preparer
         pools = self._preparer.pools
-        (source,) = (await preparer.downloaded({"audio": [source]}, charge))["audio"]
+        (source,) = (await download_all({"audio": [source]}, preparer.config, charge))["audio"]
         with naming("audio", 0):
             self._recording = await pools.run(WINDOW_COST, Recording, source, preparer.config)
             await pools.run(self._recording.cost, self._scan)

@@ -8,9 +8,8 @@ from pydantic import Field, StrictStr
 from hpu_mm.chat.conversation import MediaPart
 from hpu_mm.config import EngineConfig, Limits
 from hpu_mm.errors import RequestError, prompt_too_long
-from hpu_mm.inputs.messages import Sources
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.multimodal.sources import Url, leaves
+from hpu_mm.multimodal.sources import Sources, leaves
 from hpu_mm.multimodal.videos import check_frame_count
 from hpu_mm.request import Request, RequestOptions
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
@@ -82,7 +81,7 @@ class RequestLimits:
                     f"{max_items[kind]}; send fewer, or raise limit_mm_per_prompt"
                 )
         for video in sources.get("video", ()):  # before any is downloaded
-            check_frame_count(sum(isinstance(leaf, Url) for leaf in leaves(video)), self._config)
+            check_frame_count(sum(isinstance(leaf, str) for leaf in leaves(video)), self._config)
 
     def check_placed(self, request: Request) -> None:
         """A request's own settings may ask for more tiles than were profiled."""

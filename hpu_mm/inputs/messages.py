@@ -10,10 +10,8 @@ import pydantic_core
 
 from hpu_mm.chat.conversation import MediaPart, Turn
 from hpu_mm.errors import RequestError
-from hpu_mm.multimodal.sources import Origin, Url, leaves
+from hpu_mm.multimodal.sources import Origin, Sources, leaves, with_options
 from hpu_mm.utils.validation import brief
-
-Sources = dict[str, list[Any]]  # by kind of media; not loaded yet
 
 MAX_MESSAGES = 8192
 _MAX_PARTS = 16_384  # in all messages together
@@ -148,7 +146,7 @@ def _document(part: Any, origin: Origin) -> Any:
             'a part of type file needs {"file_data": DATA_URL} under "file"; no file is stored here'
         )
     if isinstance(data, str) and data.startswith(_BARE_BASE64):
-        return Url(f"data:;base64,{data}")
+        return f"data:;base64,{data}"
     return origin.typed(data)
 
 
@@ -200,29 +198,18 @@ def _source(name: str, key: str, value: Any, origin: Origin) -> Any:
         url = _string(value.get("url") if isinstance(value, Mapping) else value, name, key, '{"url": ...}')
         if key == "video_url" and url[: len(_JPEG_FRAMES)].lower() == _JPEG_FRAMES:
             frames = url[len(_JPEG_FRAMES) :].split(",", _MAX_LISTED)
-            return [Url(f"data:;base64,{frame}") for frame in frames]
+            return [f"data:;base64,{frame}" for frame in frames]
         return origin.url(url)
     if key == "input_audio":
         data = _string(
             value.get("data") if isinstance(value, Mapping) else None, name, key, '{"data": base64}'
         )
-        return Url(f"data:;base64,{data}")
+        return f"data:;base64,{data}"
     if value is None:
         raise RequestError(f'a part of type {name} needs its {_KINDS[name]} under "{key}"')
     if origin is not Origin.CALLER and next(islice(leaves(value), _MAX_LISTED, None), None) is not None:
         raise RequestError(f"its {_KINDS[name]} is a list of over {_MAX_LISTED:,} items; send a file")
     return origin.typed(value)
-
-
-def split_options(source: Any) -> tuple[Any, Mapping[str, Any]]:
-    """Any item may come as (source, options), as vLLM's videos do."""
-    has_options = isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping)
-    return source if has_options else (source, {})
-
-
-def with_options(source: Any, options: Mapping[str, Any]) -> Any:
-    bare, own = split_options(source)
-    return (bare, {**own, **options}) if options else source
 
 
 def _string(value: Any, name: str, key: str, form: str) -> str:

@@ -7,9 +7,8 @@ from PIL.Image import Image
 
 from hpu_mm.config.setting_types import DEFAULT_MAX_ITEMS
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.messages import Sources
 from hpu_mm.inputs.prompt_types import TextPrompt, TokensPrompt
-from hpu_mm.multimodal.sources import Origin
+from hpu_mm.multimodal.sources import Origin, Sources
 from hpu_mm.utils.validation import brief, is_number
 
 _KEYS = list({**TextPrompt.__annotations__, **TokensPrompt.__annotations__})

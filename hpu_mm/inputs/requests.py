@@ -5,40 +5,31 @@ A `Draft` has the text's tokens. An `Outline` has the media's headers, and so th
 """
 
 import hashlib
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from hpu_mm.chat.thinking import Thinking
 from hpu_mm.config import EngineConfig, Limits
 from hpu_mm.constraints.answer_rules import AnswerRules, ChatStyle
 from hpu_mm.constraints.compiler import ConstraintCompiler
-from hpu_mm.errors import ConfigError, RequestError, prompt_too_long
+from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.inputs.limits import RequestLimits
-from hpu_mm.inputs.media_loader import Item, MediaLoader, Window
-from hpu_mm.inputs.messages import Sources, parse_chat, sources_of
+from hpu_mm.inputs.media_loader import MediaLoader, MediaPlan
+from hpu_mm.inputs.messages import parse_chat, sources_of
 from hpu_mm.inputs.prompts import WRONG_CONTENT, parse_prompt
 from hpu_mm.loading.generation_config import GenerationDefaults
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.models.prompts import QUOTE, STAND_IN, Items, functions_of
 from hpu_mm.models.protocol import Family
 from hpu_mm.models.speech import SpeechPrompter
-from hpu_mm.multimodal.audio import Recording
 from hpu_mm.multimodal.documents import Documents
-from hpu_mm.multimodal.pools import JobCost
-from hpu_mm.multimodal.sources import Origin, can_be_read_twice, leaves
+from hpu_mm.multimodal.sources import Origin, Sources, all_leaves, can_be_read_twice
 from hpu_mm.request import Conventions, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.validation import brief, is_integer
 
-T = TypeVar("T")
-ItemsByKind = Mapping[str, Sequence[Item]]
-_ANSWER_SHARE = 4  # media leaves a quarter of the context to an answer that has no limit of its own
-_MIN_ANSWER_TOKENS = 256  # a request whose scaled media would leave the answer less is refused
 _USUAL = RequestOptions()
 _PLAIN = ChatStyle()
 
@@ -57,16 +48,8 @@ class Draft(NamedTuple):
 
 class Outline(NamedTuple):
     draft: Draft
-    items: ItemsByKind
+    media: MediaPlan
     request: Request  # whole, but for its tiles, which are blank
-
-    @property
-    def cost(self) -> JobCost:
-        """Items are decoded one after another. Making the tiles takes a few copies of them."""
-        costs = [item.encoded.cost for listed in self.items.values() for item in listed]
-        tile_pixels = max((span.media.nbytes // 4 for span in self.request.spans), default=0)
-        memory = max([tile_pixels, *(cost.memory for cost in costs)])
-        return JobCost(memory, sum(max(cost.memory, cost.work) for cost in costs))
 
 
 class RequestBuilder:
@@ -89,7 +72,7 @@ class RequestBuilder:
         self.max_model_len = limits.max_model_len
         self._max_images = limits.max_items.get("image")
         self._prompter = family.prompter(tokenizer, limits)
-        self._media = MediaLoader(family.inputs, limits.max_model_len - 1, config)
+        self._media = MediaLoader(family.inputs, self._prompter, limits.max_model_len, config)
         self.tool_format = self._prompter.tool_format
         self.rules = AnswerRules(
             self.compiler, tokenizer, self.tool_format, spec.vocab_size, self.max_model_len, config
@@ -174,39 +157,24 @@ class RequestBuilder:
 
     def check_headers(self, draft: Draft) -> None:
         """Raises what `outline` would, as far as that shows without a download. It keeps nothing."""
-        at_hand = [
-            (kind, index, source)
-            for kind, index, source in _numbered(draft.sources)
-            if all(map(can_be_read_twice, leaves(source)))
-        ]
-        if len(at_hand) == sum(map(len, draft.sources.values())):
+        if all(map(can_be_read_twice, all_leaves(draft.sources))):
             self.outline(draft)
-            return
-        for kind, index, source in at_hand:
-            with naming(kind, index):
-                item = self._media.open(kind, index, source, draft.settings)
-                self._media.layout(self._media.within(item, self.max_model_len))
+        else:
+            self._media.check_headers(draft.sources, draft.settings)
 
     def outline(self, draft: Draft) -> Outline:
         if not any(draft.sources.values()):
-            return Outline(draft, {}, draft.request)
-        items: ItemsByKind = _each(
-            draft.sources, lambda kind, index, source: self._media.open(kind, index, source, draft.settings)
-        )
-        items, is_shrunk = self._fitted(draft.request, items)
-        draft = draft._replace(request=replace(draft.request, is_shrunk_to_fit=is_shrunk))
-        return Outline(draft, items, self._place(draft.request, self._layouts(items)))
+            return Outline(draft, MediaPlan({}, {}, is_shrunk=False), draft.request)
+        plan = self._media.plan(draft.request, draft.sources, draft.settings)
+        draft = draft._replace(request=replace(draft.request, is_shrunk_to_fit=plan.is_shrunk))
+        return Outline(draft, plan, self._place(draft.request, plan.layouts))
 
     def build(self, outline: Outline, charge: Charge = free_of_charge) -> list[Request]:
         """One request, or one for each window of a long recording. `charge` hears of the later windows."""
-        if not outline.items:
+        if not outline.media.items:
             return [outline.request]
-        windows: list[Request] = []
-        for items in self._by_window(outline.items):
-            if windows:
-                charge(outline.request.media_bytes)
-            windows.append(self._place(outline.draft.request, self._load(items, outline.request.cache_scope)))
-        return windows
+        windows = self._media.load(outline.media, outline.request.cache_scope, charge)
+        return [self._place(outline.draft.request, items) for items in windows]
 
     def _draft(
         self,
@@ -260,73 +228,6 @@ class RequestBuilder:
         self.limits.check_placed(request)
         return self.rules.with_token_lists(request)
 
-    def _layouts(self, items: ItemsByKind) -> Items:
-        return _each(items, lambda kind, index, item: self._media.layout(item))
-
-    def _fitted(self, bare: Request, items: ItemsByKind) -> tuple[ItemsByKind, bool]:
-        """Scales down the largest items until the answer has its room. Also tells whether it had to."""
-        context = self.max_model_len
-
-        def capped(max_tokens: int) -> ItemsByKind:
-            return _each(items, lambda kind, index, item: self._media.within(item, max_tokens))
-
-        @cache
-        def length(max_tokens: int) -> int:
-            return len(self._prompter.place(bare, self._layouts(capped(max_tokens))).token_ids)
-
-        asked = bare.params.max_tokens or context
-        room = max(1, min(asked, context // 2) if asked < context else context // _ANSWER_SHARE)
-        if length(context) + room <= context:
-            return capped(context), False
-        spare = context - length(1)
-        least_room = min(room, _MIN_ANSWER_TOKENS, context // _ANSWER_SHARE)
-        can_scale = any(self._media.can_scale(item) for _, _, item in _numbered(items))
-        can_shrink = length(1) < length(context)
-        media_took_the_room = spare < 1 or len(bare.token_ids) + least_room <= context
-        if spare < least_room and (can_shrink or (can_scale and media_took_the_room)):
-            size = f"the prompt has {length(1)} tokens with its media as small as it is made unasked"
-            fix = "send less" + ", set a lower max_pixels in mm_processor_kwargs" * can_scale
-            raise prompt_too_long(size, context, fix)
-        if not can_shrink:
-            return capped(context), False
-        if items.get("video"):  # which has no least size, and so shares what a long text leaves
-            room = min(room, max(least_room, spare // 2))
-        fitting = bisect_right(range(1, context), context - room, key=length)
-        return capped(max(1, fitting)), True
-
-    def _by_window(self, items: ItemsByKind) -> Iterator[ItemsByKind]:
-        item = next(iter(items.get("audio", ())), None)
-        if item is None or not isinstance(item.encoded, Recording):
-            yield items
-            return
-        with naming("audio", 0):
-            for window in item.encoded.windows(self.speech.window):
-                yield {**items, "audio": [item._replace(encoded=Window(window))]}
-
-    def _load(self, items: ItemsByKind, cache_scope: bytes) -> Items:
-        return _each(items, lambda kind, index, item: self._media.load(item, cache_scope))
-
 
 def _hashed(cache_salt: str | None) -> bytes:
     return b"/" + hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
-
-
-def _each(by_kind: Mapping[str, Sequence[Any]], function: Callable[[str, int, Any], T]) -> dict[str, list[T]]:
-    results: dict[str, list[T]] = {kind: [] for kind in by_kind}
-    for kind, index, item in _numbered(by_kind):
-        with naming(kind, index):
-            results[kind].append(function(kind, index, item))
-    return results
-
-
-def _numbered(by_kind: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, int, Any]]:
-    return ((kind, index, item) for kind, listed in by_kind.items() for index, item in enumerate(listed))
-
-
-@contextmanager
-def naming(what: str, index: int) -> Iterator[None]:
-    """Says which item or request an error is about."""
-    try:
-        yield
-    except RequestError as error:
-        raise type(error)(f"{what} {index}: {error}") from error.__cause__

@@ -13,8 +13,9 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.multimodal.containers import JUMP_SECONDS, frames_of, may_restart_its_clock, open_stream, packets
+from hpu_mm.multimodal.opened import DecodableMedia, OpenedMedia
 from hpu_mm.multimodal.pools import JobCost
-from hpu_mm.multimodal.sources import MediaFile
+from hpu_mm.multimodal.sources import resolve_file
 from hpu_mm.utils.validation import is_number
 
 Samples = NDArray[np.float32]
@@ -30,12 +31,31 @@ _FRAME_SAMPLES = 2**16
 _MIN_GAP_SECONDS = 0.25  # containers round their timestamps, and some write one for several packets
 
 
-class Recording:
-    """Reads only the header. `source` is (samples, rate) or a file."""
+class AudioWindow(DecodableMedia):
+    """An audio window is a decoded part of a recording that is short enough for one request."""
+
+    kind = "audio"
+    cost = WINDOW_COST
+
+    def __init__(self, audio: Audio) -> None:
+        self._audio = audio
+
+    def identity(self) -> Iterator[bytes]:
+        yield self._audio.samples.tobytes()
+
+    def decode(self) -> Audio:
+        return self._audio
+
+
+class Recording(OpenedMedia):
+    """A recording is audio of any length. It is decoded one window at a time, and never whole."""
+
+    kind = "audio"
 
     def __init__(self, source: Any, config: EngineConfig) -> None:
+        """Reads the header of `source`, which is (samples, rate), a URL, a path or a file's bytes."""
         self._max_seconds = config.max_audio_seconds
-        self._file = MediaFile.of(source, config)
+        self._file = resolve_file(source, config)
         self._start = 0.0  # the player's time at the first sample
         if self._file is None:
             self._samples, self._rate = _samples_and_rate(source)
@@ -137,7 +157,7 @@ def _samples_and_rate(source: Any) -> tuple[NDArray[Any], int]:
     try:
         given, rate = source
         # NumPy would widen every entry to the longest string.
-        if isinstance(given, list) and str in set(map(type, np.asarray(given, object).flat)):
+        if isinstance(given, str | list | tuple) and str in set(map(type, np.asarray(given, object).flat)):
             raise TypeError
         samples = np.asarray(given)
     except (TypeError, ValueError, RuntimeError):

@@ -10,7 +10,7 @@ from av.stream import Disposition
 
 from hpu_mm.errors import RequestError
 from hpu_mm.multimodal.pools import raise_if_cancelled
-from hpu_mm.multimodal.sources import MediaFile
+from hpu_mm.multimodal.sources import FileContent
 
 _MAX_PACKETS = 2**20  # each costs Python time, however small
 # Those that hold their own data. FFmpeg also reads playlists, which would make it open other files and URLs.
@@ -25,7 +25,7 @@ JUMP_SECONDS = 60  # in a broadcast stream, a longer gap is a new clock, and not
 
 
 @contextmanager
-def open_stream(file: MediaFile, kind: str) -> Iterator[Any]:
+def open_stream(file: FileContent, kind: str) -> Iterator[Any]:
     """The stream of that kind that a player would choose."""
     try:
         with (
@@ -54,9 +54,9 @@ def open_stream(file: MediaFile, kind: str) -> Iterator[Any]:
         raise RequestError(f"it cannot be decoded ({reason}); send a complete {usual} file") from error
 
 
-def _unwatched(file: MediaFile) -> BinaryIO:
+def _unwatched(file: FileContent) -> BinaryIO:
     """An error cannot pass through FFmpeg's reads, so `packets` is where a job stops."""
-    return io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content.open("rb")
+    return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
 
 
 def may_restart_its_clock(stream: Any) -> bool:

@@ -1,170 +1,149 @@
-"""A PDF or a TIFF as its pages, each of which is an image."""
+"""This module splits a PDF or a multi-page TIFF into pages, each of which enters the prompt as an image."""
 
 import json
 import math
-import shutil
-import subprocess
-import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from PIL import Image
 
-from hpu_mm import env
 from hpu_mm.config import EngineConfig
-from hpu_mm.errors import ComputeError, RequestError
+from hpu_mm.errors import RequestError
 from hpu_mm.media import Extent
-from hpu_mm.multimodal.images import ImageSource, page_directories
-from hpu_mm.multimodal.pools import JobCost, raise_if_cancelled
-from hpu_mm.multimodal.sources import MediaFile, Url
+from hpu_mm.multimodal.images import OpenedImage, page_offsets
+from hpu_mm.multimodal.isolation import IsolatedDecoder
+from hpu_mm.multimodal.opened import DecodableMedia
+from hpu_mm.multimodal.pools import JobCost
+from hpu_mm.multimodal.sources import FileContent, file_digest, is_remote, open_file, resolve_file
 from hpu_mm.utils.validation import brief
 
-_READER = str(Path(__file__).with_name("pdf_reader.py"))
-_NEEDS_PASSWORD = 3  # these two are the reader's exit statuses
+_PDF_READER = Path(__file__).with_name("pdf_reader.py")
+# The PDF reader exits with these two statuses.
+_NEEDS_PASSWORD = 3
 _LACKS_FONT = 4
-_PIXELS_PER_POINT = 2  # 144 dpi
+_PIXELS_PER_POINT = 2  # renders pages at 144 dpi
 _MAX_PAGE_PIXELS = 2**23
 _MAX_PAGE_SIDE = 2**13
-_CPU_SECONDS = 10
-_WALL_SECONDS = 60
-_READER_BYTES = 2**29  # beside two copies of the file
-_POLL_SECONDS = 0.05
-# Of a reader's process. No header tells what a page takes, so it always counts as large.
+_CPU_SECONDS = 10  # limits one run of the PDF reader, which lists the pages or renders one of them
+_READER_BYTES = 2**29
+# No header tells what a PDF page costs to render, so every run of the PDF reader counts as a large job.
 READING_COST = JobCost(_READER_BYTES // 8, 2**30)
 
 
-@dataclass(frozen=True, eq=False)
-class Page:
-    file: MediaFile
-    index: int
-    extent: Extent
-    cost: JobCost
-    decode: Callable[[], Image.Image]
+class Page(DecodableMedia):
+    """A page is one image of a document. Its size is known, and it is rendered only when it is decoded."""
+
+    kind = "image"
+    is_resampled = True
+
+    def __init__(
+        self,
+        document_digest: Callable[[], bytes],
+        position: int,
+        extent: Extent,
+        cost: JobCost,
+        render: Callable[[], Image.Image],
+    ) -> None:
+        self._document_digest = document_digest
+        self._position = position  # is the page's index in a PDF, or its file offset in a TIFF
+        self.extent = extent
+        self.cost = cost
+        self._render = render
 
     def identity(self) -> Iterator[bytes]:
-        yield b"page %d" % self.index
-        yield self.file.digest
+        yield b"page %d" % self._position
+        yield self._document_digest()
+
+    def decode(self) -> Image.Image:
+        return self._render()
 
 
 class Documents:
-    """Those of one request. Their pages count against its limit on images before any is read."""
+    """This class opens one request's documents, and counts their pages against the limit on images."""
 
     def __init__(self, config: EngineConfig, max_images: int | None) -> None:
         self._config = config
         self._max_images = max_images
-        self._pages = 0
+        self._num_pages = 0
 
     def pages_of(self, source: Any) -> list[Any]:
-        """Any other image is its own only page."""
+        """Returns a document's pages without rendering any. An ordinary image file is its own single page."""
         if self._max_images is None:
             raise RequestError("this model takes no images, and so no documents; send only text")
-        if isinstance(source, Url) and source.is_remote:
-            raise RequestError("a document is not downloaded; send its content as file_data")
-        if (file := MediaFile.of(source, self._config)) is None:
-            raise RequestError("its file_data must be a data URL, bytes or a path")
-        room = self._max_images - self._pages
-        if file.is_pdf:
-            pdf = _Pdf(file)
-            listed = json.loads(pdf.read(room))
-            self._count(listed["count"], str(listed["count"]))
-            return [self._pdf_page(pdf, index, *size) for index, size in enumerate(listed["sizes"])]
-        directories = page_directories(file, room + 1)
-        self._count(len(directories), f"at least {len(directories)}")
-        if len(directories) == 1:
-            return [file.content]
-        images = {offset: ImageSource(file.content, self._config, offset) for offset in directories}
-        return [Page(file, offset, x.extent, x.cost, x.decode) for offset, x in images.items()]
+        if is_remote(source):
+            raise RequestError("a document is not downloaded from a URL; send its content as file_data")
+        if (file := resolve_file(source, self._config)) is None:
+            raise RequestError("a document's file_data must be a data URL, bytes or a path")
+        room = self._max_images - self._num_pages
+        digest = cache(partial(file_digest, file))  # The file is hashed once for all of its pages.
+        if _is_pdf(file):
+            reader = IsolatedDecoder(_PDF_READER, file)
+            listed = json.loads(_run_pdf_reader(reader, room))
+            self._count_pages(listed["count"], str(listed["count"]))
+            sizes = [self._pdf_page_size(index, *points) for index, points in enumerate(listed["sizes"])]
+            return [
+                Page(digest, index, Extent(*size), READING_COST, partial(_render_page, reader, index, size))
+                for index, size in enumerate(sizes)
+            ]
+        offsets = page_offsets(file, room + 1)
+        self._count_pages(len(offsets), f"at least {len(offsets)}")
+        if len(offsets) == 1:
+            return [file]
+        images = {offset: OpenedImage(file, self._config, offset) for offset in offsets}
+        return [Page(digest, offset, page.extent, page.cost, page.decode) for offset, page in images.items()]
 
-    def _count(self, pages: int, in_words: str) -> None:
-        if not pages:
-            raise RequestError("its PDF has no pages; send a complete file")
-        self._pages += pages
-        if self._pages > (self._max_images or 0):
+    def _count_pages(self, count: int, count_in_words: str) -> None:
+        if not count:
+            raise RequestError("the PDF has no pages; send a complete file")
+        self._num_pages += count
+        if self._num_pages > (self._max_images or 0):
             raise RequestError(
-                f"its document has {in_words} pages, and the limit is {self._max_images} images in a prompt; "
-                "send fewer, or raise limit_mm_per_prompt"
+                f"the document has {count_in_words} pages, and the limit is {self._max_images} images in a "
+                "prompt; send fewer pages, or raise limit_mm_per_prompt"
             )
 
-    def _pdf_page(self, pdf: "_Pdf", index: int, width: float, height: float) -> Page:
+    def _pdf_page_size(self, index: int, width: float, height: float) -> tuple[int, int]:
+        """Converts a PDF page's size from points to pixels, at a lower resolution if the page is huge."""
         if not (0 < width < math.inf and 0 < height < math.inf):
-            raise RequestError(f"page {index + 1} of its PDF has no size; save the file again")
+            raise RequestError(f"page {index + 1} of the PDF has no size; save the file again")
         max_pixels = min(_MAX_PAGE_PIXELS, self._config.max_image_pixels)
         scale = min(
             _PIXELS_PER_POINT, math.sqrt(max_pixels / (width * height)), _MAX_PAGE_SIDE / max(width, height)
         )
-        size = max(1, int(width * scale)), max(1, int(height * scale))
-        return Page(pdf.file, index, Extent(*size), READING_COST, partial(pdf.render, index, size))
+        return max(1, int(width * scale)), max(1, int(height * scale))
 
 
-class _Pdf:
-    """Each call starts a reader, which takes from the file only the parts that it needs."""
+def _is_pdf(file: FileContent) -> bool:
+    """Returns whether the file is a PDF, whose header viewers accept anywhere in the first kilobyte.
 
-    def __init__(self, file: MediaFile) -> None:
-        self.file = file
-
-    def render(self, index: int, size: tuple[int, int]) -> Image.Image:
-        return Image.frombytes("RGB", size, self.read(0, index, *size))
-
-    def read(self, *arguments: int) -> bytes:
-        limits = (_CPU_SECONDS, _READER_BYTES + 2 * self.file.size)
-        is_on_disk = isinstance(self.file.content, Path)
-        with (
-            self.file.open() if is_on_disk else nullcontext(self._copy) as content,
-            subprocess.Popen(
-                [sys.executable, _READER, *map(str, (*limits, *arguments))],
-                stdin=content,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=env.child_environment(),
-            ) as process,
-        ):
-            output = _output_of(process)
-        if process.returncode == _NEEDS_PASSWORD:
-            raise RequestError("its PDF needs a password; save it without one")
-        if process.returncode == _LACKS_FONT:
-            font = brief(output.decode(errors="replace"))
-            raise RequestError(
-                f"page {arguments[1] + 1} of its PDF needs the font {font}, which it does not embed; "
-                "embed it, or install fonts for its script on this host, such as fonts-noto-cjk"
-            )
-        if process.returncode < 0:
-            raise RequestError(
-                "its PDF takes too much time or memory to read; print it to a new PDF, or to images"
-            )
-        if process.returncode:
-            raise RequestError("its PDF cannot be read; send a complete file")
-        return output
-
-    @cached_property
-    def _copy(self) -> BinaryIO:
-        """One temporary file serves all the pages of a PDF that came as bytes."""
-        try:
-            with ExitStack() as cleanup, self.file.open() as opened:
-                copy = cleanup.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(opened, copy)
-                copy.flush()
-                weakref.finalize(self, cleanup.pop_all().close)
-        except OSError as error:
-            raise ComputeError(
-                f"its PDF cannot be copied to a temporary file: {error.strerror}; "
-                "free disk space, or set TMPDIR"
-            ) from error
-        return copy
+    A zero byte before the header marks the file as an image that only contains the same characters.
+    """
+    with open_file(file) as reader:
+        before, header, _ = reader.read(1024).partition(b"%PDF-")
+    return bool(header) and b"\0" not in before
 
 
-def _output_of(process: "subprocess.Popen[bytes]") -> bytes:
-    """The process ends with the request."""
-    try:
-        for _ in range(int(_WALL_SECONDS / _POLL_SECONDS)):
-            raise_if_cancelled()
-            with suppress(subprocess.TimeoutExpired):
-                return process.communicate(timeout=_POLL_SECONDS)[0]
-        return b""
-    finally:
-        process.kill()
+def _render_page(reader: IsolatedDecoder, index: int, size: tuple[int, int]) -> Image.Image:
+    return Image.frombytes("RGB", size, _run_pdf_reader(reader, 0, index, *size))
+
+
+def _run_pdf_reader(reader: IsolatedDecoder, max_pages: int, *page: int) -> bytearray:
+    """Runs pdf_reader.py and returns its output. `page` is the index, width and height of a page to draw."""
+    result = reader.run([max_pages, *page], _CPU_SECONDS, _READER_BYTES)
+    if result.status == _NEEDS_PASSWORD:
+        raise RequestError("the PDF needs a password; save it without one")
+    if result.status == _LACKS_FONT:
+        font = brief(result.output.decode(errors="replace"))
+        raise RequestError(
+            f"page {page[0] + 1} of the PDF needs the font {font}, which the PDF does not embed; "
+            "embed the font, or install fonts for its script on this host, such as fonts-noto-cjk"
+        )
+    if result.was_killed:
+        raise RequestError(
+            "the PDF takes too much time or memory to read; print it to a new PDF, or to images"
+        )
+    if result.status:
+        raise RequestError("the PDF cannot be read; send a complete file")
+    return result.output

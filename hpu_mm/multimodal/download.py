@@ -7,15 +7,17 @@ import ssl
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import cache
+from typing import Any
 
 import httpx
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.multimodal.sources import check_file_size
+from hpu_mm.multimodal.sources import Sources, check_file_size, is_remote, leaves, map_leaves, naming
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _MAX_REDIRECTS = 10
+_DOWNLOADS_AT_ONCE = 8  # limits the concurrent downloads of one request
 _HEADERS = {"User-Agent": "hpu-mm", "Accept-Encoding": "identity"}  # a compressed reply could be a bomb
 
 
@@ -53,6 +55,42 @@ class _PublicOnlyTransport(httpx.AsyncHTTPTransport):
 @cache
 def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
+
+
+async def download_all(
+    sources: Sources, config: EngineConfig, reserve_bytes: Callable[[int], None]
+) -> Sources:
+    """Returns a request's media with each http: or https: URL replaced by its content.
+
+    Each distinct URL is downloaded once, on the event loop, so a slow host occupies no worker thread.
+    """
+    first_users = {  # maps each URL to the first item that uses it, which an error will name
+        leaf: (kind, index)
+        for kind, listed in sources.items()
+        for index, source in reversed(list(enumerate(listed)))
+        for leaf in leaves(source)
+        if is_remote(leaf)
+    }
+    if not first_users:
+        return sources
+    slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+    async def fetch(url: str) -> bytes:
+        async with slots:
+            with naming(*first_users[url]):
+                return await download(url, config, reserve_bytes)
+
+    tasks = [asyncio.create_task(fetch(url)) for url in first_users]
+    try:
+        contents = dict(zip(first_users, await asyncio.gather(*tasks), strict=True))
+    finally:
+        for task in tasks:
+            task.cancel()
+
+    def content_of(leaf: Any) -> Any:
+        return contents[leaf] if is_remote(leaf) else leaf
+
+    return {kind: [map_leaves(content_of, source) for source in listed] for kind, listed in sources.items()}
 
 
 async def download(url: str, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:

@@ -7,7 +7,6 @@ height, it prints RGB pixels.
 
 import ctypes
 import json
-import resource
 import sys
 
 import pypdfium2
@@ -18,11 +17,7 @@ _NO_EXTENT = 0.1  # in points
 _WHITE = (255, 255, 255, 255)
 
 
-def main(cpu_seconds: int, memory_bytes: int, max_pages: int, *wanted: int) -> int:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds))
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+def main(max_pages: int, *wanted: int) -> int:
     try:
         document = pypdfium2.PdfDocument(sys.stdin.buffer)
     except pypdfium2.PdfiumError as error:

@@ -66,7 +66,7 @@ def _colour_conversion(mode: str, info: Mapping[Any, Any]) -> Callable[[Image.Im
     return None
 
 
-def deep_colour(content: bytes, codec: str) -> Image.Image:
+def decode_16_bit_colour(content: bytes, codec: str) -> Image.Image:
     """Of 16-bit colour, Pillow keeps the top bytes, which are dark if a sensor filled only 12 bits."""
     decoder = av.CodecContext.create(codec, "r")
     (frame,) = [*decoder.decode(av.Packet(content)), *decoder.decode(None)][:1]  # type: ignore[attr-defined]

@@ -1,4 +1,8 @@
-"""Threads for preparing requests, in pools by cost, so that a cheap request never waits for a costly one."""
+"""This module runs request preparation in thread pools that are separated by the cost of a job.
+
+A cheap request therefore never waits behind a costly one. Each pool has a memory budget, and a job stops
+early when its request ends.
+"""
 
 import asyncio
 import math
@@ -15,43 +19,55 @@ from hpu_mm.errors import RequestError
 
 T = TypeVar("T")
 
-PIXELS_PER_CHAR = 16  # tokenizing takes about that much more memory than decoding
+MAX_PARALLEL_JOBS = min(max(2, os.cpu_count() or 1), 16)  # limits a pool's threads, and decoder processes
+PIXELS_PER_CHAR = 16  # Tokenizing one character takes about as much memory as decoding this many pixels.
+QUICK_WORK = 2**27  # Decoding this many pixels takes about a second.
+TOO_SLOW = "the image takes too long to decode; save it again as a PNG or a JPEG"
 _SHORT_TEXT_PIXELS = PIXELS_PER_CHAR * 2**16
 _LONG_TEXT_PIXELS = PIXELS_PER_CHAR * 2**22
-_SMALL_PIXELS = 2**24  # a phone's photo is below it
-_QUICK_WORK = 2**27  # about a second
+_SMALL_MEDIA_PIXELS = 2**24  # A phone's photo has fewer pixels than this.
 
 
 class JobCost(NamedTuple):
-    """In pixels. A sample of audio, or a byte of a file, counts as one."""
+    """A job cost estimates a job's memory and work in pixels. An audio sample counts as one pixel."""
 
-    memory: int = 0  # held at once
-    work: int = 0  # decoded in all, where that is more
+    memory: int = 0  # counts the pixels that the job holds at once
+    work: int = 0  # counts the pixels that the job decodes in total, where that exceeds `memory`
     is_text: bool = False
 
     @classmethod
     def of_text(cls, chars: int, work: int = 0) -> "JobCost":
+        """Returns the cost of parsing, templating or tokenizing a text of `chars` characters."""
         return cls(PIXELS_PER_CHAR * chars, work, is_text=True)
 
 
-class _Job(threading.local):
-    abandoned: threading.Event | None = None
-    cpu_deadline = math.inf
+class _CurrentJob(threading.local):
+    """This class holds the conditions under which the job on the current thread must stop."""
+
+    cancelled: threading.Event | None = None
+    cpu_deadline = math.inf  # is a value of `time.thread_time()`
 
 
-_job = _Job()
+_job = _CurrentJob()
 
 
 def raise_if_cancelled() -> None:
-    """Decoders pass here as they read, which is where a job can be stopped."""
-    if _job.abandoned and _job.abandoned.is_set():
-        raise RequestError("its request has ended")
+    """Raises `RequestError` if the current job's request has ended or its CPU deadline has passed.
+
+    Python cannot kill a thread, so decoders call this function whenever they read from a file.
+    """
+    if _job.cancelled and _job.cancelled.is_set():
+        raise RequestError("the request has ended")
     if _job.cpu_deadline < math.inf and time.thread_time() > _job.cpu_deadline:
-        raise RequestError("it takes too long to decode; save it again, as a PNG or a JPEG")
+        raise RequestError(TOO_SLOW)
 
 
 @contextmanager
-def cpu_limit(seconds: float) -> Iterator[None]:
+def cpu_deadline(seconds: float) -> Iterator[None]:
+    """Makes `raise_if_cancelled` raise once the block has used `seconds` of the thread's CPU time.
+
+    This stops a slow image whose header looks ordinary, such as a PNG of millions of empty chunks.
+    """
     _job.cpu_deadline = time.thread_time() + seconds
     try:
         yield
@@ -60,63 +76,73 @@ def cpu_limit(seconds: float) -> Iterator[None]:
 
 
 class _Pool:
-    """First come, first served. A job above the whole budget runs alone."""
+    """A pool runs jobs in arrival order within a memory budget. A job above the whole budget runs alone."""
 
-    def __init__(self, name: str, threads: int, budget: int) -> None:
+    def __init__(self, name: str, threads: int, budget_pixels: int) -> None:
         self.executor = ThreadPoolExecutor(threads, f"hpu-mm {name}")
-        self._budget = budget
-        self._held = 0
-        self._turnstile = threading.Lock()  # so that small jobs cannot starve a large one
-        self._freed = threading.Condition()
+        self._budget_pixels = budget_pixels
+        self._reserved_pixels = 0
+        # One job at a time waits for memory, so that a stream of small jobs cannot starve a large one.
+        self._turnstile = threading.Lock()
+        self._memory_freed = threading.Condition()
 
-    def run(self, pixels: int, abandoned: threading.Event, job: Callable[..., T], *args: Any) -> T:
-        _job.abandoned = abandoned
-        with self._holding(pixels):
+    def run(self, pixels: int, cancelled: threading.Event, job: Callable[..., T], *args: Any) -> T:
+        """Runs `job` on the calling thread, once `pixels` of the pool's budget are free."""
+        _job.cancelled = cancelled
+        with self._reserve(pixels):
             try:
                 raise_if_cancelled()
                 return job(*args)
             except Exception as error:
-                _drop_frames(error)
+                _clear_tracebacks(error)
                 raise
 
     @contextmanager
-    def _holding(self, pixels: int) -> Iterator[None]:
-        with self._turnstile, self._freed:
-            self._freed.wait_for(lambda: not self._held or self._held + pixels <= self._budget)
-            self._held += pixels
+    def _reserve(self, pixels: int) -> Iterator[None]:
+        with self._turnstile, self._memory_freed:
+            self._memory_freed.wait_for(
+                lambda: not self._reserved_pixels or self._reserved_pixels + pixels <= self._budget_pixels
+            )
+            self._reserved_pixels += pixels
         try:
             yield
         finally:
-            with self._freed:
-                self._held -= pixels
-                self._freed.notify()
+            with self._memory_freed:
+                self._reserved_pixels -= pixels
+                self._memory_freed.notify()
 
 
-def _drop_frames(error: BaseException | None) -> None:
-    """A traceback would keep the decoded pixels alive, outside the budget."""
+def _clear_tracebacks(error: BaseException | None) -> None:
+    """Drops the local variables of an error's stack frames, which would keep decoded pixels alive."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
 
 class WorkerPools:
+    """The worker pools are four thread pools: for short text, long text, small media and large media."""
+
     def __init__(self, max_decode_pixels: int) -> None:
-        threads = min(max(2, os.cpu_count() or 1), 16)
         self._short_text = _Pool("short text", 4, 4 * _SHORT_TEXT_PIXELS)
-        self._long_text = _Pool("long text", threads, _LONG_TEXT_PIXELS)
-        self._small = _Pool("small media", threads, max_decode_pixels // 3)
-        self._large = _Pool("large media", threads, max_decode_pixels * 2 // 3)
+        self._long_text = _Pool("long text", MAX_PARALLEL_JOBS, _LONG_TEXT_PIXELS)
+        self._small_media = _Pool("small media", MAX_PARALLEL_JOBS, max_decode_pixels // 3)
+        self._large_media = _Pool("large media", MAX_PARALLEL_JOBS, max_decode_pixels * 2 // 3)
 
     async def run(self, cost: JobCost, job: Callable[..., T], *args: Any) -> T:
-        """Cancelling ends the job at its next `raise_if_cancelled`. Until then, it keeps its share."""
+        """Runs `job(*args)` in the pool that suits `cost`, and returns its result.
+
+        If the awaiting task is cancelled, the job stops at its next `raise_if_cancelled`, and it keeps its
+        share of the memory budget until then.
+        """
         if cost.is_text:
             pool = self._short_text if max(cost.memory, cost.work) <= _SHORT_TEXT_PIXELS else self._long_text
         else:
-            pool = self._small if cost.memory <= _SMALL_PIXELS and cost.work <= _QUICK_WORK else self._large
-        abandoned = threading.Event()
+            is_small = cost.memory <= _SMALL_MEDIA_PIXELS and cost.work <= QUICK_WORK
+            pool = self._small_media if is_small else self._large_media
+        cancelled = threading.Event()
         try:
             return await asyncio.wrap_future(
-                pool.executor.submit(pool.run, cost.memory, abandoned, job, *args)
+                pool.executor.submit(pool.run, cost.memory, cancelled, job, *args)
             )
         finally:
-            abandoned.set()
+            cancelled.set()

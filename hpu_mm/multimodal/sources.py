@@ -1,65 +1,59 @@
-"""Where a media item comes from. A string is never opened: it first becomes a `Url` or a `Path`."""
+"""This module resolves the source of a media item (a URL, a path or bytes) to a file that can be read.
+
+A `str` is always a URL and is never opened as a path, so a remote client cannot name a local file. Only
+`Origin.CALLER` turns a string into a `Path`.
+"""
 
 import base64
+import hashlib
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib import parse, request
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.multimodal.pools import raise_if_cancelled
+from hpu_mm.multimodal.pools import JobCost, raise_if_cancelled
 from hpu_mm.utils.files import sha256_of
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.utils.validation import is_number
 
+Sources = dict[str, list[Any]]  # maps "image", "video" or "audio" to a request's unopened items of that kind
+FileContent = bytes | Path  # holds an encoded file; a file on disk stays there until it is decoded
+
 _SCHEMES = ("data:", "file:", "http:", "https:")
-_MAX_URL_CHARS = 2**15  # but for a data URL
-# `unquote` would make an object for each escape.
+_MAX_URL_CHARS = 2**15  # limits every URL except a data URL
+# Base64 needs only these escapes. `urllib.parse.unquote` would allocate an object for every escape in a URL.
 _PERCENT_ESCAPES = {f"%{byte:02{case}}".encode(): bytes([byte]) for byte in b"+/=\r\n " for case in "xX"}
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
-_BASE64_SLICE = 2**20
-
-
-@dataclass(frozen=True)
-class Url:
-    url: str
-
-    @property
-    def scheme(self) -> str:
-        return self.url[:8].partition(":")[0].lower()
-
-    @property
-    def is_remote(self) -> bool:
-        return self.scheme in ("http", "https")
+_WORK_PER_FILE_BYTE = 16  # A file may consist of tiny chunks or packets, which Python parses one at a time.
 
 
 class Origin(Enum):
-    """Who wrote a request, which decides what a string without a scheme means."""
+    """An origin says who wrote a request, which decides what a string without a URL scheme means."""
 
-    CALLER = auto()  # the Python API or the command line: a path
-    BATCH_FILE = auto()  # a file: URL, and so only under `allowed_local_media_path`
-    HTTP = auto()  # a malformed URL
+    CALLER = auto()  # In the Python API and on the command line, such a string is a path.
+    BATCH_FILE = auto()  # In a batch file it is a file: URL, which `allowed_local_media_path` restricts.
+    HTTP = auto()  # Over HTTP it is a malformed URL.
 
-    def url(self, text: str) -> Url:
-        if len(text) > _MAX_URL_CHARS and Url(text).scheme != "data":
+    def url(self, text: str) -> str:
+        """Checks a URL's length and returns the URL. A bare path in a batch file becomes a file: URL."""
+        if len(text) > _MAX_URL_CHARS and url_scheme(text) != "data":
             raise RequestError(
                 f"a URL has over {_MAX_URL_CHARS:,} characters; base64 must start with data:image/png;base64,"
             )
         if self is Origin.BATCH_FILE and not _has_scheme(text):
-            path = os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
-            return Url(f"file:{parse.quote(path, errors='replace')}")
-        return Url(text)
+            path = os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown user
+            return f"file:{parse.quote(path, errors='replace')}"
+        return text
 
     def typed(self, source: Any) -> Any:
-        """With each string as a `Url` or a `Path`."""
+        """Returns the source with each string either checked as a URL or, for a local caller, as a `Path`."""
         return map_leaves(self._typed, source)
 
     def _typed(self, leaf: Any) -> Any:
@@ -68,15 +62,34 @@ class Origin(Enum):
         return Path(leaf) if self is Origin.CALLER and not _has_scheme(leaf) else self.url(leaf)
 
 
-def map_leaves(function: Callable[[Any], Any], source: Any, levels: int = 2) -> Any:
-    """A video nests its sources in ([frames], options)."""
-    if levels and _is_nested(source):
-        return type(source)(map_leaves(function, part, levels - 1) for part in source)
-    return function(source)
+def url_scheme(url: str) -> str:
+    """Returns a URL's scheme in lower case, without scanning the rest of a long data URL."""
+    return url[:8].partition(":")[0].lower()
+
+
+def is_remote(source: Any) -> bool:
+    """Returns whether the source is an http: or https: URL, which must be downloaded first."""
+    return isinstance(source, str) and url_scheme(source) in ("http", "https")
+
+
+def _has_scheme(text: str) -> bool:
+    return text[:8].lower().startswith(_SCHEMES)
+
+
+def split_options(source: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Returns a media item and its options. Any item may be an (item, options) pair, as vLLM's videos are."""
+    has_options = isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping)
+    return source if has_options else (source, {})
+
+
+def with_options(source: Any, options: Mapping[str, Any]) -> Any:
+    """Attaches options to a media item. They override any options that the item already has."""
+    item, earlier = split_options(source)
+    return (item, {**earlier, **options}) if options else source
 
 
 def leaves(source: Any, levels: int = 2) -> Iterator[Any]:
-    """The source itself, or its frames."""
+    """Yields the parts of a nested source, such as ([frames], options), or a plain source itself."""
     if levels and _is_nested(source):
         for part in source:
             yield from leaves(part, levels - 1)
@@ -84,146 +97,155 @@ def leaves(source: Any, levels: int = 2) -> Iterator[Any]:
         yield source
 
 
+def map_leaves(function: Callable[[Any], Any], source: Any, levels: int = 2) -> Any:
+    """Applies `function` to each part of a source, and keeps nesting such as ([frames], options)."""
+    if levels and _is_nested(source):
+        return type(source)(map_leaves(function, part, levels - 1) for part in source)
+    return function(source)
+
+
 def _is_nested(source: Any) -> bool:
     return type(source) in (list, tuple) and bool(source) and not is_number(source[0])
 
 
-def _has_scheme(text: str) -> bool:
-    return text[:8].lower().startswith(_SCHEMES)
+def all_leaves(sources: Sources) -> list[Any]:
+    """Returns the media items of a request as one flat list, with a video's listed frames one by one."""
+    return [leaf for listed in sources.values() for source in listed for leaf in leaves(source)]
 
 
-class _Stoppable:
-    def read(self, size: int | None = -1, /) -> bytes:
-        raise_if_cancelled()
-        return super().read(size)  # type: ignore[misc]
+def data_url_bytes(sources: Sources) -> int:
+    """Returns an upper bound on the bytes that a request's data URLs take once they are decoded."""
+    return sum(len(leaf) * 3 // 4 for leaf in all_leaves(sources) if isinstance(leaf, str))
 
 
-class _BytesReader(_Stoppable, io.BytesIO):
-    pass
+def parsing_cost(sources: Sources) -> JobCost:
+    """Estimates the cost of parsing the files that a request holds in memory, from their sizes alone."""
+    size = sum(len(leaf) for leaf in all_leaves(sources) if isinstance(leaf, str | bytes))
+    return JobCost(size // 4, _WORK_PER_FILE_BYTE * size)
 
 
-class _FileReader(_Stoppable, io.BufferedReader):
-    pass
+@contextmanager
+def naming(what: str, index: int) -> Iterator[None]:
+    """Prefixes a `RequestError` raised in the block with the item that caused it, such as "image 0: "."""
+    try:
+        yield
+    except RequestError as error:
+        raise type(error)(f"{what} {index}: {error}") from error.__cause__
 
 
-@dataclass(frozen=True)
-class MediaFile:
-    """An encoded file. One on disk stays there until it is decoded."""
+def resolve_file(source: Any, config: EngineConfig) -> FileContent | None:
+    """Returns the bytes or the path of the file that a source names, or None if the source is not a file.
 
-    content: bytes | Path
-    size: int
-
-    @classmethod
-    def of(cls, source: Any, config: EngineConfig) -> "MediaFile | None":
-        """None if `source` is not bytes, a path or a `Url`. A remote one must have been downloaded."""
-        if isinstance(source, Url):
-            source = _resolve(source, config)
-        if isinstance(source, os.PathLike):
-            file = _on_disk(Path(source), config.max_media_bytes)
-        elif isinstance(source, bytes | bytearray):
-            file = cls(bytes(source), len(source))
+    Raises `RequestError` if the file is empty, too large or outside `allowed_local_media_path`. An http: or
+    https: URL must have been replaced by its content before this call.
+    """
+    if isinstance(source, str):
+        scheme = url_scheme(source)
+        if scheme == "data":
+            source = _decode_data_url(source)
+        elif scheme == "file":
+            source = _allowed_path(source, config.allowed_local_media_path)
         else:
-            return None
-        check_file_size(file.size, config)
-        if not file.size:
-            raise RequestError("it is empty; send a complete file")
-        return file
-
-    def open(self) -> BinaryIO:
-        if isinstance(self.content, bytes):
-            return _BytesReader(self.content)
-        try:
-            return _FileReader(io.FileIO(self.content))
-        except OSError as error:
-            raise _unreadable(self.content, error) from error
-
-    @property
-    def is_pdf(self) -> bool:
-        """Readers let its header start anywhere in the first kilobyte. An image's signature has no text."""
-        with self.open() as file:
-            before, header, _ = file.read(1024).partition(b"%PDF-")
-        return bool(header) and b"\0" not in before
-
-    @cached_property
-    def digest(self) -> bytes:
-        """The hash of its content, which is computed once for all the pages of a document."""
-        with self.open() as file:
-            return sha256_of(file)
+            raise RequestError("the URL must start with data:, file:, http: or https:")
+    if isinstance(source, os.PathLike):
+        file, size = _local_file(Path(source), config.max_media_bytes)
+    elif isinstance(source, bytes | bytearray):
+        file, size = bytes(source), len(source)
+    else:
+        return None
+    check_file_size(size, config)
+    if not size:
+        raise RequestError("the file is empty; send a complete file")
+    return file
 
 
 def check_file_size(size: int, config: EngineConfig) -> None:
     if size > config.max_media_bytes:
         raise RequestError(
-            f"it is larger than {format_bytes(config.max_media_bytes)}; "
+            f"the file is larger than {format_bytes(config.max_media_bytes)}; "
             "send a smaller file, or raise max_media_bytes"
         )
 
 
 def can_be_read_twice(source: Any) -> bool:
-    """At no cost: not a download, nor a pipe."""
-    if isinstance(source, Url):
-        return not source.is_remote
+    """Returns whether reading the source ahead of time is harmless, unlike a download or a pipe."""
+    if isinstance(source, str):
+        return not is_remote(source)
     with suppress(TypeError, OSError, ValueError):
         return not isinstance(source, os.PathLike) or stat.S_ISREG(Path(source).stat().st_mode)
     return True
 
 
-def _on_disk(path: Path, max_bytes: int) -> MediaFile:
+class _CancellableReads:
+    """This mixin makes every `read` of a file a point at which a decoding job can be cancelled."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        raise_if_cancelled()
+        return super().read(size)  # type: ignore[misc]
+
+
+class _BytesReader(_CancellableReads, io.BytesIO):
+    pass
+
+
+class _FileReader(_CancellableReads, io.BufferedReader):
+    pass
+
+
+def open_file(file: FileContent) -> BinaryIO:
+    """Opens a media file. Its `read` raises `RequestError` once the current job is cancelled."""
+    if isinstance(file, bytes):
+        return _BytesReader(file)
+    try:
+        return _FileReader(io.FileIO(file))
+    except OSError as error:
+        raise _unreadable(file, error) from error
+
+
+def file_digest(file: FileContent) -> bytes:
+    """Returns the SHA-256 digest of a media file's content."""
+    if isinstance(file, bytes):
+        return hashlib.sha256(file).digest()
+    with open_file(file) as reader:
+        return sha256_of(reader)
+
+
+def _local_file(path: Path, max_bytes: int) -> tuple[FileContent, int]:
+    """Returns a regular file's path and size. A pipe can be read only once, so its content is returned."""
     try:
         path = path.expanduser()
         if path.is_file():
-            return MediaFile(path, path.stat().st_size)
+            return path, path.stat().st_size
         with path.open("rb") as pipe:
             content = pipe.read(max_bytes + 1)
     except (OSError, ValueError, RuntimeError) as error:
         raise _unreadable(path, error) from error
-    return MediaFile(content, len(content))
+    return content, len(content)
 
 
 def _unreadable(path: Path, error: Exception) -> RequestError:
     return RequestError(f"{str(path)[:300]} cannot be read: {getattr(error, 'strerror', error)}")
 
 
-def _resolve(source: Url, config: EngineConfig) -> bytes | Path:
-    assert not source.is_remote
-    if source.scheme == "data":
-        return _decode_data(source.url)
-    if source.scheme == "file":
-        return _allowed_path(source.url, config.allowed_local_media_path)
-    raise RequestError("its URL must start with data:, file:, http: or https:")
-
-
-def _decode_data(url: str) -> bytes:
-    """A slice at a time, as each of these calls holds the GIL."""
+def _decode_data_url(url: str) -> bytes:
+    """Decodes a data URL, whose base64 may be line-wrapped, percent-encoded, URL-safe or unpadded."""
     start = url.find(",") + 1
     if url[max(0, start - 8) : start].lower() != ";base64,":
         raise RequestError("a data URL must look like data:image/png;base64,...")
-    decoded = io.BytesIO()
-    digits = b""
     try:
-        while start < len(url):
-            end = start + _BASE64_SLICE
-            if (cut_escape := url.find("%", end - 2, end)) >= 0:
-                end = cut_escape
-            digits += _plain_digits(url[start:end].encode("ascii"))
-            start = end
-            whole = len(digits) // 4 * 4
-            decoded.write(base64.b64decode(digits[:whole], validate=True))
-            digits = digits[whole:]
-        decoded.write(base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True))
+        digits = url[start:].encode("ascii")
+        if b"%" in digits:
+            for escape, byte in _PERCENT_ESCAPES.items():
+                digits = digits.replace(escape, byte)
+        digits = digits.translate(_URL_SAFE_ALPHABET, delete=b" \t\r\n=")
+        digits += b"=" * (-len(digits) % 4)
+        return base64.b64decode(digits, validate=True)
     except ValueError as error:
-        raise RequestError("its data is not valid base64; encode the file again") from error
-    return decoded.getvalue()
-
-
-def _plain_digits(text: bytes) -> bytes:
-    if b"%" in text:
-        for escape, byte in _PERCENT_ESCAPES.items():
-            text = text.replace(escape, byte)
-    return text.translate(_URL_SAFE_ALPHABET, delete=b" \t\r\n=")
+        raise RequestError("the data is not valid base64; encode the file again") from error
 
 
 def _allowed_path(url: str, allowed_folder: str | None) -> Path:
+    """Returns the path of a file: URL with symlinks resolved, and raises if it leaves `allowed_folder`."""
     if allowed_folder is None:
         raise RequestError(
             "file: URLs are off; set allowed_local_media_path to the folder that they may read"
@@ -231,11 +253,11 @@ def _allowed_path(url: str, allowed_folder: str | None) -> Path:
     try:
         path = Path(request.url2pathname(parse.urlsplit(url).path)).resolve()
         if not path.is_relative_to(Path(allowed_folder).expanduser().resolve()):
-            raise RequestError("its file is outside allowed_local_media_path; move it there")
-        if not path.is_file():  # a pipe would never end
-            raise RequestError("its file does not exist; check the URL")
+            raise RequestError("the file is outside allowed_local_media_path; move the file into that folder")
+        if not path.is_file():  # This also refuses a named pipe, whose read might never end.
+            raise RequestError("the file does not exist; check the URL")
     except RequestError:
         raise
     except (OSError, ValueError, RuntimeError) as error:
-        raise RequestError("its file: URL is not a valid path; check it") from error
+        raise RequestError("the file: URL is not a valid path; check the URL") from error
     return path

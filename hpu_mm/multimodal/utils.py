@@ -13,9 +13,9 @@ from hpu_mm.errors import RequestError
 from hpu_mm.media import EVEN_SAMPLING, SAMPLE_RATE
 from hpu_mm.multimodal.audio import Recording
 from hpu_mm.multimodal.download import download
-from hpu_mm.multimodal.images import ImageSource
+from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.multimodal.pixels import encode_image_url
-from hpu_mm.multimodal.sources import Origin, Url
+from hpu_mm.multimodal.sources import Origin, is_remote
 from hpu_mm.multimodal.videos import open_video
 from hpu_mm.utils.background_loop import BackgroundLoop
 
@@ -26,7 +26,7 @@ _CONFIG = EngineConfig(model="-", allowed_local_media_path="/")
 
 def fetch_image(image_url: Any) -> Image:
     """Upright, in RGB."""
-    return ImageSource(_source(image_url), _CONFIG).decode()
+    return OpenedImage(_source(image_url), _CONFIG).decode()
 
 
 def fetch_video(
@@ -59,7 +59,7 @@ def fetch_audio(audio_url: Any) -> tuple[NDArray[np.float32], int]:
 
 def _source(given: Any) -> Any:
     source = Origin.CALLER.typed(given)
-    if not (isinstance(source, Url) and source.is_remote):
+    if not is_remote(source):
         return source
     with BackgroundLoop() as background:  # the caller's thread may already run an event loop
-        return background.start(download(source.url, _CONFIG, lambda size: None)).result()
+        return background.start(download(source, _CONFIG, lambda size: None)).result()

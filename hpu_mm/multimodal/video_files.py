@@ -1,6 +1,5 @@
 """Samples a video file: the frames that a player shows at the moments that a family chooses."""
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +25,10 @@ from hpu_mm.multimodal.containers import (
     open_stream,
     packets,
 )
+from hpu_mm.multimodal.opened import DecodableMedia
 from hpu_mm.multimodal.pixels import as_rgb
 from hpu_mm.multimodal.pools import JobCost
-from hpu_mm.multimodal.sources import MediaFile
+from hpu_mm.multimodal.sources import FileContent, file_digest
 
 FrameIndices = Callable[[float, int, FrameSampling, int], Sequence[int]]  # see `MediaInput.frame_indices`
 
@@ -99,9 +99,14 @@ def _clock_jumps(stream: Any, decoding_times: list[int]) -> bool:
     return bool(((steps > JUMP_SECONDS) | (steps <= 0)).any())
 
 
-class VideoFile:
+class VideoFile(DecodableMedia):
+    """A video file is an opened video whose frames have been chosen from its timestamps, but not decoded."""
+
+    kind = "video"
+    is_resampled = True
+
     def __init__(
-        self, file: MediaFile, sampling: FrameSampling, frame_indices: FrameIndices, config: EngineConfig
+        self, file: FileContent, sampling: FrameSampling, frame_indices: FrameIndices, config: EngineConfig
     ) -> None:
         self._file = file
         with open_stream(file, "video") as stream:
@@ -126,13 +131,10 @@ class VideoFile:
         self._sample(config.max_video_frames)
         self.cost = JobCost(_FRAMES_HELD * self._pixels, self._pixels * frames // _PIXELS_PER_WORK)
 
-    def with_at_most(self, frames: int) -> "VideoFile":
-        """Returns the same file with fewer frames, which still span all of it."""
-        if (frames := max(frames, self.min_frames)) >= self.extent.frames:
-            return self
-        fewer = copy.copy(self)
-        fewer._sample(frames)
-        return fewer
+    def limit_frames(self, frames: int) -> None:
+        """Lowers the number of sampled frames, but not below `min_frames`. They still span the whole file."""
+        if (frames := max(frames, self.min_frames)) < self.extent.frames:
+            self._sample(frames)
 
     def _sample(self, most: int) -> None:
         timeline = self._timeline
@@ -141,7 +143,7 @@ class VideoFile:
         self.extent = self.extent._replace(frames=len(times), fps=len(times) / timeline.seconds, times=times)
 
     def identity(self) -> Iterator[bytes]:
-        yield self._file.digest
+        yield file_digest(self._file)
 
     def decode(self) -> Video:
         """Only a decoded frame tells whether the video is turned."""

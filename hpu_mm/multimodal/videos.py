@@ -9,8 +9,9 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.media import EVEN_SAMPLING, FrameSampling, Video, evenly_spaced
 from hpu_mm.models.protocol import MediaInput
-from hpu_mm.multimodal.images import ImageSource
-from hpu_mm.multimodal.sources import MediaFile
+from hpu_mm.multimodal.images import OpenedImage
+from hpu_mm.multimodal.opened import DecodableMedia
+from hpu_mm.multimodal.sources import resolve_file
 from hpu_mm.multimodal.video_files import FrameIndices, VideoFile
 from hpu_mm.utils.validation import brief, is_integer, is_number
 
@@ -33,7 +34,7 @@ def open_video(
     given = {**settings, **{name: options[name] for name in options if name != "fps" or not describes_file}}
     given = {name: value for name, value in given.items() if value is not None}
     sampling = _sampling(given, family.video_defaults() if family else EVEN_SAMPLING._asdict())
-    if file := MediaFile.of(source, config):
+    if file := resolve_file(source, config):
         if given.get("do_sample_frames") is False:
             sampling = sampling._replace(nframes=config.max_video_frames, max_frames=config.max_video_frames)
         video = VideoFile(file, sampling, frame_indices, config)
@@ -132,7 +133,11 @@ def _listed_frames(source: Any) -> list[Any]:
     return list(source)
 
 
-class FrameList:
+class FrameList(DecodableMedia):
+    """A frame list is an opened video that the user gave as separate images of one size."""
+
+    kind = "video"
+
     def __init__(
         self,
         frames: Sequence[Any],
@@ -142,7 +147,7 @@ class FrameList:
         duration: float | None = None,
     ) -> None:
         check_frame_count(len(frames), config)
-        self._frames = [ImageSource(frame, config) for frame in frames]
+        self._frames = [OpenedImage(frame, config) for frame in frames]
         self.num_stored_frames = len(frames)
         first = self._frames[0]
         for index, frame in enumerate(self._frames):

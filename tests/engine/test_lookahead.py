@@ -52,9 +52,9 @@ def test_memory_does_not_follow_the_length_of_the_list(mllama, monkeypatch):
 @pytest.mark.parametrize(
     ("chat", "message"),
     [
-        (about(b"junk"), "image 0: it is not in a supported format"),
+        (about(b"junk"), "image 0: the image is not in a supported format"),
         (about("no-such-file.png"), "image 0: no-such-file.png cannot be read"),
-        (about(costly.png(12_000, 12_000)), "image 0: it must have from 1 to"),
+        (about(costly.png(12_000, 12_000)), "image 0: the image must have from 1 to"),
         ([user(*[picture(0)] * 4, "word " * 9)], r"the prompt has \d+ tokens \(80 of them for media\)"),
         (
             [user({"type": "image_url", "image_url": "http://127.0.0.1:9/a"}, "a" * 10**6)],
@@ -74,7 +74,7 @@ def test_what_headers_show_is_refused_before_the_first_step(checkpoint, chat, me
 
 def test_what_only_decoding_shows_is_refused_with_its_index(llm):
     truncated = file_of(picture(0), "JPEG")[:-128]
-    with pytest.raises(RequestError, match="request 70: image 0: it cannot be decoded"):
+    with pytest.raises(RequestError, match="request 70: image 0: the image cannot be decoded"):
         llm.chat([*(about(picture(seed)) for seed in range(70)), about(truncated), about(picture(0))], SHORT)
     assert_idle(llm.stats())
     assert llm.chat(about(picture(0)), SHORT)[0].finished

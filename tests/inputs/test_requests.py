@@ -38,8 +38,11 @@ def assert_refused(llm, call, good, bad, message, params=SHORT):
         ("<|image|>", r"1 image placeholders .* for 0 images"),
         (with_images("a", IMAGE), "0 image placeholders .* for 1 images"),
         (with_images("<|image|>" * 5, [IMAGE] * 5), "5 images, and the limit is 4"),
-        (with_images("<|image|><|image|>", [IMAGE, b"junk"]), "image 1: it is not in a supported format"),
-        (with_images("<|image|>", 3), "image 0: it is a int"),
+        (
+            with_images("<|image|><|image|>", [IMAGE, b"junk"]),
+            "image 1: the image is not in a supported format",
+        ),
+        (with_images("<|image|>", 3), "image 0: the image has the type int"),
         ({"prompt": "a", "multi_modal_data": {"smell": 1}}, "multi_modal_data must be"),
         (with_images("<|image|>", IMAGE) | {"mm_processor_kwargs": {"x": 1}}, "takes max_image_tiles"),
     ],

@@ -53,7 +53,7 @@ def test_over_http_no_string_is_a_path(server, folder, route):
     for name in ("secret.png", "missing.png", "open/a #1%20.png", "open/pipe"):
         for part in [*parts_naming(str(folder / name)), {"type": "video", "video": str(folder / name)}]:
             reply = post(part)
-            assert (reply.status_code, "its URL must start with" in reply.text) == (400, True)
+            assert (reply.status_code, "the URL must start with" in reply.text) == (400, True)
     for part in parts_naming((folder / "open/a #1%20.png").as_uri()):
         assert post(part).status_code == 200
     assert post(parts_naming((folder / "open/pipe").as_uri())[0]).status_code == 400

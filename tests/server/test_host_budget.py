@@ -69,9 +69,10 @@ def test_huge_images_take_turns(server):
 def test_a_slow_image_is_stopped_and_keeps_out_nobody(server):
     content = json.dumps(with_images(costly.jpeg_of_many_scans())).encode()
     process = psutil.Process(server.process.pid)
+    earlier_children = set(process.children())
     with ExitStack() as clients:
         slow = [clients.enter_context(server.begin_post(CHAT, len(content), content)) for _ in range(4)]
-        wait_for(lambda: process.cpu_percent(0.2) > 30)
+        wait_for(lambda: set(process.children()) - earlier_children)  # A decoder process has started.
         others = [
             with_images(data_url(chats.picture(0))),
             {"messages": HELLO, "guided_regex": "a", "user": "a" * 10**5},
@@ -80,7 +81,7 @@ def test_a_slow_image_is_stopped_and_keeps_out_nobody(server):
             200
         ] * 2
         assert not select.select(slow, [], [], 0)[0]
-    wait_for(lambda: process.cpu_percent(0.5) < 10, 10)
+    wait_for(lambda: set(process.children()) <= earlier_children and process.cpu_percent(0.5) < 10, 5)
     reply = server.http.post(CHAT, content=content, headers=JSON)
     assert (reply.status_code, "takes too long to decode" in reply.text) == (400, True)
 
@@ -110,7 +111,7 @@ def test_sizes_that_a_header_hides_are_refused(server):
         .replace(b"\xe8\xfd\x03\0", b"\x42\x01\x03\0")
         .replace(b"\xe9\xfd\x03\0", b"\x43\x01\x03\0")
     )
-    assert "its tiles are far larger" in server.http.post(CHAT, json=with_images(tiled)).text
+    assert "tiles are far larger" in server.http.post(CHAT, json=with_images(tiled)).text
     reply = server.http.post(CHAT, json=with_images(costly.png(10**8, 1)))
     assert (reply.status_code, "a side has over" in reply.text) == (400, True)
 

@@ -11,7 +11,7 @@ import pytest
 
 from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs import download as downloading
+from hpu_mm.multimodal import download as downloading
 from hpu_mm.multimodal.download import is_public
 
 PUBLIC = "93.184.216.34"

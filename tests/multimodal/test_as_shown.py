@@ -20,7 +20,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.multimodal import sources
 from hpu_mm.multimodal.audio import Recording
 from hpu_mm.multimodal.documents import Documents
-from hpu_mm.multimodal.images import ImageSource
+from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.multimodal.utils import fetch_image, fetch_video
 from tests.support import chats
 from tests.support.documents import saved, vector_pdf
@@ -209,7 +209,7 @@ def test_a_fax_has_the_shape_of_its_paper():
     assert fetch_image(file_of(page.convert("L"), "JPEG", dpi=(96, 72))).size == (204, 98)
     assert fetch_image(file_of(page.convert("L"), "JPEG", dpi=(300, 72))).size == (204, 98)
     corrected = Image.open(io.BytesIO(file_of(page, "TIFF", dpi=(204, 98)))).resize((204, 204))
-    assert ImageSource(corrected, CONFIG).decode().size == (204, 204)
+    assert OpenedImage(corrected, CONFIG).decode().size == (204, 204)
     pages = Documents(CONFIG, 4).pages_of(
         file_of(page, "TIFF", dpi=(204, 98), save_all=True, append_images=[page])
     )

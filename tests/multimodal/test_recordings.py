@@ -44,7 +44,7 @@ def test_samples_in_any_layout():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b"", "it is empty"),
+        (b"", "the file is empty"),
         (b"junk" * 99, "cannot be decoded"),
         (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.wav\n#EXT-X-ENDLIST\n", "cannot be decoded"),
         (audio_file([tone(8000)], 8000)[:44], "no samples|cannot be decoded"),

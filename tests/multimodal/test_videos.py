@@ -11,7 +11,7 @@ from PIL import Image
 
 from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs.messages import split_options
+from hpu_mm.multimodal.sources import split_options
 from hpu_mm.multimodal.videos import open_video
 from tests.support import chats
 from tests.support.recordings import audio_file, timed_video, video_file

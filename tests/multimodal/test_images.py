@@ -17,10 +17,9 @@ from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from hpu_mm import LLM, RequestError
 from hpu_mm.config import EngineConfig
-from hpu_mm.inputs.preparer import Preparer
-from hpu_mm.inputs.requests import free_of_charge
-from hpu_mm.multimodal.images import ImageSource
-from hpu_mm.multimodal.sources import MediaFile, Origin, Url
+from hpu_mm.multimodal.download import download_all
+from hpu_mm.multimodal.images import OpenedImage
+from hpu_mm.multimodal.sources import Origin, resolve_file
 from tests.support.chats import GREEDY, picture, user
 
 IMAGE = picture(0, (40, 24))
@@ -29,8 +28,8 @@ IMAGE = picture(0, (40, 24))
 def load_image(source, folder=None, **settings):
     config = EngineConfig(model="m", allowed_local_media_path=folder, **settings)
     sources = {"image": [Origin.CALLER.typed(source)]}
-    (source,) = asyncio.run(Preparer(None, config).downloaded(sources, free_of_charge))["image"]
-    opened = ImageSource(source, config)
+    (source,) = asyncio.run(download_all(sources, config, lambda size: None))["image"]
+    opened = OpenedImage(source, config)
     image = opened.decode()
     assert image.size == opened.extent[:2]
     return image
@@ -71,7 +70,7 @@ def test_every_source_gives_the_upright_picture(tmp_path, served):
         str(path),
         Image.open(io.BytesIO(content)),
         np.asarray(IMAGE),
-        *map(Url, urls),
+        *urls,
     ):
         assert_shows(load_image(source, str(tmp_path)), IMAGE)
 
@@ -126,7 +125,7 @@ def test_sixteen_bits_are_scaled():
     [
         (saved(picture(0), "JPEG")[:-128], "cannot be decoded"),
         (Image.open(io.BytesIO(saved(picture(0))[:-900])), "cannot be decoded"),
-        (b"", "it is empty"),
+        (b"", "the file is empty"),
         (b"junk", "not in a supported format"),
         (b"P5 100000 100000 255 ", "pixels; resize it"),
         (b"P5 12000 12000 255 ", "pixels; resize it"),
@@ -161,12 +160,11 @@ def test_downloads_have_limits(tmp_path, served):
         load_image(f"{served}/a.png", max_media_bytes=100)
 
 
-@given(content=st.binary(min_size=1, max_size=200), slice_chars=st.integers(4, 40), form=st.integers(0, 2))
-def test_a_data_url_in_any_spelling_and_any_slices(content, slice_chars, form):
+@given(content=st.binary(min_size=1, max_size=200), form=st.integers(0, 2))
+def test_a_data_url_in_any_spelling(content, form):
     wrapped, url_safe = base64.encodebytes(content).decode(), base64.urlsafe_b64encode(content).decode()
     payload = [wrapped, quote(wrapped, safe=""), url_safe.rstrip("=")][form]
-    with mock.patch("hpu_mm.multimodal.sources._BASE64_SLICE", slice_chars):
-        assert MediaFile.of(Url(f"data:;BASE64,{payload}"), EngineConfig(model="m")).content == content
+    assert resolve_file(f"data:;BASE64,{payload}", EngineConfig(model="m")) == content
 
 
 @pytest.mark.parametrize("kind", ["WEBP", "AVIF"])
@@ -176,7 +174,7 @@ def test_a_large_image_gives_the_same_pixels_from_a_process_of_its_own(kind):
     content = saved(picture(0, (1500, 900)).convert("RGBA"), kind, exif=exif, speed=10)
     here = load_image(content)
     with (
-        mock.patch("hpu_mm.multimodal.images._QUICK_PIXELS", 99),
+        mock.patch("hpu_mm.multimodal.images._MAX_GIL_HOLDING_PIXELS", 99),
         mock.patch("hpu_mm.multimodal.images.as_rgb", None),
     ):
         assert_shows(load_image(content), here)

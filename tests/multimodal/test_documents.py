@@ -78,7 +78,10 @@ def test_a_page_that_never_ends_is_given_up(monkeypatch):
         ([file_part(b"%PDF-1.7 and no more")], "PDF cannot be read"),
         ([file_part(b"plain text")], "not in a supported format"),
         ([{"type": "file", "file": {"file_id": "a"}}], "needs .*file_data"),
-        ([{"type": "image", "image": saved(PAGES, "PDF")}], 'it is a PDF; send it as a part of type "file"'),
+        (
+            [{"type": "image", "image": saved(PAGES, "PDF")}],
+            'the file is a PDF; send it as a part of type "file"',
+        ),
     ],
 )
 def test_refusals(llm, parts, words):

@@ -1,0 +1,32 @@
+"""This module defines the base classes of media items whose header has been read but not their content."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hpu_mm.media import Content, Extent
+from hpu_mm.multimodal.pools import JobCost
+
+
+class OpenedMedia:
+    """An opened item is an image, a video or a recording whose size and cost are known before decoding."""
+
+    kind: str  # is "image", "video" or "audio"
+    extent = Extent()
+    cost: JobCost  # estimates what decoding the item takes
+    is_resampled = False  # is true if the engine chose `extent`, as for a PDF page or a sampled video file
+    # The media loader sets the next two.
+    settings: Mapping[str, Any]  # holds the request's mm_processor_kwargs, merged with the item's options
+    max_tokens: int  # is the token budget within which the model family lays the item out
+
+
+class DecodableMedia(OpenedMedia, ABC):
+    """A decodable item is an opened item that becomes one `Media`, unlike a recording of many windows."""
+
+    @abstractmethod
+    def identity(self) -> Iterator[bytes]:
+        """Yields bytes that identify the item's content, so that equal items are preprocessed only once."""
+
+    @abstractmethod
+    def decode(self) -> Content:
+        """Decodes the item into an RGB image, a video's frames or a window's audio samples."""
