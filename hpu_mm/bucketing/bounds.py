@@ -18,8 +18,7 @@ class StepBounds:
     media_blocks: int = 0  # The number of blocks in the encoder cache.
     piece_tiles: int = 0  # The number of tiles in the largest encoder call.
     item_tiles: int = 0  # The number of tiles in the largest media item.
-    # One sequence cross-attends to at most this many tiles. It is 0 if the model has no cross-attention
-    # phases.
+    # One sequence cross-attends to at most this many tiles, or 0 in a model without cross-attention phases.
     cross_tiles_per_sequence: int = 0
     media_block_size: int = 0  # The number of encoder cache slots in one block.
     attends_to_media: bool = False  # The model reads media by cross-attention, not as spliced-in embeddings.

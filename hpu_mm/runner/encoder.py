@@ -30,8 +30,7 @@ class EncoderStage:
         self._caches = caches
         self._graphs = graphs
         self._captured = captured
-        # Padded cross-attention also reads other requests' keys, so NaN and huge values must stay out of the
-        # cache.
+        # Padded cross-attention reads other requests' keys too, so the cache must hold no NaN or huge value.
         self._quarantines = backend.pads and model.spec.has_cross_attention
         self._mask_region = backend.region(model.adapters.mask) if model.adapters else None
         self._store_region = backend.region(self._store)

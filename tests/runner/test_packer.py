@@ -8,7 +8,7 @@ PADDING = (0, 0, 0, 0)
 
 
 class Packed:
-    """Packs a step, with 4 slots in a KV block and 10 slots in an encoder cache block."""
+    """This helper packs a step, with 4 slots in a KV block and 10 slots in an encoder cache block."""
 
     def __init__(self, step, position_axes=1):
         self._layout = Layout(tokens=6, blocks=4, cross_tokens=4, cross_blocks=4, position_axes=position_axes)

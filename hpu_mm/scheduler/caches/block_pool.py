@@ -61,8 +61,7 @@ class BlockPool:
 
     def free(self, blocks: Sequence[int]) -> None:
         """Drops one reference to each block. An unused block turns idle if cached, and otherwise empty."""
-        # Freeing in reverse makes a prefix's end be evicted first, since the end is useless without the
-        # start.
+        # Reverse order evicts a prefix's end first, since the end is useless without the start.
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block]:
