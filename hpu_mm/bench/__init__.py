@@ -1,1 +1,4 @@
-"""Throughput and latency under a synthetic or recorded load, of the engine and of a baseline."""
+"""This package implements `hpu-mm bench`, which measures throughput and latency.
+
+It runs a synthetic or a recorded load on the engine, on a baseline such as transformers, or on a server.
+"""

@@ -1,4 +1,7 @@
-"""The requests of a benchmark. No two share a picture or the start of their text."""
+"""This module builds a benchmark's requests.
+
+Their pictures and words are random, so that requests do not hit the prefix cache or the encoder cache.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +15,9 @@ from hpu_mm.traces.trace_file import Arrival
 
 
 class Job(NamedTuple):
-    arrival: float
+    """A job is one request of a benchmark: when it arrives, its chat, and how many tokens it generates."""
+
+    arrival: float  # This is in seconds from the start of the benchmark.
     chat: Chat
     output_tokens: int
 
@@ -26,7 +31,10 @@ def synthetic_load(
     rate: float | None,
     seed: int,
 ) -> list[Job]:
-    """Without a `rate` of requests a second, all arrive at once."""
+    """Returns `count` jobs whose image counts, image sides, words and output tokens lie in the given ranges.
+
+    The jobs arrive as a Poisson process at `rate` requests a second, or all at once if there is no rate.
+    """
     rng = np.random.default_rng(seed)
 
     def draw(span: IntRange) -> int:
@@ -44,7 +52,10 @@ def synthetic_load(
 
 
 def recorded_load(trace: Sequence[Arrival], side: IntRange, seed: int) -> list[Job]:
-    """For a model that we cannot read: a word stands for a token, and images have any `side`."""
+    """Returns jobs that approximate a trace, for a model whose tokenizer and config are not available.
+
+    A word stands for a token, and each image has random sides in the range `side`.
+    """
     rng = np.random.default_rng(seed)
     return [
         Job(

@@ -1,4 +1,4 @@
-"""Times a load. Preparing a request counts, and start-up does not."""
+"""This module times a load on the engine or on a baseline. Preprocessing is timed, and start-up is not."""
 
 import time
 from collections import deque
@@ -17,11 +17,13 @@ from hpu_mm.sampling_params import SamplingParams
 
 
 def request_of(frontend: Frontend, job: Job) -> Request:
+    """Returns a job's engine request, which greedily decodes exactly the job's number of tokens."""
     params = SamplingParams(temperature=0, max_tokens=job.output_tokens, ignore_eos=True)
     return frontend.requests.from_chat(job.chat, params, {"add_generation_prompt": True})
 
 
 def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
+    """Adds each job to the engine at its arrival time, and returns the throughput and the latencies."""
     coming = deque(jobs)
     results = []
     started = time.time()
@@ -44,9 +46,13 @@ def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
 
 
 def measure_baseline(reference: Any, jobs: Sequence[Job], batch_size: int) -> dict[str, Any]:
-    """Offline, in padded batches that each run to their longest answer. Only the wanted tokens count."""
+    """Returns the throughput of a `Reference` that runs the jobs offline in static, padded batches.
+
+    Each batch runs to its longest answer, but only the tokens that the jobs asked for are counted.
+    """
     started = time.perf_counter()
-    for has_images in (True, False):  # some processors refuse a mix
+    # Some processors refuse a batch that mixes chats with and without images.
+    for has_images in (True, False):
         alike = [job for job in jobs if (len(job.chat[0]["content"]) > 1) == has_images]
         for first in range(0, len(alike), batch_size):
             batch = alike[first : first + batch_size]

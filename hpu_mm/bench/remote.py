@@ -1,4 +1,4 @@
-"""Loads a running OpenAI-style server, ours or another."""
+"""This module benchmarks a running server over OpenAI's chat API, whether it is hpu-mm or another engine."""
 
 import asyncio
 import json
@@ -18,16 +18,20 @@ from hpu_mm.utils.validation import brief
 
 logger = logging.getLogger(__name__)
 
-_TIMEOUT = httpx.Timeout(3600, connect=10)  # a request may wait behind all the others
+# The timeout is long, because a request may wait behind all the others.
+_TIMEOUT = httpx.Timeout(3600, connect=10)
 
+# An error message suggests these fixes, by HTTP status.
 _FIXES = {
     401: "give --api-key",
     404: "check --url and MODEL",
-    429: "lower --rate, or raise its queue's limit",
+    429: "lower --rate, or raise the server's queue limit",
 }
 
 
 class _Answer(NamedTuple):
+    """An answer holds one streamed request's times, in `perf_counter` seconds, and its token counts."""
+
     arrival: float
     first_token: float
     end: float
@@ -36,23 +40,27 @@ class _Answer(NamedTuple):
 
 
 class RemoteServer:
+    """A remote server is a client that sends a benchmark's jobs to an OpenAI-compatible server."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
-        """`url` may end in /v1, or not."""
+        """Takes the server's address as `url`, with or without /v1 or /v1/chat/completions at its end."""
         self.url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     def models(self) -> list[str]:
+        """Returns the ids of the models that the server lists."""
         with self._explained():
             reply = httpx.get(f"{self.url}/models", headers=self._headers, timeout=30)
             self._require_success(reply)
             return [card["id"] for card in reply.json()["data"]]
 
     def benchmark(self, model: str, warm_up: Job, jobs: Sequence[Job]) -> dict[str, Any]:
+        """Sends the warm-up job and then all the jobs, and returns the jobs' throughput and latencies."""
         with self._explained():
             asyncio.run(self._load(model, [warm_up]))
             answers = asyncio.run(self._load(model, jobs))
         arrivals, firsts, ends, lengths, prompts = zip(*answers, strict=True)
-        if short := sum(own < job.output_tokens for own, job in zip(lengths, jobs, strict=True)):
+        if short := sum(length < job.output_tokens for length, job in zip(lengths, jobs, strict=True)):
             logger.warning(
                 "%d answers were shorter than asked for; the server may not take ignore_eos", short
             )
@@ -60,7 +68,8 @@ class RemoteServer:
         return {"url": self.url, "model": model, **found, "prompt_tokens": sum(prompts)}
 
     async def _load(self, model: str, jobs: Sequence[Job]) -> list[_Answer]:
-        bodies = [_body(model, job) for job in jobs]  # before the clock starts
+        """Sends every job at its arrival time, and cancels the remaining requests if one fails."""
+        bodies = [_body(model, job) for job in jobs]  # The images are encoded before the clock starts.
         limits = httpx.Limits(max_connections=None)
         headers = self._headers | {"Content-Type": "application/json"}
         async with httpx.AsyncClient(headers=headers, timeout=_TIMEOUT, limits=limits) as client:
@@ -77,6 +86,7 @@ class RemoteServer:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _ask(self, client: httpx.AsyncClient, body: bytes, arrival: float) -> _Answer:
+        """Waits until `arrival`, streams one chat completion, and returns its times and token counts."""
         await asyncio.sleep(arrival - time.perf_counter())
         times = []
         usage = None
@@ -87,27 +97,34 @@ class RemoteServer:
                 self._require_success(reply)
             async for chunk in _chunks(reply):
                 if "error" in chunk:
-                    raise ConfigError(f"{self.url} broke an answer off: {brief(chunk['error'])}; see its log")
+                    raise ConfigError(
+                        f"{self.url} broke an answer off: {brief(chunk['error'])}; see the server's log"
+                    )
                 usage = chunk.get("usage") or usage
                 choices = chunk.get("choices") or ()
                 has_ended |= any(choice.get("finish_reason") for choice in choices)
                 if any(map(_has_token, choices)):
                     times.append(time.perf_counter())
         if not (times and usage):
-            raise ConfigError(f"{self.url} streamed no answer, or no usage; it must take stream_options")
+            raise ConfigError(
+                f"{self.url} streamed no answer, or no usage; the server must support stream_options"
+            )
         if not has_ended:
-            raise ConfigError(f"{self.url} broke an answer off, with no finish_reason; see its log")
+            raise ConfigError(f"{self.url} broke an answer off, with no finish_reason; see the server's log")
         counts = int(usage["completion_tokens"]), int(usage["prompt_tokens"])
         return _Answer(arrival, times[0], times[-1], *counts)
 
     def _require_success(self, reply: httpx.Response) -> None:
         if not reply.is_success:
-            fix = _FIXES.get(reply.status_code, "see its log" if reply.is_server_error else "change the load")
+            fix = _FIXES.get(
+                reply.status_code, "see the server's log" if reply.is_server_error else "change the load"
+            )
             cause = " ".join(reply.text[:400].split())
             raise ConfigError(f"{self.url} answered {reply.status_code}: {cause!r}; {fix}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns a connection error or a malformed reply into a `ConfigError` that names the server."""
         try:
             yield
         except ConfigError:
@@ -120,6 +137,7 @@ class RemoteServer:
 
 
 def _body(model: str, job: Job) -> bytes:
+    """Returns the JSON body of a job's streamed chat completion, with its images as data URLs."""
     (message,) = job.chat
     content = [
         {"type": "image_url", "image_url": {"url": encode_image_url(part["image_pil"])}}
@@ -135,12 +153,17 @@ def _body(model: str, job: Job) -> bytes:
 
 
 def _has_token(choice: dict[str, Any]) -> bool:
-    """Some servers open with a chunk that has only the role, or nothing."""
+    """Returns whether a streamed choice carries output or a finish reason.
+
+    Some servers open with a chunk that has only the role, or nothing, which must not count as the first
+    token.
+    """
     delta = choice.get("delta") or {}
     return bool(choice.get("finish_reason")) or any(value for key, value in delta.items() if key != "role")
 
 
 async def _chunks(reply: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    """Yields the JSON payload of each server-sent event, except for the closing [DONE]."""
     async for line in reply.aiter_lines():
         if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
             yield json.loads(data)

@@ -1,4 +1,7 @@
-"""Chats with the sizes of a trace's rows, for one model: the requests that `plan` predicts for."""
+"""This module turns a trace's rows into chats of the same sizes for a given model.
+
+A benchmark of these chats runs the same requests that `hpu-mm plan` simulates for the trace.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,11 +19,14 @@ from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import Request
 from hpu_mm.traces.trace_file import Arrival
 
+# Images are built from these sides, in pixels.
 _SIDES = (28, 56, 112, 168, 224, 336, 448, 560, 672, 896, 1120, 1344, 1680, 2240)
-_CORRECTIONS = 3
+_CORRECTIONS = 3  # The filler text is tried at up to this many lengths, each one token shorter.
 
 
 class Replayer:
+    """A replayer builds synthetic chats that match a trace's token counts, image sizes and cache hits."""
+
     def __init__(self, frontend: Frontend, seed: int) -> None:
         self._frontend = frontend
         self._rng = np.random.default_rng(seed)
@@ -28,7 +34,8 @@ class Replayer:
         self._bounds = resolved.bounds(resolved.min_blocks)
         self._max_images = frontend.limits.max_items.get("image", 0)
         self._shared = synthetic.words(self._rng, frontend.limits.max_model_len)
-        self._sizes: dict[tuple[int, int], tuple[int, int]] = {}  # the smallest picture, by tokens and tiles
+        # This maps a count of tokens and tiles to a small image size that gives that count.
+        self._sizes: dict[tuple[int, int], tuple[int, int]] = {}
         for size in combinations_with_replacement(_SIDES, 2) if self._max_images else ():
             with suppress(RequestError):
                 blank = {"type": "image", "image": Image.new("1", size)}
@@ -36,13 +43,19 @@ class Replayer:
                 self._sizes.setdefault((len(span.positions) or 1, span.media.num_blocks), size)
 
     def jobs(self, trace: Sequence[Arrival]) -> list[Job]:
+        """Returns a job for each row of the trace, with arrival times counted from the first row."""
         return [self._job(row, row.arrival_s - trace[0].arrival_s) for row in trace]
 
     def _job(self, row: Arrival, arrival: float) -> Job:
-        """What was cached is text that all share. Its own text makes up the length."""
+        """Returns a job with the sizes of one row of the trace.
+
+        The row's cached tokens become a prefix that all jobs share. Images come next, and random text fills
+        the rest of the prompt's length.
+        """
         wanted = simulated_request(row, self._bounds)
         items = wanted.items[: self._max_images] if self._sizes else ()
-        shared = min(wanted.cached, self._frontend.limits.max_model_len * 3 // 4)  # the template needs room
+        # A quarter of the context is left for the chat template and the rest of the prompt.
+        shared = min(wanted.cached, self._frontend.limits.max_model_len * 3 // 4)
         parts = [self._first_tokens(self._shared, shared)] if shared else []
         images = [synthetic.image_part(self._rng, self._nearest_size(*item)) for item in items]
         words = synthetic.words(self._rng, wanted.prompt)
@@ -51,7 +64,8 @@ class Replayer:
             images.pop()
             chat = synthetic.user(*parts, *images, "a")
         count = 1 + wanted.prompt - len(self._outline(chat).token_ids)
-        for spare in range(min(count - 1, _CORRECTIONS)):  # a cut word may take more tokens than it had
+        # A word that is cut short may take more tokens than before, so shorter texts are tried too.
+        for spare in range(min(count - 1, _CORRECTIONS)):
             if self._fits(
                 longer := synthetic.user(*parts, *images, self._first_tokens(words, count - spare))
             ):
@@ -59,13 +73,16 @@ class Replayer:
         return Job(arrival, chat, wanted.output)
 
     def _nearest_size(self, tokens: int, tiles: int) -> tuple[int, int]:
-        return self._sizes[min(self._sizes, key=lambda own: (abs(own[1] - tiles), abs(own[0] - tokens)))]
+        """Returns the image size whose tiles, and then whose tokens, come closest to those given."""
+        return self._sizes[min(self._sizes, key=lambda key: (abs(key[1] - tiles), abs(key[0] - tokens)))]
 
     def _first_tokens(self, text: str, count: int) -> str:
+        """Returns the start of `text` that makes up its first `count` tokens."""
         tokenizer = self._frontend.tokenizer
         return tokenizer.decode(tokenizer.encode(text[: 16 * count])[:count])
 
     def _outline(self, chat: Chat) -> Request:
+        """Returns a chat's request with its exact tokens and media layout, without preparing any pixels."""
         requests = self._frontend.requests
         draft = requests.draft_chat(chat, self._frontend.default_params, {"add_generation_prompt": True})
         return requests.outline(draft).request

@@ -1,4 +1,4 @@
-"""A whole benchmark: the engine first, and then, with its memory freed, the baseline."""
+"""This module runs a whole benchmark: first the engine, and then, once its memory is freed, the baseline."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -18,17 +18,23 @@ from hpu_mm.qa.references import load_reference
 def benchmark(
     builder: EngineBuilder, warm_up: Job, jobs: Sequence[Job], baseline: str | None, trace_dir: str | None
 ) -> dict[str, Any]:
+    """Times the jobs on the engine and on the `baseline`, if there is one, and returns the measurements.
+
+    With `trace_dir`, a torch profiler trace of the engine's run is written into that folder.
+    """
     frontend = builder.frontend
-    for job in jobs:  # so that a load which does not fit costs no start-up
+    # Building the requests first refuses a load that does not fit, before the slow start-up.
+    for job in jobs:
         request_of(frontend, job)
     engine = builder.build()
     with closing(engine):
         if baseline == "optimum-habana" and engine.report.device == "CPU":
             raise ConfigError("--baseline optimum-habana needs a Gaudi card; use --baseline transformers")
-        recorder, engine.recorder = engine.recorder, None  # the warm-up is not part of the load
+        # The warm-up job must not appear in a recorded trace.
+        recorder, engine.recorder = engine.recorder, None
         measure_engine(engine, [warm_up])
         engine.recorder = recorder
-        engine.abort_all()  # which empties the caches
+        engine.abort_all()  # This also empties the caches.
         with _profiled(trace_dir):
             found = {"device": engine.report.device, "dtype": engine.report.dtype}
             found = found | measure_engine(engine, jobs)
@@ -40,7 +46,9 @@ def benchmark(
 
         optimum_habana.adapt_transformers()
     reference = load_reference(frontend.resolved)
-    dtype = engine.report.activation_dtype  # emulated bfloat16 would slow the baseline down severalfold
+    # The baseline gets the dtype that the engine computes in, because a CPU that only emulates bfloat16 would
+    # slow the baseline down severalfold.
+    dtype = engine.report.activation_dtype
     reference.model.to(getattr(torch, dtype))
     if baseline == "optimum-habana":
         reference.model, reference.generation_options = optimum_habana.on_card(reference.model)
@@ -54,6 +62,7 @@ def benchmark(
 
 @contextmanager
 def _profiled(folder: str | None) -> Iterator[None]:
+    """Profiles the `with` statement's body and writes a Chrome trace into `folder`, unless that is None."""
     if folder is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""Each phase of a step at a few true sizes, beside the least time that the device could take."""
+"""This module times each phase of a step at a few unpadded sizes, beside the device's roofline bound."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,14 +11,15 @@ from hpu_mm.planning.cost_model.step_costs import StepCosts
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.worker import Worker
 
-_SHORT_PROMPT = 128
-_CONTEXT = 1024  # of a decode row
+_SHORT_PROMPT = 128  # The short prefill has this many tokens.
+_CONTEXT = 1024  # Each decoding sequence has this many tokens of context.
 
 
 def benchmark_steps(builder: EngineBuilder) -> dict[str, Any]:
+    """Returns the measured time of each step, with its FLOPs, its bytes and the least time that they need."""
     with closing(builder.executor()) as executor:
         report, rates = executor.call(Worker.start_cold)
-        sizes = list(dict.fromkeys(_true_sizes(report.bounds)))
+        sizes = list(dict.fromkeys(_unpadded_shapes(report.bounds)))
         times = executor.call(Worker.time_steps, sizes)
     costs = StepCosts(builder.resolved, report.dtype, report.memory.blocks)
     steps = []
@@ -39,7 +40,8 @@ def benchmark_steps(builder: EngineBuilder) -> dict[str, Any]:
     return {"device": report.device, "dtype": report.dtype, **rates._asdict(), "steps": steps}
 
 
-def _true_sizes(bounds: StepBounds) -> Iterator[Bucket]:
+def _unpadded_shapes(bounds: StepBounds) -> Iterator[Bucket]:
+    """Yields a small and a large shape for each phase that the model has, as far as the limits allow."""
     longest = bounds.longest_chunk(0)
     lengths = (min(_SHORT_PROMPT, longest), longest)
     batches = (1, min(bounds.limits.max_num_seqs, bounds.kv_blocks))

@@ -1,4 +1,8 @@
-"""The checks of what the engine says. Each returns its figures, or raises."""
+"""This module holds the QA checks of the engine's answers: parity, fp8, images, invariance and accuracy.
+
+Each check returns a line with its measurements if it passes. It raises `CheckFailedError` to fail, and
+`CannotRunError` to be skipped.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,16 +19,20 @@ from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import Request
 from hpu_mm.utils.numbers import cdiv
 
-_MOVED = 1e-4  # alone and in the same shapes, an engine that ignores an image repeats itself exactly
-_TIMES_THE_NOISE_OF_FEW_TOKENS = LogprobErrors(4.0, 4.0)  # their mean varies as much as their largest
-_ODD_CHUNK = 7
+# A change of media must move some logprob by more than this. Run alone and in the same shapes, an engine that
+# ignores an image repeats its logprobs exactly.
+_MIN_LOGPROB_CHANGE = 1e-4
+# The answers have few tokens, so their mean error varies as much as their largest, and gets the same factor.
+_ANSWER_NOISE_FACTORS = LogprobErrors(4.0, 4.0)
+_ODD_CHUNK = 7  # This is the smallest prefill chunk to try. An odd size does not line up with cache blocks.
 _COLOURS = {"red": "#e00000", "green": "#00a000", "blue": "#0030e0", "yellow": "#f8e800"}
 _WORDS = ("STOP", "HELLO", "OPEN", "WATER")
 
 
 def parity(harness: Harness) -> str:
+    """Checks that the engine, forced to decode the reference's tokens, gives the reference's logprobs."""
     if not isinstance(golden := harness.golden, Golden):
-        raise golden or CannotRunError("there is no reference")
+        raise golden or CannotRunError("the reference's answers are not available")
     chats = harness.prompts.mixed
     requests = [
         harness.forced(chat, answer.token_ids, prompt_logprobs=1)
@@ -32,28 +40,36 @@ def parity(harness: Harness) -> str:
     ]
     for chat, request, answer in zip(chats, requests, golden.answers, strict=True):
         if list(request.token_ids) != answer.prompt_ids:
-            raise CheckFailedError("a prompt's tokens are not the reference's", evidence_of(chat))
+            raise CheckFailedError(
+                "the engine and the reference tokenize a prompt differently", evidence_of(chat)
+            )
     with harness.scheduling(prefix_caching=False):
         results = harness.run(requests)
     wanted = [answer.logprobs for answer in golden.answers]
     limits = harness.tolerance(with_prompts=True)
     errors = harness.compare(chats, results, wanted, limits, "against the reference")
 
-    # One unlikely token of a prompt can be so noisy that those limits would hide a fault in decoding.
+    # One unlikely prompt token can be so noisy that the limits above would hide a fault in decoding, so the
+    # answers are also compared alone, against their own noise.
     answers = [replace(result, prompt_logprobs=None) for result in results]
     wanted = [answer.logprobs[-len(answer.token_ids) :] for answer in golden.answers]
-    own_limits = harness.tolerance(with_prompts=False, times=_TIMES_THE_NOISE_OF_FEW_TOKENS)
-    own_errors = harness.compare(chats, answers, wanted, own_limits, "in the answers, against the reference")
-    figures = f"{_figures(errors, limits)}; in the answers, {_figures(own_errors, own_limits)}"
-    return f"{len(chats)} prompts; {figures}"
+    answer_limits = harness.tolerance(with_prompts=False, factors=_ANSWER_NOISE_FACTORS)
+    answer_errors = harness.compare(
+        chats, answers, wanted, answer_limits, "in the answers, against the reference"
+    )
+    in_answers = _describe_errors(answer_errors, answer_limits)
+    return f"{len(chats)} prompts; {_describe_errors(errors, limits)}; in the answers, {in_answers}"
 
 
 def fp8(harness: Harness) -> str:
-    """How far FP8 moves the answers. `parity` judges whether that is only its rounding."""
+    """Reports how far FP8 moves the answers' logprobs from bfloat16's, and fails above `mean_fp8_shift`.
+
+    The `parity` check judges whether that shift is only FP8's rounding.
+    """
     if not uses_fp8(harness.frontend):
         raise CannotRunError("neither the weights nor the caches are FP8")
     if not isinstance(golden := harness.golden, Golden):
-        raise golden or CannotRunError("there is no reference")
+        raise golden or CannotRunError("the reference's answers are not available")
     assert golden.before_fp8 is not None
     answers = zip(harness.prompts.mixed, golden.answers, strict=True)
     outputs = [
@@ -69,43 +85,53 @@ def fp8(harness: Harness) -> str:
         f"{ranks.count(1)} of {len(ranks)} greedy tokens stay the likeliest"
     )
     if (limit := harness.card.thresholds.mean_fp8_shift) is not None and not shift.mean <= limit:
-        raise CheckFailedError(f"{detail}; the limit of the mean is {limit:g}")
+        raise CheckFailedError(f"{detail}; mean_fp8_shift allows an average of {limit:g}")
     return detail
 
 
 def images(harness: Harness) -> str:
+    """Checks that changing, dropping or swapping any media item of a prompt changes the answer's logprobs."""
     chat = harness.prompts.with_most_media()
     if len(chat[0]["content"]) == 1:
         raise CannotRunError("the model or its limits allow no media")
-    (usual,) = harness.alone([harness.prompts.request(chat)])
+    (original,) = harness.alone([harness.prompts.request(chat)])
     changes = dict(_changes(chat, harness.prompts.with_most_media(1)))
     results = harness.alone(
-        [harness.forced(changed, usual.outputs[0].token_ids) for changed in changes.values()]
+        [harness.forced(changed, original.outputs[0].token_ids) for changed in changes.values()]
     )
-    before, *after = (chosen_logprobs(result.outputs[0]) for result in (usual, *results))
-    moves = [LogprobErrors.between([own], [before]).largest for own in after]
+    before, *after = (chosen_logprobs(result.outputs[0]) for result in (original, *results))
+    moves = [LogprobErrors.between([logprobs], [before]).largest for logprobs in after]
     for change, move in zip(changes, moves, strict=True):
-        if not move > _MOVED:
+        if not move > _MIN_LOGPROB_CHANGE:
             raise CheckFailedError(f"{change} does not move the logits", evidence_of(chat))
-    return f"{len(changes)} changes each move a logprob by {min(moves):.3g} or more"
+    return f"{len(changes)} changes of the media each move a logprob by {min(moves):.3g} or more"
 
 
 def _changes(chat: Chat, other: Chat) -> Iterator[tuple[str, Chat]]:
+    """Yields a description and a variant of `chat` for each way to change, drop or swap its media items.
+
+    The replacement items come from `other`.
+    """
     *items, text = chat[0]["content"]
     others = other[0]["content"]
     for index, item in enumerate(items):
         before = items[:index]
         after = items[index + 1 :]
-        yield f"changing item {index}", synthetic.user(*before, others[index], *after, text)
+        yield f"changing media item {index}", synthetic.user(*before, others[index], *after, text)
         if item["type"] != "audio":
-            yield f"dropping item {index}", synthetic.user(*before, *after, text)
+            yield f"dropping media item {index}", synthetic.user(*before, *after, text)
     for a, b in pairwise(range(len(items))):
         swapped = *items[:a], items[b], items[a], *items[b + 1 :]
-        yield f"swapping items {a} and {b}", synthetic.user(*swapped, text)
+        yield f"swapping media items {a} and {b}", synthetic.user(*swapped, text)
 
 
 def invariance(harness: Harness) -> str:
-    twins = [_filling_a_block(harness, harness.prompts.with_most_media(variant)) for variant in range(2)]
+    """Checks that batching, chunked prefill, prefix caching and preemption leave the logprobs unchanged.
+
+    The baseline is each prompt run alone. Two of the prompts have the same tokens but different media, which
+    the prefix cache must tell apart.
+    """
+    twins = [_pad_to_full_block(harness, harness.prompts.with_most_media(variant)) for variant in range(2)]
     chats = [*harness.prompts.mixed, *twins]
     alone = harness.alone([harness.prompts.request(chat) for chat in chats])
     requests = [
@@ -124,22 +150,29 @@ def invariance(harness: Harness) -> str:
     with harness.scheduling(prefix_caching=False, max_num_batched_tokens=chunk):
         compare(f"in chunks of {chunk} tokens", harness.run(requests))
     with harness.scheduling(prefix_caching=True):
-        _, twin = (_prefilled(harness, request) for request in requests[-2:])
+        _, twin = (_prefill(harness, request) for request in requests[-2:])
         if any(twin.num_cached_tokens > span.start for span in requests[-1].spans):
-            raise CheckFailedError("the prefix cache reused the blocks of other media", evidence_of(twins[1]))
+            raise CheckFailedError(
+                "the prefix cache reused the KV blocks of a prompt with different media",
+                evidence_of(twins[1]),
+            )
         compare("with the prefix cache", harness.run(requests))
-        compare("repeated from the prefix cache", [_repeated(harness, request) for request in requests])
+        compare("repeated from the prefix cache", [_run_from_cache(harness, request) for request in requests])
         cached = harness.engine.counters()["cached_tokens"]
     with harness.scheduling(prefix_caching=False):
         compare("under preemption", harness.run(requests, preempt_every=3))
         preemptions = harness.engine.counters()["preemptions"]
     worst = LogprobErrors(*map(max, zip(*found, strict=True)))
-    tried = f"batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions"
-    return f"{tried}; {_figures(worst, limits)}"
+    tried = f"tried one batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions"
+    return f"{tried}; {_describe_errors(worst, limits)}"
 
 
 def _small_chunk(harness: Harness, longest: int) -> int:
-    """Less than a block only if the warm buckets hold that: they may expect chunks to start with a block."""
+    """Returns a small chunk size for chunked prefill that the warmed-up buckets can serve.
+
+    The chunk is smaller than a KV block only if the buckets allow that, since they may expect every chunk to
+    start at a block boundary.
+    """
     block = harness.limits.block_size
     bounds = harness.engine.report.bounds
     chunk = max(_ODD_CHUNK, longest // 8 | 1, bounds.whole_item_tokens)
@@ -148,18 +181,23 @@ def _small_chunk(harness: Harness, longest: int) -> int:
     return min(chunk, harness.limits.max_num_batched_tokens)
 
 
-def _prefilled(harness: Harness, request: Request) -> RequestOutput:
+def _prefill(harness: Harness, request: Request) -> RequestOutput:
+    """Runs the request for one token, which puts its prompt into the prefix cache."""
     return harness.run([replace(request, params=replace(request.params, max_tokens=1))])[0]
 
 
-def _repeated(harness: Harness, request: Request) -> RequestOutput:
-    """Right after its own prompt, before that can be evicted."""
-    _prefilled(harness, request)
+def _run_from_cache(harness: Harness, request: Request) -> RequestOutput:
+    """Prefills the request and then runs it again at once, before its cached blocks can be evicted."""
+    _prefill(harness, request)
     return harness.run([request])[0]
 
 
-def _filling_a_block(harness: Harness, chat: Chat) -> Chat:
-    """With text after its media until a block is full, since only full blocks are cached."""
+def _pad_to_full_block(harness: Harness, chat: Chat) -> Chat:
+    """Returns the chat with text appended until the KV block in which its last item starts is full.
+
+    The prefix cache holds only full blocks. The chat is unchanged if it has audio, or if the text would not
+    fit.
+    """
     size = harness.limits.block_size
     request = harness.prompts.request(chat)
     wanted = (max((span.start for span in request.spans), default=0) // size + 1) * size + 1
@@ -175,8 +213,9 @@ def _filling_a_block(harness: Harness, chat: Chat) -> Chat:
 
 
 def accuracy(harness: Harness) -> str:
+    """Checks that the model names enough drawn colours and words correctly. It needs real weights."""
     if (floor := harness.card.thresholds.accuracy) is None:
-        raise CannotRunError("the card gives no accuracy threshold")
+        raise CannotRunError("the QA card gives no accuracy threshold")
     if not harness.limits.max_items.get("image"):
         raise CannotRunError("the model or its limits allow no images")
     questions = dict(_questions())
@@ -184,28 +223,30 @@ def accuracy(harness: Harness) -> str:
         [harness.prompts.request(chat, ignore_eos=False, max_tokens=24) for chat in questions.values()]
     )
     texts = dict(zip(questions, (result.outputs[0].text for result in results), strict=True))
-    wrong = [known for known, text in texts.items() if known.lower() not in text.lower()]
+    wrong = [expected for expected, text in texts.items() if expected.lower() not in text.lower()]
     detail = (
-        f"{len(questions) - len(wrong)} of {len(questions)} drawn pictures are right; the floor is {floor:g}"
+        f"{len(questions) - len(wrong)} of {len(questions)} drawn pictures are named correctly; "
+        f"the required share is {floor:g}"
     )
     if 1 - len(wrong) / len(questions) < floor:
         evidence = replace(evidence_of(questions[wrong[0]]), answer=texts[wrong[0]])
-        raise CheckFailedError(detail, replace(evidence, wrong_token=f"it should say {wrong[0]}"))
+        raise CheckFailedError(detail, replace(evidence, wrong_token=f"the answer should say {wrong[0]}"))
     return detail
 
 
 def _questions() -> Iterator[tuple[str, Chat]]:
-    for known in (*_COLOURS, *_WORDS):
+    """Yields the expected word and a chat for each question about a drawn circle's colour or a drawn word."""
+    for expected in (*_COLOURS, *_WORDS):
         image = Image.new("RGB", (448, 448), "white")
-        if known in _COLOURS:
-            ImageDraw.Draw(image).ellipse((64, 64, 384, 384), _COLOURS[known])
+        if expected in _COLOURS:
+            ImageDraw.Draw(image).ellipse((64, 64, 384, 384), _COLOURS[expected])
         else:
-            ImageDraw.Draw(image).text((224, 224), known, "black", ImageFont.load_default(110), "mm")
-        question = "What color is the circle?" if known in _COLOURS else "What word is written here?"
+            ImageDraw.Draw(image).text((224, 224), expected, "black", ImageFont.load_default(110), "mm")
+        question = "What color is the circle?" if expected in _COLOURS else "What word is written here?"
         picture = {"type": "image_pil", "image_pil": image}
-        yield known, synthetic.user(picture, f"{question} Answer with one word.")
+        yield expected, synthetic.user(picture, f"{question} Answer with one word.")
 
 
-def _figures(errors: LogprobErrors, limits: LogprobErrors) -> str:
-    largest = f"largest error {errors.largest:.2g} of {limits.largest:.2g}"
-    return f"{largest}, mean {errors.mean:.2g} of {limits.mean:.2g}"
+def _describe_errors(errors: LogprobErrors, limits: LogprobErrors) -> str:
+    largest = f"largest logprob error {errors.largest:.2g} (limit {limits.largest:.2g})"
+    return f"{largest}, mean {errors.mean:.2g} (limit {limits.mean:.2g})"

@@ -1,4 +1,4 @@
-"""Is this machine set up to run the engine?"""
+"""This module implements `hpu-mm doctor`, which checks that a machine is set up to run the engine."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -18,7 +18,8 @@ from hpu_mm.utils.versions import versions
 if TYPE_CHECKING:
     from hpu_mm.backends.base import Backend
 
-# From Intel's support matrices: the torch that each release of the Gaudi software was built for.
+# This maps each release of the Gaudi software to the torch that it was built for, as Intel's support matrices
+# list them.
 _TORCH_FOR = {
     "1.20": "2.6",
     "1.21": "2.6",
@@ -30,11 +31,11 @@ _TORCH_FOR = {
 
 
 def examine(config: EngineConfig) -> tuple[dict[str, str], list[CheckResult]]:
-    """Facts about the machine, and what was tried on it."""
+    """Returns facts about the machine, and the results of the package checks and the device probes."""
     facts = versions()
     has_stack = set_up_stack(config)
     checks = [CheckResult("conflict", "failed", cause) for cause in conflicts(facts, has_stack)]
-    checks = checks or [CheckResult("conflicts", "passed", "none between the installed packages")]
+    checks = checks or [CheckResult("conflicts", "passed", "the installed packages do not conflict")]
     facts |= env.gaudi_variables()
     try:
         if config.runs_in_process:
@@ -49,6 +50,7 @@ def examine(config: EngineConfig) -> tuple[dict[str, str], list[CheckResult]]:
 
 
 def _try_device(backend: "Backend") -> tuple[dict[str, str], list[CheckResult]]:
+    """Returns the device's facts and runs every probe on it. A probe that fails on any rank is a failure."""
     facts = {"device": backend.name, **backend.facts(), "memory": format_bytes(backend.memory_budget(1.0))}
     if not backend.pads:
         return facts, [CheckResult("card", "skipped", "no Gaudi card is in use")]
@@ -66,9 +68,10 @@ def _try_device(backend: "Backend") -> tuple[dict[str, str], list[CheckResult]]:
                 probe.run()
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-        backend.is_broken = False  # the next probe's capture puts that right
+        # A failed capture marks the back end as broken, and the next probe's capture repairs it.
+        backend.is_broken = False
         if rank := backend.group.all_max(0 if cause is None else 1 + backend.group.rank):
-            cause = cause or f"it failed on rank {rank - 1}"
+            cause = cause or f"the probe failed on rank {rank - 1}"
             checks.append(CheckResult(probe.name, "failed", f"{cause}; {probe.remedy}"))
         else:
             checks.append(CheckResult(probe.name, "passed", ""))
@@ -76,18 +79,28 @@ def _try_device(backend: "Backend") -> tuple[dict[str, str], list[CheckResult]]:
 
 
 def conflicts(installed: dict[str, str], has_stack: bool) -> Iterator[str]:
+    """Yields a message, with its fix, for each conflict among the installed packages and the environment.
+
+    `installed` maps package names to versions. `has_stack` says whether Intel's Gaudi stack is in use.
+    """
     torch = installed["torch"]
     stack = installed.get("habana-torch-plugin", "")
     wanted = next(
         (torch for release, torch in _TORCH_FOR.items() if f"{stack}.".startswith(f"{release}.")), None
     )
     if stack and Version(stack).release[:2] < (1, 20):
-        yield f"Gaudi software {stack} needs a torch older than our 2.6; upgrade it to 1.20 or later"
+        yield (
+            f"Gaudi software {stack} needs a torch older than 2.6, the oldest that hpu-mm supports; "
+            "upgrade the Gaudi software to 1.20 or later"
+        )
     if wanted and not torch.startswith(f"{wanted}."):
         yield f"Gaudi software {stack} needs torch {wanted}, and torch is {torch}; reinstall Intel's torch"
     if has_stack and stack and env.lazy_mode() == "1" and not has_intel_torch(torch):
         yield f"lazy mode needs Intel's fork of torch, and torch is {torch}; set PT_HPU_LAZY_MODE=0"
     if env.has_inc_config():
-        yield f"QUANT_CONFIG is set, and is not read here; unset it, and {INSTEAD_OF_INC}"
+        yield f"QUANT_CONFIG is set, but hpu-mm does not read it; unset QUANT_CONFIG, and {INSTEAD_OF_INC}"
     if "optimum-habana" in installed and Version(installed["transformers"]).release[:2] != (4, 55):
-        yield f"optimum-habana needs transformers 4.55, and that is {installed['transformers']}; pin it"
+        yield (
+            f"optimum-habana needs transformers 4.55, and transformers is {installed['transformers']}; "
+            "pin transformers to 4.55"
+        )

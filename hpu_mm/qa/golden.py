@@ -1,4 +1,8 @@
-"""The reference's answers, and its own noise in bfloat16. They can be recorded once, on another machine."""
+"""This module computes, stores and reads a golden file: the reference's answers to a QA card's prompts.
+
+The file also records how much the reference's logprobs change in bfloat16, which is the noise that sets the
+tolerances. It can be recorded once, on another machine with enough host memory.
+"""
 
 import hashlib
 import json
@@ -26,34 +30,44 @@ from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.utils.stored_files import Kind, require_replaceable
 from hpu_mm.utils.versions import versions
 
-FORMAT = 1
+FORMAT = 1  # This is the version of the golden file's format.
 
 
 class LogprobErrors(NamedTuple):
-    """Absolute differences of logprobs."""
+    """This tuple holds the largest and the mean absolute difference between two sets of logprobs."""
 
     largest: float
     mean: float
 
     @classmethod
     def between(cls, ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> "LogprobErrors":
+        """Compares two lists of logprob sequences token by token."""
         differences = np.abs(np.concatenate(ours) - np.concatenate(theirs))
         return cls(float(differences.max()), float(differences.mean()))
 
 
 @dataclass(frozen=True)
 class Golden:
-    model: str  # fingerprints
+    """A golden holds the reference's float32 answers to a QA card's prompts, and their bfloat16 noise."""
+
+    model: str  # `model` and `inputs` are hashes that tie the file to one model and one workload.
     inputs: str
-    answers: list[Generation]  # with the logprobs of the prompt's scored tokens before the answer's
-    noise: LogprobErrors
-    answer_noise: LogprobErrors  # lower, since an answer's tokens are likely ones
+    answers: list[Generation]  # Each answer's logprobs start with those of the prompt's scored tokens.
+    noise: LogprobErrors  # This is the reference's error in bfloat16, over the prompts and the answers.
+    # This is the same error over the answers alone. It is lower, because an answer's tokens are likely ones.
+    answer_noise: LogprobErrors
     versions: dict[str, str]
-    # With FP8, both noises include its rounding. These are the answers' logprobs in bfloat16 without it.
+    # With FP8, both noise fields include FP8's rounding, and this field holds the answers' logprobs in
+    # bfloat16 without that rounding.
     before_fp8: list[list[float]] | None = None
 
     @classmethod
     def compute(cls, frontend: Frontend, prompts: Prompts, max_tokens: int) -> "Golden":
+        """Runs the reference on the prompts in float32, and scores them again in bfloat16 to measure noise.
+
+        It raises `CannotRunError` if the host has too little free memory for the reference.
+        """
+        # The reference takes about 5 bytes a parameter.
         need = 5 * frontend.resolved.tensor_files().parameters
         free = psutil.virtual_memory().available
         if need > free:
@@ -67,25 +81,26 @@ class Golden:
         positions = [prompts.scored_positions(prompts.request(chat)) for chat in chats]
         logprobs = partial(_logprobs, reference)
         exact = map(logprobs, chats, answers, positions)
-        answers = [answer._replace(logprobs=own) for answer, own in zip(answers, exact, strict=True)]
+        answers = [answer._replace(logprobs=scored) for answer, scored in zip(answers, exact, strict=True)]
         with reference.in_bfloat16():
             rounded = list(map(logprobs, chats, answers, positions))
             before_fp8 = None
             if uses_fp8(frontend):
-                before_fp8 = [own[-max_tokens:] for own in rounded]
+                before_fp8 = [scored[-max_tokens:] for scored in rounded]
                 _round_to_fp8(reference, frontend)
                 rounded = list(map(logprobs, chats, answers, positions))
         noise = LogprobErrors.between(rounded, [answer.logprobs for answer in answers])
-        of_answers = LogprobErrors.between(
+        answer_noise = LogprobErrors.between(
             [x[-max_tokens:] for x in rounded], [a.logprobs[-max_tokens:] for a in answers]
         )
         return cls(
-            *_fingerprints(frontend, chats, max_tokens), answers, noise, of_answers, versions(), before_fp8
+            *_fingerprints(frontend, chats, max_tokens), answers, noise, answer_noise, versions(), before_fp8
         )
 
     @classmethod
     def read(cls, path: Path, frontend: Frontend, prompts: Prompts, max_tokens: int) -> "Golden":
-        again = "remove it, and record it again with `hpu-mm qa --record`"
+        """Reads a golden file, and raises if it is damaged, too new, or for another model or other inputs."""
+        again = "remove the file, and record it again with `hpu-mm qa --record`"
         text = files.read_text(path, "golden file")
         try:
             stored = json.loads(text)
@@ -102,7 +117,7 @@ class Golden:
                     stored.get("before_fp8"),
                 )
                 if not np.isfinite(np.concatenate([*noises, *(a.logprobs for a in answers)])).all():
-                    raise ValueError("a figure is not finite")
+                    raise ValueError("a stored number is not finite")
         except (ValueError, TypeError, KeyError) as error:
             raise ConfigError(f"golden file {path} is damaged ({error}); {again}") from None
         if newer:
@@ -123,10 +138,12 @@ class Golden:
 
 
 def uses_fp8(frontend: Frontend) -> bool:
+    """Returns whether the model's weights or its KV cache are in FP8."""
     return frontend.resolved.has_fp8_weights or frontend.config.kv_cache_dtype == "fp8"
 
 
 def _round_to_fp8(reference: Reference, frontend: Frontend) -> None:
+    """Makes the reference round to FP8 in the same linear layers and caches as the engine does."""
     family = frontend.family
     config = frontend.config
     files = frontend.resolved.tensor_files()
@@ -142,7 +159,7 @@ def _round_to_fp8(reference: Reference, frontend: Frontend) -> None:
 
 
 def _logprobs(reference: Reference, chat: Chat, answer: Generation, in_prompt: list[int]) -> list[float]:
-    """Of those tokens of the prompt, and then of the answer's."""
+    """Returns the reference's logprobs of the prompt tokens at `in_prompt`, and then of the answer."""
     ids = answer.prompt_ids + answer.token_ids
     scores = reference.score(chat, answer.token_ids, with_prompt=True).float().log_softmax(-1)
     scored = [*in_prompt, *range(len(answer.prompt_ids), len(ids))]
@@ -152,17 +169,18 @@ def _logprobs(reference: Reference, chat: Chat, answer: Generation, in_prompt: l
 
 
 def require_same_model(path: Path, frontend: Frontend) -> None:
-    """Refuses to record over a file of another kind, or over another model's golden file."""
+    """Raises `ConfigError` if recording would overwrite anything but this model's golden file."""
     require_replaceable(path, Kind.GOLDEN)
     stored = re.search(r'"model": "(\w+)"', files.read_text(path, "golden file")) if path.is_file() else None
     if stored and stored[1] != _model_fingerprint(frontend):
         raise ConfigError(
-            f"golden file {path} was recorded for another model; remove it, or give the card another golden"
+            f"golden file {path} was recorded for another model; "
+            "remove the file, or set `golden` in the QA card to another path"
         )
 
 
 def _model_fingerprint(frontend: Frontend) -> str:
-    """Hashes the config, and the first bytes of every tensor."""
+    """Returns a hash of the config and of the first bytes of every tensor, including a merged adapter's."""
     model = hashlib.sha256(json.dumps(frontend.checkpoint.read_json("config.json"), sort_keys=True).encode())
     paths = frontend.checkpoint.weight_files()
     if adapter := frontend.resolved.merged_adapter:
@@ -175,16 +193,17 @@ def _model_fingerprint(frontend: Frontend) -> str:
 
 
 def _fingerprints(frontend: Frontend, chats: list[Chat], max_tokens: int) -> tuple[str, str]:
-    """Returns the hash of the model, and that of its inputs."""
+    """Returns the hash of the model, and the hash of the prompts and of the settings that affect answers."""
     config = frontend.config
     fp8 = [config.quantization, config.kv_cache_dtype] if uses_fp8(frontend) else []
     inputs = json.dumps(
-        [chats, max_tokens, config.mm_processor_kwargs, *fp8], sort_keys=True, default=_content
+        [chats, max_tokens, config.mm_processor_kwargs, *fp8], sort_keys=True, default=_media_fingerprint
     )
     return _model_fingerprint(frontend), hashlib.sha256(inputs.encode()).hexdigest()
 
 
-def _content(medium: Any) -> list[Any]:
+def _media_fingerprint(medium: Any) -> list[Any]:
+    """Returns the size and the hash of an image or of audio samples, in a form that JSON can hold."""
     return [
         medium.size if isinstance(medium, Image) else len(medium),
         hashlib.sha256(medium.tobytes()).hexdigest(),

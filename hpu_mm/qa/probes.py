@@ -1,4 +1,7 @@
-"""Each assumption that the engine makes about a device, tried on small tensors against the CPU."""
+"""This module holds `hpu-mm doctor`'s probes, each of which tests one assumption about the device.
+
+A probe runs on small tensors and needs no model. Most probes compare the device's result with the CPU's.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -22,21 +25,28 @@ from hpu_mm.layers.sampler import Settings, apply_bias, apply_penalties, sample,
 from hpu_mm.spec import AttentionSpec
 from hpu_mm.step import SamplingRow
 
-_VOCAB_SIZE = 152_064  # a true one: an operator may have a limit on the length of an axis
+# The probes use a real vocabulary size, because an operator may limit the length of an axis.
+_VOCAB_SIZE = 152_064
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.08}
 
 
 class Probe(NamedTuple):
+    """A probe is one test of the device.
+
+    `run` raises if it fails, and `remedy` tells the user what to do then.
+    """
+
     name: str
     run: Callable[[], None]
     remedy: str
 
 
 def probes(backend: Backend) -> Iterator[Probe]:
+    """Yields the probes that apply to this back end."""
     for kernel, cases in _KERNEL_CASES.items():
         remedy = f"set disabled_kernels to {kernel}"
         yield Probe(f"fused {kernel}", partial(_compare_kernel, backend, kernel, cases), remedy)
-    report = "report it with this output"
+    report = "report this failure, with the output of `hpu-mm doctor`"
     yield Probe("paged attention", partial(_paged_attention, backend), report)
     yield Probe("float32 scores", partial(_float32_scores, backend), "set disabled_kernels to scores")
     yield Probe(
@@ -46,26 +56,32 @@ def probes(backend: Backend) -> Iterator[Probe]:
     yield Probe("adapter slots", partial(_adapter_slots, backend), "use merge_lora in place of enable_lora")
     yield Probe("experts", partial(_experts, backend), "use a model without experts")
     yield Probe("sampler", partial(_sampler, backend), report)
-    yield Probe("penalties and bias", partial(_edits, backend), report)
+    yield Probe("penalties and bias", partial(_penalties_and_bias, backend), report)
     yield Probe("pixels and audio", partial(_media_operators, backend), "set encoder_graphs to false")
     yield Probe("graph replay", partial(_replay, backend), "set enforce_eager")
     yield Probe("collectives", partial(_collectives, backend), "check the cards' links, or set enforce_eager")
-    if backend.compiles_regions:  # the card does not count the recipes of single operators
+    # A Gaudi does not count the recipes of single operators, so the count is probed only where regions are
+    # compiled.
+    if backend.compiles_regions:
         yield Probe("compilation count", partial(_compilations, backend), report)
     yield Probe("memory figures", partial(_memory, backend), "set num_gpu_blocks_override")
 
 
 def _random(*shape: int) -> Tensor:
-    """Exact in bfloat16."""
+    """Returns a random float32 tensor whose values bfloat16 can hold exactly."""
     return torch.randn(shape).bfloat16().float()
 
 
 def _mask(*shape: int) -> Tensor:
+    """Returns a random additive attention mask in which every query sees at least the first key."""
     return torch.where((torch.rand(shape) < 0.5) | (torch.arange(shape[-1]) == 0), 0.0, MASKED)
 
 
 def _large_scores() -> tuple[Tensor, Tensor, Tensor]:
-    """A query, keys and values. The keys share a bias, which lifts all scores to where bfloat16 is coarse."""
+    """Returns a query, keys and values whose attention scores are too large for bfloat16 to resolve.
+
+    The keys share a bias, which lifts all the scores.
+    """
     query = (3 + _random(1, 2, 4, 64)).bfloat16().float()
     return query, (16 + _random(1, 2, 32, 64)).bfloat16().float(), _random(1, 2, 32, 64)
 
@@ -85,7 +101,11 @@ _KERNEL_CASES: dict[str, Callable[[], list[tuple[Any, ...]]]] = {
 
 
 def _compare(backend: Backend, function: Callable[..., Tensor], *inputs: Any, exact: bool = False) -> None:
-    """`function` gets the kernels and the inputs. With `exact`, their dtypes stay."""
+    """Runs `function(kernels, *inputs)` on the device and on the CPU, and raises if the results differ.
+
+    The device runs it as a captured graph, in float32 and in bfloat16, or with `exact` only in float32. An
+    operator that falls back to the host is a failure too.
+    """
 
     def moved(x: Any, dtype: torch.dtype) -> Any:
         is_tensor = isinstance(x, Tensor)
@@ -99,7 +119,9 @@ def _compare(backend: Backend, function: Callable[..., Tensor], *inputs: Any, ex
         found = backend.download(run(*(moved(x, dtype) for x in inputs))).float()
         tolerance = _TOLERANCE[dtype]
         if not torch.allclose(found, wanted.float(), tolerance, tolerance):
-            raise AssertionError(f"in {dtype}, it is off by {float((found - wanted).abs().max()):.3g}")
+            raise AssertionError(
+                f"in {dtype}, the result differs from the CPU's by {float((found - wanted).abs().max()):.3g}"
+            )
     if backend.fallbacks() > fallbacks:
         raise AssertionError("an operator fell back to the host")
 
@@ -110,6 +132,8 @@ def _compare_kernel(backend: Backend, kernel: str, cases: Callable[[], list[tupl
 
 
 def _paged_attention(backend: Backend) -> None:
+    """Probes decode attention over a block table with partly filled blocks and a padding entry."""
+
     def read(kernels: Kernels, query: Tensor, keys: Tensor, values: Tensor, table: Tensor) -> Tensor:
         attention = StaticAttention(AttentionSpec("self", 2, 64), kernels, query.dtype)
         metadata = attention.prepare(AttentionInputs(True, 2, 8, BlockTable(*table)))
@@ -120,7 +144,11 @@ def _paged_attention(backend: Backend) -> None:
 
 
 def _float32_scores(backend: Backend) -> None:
-    """As a layer gets them, so with whatever the back end does if its compiler rounds them."""
+    """Probes that attention with `float32_scores` keeps large scores in float32.
+
+    It first asks the back end for that attention, as a layer does, so that the back end applies any
+    workaround for a compiler that rounds the scores.
+    """
     spec = AttentionSpec("self", 2, 64, float32_scores=True)
     backend.attention(spec)
 
@@ -134,13 +162,17 @@ def _float32_scores(backend: Backend) -> None:
 
 
 def _fp8_codes(*shape: int) -> Tensor:
-    """Values that every device rounds alike: each row has the largest code, and a scale of its own."""
+    """Returns random rows that every device quantizes to FP8 in the same way.
+
+    Each row holds FP8 values, including the largest one, times a power of two.
+    """
     codes = (100 * torch.randn(shape)).clamp(-448, 448).round().to(FP8).float()
     codes[:, 0] = 448
     return codes * 2.0 ** -torch.randint(8, 11, (shape[0], 1))
 
 
 def _fp8_matmul(backend: Backend) -> None:
+    """Probes the FP8 matmul, with both dynamic and static scales for the activations."""
     matrix = _fp8_codes(48, 256)
     for scales in (Scales(), Scales(inputs=2.0**-8)):
         weight = Fp8Weight(backend, matrix, scales)
@@ -152,6 +184,7 @@ def _fp8_matmul(backend: Backend) -> None:
 
 
 def _fp8_cache(backend: Backend) -> None:
+    """Probes that values written to an FP8 KV cache are read back unchanged."""
     cache = Slots(backend.zeros(32, 2, 64, dtype=FP8), backend.zeros(32, 1))
 
     def round_trip(kernels: Kernels, x: Tensor, slots: Tensor, blocks: Tensor) -> Tensor:
@@ -164,7 +197,7 @@ def _fp8_cache(backend: Backend) -> None:
 
 
 def _adapter_slots(backend: Backend) -> None:
-    """A graph must read the adapter that was loaded after its capture."""
+    """Probes that a graph uses a LoRA adapter that was loaded into its slot after the graph was captured."""
     slots = LoraSlots(backend, [Part("", 32, 64)], (32, 64), 2, 8)
     adapters = Adapters(backend, 2, [(slots, [""])])
     run = backend.graph(backend.region(lambda x, numbers: slots(x, adapters.mask(numbers))))
@@ -175,10 +208,12 @@ def _adapter_slots(backend: Backend) -> None:
         adapters.load(slot, {"": (a, b)})
         found = backend.download(run(backend.place(x), backend.upload(torch.tensor([slot, 0, slot])))).float()
         if not torch.allclose(found, x @ a.T @ b.T * torch.tensor([[1], [0], [1]]), 0.08, 0.08):
-            raise AssertionError(f"slot {slot} gave a stale or wrong result")
+            raise AssertionError(f"LoRA slot {slot} gave a stale or wrong result")
 
 
 def _experts(backend: Backend) -> None:
+    """Probes the mixture-of-experts kernel on a rank that holds only some of the experts."""
+
     def mixed(kernels: Kernels, x: Tensor, routes: Tensor, shares: Tensor, *matrices: Tensor) -> Tensor:
         return kernels.mixture_of_experts(
             x, routes, shares, Experts(list(matrices[:2]), list(matrices[2:]), 1, 4)
@@ -190,6 +225,7 @@ def _experts(backend: Backend) -> None:
 
 
 def _settings() -> Tensor:
+    """Returns three rows of sampling settings, with different top-k values, as the sampler's table."""
     rows = [
         SamplingRow(0.8, top_k, 0.9, 0, uniform, 1.3, 0.5, 0.25, slot, 7)
         for slot, (top_k, uniform) in enumerate([(40, 0.1), (0, 0.5), (2000, 0.8)])
@@ -198,6 +234,8 @@ def _settings() -> Tensor:
 
 
 def _sampler(backend: Backend) -> None:
+    """Probes token masks, top-k and top-p sampling and logprobs, at a real vocabulary size."""
+
     def sampled(kernels: Kernels, logits: Tensor, settings: Tensor, bits: Tensor) -> Tensor:
         allowed = torch.where((bits & 5) > 0, logits, MASKED)
         return with_logprobs(
@@ -208,7 +246,9 @@ def _sampler(backend: Backend) -> None:
     _compare(backend, sampled, 6 * torch.randn(3, _VOCAB_SIZE), _settings(), bits, exact=True)
 
 
-def _edits(backend: Backend) -> None:
+def _penalties_and_bias(backend: Backend) -> None:
+    """Probes the repetition, presence and frequency penalties, and the logit bias."""
+
     def edited(kernels: Kernels, logits: Tensor, settings: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
         penalized = apply_penalties(logits, Settings(*settings.split(1, 1)), counts + 0)
         return apply_bias(penalized, tokens, logits[:, :2])
@@ -219,7 +259,10 @@ def _edits(backend: Backend) -> None:
 
 
 def _collectives(backend: Backend) -> None:
-    """Inside a graph and a compiled region, as in a layer. One rank alone still goes through the library."""
+    """Probes all-reduce and all-gather inside a graph and a compiled region, as a layer calls them.
+
+    With a single rank, the probe starts a group of one, so that the calls still go through the library.
+    """
     with ExitStack() as stack:
         group = backend.group
         if not isinstance(group, DistributedGroup):
@@ -232,10 +275,12 @@ def _collectives(backend: Backend) -> None:
             found = backend.download(run(backend.place(torch.full((2, 8), step + group.rank), torch.float32)))
             by_rank = step + torch.arange(group.size).float()
             if not found.equal(((by_rank + 1).sum() + by_rank).repeat_interleave(8).expand(2, -1)):
-                raise AssertionError(f"call {step + 1} gave a stale or wrong result")
+                raise AssertionError(f"call {step + 1} of the collectives gave a stale or wrong result")
 
 
 def _media_operators(backend: Backend) -> None:
+    """Probes operators that the encoders use: uint8 input, convolution, layer norm and GELU."""
+
     def embed(kernels: Kernels, pixels: Tensor, weight: Tensor) -> Tensor:
         x = torch.nn.functional.conv1d((pixels / 255).to(weight.dtype), weight, None, 2, 1)
         return torch.nn.functional.gelu(torch.nn.functional.layer_norm(x, x.shape[-1:]))
@@ -244,7 +289,10 @@ def _media_operators(backend: Backend) -> None:
 
 
 def _replay(backend: Backend) -> None:
-    """A replay reads new arguments, and keeps what it writes to a cache that it was given or closed over."""
+    """Probes that a graph replay reads its new arguments, and that its in-place writes to a cache persist.
+
+    The cache is tried both as an argument and as a tensor that the function closes over.
+    """
     given, baked = (backend.place(torch.zeros(4, 8), torch.float32) for _ in range(2))
 
     def write(cache: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
@@ -258,29 +306,36 @@ def _replay(backend: Backend) -> None:
             given, backend.upload(torch.tensor([slot]).numpy()), backend.upload(rows[slot : slot + 1].numpy())
         )
         if not torch.allclose(backend.download(found), 2 * rows[: slot + 1].sum(0), atol=1e-4):
-            raise AssertionError(f"call {slot + 1} gave a stale or wrong result")
+            raise AssertionError(f"call {slot + 1} of the graph gave a stale or wrong result")
 
 
 def _compilations(backend: Backend) -> None:
+    """Probes that the device counts a compilation for a new shape, and none when the shape is repeated."""
     run = backend.region(lambda x: (x * 3).sin())
     backend.synchronize()
     counts = [backend.compilations()]
-    for _ in range(2):  # a shape that this process cannot have met
+    for _ in range(2):
+        # The shape depends on the count so far, so this process cannot have compiled it before.
         backend.download(run(backend.place(torch.ones(37, 41 + counts[0]))))
         backend.synchronize()
         counts.append(backend.compilations())
     if not counts[0] < counts[1] == counts[2]:
-        raise AssertionError(f"before a new shape, after it and after its repeat, it was {counts}")
+        raise AssertionError(
+            f"the compilation counts before a new shape, after its first run and after its second "
+            f"were {counts}"
+        )
 
 
 def _memory(backend: Backend) -> None:
+    """Probes that the device's figures for memory in use and for peak memory follow a 4 MiB allocation."""
     before = backend.memory_in_use()
     elements = 2**20
     with backend.watch_peak() as peak:
-        block = backend.place(torch.zeros(elements), torch.float32)
+        tensor = backend.place(torch.zeros(elements), torch.float32)
         grown = backend.memory_in_use() - before
-        del block
+        del tensor
     if not (grown >= 4 * elements and before + grown <= peak.bytes <= backend.memory_budget(1.0)):
         raise AssertionError(
-            f"4 MiB more changed the use by {grown} bytes, and the peak by {peak.bytes - before}"
+            f"allocating 4 MiB changed the memory in use by {grown} bytes, "
+            f"and the peak by {peak.bytes - before}"
         )

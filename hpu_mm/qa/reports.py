@@ -1,4 +1,4 @@
-"""Results as JSON, JUnit XML and one HTML page."""
+"""This module writes QA results as JSON, as JUnit XML, and as a single HTML page."""
 
 import re
 from collections import Counter
@@ -15,16 +15,20 @@ from hpu_mm.utils import files
 from hpu_mm.utils.html import date_and_time, write_page
 from hpu_mm.utils.versions import versions
 
-FORMAT = 1
+FORMAT = 1  # This is the version of the JSON and JUnit reports' format.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
-    """XML has no way to hold these characters, and a terminal would obey them."""
+    """Returns the text with control characters and lone surrogates written as backslash escapes.
+
+    XML cannot hold most of these characters, and a terminal would act on them.
+    """
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def as_json(results: Sequence[CardResult]) -> dict[str, Any]:
+    """Returns the JSON report: the verdict, the package versions, and every check of every QA card."""
     cards = [
         {
             "card": r.card,
@@ -44,6 +48,7 @@ def as_json(results: Sequence[CardResult]) -> dict[str, Any]:
 
 
 def verdict(results: Sequence[CardResult]) -> str:
+    """Returns a one-line summary of all checks, such as "Failed: 1 failed, 5 passed"."""
     counts = Counter(check.status for result in results for check in result.checks)
     listed = ", ".join(
         f"{counts[status]} {status}" for status in ("failed", "passed", "skipped") if counts[status]
@@ -53,6 +58,7 @@ def verdict(results: Sequence[CardResult]) -> str:
 
 
 def _fields(check: CheckResult) -> dict[str, Any]:
+    """Returns a check's fields for a report, including the text of its evidence if it has any."""
     shown = {
         name: getattr(check.evidence, name) for name in ("prompt", "answer", "wrong_token") if check.evidence
     }
@@ -60,6 +66,8 @@ def _fields(check: CheckResult) -> dict[str, Any]:
 
 
 def write_junit(path: str, results: Sequence[CardResult]) -> None:
+    """Writes a JUnit XML report, with a test suite for each QA card and a test case for each check."""
+
     def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
         return ElementTree.SubElement(
             parent, tag, {name: printable(str(x)) for name, x in attributes.items()}
@@ -113,6 +121,7 @@ def write_junit(path: str, results: Sequence[CardResult]) -> None:
 
 
 def write_html(path: str, results: Sequence[CardResult]) -> None:
+    """Writes a self-contained HTML report, which shows each failure's prompt and pictures."""
     write_page(
         path,
         "qa.html",
@@ -125,6 +134,7 @@ def write_html(path: str, results: Sequence[CardResult]) -> None:
 
 
 def _data_url(image: Image) -> str:
+    """Returns a thumbnail of the image as a data URL."""
     small = image.copy()
     small.thumbnail((320, 320))
     return encode_image_url(small)

@@ -1,4 +1,8 @@
-"""The checks of what the engine costs. Each returns its figures, or raises."""
+"""This module holds the QA checks of the engine's use of resources: shapes, memory, leaks and speed.
+
+Each check returns a line with its measurements if it passes. It raises `CheckFailedError` to fail, and
+`CannotRunError` to be skipped.
+"""
 
 import time
 from dataclasses import replace
@@ -13,6 +17,10 @@ _NOT_PADDED = "on the CPU without a bucket plan, nothing is"
 
 
 def shapes(harness: Harness) -> str:
+    """Checks that the workload, and steps at the edges of every bucket, compile nothing after warm-up.
+
+    An operator that falls back to the CPU fails the check too.
+    """
     if not harness.engine.report.pads:
         raise CannotRunError(f"{_NOT_PADDED} bucketed or compiled")
     harness.run([harness.prompts.request(chat) for chat in harness.prompts.mixed])
@@ -23,12 +31,13 @@ def shapes(harness: Harness) -> str:
     )
     if stats["late_compilations"] or stats["cpu_fallbacks"]:
         raise CheckFailedError(
-            counts + "".join(f"; {late} was not warm" for late in stats["late_buckets"][:3])
+            counts + "".join(f"; the bucket {late} was not warmed up" for late in stats["late_buckets"][:3])
         )
     return f"{steps} steps at the edges of every bucket; {counts}"
 
 
 def memory(harness: Harness) -> str:
+    """Checks that the heaviest load that the limits allow stays within the profile run's peak memory."""
     report = harness.engine.report
     call = harness.engine.executor.call
     if not report.pads:
@@ -36,6 +45,8 @@ def memory(harness: Harness) -> str:
     limits = harness.limits
     packed = -(-limits.max_num_batched_tokens // limits.max_num_prefill_seqs)
     held = report.memory.blocks.kv * limits.block_size // limits.max_model_len
+    # One load fills prefill steps with the most prompts. The other has prompts of the full context, one more
+    # than the KV cache holds if `max_num_seqs` allows.
     loads = [(limits.max_num_seqs, packed), (min(limits.max_num_seqs, held + 1), limits.max_model_len)]
     with harness.scheduling(prefix_caching=False):
         call(rank_hooks.watch_peak)
@@ -46,18 +57,24 @@ def memory(harness: Harness) -> str:
         finally:
             peak = call(rank_hooks.watched_peak)
         prompts = harness.engine.counters()["peak_prefill_seqs"]
-    detail = f"the peak is {format_bytes(peak)}, and the profile allows {format_bytes(report.memory.peak)}"
+    detail = (
+        f"peak memory is {format_bytes(peak)}, and the profile run allows {format_bytes(report.memory.peak)}"
+    )
     if peak > report.memory.peak:
         raise CheckFailedError(f"{detail}: {format_bytes(peak - report.memory.peak)} too much")
     if prompts > report.memory.profile.prefill_seqs:
         raise CheckFailedError(
-            f"a step had {prompts} prompts, and the profile {report.memory.profile.prefill_seqs}"
+            f"a prefill step had {prompts} prompts, "
+            f"and the profile run had only {report.memory.profile.prefill_seqs}"
         )
     return detail
 
 
 def _costliest(harness: Harness, index: int, tokens: int) -> Request:
-    """The largest media, text up to that many tokens, and the sampling that sorts and edits."""
+    """Returns a request that needs as much device memory as a request of about `tokens` tokens can.
+
+    It has the largest media, filler text, and sampling settings that sort the logits and apply a penalty.
+    """
     vocab_size = harness.frontend.spec.vocab_size
     sampling = {"temperature": 1.0, "top_p": 0.99, "top_k": vocab_size - 1, "repetition_penalty": 1.1}
     request = harness.prompts.request(harness.prompts.largest(index), max_tokens=4, logprobs=20, **sampling)
@@ -66,7 +83,10 @@ def _costliest(harness: Harness, index: int, tokens: int) -> Request:
 
 
 def leaks(harness: Harness) -> str:
-    """Requests leave in every way: finished, preempted, and aborted at each stage."""
+    """Checks that no cache block or device memory stays held after requests finish, are preempted or abort.
+
+    Requests are aborted at several stages: while waiting, and after 1, 2 and 5 steps.
+    """
     engine = harness.engine
     requests = [harness.prompts.request(chat) for chat in harness.prompts.mixed]
     with harness.scheduling(prefix_caching=True):
@@ -83,17 +103,21 @@ def leaks(harness: Harness) -> str:
         stats = engine.counters()
         grown = engine.executor.call(rank_hooks.memory_in_use) - before
     held = [stats[f"{cache}_blocks_total"] - stats[f"{cache}_blocks_free"] for cache in ("kv", "media")]
-    detail = f"at idle, {held[0]} KV and {held[1]} media blocks are held; memory grew by {max(0, grown)} B"
+    detail = (
+        f"the idle engine holds {held[0]} KV blocks and {held[1]} encoder-cache blocks; "
+        f"device memory grew by {max(0, grown)} B"
+    )
     if any(held) or grown > 0:
         raise CheckFailedError(detail)
     return detail
 
 
 def speed(harness: Harness) -> str:
+    """Checks the throughput and a lone request's time to first token against the QA card's thresholds."""
     floor = harness.card.thresholds.tokens_per_second
     ceiling = harness.card.thresholds.first_token_seconds
     if floor is None and ceiling is None:
-        raise CannotRunError("the card gives no speed threshold")
+        raise CannotRunError("the QA card gives no speed threshold")
     requests = [harness.prompts.request(chat, logprobs=None) for chat in harness.prompts.mixed]
     times = harness.alone(requests[:1])[0].metrics
     with harness.scheduling(prefix_caching=False):
@@ -104,7 +128,7 @@ def speed(harness: Harness) -> str:
     wait = (times.first_token_time or 0) - times.arrival_time
     detail = f"{rate:.1f} tokens/s, and the first token of a lone request after {wait:.3f} s"
     if floor is not None and rate < floor:
-        raise CheckFailedError(f"{detail}; the floor is {floor:g} tokens/s")
+        raise CheckFailedError(f"{detail}; the QA card requires at least {floor:g} tokens/s")
     if ceiling is not None and wait > ceiling:
-        raise CheckFailedError(f"{detail}; the ceiling is {ceiling:g} s")
+        raise CheckFailedError(f"{detail}; the QA card allows at most {ceiling:g} s")
     return detail

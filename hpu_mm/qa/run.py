@@ -1,4 +1,7 @@
-"""Runs a card. Whatever goes wrong becomes a result, so that one card cannot stop the others."""
+"""This module runs a QA card, or records its golden file.
+
+Any error while running a card becomes a failed check, so that one card cannot stop the others.
+"""
 
 import gc
 import json
@@ -28,9 +31,12 @@ logger = logging.getLogger(__name__)
 
 
 def run_card(path: str | Path, checks: Sequence[str] | None = None, **overrides: Any) -> CardResult:
-    """`checks` replaces the card's list, and `overrides` are engine settings that win over its own."""
+    """Starts the engine that the QA card at `path` describes, runs its checks, and returns their results.
+
+    `checks` replaces the card's list of checks, and `overrides` are engine settings that win over the card's.
+    """
     if unknown := [name for name in checks or () if name not in CHECKS]:
-        raise ConfigError(f"there is no check {unknown[0]}; they are {', '.join(CHECKS)}")
+        raise ConfigError(f"there is no check {unknown[0]}; the checks are {', '.join(CHECKS)}")
     result = CardResult(str(path))
     card = None
     try:
@@ -47,14 +53,17 @@ def run_card(path: str | Path, checks: Sequence[str] | None = None, **overrides:
         result.checks += [
             CheckResult(name, "skipped", "the engine did not start") for name in (card.checks if card else ())
         ]
-    gc.collect()  # the next card needs the device
+    gc.collect()  # This frees the device's memory for the next QA card.
     for check in result.checks:
         check.repeat = _command(path, check.name.partition(" ")[0], overrides)
     return result
 
 
 def record_golden(path: str | Path, **overrides: Any) -> Path:
-    """Runs the reference alone, on the CPU, and writes the card's golden file, and one for each adapter."""
+    """Runs only the reference, on the CPU, and writes the QA card's golden file, whose path it returns.
+
+    Each of the card's LoRA adapters gets a golden file of its own.
+    """
     card = read_card(path, overrides)
     frontends = {card.golden_of(adapter): _merged(card, adapter) for adapter in (None, *card.adapters)}
     from hpu_mm.qa.golden import Golden, require_same_model
@@ -71,7 +80,7 @@ def record_golden(path: str | Path, **overrides: Any) -> Path:
 
 
 def _merged(card: QaCard, adapter: LoRARequest | None) -> "Frontend":
-    """Returns the front end of the model that the reference runs: the base, or the base with that adapter."""
+    """Returns the front end for the model that the reference runs: the base, with any `adapter` merged in."""
     if adapter and card.config.adapter_to_merge:
         raise ConfigError("the reference takes one adapter at a time; leave out merge_lora or lora_modules")
     changes: dict[str, Any] = {"merge_lora": adapter.lora_path} if adapter else {}
@@ -79,21 +88,24 @@ def _merged(card: QaCard, adapter: LoRARequest | None) -> "Frontend":
 
 
 def _run(card: QaCard, result: CardResult) -> None:
+    """Gets the golden answers, starts the engine, and adds each check's outcome to `result`.
+
+    The checks run on the base model, and then again with each LoRA adapter.
+    """
     builder = EngineBuilder(card.config)
-    from hpu_mm.qa import (  # they import torch, which must follow the device's set-up
-        answers,
-        rank_hooks,
-        resources,
-    )
+    # These modules import torch, which must not be imported before the device is set up.
+    from hpu_mm.qa import answers, rank_hooks, resources
     from hpu_mm.qa.golden import uses_fp8
     from hpu_mm.qa.harness import Harness
     from hpu_mm.qa.workload import Prompts
 
     frontend = builder.frontend
-    if uses_fp8(frontend) and not card.lists_checks:  # only the checkpoint may show it
+    # FP8 may be declared only in the checkpoint, where reading the card could not see it.
+    if uses_fp8(frontend) and not card.lists_checks:
         card = replace(card, checks=tuple(name for name in CHECKS if name in (*card.checks, "fp8")))
     subjects = []
-    for adapter in (None, *card.adapters):  # before the engine takes the memory
+    # The reference runs first, while the engine has not yet taken the host's memory.
+    for adapter in (None, *card.adapters):
         prompts = Prompts(frontend, card.workload, frontend.adapters.get(adapter))
         golden = _golden(card, card.golden_of(adapter), _merged(card, adapter) if adapter else frontend)
         subjects.append((f" ({adapter.lora_name})" if adapter else "", prompts, golden))
@@ -113,11 +125,12 @@ def _run(card: QaCard, result: CardResult) -> None:
 
 
 def _golden(card: QaCard, path: Path, frontend: "Frontend") -> "Golden | Exception | None":
-    """Returns the reference's answers, the reason why there are none, or None if no check needs them."""
+    """Returns the reference's answers, the exception that prevented them, or None if no check needs any."""
     from hpu_mm.qa.golden import Golden, uses_fp8
     from hpu_mm.qa.workload import Prompts
 
-    is_noisy = card.config.dtype != "float32" or uses_fp8(frontend)  # then invariance needs the noise too
+    # In bfloat16 or FP8, the invariance check takes its tolerance from the reference's noise.
+    is_noisy = card.config.dtype != "float32" or uses_fp8(frontend)
     if not ({"parity", "fp8"} & set(card.checks) or ("invariance" in card.checks and is_noisy)):
         return None
     inputs = frontend, Prompts(frontend, card.workload), card.workload.max_tokens
@@ -128,6 +141,7 @@ def _golden(card: QaCard, path: Path, frontend: "Frontend") -> "Golden | Excepti
 
 
 def _check(name: str, run: Callable[[], str]) -> CheckResult:
+    """Runs one check, and returns its outcome and duration. No error of the check escapes."""
     started = time.perf_counter()
     try:
         result = CheckResult(name, "passed", run())
@@ -140,13 +154,15 @@ def _check(name: str, run: Callable[[], str]) -> CheckResult:
 
 
 def _cause(error: Exception) -> str:
+    """Returns an error's message for a report, and logs the traceback if the error is unexpected."""
     if isinstance(error, HpuMmError | EngineError | CheckFailedError):
         return str(error)
-    logger.error("Something unexpected failed", exc_info=error)
+    logger.error("A QA run raised an unexpected error", exc_info=error)
     return f"{type(error).__name__}: {error}"
 
 
 def _command(path: str | Path, check: str, overrides: Mapping[str, Any]) -> str:
+    """Returns the shell command that repeats one check with the same overrides and the same Gaudi mode."""
     words = ["hpu-mm", "qa", str(path), *([f"--checks={check}"] if check in CHECKS else [])]
     for name, value in overrides.items():
         if isinstance(value, bool):

@@ -1,4 +1,7 @@
-"""The conversations of a card. They mix numbers, sizes and places of media, as far as the limits allow."""
+"""This module builds the chats that a QA card's checks run.
+
+The chats vary the number, the size and the position of their media, as far as the engine's limits allow.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,21 +20,28 @@ from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import UNTIL_THE_END, Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 
-_SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2)]  # in units that shrink until a prompt fits
-_UNITS = (224, 112, 56, 28)
-_LARGE_SIDES = (448, 1120, 3584)
+# These are the images' widths and heights, as multiples of a unit.
+_SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2)]
+_UNITS = (224, 112, 56, 28)  # These units, in pixels, are tried in turn until a prompt fits in the context.
+_LARGE_SIDES = (448, 1120, 3584)  # These sides, in pixels, are tried for the largest images.
 
 
 class Prompts:
+    """This class builds a QA card's seeded chats for one model, and turns them into engine requests."""
+
     def __init__(self, frontend: Frontend, workload: Workload, adapter: Adapter | None = None) -> None:
-        self._terms = RequestOptions(adapter)
+        self._request_options = RequestOptions(adapter)
         self._frontend = frontend
         self._workload = workload
         self._limits = frontend.limits
         self._items = self._limits.max_items
 
     def request(self, chat: Chat, **settings: Any) -> Request:
-        usual: dict[str, Any] = {
+        """Returns a greedy request of fixed length with logprobs.
+
+        `settings` override its sampling parameters.
+        """
+        defaults: dict[str, Any] = {
             "temperature": 0,
             "max_tokens": self._workload.max_tokens,
             "ignore_eos": True,
@@ -39,11 +49,16 @@ class Prompts:
         }
         options = {"add_generation_prompt": True, **TEMPLATE_VARIABLES}
         return self._frontend.requests.from_chat(
-            chat, SamplingParams(**usual | settings), options, self._terms
+            chat, SamplingParams(**defaults | settings), options, self._request_options
         )
 
     def scored_positions(self, request: Request) -> list[int]:
-        """The prompt's tokens whose logprobs mean something. A fault near an image shows there first."""
+        """Returns the positions of the prompt tokens whose logprobs can be compared with the reference's.
+
+        That leaves out the first token, tokens without a logit, and each spliced item's tokens with the token
+        after them. Prompts are scored because a fault near an image shows there before it shows in the
+        answer.
+        """
         spliced = {index for s in request.spans if s.positions for index in range(s.start, s.end + 1)}
         has_logit = range(self._frontend.spec.vocab_size)
         return [
@@ -52,19 +67,28 @@ class Prompts:
 
     @cached_property
     def mixed(self) -> list[Chat]:
-        return [self._fitting(self._mixed(index)) for index in range(self._workload.prompts)]
+        """Returns the QA card's main chats, which vary in the number, size and position of their media."""
+        return [self._first_that_fits(self._mixed(index)) for index in range(self._workload.prompts)]
 
     def with_most_media(self, variant: int = 0) -> Chat:
-        """Items of one size, side by side, so that the answer sees them all. Variants differ in those."""
-        return self._fitting(self._side_by_side(variant, _UNITS[1:]))
+        """Returns a chat with as many equally sized items as fit, side by side, so that the answer sees them
+        all.
+
+        Different values of `variant` give the same text with different media.
+        """
+        return self._first_that_fits(self._side_by_side(variant, _UNITS[1:]))
 
     def largest(self, variant: int) -> Chat:
-        """With the most and largest media that fit."""
-        return self._fitting(self._side_by_side(variant, (*self._filling_sides, *_UNITS)))
+        """Returns a chat with the most and the largest media that fit in the context."""
+        return self._first_that_fits(self._side_by_side(variant, (*self._filling_sides, *_UNITS)))
 
     @cached_property
     def _filling_sides(self) -> tuple[int, ...]:
-        """Large pictures are slow to prepare, so they start at the smallest that has the most tiles."""
+        """Returns the large image sides to try, in descending order.
+
+        Large images are slow to prepare, so the list starts at the smallest side that already gives the most
+        tiles.
+        """
         if not (self._items.get("image") and (media := self._frontend.spec.media)):
             return ()
         for index, side in enumerate(_LARGE_SIDES):
@@ -78,13 +102,16 @@ class Prompts:
         return np.random.default_rng([self._workload.seed, *keys])
 
     def _speech(self, rng: np.random.Generator, share: float) -> Chat:
+        """Returns a transcription prompt whose audio and preceding text grow with `share`, from 0 to 1."""
         speech = self._frontend.requests.speech
         header = speech.header(speech.detected([]), "transcribe", False, synthetic.words(rng, int(8 * share)))
         seconds = max(0.1, 0.9 * share * speech.window / SAMPLE_RATE)
         return synthetic.user(synthetic.audio_part(rng, seconds), self._frontend.tokenizer.decode(header))
 
     def _mixed(self, index: int) -> Iterator[Chat]:
-        """From the most demanding form to the least."""
+        """Yields candidates for the chat at `index`, from the most and largest media to the fewest and
+        smallest.
+        """
         max_images = self._items.get("image", 0)
         if "audio" in self._items:
             yield self._speech(self._rng(index), 1 / (1 + index % 4))
@@ -94,7 +121,8 @@ class Prompts:
                 rng = self._rng(index)
                 parts = list[Any]()
                 for number in range(count):
-                    if (index + number) % 3 != 1:  # some follow text, and some another image
+                    # Some images follow text, and some follow another image directly.
+                    if (index + number) % 3 != 1:
                         parts.append(synthetic.words(rng, 1 + int(rng.integers(unit // 16))))
                     parts.append(synthetic.image_part(rng, [unit * n for n in _SHAPES[(index + number) % 4]]))
                 if self._items.get("video") and index % 3 == 1:
@@ -102,6 +130,9 @@ class Prompts:
                 yield synthetic.user(*parts, synthetic.words(rng, 2 + int(rng.integers(unit // 8))))
 
     def _side_by_side(self, variant: int, units: tuple[int, ...]) -> Iterator[Chat]:
+        """Yields chats of adjacent square images and then a short text, from the most and largest images
+        down.
+        """
         text = synthetic.words(self._rng(), 3)
         if "audio" in self._items:
             (message,), (other,) = (self._speech(self._rng(v, 1), 1) for v in (0, variant))
@@ -112,20 +143,24 @@ class Prompts:
                 rng = self._rng(variant, 1)
                 yield synthetic.user(*(synthetic.image_part(rng, (unit, unit)) for _ in range(count)), text)
 
-    def _fitting(self, chats: Iterator[Chat]) -> Chat:
+    def _first_that_fits(self, chats: Iterator[Chat]) -> Chat:
+        """Returns the first chat that fits in the context with its answer, without its media being shrunk."""
         max_tokens = self._limits.max_model_len - self._workload.max_tokens
         for chat in chats:
             with suppress(RequestError):
                 request = self.request(chat)
                 if len(request.token_ids) <= max_tokens and not self._was_shrunk(chat, request):
                     return chat
-        self.request(chat)  # it may have a cause of its own
+        self.request(chat)  # If the last chat fails for another reason than length, this raises that error.
         raise RequestError(
-            "no prompt and answer fit in max_model_len; raise it, or lower the card's max_tokens"
+            "no prompt and answer fit in max_model_len; "
+            "raise max_model_len, or lower the QA card's max_tokens"
         )
 
     def _was_shrunk(self, chat: Chat, request: Request) -> bool:
-        """To fit the context, which the reference would not do."""
+        """Returns whether the engine shrank the chat's media to fit the context, which the reference would
+        not do.
+        """
         inputs = self._frontend.family.inputs
         tokens = 0
         for part in chat[0]["content"]:

@@ -1,6 +1,7 @@
-"""The answers that the engine must give: those of transformers' own model classes, on the CPU.
+"""This module holds the default references, which run transformers' own model classes on the CPU.
 
-This code shares nothing with the engine's but the checkpoint.
+A reference gives the answers that the engine must match. To be an independent check, the code here shares
+nothing with the engine but the checkpoint.
 """
 
 import inspect
@@ -13,26 +14,32 @@ import torch
 import transformers
 from torch import Tensor
 
-Messages = Sequence[Mapping[str, Any]]  # with parts of the types text, image_pil, video and audio
+Messages = Sequence[Mapping[str, Any]]  # A message's parts have the types text, image_pil, video and audio.
 Inputs = dict[str, Any]
 
-TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024"}  # or else some templates write today's
+# Some chat templates print today's date unless they are given one.
+TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024"}
 _PADDED = {"add_special_tokens": False, "padding": True, "padding_side": "left", "return_tensors": "pt"}
 FLOAT32 = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": torch.float32}
 
 
 class Generation(NamedTuple):
+    """A generation is a prompt's token ids, the tokens generated after it, and their logprobs."""
+
     prompt_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
 
 
 class SplitChat(NamedTuple):
-    turns: list[dict[str, Any]]  # in the form that chat templates take
-    media: dict[str, list[Any]]  # by kind: the parts, in order
+    """A split chat is a conversation with its media taken out of the messages."""
+
+    turns: list[dict[str, Any]]  # These are in the form that chat templates take.
+    media: dict[str, list[Any]]  # This maps each kind of media to its content parts, in order.
 
     @classmethod
     def of(cls, messages: Messages) -> "SplitChat":
+        """Splits messages into turns, in which a media part keeps only its type, and the media parts."""
         chat = cls([], {"image": [], "video": [], "audio": []})
         for message in messages:
             content = message["content"]
@@ -50,13 +57,14 @@ class SplitChat(NamedTuple):
 
 
 def as_text(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a text-only turn with its content as one string, in place of a list of parts."""
     return {**turn, "content": "".join(part["text"] for part in turn["content"])}
 
 
 def load_processor(folder: Path) -> Any:
-    """Returns the processor that resizes with Pillow, as the models' published code and the engine do.
+    """Returns the model's processor, set to resize with Pillow as the published code and the engine do.
 
-    Where torchvision is installed, transformers would otherwise resize with that, to slightly other pixels.
+    Where torchvision is installed, transformers would otherwise resize with it, to slightly different pixels.
     """
     processor = transformers.AutoProcessor.from_pretrained(folder)
     if with_pillow := getattr(transformers, f"{type(processor.image_processor).__name__}Pil", None):
@@ -65,13 +73,17 @@ def load_processor(folder: Path) -> Any:
 
 
 def fp8_rounded(x: Tensor) -> Tensor:
-    """With a scale for each row."""
+    """Returns `x` quantized to FP8 with a scale for each row, and converted back to its dtype."""
     scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 448
     return ((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
 
 
 class Reference:
-    """For a model whose own processor prepares its inputs."""
+    """A reference runs a model in transformers in float32, to generate or score tokens.
+
+    This class suits an image-text model whose inputs `AutoProcessor` can prepare. For any other model,
+    override `load`, `prompt` or `continuation`, and add the subclass to `REFERENCES`.
+    """
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder = folder
@@ -80,15 +92,18 @@ class Reference:
         self.generation_options: dict[str, Any] = {}
 
     def load(self) -> tuple[Any, Any]:
+        """Returns the transformers model and its processor or tokenizer."""
         model = transformers.AutoModelForImageTextToText.from_pretrained(self.folder, **FLOAT32)
         return model, load_processor(self.folder)
 
     def render(self, turns: Messages) -> str:
+        """Returns the prompt's text, by applying the chat template."""
         return self.processor.apply_chat_template(
             turns, add_generation_prompt=True, tokenize=False, **TEMPLATE_VARIABLES
         )
 
     def prompt(self, chat: SplitChat) -> Inputs:
+        """Returns the model's keyword inputs for one chat's prompt, including `input_ids`."""
         text = self.render(chat.turns)
         images = [chat.images] if chat.images else None
         return dict(
@@ -98,14 +113,17 @@ class Reference:
         )
 
     def continuation(self, prompt: Inputs, start: int, count: int) -> Inputs:
-        """Further inputs for `count` generated tokens, the first of them at index `start`."""
+        """Returns any extra model inputs for `count` generated tokens, the first of which is at index
+        `start`.
+        """
         return {}
 
     def forward(self, inputs: Inputs, logits_to_keep: int) -> Any:
+        """Calls the model with its KV cache on. A `logits_to_keep` of 0 keeps the logits of all tokens."""
         return self.model(**inputs, use_cache=True, logits_to_keep=logits_to_keep)
 
     def batch(self, chats: Sequence[SplitChat]) -> Any:
-        """The inputs of one padded batch, or None if only `prompt` can prepare this model's."""
+        """Returns the inputs for one padded batch, or None if only a subclass's `prompt` can prepare them."""
         if type(self).prompt is not Reference.prompt:
             return None
         texts = [self.render(chat.turns) for chat in chats]
@@ -113,7 +131,10 @@ class Reference:
         return self.processor(text=texts, images=images if any(images) else None, **_PADDED, **self.settings)
 
     def generate(self, conversations: Sequence[Messages], lengths: Sequence[int]) -> None:
-        """Does the work of answering as transformers' users would, to be timed."""
+        """Generates answers as a user of transformers would and discards them, so a benchmark can time it.
+
+        A model that cannot be batched answers one conversation at a time.
+        """
         if (inputs := self.batch(list(map(SplitChat.of, conversations)))) is None:
             with torch.autocast("cpu", self.model.dtype, enabled=self.model.dtype != torch.float32):
                 list(map(self.greedy, conversations, lengths))
@@ -125,8 +146,9 @@ class Reference:
 
     @contextmanager
     def in_bfloat16(self) -> Iterator[None]:
-        """The weights stay rounded afterwards."""
-        for parameter in self.model.parameters():  # not the buffers: rotary frequencies stay exact
+        """Runs the model in bfloat16 inside the `with` statement. The weights stay rounded afterwards."""
+        # The buffers are left alone, so that the RoPE frequencies stay exact.
+        for parameter in self.model.parameters():
             parameter.data = parameter.data.bfloat16()
         with torch.autocast("cpu", torch.bfloat16):
             yield
@@ -134,9 +156,10 @@ class Reference:
     def round_to_fp8(
         self, has_fp8_weight: Callable[[str], bool], has_fp8_cache: Callable[[str], bool]
     ) -> None:
-        """From now on, as FP8 inference does: weights by channel, and their inputs by token.
+        """Makes the model round as FP8 inference does: weights by channel, and activations by token.
 
-        The cache is rounded where keys and values are projected, which is before RoPE.
+        The two predicates select linear layers by name. The KV cache is imitated by rounding the outputs of
+        the key and value projections, which is before RoPE. The change is permanent.
         """
         for name, module in self.model.named_modules():
             if isinstance(module, torch.nn.Linear) and has_fp8_weight(f"{name}.weight"):
@@ -146,11 +169,12 @@ class Reference:
                 module.register_forward_hook(lambda _, args, output: fp8_rounded(output))
 
     def banned(self, step: int) -> list[int]:
+        """Returns the token ids that greedy decoding may not choose at this step of the answer."""
         return []
 
     @torch.no_grad()
     def greedy(self, messages: Messages, max_tokens: int) -> Generation:
-        """Exactly `max_tokens` tokens, whatever the end token, with the log-probability of each."""
+        """Decodes exactly `max_tokens` tokens greedily, ignoring EOS, and returns them with logprobs."""
         prompt_ids, logits, feed = self._prefill(messages, 1)
         result = Generation(prompt_ids, [], [])
         for step in range(max_tokens):
@@ -164,7 +188,11 @@ class Reference:
 
     @torch.no_grad()
     def score(self, messages: Messages, token_ids: Sequence[int], with_prompt: bool = False) -> Tensor:
-        """The logits that predict each of the tokens, after those for the prompt's own if asked."""
+        """Returns the logits that predict each of `token_ids` as the answer to `messages` (teacher forcing).
+
+        With `with_prompt`, they are preceded by the logits that predict the prompt's tokens from the second
+        one on.
+        """
         _, logits, feed = self._prefill(messages, 0 if with_prompt else 1)
         logits = logits if with_prompt else logits[-1:]
         return torch.cat([logits, feed(token_ids[:-1])]) if len(token_ids) > 1 else logits
@@ -172,19 +200,24 @@ class Reference:
     def _prefill(
         self, messages: Messages, logits_to_keep: int
     ) -> tuple[list[int], Tensor, Callable[[Sequence[int]], Tensor]]:
-        """The prompt's ids, its last logits, and a function that feeds further tokens."""
+        """Runs the prompt, and returns its token ids, its kept logits and a function to continue it.
+
+        That function feeds further tokens through the KV cache, and returns their logits.
+        """
         prompt = self.prompt(SplitChat.of(messages))
         unused = {"attention_mask", *(["input_ids"] if "inputs_embeds" in prompt else [])}
         output = self.forward(
             {name: value for name, value in prompt.items() if name not in unused}, logits_to_keep
         )
-        cache = "cache" if "cache" in output else "past_key_values"  # renamed during transformers 5
+        # A release of transformers 5 renamed this field.
+        cache = "cache" if "cache" in output else "past_key_values"
         length = prompt["input_ids"].shape[1]
 
         def feed(token_ids: Sequence[int]) -> Tensor:
             nonlocal length
             inputs = self.continuation(prompt, length, len(token_ids))
-            if "cache_position" in inspect.signature(self.model.forward).parameters:  # transformers 4
+            # transformers 4 needs `cache_position`.
+            if "cache_position" in inspect.signature(self.model.forward).parameters:
                 inputs["cache_position"] = torch.arange(length, length + len(token_ids))
             length += len(token_ids)
             return self.forward(
@@ -195,6 +228,8 @@ class Reference:
 
 
 class TextReference(Reference):
+    """This is the default reference for a text-only model, which needs a tokenizer and no processor."""
+
     def load(self) -> tuple[Any, Any]:
         model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, **FLOAT32)
         return model, transformers.AutoTokenizer.from_pretrained(self.folder, mistral_format=False)

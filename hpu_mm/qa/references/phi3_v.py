@@ -1,4 +1,7 @@
-"""Phi-3 vision, which transformers lacks, put together from its Phi-3 and CLIP classes."""
+"""This module holds the reference for Phi-3-Vision.
+
+transformers has no class for that model, so the reference joins transformers' Phi-3 and CLIP classes.
+"""
 
 import itertools
 import json
@@ -19,7 +22,7 @@ from hpu_mm.qa.references.base import Inputs, Reference, SplitChat
 
 
 def _hd_pixels(image: Image.Image, settings: dict[str, Any]) -> Tensor:
-    """The normalized image [3, height, width], resized and padded to whole crops."""
+    """Returns the image resized, padded to whole crops and normalized, as [3, height, width]."""
     tall = image.width < image.height
     limit = settings["num_crops"]
     image = image.transpose(Image.Transpose.TRANSPOSE) if tall else image
@@ -37,6 +40,8 @@ def _hd_pixels(image: Image.Image, settings: dict[str, Any]) -> Tensor:
 
 
 class _ImageEmbedding(nn.Module):
+    """This module embeds an image with CLIP and the projector, under the checkpoint's tensor names."""
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         sizes = {
@@ -59,13 +64,13 @@ class _ImageEmbedding(nn.Module):
         return self.img_projection(torch.cat([self._lines(pixels), self.glb_GN[0], self._lines(overview)]))
 
     def _lines(self, pixels: Tensor) -> Tensor:
-        """Encodes each crop alone, then reads the whole picture line by line in blocks of 2 x 2 patches."""
+        """Encodes each crop alone, merges 2 x 2 patches, and returns the picture's tokens line by line."""
         strips = pixels.split(CROP, dim=1)
         grid = torch.cat(
             [torch.cat([self._patches(crop) for crop in strip.split(CROP, dim=2)], 1) for strip in strips]
         )
-        blocks = torch.cat([grid[y::2, x::2] for y in (0, 1) for x in (0, 1)], dim=-1)
-        return torch.cat([blocks, self.sub_GN[0].expand(len(blocks), 1, -1)], dim=1).flatten(0, 1)
+        merged = torch.cat([grid[y::2, x::2] for y in (0, 1) for x in (0, 1)], dim=-1)
+        return torch.cat([merged, self.sub_GN[0].expand(len(merged), 1, -1)], dim=1).flatten(0, 1)
 
     def _patches(self, crop: Tensor) -> Tensor:
         states = self.img_processor["vision_model"](crop[None], output_hidden_states=True).hidden_states
@@ -73,7 +78,7 @@ class _ImageEmbedding(nn.Module):
 
 
 def assemble(config: dict[str, Any]) -> Any:
-    """An untrained model with the published tensor names, from the content of config.json."""
+    """Returns an untrained model with the published tensor names, given the content of config.json."""
     text = {
         key: value for key, value in config.items() if key not in ("model_type", "vision_config", "auto_map")
     }
@@ -84,6 +89,8 @@ def assemble(config: dict[str, Any]) -> Any:
 
 
 class PhiReference(Reference):
+    """This reference embeds the images itself, and gives transformers' Phi-3 the prompt as embeddings."""
+
     def load(self) -> tuple[Any, Any]:
         model = assemble(json.loads((self.folder / "config.json").read_text())).float().eval()
         tensors = {

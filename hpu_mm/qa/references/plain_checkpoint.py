@@ -1,4 +1,7 @@
-"""A checkpoint as the reference can load it: FP8 widened, and the adapter merged, in float32."""
+"""This module writes a copy of a checkpoint that transformers can load as the reference.
+
+The copy is in float32, with FP8 weights dequantized and any LoRA adapter merged.
+"""
 
 import json
 from pathlib import Path
@@ -13,7 +16,10 @@ _LEFT_OUT = ("config.json", "adapter_config.json", "hf_quant_config.json", "mode
 
 
 def write_plain_checkpoint(resolved: ResolvedConfig, folder: Path) -> None:
-    """A file for each tensor, so that it holds only one at a time."""
+    """Writes the float32 weights and an unquantized config into `folder`, and links to the other files.
+
+    Each tensor gets a file of its own, so that only one tensor is in memory at a time.
+    """
     files = resolved.tensor_files()
     source = with_merged_adapter(resolved, files)
     names = {name: shape for name, shape in files.shapes.items() if not files.is_bookkeeping(name)}
@@ -22,7 +28,7 @@ def write_plain_checkpoint(resolved: ResolvedConfig, folder: Path) -> None:
     head = resolved.family.head_tensor
     embedding = next(name for name in names if name.endswith("embed_tokens.weight"))
     if head not in map(resolved.family.current_name, names) and source.differs(head, embedding):
-        names[head] = names[embedding]  # the adapter has untied it
+        names[head] = names[embedding]  # The adapter has untied the LM head from the embedding.
         changes = {"tie_word_embeddings": False}
     index = {}
     for number, (name, shape) in enumerate(names.items()):

@@ -1,4 +1,4 @@
-"""transformers' Qwen2.5-VL. Its video processor needs torchvision, so frames go through the image one."""
+"""This module holds the reference for Qwen2.5-VL."""
 
 import inspect
 import json
@@ -13,13 +13,19 @@ from hpu_mm.qa.references.base import FLOAT32, Inputs, Reference, SplitChat
 
 
 class QwenReference(Reference):
+    """This reference is transformers' Qwen2.5-VL, with the prompt and its positions put together here.
+
+    transformers' video processor needs torchvision, so video frames go through the image processor.
+    """
+
     def load(self) -> tuple[Any, Any]:
         kind = getattr(transformers, "Qwen2VLImageProcessorPil", None) or transformers.Qwen2VLImageProcessor
         limits = {name: value for name, value in self.settings.items() if name.endswith("_pixels")}
         self._pixels = kind.from_dict(kind.get_image_processor_dict(self.folder)[0] | limits)
         model = transformers.AutoModelForImageTextToText.from_pretrained(self.folder, **FLOAT32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
-        if (template := self.folder / "chat_template.json").is_file():  # the tokenizer's own knows no media
+        # The tokenizer's chat template cannot print media, so the processor's template replaces it.
+        if (template := self.folder / "chat_template.json").is_file():
             tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         return model, tokenizer
 
@@ -45,14 +51,17 @@ class QwenReference(Reference):
         return inputs | {"input_ids": ids, "position_ids": positions}
 
     def expanded(self, kind: str, grid: Tensor, part: Any) -> str:
+        """Returns the text that replaces an item's placeholder: its pad tokens between the vision markers."""
         pads = f"<|{kind}_pad|>" * (int(grid.prod()) // self._pixels.merge_size**2)
         return f"<|vision_start|>{pads}<|vision_end|>"
 
     def positions(self, known: Inputs, videos: list[Any]) -> Tensor:
+        """Returns the prompt's M-RoPE positions, with each video's frames spaced by its frame rate."""
         vision = self.model.model.config.vision_config
         rate = vision.tokens_per_second
         seconds = [self._pixels.temporal_patch_size / part.get("fps", 2.0) for part in videos]
-        if videos and transformers.__version__.startswith("4."):  # it cuts the seconds to a whole number
+        # transformers 4 truncates the seconds between frames to an integer, so they are folded into the rate.
+        if videos and transformers.__version__.startswith("4."):
             (step_seconds,) = set(seconds)
             vision.tokens_per_second = rate * step_seconds
             seconds = [1.0] * len(videos)
@@ -61,6 +70,7 @@ class QwenReference(Reference):
         return positions
 
     def rope_index(self, known: Inputs) -> Tensor:
+        """Calls the model's `get_rope_index` with the inputs that this release of transformers takes."""
         function = self.model.model.get_rope_index
         taken = inspect.signature(function).parameters
         return function(**{name: value for name, value in known.items() if name in taken})[0]
@@ -70,7 +80,11 @@ class QwenReference(Reference):
         return {"position_ids": torch.arange(first, first + count).expand(3, 1, -1)}
 
     def video_patches(self, frames: list[Any], **limits: Any) -> tuple[Tensor, Tensor]:
-        """The two time slots of a patch go to two successive frames."""
+        """Returns a video's patches and their grid, built from the image processor's patches of each frame.
+
+        The image processor fills both time slots of a patch with one image. Here they get two successive
+        frames.
+        """
         depth = self._pixels.temporal_patch_size
         area = self._pixels.patch_size**2
         stills = self._pixels(

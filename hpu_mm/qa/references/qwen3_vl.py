@@ -1,4 +1,4 @@
-"""transformers' Qwen3-VL. Its video processor needs torchvision, so frames go through the image one."""
+"""This module holds the reference for Qwen3-VL."""
 
 import json
 from typing import Any
@@ -10,8 +10,12 @@ from hpu_mm.qa.references.qwen2_5_vl import QwenReference
 
 
 class Qwen3VlReference(QwenReference):
+    """This reference is Qwen2.5-VL's, with Qwen3-VL's pixel budget and timestamps for video."""
+
     def video_patches(self, frames: list[Any], **limits: Any) -> tuple[Tensor, Tensor]:
-        """The video processor's limits are for all frames together."""
+        """Returns a video's patches and grid, with the video processor's pixel limits shared among all
+        frames.
+        """
         size = {"shortest_edge": 4096, "longest_edge": 25_165_824}
         if (path := self.folder / "video_preprocessor_config.json").is_file():
             size = json.loads(path.read_bytes())["size"]

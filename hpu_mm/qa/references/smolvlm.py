@@ -14,7 +14,10 @@ from hpu_mm.qa.references.idefics3 import Idefics3Reference
 
 
 class SmolVlmReference(Idefics3Reference):
-    """Its own processor needs torchvision, so images and frames go through Idefics3's, which is alike."""
+    """This reference is transformers' SmolVLM2, with Idefics3's processor for its images and frames.
+
+    SmolVLM2's processor needs torchvision, and Idefics3's treats an image in the same way.
+    """
 
     def load_processor(self) -> Any:
         kind = getattr(transformers, "Idefics3ImageProcessorPil", None) or transformers.Idefics3ImageProcessor
@@ -22,8 +25,8 @@ class SmolVlmReference(Idefics3Reference):
         stored.pop("video_sampling", None)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
         settings = transformers.Idefics3Processor.get_processor_dict(self.folder)[0]
-        own = {name: settings[name] for name in ("image_seq_len", "chat_template") if name in settings}
-        return transformers.Idefics3Processor(kind.from_dict(stored), tokenizer, **own)
+        options = {name: settings[name] for name in ("image_seq_len", "chat_template") if name in settings}
+        return transformers.Idefics3Processor(kind.from_dict(stored), tokenizer, **options)
 
     def render(self, turns: Any) -> str:
         def as_text(part: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -37,13 +40,13 @@ class SmolVlmReference(Idefics3Reference):
 
         def still(image: Any, splits: bool) -> str:
             pixels = self.processor.image_processor
-            usual = pixels.do_image_splitting
-            pixels.do_image_splitting = usual and splits
+            original = pixels.do_image_splitting
+            pixels.do_image_splitting = original and splits
             size = {"size": self.settings["size"]} if "size" in self.settings else {}
             inputs = self.processor(
                 text="<image>", images=[[image]], add_special_tokens=False, return_tensors="pt", **size
             )
-            pixels.do_image_splitting = usual
+            pixels.do_image_splitting = original
             tiles.append(inputs["pixel_values"])
             return self.processor.tokenizer.decode(inputs["input_ids"][0])
 

@@ -1,4 +1,4 @@
-"""transformers' Whisper, on one window at 16 kHz, after a header that asks for no timestamps."""
+"""This module holds the reference for Whisper."""
 
 from typing import Any
 
@@ -9,6 +9,11 @@ from hpu_mm.qa.references.base import FLOAT32, Inputs, Reference, SplitChat
 
 
 class WhisperReference(Reference):
+    """This reference is transformers' Whisper, on a single window of audio at 16 kHz.
+
+    The chat's text is the decoder's prompt, which must ask for no timestamps.
+    """
+
     def load(self) -> tuple[Any, Any]:
         model = transformers.WhisperForConditionalGeneration.from_pretrained(self.folder, **FLOAT32)
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.folder)
