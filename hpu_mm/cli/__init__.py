@@ -1,4 +1,4 @@
-"""The `hpu-mm` command. Results go to stdout, and progress and errors to stderr."""
+"""Implements the `hpu-mm` command, which prints results to stdout, and progress and errors to stderr."""
 
 import argparse
 import sys
@@ -30,7 +30,7 @@ def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         if getattr(module, "TAKES_MODEL", True):
             command.add_model()
-        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.add_argument("--json", action="store_true", help="print the result as one JSON object")
         if hasattr(module, "add_options"):
             module.add_options(command)
         command.add_common_options()
@@ -55,6 +55,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1 if isinstance(error, DoesNotFitError | EngineError) else 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # The reader of stdout, such as `head`, has closed the pipe.
         sys.stdout = None
     return 0

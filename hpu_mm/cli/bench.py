@@ -14,7 +14,7 @@ from hpu_mm.bench.compare import compare
 from hpu_mm.bench.load import Job, recorded_load, synthetic_load
 from hpu_mm.bench.remote import RemoteServer
 from hpu_mm.bucketing.buckets import Bucket, Method, Phase
-from hpu_mm.cli.options import engine_config, span
+from hpu_mm.cli.options import engine_config, int_range
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import EngineConfig, flag_name
@@ -28,24 +28,47 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# These flags describe a load, so `--steps` refuses them.
 _LOAD_FLAGS = ("compare", "requests", "images", "rate", "trace", "baseline", "trace_dir", "url")
+# These are the default ranges of the sizes of synthetic requests.
 _SIZES = {"image_side": (100, 448), "words": (8, 32), "output_tokens": (32, 128)}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--requests", type=int, metavar="N", help="(default: 16, or all of a trace)")
-    add("--images", type=span, metavar="A-B", help="in a request (default: 0 to the limit)")
-    add("--image-side", type=span, metavar="A-B", help="in pixels (default: 100-448)")
-    add("--words", type=span, metavar="A-B", help="in a request (default: 8-32)")
-    add("--output-tokens", type=span, metavar="A-B", help="(default: 32-128)")
+    add(
+        "--requests",
+        type=int,
+        metavar="N",
+        help="the number of requests to send (default: 16, or all rows of a trace)",
+    )
+    add("--images", type=int_range, metavar="A-B", help="images in each request (default: 0 to the limit)")
+    add("--image-side", type=int_range, metavar="A-B", help="an image's side in pixels (default: 100-448)")
+    add("--words", type=int_range, metavar="A-B", help="words in each prompt (default: 8-32)")
+    add("--output-tokens", type=int_range, metavar="A-B", help="tokens in each answer (default: 32-128)")
     add("--rate", type=float, metavar="X", help="requests a second (default: all at once)")
-    add("--trace", metavar="CSV", help="take arrivals, lengths and images from it")
-    add("--url", help="load this OpenAI-style server; MODEL then only shapes the load, and may be left out")
-    add("--api-key", metavar="KEY", help="of that server (default: VLLM_API_KEY)")
-    add("--baseline", choices=("transformers", "optimum-habana"), help="run the same work there, offline")
-    add("--steps", action="store_true", help="in place of a load: time each phase, beside its floor")
-    add("--compare", action="store_true", help="on a card: run the load in both modes, and with fast softmax")
+    add("--trace", metavar="CSV", help="replay this trace's arrival times, lengths and images")
+    add(
+        "--url",
+        help="send the load to this OpenAI-compatible server; MODEL is then optional, and only sizes the "
+        "requests",
+    )
+    add("--api-key", metavar="KEY", help="the key of the server at --url (default: VLLM_API_KEY)")
+    add(
+        "--baseline",
+        choices=("transformers", "optimum-habana"),
+        help="also run the same requests offline with this library, for comparison",
+    )
+    add(
+        "--steps",
+        action="store_true",
+        help="time each phase of a step against its roofline floor, and send no load",
+    )
+    add(
+        "--compare",
+        action="store_true",
+        help="on a card, run the load in compile and lazy mode, with and without fast softmax",
+    )
     add("--trace-dir", metavar="DIR", help="write a profiler trace of the engine's run")
 
 
@@ -58,35 +81,41 @@ def run(arguments: argparse.Namespace) -> None:
     protect_files(arguments, [config])
     if arguments.steps:
         builder = EngineBuilder(config)
-        from hpu_mm.bench.steps import benchmark_steps  # it imports torch
+        from hpu_mm.bench.steps import benchmark_steps  # This module imports torch.
 
-        found, show = benchmark_steps(builder), _print_steps
+        result, show = benchmark_steps(builder), _print_steps
     elif arguments.compare:
         if config.device == "cpu" or not has_stack():
-            raise ConfigError("--compare chooses among a Gaudi's settings; run it on a host with a card")
-        found, show = compare(partial(_run_load, arguments), config), _print_comparison
+            raise ConfigError(
+                "--compare chooses among a Gaudi's settings; run the command on a host with a card"
+            )
+        result, show = compare(partial(_run_load, arguments), config), _print_comparison
     else:
-        found, show = _run_load(arguments, config), _print_load
-    (print_json if arguments.json else show)(found)
+        result, show = _run_load(arguments, config), _print_load
+    (print_json if arguments.json else show)(result)
 
 
 def _run_load(arguments: argparse.Namespace, config: EngineConfig) -> dict[str, Any]:
+    """Starts an engine in this process, and measures it under the load that the flags describe."""
     trace = read_trace(arguments.trace) if arguments.trace else []
     builder = EngineBuilder(config)
     warm_up, jobs = _load(arguments, trace, builder.frontend)
-    from hpu_mm.bench.run import benchmark  # it imports torch, which must follow the device's set-up
+    # This module imports torch, which must be imported after the builder has set up the device.
+    from hpu_mm.bench.run import benchmark
 
     return benchmark(builder, warm_up, jobs, arguments.baseline, arguments.trace_dir)
 
 
 def _run_remotely(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Sends the load that the flags describe to the server at `--url`, and measures its replies."""
     trace = read_trace(arguments.trace) if arguments.trace else []
     server = RemoteServer(arguments.url, arguments.api_key or env.api_key())
     given = arguments.model
     if not (served := server.models()):
         raise ConfigError(f"{server.url} lists no model; check --url")
     frontend = None
-    if given and (given not in served or "/" in given or Path(given).is_dir()):  # or it is only an alias
+    # A bare name that the server lists is only an alias, so no tokenizer can be loaded from it.
+    if given and (given not in served or "/" in given or Path(given).is_dir()):
         frontend = EngineBuilder(replace(engine_config(arguments), device="cpu")).frontend
     return server.benchmark(given if given in served else served[0], *_load(arguments, trace, frontend))
 
@@ -94,12 +123,13 @@ def _run_remotely(arguments: argparse.Namespace) -> dict[str, Any]:
 def _load(
     arguments: argparse.Namespace, trace: list[Arrival], frontend: "Frontend | None"
 ) -> tuple[Job, list[Job]]:
-    """With a request for warming up."""
+    """Returns one warm-up request and the requests to measure, which are synthetic or from the trace."""
     seed = abs(getattr(arguments, "seed", 0))
     max_items = frontend.limits.max_items if frontend else {}
     if "audio" in max_items:
         raise ConfigError(
-            "bench makes up text and images, and this model takes audio; time it with --steps, or a QA card"
+            "bench generates only text and images, and this model takes audio; "
+            "time the model with --steps, or with a QA card"
         )
     images = arguments.images or (0, max_items.get("image", 0))
     sizes = (arguments.image_side, arguments.words)
@@ -117,17 +147,18 @@ def _load(
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    for alone, others in (
+    """Raises if flags are out of range or contradict each other, and fills in the default request sizes."""
+    for flag, conflicting in (
         ("steps", (*_LOAD_FLAGS, *_SIZES)),
         ("trace", ("images", "words", "output_tokens")),
         ("compare", ("baseline", "trace_dir", "url")),
         ("url", ("baseline", "trace_dir")),
     ):
-        given = [name for name in others if getattr(arguments, name) not in (None, False)]
-        if getattr(arguments, alone) and given:
-            raise ConfigError(f"--{alone} does not go with {flag_name(given[0])}; leave one out")
+        given = [name for name in conflicting if getattr(arguments, name) not in (None, False)]
+        if getattr(arguments, flag) and given:
+            raise ConfigError(f"--{flag} does not go with {flag_name(given[0])}; leave one out")
     if arguments.api_key and not arguments.url:
-        raise ConfigError("--api-key is for the server at --url; give that, or leave it out")
+        raise ConfigError("--api-key is for the server at --url; give --url, or leave out --api-key")
     for name, default in _SIZES.items():
         setattr(arguments, name, getattr(arguments, name) or default)
     if arguments.baseline and getattr(arguments, "load_format", None) == "dummy":
@@ -147,26 +178,30 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"--trace-dir {arguments.trace_dir} cannot be made: {error.strerror}") from error
 
 
-def _print_load(found: dict[str, Any]) -> None:
+def _print_load(result: dict[str, Any]) -> None:
     rows = [
-        (name.replace("_", " ").capitalize(), f"{found[name]:,}")
+        (name.replace("_", " ").capitalize(), f"{result[name]:,}")
         for name in ("requests", "prompt_tokens", "output_tokens")
     ]
-    rows += [("Seconds", f"{found['seconds']:.2f}"), ("Output tokens/s", f"{found['tokens_per_second']:.1f}")]
+    rows += [
+        ("Seconds", f"{result['seconds']:.2f}"),
+        ("Output tokens/s", f"{result['tokens_per_second']:.1f}"),
+    ]
     for title, name in (("First token", "first_token_ms"), ("Per token", "per_token_ms")):
-        rows += [(f"{title}, {which}", f"{value:,.1f} ms") for which, value in (found[name] or {}).items()]
-    if baseline := found.get("baseline"):
+        rows += [(f"{title}, {which}", f"{value:,.1f} ms") for which, value in (result[name] or {}).items()]
+    if baseline := result.get("baseline"):
         rows += [
             (f"{baseline['name']} in {baseline['dtype']}, tokens/s", f"{baseline['tokens_per_second']:.1f}")
         ]
-        rows += [("Speed-up", f"{found['speedup']:.2f}x")]
-    print_table((found.get("url") or f"{found['device']}, {found['dtype']}", ""), rows, figures=[1])
+        rows += [("Speed-up", f"{result['speedup']:.2f}x")]
+    print_table((result.get("url") or f"{result['device']}, {result['dtype']}", ""), rows, figures=[1])
 
 
-def _print_steps(found: dict[str, Any]) -> None:
+def _print_steps(result: dict[str, Any]) -> None:
     print(
-        f"{found['device']}, {found['dtype']}: matmuls reach {found['flops_per_second'] / 1e9:,.0f} GFLOP/s, "
-        f"and reads {found['bytes_per_second'] / 1e9:,.1f} GB/s"
+        f"{result['device']}, {result['dtype']}: "
+        f"matmuls reach {result['flops_per_second'] / 1e9:,.0f} GFLOP/s, "
+        f"and reads {result['bytes_per_second'] / 1e9:,.1f} GB/s"
     )
     rows = [
         (
@@ -177,25 +212,26 @@ def _print_steps(found: dict[str, Any]) -> None:
             f"{step['floor_seconds'] / step['seconds']:.0%}",
             step["bound_by"],
         )
-        for step in found["steps"]
+        for step in result["steps"]
     ]
     print_table(("Phase", "Size", "ms", "Floor, ms", "Reached", "Bound by"), rows, figures=[2, 3, 4])
 
 
 def _sizes(size: Bucket) -> str:
+    """Formats a step's size for the table. A sampler step shows only its batch size and sampling method."""
     if size.phase is Phase.SAMPLER:
         return f"batch={size.shape[0]}, {Method(size.shape[1]).name.lower().replace('_', '-')}"
     return size.sizes
 
 
-def _print_comparison(found: dict[str, Any]) -> None:
+def _print_comparison(result: dict[str, Any]) -> None:
     rows = [
         (
             run["mode"],
             "fast" if run["fast_softmax"] else "exact",
             f"failed: {run['error']}" if "error" in run else f"{run['tokens_per_second']:,.1f}",
         )
-        for run in found["runs"]
+        for run in result["runs"]
     ]
     print_table(("Mode", "Softmax", "Output tokens/s"), rows, figures=[])
-    print("Best: {environment} with {flags}".format(**found["best"]))
+    print("Best: {environment} with {flags}".format(**result["best"]))

@@ -1,4 +1,4 @@
-"""Report versions and conflicts, and try on a card what the engine assumes of Intel's stack."""
+"""Report installed versions and their conflicts, and test the engine's assumptions about Intel's stack."""
 
 import argparse
 

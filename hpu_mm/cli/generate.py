@@ -28,9 +28,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# A JSON object counts as a schema if it has any of these keys.
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-_SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "stop": None, "ignore_eos": False}  # with defaults
-# Each job refuses the groups of flags that it would not read.
+# These are the sampling flags, with their defaults.
+_SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "stop": None, "ignore_eos": False}
+# Each mode of the command refuses the groups of flags that it would ignore.
 _MEDIA_FLAGS = ("image", "video", "audio")
 _SPEECH_FLAGS = ("language", "task", "timestamps", "format")
 _TEXT_FLAGS = ("json_schema", "raw", "stop", "ignore_eos")
@@ -39,36 +41,76 @@ _BATCH_FLAGS = ("strict", "lora_modules")
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", help="the user's message, after the media; for audio, the text before it")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        help="the user's message, which follows the media; with --audio, text that precedes the recording",
+    )
     add(
         "--image",
         "--file",
         action="append",
         default=[],
         metavar="FILE",
-        help="an image, a PDF or a URL; repeat it for more",
+        help="an image or a PDF, as a file or a URL; repeat the flag for more",
     )
-    add("--video", action="append", default=[], metavar="FILE", help="a file or a URL")
+    add("--video", action="append", default=[], metavar="FILE", help="a video, as a file or a URL")
     add("--audio", metavar="FILE", help="a recording to transcribe")
-    add("--language", metavar="CODE", help="of the recording (default: detect it)")
-    add("--task", choices=("transcribe", "translate"), help="translate gives English")
-    add("--timestamps", action="store_true", help="print each segment with its times")
-    add("--format", choices=("text", "srt", "vtt"), help="of a transcript (default: by --output's suffix)")
-    add("--json-schema", metavar="FILE", help="a JSON schema, or its file, that answers follow")
-    add("--input", metavar="IN", help="a file in OpenAI's batch format; or a folder or a glob of media")
-    add("--output", metavar="OUT", help="for the answers; the same command runs the rows that have none")
+    add("--language", metavar="CODE", help="the recording's language (default: detect the language)")
+    add(
+        "--task",
+        choices=("transcribe", "translate"),
+        help="transcribe in the recording's language, or translate to English",
+    )
+    add(
+        "--timestamps",
+        action="store_true",
+        help="print each segment of the transcript with its start and end time",
+    )
+    add(
+        "--format",
+        choices=("text", "srt", "vtt"),
+        help="the transcript's format (default: by the suffix of --output)",
+    )
+    add(
+        "--json-schema",
+        metavar="FILE",
+        help="make answers follow this JSON schema, given inline or as a file",
+    )
+    add("--input", metavar="IN", help="a file in OpenAI's batch format, or a folder or a glob of media files")
+    add(
+        "--output",
+        metavar="OUT",
+        help="write the answers to this file; repeating a batch command runs only the rows without an answer",
+    )
     add("--strict", action="store_true", help="exit with 1 if any line of a batch has no answer")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-    add_lora_modules(parser, "adapters that a batch file's lines may name as their model")
-    add("--max-tokens", type=int, metavar="N", help="longest answer (default: as long as the context allows)")
-    add("--temperature", type=float, metavar="X", help="0 is greedy (default: 0)")
-    add("--top-p", type=float, metavar="X", help="probability to sample from (default: 1)")
-    add("--top-k", type=int, metavar="N", help="tokens to sample from (default: all)")
-    add("--stop", action="append", metavar="TEXT", help="end the answer before this; repeat it for more")
-    add("--ignore-eos", action="store_true", help="go on past the model's end token")
+    add_lora_modules(parser, "LoRA adapters that a batch file's lines may name as their model")
+    add(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="the most tokens in an answer (default: as many as the context allows)",
+    )
+    add("--temperature", type=float, metavar="X", help="the sampling temperature; 0 is greedy (default: 0)")
+    add(
+        "--top-p",
+        type=float,
+        metavar="X",
+        help="sample from the likeliest tokens whose probabilities add up to X (default: 1)",
+    )
+    add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens (default: all)")
+    add(
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help="end the answer before this text; repeat the flag for more",
+    )
+    add("--ignore-eos", action="store_true", help="keep generating past the model's end-of-sequence token")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Runs a batch, a transcription or a single prompt, whichever the flags ask for."""
     media = [*arguments.image, *arguments.video, arguments.audio]
     if arguments.input or (arguments.output and not (arguments.prompt or any(media))):
         return _run_several(arguments)
@@ -91,6 +133,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_several(arguments: argparse.Namespace) -> int:
+    """Runs the requests of `--input`, which is a batch file, or a folder or a glob of media files."""
     if not (arguments.input and arguments.output):
         raise RequestError("--input and --output go together; give both")
     if names_several(arguments.input):
@@ -99,17 +142,18 @@ def _run_several(arguments: argparse.Namespace) -> int:
     if arguments.prompt and not Path(arguments.input).expanduser().exists():
         raise RequestError(f"--input {arguments.input} does not exist; check its name")
     unread = ("prompt", "max_tokens", *_SAMPLING, *_MEDIA_FLAGS, *_SPEECH_FLAGS, *_TEXT_FLAGS)
-    refuse_unread(arguments, unread, "a batch file, whose lines hold their own prompts, media and options")
+    refuse_unread(arguments, unread, "a batch file, whose lines already hold prompts, media and options")
     return run_batch(arguments)
 
 
 def _refuse_speech_flags(arguments: argparse.Namespace) -> None:
-    """--format text asks for nothing, as an answer is text anyway."""
+    """Raises if a transcription flag was given, except `--format text`, which is true of any answer."""
     names = [name for name in _SPEECH_FLAGS if name != "format" or arguments.format != "text"]
-    refuse_unread(arguments, names, "a prompt, as it is for transcripts")
+    refuse_unread(arguments, names, "a prompt, as the flag is for transcripts")
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns each sampling option from its flag, or else `--override-generation-config`, or its default."""
     given = {name: getattr(arguments, name) for name in _SAMPLING}
     overrides = getattr(arguments, "override_generation_config", None) or {}
     chosen = [*overrides.items(), *given.items()]
@@ -117,31 +161,33 @@ def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _params(arguments: argparse.Namespace) -> SamplingParams:
-    structure = _structure(arguments.json_schema)
+    structure = _structured_outputs(arguments.json_schema)
     return SamplingParams(
         max_tokens=arguments.max_tokens, structured_outputs=structure, **_sampling(arguments)
     )
 
 
-def _structure(given: str | None) -> StructuredOutputsParams | None:
+def _structured_outputs(given: str | None) -> StructuredOutputsParams | None:
+    """Reads `--json-schema`, which is inline JSON or a file's path, and raises if it holds no schema."""
     if given is None:
         return None
     if given.lstrip().startswith("{"):
         schema = parse_json(given, "--json-schema")
     else:
         schema = parse_json(files.read_text(given, "--json-schema"), f"--json-schema {given}")
-    for wrapper in ("json_schema", "schema"):  # OpenAI's
+    for wrapper in ("json_schema", "schema"):  # OpenAI's `response_format` wraps the schema in these keys.
         if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
             schema = schema[wrapper]
     if not isinstance(schema, dict) or not schema.keys() & _SCHEMA_KEYWORDS:
         raise ConfigError(
-            '--json-schema is no schema, so it constrains nothing; write one such as {"type": "object", '
-            '"properties": {"total": {"type": "number"}}}'
+            "--json-schema has no JSON schema keyword, so answers would not be constrained; write a schema "
+            'such as {"type": "object", "properties": {"total": {"type": "number"}}}'
         )
     return StructuredOutputsParams(json=schema)
 
 
 def _folder_input(arguments: argparse.Namespace, params: SamplingParams, frontend: "Frontend") -> FolderInput:
+    """Returns the batch input that applies the flags' prompt and options to each file of the folder."""
     kinds = [kind for kind, count in frontend.limits.max_items.items() if count]
     options = _sampling(arguments)
     if "audio" in kinds:
@@ -160,16 +206,19 @@ def _folder_input(arguments: argparse.Namespace, params: SamplingParams, fronten
         _refuse_speech_flags(arguments)
         options["max_tokens"] = params.max_tokens
         if structure := params.structured_outputs:
-            frontend.requests.rules.check_structured_output(structure)  # to refuse it once, and early
+            # A bad schema is refused once here, and not again for every file.
+            frontend.requests.rules.check_structured_output(structure)
             options["structured_outputs"] = {"json": structure.json}
     return FolderInput(arguments.input, kinds, options, arguments.prompt)
 
 
 def _transcribe(arguments: argparse.Namespace, params: SamplingParams) -> str:
-    form = arguments.format or Path(arguments.output or "").suffix.lower()[1:]
-    has_cues = form in ("srt", "vtt")
+    """Transcribes `--audio`, and returns the transcript as text, subtitles or JSON."""
+    output_format = arguments.format or Path(arguments.output or "").suffix.lower()[1:]
+    has_cues = output_format in ("srt", "vtt")
     builder = EngineBuilder(engine_config(arguments))
-    from hpu_mm.engine.offline import run_transcription  # they import torch
+    # These modules import torch, which must be imported after the builder has set up the device.
+    from hpu_mm.engine.offline import run_transcription
     from hpu_mm.engine.transcription import Transcription
 
     options = (
@@ -185,20 +234,23 @@ def _transcribe(arguments: argparse.Namespace, params: SamplingParams) -> str:
     if arguments.json:
         return json.dumps(asdict(transcript))
     if has_cues:
-        return subtitles(transcript, vtt=form == "vtt")
+        return subtitles(transcript, vtt=output_format == "vtt")
     if arguments.timestamps:
         return "\n".join(f"[{s.start:.2f} - {s.end:.2f}] {s.text.strip()}" for s in transcript.segments)
     return transcript.text
 
 
 def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
+    """Answers `--prompt` about the given media, and returns the text or the JSON to print."""
     media = {"image": arguments.image, "video": arguments.video}
     if not (arguments.prompt.strip() or any(media.values())):
         raise RequestError("the prompt is empty; give --prompt some text")
-    builder = EngineBuilder(engine_config(arguments))  # the request is checked before any weight is loaded
+    # The builder loads no weights yet, so a bad request fails early.
+    builder = EngineBuilder(engine_config(arguments))
     frontend = builder.frontend
     chosen = {name: getattr(params, name) for name in (*_SAMPLING, "max_tokens", "structured_outputs")}
-    params = replace(frontend.default_params, **chosen)  # the model's penalties apply, as in a folder's run
+    # The model's default penalties apply, as they do for a folder.
+    params = replace(frontend.default_params, **chosen)
     if arguments.raw or not frontend.tokenizer.chat_templates:
         draft = frontend.requests.draft_prompt(
             {"prompt": arguments.prompt, "multi_modal_data": media}, params
@@ -211,7 +263,7 @@ def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
         messages = [{"role": "user", "content": [*parts, arguments.prompt]}]
         draft = frontend.requests.draft_chat(messages, params, {"add_generation_prompt": True})
     windows = asyncio.run(frontend.preparer.finish(draft))
-    from hpu_mm.engine.offline import run_prompts  # it imports torch
+    from hpu_mm.engine.offline import run_prompts  # This module imports torch.
 
     (result,) = run_prompts(builder.build(), [windows], 1, progress=False)
     (output,) = result.outputs
@@ -221,9 +273,9 @@ def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
     if params.structured_outputs and not (arguments.json or is_whole_json(output.text, is_cut)):
         raise RequestError(f"the JSON was cut off; {CUT_OFF}")
     if output.finish_reason == "length":
-        logger.warning("The answer was cut short; raise --max-tokens, or --max-model-len if that is not set")
+        logger.warning("The answer was cut short; raise --max-tokens, or else --max-model-len")
     if windows[0].is_shrunk_to_fit:
-        sizes = ", ".join(f"{own.width} x {own.height}" for own in result.media)
+        sizes = ", ".join(f"{item.width} x {item.height}" for item in result.media)
         logger.warning("The media was scaled down to fit --max-model-len, and the model saw %s", sizes)
     if arguments.json:
         fields = {name: getattr(output, name) for name in ("text", "token_ids", "finish_reason")}
@@ -233,7 +285,7 @@ def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
 
 
 def _image_part(given: str) -> dict[str, Any]:
-    """A local file may be a document."""
+    """Returns the chat content part for an `--image`. A local file is sent as a file, as it may be a PDF."""
     if isinstance(Origin.CALLER.typed(given), Path):
         return {"type": "file", "file": {"file_data": Path(given)}}
     return {"type": "image", "image": given}

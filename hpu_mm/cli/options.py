@@ -1,4 +1,4 @@
-"""The flags that every command takes, derived from `EngineConfig`."""
+"""Defines the argument parsers, and the flags that all commands share, which come from `EngineConfig`."""
 
 import argparse
 import re
@@ -18,39 +18,52 @@ _OPTIONS = options_of(EngineConfig)
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line."""
+    """This argument parser reports a usage error in one line, without printing the whole usage text."""
 
     def error(self, message: str) -> Any:
         self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
 
 
 class CommandParser(Parser):
-    """Also takes vLLM's syntax. It leaves the options that only vLLM has in `vllm_options`."""
+    """A command parser reads one command's arguments, and also accepts vLLM's command-line syntax.
+
+    Options that only vLLM has are collected in the `vllm_options` attribute of the parsed arguments.
+    """
 
     def add_model(self) -> None:
-        self.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
-        self.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+        """Adds MODEL, which may be given as a positional argument or as `--model`."""
+        self.add_argument(
+            "model", nargs="?", metavar="MODEL", help="a Hugging Face model id or a local folder"
+        )
+        self.add_argument("--model", dest="model_flag", metavar="MODEL", help="the model, given as a flag")
 
     def add_common_options(self) -> None:
-        self.add_argument("--config", metavar="FILE.yaml", help="flags as keys; the command line wins")
+        """Adds `--config`, the logging flags and a flag for each engine setting."""
+        self.add_argument(
+            "--config", metavar="FILE.yaml", help="read flags from a YAML file; flags on the command line win"
+        )
         add_settings(self, "logs", options_of(LogSettings).values())
         add_settings(self, "engine", _OPTIONS.values())
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         actions = self._option_string_actions
-        words, foreign = split_arguments(args, actions)
+        words, vllm_only = split_arguments(args, actions)
         parsed, unknown = super().parse_known_args(words, namespace)
         if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
             self.error(f"unrecognized arguments: {flag}{suggestion(flag, actions)}")
-        parsed.vllm_options = foreign
+        parsed.vllm_options = vllm_only
         if "model_flag" in parsed:
             parsed.model = parsed.model or parsed.model_flag
-            if parsed.model is None and not getattr(parsed, "url", None):  # a server names its own
+            # `bench --url` needs no MODEL, because the server lists its models.
+            if parsed.model is None and not getattr(parsed, "url", None):
                 parsed.model = self._swallowed_model(parsed, words)
         return parsed, unknown
 
     def _swallowed_model(self, parsed: argparse.Namespace, words: list[str]) -> str:
-        """In `--api-key KEY MODEL`, a flag that takes several values has taken the model too."""
+        """Takes the model back from a flag with several values, which consumes it in `--api-key KEY MODEL`.
+
+        If no such flag has a value to spare, the parser exits with the error that MODEL is missing.
+        """
         for place, word in enumerate(words):
             action = self._option_string_actions.get(word)
             if action and action.nargs == "+":
@@ -62,17 +75,18 @@ class CommandParser(Parser):
 
 
 def with_flag_names(message: str) -> str:
-    """An error message with `LLM`'s argument names spelled as flags."""
+    """Returns the message with setting names such as `max_num_seqs` spelled as command-line flags."""
     names = "|".join(name for name in (*_OPTIONS, *vllm_options()) if "_" in name)
     return re.sub(rf"(?<![\w/.-])({names})(?![\w/-]|\.\w)", lambda match: flag_name(match[0]), message)
 
 
 def settings_of(kind: Any, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those of that dataclass that were given."""
+    """Returns the fields of the settings dataclass `kind` that the command line gave, by name."""
     return {name: getattr(arguments, name) for name in options_of(kind) if name in arguments}
 
 
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the engine settings that the command line gave, without the model or any defaults."""
     return settings_of(EngineConfig, arguments)
 
 
@@ -85,13 +99,14 @@ def add_lora_modules(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 
 def refuse_unread(arguments: argparse.Namespace, names: Iterable[str], job: str) -> None:
-    """Refuses the first of these flags that was given, since that job would not read it."""
+    """Raises if any of the named flags was given, because `job` would silently ignore it."""
     for name in names:
         if (value := getattr(arguments, name)) is not None and value is not False and value != []:
-            raise ConfigError(f"{flag_name(name)} does not go with {job}; leave it out")
+            raise ConfigError(f"{flag_name(name)} does not go with {job}; leave out that flag")
 
 
-def span(text: str) -> tuple[int, int]:
+def int_range(text: str) -> tuple[int, int]:
+    """Parses a number such as "3", or a range such as "1-4", into its minimum and maximum."""
     match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
     if not match or int(match[2] or match[1]) < int(match[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor a range such as 1-4")

@@ -1,4 +1,4 @@
-"""Checks a command's outputs before any work, so that none replaces an input or another kind of file."""
+"""Checks a command's output paths before it does any work, so that no output overwrites an unrelated file."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from hpu_mm.utils import files
 from hpu_mm.utils.stored_files import Kind, require_replaceable
 
 Output = tuple[str | Path | None, Kind]
-_INPUT_FLAGS = (
+_INPUT_FLAGS = (  # These flags name files that a command reads.
     "config",
     "input",
     "json_schema",
@@ -24,7 +24,8 @@ _INPUT_FLAGS = (
     "ssl_keyfile",
     "ssl_ca_certs",
 )
-_APPENDED = (Kind.ROWS, Kind.TRACE)  # their writers keep what the file holds, and refuse any other file
+# These kinds of file are appended to, and their writers themselves refuse a file of another kind.
+_APPENDED = (Kind.ROWS, Kind.TRACE)
 
 
 def protect_files(
@@ -33,9 +34,10 @@ def protect_files(
     outputs: Iterable[Output] = (),
     inputs: Iterable[str | Path | None] = (),
 ) -> None:
-    """Refuses an output that would replace an input, another output or another kind of file.
+    """Raises if an output would overwrite an input, a model file, another output or another kind of file.
 
-    `outputs` and `inputs` are the command's own. The files that flags and `configs` name are added here.
+    `outputs` and `inputs` list the files specific to the command. This function adds the files that common
+    flags and `configs` name.
     """
     traces = dict.fromkeys(config.record_trace for config in configs)
     written = [(path, kind) for path, kind in (*outputs, *((path, Kind.TRACE) for path in traces)) if path]
@@ -45,14 +47,17 @@ def protect_files(
     folders = {os.path.realpath(os.path.expanduser(name)) for name in _model_folders(arguments, configs)}  # noqa: PTH111
     for path, kind in written:
         target = Path(path).expanduser()
-        if str(target.parent.resolve()) in folders and any(fnmatch(target.name, own) for own in MODEL_FILES):
-            raise ConfigError(f"{path} is one of the model's own files; choose another path")
+        if str(target.parent.resolve()) in folders and any(
+            fnmatch(target.name, pattern) for pattern in MODEL_FILES
+        ):
+            raise ConfigError(f"{path} is one of the model's files; choose another path")
         if kind not in _APPENDED:
             require_replaceable(path, kind)
             files.require_writable(path)
 
 
 def _model_folders(arguments: argparse.Namespace, configs: Sequence[EngineConfig]) -> Iterator[str]:
+    """Yields the names of the model, tokenizer, generation config and adapters, which may be folders."""
     for config in configs:
         yield from filter(None, (config.model, config.tokenizer, config.merge_lora, config.generation_config))
     yield from (lora_module(given).lora_path for given in getattr(arguments, "lora_modules", None) or ())

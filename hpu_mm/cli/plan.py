@@ -1,4 +1,4 @@
-"""Estimate from the config files alone whether a model fits, how fast it serves, and on how many cards."""
+"""Estimate from a model's config files whether it fits a card, how fast it serves, and the cards it needs."""
 
 import argparse
 import logging
@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from hpu_mm.bucketing.plan_file import write_plan
-from hpu_mm.cli.options import engine_config, engine_settings, span
+from hpu_mm.cli.options import engine_config, engine_settings, int_range
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import flag_name
@@ -25,29 +25,55 @@ _SIZES = ("text_tokens", "output_tokens", "images")
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--card", type=str.lower, choices=CARDS, help="the card (default: gaudi2)")
-    add("--memory-gib", type=float, metavar="G", help="its memory, if that is another")
-    add("--trace", metavar="CSV", help="the traffic to predict for, and to fit buckets to")
-    add("--rate", type=float, metavar="X", help="requests a second, in place of a trace's own")
+    add("--card", type=str.lower, choices=CARDS, help="the card to plan for (default: gaudi2)")
+    add("--memory-gib", type=float, metavar="G", help="override the card's memory, in GiB")
+    add("--trace", metavar="CSV", help="a trace of the traffic to predict for and to fit buckets to")
+    add("--rate", type=float, metavar="X", help="requests a second; overrides a trace's rate")
     add(
-        "--text-tokens", "--prompt-tokens", type=span, metavar="A-B", help="without a trace (default: 32-256)"
+        "--text-tokens",
+        "--prompt-tokens",
+        type=int_range,
+        metavar="A-B",
+        help="text tokens in each prompt, without --trace (default: 32-256)",
     )
-    add("--output-tokens", type=span, metavar="A-B", help="without a trace (default: 64-256)")
-    add("--images", type=span, metavar="A-B", help="without a trace (default: 1, if the model takes any)")
-    add("--timings", metavar="FILE", help="from warmup --timings, in place of estimated step times")
-    add("--first-token-ms", type=float, metavar="N", help="a target for the p99: find the fewest cards")
-    add("--per-token-ms", type=float, metavar="N", help="another")
+    add(
+        "--output-tokens",
+        type=int_range,
+        metavar="A-B",
+        help="tokens in each answer, without --trace (default: 64-256)",
+    )
+    add(
+        "--images",
+        type=int_range,
+        metavar="A-B",
+        help="images in each request, without --trace (default: 1, if the model takes any)",
+    )
+    add("--timings", metavar="FILE", help="use the step times from warmup --timings in place of estimates")
+    add(
+        "--first-token-ms",
+        type=float,
+        metavar="N",
+        help="find the fewest cards that keep the p99 time to first token within N ms",
+    )
+    add(
+        "--per-token-ms",
+        type=float,
+        metavar="N",
+        help="find the fewest cards that keep the p99 time per output token within N ms",
+    )
     add(
         "--max-graphs",
         type=int,
         metavar="N",
-        help="prefill plus decode buckets (default: all phases share as many as the default plan has)",
+        help="fit at most N prefill and decode buckets (default: all phases share as many buckets as the "
+        "default plan has)",
     )
-    add("--output", metavar="PLAN.json", help="write the buckets, for --bucket-plan")
-    add("--report", metavar="FILE.html", help="write a page with plots")
+    add("--output", metavar="PLAN.json", help="write the buckets to a file for --bucket-plan")
+    add("--report", metavar="FILE.html", help="write an HTML report with plots")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Runs the planner, and returns 1 if no deployment meets the targets or, without any, nothing fits."""
     question = _question(arguments)
     from hpu_mm.planning.proposal import propose
     from hpu_mm.planning.report import summary
@@ -73,26 +99,28 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    """Raises if a flag's value is out of range, or if the flags contradict each other."""
     for name in ("memory_gib", "rate", "first_token_ms", "per_token_ms"):
         if (value := getattr(arguments, name)) is not None and not 1e-9 < value < 1e12:
             raise ConfigError(f"{flag_name(name)} must be above 0, and under 1e12, not {value:g}")
     if arguments.max_graphs is not None and arguments.max_graphs < 2:
         raise ConfigError("--max-graphs must be at least 2: one prefill bucket and one decode bucket")
     if arguments.trace and (given := [name for name in _SIZES if getattr(arguments, name)]):
-        raise ConfigError(f"a trace has its own sizes; leave out {flag_name(given[0])}")
+        raise ConfigError(f"--trace already gives the sizes of requests; leave out {flag_name(given[0])}")
     if (arguments.first_token_ms or arguments.per_token_ms) and not (arguments.trace or arguments.rate):
         raise ConfigError("a latency target needs traffic; give --trace or --rate")
 
 
 def _question(arguments: argparse.Namespace) -> "Question":
+    """Builds the planner's inputs from the flags, reading the trace, the timings and the model's config."""
     config = engine_config(arguments)
     _check(arguments)
     outputs = [(arguments.output, Kind.PLAN), (arguments.report, Kind.PLAN_PAGE)]
-    # A config file that also serves may record the very trace that this command reads.
+    # A config file shared with `serve` may name the trace that this command reads in `record_trace`.
     inputs = [arguments.timings, config.record_trace]
     protect_files(arguments, [replace(config, record_trace=None)], outputs, inputs)
     trace = read_trace(arguments.trace) if arguments.trace else []
-    # These import torch, which takes seconds, so mistakes are reported first.
+    # These modules import torch, which takes seconds, so mistakes in the flags are reported first.
     from hpu_mm.planning.cost_model.timings_file import read_timings
     from hpu_mm.planning.proposal import Question
     from hpu_mm.planning.simulation.prediction import LatencyTargets
@@ -115,7 +143,10 @@ def _question(arguments: argparse.Namespace) -> "Question":
         max_items = max(resolved.limits.max_items.values(), default=0)
         images = arguments.images or (min(1, max_items),) * 2
         if images[1] > max_items:
-            raise ConfigError(f"--images goes up to {images[1]}, and the limit is {max_items}; lower it")
+            raise ConfigError(
+                f"--images goes up to {images[1]}, and the limit is {max_items}; "
+                "lower --images, or raise --limit-mm-per-prompt"
+            )
         sizes = arguments.text_tokens or (32, 256), arguments.output_tokens or (64, 256), images
         traffic = Traffic.typical(arguments.rate, *sizes, resolved.bounds(resolved.min_blocks))
     targets = LatencyTargets(arguments.first_token_ms, arguments.per_token_ms)
@@ -133,6 +164,7 @@ def _question(arguments: argparse.Namespace) -> "Question":
 
 
 def _print(proposal: "Proposal") -> None:
+    """Prints the proposal as tables and text."""
     from hpu_mm.planning.report import speed_summary, summary
     from hpu_mm.worker.memory_report import memory_rows
 

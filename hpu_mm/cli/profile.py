@@ -9,7 +9,8 @@ from hpu_mm.engine.builder import EngineBuilder
 
 def run(arguments: argparse.Namespace) -> None:
     report = EngineBuilder(engine_config(arguments)).profile()
-    from hpu_mm.worker.memory_report import memory_fields, memory_rows  # it imports torch
+    # This module imports torch, which must be imported after the builder has set up the device.
+    from hpu_mm.worker.memory_report import memory_fields, memory_rows
 
     if arguments.json:
         print_json({"device": report.device} | memory_fields(report.memory, report.weights_bytes))

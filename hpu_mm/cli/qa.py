@@ -1,4 +1,4 @@
-"""Check that a model is right on this machine, compiles nothing late and stays in memory."""
+"""Check a model on this machine: its answers are correct, it compiles nothing late, and it fits in memory."""
 
 import argparse
 import json
@@ -20,18 +20,33 @@ TAKES_MODEL = False
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("cards", nargs="+", metavar="CARD.yaml", help="engine flags win over the cards' settings")
-    add("--model", help="in place of the cards' own")
-    add("--checks", type=lambda text: text.split(","), metavar="A,B", help=f"of {', '.join(CHECKS)}")
-    add_lora_modules(parser, "adapters to check in slots, after the base model")
-    add("--strict", action="store_true", help="a skipped check fails the run")
-    add("--record", action="store_true", help="run only the reference, and write each card's golden file")
-    add("--junit", metavar="FILE.xml", help="write a test case for each check")
-    add("--results", metavar="FILE.json", help="write what --json prints")
-    add("--report", metavar="FILE.html", help="write one page, with the failing prompts")
+    add(
+        "cards",
+        nargs="+",
+        metavar="CARD.yaml",
+        help="QA cards, each naming a model and its checks; engine flags override their settings",
+    )
+    add("--model", help="check this model in place of the one that each card names")
+    add(
+        "--checks",
+        type=lambda text: text.split(","),
+        metavar="A,B",
+        help=f"run only these checks, out of {', '.join(CHECKS)}",
+    )
+    add_lora_modules(parser, "LoRA adapters to check after the base model")
+    add("--strict", action="store_true", help="count a skipped check as a failure")
+    add(
+        "--record",
+        action="store_true",
+        help="run only the reference implementation, and write each card's golden file",
+    )
+    add("--junit", metavar="FILE.xml", help="write a JUnit report with a test case for each check")
+    add("--results", metavar="FILE.json", help="write the JSON that --json prints to this file")
+    add("--report", metavar="FILE.html", help="write an HTML report, which shows the failing prompts")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Runs the QA cards, and returns 1 if a check failed, or else 2 if a card was invalid, or else 0."""
     from hpu_mm.qa import reports
 
     overrides = engine_settings(arguments) | ({"model": arguments.model} if arguments.model else {})
@@ -44,11 +59,11 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     results = [run_card(card, arguments.checks, **overrides) for card in arguments.cards]
     for result in results:
-        for note in [
+        for notice in [
             *result.notices,
             *(c.detail for c in result.with_status("failed") if result.is_bad_input),
         ]:
-            print(reports.printable(f"hpu-mm: {result.card}: {note}"), file=sys.stderr)
+            print(reports.printable(f"hpu-mm: {result.card}: {notice}"), file=sys.stderr)
     if arguments.json:
         print_json(reports.as_json(results))
     else:
@@ -72,9 +87,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _protect_files(arguments: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    """Raises if a report or a recorded golden file would overwrite an input or an unrelated file."""
     cards = []
     for path in dict.fromkeys(arguments.cards):
-        with suppress(HpuMmError):  # its run will report that
+        with suppress(HpuMmError):  # Running the card reports the same error later.
             cards.append(read_card(path, overrides))
     goldens = dict.fromkeys(card.golden_of(adapter) for card in cards for adapter in (None, *card.adapters))
     outputs = [

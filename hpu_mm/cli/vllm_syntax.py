@@ -1,4 +1,4 @@
-"""Reads a command line as vLLM does: underscores, short flags, dotted keys, `--config` and its options."""
+"""Translates vLLM's command-line syntax: underscores, short flags, dotted keys and `--config` files."""
 
 import argparse
 import difflib
@@ -16,7 +16,7 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
 
-Actions = Mapping[str, argparse.Action]  # by flag
+Actions = Mapping[str, argparse.Action]  # Actions map each flag to argparse's action for it.
 
 _SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
@@ -31,47 +31,52 @@ _SHORT_FLAGS = {
 
 
 def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], dict[str, Any]]:
-    """The words for argparse, and those of vLLM's options that have no flag here, by name."""
-    left = deque(_with_config_file(list(_normalized(words)), actions))
-    ours: list[str] = []
-    foreign: dict[str, Any] = {}
-    while left:
-        word = left.popleft()
+    """Splits a command line into the words for argparse and the options that only vLLM has.
+
+    The second result maps each such option's name to its parsed value.
+    """
+    remaining = deque(_with_config_file(list(_normalized(words)), actions))
+    for_argparse: list[str] = []
+    vllm_only: dict[str, Any] = {}
+    while remaining:
+        word = remaining.popleft()
         flag, sign, text = word.partition("=")
         name, *path = flag.removeprefix("--").split(".")
         setting = name.replace("-", "_")
         option = vllm_options().get(setting)
         if word == "--":
-            ours += [word, *left]
+            for_argparse += [word, *remaining]
             break
         if not flag.startswith("--") or flag in actions:
-            ours.append(word)
+            for_argparse.append(word)
         elif path and (option or f"--{name}" in actions):
-            value = _parsed(text if sign else _value_of(flag, left))
+            value = _parsed(text if sign else _value_of(flag, remaining))
             nested = reduce(lambda inner, key: {key: inner}, reversed(path), value)
             if f"--{name}" in actions:
-                ours.append(f"--{name}={json.dumps(nested)}")
+                for_argparse.append(f"--{name}={json.dumps(nested)}")
             else:
-                foreign[setting] = merged(foreign.get(setting), nested)
+                vllm_only[setting] = merged(vllm_only.get(setting), nested)
         elif option and option.is_switch and not sign:
-            foreign[setting] = True
+            vllm_only[setting] = True
         elif option:
-            foreign[setting] = _parsed(text if sign else _value_of(flag, left))
-            while left and name.endswith("-sizes") and left[0].isdecimal():
-                left.popleft()
+            vllm_only[setting] = _parsed(text if sign else _value_of(flag, remaining))
+            while remaining and name.endswith("-sizes") and remaining[0].isdecimal():
+                remaining.popleft()
         elif setting.startswith("no_") and setting[3:] in vllm_options():
-            foreign[setting[3:]] = False
+            vllm_only[setting[3:]] = False
         else:
-            ours.append(word)
-    return ours, foreign
+            for_argparse.append(word)
+    return for_argparse, vllm_only
 
 
 def suggestion(flag: str, actions: Actions) -> str:
+    """Returns " (did you mean --flag?)" if a known flag is spelled like `flag`, or else an empty string."""
     close = difflib.get_close_matches(flag, [*actions, *map(flag_name, vllm_options())], n=1, cutoff=0.8)
     return f" (did you mean {close[0]}?)" if close else ""
 
 
 def _normalized(words: Iterable[str]) -> Iterator[str]:
+    """Yields the words with short flags expanded, and with underscores in flag names turned into hyphens."""
     for word in words:
         if level := re.fullmatch(r"-O=?(\d)", word):
             yield f"--optimization-level={level[1]}"
@@ -81,13 +86,15 @@ def _normalized(words: Iterable[str]) -> Iterator[str]:
             yield word
 
 
-def _value_of(flag: str, left: deque[str]) -> str:
-    if not left or left[0].startswith("--"):
+def _value_of(flag: str, remaining: deque[str]) -> str:
+    """Pops the next word as the flag's value, and raises if there is none."""
+    if not remaining or remaining[0].startswith("--"):
         raise ConfigError(f"{flag} needs a value")
-    return left.popleft()
+    return remaining.popleft()
 
 
 def _parsed(text: str) -> Any:
+    """Parses a value as JSON, accepting None, True and False in any case, or else returns the text itself."""
     try:
         return json.loads({"none": "null", "true": "true", "false": "false"}.get(text.lower(), text))
     except (ValueError, RecursionError):
@@ -95,7 +102,7 @@ def _parsed(text: str) -> Any:
 
 
 def _with_config_file(words: list[str], actions: Actions) -> list[str]:
-    """A flag on the command line wins over the file's."""
+    """Expands `--config FILE` into flags, leaving out those that the command line also gives."""
     place = next((i for i, word in enumerate(words) if word.partition("=")[0] == "--config"), None)
     if place is None:
         return words
@@ -106,8 +113,11 @@ def _with_config_file(words: list[str], actions: Actions) -> list[str]:
         raise ConfigError("--config is given twice; keep one")
     given = {word.partition("=")[0] for word in words}
     document = Value.parse(files.read_text(path, "--config"), f"--config {path}")
-    entries = {k: v for k, v in document.entries("it", keep_null=True).items() if "." in k or not v.is_null}
-    given_actions = [actions[flag] for flag in given & actions.keys()]  # a flag may have two names
+    entries = {
+        k: v for k, v in document.entries("the file", keep_null=True).items() if "." in k or not v.is_null
+    }
+    # Actions are compared too, because a flag may have two names.
+    given_actions = [actions[flag] for flag in given & actions.keys()]
     from_file = [
         word
         for name, value in entries.items()
@@ -118,6 +128,7 @@ def _with_config_file(words: list[str], actions: Actions) -> list[str]:
 
 
 def _words_of(name: str, value: Value, actions: Actions) -> list[str]:
+    """Converts one entry of a config file to command-line words, and raises if the key is unknown."""
     setting, dot, path = name.partition(".")
     flag = flag_name(setting) + dot + path
     action = actions.get(flag_name(setting))
@@ -127,7 +138,7 @@ def _words_of(name: str, value: Value, actions: Actions) -> list[str]:
     if action.nargs == 0 if action else option and option.is_switch:
         opposite = f"--no-{flag[2:]}"
         return [flag] if value.flag(name) else [opposite] * (opposite in actions or not action)
-    if dot:  # what follows a dotted flag is read as JSON, so a text needs its quotes
+    if dot:  # A dotted flag's value is read as JSON, so a string needs its quotes.
         return [f"{flag}={json.dumps(value.nested(setting))}"]
     if isinstance(action, argparse._AppendAction) and value.is_list:
         return [f"{flag}={item.as_argument(name)}" for item in value.items(name)]

@@ -1,4 +1,4 @@
-"""Warm up every bucket, and show the time and memory that each took. The CPU pads as a card would."""
+"""Warm up every bucket, and show the time and memory that each took. On a CPU, steps are padded too."""
 
 import argparse
 from contextlib import closing
@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--timings", metavar="FILE", help="write each bucket's warm time, for plan --timings")
+    parser.add_argument(
+        "--timings",
+        metavar="FILE",
+        help="write each bucket's step time after warm-up to FILE, for plan --timings",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,1 +1,1 @@
-"""Traces record the sizes of requests. The engine writes them, and `plan` and `bench` read them."""
+"""Traces record the arrival times and sizes of requests, for `hpu-mm plan` and `hpu-mm bench` to read."""

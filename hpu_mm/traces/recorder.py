@@ -1,4 +1,7 @@
-"""Adds rows to a trace. It can be read at any time, and a restart continues it."""
+"""Appends a row to a trace file for each finished sequence.
+
+The file can be read while it is being recorded, and a restarted engine continues it.
+"""
 
 import fcntl
 import io
@@ -18,6 +21,7 @@ _HEADER = HEADER.encode()
 
 
 def arrival_of(sequence: Sequence, time: float) -> Arrival:
+    """Returns the trace row for a finished sequence whose request arrived at `time`, in seconds."""
     prompt = len(sequence.request.token_ids)
     spans = sequence.request.spans
     media_tokens = tuple(len(span.positions) or 1 for span in spans)
@@ -33,6 +37,8 @@ def arrival_of(sequence: Sequence, time: float) -> Arrival:
 
 
 class TraceRecorder:
+    """A trace recorder appends rows to one trace file, which several processes may share."""
+
     def __init__(self, path: str) -> None:
         self._path = Path(path).expanduser()
         self._has_failed = False
@@ -40,30 +46,35 @@ class TraceRecorder:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._locked() as file:
                 if self._path.is_file():
-                    self._mend(file)
+                    self._repair(file)
         except OSError as error:
             raise ConfigError(f"record_trace {path} cannot be written: {error.strerror}") from error
 
     def add(self, row: Arrival) -> None:
+        """Appends a row. If the write fails, the row is dropped, and the first such failure is logged."""
         cells = [" ".join(map(str, cell)) if isinstance(cell, tuple) else str(cell) for cell in row[1:]]
         line = ",".join([f"{row.arrival_s:.4f}", *cells, str(FORMAT)]) + "\n"
         try:
             with self._locked() as file:
                 _append(file, line.encode() if file.seek(0, io.SEEK_END) else _HEADER + line.encode())
-        except OSError as error:  # a full disk must not cost a request
+        except OSError as error:  # A full disk must not fail a request.
             if not self._has_failed:
                 logger.error("The trace %s is losing rows: %s", self._path, error.strerror)
             self._has_failed = True
 
     @contextmanager
     def _locked(self) -> Iterator[io.FileIO]:
-        """Replicas may share the file."""
+        """Opens the file for appending under an exclusive lock, because replicas may share the file."""
         with self._path.open("a+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield file
 
-    def _mend(self, file: io.FileIO) -> None:
-        """Leaves it with a header, and ending in a whole line."""
+    def _repair(self, file: io.FileIO) -> None:
+        """Repairs the file so that it starts with the header and ends in a complete line.
+
+        A crash may have left a partly written header or row, which is cut off. A file with another header is
+        refused.
+        """
         file.seek(0)
         first, newline, _ = file.read(1000).partition(b"\n")
         if not newline and _HEADER.startswith(first.rstrip(b"\0")):
@@ -87,7 +98,7 @@ class TraceRecorder:
 
 
 def _append(file: io.FileIO, content: bytes) -> None:
-    """All of it, or nothing."""
+    """Appends all of `content`, or truncates the file back to its former size and raises."""
     size = file.seek(0, io.SEEK_END)
     try:
         while content:

@@ -1,4 +1,4 @@
-"""Traces: CSV files with the sizes of requests, and none of their content."""
+"""Reads traces: CSV files with the arrival times and sizes of requests but none of their content."""
 
 import csv
 import io
@@ -18,35 +18,40 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 _REQUIRED = ("arrival_s", "text_tokens", "output_tokens")
 _DELIMITERS = ",;\t|"
-_TITLE_LINES = 50
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # but not a spreadsheet's #N/A
+_TITLE_LINES = 50  # The header must be among this many first lines.
+# A comment starts with #, but a spreadsheet's error value, such as #N/A, is not a comment.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")
+# This matches a number with thousands separators.
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '\xa0\u202f])\d{3})(?:\1\d{3})*")
+# These two match a complete row as the recorder writes it, and the start of such a row.
 _WHOLE_ROW = re.compile(rb"\d{1,10}\.\d{4}(,[^,\0]*){6},\d+\s*")
 _RECORDED_START = re.compile(rb"[\d.]+(\.\d{4},|\r?$)")
 
 
 class Arrival(NamedTuple):
-    """One row. The fields are its columns."""
+    """An arrival is one row of a trace: a request's time and sizes. Its fields are the CSV's columns."""
 
     arrival_s: float
     text_tokens: int
-    image_tokens: tuple[int, ...]  # for each media item, the tokens that it adds to the prompt
+    image_tokens: tuple[int, ...]  # Each media item adds this many tokens to the prompt.
     output_tokens: int
-    image_tiles: tuple[int, ...] = ()  # for each media item
-    cross_pages: int | None = None  # the tiles that the answer attends to
-    cached_tokens: int = 0
+    image_tiles: tuple[int, ...] = ()  # Each media item fills this many blocks of the encoder cache.
+    cross_pages: int | None = None  # Decode steps cross-attend to this many tiles.
+    cached_tokens: int = 0  # The prefix cache held this many of the prompt tokens.
 
 
 HEADER = ",".join([*Arrival._fields, "format"]) + "\n"
 
 
 def read_trace(path: str) -> list[Arrival]:
-    """In order of arrival."""
+    """Returns a trace's rows in order of arrival, and raises with the line number if a row is invalid."""
     try:
         content = _without_torn_rows(files.read_bytes(path, "trace"), path)
         rows = list(_cells(files.decode_text(content, f"trace {path}")))
         if not rows:
-            raise ConfigError(f"trace {path} has no requests under its header; record some first")
+            raise ConfigError(
+                f"trace {path} has no requests under its header; record some with --record-trace"
+            )
         decimal_mark = _decimal_mark(rows)
         return sorted((_arrival(line, cells, decimal_mark) for line, cells in rows), key=lambda row: row[0])
     except _BadLineError as error:
@@ -54,24 +59,30 @@ def read_trace(path: str) -> list[Arrival]:
 
 
 def is_torn(line: bytes) -> bool:
-    """Of a recorded trace. A write that was cut short leaves the start of a row, perhaps with the next row
-    right after it. A power cut may leave zeros."""
+    """Returns whether a line of a recorded trace is the remains of an interrupted write.
+
+    An interrupted write leaves the start of a row, perhaps with the next row right after it. A power cut may
+    leave zero bytes.
+    """
     if _WHOLE_ROW.fullmatch(line):
         return False
     return b"\0" in line or _RECORDED_START.match(line) is not None
 
 
 def _without_torn_rows(content: bytes, path: str) -> bytes:
-    """An empty line takes the place of each, so that errors keep their line numbers."""
+    """Blanks the partly written rows of a recorded trace, so that the other rows keep their line numbers."""
     if not content.startswith(HEADER.encode()):
         return content
     lines = content.split(b"\n")
     torn = [index for index, line in enumerate(lines) if is_torn(line)]
     if len(torn) > 1 and b"\0" not in content and not any(map(_WHOLE_ROW.fullmatch, lines)):
-        return content  # another program has saved it, in a style of its own
+        return content  # Another program, such as a spreadsheet, has rewritten every row.
     if torn:
         logger.warning(
-            "Dropped %d torn rows of the trace %s, the first in line %d", len(torn), path, torn[0] + 1
+            "Dropped %d partly written rows of the trace %s, the first in line %d",
+            len(torn),
+            path,
+            torn[0] + 1,
         )
     for index in torn:
         lines[index] = b""
@@ -79,10 +90,11 @@ def _without_torn_rows(content: bytes, path: str) -> bytes:
 
 
 class _BadLineError(Exception):
-    """Its arguments are the line's number and the cause."""
+    """This error reports an invalid line of a trace. Its arguments are the line number and the cause."""
 
 
 def _name(cell: str) -> str:
+    """Normalizes a header cell to a column name, so that "Arrival (s)" becomes "arrival_s"."""
     return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
 
 
@@ -105,7 +117,10 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
 
 
 def _cells(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each request's line number, and its cells in the order of our own header."""
+    """Yields each request's line number and its cells, reordered to match `HEADER`.
+
+    Empty rows, comments and repeated headers are skipped. An absent column gives empty cells.
+    """
     lines = text.split("\n", _TITLE_LINES)
     titles, delimiter = _find_header(lines[:_TITLE_LINES])
     reader = csv.reader(io.StringIO("\n".join(lines[titles:])), delimiter=delimiter, skipinitialspace=True)
@@ -116,7 +131,10 @@ def _cells(text: str) -> Iterator[tuple[int, list[str]]]:
         if twice := [name for name in wanted if names.count(name) > 1]:
             raise _BadLineError(titles + 1, f"the column {twice[0]} appears twice; remove one")
         if "image_tokens" not in names and (near := [name for name in names if name.startswith("imag")]):
-            raise _BadLineError(titles + 1, f"the header has {near[0]} but no image_tokens; rename or add it")
+            raise _BadLineError(
+                titles + 1,
+                f"the header has {near[0]} but no image_tokens; rename that column, or add image_tokens",
+            )
         columns = [names.index(name) if name in names else -1 for name in wanted]
         for row in reader:
             if (
@@ -126,15 +144,24 @@ def _cells(text: str) -> Iterator[tuple[int, list[str]]]:
             ):
                 continue
             if "".join(row[len(header) :]).strip():
-                cause = f"it has {len(row)} cells under {len(header)} columns; quote any with {delimiter!r}"
+                cause = (
+                    f"the row has {len(row)} cells under {len(header)} columns; "
+                    f"quote any cell that contains {delimiter!r}"
+                )
                 raise _BadLineError(titles + reader.line_num, cause)
             yield titles + reader.line_num, [row[i].strip() if 0 <= i < len(row) else "" for i in columns]
     except csv.Error as error:
-        raise _BadLineError(titles + reader.line_num, f"it is not CSV ({error}); check its quotes") from None
+        raise _BadLineError(
+            titles + reader.line_num, f"the row is not valid CSV ({error}); check its quotes"
+        ) from None
 
 
 def _decimal_mark(rows: list[tuple[int, list[str]]]) -> str:
-    """Of the arrival times. 1,234 alone could be read both ways, but 0,5 elsewhere settles it."""
+    """Returns the decimal mark that the arrival times use, and raises if they leave it ambiguous.
+
+    The comma in "1,234" could also group thousands, but a time such as "0,5" in another row decides the
+    matter.
+    """
     doubtful = None
     for line, (time, *_) in rows:
         if "." in time or "," in time:
@@ -143,12 +170,13 @@ def _decimal_mark(rows: list[tuple[int, list[str]]]) -> str:
             doubtful = doubtful or ((line, time) if "," in time else None)
     if doubtful:
         raise _BadLineError(
-            doubtful[0], f"arrival_s {doubtful[1]} is ambiguous; write it with a decimal point"
+            doubtful[0], f"arrival_s {doubtful[1]} is ambiguous; write the time with a decimal point"
         )
     return "."
 
 
 def _arrival(line: int, cells: list[str], decimal_mark: str) -> Arrival:
+    """Parses one row's cells, which are in the order of `HEADER`."""
     time, text, images, output, tiles, cross, cached, version = cells
     if version and _count(line, "format", version) > FORMAT:
         raise _BadLineError(line, f"it has format {version}; upgrade hpu-mm, which reads {FORMAT}")
@@ -167,6 +195,7 @@ def _arrival(line: int, cells: list[str], decimal_mark: str) -> Arrival:
 
 
 def _seconds(line: int, cell: str, decimal_mark: str) -> float:
+    """Parses an arrival time, which may have thousands separators, and raises unless it is finite."""
     whole, _, fraction = cell.partition(decimal_mark)
     try:
         digits = re.sub(r"\D", "", whole) if _GROUPED.fullmatch(whole) else whole
@@ -178,10 +207,14 @@ def _seconds(line: int, cell: str, decimal_mark: str) -> float:
 
 
 def _count(line: int, column: str, cell: str, listed: bool = False) -> int:
+    """Parses a whole number as a spreadsheet may write it, such as "1,695" or "179.0".
+
+    `listed` says that the number is an item of a list, where a thousands separator would be ambiguous.
+    """
     if cell.isdecimal() and len(cell) < 16:
         return int(cell)
     if _GROUPED.fullmatch(cell):
-        # 1.000 is one or a thousand, and in a list 990,260 may be two images.
+        # "1.000" may mean one or a thousand, and in a list "990,260" may mean two images.
         if listed or re.fullmatch(r"\d+[.,]000", cell):
             raise _BadLineError(
                 line, f"{column} {cell} is ambiguous; write plain digits, and spaces between images"

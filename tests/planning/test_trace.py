@@ -58,7 +58,7 @@ def test_as_people_save_it(read, content):
         (CLEAN.replace("35", "-35"), "line 3: text_tokens must be a whole number, not '-35'"),
         (CLEAN.replace("35", "1.000"), "line 3: text_tokens 1.000 is ambiguous"),
         (CLEAN.replace("990 1260", '"990,260"'), "line 2: image_tokens 990,260 is ambiguous"),
-        (CLEAN.replace("990 1260", "990,1260"), "line 2: it has 5 cells under 4 columns"),
+        (CLEAN.replace("990 1260", "990,1260"), "line 2: the row has 5 cells under 4 columns"),
         (HEADER + '"1,250",1,,1\n', "line 2: arrival_s 1,250 is ambiguous"),
         (CLEAN.replace("1.25", "nan"), "line 3: arrival_s must be a number"),
         (CLEAN.replace("1.25", "#N/A"), "line 3: arrival_s must be a number"),
