@@ -1,6 +1,4 @@
-"""This module implements Mistral, which is Llama with an optional sliding window and another tool-call
-format.
-"""
+"""This module implements Mistral: Llama with an optional sliding window and another tool-call format."""
 
 import hashlib
 from collections.abc import Mapping, Sequence

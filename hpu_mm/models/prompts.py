@@ -69,8 +69,7 @@ class Prompter:
     def render(
         self, turns: Sequence[Turn], options: Mapping[str, Any], templates: Sequence[str] = ()
     ) -> tuple[str, list[Turn]]:
-        """Applies the chat template, and returns the prompt's text and the turns as rewritten for the
-        template.
+        """Applies the chat template, and returns the prompt's text and the turns as the template got them.
 
         `templates`, if given, replace the model's chat templates. A placeholder that a user typed in a
         message is escaped with `QUOTE`, so that it stays text.

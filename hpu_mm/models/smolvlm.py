@@ -53,9 +53,7 @@ def number_in_words(number: int) -> str:
 
 
 class SmolVlmVideos(MediaInput):
-    """The SmolVLM2 video preprocessor samples frames, and makes each frame one tile of the image
-    preprocessor.
-    """
+    """The SmolVLM2 video preprocessor samples frames, and resizes each frame to a single image tile."""
 
     def __init__(self, checkpoint: Checkpoint, images: Idefics3Images) -> None:
         self._images = images
@@ -104,9 +102,7 @@ class SmolVlmVideos(MediaInput):
 
 
 class SmolVlmPrompter(Idefics3Prompter):
-    """The SmolVLM2 prompter expands `<video>` into an introduction, and a timestamp and a tile for each
-    frame.
-    """
+    """The SmolVLM2 prompter writes a video as an introduction, then a timestamp and a tile per frame."""
 
     edges = {"video": ("You", "\n\n")}
 

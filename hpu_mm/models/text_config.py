@@ -73,9 +73,7 @@ class TextConfig:
             self.max_positions = max(self.max_positions, int(trained * (self.rope.get("factor") or 1)))
 
     def enable_sliding_windows(self) -> None:
-        """Applies the config's `sliding_window` to the layers that `layer_types` marks, or else to all
-        layers.
-        """
+        """Applies the config's `sliding_window` to the layers that `layer_types` marks, or else to all."""
         types = getattr(self._config, "layer_types", None) or ["sliding_attention"] * self.num_layers
         window = getattr(self._config, "sliding_window", None)
         self.windows = [window if kind == "sliding_attention" else None for kind in types]

@@ -1,4 +1,7 @@
-"""A QA card: a model, the engine's limits, a workload and thresholds. Intel's vision cards read too."""
+"""This module reads a QA card: a YAML file with a model, the engine's limits, a workload and thresholds.
+
+The model cards of Intel's own vision tests are read too.
+"""
 
 import difflib
 import os
@@ -18,12 +21,13 @@ from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
 from hpu_mm.utils.validation import NonNegativeInteger, Number, PositiveInteger, brief, options_of
 
-FORMAT = 1
+FORMAT = 1  # This is the newest version of the card format that can be read.
 CHECKS = ("parity", "fp8", "images", "invariance", "shapes", "memory", "leaks", "accuracy", "speed")
 
 _SETTINGS = options_of(EngineConfig)
+# A card may set these vLLM options, which are ignored with a notice.
 _WITHOUT_EFFECT = [name for name, option in vllm_options().items() if option.fate == "accepted"]
-_OWN_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds", "lora_modules")
+_TOP_LEVEL_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds", "lora_modules")
 _INTEL_KEYS = ("model_name", "num_prompts", "limit_mm_per_prompt_image")
 _INTEL_DEFAULTS = {
     "dtype": "bfloat16",
@@ -36,6 +40,8 @@ _Threshold = Annotated[Number, Field(ge=0)]
 
 @dataclass(frozen=True)
 class Workload:
+    """A workload sets how many prompts the checks run, the tokens of each answer, and the prompts' seed."""
+
     prompts: PositiveInteger = 6
     max_tokens: PositiveInteger = 16
     seed: NonNegativeInteger = 0
@@ -43,7 +49,10 @@ class Workload:
 
 @dataclass(frozen=True)
 class Thresholds:
-    """By default, the errors follow from the measured noise."""
+    """Thresholds are a QA card's limits for passing, and each one is optional.
+
+    The two logprob errors default to multiples of the reference's measured noise.
+    """
 
     max_logprob_error: _Threshold | None = None
     mean_logprob_error: _Threshold | None = None
@@ -55,24 +64,33 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class QaCard:
+    """A QA card says which engine to start, which checks to run on it, and what counts as passing."""
+
     config: EngineConfig
-    golden: Path
+    golden: Path  # This is the base model's golden file, which need not exist yet.
     checks: tuple[str, ...]
     workload: Workload = Workload()
     thresholds: Thresholds = Thresholds()
     notices: list[str] = field(default_factory=list)
-    lists_checks: bool = False  # or else they follow from its settings
-    adapters: tuple[LoRARequest, ...] = ()  # each is checked in a slot, after the base model
+    # This is true if the user listed the checks, and false if they follow from the settings.
+    lists_checks: bool = False
+    adapters: tuple[LoRARequest, ...] = ()  # Each adapter is checked in a LoRA slot, after the base model.
 
     def golden_of(self, adapter: LoRARequest | None) -> Path:
-        """An adapter's golden file lies beside the base model's, with its name in front."""
+        """Returns the path of an adapter's golden file, or of the base model's for None.
+
+        An adapter's file lies beside the base model's, with the adapter's name in front.
+        """
         if adapter is None:
             return self.golden
         return self.golden.with_name(f"{quote(adapter.lora_name, safe='')}.{self.golden.name}")
 
 
 def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
-    """`overrides` are engine settings, and perhaps `lora_modules`, that win over the card's."""
+    """Reads and validates the QA card at `path`, and raises `ConfigError` for a mistake in it.
+
+    `overrides` are engine settings, and perhaps `lora_modules`, that win over the card's.
+    """
     overrides = dict(overrides)
     modules = overrides.pop("lora_modules", None)
     document = Value.parse(files.read_text(path, "card"), f"card {path}")
@@ -80,7 +98,7 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
     folder = Path(path).expanduser().parent
     if "format" in content and (version := content["format"].integer("format", 1)) > FORMAT:
         raise content["format"].error(f"it has format {version}; upgrade hpu-mm, which reads {FORMAT}")
-    _require_known(content, [*_OWN_KEYS, *_INTEL_KEYS, *_SETTINGS, *_WITHOUT_EFFECT])
+    _require_known(content, [*_TOP_LEVEL_KEYS, *_INTEL_KEYS, *_SETTINGS, *_WITHOUT_EFFECT])
     engine = _section(content, "engine", [*_SETTINGS, *_WITHOUT_EFFECT])
     if twice := sorted(engine.keys() & content.keys()):
         raise engine[twice[0]].error(f"{twice[0]} appears twice; keep one")
@@ -95,7 +113,7 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
     if "model_name" in content:
         settings = {**_INTEL_DEFAULTS, **settings}
     if len(names := [content[key] for key in ("model", "model_name") if key in content]) != 1:
-        raise document.error("it needs exactly one model: a hub id or a folder")
+        raise document.error("the card needs exactly one model: a hub id or a folder")
     settings["model"] = names[0].text("model").strip()
     for name in ("model", "bucket_plan", "merge_lora", "tokenizer", "chat_template"):
         if settings.get(name):
@@ -106,7 +124,7 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
             lora_module(item.as_argument("lora_modules"))
             for item in content["lora_modules"].items("lora_modules")
         )
-        adapters = [replace(own, lora_path=_beside(folder, own.lora_path)) for own in listed]
+        adapters = [replace(module, lora_path=_beside(folder, module.lora_path)) for module in listed]
     if adapters:
         settings["enable_lora"] = True
     try:
@@ -130,20 +148,22 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
 
 
 def _beside(folder: Path, path: str) -> str:
-    """A path may start at the card's folder."""
+    """Returns `path` resolved against the card's folder if it exists there, and unchanged otherwise."""
     return str(folder / path) if os.path.exists(folder / path) else path  # noqa: PTH110 - it never raises
 
 
 def _require_known(entries: Mapping[str, Value], known: Collection[str]) -> None:
+    """Raises for the first key that is not in `known`, and suggests a similar key if there is one."""
     for name, value in entries.items():
         if name not in known:
             close = difflib.get_close_matches(name, list(known), n=1)
             raise value.error(
-                f"unknown key {brief(name)}; " + (f"did you mean {close[0]}?" if close else "remove it")
+                f"unknown key {brief(name)}; " + (f"did you mean {close[0]}?" if close else "remove the key")
             )
 
 
 def _section(content: Mapping[str, Value], name: str, known: Collection[str]) -> dict[str, Value]:
+    """Returns the entries of a section of the card, and raises for an unknown key among them."""
     # An empty threshold is a mistake, and must not switch its check off.
     entries = content[name].entries(name, keep_null=name == "thresholds") if name in content else {}
     _require_known(entries, known)
@@ -157,6 +177,7 @@ def _setting(name: str, value: Value) -> Any:
 
 
 def _options(content: Mapping[str, Value], section: str, settings: type) -> dict[str, Any]:
+    """Returns a section's values, each validated by the same-named field of the dataclass `settings`."""
     options = options_of(settings)
     entries = _section(content, section, options)
     return {name: value.checked(name, options[name].type) for name, value in entries.items()}
@@ -164,12 +185,14 @@ def _options(content: Mapping[str, Value], section: str, settings: type) -> dict
 
 def _workload(content: Mapping[str, Value]) -> Workload:
     given = _options(content, "workload", Workload)
-    if "num_prompts" in content:  # Intel's are all alike, and its default of one would mix nothing
+    # Intel's cards repeat one prompt, and default to one. A workload needs at least two to mix anything.
+    if "num_prompts" in content:
         given.setdefault("prompts", max(content["num_prompts"].integer("num_prompts", 1), 2))
     return Workload(**given)
 
 
 def _checks(content: Mapping[str, Value], thresholds: Thresholds) -> tuple[str, ...]:
+    """Returns the checks that the card lists, or else every check that has the threshold that it needs."""
     if "checks" not in content:
         speed = (thresholds.tokens_per_second, thresholds.first_token_seconds) != (None, None)
         wanted = {

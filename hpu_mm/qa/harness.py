@@ -22,11 +22,9 @@ _FLOAT32_TOLERANCE = LogprobErrors(1e-3, 1e-3)
 # Without golden answers, the noise is assumed to be that of the small test checkpoints.
 _BFLOAT16_NOISE = LogprobErrors(0.25, 0.05)
 _FP8_NOISE = LogprobErrors(1.5, 0.3)
-# A tolerance is the noise factors these factors. Two rounded results differ more from each other than one does
+# A tolerance is the noise times these factors. Two rounded results differ more from each other than one does
 # from the exact result, and a measured noise varies with the sample.
-_NOISE_FACTORS = LogprobErrors(
-    4.0, 2.5
-)  # two roundings differ more than one from the truth, and samples vary
+_NOISE_FACTORS = LogprobErrors(4.0, 2.5)
 
 
 def chosen_logprobs(output: CompletionOutput) -> list[float]:
@@ -133,11 +131,10 @@ class Harness:
         tolerance: LogprobErrors,
         against: str,
     ) -> LogprobErrors:
-        """Returns the errors between the results' logprobs and `wanted`, and fails the check beyond
-        `tolerance`.
+        """Returns the errors between the results' logprobs and `wanted`, or fails the check if too large.
 
-        The failure names the prompt with the largest error, and the first wrong token in it. `against` says
-        what was compared, and opens the message.
+        The failure names the prompt with the largest error, and the first token in it that exceeds
+        `tolerance`. `against` says what was compared, and opens the message.
         """
         scored = list(map(self._scored, chats, results))
         ours = [[entry[token].logprob for _, token, entry in listed] for listed in scored]

@@ -71,8 +71,7 @@ class Prompts:
         return [self._first_that_fits(self._mixed(index)) for index in range(self._workload.prompts)]
 
     def with_most_media(self, variant: int = 0) -> Chat:
-        """Returns a chat with as many equally sized items as fit, side by side, so that the answer sees them
-        all.
+        """Returns a chat with as many items of one size as fit, adjacent so that the answer sees them all.
 
         Different values of `variant` give the same text with different media.
         """
@@ -109,9 +108,7 @@ class Prompts:
         return synthetic.user(synthetic.audio_part(rng, seconds), self._frontend.tokenizer.decode(header))
 
     def _mixed(self, index: int) -> Iterator[Chat]:
-        """Yields candidates for the chat at `index`, from the most and largest media to the fewest and
-        smallest.
-        """
+        """Yields candidates for the chat at `index`, from the most and largest media down."""
         max_images = self._items.get("image", 0)
         if "audio" in self._items:
             yield self._speech(self._rng(index), 1 / (1 + index % 4))
@@ -130,9 +127,7 @@ class Prompts:
                 yield synthetic.user(*parts, synthetic.words(rng, 2 + int(rng.integers(unit // 8))))
 
     def _side_by_side(self, variant: int, units: tuple[int, ...]) -> Iterator[Chat]:
-        """Yields chats of adjacent square images and then a short text, from the most and largest images
-        down.
-        """
+        """Yields chats of adjacent square images and a short text, from the most and largest images down."""
         text = synthetic.words(self._rng(), 3)
         if "audio" in self._items:
             (message,), (other,) = (self._speech(self._rng(v, 1), 1) for v in (0, variant))
@@ -158,9 +153,7 @@ class Prompts:
         )
 
     def _was_shrunk(self, chat: Chat, request: Request) -> bool:
-        """Returns whether the engine shrank the chat's media to fit the context, which the reference would
-        not do.
-        """
+        """Returns whether the engine shrank the chat's media to fit, which the reference would not do."""
         inputs = self._frontend.family.inputs
         tokens = 0
         for part in chat[0]["content"]:

@@ -1,4 +1,4 @@
-"""`bench --steps`, its floors, and starting without weights."""
+"""These tests cover `bench --steps`, its roofline bounds, and starting without weights."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""What every registered family must do. A new one gets all of this by adding a small checkpoint."""
+"""These tests run on every registered family. A new family gets them all by adding a small checkpoint."""
 
 import json
 import shutil
@@ -26,7 +26,8 @@ from tests.support.parity import (
 
 CARD_MB = 64
 NAMES = [checkpoints.TINY[family] for family in FAMILIES]
-COMPILED = ("gemma3-tiny", "qwen3-vl-moe-tiny", "whisper-tiny")  # with mllama's tests, every kind of layer
+# Together with Mllama's tests, these checkpoints cover every kind of layer in compile mode.
+COMPILED = ("gemma3-tiny", "qwen3-vl-moe-tiny", "whisper-tiny")
 CHUNKINGS = [
     (1, 16, 11, True),
     (3, 16, 2, False),
@@ -51,7 +52,7 @@ def limits(name, **more):
 
 
 def scaled(name, size):
-    """Larger for a family whose images are, so that its tests take no more steps."""
+    """Scales a size up for a family with large images, so that its tests take no more steps than others'."""
     return size * max(1, chats.context(name) // 192)
 
 
@@ -70,7 +71,9 @@ def test_any_chunk_size(checkpoint, expected, name, chunking):
     )
     with LLM(checkpoint(name), device="cpu", enable_prefix_caching=prefix_caching, **options) as llm:
         assert_same_answers(llm.chat(chats.standard(name), chats.GREEDY), expected(name))
-        assert_same_answers(llm.chat(chats.standard(name)[::-1], chats.GREEDY), expected(name)[::-1])  # warm
+        assert_same_answers(
+            llm.chat(chats.standard(name)[::-1], chats.GREEDY), expected(name)[::-1]
+        )  # Caches are warm.
         fills_a_block = max(len(answer.prompt_ids) for answer in expected(name)) > block
         assert bool(llm.stats()["cached_tokens"]) == (prefix_caching and fills_a_block)
         assert_idle(llm.stats())
@@ -130,7 +133,8 @@ def test_bfloat16(checkpoint, name):
 )
 def test_on_the_card(checkpoint, expected, tmp_path, name, mode):
     length, chunk = chats.context(name), scaled(name, 24)
-    plan = {"format": 1, "prefill": [[2, chunk, length]], "decode": [[1, 4], [2, length]]}  # few, to be quick
+    # Few buckets keep the warm-up short.
+    plan = {"format": 1, "prefill": [[2, chunk, length]], "decode": [[1, 4], [2, length]]}
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     options = limits(
         name,

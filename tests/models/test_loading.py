@@ -107,7 +107,11 @@ def test_published_configs_give_the_published_cache_sizes(size, kv_kib, tile_mib
 
 
 def with_tensors(folder, tmp_path, change, single=False):
-    """With `single`, as transformers 5 saves in place: in one file, beside the old index."""
+    """Copies a checkpoint with changed tensors.
+
+    With `single`, they are saved in one file beside the old index, as transformers 5 does when it saves in
+    place.
+    """
     copy = shutil.copytree(folder, tmp_path / "tensors")
     shards = sorted(copy.glob("*.safetensors"))
     tensors = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}

@@ -1,4 +1,4 @@
-"""Windows, two-way images, DeepStack and experts, beyond what the conformance suite asks of every family."""
+"""These tests cover sliding windows, bidirectional images, DeepStack and experts in more depth."""
 
 import json
 from dataclasses import replace
@@ -20,7 +20,7 @@ def without(**changes):
 
 
 def without_deepstack(spec):
-    """The features are still made, and added after a layer that does not exist."""
+    """Disables DeepStack: its features are still computed, but added after a layer that does not exist."""
     features = tuple(x._replace(layer=99 + x.layer) if x.use == "add" else x for x in spec.media.features)
     return replace(spec, media=replace(spec.media, features=features))
 

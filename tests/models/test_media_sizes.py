@@ -1,4 +1,7 @@
-"""Media has the frames and sizes of its family's processor, as far as the context allows, and says which."""
+"""These tests check that media gets the frames and sizes of its family's processor, if the context allows.
+
+They also check that the engine reports the sizes that it used.
+"""
 
 import json
 import shutil
@@ -113,7 +116,7 @@ def test_options_of_a_part_are_applied_or_refused(published):
 
 
 def numbered_video(count, fps, size):
-    """Each frame shows its index, in two flat halves."""
+    """Returns a video in which each frame encodes its index in the grey levels of its two halves."""
     frames = []
     for index in range(count):
         frame = Image.new("RGB", size, (8 + 8 * (index // 30),) * 3)
@@ -124,8 +127,8 @@ def numbered_video(count, fps, size):
 
 QWEN3_VIDEO = {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}}
 SAMPLES = {"do_sample_frames": True, "fps": 2}
-# The checkpoint, its video processor's settings, the request's, and the file's frames, rate and size.
-# Then what transformers' processor gives: the first three frames, the last, their count, and the tokens.
+# A case has the checkpoint, its video settings, the request's, and the file's frames, rate and size.
+# transformers' results follow: the first three frames, the last, their count, and the tokens.
 VIDEOS = [
     ("qwen2.5-vl-tiny", SAMPLES | {"min_pixels": 3136}, {}, (500, 5, (64, 48)), ([0, 2, 5], 497, 200, 400)),
     ("qwen2.5-vl-tiny", SAMPLES | PUBLISHED, {}, (10, 5, (1280, 720)), ([0, 2, 5], 7, 4, 2392)),
@@ -169,7 +172,7 @@ def video_case(request, checkpoint, tmp_path):
 
 
 def seen_frames(folder, clip, settings, monkeypatch, **options):
-    """Returns the index that each frame given to the family shows, and the request."""
+    """Returns the index shown by each frame that the family was given, and the request."""
     from hpu_mm.multimodal.video_files import VideoFile
 
     indices, real = [], VideoFile._sampled

@@ -1,4 +1,4 @@
-"""What is particular to each family of images, against its reference."""
+"""These tests compare what is particular to each vision family with that family's reference."""
 
 import json
 import shutil
@@ -44,7 +44,7 @@ def test_processor_settings(checkpoint, name, settings):
 
 
 def test_fewer_tiles_keep_the_models_grid_numbers(mllama, expected):
-    """The tall two-tile picture is grid 3 to a processor that allows two tiles, and 5 to the model."""
+    """The tall two-tile picture has grid id 3 in a processor that allows two tiles, but 5 in the model."""
     with LLM(mllama, **CPU, mm_processor_kwargs={"max_image_tiles": 2}) as llm:
         assert_same_answers(llm.chat(chats.mixed_chats()[8], chats.GREEDY), expected("mllama-tiny")[8:])
 
@@ -102,7 +102,7 @@ def test_phi_reads_its_tags_by_number(checkpoint):
 
 @pytest.mark.parametrize("open_llm", padded.BOTH)
 def test_phi_turns_to_long_factors_as_a_sequence_passes_its_short_context(checkpoint, tmp_path, open_llm):
-    """Each token is what the reference gives for the whole sequence so far, without a cache."""
+    """Each token must be the one that the reference gives for the whole sequence so far, without a cache."""
     folder = shutil.copytree(checkpoint("phi3v-tiny"), tmp_path / "short")
     config = json.loads((folder / "config.json").read_text()) | {"original_max_position_embeddings": 32}
     (folder / "config.json").write_text(json.dumps(config))

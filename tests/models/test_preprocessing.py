@@ -1,4 +1,4 @@
-"""For any size, a layout foretells the tiles, and the tiles are those of transformers' processor."""
+"""These tests check that `layout` predicts the tiles for any size, and that the tiles equal transformers'."""
 
 import functools
 
@@ -30,7 +30,7 @@ def images_of(folder):
 
 def reference_cut(folder, name, image, **settings):
     kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
-    # Without the layout, transformers 4 takes the rows of a picture that is 1 or 3 high for its channels.
+    # Unless told the data format, transformers 4 mistakes the rows of a picture 1 or 3 high for channels.
     plain = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_last"}
     return kind.from_pretrained(folder)([[image]], **plain, **settings)
 
@@ -44,7 +44,8 @@ def test_mllama(mllama, size, settings):
     media = images_of(mllama).prepare(picture(0, size), settings, 9999)
     cut = reference_cut(mllama, "MllamaImageProcessor", picture(0, size), **settings)
     assert np.array_equal(tiles_of(media), cut["pixel_values"][0][0][: cut["num_tiles"][0][0]])
-    if settings["max_image_tiles"] == 4:  # with fewer, its numbers are not those of the model's tables
+    # With fewer tiles, the processor's grid ids are not those of the model's tables.
+    if settings["max_image_tiles"] == 4:
         assert media.pieces[0].info[0] == cut["aspect_ratio_ids"][0][0]
 
 

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL's sizes and clocks, in the forms that its users and our peers give them."""
+"""These tests cover Qwen2.5-VL's image sizes and video timing, in the forms that its users send."""
 
 import base64
 import io

@@ -22,10 +22,10 @@ def disc(colour, size):
 
 
 def test_smolvlm():
-    wide = disc("red", (420, 200))  # two tiles and a global view
+    wide = disc("red", (420, 200))  # This makes two tiles and a global view.
     conversations = [[chats.user(wide, "What colour is the circle?")], [chats.user("Name a planet.")]]
     answers = [reference.greedy(SMOLVLM, chat, 8, **TILES) for chat in conversations]
-    options = {"max_num_batched_tokens": 48, "block_size": 16}  # chunks end inside tiles
+    options = {"max_num_batched_tokens": 48, "block_size": 16}  # Prefill chunks end inside tiles.
     with LLM(SMOLVLM, device="cpu", dtype="float32", mm_processor_kwargs=TILES, **options) as llm:
         results = llm.chat(conversations, GREEDY)
         assert_same_answers(results, answers)
@@ -44,6 +44,6 @@ def test_smollm():
         )
     topics = "the sea", "a cat", "prime numbers", "Rome", "bread", "the moon", "chess", "rain"
     conversations = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in topics]
-    longer = replace(GREEDY, max_tokens=24)  # a few uncertain tokens carry most of the error
+    longer = replace(GREEDY, max_tokens=24)  # A few uncertain tokens carry most of the error.
     with LLM(SMOLLM, device="cpu", dtype="bfloat16") as llm:
         assert_close_in_bfloat16(SMOLLM, conversations, llm.chat(conversations, longer))

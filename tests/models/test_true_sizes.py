@@ -1,4 +1,4 @@
-"""The published configs, on tensors without data."""
+"""These tests build the published configs at full size, on meta tensors that hold no data."""
 
 import json
 import math
@@ -20,10 +20,10 @@ from tests.support.checkpoints.parts import tensor_shapes
 CONFIGS = Path(checkpoints.__file__).parents[1] / "configs"
 GEMMA = {
     "model.language_model.": "language_model.model.",
-    "model.vision_tower.vision_model.": "vision_tower.vision_model.",  # transformers 4 has both levels
+    "model.vision_tower.vision_model.": "vision_tower.vision_model.",  # transformers 4 has both levels.
     "model.vision_tower.": "vision_tower.vision_model.",
 }
-# The parameters that each publishes, and the Gaudi 2 cards that it needs.
+# Each model is listed with its published parameter count, and the Gaudi 2 cards that it needs.
 MODELS = {
     "qwen3-vl-8b": (8_767_123_696, 1),
     "qwen3-vl-235b-a22b": (235_670_022_896, 8),
@@ -33,12 +33,12 @@ MODELS = {
 
 
 def published_shapes(name):
-    """transformers' own tensors, under the names and in the layouts of the published files."""
+    """Returns the shapes of transformers' tensors, with the names and layouts of the published files."""
     if name.startswith("gemma"):
         shapes = tensor_shapes(CONFIGS / name, GEMMA | {"model.": "", "": ""})
         return {key: tuple(shape) for key, shape in shapes.items() if key != "lm_head.weight"}
     if "-vl-" in name:
-        pytest.importorskip("transformers.models.qwen3_vl")  # 4.55 lacks it
+        pytest.importorskip("transformers.models.qwen3_vl")  # transformers 4.55 lacks Qwen3-VL.
     shapes = {}
     kind = {} if "-vl-" in name else {"kind": AutoModelForCausalLM}
     for key, shape in tensor_shapes(CONFIGS / name, {"": ""}, **kind).items():

@@ -1,4 +1,4 @@
-"""Faults that QA must catch. Each takes pytest's monkeypatch."""
+"""This module holds the seeded faults that QA must catch. Each is a function of pytest's monkeypatch."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from hpu_mm.worker import worker
 
 
 def wrap(patch, owner, name, replacement):
-    """`replacement` gets the real function first."""
+    """Replaces `owner.name` with `replacement`, which gets the real function as its first argument."""
     real = getattr(owner, name)
     patch.setattr(owner, name, lambda *args: replacement(real, *args))
 
@@ -42,7 +42,7 @@ def prefix_hash_without_images(patch):
 
 
 def stale_graph_output(patch):
-    """A sampler bucket of several rows keeps returning its first logprobs."""
+    """Makes each sampler bucket of several rows keep returning the logprobs of its first call."""
     first = {}
 
     def run(real, stage, method, logprobs, hidden, table, masks):

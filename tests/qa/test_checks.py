@@ -33,7 +33,7 @@ def test_a_fault_fails_its_check(mllama, plan, monkeypatch, fault, dtype):
     options = largest_step_is_prefill if padded else {}
     result = run_card(MLLAMA, [FAULTS[fault]], model=mllama, device="cpu", dtype=dtype, **options)
     assert statuses(result) == {FAULTS[fault]: "failed"}
-    assert "Error" not in result.checks[0].detail  # the check's own verdict, and no crash
+    assert "Error" not in result.checks[0].detail  # The check itself failed, and nothing crashed.
     with pytest.raises(AssertionError, match=f"--checks={FAULTS[fault]}"):
         result.assert_passed()
 
@@ -41,8 +41,9 @@ def test_a_fault_fails_its_check(mllama, plan, monkeypatch, fault, dtype):
 def test_a_noisy_prompt_does_not_hide_a_fault_in_decoding(mllama, tmp_path, monkeypatch):
     card = shutil.copy(MLLAMA, tmp_path)
     golden = record_golden(card, model=mllama)
-    smolvlms = {"noise": {"largest": 2.34, "mean": 0.114}}  # from one token of its template
-    golden.write_text(json.dumps(json.loads(golden.read_text()) | smolvlms))
+    # SmolVLM has this much noise, because of one token of its chat template.
+    smolvlm_noise = {"noise": {"largest": 2.34, "mean": 0.114}}
+    golden.write_text(json.dumps(json.loads(golden.read_text()) | smolvlm_noise))
     decode_positions_off_by_one(monkeypatch)
     (check,) = run_card(card, ["parity"], model=mllama, device="cpu", dtype="bfloat16").checks
     assert (check.status, check.detail[:14]) == ("failed", "in the answers")

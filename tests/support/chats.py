@@ -1,4 +1,4 @@
-"""Seeded pictures and conversations."""
+"""This module makes the seeded pictures, sounds and conversations that the tests send."""
 
 import functools
 import random
@@ -17,7 +17,7 @@ WORDS = ["bako", "the", "picture", "what", "is", "in", "of", "two", "cats", "mid
 
 
 def picture(seed, size=(100, 100)):
-    """Coarse colour patches, so that resizing keeps pictures apart."""
+    """Returns a picture of coarse colour patches, so that different pictures stay distinct when resized."""
     patches = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
     return Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC)
 
@@ -27,7 +27,7 @@ def video(seed, frames, size, **more):
 
 
 def sound(seed, seconds):
-    """Tones that change ten times a second."""
+    """Returns a sound whose tone changes ten times a second."""
     pitches = np.random.default_rng(seed).uniform(100, 6000, 1 + int(10 * seconds)).repeat(1600)
     return 0.5 * np.sin(2 * np.pi * pitches.cumsum() / 16000)[: int(16000 * seconds)].astype(np.float32)
 
@@ -54,7 +54,10 @@ def words(rng, count):
 
 
 def mixed_chats():
-    """0 to 4 images of 1 to 4 tiles: first, last, adjacent, repeated, after text, and over several turns."""
+    """Returns chats with 0 to 4 images of 1 to 4 tiles.
+
+    The images come first, last, adjacent, repeated, after text, and over several turns.
+    """
     a, b, c, d, e, f, g = (picture(seed, size) for seed, size in enumerate(SIZES))
     rng = random.Random(0)
     return [
@@ -76,7 +79,7 @@ def text_chats():
 
 
 def video_chats():
-    """Odd and single frames, rates that are not whole, and pictures of more than one window."""
+    """Returns chats with odd and single frames, fractional rates, and pictures of several windows."""
     return [
         [user(video(0, 5, (90, 60)), "what happens?")],
         [user(picture(1, (170, 140)), "and", video(2, 4, (30, 150), fps=0.3), "then", picture(3, (28, 28)))],
@@ -109,13 +112,13 @@ def standard(checkpoint_name):
         return text_chats()
     if takes_video(checkpoint_name):
         return [*mixed_chats()[:6], *video_chats()]
-    if checkpoint_name.startswith("phi"):  # an image is 457 to 781 tokens
+    if checkpoint_name.startswith("phi"):  # An image takes 457 to 781 tokens.
         return [*mixed_chats()[1:4], *text_chats()]
     return speech_chats() if checkpoint_name == "whisper-tiny" else mixed_chats()
 
 
 def longer_than(tokens, checkpoint_name):
-    """A standard conversation with more text, after its media."""
+    """Returns a standard conversation, lengthened by text after its media."""
     rng, (turn, *_) = random.Random(4), standard(checkpoint_name)[0]
     if checkpoint_name.startswith("whisper"):
         return [user(turn["content"][0], speech_prompt(rng, tokens // 2))]
@@ -125,13 +128,13 @@ def longer_than(tokens, checkpoint_name):
 
 
 def context(checkpoint_name):
-    """A `max_model_len` that just holds the standard conversations."""
+    """Returns a `max_model_len` that just holds the standard conversations."""
     usual = 256 if takes_video(checkpoint_name) else 192
     return {"phi3v-tiny": 1664, "smolvlm2-tiny": 384}.get(checkpoint_name, usual)
 
 
 def random_chat(rng, max_images, max_words):
-    """Pictures come from a small set, so that some repeat."""
+    """Returns a random chat whose pictures come from a small set, so that some repeat."""
     parts = [words(rng, rng.randint(1, max_words))]
     for _ in range(rng.randint(0, max_images)):
         seed = rng.randrange(40)
@@ -141,7 +144,7 @@ def random_chat(rng, max_images, max_words):
 
 
 def random_for(checkpoint_name, rng):
-    """One that fits `context`, with any media that the family takes."""
+    """Returns a random chat that fits `context`, with any media that the family takes."""
     if checkpoint_name.startswith("whisper"):
         return [user(clip(rng.randrange(40), rng.uniform(0.1, 5)), speech_prompt(rng, rng.randrange(9)))]
     if takes_video(checkpoint_name) and rng.random() < 0.3:

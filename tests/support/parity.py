@@ -1,4 +1,4 @@
-"""What "the reference's answers" means."""
+"""This module holds the assertions that compare the engine's answers with the reference's."""
 
 from functools import partial
 
@@ -22,7 +22,10 @@ def assert_same_answers(results, expected):
 
 
 def assert_close_in_bfloat16(folder, conversations, results, **settings):
-    """No noisier than transformers is in bfloat16. Tokens may differ, so it scores the engine's own."""
+    """Asserts that the engine is no noisier than transformers in bfloat16.
+
+    The two may choose different tokens, so the reference scores the tokens that the engine chose.
+    """
     outputs, rounded = [result.outputs[0] for result in results], reference.fresh(folder, **settings)
     tokens = torch.tensor([token for output in outputs for token in output.token_ids])[:, None]
 
@@ -41,7 +44,7 @@ def assert_close_in_bfloat16(folder, conversations, results, **settings):
     steps = (step for output in outputs for step in range(len(output.token_ids)))
     for step, row in zip(steps, scores, strict=True):
         row[rounded.banned(step)] = -torch.inf
-    assert (scores.amax(-1) - exact).max() <= 2 * theirs.max()  # a greedy token loses only a near-tie
+    assert (scores.amax(-1) - exact).max() <= 2 * theirs.max()  # A greedy token loses only a near-tie.
 
 
 def assert_idle(stats):
@@ -50,7 +53,7 @@ def assert_idle(stats):
 
 
 def assert_promises_kept(seen, expected, options):
-    """`seen` is the result of the scenario `traffic`."""
+    """Asserts the engine's guarantees on a card, given `seen`, the result of the scenario `traffic`."""
     card, stats, profile = seen["card"], seen["stats"], seen["profile"]
     assert_same_answers(seen["results"], expected)
     assert (card["compilations"], card["captures"], card["dynamic_kernels"]) == (0, 0, 0)
@@ -60,7 +63,7 @@ def assert_promises_kept(seen, expected, options):
     assert (card["blocking_uploads"], card["sorted_elements"]) == (0, 0)
     assert seen["decode"]["launches"] <= seen["layers"] + 3
     assert seen["peak"] <= profile["peak_bytes"] <= 0.9 * seen["capacity"]
-    assert profile["peak_bytes"] > 0.89 * seen["capacity"]  # what remains became blocks
+    assert profile["peak_bytes"] > 0.89 * seen["capacity"]  # The remaining memory became blocks.
     assert profile["kv_blocks"] == stats["kv_blocks_total"]
     cap = min(options.get("max_num_prefill_seqs", 4), options["max_num_seqs"])
     assert 1 <= stats["peak_prefill_seqs"] <= profile["prefill_seqs"] == cap

@@ -1,4 +1,4 @@
-"""Each family's reference, loaded once."""
+"""This module runs each checkpoint's reference for the tests, and loads it only once."""
 
 import json
 from functools import cache
@@ -28,5 +28,5 @@ def prompt_logits(source, messages):
 
 
 def fresh(source, **settings):
-    """One that a test may change."""
+    """Returns a newly loaded reference, which a test may change."""
     return _load.__wrapped__(str(source), json.dumps(settings))

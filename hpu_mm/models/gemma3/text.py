@@ -81,9 +81,7 @@ class GemmaLayer(LlamaLayer):
 
 
 class GemmaDecoder(LlamaDecoder):
-    """The Gemma decoder scales token embeddings by sqrt(hidden size), and soft-caps logits if the config says
-    so.
-    """
+    """The Gemma decoder scales token embeddings by sqrt(hidden size), and may soft-cap its logits."""
 
     def __init__(
         self, trunk: Weights, head: Weights, config: GemmaConfig, spec: ModelSpec, positions: int

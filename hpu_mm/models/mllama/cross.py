@@ -16,9 +16,7 @@ from hpu_mm.spec import AttentionSpec
 
 
 class CrossKeyValues:
-    """This class projects an image's features to one cross-attention layer's keys and values, which are
-    cached.
-    """
+    """This class projects an image's features to the keys and values of one cross-attention layer."""
 
     def __init__(self, layer: Weights, config: TextConfig) -> None:
         attention = layer.at("cross_attn")
@@ -33,9 +31,7 @@ class CrossKeyValues:
 
 
 class MllamaCrossLayer:
-    """A cross-attention layer attends from text tokens to images' cached keys and values, with gated
-    residuals.
-    """
+    """A cross-attention layer attends from text to images' cached keys and values, with gated residuals."""
 
     def __init__(self, weights: Weights, config: TextConfig, spec: AttentionSpec) -> None:
         hidden_size = config.hidden_size

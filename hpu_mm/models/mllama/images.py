@@ -52,9 +52,7 @@ class MllamaImages(MediaInput):
         return Media((MediaPiece(tiles, (self._grid_ids[grid], len(tiles))),), grid=grid, seen=(*size, 1))
 
     def prepare(self, content: Image.Image, settings: Mapping[str, Any], max_tokens: int) -> Media:
-        """Resizes the image at its aspect ratio, pastes it top left on a black canvas, and cuts that into
-        tiles.
-        """
+        """Scales the image, pastes it at the top left of a black canvas, and cuts the canvas into tiles."""
         layout = self.layout(extent_of(content), settings, max_tokens)
         rows, columns = layout.grid
         canvas = Image.new("RGB", (columns * self._side, rows * self._side))
@@ -90,9 +88,7 @@ class MllamaImages(MediaInput):
 
 
 class MllamaPrompter(Prompter):
-    """The Mllama prompter keeps one token for each image, and marks the tokens that cross-attend to the
-    image.
-    """
+    """The Mllama prompter keeps one token for each image, and marks which tokens attend to the image."""
 
     def place(self, bare: Request, items: Items) -> Request:
         """Returns the request with a span for each image, from its token to the next run of image tokens.

@@ -123,9 +123,7 @@ class MllamaEncoder:
         return self.tokens + -self.tokens % _TILE_ALIGNMENT
 
     def _embed(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> tuple[Tensor, Tensor]:
-        """Returns the tiles' patch embeddings as one padded sequence, and the attention mask for that
-        sequence.
-        """
+        """Returns the tiles' patch embeddings as one padded sequence, and that sequence's attention mask."""
         grid = info[:1]
         used = info[1]
         # Unused tiles that start out equal stay equal in every layer, so one of them can stand for all.

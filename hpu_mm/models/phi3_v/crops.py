@@ -1,5 +1,4 @@
-"""This module implements Phi-3-Vision's HD transform, which turns an image into a grid of crops and a global
-view.
+"""This module implements Phi-3-Vision's HD transform, which cuts an image into crops and a global view.
 
 Each crop fills one block of the encoder cache with its 12 x 12 tokens and the two separator embeddings. The
 prompt reads the tokens line by line across the crops. That order is only a list of cache slots, so no tensor

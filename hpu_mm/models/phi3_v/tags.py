@@ -1,6 +1,4 @@
-"""This module builds Phi-3-Vision's prompts, with numbered image tags such as <|image_1|> and LongRoPE
-positions.
-"""
+"""This module builds Phi-3-Vision's prompts, with image tags such as <|image_1|> and LongRoPE positions."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,4 @@
-"""This module implements Phi-3-Vision's encoder: CLIP without its last layer, and a projector to the text
-width.
-"""
+"""This module implements Phi-3-Vision's encoder, which is CLIP without its last layer, and a projector."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,9 +19,7 @@ _SIDE = 2 * LINE  # A crop has this many patches a side, and each 2 x 2 of them 
 
 
 class PhiEncoder:
-    """The Phi encoder turns each crop into 12 x 12 token embeddings, followed by the two separator
-    embeddings.
-    """
+    """The Phi encoder turns each crop into 12 x 12 token embeddings and the two separator embeddings."""
 
     def __init__(
         self, weights: Weights, vision: Mapping[str, Any], text_width: int, scale: PixelScale

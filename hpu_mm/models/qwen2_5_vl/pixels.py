@@ -183,9 +183,7 @@ class QwenPixels(MediaInput):
         return self._frames_per_patch * max(1, max_tokens // tokens)
 
     def _processor_grid(self, extent: Extent, settings: Mapping[str, Any]) -> Grid:
-        """Returns the grid that the model's processor would give this item, regardless of the context's
-        length.
-        """
+        """Returns the grid that the model's processor would give this item, whatever the context's length."""
         width, height = extent[:2]
         merged = self._settings.merged(settings)
         if len(sides := merged.keys() & {"resized_height", "resized_width"}) == 1:
@@ -215,9 +213,7 @@ class QwenPixels(MediaInput):
         return grid
 
     def _smallest_grid(self, extent: Extent, settings: Mapping[str, Any]) -> Grid | None:
-        """Returns the smallest grid to which the item may shrink to fit the context, or None if the user
-        sized it.
-        """
+        """Returns the smallest grid to which the item may be shrunk, or None if the user chose its size."""
         if self._user_set_the_size or any(name in settings for name in _EXPLICIT_SIZE_SETTINGS):
             return None
         asked = {**self._engine_settings, **settings}.get("min_pixels", 0)
@@ -251,9 +247,7 @@ class QwenPixels(MediaInput):
         return self._limits(settings, self._video_defaults if extent.fps else {})
 
     def _limits(self, settings: Mapping[str, Any], defaults: Mapping[str, int]) -> tuple[int, int]:
-        """Returns `min_pixels` and `max_pixels`, taken from the user, else `defaults`, else the image
-        processor.
-        """
+        """Returns `min_pixels` and `max_pixels`: the user's, else `defaults`, else the image processor's."""
         merged = self._settings.merged(settings)
         given = {*_from_size(self._engine_settings), *_from_size(settings)}
         merged |= {name: pixels for name, pixels in defaults.items() if name not in given}
@@ -290,9 +284,7 @@ class QwenPixels(MediaInput):
         return max(math.prod(self._grid(*size, *limits)) for size in sizes)
 
     def _window_order(self, grid: Grid) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Returns the order that sorts a grid's tokens by window, and each sorted token's window, row and
-        column.
-        """
+        """Returns the order that sorts a grid's tokens by window, and their (window, row, column) labels."""
         rows, columns = np.indices(grid).reshape(2, -1)
         # Windows count from 1, because 0 marks padding.
         windows = 1 + rows // self._window * grid[1] + columns // self._window

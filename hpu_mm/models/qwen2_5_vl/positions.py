@@ -55,9 +55,7 @@ class MRopePrompter(QwenPrompter, ABC):
 
     @abstractmethod
     def grids(self, span: MediaSpan) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """Yields each run of an item's tokens, as its start in the prompt and its [3, tokens] positions from
-        0.
-        """
+        """Yields the prompt index and the relative [3, tokens] positions of each run of an item's tokens."""
 
     def media_text(self, kind: str, number: int, options: Mapping[str, Any]) -> str:
         label = (

@@ -22,9 +22,7 @@ _MLP_NAMES = ("linear_fc1", "linear_fc2")
 
 
 class PatchMerger:
-    """A patch merger joins each square of neighbouring patches into one token, and projects it to the text
-    width.
-    """
+    """A patch merger joins each square of patches into one token, and projects it to the text width."""
 
     def __init__(self, weights: Weights, vision: Any, norms_after_joining: bool) -> None:
         self.joined = vision.hidden_size * vision.spatial_merge_size**2
@@ -85,9 +83,7 @@ class Qwen3VlEncoder:
         return (patches.x + positions).to(patches.x.dtype), patches.rope, patches.key_mask
 
     def _neighbours(self, indices: Tensor, length: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Returns the two nearest indices of the position table along one axis, each with its bilinear
-        weight.
-        """
+        """Returns the two nearest indices of the position table on one axis, with their bilinear weights."""
         exact = indices.float() * (self.side - 1) / (length - 1).clamp(min=1).float()
         below = exact.floor()
         above = (below + 1).clamp(max=self.side - 1)

@@ -1,5 +1,4 @@
-"""This module holds Qwen3-VL's preprocessor and prompter, which differ from Qwen2.5-VL's in how they treat
-video.
+"""This module holds Qwen3-VL's preprocessor and prompter, which treat video unlike Qwen2.5-VL's.
 
 All frames of a video share one budget of pixels, and the frames' times are written into the prompt as text.
 """
@@ -82,9 +81,7 @@ class Qwen3VlPixels(QwenPixels):
 
 
 class Qwen3VlPrompter(MRopePrompter):
-    """The Qwen3-VL prompter writes each pair of frames as a timestamp, and then tokens between vision
-    markers.
-    """
+    """The Qwen3-VL prompter writes a pair of frames as a timestamp and then tokens in vision markers."""
 
     edges = {"video": ("<", "")}
 

@@ -113,9 +113,7 @@ class Reference:
         )
 
     def continuation(self, prompt: Inputs, start: int, count: int) -> Inputs:
-        """Returns any extra model inputs for `count` generated tokens, the first of which is at index
-        `start`.
-        """
+        """Returns any extra model inputs for `count` generated tokens that begin at index `start`."""
         return {}
 
     def forward(self, inputs: Inputs, logits_to_keep: int) -> Any:

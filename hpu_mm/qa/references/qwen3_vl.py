@@ -13,9 +13,7 @@ class Qwen3VlReference(QwenReference):
     """This reference is Qwen2.5-VL's, with Qwen3-VL's pixel budget and timestamps for video."""
 
     def video_patches(self, frames: list[Any], **limits: Any) -> tuple[Tensor, Tensor]:
-        """Returns a video's patches and grid, with the video processor's pixel limits shared among all
-        frames.
-        """
+        """Returns a video's patches and grid, sharing the video processor's pixel limits among the frames."""
         size = {"shortest_edge": 4096, "longest_edge": 25_165_824}
         if (path := self.folder / "video_preprocessor_config.json").is_file():
             size = json.loads(path.read_bytes())["size"]

@@ -1,4 +1,4 @@
-"""Small random-weight checkpoints, laid out like the published Hugging Face ones."""
+"""This package builds small checkpoints with random weights, laid out like the published ones."""
 
 from collections.abc import Callable
 from functools import partial
@@ -72,7 +72,7 @@ BUILDERS: dict[str, Callable[[Path, int], None]] = {
     "smolvlm2-tiny": partial(idefics3, model_type="smolvlm"),
 }
 
-# By model type. A family without one fails the conformance suite.
+# This maps each model type to its small checkpoint. A family without one fails the conformance suite.
 TINY = {
     "gemma3": "gemma3-tiny",
     "gemma3_text": "gemma3-text-tiny",
@@ -91,12 +91,12 @@ TINY = {
     "whisper": "whisper-tiny",
 }
 
-# Their code is mostly another family's, so their costly tests wait for `scripts/test --all`.
+# These models mostly run another family's code, so their costly tests wait for `scripts/test --all`.
 VARIANTS = {"gemma3-text-tiny", "mistral-tiny", "qwen2-tiny", "qwen3-tiny", "qwen3-moe-tiny", "qwen3-vl-tiny"}
 VARIANTS |= {"smolvlm2-tiny"}
 COSTLY = [pytest.param(name, marks=[pytest.mark.slow] * (name in VARIANTS)) for name in TINY.values()]
 
-# For a `max_model_len`: the spliced tokens and the tiles of the largest item.
+# Each function gives the spliced tokens and the tiles of the largest item, for a `max_model_len`.
 LARGEST = {
     "gemma3-tiny": lambda length: (9, 1),
     "smolvlm2-tiny": lambda length: (20, 5),
@@ -110,7 +110,7 @@ LARGEST |= dict.fromkeys(("qwen3-vl-tiny", "qwen3-vl-moe-tiny"), LARGEST["qwen2.
 
 
 def build(name: str, directory: str | Path, seed: int = 0) -> Path:
-    """Write the checkpoint `name` into `directory` and return that folder."""
+    """Writes the checkpoint `name` into `directory`, and returns that folder."""
     if name not in BUILDERS:
         raise ValueError(f"unknown checkpoint {name!r}; choose from {', '.join(BUILDERS)}")
     directory = Path(directory)

@@ -1,4 +1,4 @@
-"""python -m tests.support.checkpoints FOLDER: builds every small checkpoint there."""
+"""`python -m tests.support.checkpoints FOLDER` builds every small checkpoint in that folder."""
 
 import sys
 from pathlib import Path

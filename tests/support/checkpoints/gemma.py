@@ -1,4 +1,4 @@
-"""Gemma 3. As published, its config leaves the rotary bases and the tie to their defaults."""
+"""This module builds a small Gemma 3, whose config omits the RoPE bases and the tie, as published."""
 
 from pathlib import Path
 
@@ -89,6 +89,7 @@ def gemma(directory: Path, seed: int, sees: bool) -> None:
     weights = random_weights(shapes, tokenizer, seed)
     weights[next(name for name in weights if "embed_tokens" in name)] = weights.pop("lm_head.weight") / 12
     for name, tensor in weights.items():
-        if name.endswith("norm.weight") and "vision_tower" not in name:  # they count from 1
+        # Gemma stores its norm weights minus 1.
+        if name.endswith("norm.weight") and "vision_tower" not in name:
             tensor.mul_(12 if name.endswith("model.norm.weight") else 1).sub_(1)
     write_weights(directory, weights)

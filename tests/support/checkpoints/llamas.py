@@ -1,4 +1,4 @@
-"""Llama, and the two families that are built on it."""
+"""This module builds small checkpoints of Llama, and of the families that are built on it."""
 
 from pathlib import Path
 
@@ -43,7 +43,7 @@ TINY_TEXT = {
 
 
 def write_mllama_configs(directory: Path, text: Json, vision: Json) -> None:
-    """Write config.json and preprocessor_config.json; `text` and `vision` hold the dimensions."""
+    """Writes config.json and preprocessor_config.json. `text` and `vision` hold the dimensions."""
     rope = {
         "factor": 8.0,
         "low_freq_factor": 1.0,
@@ -97,7 +97,8 @@ def write_mllama_configs(directory: Path, text: Json, vision: Json) -> None:
 
 
 def mllama(directory: Path, seed: int, text: Json, vision: Json) -> None:
-    tokenizer = byte_tokenizer(text["vocab_size"] + 1, LLAMA_SPECIALS)  # <|image|> lands just past lm_head
+    # The id of <|image|> lands just past the LM head's last row.
+    tokenizer = byte_tokenizer(text["vocab_size"] + 1, LLAMA_SPECIALS)
     bos, eot, pad = "<|begin_of_text|>", "<|eot_id|>", "<|finetune_right_pad_id|>"
     ids = {
         "bos_token_id": tokenizer.token_to_id(bos),
@@ -131,14 +132,14 @@ def mllama(directory: Path, seed: int, text: Json, vision: Json) -> None:
     for name, table in weights.items():
         if (
             name.endswith("embedding.weight") and "positional" in name
-        ):  # unused tile slots are zero when published
+        ):  # The published weights have zeros for unused tiles.
             for row, (rows, columns) in zip(table, [[0, 0], *TILE_GRIDS], strict=True):
                 row.view(4, -1)[rows * columns :] = 0
     write_weights(directory, weights)
 
 
 def idefics3(directory: Path, seed: int, model_type: str = "idefics3") -> None:
-    """Tiles of 32 pixels and 4 tokens; up to 2 x 2 of them and a global view."""
+    """Builds an Idefics3 with tiles of 32 pixels and 4 tokens, and up to 2 x 2 tiles plus a global view."""
     places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     start, end = "<|im_start|>", "<end_of_utterance>"
     tokenizer = byte_tokenizer(
@@ -180,7 +181,7 @@ def idefics3(directory: Path, seed: int, model_type: str = "idefics3") -> None:
 
 
 def llama(directory: Path, seed: int, **changes: int) -> None:
-    """With what the others lack: a tied head, biases, a head size of its own and linear rope scaling."""
+    """Builds a Llama with what the others lack: a tied head, biases, a `head_dim` and linear RoPE scaling."""
     tokenizer = byte_tokenizer(512, LLAMA_SPECIALS[:-1])
     names = {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"}
     write_tokenizer(directory, tokenizer, templates.LLAMA, tokenizer_class="PreTrainedTokenizerFast", **names)

@@ -1,4 +1,4 @@
-"""What the small checkpoints share: a tokenizer, random weights and the published file layout."""
+"""This module holds what the small checkpoints share: tokenizers, random weights and the file layout."""
 
 import itertools
 import json
@@ -21,7 +21,8 @@ CLIP_PIXELS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
-# Multipliers of 1/sqrt(fan-in), first match wins. They keep patches distinct and text attention selective.
+# These factors multiply 1/sqrt(fan-in), and the first match wins. They keep patches distinct and text
+# attention selective.
 GAINS = {
     r"lm_head|mlp\.gate\.": 3,
     r"vision.*(o_proj|out_proj|fc2)": 0.4,
@@ -35,7 +36,7 @@ def write_json(path: Path, content: Json) -> None:
 
 
 def _merges() -> Iterator[tuple[str, str]]:
-    """BPE merges that spell made-up words, so that random output is readable."""
+    """Makes BPE merges that spell made-up words, so that random output is readable."""
     syllables = list(itertools.product("bcdfghklmnprstvw", "aeiou"))
     yield from syllables
     words = ["".join(pair) for pair in syllables]
@@ -44,7 +45,7 @@ def _merges() -> Iterator[tuple[str, str]]:
 
 
 def byte_tokenizer(size: int, specials: list[str], added=(), joins=()) -> Tokenizer:
-    """A byte-level BPE of `size` tokens in all, the special ones last. `joins` are further merges."""
+    """Returns a byte-level BPE tokenizer of `size` tokens, the special ones last. `joins` adds merges."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [*itertools.islice(_merges(), size - len(alphabet) - len([*specials, *added, *joins])), *joins]
     pieces = alphabet + ["".join(pair) for pair in merges]
@@ -57,7 +58,7 @@ def byte_tokenizer(size: int, specials: list[str], added=(), joins=()) -> Tokeni
 
 
 def sentencepiece_tokenizer(size: int, specials: list[str]) -> Tokenizer:
-    """As Llama 2's: a space starts every text, and unknown characters fall back to bytes."""
+    """Returns a tokenizer like Llama 2's, which starts every text with a space and falls back to bytes."""
     alphabet = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", *string.ascii_lowercase]
     merges = itertools.islice(_merges(), size - len(alphabet) - len(specials))
     merges = [(first.replace("Ġ", "▁"), second) for first, second in merges]
@@ -82,7 +83,7 @@ def write_tokenizer(directory: Path, tokenizer: Tokenizer, template: str, **sett
 def tensor_shapes(
     directory: Path, prefixes: dict[str, str], kind: Any = AutoModelForImageTextToText
 ) -> dict[str, torch.Size]:
-    """Tensor shapes for the folder's config, with transformers' prefixes turned into the published ones."""
+    """Returns the tensor shapes for the folder's config, with the published prefixes in their names."""
     with torch.device("meta"):
         model = kind.from_config(AutoConfig.from_pretrained(directory))
     found = {}
@@ -93,15 +94,19 @@ def tensor_shapes(
 
 
 def _draw(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """A function of its name, shape and seed only, scaled so that no part of the model is idle."""
+    """Returns a random tensor that depends only on its name, its shape and the seed.
+
+    It is scaled so that every part of the model affects the output.
+    """
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     uniform = torch.rand(shape, generator=generator)
     noise = (2 * uniform - 1) * 3**0.5
-    if shape == (1,):  # tanh gates
+    if shape == (1,):  # These are tanh gates.
         return 0.5 + 0.5 * uniform
     if name.endswith("bias"):
         return 0.1 * noise
-    if name.endswith(("q_norm.weight", "k_norm.weight")):  # sharp attention, or an image would average out
+    # Attention must be sharp, or an image's tokens would average out.
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
         return 1.8 + 0.2 * noise
     if len(shape) == 1 and name.endswith("weight"):
         return 1 + 0.2 * noise
@@ -120,7 +125,8 @@ def random_weights(shapes: dict[str, torch.Size], tokenizer: Tokenizer, seed: in
     head = next(tensor for name, tensor in weights.items() if "lm_head" in name)
     for token_id, row in enumerate(head):
         text = tokenizer.decode([token_id])
-        if not (text and text.isascii() and text.isprintable()):  # greedy decoding then yields plain text
+        # Scaling down the tokens that are not printable ASCII makes greedy decoding yield plain text.
+        if not (text and text.isascii() and text.isprintable()):
             row *= 0.25
     return weights
 

@@ -21,7 +21,8 @@ QWEN_SPECIALS = [
 
 
 def qwen(directory: Path, seed: int) -> None:
-    tokenizer = byte_tokenizer(504, QWEN_SPECIALS)  # fewer tokens than lm_head rows, as published
+    # As in the published model, the tokenizer has fewer tokens than the LM head has rows.
+    tokenizer = byte_tokenizer(504, QWEN_SPECIALS)
     end, im_end = tokenizer.token_to_id("<|endoftext|>"), tokenizer.token_to_id("<|im_end|>")
     write_tokenizer(
         directory,
@@ -52,7 +53,8 @@ def qwen(directory: Path, seed: int) -> None:
         "num_key_value_heads": 4,
         "rms_norm_eps": 1e-6,
         "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
-        "rope_theta": 1000.0,  # low, so that the few frequencies given to height and width still turn
+        # The base is low, so that the few frequencies given to height and width still rotate.
+        "rope_theta": 1000.0,
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
         "use_sliding_window": False,

@@ -1,4 +1,4 @@
-"""Qwen's text models, and Qwen3-VL."""
+"""This module builds small checkpoints of Qwen's text models and of Qwen3-VL."""
 
 import re
 from pathlib import Path
@@ -33,7 +33,10 @@ def _tokenizer(directory: Path, template: str, added: list[str]):
 
 
 def _with_stacked_experts(shapes):
-    """A tensor's values follow from its name, so every release of transformers must give the same names."""
+    """Gives the experts' tensors their stacked names, whichever release of transformers listed them.
+
+    A tensor's values follow from its name, so the names must not depend on the release.
+    """
     stacked = {name: shape for name, shape in shapes.items() if not re.search(r"experts\.\d", name)}
     count = EXPERTS["num_experts"]
     for name, shape in shapes.items():
@@ -54,7 +57,8 @@ def qwen_text(directory: Path, seed: int, **config: object) -> None:
     weights = random_weights(shapes, tokenizer, seed)
     if config.get("tie_word_embeddings"):
         weights["model.embed_tokens.weight"] = weights.pop("lm_head.weight")
-    for name in [name for name in weights if name.endswith("experts.gate_up_proj")]:  # published one by one
+    # The published files have a tensor for each expert.
+    for name in [name for name in weights if name.endswith("experts.gate_up_proj")]:
         prefix = name.removesuffix("gate_up_proj")
         for index, (gate_up, down) in enumerate(
             zip(weights.pop(name), weights.pop(f"{prefix}down_proj"), strict=True)

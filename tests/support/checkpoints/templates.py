@@ -1,4 +1,4 @@
-"""Chat templates of our own wording, which drop, misprint and refuse what the published ones do."""
+"""These chat templates are written for the tests, and drop, misprint and refuse what the published do."""
 
 _LLAMA = r"""
 {%- macro header(role) %}{{ '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' }}{% endmacro %}
@@ -40,7 +40,7 @@ FIRST_LLAMA_VISION = _LLAMA.replace(
     "{%- if system and state.pictures %}{{ raise_exception('no system with images') }}{% endif %}",
 )
 
-# As first published, it takes only lists of parts.
+# This template takes only lists of parts, as the first published one did.
 SMOLVLM = r"""
 {{- '<|im_start|>' }}
 {%- for turn in messages %}
@@ -56,7 +56,7 @@ PHI = r"""
 {%- if add_generation_prompt and messages[-1].role != 'assistant' %}{{ '<|assistant|>\n' }}{% endif %}
 """.strip()
 
-# Qwen2.5-VL's processor knows media and no tools, and its tokenizer tools and no media.
+# Qwen2.5-VL's processor template prints media and no tools, and its tokenizer's prints tools and no media.
 QWEN_VISION = r"""
 {%- set seen = namespace(image=0, video=0) %}
 {%- if messages[0].role != 'system' %}
@@ -103,7 +103,7 @@ QWEN_TEXT = r"""
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 """.strip()
 
-# As Llama 2's and many fine-tunes': strings only, in strict turns, and no system.
+# Like Llama 2's and many fine-tunes', this template takes only strings, in alternating turns, and no system.
 ALTERNATING = r"""
 {%- for turn in messages %}
     {%- if turn.role != loop.cycle('user', 'assistant') %}{{ raise_exception('take turns') }}{% endif %}
@@ -111,7 +111,7 @@ ALTERNATING = r"""
 {%- endfor %}
 """.strip()
 
-# Qwen3's drops content that is not a string, and earlier thinking. Its vision one takes both tools and media.
+# Qwen3's template drops earlier thinking, and content that is not a string. Qwen3-VL's takes tools and media.
 _QWEN3 = r"""
 {%- macro said(content) %}CONTENT{% endmacro %}
 {%- set has_system = messages[0].role == 'system' %}
@@ -143,7 +143,7 @@ QWEN3_VISION = _QWEN3.replace(
     "{% endfor %}",
 )
 
-# Calls and results do not count as turns. The system text and the tools go into the user's last turn.
+# Tool calls and results do not count as turns here. The system text and tools go into the last user turn.
 MISTRAL = r"""
 {%- set has_system = messages[0].role == 'system' %}
 {%- set turns = messages[1:] if has_system else messages %}
@@ -170,7 +170,7 @@ MISTRAL = r"""
 {%- endfor %}
 """.strip()
 
-# It has no system role or tools, takes strict turns, and trims every text.
+# This template has no system role or tools, requires alternating turns, and trims every text.
 GEMMA = r"""
 {%- set has_system = messages[0].role == 'system' %}
 {%- set system = messages[0].content if has_system else '' %}

@@ -25,7 +25,7 @@ NAMES = (
 
 
 def whisper(directory: Path, seed: int) -> None:
-    """Windows of 2 s, which are 100 positions and 101 timestamps."""
+    """Builds a Whisper with windows of 2 s, which have 100 positions and 101 timestamps."""
     tokenizer = byte_tokenizer(412, [f"<|{name}|>" for name in NAMES])
     token = {name: tokenizer.token_to_id(f"<|{name}|>") for name in NAMES}
     end = dict.fromkeys(("bos_token", "eos_token", "pad_token"), "<|endoftext|>")
