@@ -37,12 +37,11 @@ class TokenMask(NamedTuple):
     """A token mask tells the sampler which tokens of the vocabulary may come next."""
 
     bits: bytes  # one bit per token id, least significant bit first; a set bit allows the token
-    argument: int = 0  # for `Decoder.process_logits`
 
     @classmethod
-    def of(cls, allowed: NDArray[np.bool_], argument: int = 0) -> "TokenMask":
+    def of(cls, allowed: NDArray[np.bool_]) -> "TokenMask":
         """Packs an array with one boolean per token id into a mask."""
-        return cls(np.packbits(allowed, bitorder="little").tobytes(), argument)
+        return cls(np.packbits(allowed, bitorder="little").tobytes())
 
 
 class Constraint(Protocol):
@@ -177,7 +176,8 @@ class Request:
     stop_scope: StopScopeSpec | None = None  # None means that stop strings count in the whole answer
     is_shrunk_to_fit: bool = False  # True if the media was scaled down to fit into the context
     is_probe: bool = False  # True for an internal request on behalf of another; the metrics leave it out
-    masked_logprobs: bool = False  # among the tokens that the constraint allows
+    # The family's prompter sets these numbers, and only the family's `Decoder.process_logits` reads them.
+    logits_processor_args: tuple[float, ...] = ()
     returns_cross_attention: bool = False  # True if each token comes with the alignment heads' weights
     positions: Positions | None = None
     adapter: Adapter | None = None

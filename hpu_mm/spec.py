@@ -65,7 +65,12 @@ class ModelSpec:
     attention: tuple[AttentionSpec, ...]  # One spec for each decoder layer, in order.
     position_axes: int = 1  # The number of position ids for each token, which is 3 for M-RoPE.
     media: MediaSpec | None = None
-    constrains_every_answer: bool = False  # so that token masks are usual, and get cheaper buckets
+    # The layers repeat in groups of this many. Compile mode makes each group one region, so that all groups
+    # share one compiled recipe.
+    layers_per_region: int = 1
+    # A family that overrides `Decoder.process_logits` declares how many numbers it takes from each request.
+    # The processor runs in the sampler's masked buckets, so such a model gets cheaper ones of those.
+    num_logits_processor_args: int = 0
     # The cross-attention heads that follow the media in time: each one's layer, and its index over all ranks.
     alignment_heads: tuple[tuple[int, int], ...] = ()
 

@@ -112,7 +112,7 @@ class SamplingRow(NamedTuple):
     bias: LogitBias | None = None
     logprobs: int | None = None
     mask: TokenMask | None = None
-    masked_logprobs: bool = False  # see `Request`
+    logits_processor_args: tuple[float, ...] = ()  # These are the request's; see `Decoder.process_logits`.
     returns_cross_attention: bool = False
 
 

@@ -33,7 +33,7 @@ def sampler_shape(rows: Sequence[SamplingRow], vocab_size: int) -> Bucket:
     """Returns the size of the rows in the sampler phase: their number, and the features that any needs.
 
     The features are the costliest method, the most logprobs, the most biased tokens ("edits"), and whether
-    any row has a token mask.
+    any row has a token mask or arguments for the family's logits processor, which share their buckets.
     """
     # This transposes the rows, so that each field holds a tuple of all the rows' values.
     columns: Any = SamplingRow._make(zip(*rows, strict=True))
@@ -46,4 +46,5 @@ def sampler_shape(rows: Sequence[SamplingRow], vocab_size: int) -> Bucket:
     logprobs = max(0 if count is None else 1 + min(count, vocab_size) for count in set(columns.logprobs))
     # Every bucket with edits also applies penalties, so a row with only penalties asks for one edit.
     edits = max((len(bias.token_ids) for bias in columns.bias if bias), default=int(any(columns.slot)))
-    return Bucket(Phase.SAMPLER, (len(rows), int(method), logprobs, edits, int(any(columns.mask))))
+    masked = any(columns.mask) or any(columns.logits_processor_args)
+    return Bucket(Phase.SAMPLER, (len(rows), int(method), logprobs, edits, int(masked)))

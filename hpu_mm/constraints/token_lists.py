@@ -116,4 +116,4 @@ class _TokenListsConstraint:
 def _intersection(bits: NDArray[np.uint8], mask: TokenMask) -> TokenMask | None:
     """Returns the mask of the tokens that both allow, or None if there are no such tokens."""
     both = bits & np.frombuffer(mask.bits, np.uint8, len(bits))
-    return mask._replace(bits=both.tobytes()) if both.any() else None
+    return TokenMask(both.tobytes()) if both.any() else None

@@ -71,10 +71,17 @@ class Decoder(ABC):
     def process_logits(self, logits: Tensor, arguments: Tensor) -> Tensor:
         """Applies a model-specific logits processor on the device, after the constraints' token masks.
 
-        `arguments` holds each row's `TokenMask.argument`, or 0 for a row without a mask. Whisper uses this
-        hook for its timestamp rule, and the default changes nothing.
+        `arguments` is float32 [rows, `ModelSpec.num_logits_processor_args`]. A row holds its request's
+        `logits_processor_args`, or zeros if it has none. The sampler skips this hook if the spec takes none.
         """
         return logits
+
+    def logits_to_score(self, raw: Tensor, processed: Tensor, arguments: Tensor) -> Tensor:
+        """Returns the logits from which logprobs are computed in a step that ran `process_logits`.
+
+        `raw` comes from the LM head, and `processed` from `process_logits`. The default reports the raw ones.
+        """
+        return raw
 
 
 class Encoder(Protocol):

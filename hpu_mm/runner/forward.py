@@ -263,8 +263,8 @@ def _segments(
 ) -> list[_Segment]:
     """Splits the decoder's layers into segments, and each segment into regions.
 
-    In compile mode a region is one layer, so that identical layers share a compiled recipe. With fused
-    cross-attention, a region is a self-attention layer together with the cross-attention layer after it.
+    In compile mode a region has `ModelSpec.layers_per_region` layers, usually one, so that identical regions
+    share a compiled recipe.
     """
     specs = model.spec.attention
     is_fused = model.spec.fuses_cross_attention
@@ -273,7 +273,7 @@ def _segments(
         if segments[-1].is_cross != is_cross:
             segments.append(_Segment(is_cross, [], [], [], []))
         indices = list(run)
-        size = (2 if is_fused else 1) if compiles_regions else len(indices)
+        size = model.spec.layers_per_region if compiles_regions else len(indices)
         for start in indices[::size]:
             part = slice(start, start + size)
             batch_indices = [specs[part].index(spec) for spec in specs[part]]

@@ -27,20 +27,20 @@ from hpu_mm.runner.graphs import Graphs
 from hpu_mm.step import NO_TOKEN, History, SampledToken, SamplingRow
 from hpu_mm.utils.numbers import cdiv
 
-# The table's columns: the `Settings`, the `_Extras`, and the bias's tokens and shifts.
-_EXTRAS_START = len(Settings._fields)
-_BIAS_START = _EXTRAS_START + 5
-
 
 class _Extras(NamedTuple):
-    hidden_index: Any
-    adapter_slot: Any
-    forced_token_id: Any  # to be scored in place of a sampled one, or NO_TOKEN
-    mask_argument: Any  # see `TokenMask`
-    masked_logprobs: Any  # see `Request`
+    """These columns of the sampler's table say what each row is sampled from, and if its token is forced."""
+
+    hidden_index: Any  # the row of the forward pass's hidden states
+    adapter_slot: Any  # the LoRA slot for the LM head
+    forced_token_id: Any  # the token to score in place of a sampled one, or NO_TOKEN
 
 
-_PADDING = (*SamplingRow()[:_EXTRAS_START], *_Extras(0, 0, NO_TOKEN, 0, False))
+# The table has a row per sequence. Its columns hold the `Settings`, the `_Extras`, the arguments of the
+# family's logits processor, and last the logit bias: its token ids and then its shifts.
+_EXTRAS_START = len(Settings._fields)
+_ARGUMENTS_START = _EXTRAS_START + len(_Extras._fields)
+_PADDING = (*SamplingRow()[:_EXTRAS_START], *_Extras(0, 0, NO_TOKEN))
 
 
 class PendingTokens(NamedTuple):
@@ -75,6 +75,7 @@ class SamplerStage:
         self._decoder = model.decoder
         self._adapters = model.adapters
         self._vocab_size = model.spec.vocab_size
+        self._bias_start = _ARGUMENTS_START + model.spec.num_logits_processor_args
         self._backend = backend
         self._graphs = graphs
         self._bits = backend.place(2 ** torch.arange(8), torch.uint8)
@@ -105,23 +106,24 @@ class SamplerStage:
         """
         bucket = self._graphs.fit(sampler_shape(rows, self._vocab_size))
         batch, method, logprobs, edits, masked = bucket.shape
-        table = np.empty((batch, _BIAS_START + 2 * edits), np.float32)  # it holds integers up to 2**24
-        table[:, :_BIAS_START] = _PADDING
+        table = np.zeros((batch, self._bias_start + 2 * edits), np.float32)  # Ids up to 2**24 are exact.
+        table[:, :_ARGUMENTS_START] = _PADDING
         if method != Method.GREEDY or edits:
             table[: len(rows), :_EXTRAS_START] = [row[:_EXTRAS_START] for row in rows]
-        extras = _Extras(*table[: len(rows), _EXTRAS_START:_BIAS_START].T)
+        extras = _Extras(*table[: len(rows), _EXTRAS_START:_ARGUMENTS_START].T)
         extras.hidden_index[:] = indices
         extras.adapter_slot[:] = adapter_slots
         extras.forced_token_id[:] = forced or NO_TOKEN
         if edits:
-            self._fill_bias(table[:, _BIAS_START:], rows)
+            self._fill_bias(table[:, self._bias_start :], rows)
             for row in rows:
                 if row.history:
                     self._store_history(bucket, row.slot, row.history)
         masks = None
         if masked:
-            extras.mask_argument[:] = [row.mask.argument if row.mask else 0 for row in rows]
-            extras.masked_logprobs[:] = [row.masked_logprobs for row in rows]
+            for index, row in enumerate(rows):
+                if row.logits_processor_args:
+                    table[index, _ARGUMENTS_START : self._bias_start] = row.logits_processor_args
             masks = self._backend.upload(self._masks(rows, batch))
 
         graph = self._graphs.get(bucket, bucket.shape, partial(self._sample_region, method, logprobs))
@@ -159,23 +161,26 @@ class SamplerStage:
         self, method: int, logprobs: int, hidden: Tensor, table: Tensor, masks: Tensor | None
     ) -> Tensor:
         settings = Settings(*table[:, :_EXTRAS_START].split(1, 1))
-        extras = _Extras(*table[:, _EXTRAS_START:_BIAS_START].split(1, 1))
+        extras = _Extras(*table[:, _EXTRAS_START:_ARGUMENTS_START].split(1, 1))
         adapters = self._adapters.mask(extras.adapter_slot[:, 0].long()) if self._adapters else None
         hidden = hidden.index_select(0, extras.hidden_index[:, 0].long())
         raw_logits = self._decoder.logits(hidden, adapters)
         # The final norm turns an overflowing state into zeros, so finite logits alone prove nothing.
         is_sound = (is_bounded(hidden) & is_bounded(raw_logits))[:, None]
 
-        logits = raw_logits
-        if table.shape[1] > _BIAS_START:
-            token_ids, shifts = table[:, _BIAS_START:].chunk(2, 1)
+        logits = scored_logits = raw_logits
+        if table.shape[1] > self._bias_start:
+            token_ids, shifts = table[:, self._bias_start :].chunk(2, 1)
             logits = apply_penalties(logits, settings, self._token_counts)
             logits = apply_bias(logits, token_ids.long(), shifts)
         if masks is not None:
             allowed = (masks[:, :, None] & self._bits).flatten(1)[:, : self._vocab_size] > 0
-            logits = self._decoder.process_logits(
-                torch.where(allowed, logits, NOT_ALLOWED), extras.mask_argument
-            )
+            logits = torch.where(allowed, logits, NOT_ALLOWED)
+            if self._bias_start > _ARGUMENTS_START:
+                arguments = table[:, _ARGUMENTS_START : self._bias_start]
+                logits = self._decoder.process_logits(logits, arguments)
+                if logprobs:
+                    scored_logits = self._decoder.logits_to_score(raw_logits, logits, arguments)
         tokens = torch.where(is_sound, sample(logits, settings, method, self._backend.kernels), 0.0)
         self.last_token_ids.index_copy_(
             0, torch.arange(1, 1 + len(tokens), device=tokens.device), tokens[:, 0].long()
@@ -183,10 +188,8 @@ class SamplerStage:
         if not logprobs:
             return torch.where(is_sound, tokens, NO_TOKEN)
 
-        if masks is not None:
-            raw_logits = torch.where(extras.masked_logprobs > 0, logits, raw_logits)
         tokens = torch.where(extras.forced_token_id == NO_TOKEN, tokens, extras.forced_token_id)
-        return torch.where(is_sound, with_logprobs(tokens, raw_logits, logprobs - 1), NO_TOKEN)
+        return torch.where(is_sound, with_logprobs(tokens, scored_logits, logprobs - 1), NO_TOKEN)
 
 
 def output_bytes(shape: Shape) -> int:

@@ -46,7 +46,7 @@ class SamplingState:
             slot=slot if self._has_penalties else 0,
             bias=_logit_bias(bias),
             logprobs=params.logprobs,
-            masked_logprobs=self._request.masked_logprobs,
+            logits_processor_args=self._request.logits_processor_args,
             returns_cross_attention=self._request.returns_cross_attention,
         )
         if not self._is_greedy:
@@ -112,7 +112,7 @@ class SamplingState:
             self._bias_with_bans if num_generated < self._request.params.min_tokens else row.bias,
             row.logprobs,
             self._mask,
-            row.masked_logprobs,
+            row.logits_processor_args,
             row.returns_cross_attention,
         )
 

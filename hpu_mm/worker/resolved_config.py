@@ -136,7 +136,7 @@ class ResolvedConfig:
             cross_tiles_per_sequence=media.request_blocks if has_cross_phases else 0,
             media_block_size=media.block_size,
             attends_to_media=self.spec.has_cross_attention,
-            masks_every_row=self.spec.constrains_every_answer,
+            masks_every_row=self.spec.num_logits_processor_args > 0,
             whole_item_tokens=self.family.whole_item_tokens,
         )
 

@@ -19,7 +19,7 @@ from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
 from hpu_mm.models.whisper.alignment import Alignment
 from hpu_mm.models.whisper.network import WhisperDecoder, WhisperEncoder
 from hpu_mm.models.whisper.speech import WhisperPrompter
-from hpu_mm.models.whisper.tokens import SpecialTokens
+from hpu_mm.models.whisper.tokens import LogitsArguments, SpecialTokens
 from hpu_mm.spec import AttentionSpec, MediaSpec, ModelSpec, cross_kv_features
 
 _SILENCE = 2**-13  # four steps of 16-bit audio: dither, and no sound
@@ -84,7 +84,8 @@ class Whisper(Family):
                 features=cross_kv_features(layers),
                 seen_by_every_token=True,
             ),
-            constrains_every_answer=True,
+            layers_per_region=2,  # A self-attention layer and a cross-attention layer alternate.
+            num_logits_processor_args=len(LogitsArguments._fields),
             alignment_heads=tuple((2 * layer + 1, head) for layer, head in self._alignment.heads),
         )
 

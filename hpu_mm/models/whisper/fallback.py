@@ -16,7 +16,7 @@ from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.models.speech import Answer
 from hpu_mm.models.whisper.alignment import Alignment
-from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS, SpecialTokens
+from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS, LogitsArguments, SpecialTokens
 from hpu_mm.models.whisper.words import UNSPACED_LANGUAGES, timed_words, without_pause
 from hpu_mm.outputs import CompletionOutput, Segment
 from hpu_mm.request import ForcedTokens, Request
@@ -62,8 +62,12 @@ class FallbackDecoder(NamedTuple):
 
     async def transcribe(self, answer: Answer, window: Audio, request: Request) -> list[Segment]:
         params = replace(request.params, logprobs=0)
+        arguments = LogitsArguments(*request.logits_processor_args)._replace(scores_after_rules=1)
         request = replace(
-            request, params=params, masked_logprobs=True, returns_cross_attention=bool(self.alignment)
+            request,
+            params=params,
+            logits_processor_args=arguments,
+            returns_cross_attention=bool(self.alignment),
         )
         seek = round(100 * window.start)
         # Together, so that the encoder runs once.
@@ -105,7 +109,7 @@ class FallbackDecoder(NamedTuple):
             token_ids=request.token_ids[: request.token_ids.index(self.tokens.start) + 1],
             params=SamplingParams(temperature=0, max_tokens=1, logprobs=0, detokenize=False),
             constraint=ForcedTokens((self.tokens.no_timestamps - 1,), self.tokens.vocab_size),
-            masked_logprobs=False,
+            logits_processor_args=(),
             is_probe=True,
             returns_cross_attention=False,
         )

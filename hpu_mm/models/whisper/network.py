@@ -17,6 +17,7 @@ from hpu_mm.layers.sampler import NOT_ALLOWED
 from hpu_mm.layers.vision import Stack, VisionStyle
 from hpu_mm.layers.weights import Split, Weights
 from hpu_mm.models.protocol import Decoder, DecoderLayer
+from hpu_mm.models.whisper.tokens import LogitsArguments
 from hpu_mm.spec import AttentionSpec, ModelSpec
 
 _EPS = 1e-5
@@ -93,15 +94,17 @@ class WhisperDecoder(Decoder):
         return self.head(self.norm(hidden), adapters)
 
     def process_logits(self, logits: Tensor, arguments: Tensor) -> Tensor:
-        """Forces a timestamp if all of them together are likelier than any text token.
-
-        A row's argument is the id of the first timestamp.
-        """
+        """Forces a timestamp if all timestamps together are likelier than any single text token."""
+        first_timestamp = LogitsArguments(*arguments.split(1, 1)).first_timestamp
         weights = (logits - logits.amax(-1, keepdim=True).float()).exp()
-        is_timestamp = torch.arange(logits.shape[1], dtype=torch.float32, device=logits.device) >= arguments
+        token_ids = torch.arange(logits.shape[1], dtype=torch.float32, device=logits.device)
+        is_timestamp = token_ids >= first_timestamp
         timestamps = (weights * is_timestamp).sum(-1, keepdim=True)
         best_text = (weights * ~is_timestamp).amax(-1, keepdim=True)
         return torch.where((timestamps > best_text) & ~is_timestamp, NOT_ALLOWED, logits)
+
+    def logits_to_score(self, raw: Tensor, processed: Tensor, arguments: Tensor) -> Tensor:
+        return torch.where(LogitsArguments(*arguments.split(1, 1)).scores_after_rules > 0, processed, raw)
 
 
 class WhisperEncoder:

@@ -60,7 +60,8 @@ class WhisperPrompter(SpeechPrompter):
                 "this model has rules of its own for its answers; leave out the structured output"
             )
         rules = TranscriptRules.of(self._tokens, bare.token_ids, *clips[0].grid)
-        return replace(bare, spans=(MediaSpan(clips[0], 0, UNTIL_THE_END),), constraint=rules)
+        spans = (MediaSpan(clips[0], 0, UNTIL_THE_END),)
+        return replace(bare, spans=spans, constraint=rules, logits_processor_args=rules.logits_arguments)
 
     def language_code(self, name: str) -> str:
         name = name[:100].strip("<|> ").lower()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,14 @@ class SpecialTokens(NamedTuple):
         )
 
 
+class LogitsArguments(NamedTuple):
+    """These are a Whisper request's `logits_processor_args`: numbers on the host, columns on the card."""
+
+    first_timestamp: Any  # the id of the token <|0.00|>, or 0 to switch the timestamp rule off
+    # 1 renormalizes the logprobs over the tokens that the rules allow, as OpenAI's `avg_logprob` does.
+    scores_after_rules: Any = 0
+
+
 @dataclass(frozen=True)
 class TranscriptRules(SelfContainedSpec):
     """This spec holds Whisper's decoding rules for one prompt, as transformers' logits processors apply them.
@@ -90,6 +98,11 @@ class TranscriptRules(SelfContainedSpec):
             is_silent,
         )
 
+    @property
+    def logits_arguments(self) -> LogitsArguments:
+        """Returns the arguments for the one rule that needs the logits, and so runs on the device."""
+        return LogitsArguments(self.no_timestamps + 1 if self.has_timestamps else 0)
+
     def start(self) -> Constraint:
         return _TranscriptConstraint(self)
 
@@ -115,10 +128,9 @@ class _TranscriptConstraint:
             return TokenMask.of(np.isin(np.arange(rules.vocab_size), choices))
         allowed = np.ones(rules.vocab_size, bool)
         allowed[[*rules.suppressed, *(() if self._answer else rules.suppressed_first)]] = False
-        if not rules.has_timestamps:
-            return TokenMask.of(allowed)
-        self._keep_timestamps_in_order(allowed)
-        return TokenMask.of(allowed, argument=rules.no_timestamps + 1)
+        if rules.has_timestamps:
+            self._keep_timestamps_in_order(allowed)
+        return TokenMask.of(allowed)
 
     def _keep_timestamps_in_order(self, allowed: np.ndarray) -> None:
         """Bans the tokens that would break a segment's form: a timestamp, text, and a later timestamp."""
