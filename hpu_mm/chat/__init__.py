@@ -1,1 +1,1 @@
-"""Chat templates, histories, tool calls and reasoning."""
+"""This package renders conversations with chat templates, and reads reasoning and tool calls in answers."""

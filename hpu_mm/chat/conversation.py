@@ -1,4 +1,7 @@
-"""A conversation as chat templates take it, and the rewrites that get all of it past a template's rules."""
+"""This module holds a conversation as turns, and the rewrites that fit it to a chat template's rules.
+
+`chat.templates` decides which rewrites a template needs. Each rewrite returns a new list of turns.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,14 +10,18 @@ from hpu_mm.chat.tool_formats import ToolCall, ToolFormat
 
 
 class MediaPart(NamedTuple):
+    """A media part is an image, a video or an audio clip in a message, before it is loaded."""
+
     kind: str
-    source: Any  # not loaded yet
+    source: Any  # the URL, path, bytes or object that the item will be loaded from
 
 
 class Turn(NamedTuple):
+    """A turn is one message of a conversation: its role, its text and media parts, and its tool calls."""
+
     role: str
     parts: Sequence[str | MediaPart] = ()
-    calls: Sequence[Mapping[str, Any]] = ()  # in OpenAI's form, with the arguments parsed
+    calls: Sequence[Mapping[str, Any]] = ()  # tool calls in OpenAI's form, with their arguments parsed
     extras: Mapping[str, Any] = {}  # the message's other keys, such as `tool_call_id`
 
     @property
@@ -23,11 +30,12 @@ class Turn(NamedTuple):
 
     @property
     def is_result(self) -> bool:
+        """Returns whether this turn is a tool's result. Llama names that role "ipython"."""
         return self.role in ("tool", "ipython")
 
 
 def exchanges(turns: Sequence[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
-    """Each turn, with the results that follow its calls."""
+    """Yields each turn together with the tool results that follow its calls, which are not yielded again."""
     index = 0
     while index < len(turns):
         end = index + 1
@@ -38,26 +46,33 @@ def exchanges(turns: Sequence[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
 
 
 def with_results_in_order(turns: Sequence[Turn]) -> list[Turn]:
-    """Templates print no ids, so only its place tells a model which call a result answers."""
+    """Sorts each turn's tool results into the order of its calls.
+
+    Templates print no call ids, so only a result's position tells the model which call it answers.
+    """
     ordered = []
     for turn, results in exchanges(turns):
         by_call, unmatched = _match(turn, results)
-        ordered += [turn, *(result for own in by_call for result in own), *unmatched]
+        ordered += [turn, *(result for group in by_call for result in group), *unmatched]
     return ordered
 
 
 def with_one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
+    """Splits a turn with parallel tool calls into one turn per call, each followed by its results."""
     rewritten = []
     for turn, results in exchanges(turns):
         by_call, unmatched = _match(turn, results)
-        for index, (call, own) in enumerate(zip(turn.calls, by_call, strict=True)):
-            rewritten += [turn._replace(parts=() if index else turn.parts, calls=[call]), *own]
+        for index, (call, call_results) in enumerate(zip(turn.calls, by_call, strict=True)):
+            rewritten += [turn._replace(parts=() if index else turn.parts, calls=[call]), *call_results]
         rewritten += unmatched if turn.calls else [turn]
     return rewritten
 
 
 def _match(turn: Turn, results: list[Turn]) -> tuple[list[list[Turn]], list[Turn]]:
-    """The results of each call, and those of none. Without distinct ids, they are matched by order."""
+    """Returns the tool results grouped by the turn's calls, and the results that belong to no call.
+
+    Results are matched by `tool_call_id`, or by their order if the ids are missing or not distinct.
+    """
     places = {str(call.get("id")): index for index, call in enumerate(turn.calls)}
     by_call: list[list[Turn]] = [[] for _ in turn.calls]
     unmatched: list[Turn] = []
@@ -70,7 +85,7 @@ def _match(turn: Turn, results: list[Turn]) -> tuple[list[list[Turn]], list[Turn
 
 
 def with_text_before_calls(turns: Sequence[Turn]) -> list[Turn]:
-    """In a turn of its own."""
+    """Splits a turn that has both text and tool calls into a turn of text and a turn of calls."""
     rewritten = []
     for turn in turns:
         if turn.calls and any(turn.parts):
@@ -81,6 +96,7 @@ def with_text_before_calls(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def with_calls_as_text(turns: Sequence[Turn], form: ToolFormat) -> list[Turn]:
+    """Writes tool calls as assistant text and tool results as user text, for a template without tools."""
     rewritten = []
     for turn in turns:
         if turn.calls:
@@ -94,7 +110,7 @@ def with_calls_as_text(turns: Sequence[Turn], form: ToolFormat) -> list[Turn]:
 
 
 def with_instructions(turns: Sequence[Turn], text: str) -> list[Turn]:
-    """At the start of the first turn that is not the model's."""
+    """Puts `text` at the start of the first system or user turn, or into a new user turn if there is none."""
     index = next((i for i, turn in enumerate(turns) if turn.role in ("system", "user")), None)
     if index is None:
         return [Turn("user", [text]), *turns]
@@ -106,7 +122,7 @@ def with_instructions(turns: Sequence[Turn], text: str) -> list[Turn]:
 
 
 def with_alternating_roles(turns: Sequence[Turn]) -> list[Turn]:
-    """Neighbours of one role become one turn."""
+    """Merges consecutive turns of the same role into one, but keeps tool calls and results separate."""
     runs: list[list[Turn]] = []
     for turn in turns:
         if runs and runs[-1][-1].role == turn.role and not (turn.is_result or runs[-1][-1].calls):
@@ -120,9 +136,10 @@ def with_alternating_roles(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def with_blank_turns(turns: Sequence[Turn]) -> list[Turn]:
-    """Adds an empty turn where two of one role have only calls and results between them.
+    """Adds an empty turn of the other role between two user turns, or between two assistant turns.
 
-    Mistral's templates count neither when they check that the user and the assistant take turns.
+    Tool calls and results between the two do not help, because Mistral's templates skip those when they check
+    that the user and the assistant alternate.
     """
     padded = []
     last_role = None
@@ -136,7 +153,7 @@ def with_blank_turns(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def with_the_user_first(turns: Sequence[Turn]) -> list[Turn]:
-    """After any system turn."""
+    """Inserts an empty user turn unless the conversation, after any system turn, starts with the user."""
     index = int(turns[0].role == "system")
     if index < len(turns) and turns[index].role == "user":
         return list(turns)
@@ -144,8 +161,11 @@ def with_the_user_first(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _joined(*contents: Sequence[str | MediaPart], gap: str) -> list[str | MediaPart]:
-    """Texts that meet become one part, so that no template puts its own gap between them."""
-    groups: list[Any] = []  # each is a media part, or the texts that become one
+    """Concatenates lists of parts, and joins the texts that meet at their boundaries with `gap`.
+
+    Such texts become one part, so that the template cannot put a separator of its choice between them.
+    """
+    groups: list[Any] = []  # Each group is a media part, or a list of texts that become one part.
     for content in contents:
         for index, part in enumerate(filter(None, content)):
             if isinstance(part, str) and not index and groups and isinstance(groups[-1], list):

@@ -1,4 +1,7 @@
-"""Keeps a chat's stop strings out of its thinking and its tool calls, which they were not written for."""
+"""This module keeps a chat's stop strings from ending the model's thinking or a tool call.
+
+A caller chooses stop strings for the visible answer, and they could occur in those parts by accident.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -6,7 +9,7 @@ from typing import NamedTuple
 from hpu_mm.chat.thinking import ThinkingPhase, ThinkingReader
 from hpu_mm.chat.tool_calls import CallReader
 
-_GROWTH = 1.1
+_RESCAN_GROWTH = 1.1  # the factor by which the held text must grow before it is scanned for calls again
 
 
 class ChatStopScopeSpec(NamedTuple):
@@ -22,7 +25,10 @@ class ChatStopScopeSpec(NamedTuple):
 
 
 class ChatStopScope:
-    """Implements `StopScope`. After a call's start, the text is scanned only once it has a stop string."""
+    """This `StopScope` lets stop strings count only in a chat answer's text, outside thinking and calls.
+
+    Once a tool call may have started, the text is parsed for calls only if it contains a stop string.
+    """
 
     def __init__(
         self, phase: ThinkingPhase, tool_names: Collection[str], bare_names: bool, stops: Collection[str]
@@ -35,7 +41,8 @@ class ChatStopScope:
         self._stops = stops
         self._overlap = max(map(len, stops))
         self._tail = ""
-        self._has_unplaced_stop = False  # no scan has yet shown whether it lies inside a call
+        # This is True while the text has a stop string that no scan has placed inside or outside of a call.
+        self._has_unplaced_stop = False
         self._scanned_chars = 0
 
     def feed(self, text: str, is_last: bool) -> list[range]:
@@ -54,13 +61,13 @@ class ChatStopScope:
         self.undecided = held_from = self._length - held
         self._tail = self._tail[-self._overlap :] + answer
         self._has_unplaced_stop |= any(stop in self._tail for stop in self._stops)
-        # Each scan reads all that is held, so they grow rarer with its length, and cost in proportion to it.
-        if not (is_last or (self._has_unplaced_stop and held > _GROWTH * self._scanned_chars)):
+        # Each scan reads all of the held text. Spacing the scans geometrically keeps their total cost linear.
+        if not (is_last or (self._has_unplaced_stop and held > _RESCAN_GROWTH * self._scanned_chars)):
             return [range(self._answer_start, held_from)]
-        found, unsettled = self._calls.scan()
-        end = held if is_last else unsettled
+        found, incomplete_from = self._calls.scan()
+        end = held if is_last else incomplete_from
         self._scanned_chars = held
         self._has_unplaced_stop = end < held
-        calls = (held_from + edge for own in found if own.end <= end for edge in own[:2])
+        calls = (held_from + edge for group in found if group.end <= end for edge in group[:2])
         edges = [self._answer_start, *calls, held_from + end]
         return list(map(range, edges[::2], edges[1::2]))

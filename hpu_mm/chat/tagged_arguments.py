@@ -1,4 +1,4 @@
-"""Reads a call's arguments as Qwen3-Coder and Qwen3.5 write them: <parameter=name>value</parameter>.
+"""This module parses the tool arguments of Qwen3-Coder and Qwen3.5: <parameter=name>value</parameter>.
 
 Such a value has no quotes, so only the tool's schema tells whether 2 is a number or a string.
 """
@@ -23,13 +23,16 @@ _TYPES: dict[Any, set[str]] = {
     str: {"string"},
 }
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_MAX_SUBSCHEMAS = 256  # references may form a circle
+_MAX_SUBSCHEMAS = 256  # the most subschemas that are visited, because $ref may form a cycle
 
 
 def read_tagged_arguments(text: str, start: int, schema: Any) -> tuple[dict[str, Any] | None, int]:
-    """Returns the arguments from `start` on, or None if the call is not whole, and where they end."""
+    """Parses the <parameter> tags from index `start`, and returns the arguments and their end index.
+
+    The arguments are None if the call is incomplete. `schema` is the JSON schema of the tool's arguments.
+    """
     parts = (part.get("properties") for part in _subschemas(schema, schema))
-    properties = {key: own for part in parts if isinstance(part, dict) for key, own in part.items()}
+    properties = {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
     arguments = {}
     position = start
     while opening := _OPENING.match(text, position):
@@ -43,7 +46,10 @@ def read_tagged_arguments(text: str, start: int, schema: Any) -> tuple[dict[str,
 
 
 def _typed(written: str, allowed: set[str]) -> Any:
-    """Returns the value that the text spells, if the schema allows its type, and otherwise the text."""
+    """Converts an argument's text to a value of one of the `allowed` JSON types, or else returns the text.
+
+    An empty `allowed` permits every type.
+    """
     if allowed == {"string"}:
         return written
     for parse in (json.loads, lambda text: _WORDS[text.lower()], ast.literal_eval):
@@ -60,6 +66,7 @@ def _typed(written: str, allowed: set[str]) -> Any:
 
 
 def _allowed_types(schema: Any, root: Any) -> set[str]:
+    """Returns the names of the JSON types that a schema's `type`, `const` and `enum` keywords mention."""
     allowed: set[str] = set()
     for part in _subschemas(schema, root):
         named = part.get("type")
@@ -73,7 +80,7 @@ def _allowed_types(schema: Any, root: Any) -> set[str]:
 
 
 def _subschemas(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
-    """Yields the schema, and those that it refers to or combines."""
+    """Yields a JSON schema and all schemas that it reaches through $ref, anyOf, oneOf and allOf."""
     pending = [schema]
     for _ in range(_MAX_SUBSCHEMAS):
         if not pending:

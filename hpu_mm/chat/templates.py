@@ -1,8 +1,8 @@
-"""Renders a conversation with a published chat template, so that every part of it reaches the prompt.
+"""This module adapts a conversation to a model's chat template, so that all of it reaches the prompt.
 
-Templates drop, misprint or refuse much that OpenAI's API allows. Each rule is found by rendering a small
-probe, and a conversation is rewritten only where it would break one. So any that the template itself can
-render gets the template's own text.
+Chat templates drop, misprint or refuse much of what OpenAI's API allows. `TemplateRules` finds out what a
+template supports by rendering small probe conversations. A conversation is rewritten only where the template
+would fail, so one that the template supports is rendered exactly as transformers renders it.
 """
 
 import difflib
@@ -21,22 +21,30 @@ from hpu_mm.utils.validation import brief
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], Mapping[str, Any]], str]
-MediaText = Callable[[str, int, Mapping[str, Any]], str]  # from an item's kind and number, and the options
+# This function returns a media item's placeholder text, given its kind, its number and the template options.
+MediaText = Callable[[str, int, Mapping[str, Any]], str]
 
 _MARKER = re.compile(r"probe\d+x")
-_ID = "call00001"  # Mistral's must have nine characters
+_ID = "call00001"  # the id of a probe's tool call; Mistral's templates require nine characters
+# These message keys only label a message, so nothing is lost if the template ignores them.
 _LABEL_KEYS = ("name", "id", "tool_call_id", "cache_control", "metadata", "timestamp", "type", "status")
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios", "files", "attachments")
+# These template variables are accepted for every model, and never reported as misspelled.
 _SWITCHES = {
     *("chat_template", "tools", "add_generation_prompt", "continue_final_message"),
     *("enable_thinking", "thinking", "reasoning_effort", "date_string"),
 }
-_MAX_CHECKED_VARIABLES = 32
+_MAX_CHECKED_VARIABLES = 32  # the most unknown variables that are checked for typos, since the search is slow
 _TOOLS = [{"type": "function", "function": {"name": "tool", "description": "probe0x", "parameters": {}}}]
 
 
 class TemplateRules:
-    """What one template does under one set of variables. `placeholder` is its text for an image, if any."""
+    """Template rules record which message forms one chat template prints correctly.
+
+    Each property renders a probe conversation on first use, with a unique marker in every text, and checks
+    that every marker reaches the prompt. `render` applies the template with one fixed set of variables.
+    `placeholder` is the text that the template writes for an image, or None for a text-only model.
+    """
 
     def __init__(self, render: Render, placeholder: str | None) -> None:
         self._render = render
@@ -49,6 +57,7 @@ class TemplateRules:
 
     @cached_property
     def prints_strings(self) -> bool:
+        """Returns whether the template prints a message whose content is a string, and not a list."""
         return self._prints([{"role": "user", "content": next(self._markers)}])
 
     @cached_property
@@ -79,7 +88,10 @@ class TemplateRules:
 
     @cached_property
     def prints_system_before_any_turn(self) -> bool:
-        """Mistral's prints it into the last turn, and only if that is the user's."""
+        """Returns whether the template prints the system message when the last turn is the assistant's.
+
+        Mistral's template prints it into the last turn, and only if that turn is the user's.
+        """
         return self._prints([self._says("system"), *self._exchange()])
 
     @cached_property
@@ -88,23 +100,27 @@ class TemplateRules:
 
     @cached_property
     def allows_repeated_roles(self) -> bool:
+        """Returns whether the template prints turns that do not alternate strictly, with the user first."""
         return self._prints([self._says(role) for role in ("assistant", "assistant", "user", "user")])
 
     @cached_property
     def tools_need_a_user(self) -> bool:
-        """Llama's prints them into the first turn, as if that were the user's."""
+        """Returns whether the template prints the tools correctly only if a user turn comes first.
+
+        Llama's template prints the tools into the first turn, as if that turn were the user's.
+        """
         turns = [self._calls(1), self._result()]
         return not (self._prints(turns, _TOOLS) and self._prints([self._says("system")], _TOOLS))
 
     def _tags_calls(self, form: ToolFormat) -> bool:
-        """Tells whether the template prints a call once, after the opening tag of that format."""
+        """Returns whether the template prints tool calls, and uses this format's opening tag for them."""
         if not (form.opening and self.prints_calls):
             return False
         text = self._render([self._says("user"), self._calls(1), self._result()], {"tools": None})
         return form.opening.split()[0] in text
 
     def _prints_kind(self, kind: str) -> bool:
-        """A part of that kind of media. SmolVLM2's drops a video."""
+        """Returns whether the template prints anything for this kind of media. SmolVLM2's drops videos."""
         try:
             with_part, without = (
                 self._render([self._says("user", [_text_part("a"), *more])], {"tools": None})
@@ -115,11 +131,15 @@ class TemplateRules:
         return with_part != without
 
     def _prints_role(self, role: str) -> bool:
-        """In the middle of a conversation."""
+        """Returns whether the template prints a message with this role in the middle of a conversation."""
         return self._prints([*self._exchange(), self._says(role), self._says("user")])
 
     def _prints_parts(self, place: str) -> bool:
-        """A list of parts there. The places are the roles, "calling", and "first" beside tools."""
+        """Returns whether the template prints content that is a list of parts at this place in a chat.
+
+        `place` is a role, "calling" for an assistant turn with tool calls, or "first" for the first user turn
+        of a chat that offers tools.
+        """
         parts = self._parts()
         turns = {
             "system": [self._says("system", parts), self._says("user")],
@@ -131,6 +151,7 @@ class TemplateRules:
         return self._prints(turns, _TOOLS if place == "first" else None)
 
     def _prints(self, messages: list[Message], tools: Any = None) -> bool:
+        """Renders a probe, and returns whether each of its markers and its image appear exactly once."""
         given = repr((messages, tools))
         try:
             text = self._render(messages, {"tools": tools})
@@ -139,7 +160,8 @@ class TemplateRules:
         has_image = self._placeholder is not None and "'image'" in given
         return (
             sorted(_MARKER.findall(text)) == sorted(_MARKER.findall(given))
-            and not re.search(r"""["']text["']: ["']probe""", text)  # a list, printed as Python or JSON
+            # A template that expects a string prints a list of parts as Python or JSON.
+            and not re.search(r"""["']text["']: ["']probe""", text)
             and (not has_image or text.count(str(self._placeholder)) == 1)
         )
 
@@ -148,6 +170,7 @@ class TemplateRules:
         return [first, {"type": "image"}, second] if self._placeholder else [first, second]
 
     def _says(self, role: str, content: Any = None) -> Message:
+        """Returns a probe message with the given content, or else with a new marker as its text."""
         text = next(self._markers)
         return {"role": role, "content": content or (text if self.prints_strings else [_text_part(text)])}
 
@@ -166,7 +189,10 @@ class TemplateRules:
 
 
 def rewritten(turns: Sequence[Turn], tools: Any, rules: TemplateRules, form: ToolFormat) -> list[Turn]:
-    """Returns turns that the template prints whole, but for what `without_dropped_texts` restores."""
+    """Rewrites the turns into a form that the chat template prints completely.
+
+    One case is left to `without_dropped_texts`: text beside a tool call that cannot get a separate turn.
+    """
     turns = conversation.with_results_in_order(turns)
     if any(turn.calls or turn.is_result for turn in turns):
         has_texts = any(turn.calls and any(turn.parts) for turn in turns)
@@ -197,10 +223,11 @@ def rewritten(turns: Sequence[Turn], tools: Any, rules: TemplateRules, form: Too
 def without_dropped_texts(
     turns: list[Turn], rules: TemplateRules, form: ToolFormat
 ) -> tuple[list[Turn], Callable[[str], str]]:
-    """Carries the text beside a call past a template that would drop it, and that allows no turn for it.
+    """Preserves the text beside a tool call, where the template drops it and allows no extra turn for it.
 
-    Returns the turns with a marker in the name of each such call, and a function that takes the rendered
-    prompt and puts each text before its call's tag, where the model wrote it.
+    Returns the turns without those texts and with a marker in the name of each such call. Also returns a
+    function that takes the rendered prompt, removes the markers, and puts each text back before its call's
+    tag, where the model wrote it.
     """
     texts = {index: turn.parts for index, turn in enumerate(turns) if turn.calls and any(turn.parts)}
     if not texts or rules.prints_text_beside_calls:
@@ -224,9 +251,10 @@ def without_dropped_texts(
 
 
 def require_read(template: str, turns: Sequence[Turn], options: Mapping[str, Any]) -> None:
-    """Refuses a message's key that the template never names, and a variable that misspells one of its own.
+    """Raises `RequestError` for a message key that the template ignores, or a misspelled template variable.
 
-    Clients send switches such as `enable_thinking` to every model, and echo what servers add to an answer.
+    Other unknown variables and an assistant message's extra keys are allowed, because clients send switches
+    such as `enable_thinking` to every model, and echo the fields that servers add to an answer.
     """
     words = set(re.findall(r"\w+", template))
     for turn in turns:
@@ -235,7 +263,7 @@ def require_read(template: str, turns: Sequence[Turn], options: Mapping[str, Any
             if value not in ("", [], {}) and not (is_echo or key in _LABEL_KEYS or key in words):
                 raise RequestError(
                     f"a message has the key {brief(key)}, which this model's chat template does not read; "
-                    'leave it out, or put it into "content"'
+                    'leave the key out, or put its value into "content"'
                 )
     for name in list(options.keys() - words - _SWITCHES)[:_MAX_CHECKED_VARIABLES]:
         if close := difflib.get_close_matches(str(name)[:100], words, n=1, cutoff=0.85):
@@ -243,7 +271,11 @@ def require_read(template: str, turns: Sequence[Turn], options: Mapping[str, Any
 
 
 def _breaks_alternation(turns: Sequence[Turn]) -> bool:
-    """Where calls and results do not count as turns, and so must stand between a question and its answer."""
+    """Returns whether tool calls or results stand anywhere but between a question and its answer.
+
+    A template that requires alternating roles does not count calls and results as turns, so it accepts them
+    only there, and only without text beside a call.
+    """
     befores = [Turn("system"), *turns]
     return any(
         (turn.calls and (any(turn.parts) or before.role == "assistant"))
@@ -255,6 +287,7 @@ def _breaks_alternation(turns: Sequence[Turn]) -> bool:
 
 
 def _is_printed(turn: Turn, index: int, last: Turn, rules: TemplateRules) -> bool:
+    """Returns whether the template prints this turn under its role, at this index of the conversation."""
     if turn.role in ("user", "assistant", "tool"):
         return True
     if turn.role == "system" and index == 0:
@@ -267,7 +300,10 @@ def _is_printed(turn: Turn, index: int, last: Turn, rules: TemplateRules) -> boo
 def as_messages(
     turns: Sequence[Turn], options: Mapping[str, Any], rules: TemplateRules, media_text: MediaText, gap: str
 ) -> list[Message]:
-    """Where the template would not print a list of parts, they become one string, joined by `gap`."""
+    """Converts turns into the message dicts that the chat template takes.
+
+    Where the template would not print a list of parts, the parts become one string, joined by `gap`.
+    """
     has_media = any(turn.media for turn in turns)
     has_system = turns[0].role == "system"
     has_tools = bool(options.get("tools"))
@@ -301,6 +337,7 @@ def as_messages(
 
 
 def _place(turn: Turn, is_first: bool) -> str:
+    """Returns the name of a turn's place in the conversation, as `TemplateRules.prints_parts` takes it."""
     if turn.calls or turn.is_result:
         return "calling" if turn.calls else "tool"
     if is_first:

@@ -1,4 +1,4 @@
-"""Models that think before they answer, between <think> and </think>."""
+"""This module finds the thinking that a reasoning model writes between <think> and </think>."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -11,21 +11,25 @@ _CLOSING = "</think>"
 
 
 class ThinkingPhase(Enum):
-    MAY_THINK = auto()
-    THINKS = auto()
-    HAS_THOUGHT = auto()  # and only the gap before the answer has come since
-    ANSWERS = auto()
+    """A thinking phase says where a reasoning model's output stands relative to its thinking."""
+
+    MAY_THINK = auto()  # Nothing is written yet, so the model may open its thinking or answer at once.
+    THINKS = auto()  # The output is between <think> and </think>.
+    HAS_THOUGHT = auto()  # Only blank lines have followed </think> so far.
+    ANSWERS = auto()  # The output is in the answer itself.
 
 
 class Thinking(NamedTuple):
+    """This tuple holds the ids of the tokens that delimit a reasoning model's thinking."""
+
     opening_id: int
     closing_id: int
-    gap_id: int  # the blank line after the thinking
-    turn_ids: frozenset[int]  # the special tokens, some of which part the turns
+    gap_id: int  # the token of the blank line between </think> and the answer
+    turn_ids: frozenset[int]  # all special tokens, among which are those that separate the turns
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Thinking | None":
-        """If the tags are tokens of this model."""
+        """Returns the model's thinking tokens, or None unless <think> and </think> are one token each."""
         opening, closing, gap = map(tokenizer.encode, (_OPENING, _CLOSING, "\n\n"))
         if not len(opening) == len(closing) == 1:
             return None
@@ -33,7 +37,11 @@ class Thinking(NamedTuple):
         return cls(opening[0], closing[0], gap[-1], frozenset(special))
 
     def phase_after(self, prompt_ids: Sequence[int]) -> ThinkingPhase:
-        """The last turn may have opened the thinking, or closed it, as a template does to switch it off."""
+        """Returns the phase in which generation starts after this prompt.
+
+        The prompt's last turn may have opened the thinking. It may also have closed it, which is how a chat
+        template switches thinking off.
+        """
         for token in reversed(prompt_ids):
             if token in (self.opening_id, self.closing_id):
                 return ThinkingPhase.THINKS if token == self.opening_id else ThinkingPhase.ANSWERS
@@ -43,7 +51,10 @@ class Thinking(NamedTuple):
 
 
 class ThinkingReader:
-    """Parts a stream of text into thinking and answer, without the tags and the newlines around them."""
+    """A thinking reader splits streamed text into the thinking and the answer.
+
+    The tags <think> and </think> are dropped, as are the newlines around them.
+    """
 
     def __init__(self, phase: ThinkingPhase) -> None:
         self.phase = phase
@@ -51,6 +62,7 @@ class ThinkingReader:
         self._has_thinking = False
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
+        """Reads the next piece of text, and returns the new thinking text and the new answer text."""
         text = self._held + text
         self._held = ""
         thinking = ""
@@ -74,7 +86,7 @@ class ThinkingReader:
         return thinking, text
 
     def _certain(self, thinking: str, is_whole: bool) -> str:
-        """It holds back what may yet turn out to end the thinking."""
+        """Returns the thinking text that can be sent, and holds back an end that may lead into </think>."""
         if not self._has_thinking:
             thinking = thinking.lstrip("\n")
         tag_start = 0 if is_whole else max(n for n in range(len(_CLOSING)) if thinking.endswith(_CLOSING[:n]))

@@ -1,4 +1,7 @@
-"""Reads the calls in an answer, in any of the forms that models write: they often miss their template's."""
+"""This module parses tool calls out of an answer's text, in every form that the supported models write.
+
+All forms are accepted from every model, because models often depart from their chat template's form.
+"""
 
 import ast
 import json
@@ -15,14 +18,17 @@ from hpu_mm.chat.tool_formats import ToolCall
 
 _TAGS = r"<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]|```\w{0,16}"
 _KEYS = "name|type|function|arguments|parameters|id"
+# A call starts, after optional tags, as JSON, as <function=name> (Llama 3.1 and Qwen3.5), or as a Python list
+# of calls (Llama 3.2).
 _CALL_START = regex.compile(
     rf"(?:(?:{_TAGS})\s{{0,32}}){{0,2}}(?:"
     rf"(?P<json>)(?:\[\s{{0,32}})?\{{{{1,2}}\s{{0,32}}[\"'](?:{_KEYS})[\"']\s{{0,32}}:"
-    r"|<function=(?P<function>[\w.-]{1,128})>\s{0,32}(?=\{|</function>|<parameter=)"  # Llama 3.1's, Qwen3.5's
-    r"|(?P<python>)\[\s{0,32}[\w.-]{1,128}\((?:\)|\s{0,32}\w{1,128}\s{0,2}=)"  # Llama 3.2's
+    r"|<function=(?P<function>[\w.-]{1,128})>\s{0,32}(?=\{|</function>|<parameter=)"
+    r"|(?P<python>)\[\s{0,32}[\w.-]{1,128}\((?:\)|\s{0,32}\w{1,128}\s{0,2}=)"
     r")"
 )
-# Beside a structured output, only a whole answer that has a call's two keys is a call.
+# A structured output may look like a call. So in a request with one, the answer is a call only if it starts
+# with <function=, or with both of a call's keys.
 _WHOLE_CALL_START = regex.compile(
     rf"\s{{0,32}}(?:(?:{_TAGS})\s{{0,32}})?(?:\[\s{{0,32}})?"
     r'(?:\{"name": *"[^"]{1,128}", *"(?:arguments|parameters)": *\{|<function=)'
@@ -32,15 +38,16 @@ _CALL_END = re.compile(_CLOSERS)
 _FENCED_CALL_END = re.compile(rf"{_CLOSERS}(?:```(?!\w){_CLOSERS})?")
 _STRINGS_AND_BRACKETS = re.compile(r""""(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|[][{}]""", re.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
-_MAX_MISREADS = 32  # each may scan the rest of the answer
+_MAX_MISREADS = 32  # the most false starts that a scan tries, since each may read the rest of the answer
 _UNREADABLE = (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError, SystemError)
 
 
 @lru_cache(16)
 def _with_bare_names(names: frozenset[str]) -> Any:
-    """Mistral's form since 2025. Its tags are special tokens, which are usually skipped.
+    """Returns a pattern for the start of a call that also matches Mistral's form of 2025, name{arguments}.
 
-    So a name may stand right after text, and a call's id of nine characters right after the name.
+    That form's tags are special tokens, which detokenization usually skips. So a tool's name may directly
+    follow ordinary text, and a call id of nine characters may directly follow the name.
     """
     offered = "|".join(map(regex.escape, sorted(names, key=len, reverse=True)))
     call_id = r"(?:(?:\[CALL_ID\])?[a-zA-Z0-9]{9})?"
@@ -50,28 +57,36 @@ def _with_bare_names(names: frozenset[str]) -> Any:
 
 
 class FoundCalls(NamedTuple):
+    """This tuple holds the tool calls that were parsed from the characters `start` to `end` of a text."""
+
     start: int
     end: int
     calls: list[ToolCall]
 
 
 class CallReader:
-    """Passes text on as it comes. From the start of what may be a call, it holds all back until the end."""
+    """A call reader separates a streamed answer into text and tool calls.
+
+    Text is passed on as it arrives. Once something may start a call, everything from there on is held back
+    until `finish` parses it.
+    """
 
     def __init__(self, tools: Mapping[str, Any], bare_names: bool = False, only_whole: bool = False) -> None:
-        """`tools` has the schema of each tool's arguments.
+        """Creates a reader for `tools`, which maps each tool's name to the JSON schema of its arguments.
 
-        With `only_whole`, calls count only if the answer starts with one.
+        `bare_names` also accepts calls written as name{arguments}. With `only_whole`, calls count only if the
+        answer starts with one.
         """
         self._start = _with_bare_names(frozenset(tools)) if bare_names and tools else _CALL_START
         self._tools = tools
         self._only_whole = only_whole
-        self._spaces: list[str] = []  # which are dropped if a call follows
+        self._spaces: list[str] = []  # trailing whitespace, which is dropped if a call follows
         self._held: list[str] = []
         self.held_chars = 0
         self._has_text = self._in_call = False
 
     def feed(self, text: str) -> str:
+        """Reads the next piece of the answer, and returns the text that is certain not to be in a call."""
         self._held.append(text)
         self.held_chars += len(text)
         if self._in_call:
@@ -95,10 +110,10 @@ class CallReader:
         return released
 
     def scan(self) -> tuple[list[FoundCalls], int]:
-        """Returns the whole calls in the held text, and the index from which another may yet be completed."""
+        """Returns the complete calls in the held text, and the index where an incomplete call may start."""
         text = "".join(self._held)
         found = []
-        unsettled = len(text)
+        incomplete_from = len(text)
         position = misreads = fences = counted = 0
         while misreads < _MAX_MISREADS and (match := self._start.search(text, position)):
             calls, end = _read(text, match, self._tools)
@@ -109,27 +124,27 @@ class CallReader:
                 position = closers.match(text, end).end()  # type: ignore[union-attr]
                 found.append(FoundCalls(match.start(), position, calls))
             else:
-                unsettled = min(unsettled, match.start()) if end < 0 else unsettled
+                incomplete_from = min(incomplete_from, match.start()) if end < 0 else incomplete_from
                 position = max(end, match.end())
                 misreads = misreads + 1
         begun = self._start.search(text, position, partial=True)
-        return found, min(unsettled, begun.start()) if begun else unsettled
+        return found, min(incomplete_from, begun.start()) if begun else incomplete_from
 
     def release(self) -> str:
-        """Returns all that is held back as text, whatever calls it has."""
+        """Returns everything that is held back as plain text, without parsing any calls out of it."""
         return "".join([*self._spaces, *self._held])
 
     def finish(self, only_last: bool = False) -> tuple[str, list[ToolCall]]:
-        """Returns the rest of the text, and the calls.
+        """Ends the answer, and returns the text that was held back and the tool calls found in it.
 
-        What is not a whole call to one of the tools stays text. With `only_last`, so does
-        every call that has text after it.
+        Anything that is not a complete call to an offered tool stays text. With `only_last`, so does every
+        call that has text after it.
         """
         text = "".join(self._held)
         found, _ = self.scan()
-        starts = [*(own.start for own in found), len(text)]
+        starts = [*(group.start for group in found), len(text)]
         between = [
-            text[end:start] for end, start in zip([0, *(own.end for own in found)], starts, strict=True)
+            text[end:start] for end, start in zip([0, *(group.end for group in found)], starts, strict=True)
         ]
         if only_last:
             first = max((index for index, gap in enumerate(between) if gap.strip()), default=0)
@@ -137,12 +152,16 @@ class CallReader:
         if not found:
             return self.release(), []
         rest = "\n".join(filter(None, map(str.strip, between)))
-        gap = "".join(self._spaces) if between[0].strip() else "\n"  # where no call was cut out, as it was
-        return gap * bool(rest and self._has_text) + rest, [call for own in found for call in own.calls]
+        # The original whitespace is kept unless a call was cut out at that place.
+        gap = "".join(self._spaces) if between[0].strip() else "\n"
+        return gap * bool(rest and self._has_text) + rest, [call for group in found for call in group.calls]
 
 
 def _read(text: str, match: Any, tools: Mapping[str, Any]) -> tuple[list[ToolCall], int]:
-    """Returns the calls that start there, if any, and where they end, or -1 if they have no end yet."""
+    """Parses the calls that begin at `match`, and returns them with the index at which they end.
+
+    The list is empty if the text is not a valid call. The index is -1 if the call is still incomplete.
+    """
     start = match.end() if match["function"] else max(match.start("json"), match.start("python"))
     if text.startswith("<parameter=", start):
         arguments, end = read_tagged_arguments(text, start, tools.get(match["function"]))
@@ -163,6 +182,7 @@ def _read(text: str, match: Any, tools: Mapping[str, Any]) -> tuple[list[ToolCal
 
 
 def _json_calls(source: str) -> list[ToolCall]:
+    """Parses a JSON object or array as tool calls, and returns no calls if it looks like ordinary data."""
     value = _value(source[1:-1] if source.startswith("{{") else source)
     calls = []
     for entry in value if isinstance(value, list) else [value]:
@@ -171,15 +191,16 @@ def _json_calls(source: str) -> list[ToolCall]:
         entry = entry["function"] if isinstance(entry.get("function"), dict) else entry
         name = entry.get("name", entry.get("function"))
         key = next((key for key in ("arguments", "parameters", "args") if key in entry), None)
-        if key is None and entry.keys() - {"name", "function", "type", "id"}:  # data that has a name
+        if key is None and entry.keys() - {"name", "function", "type", "id"}:  # This is data with a name.
             return []
-        if "description" in entry:  # the tool's own definition, quoted
+        if "description" in entry:  # The model is quoting the tool's definition.
             return []
         calls.append(_call(name, entry.get(key)))
     return calls
 
 
 def _python_calls(source: str) -> list[ToolCall]:
+    """Parses Llama 3.2's Python-style list of tool calls, such as [f(a=1), g()]."""
     calls = []
     for node in getattr(ast.parse(source, mode="eval").body, "elts", ()):
         if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
@@ -190,16 +211,17 @@ def _python_calls(source: str) -> list[ToolCall]:
 
 
 def _call(name: Any, arguments: Any) -> ToolCall:
+    """Returns a `ToolCall` with its arguments as a dict, and raises if the name or arguments are invalid."""
     if isinstance(arguments, str):
         arguments = _value(arguments) if arguments.strip() else None
     if not (isinstance(name, str) and isinstance(arguments, dict | None)):
         raise TypeError
-    json.dumps(arguments, allow_nan=False)  # it must be JSON for the client
+    json.dumps(arguments, allow_nan=False)  # This raises unless the client can get them as JSON.
     return ToolCall(name, arguments or {})
 
 
 def _value(source: str) -> Any:
-    """JSON, or else a Python literal."""
+    """Parses text as JSON, or as a Python literal if that fails."""
     with suppress(ValueError):
         return json.loads(source, strict=False)
     return _literal(ast.parse(source.strip(), mode="eval").body)
@@ -210,5 +232,7 @@ def _literal(node: ast.expr) -> Any:
 
 
 class _WithJsonWords(ast.NodeTransformer):
+    """This transformer lets a Python literal contain JSON's words true, false and null."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_JSON_WORDS[node.id])

@@ -1,1 +1,1 @@
-"""Constrained decoding: the token masks that hold an answer to a schema, a grammar or a list."""
+"""This package implements constrained decoding: token masks that keep an answer within a grammar or list."""

@@ -1,6 +1,7 @@
-"""Rewrites what pydantic and zod put into JSON schemas, and llguidance lacks, into forms that it has.
+"""This module rewrites JSON schema keywords that pydantic and zod emit, and llguidance does not support.
 
-No rewrite allows an answer that the given schema forbids. What has no such form is left to be refused.
+No rewrite allows an answer that the original schema forbids. A keyword without a supported equivalent is left
+in place, so that llguidance refuses the schema.
 """
 
 import re
@@ -30,21 +31,31 @@ _KEY_FORMATS = {
     "uuid": _UUID.format("[1-8]"),
     "date": rf"^([1-9][0-9]{{3}}-({_MONTH_AND_DAY})|{_LEAP_DAY})$",
 }
-_LOOKAHEADS = {  # at the start of a pattern, and a pattern that says the same
-    r"(?!\.)": r"^([^.]|$)",  # zod's email
+# This maps a lookahead at the start of a pattern to an equivalent pattern without lookaheads.
+_LOOKAHEADS = {
+    r"(?!\.)": r"^([^.]|$)",  # from zod's email pattern
     r"(?!.*\.\.)": r"^([^.]|\.[^.])*\.?$",
-    r"(?!^[-+.]*$)": r"[^-+.]",  # pydantic's Decimal
+    r"(?!^[-+.]*$)": r"[^-+.]",  # from pydantic's Decimal pattern
 }
+# These keywords hold one subschema, a list of subschemas, and subschemas by name, respectively.
 _WITH_ONE = ("additionalItems", "additionalProperties", "contains", "items", "not", "unevaluatedProperties")
 _WITH_LISTED = ("allOf", "anyOf", "items", "oneOf", "prefixItems")
 _WITH_NAMED = ("$defs", "definitions", "patternProperties", "properties")
-_NOTES = {"title", "description", "type"}
+_ANNOTATIONS = {
+    "title",
+    "description",
+    "type",
+}  # keywords that do not restrict a key, which is always a string
 
 
 def for_llguidance(schema: Any, root: Mapping[str, Any] | None = None) -> Any:
+    """Returns a copy of a JSON schema that uses llguidance's keywords wherever an equivalent exists.
+
+    `root` is the enclosing schema against which $ref is resolved.
+    """
     if not isinstance(schema, dict):
         return schema
-    if schema.get("not") in ({}, True):  # zod's never, and its undefined
+    if schema.get("not") in ({}, True):  # zod writes its types never and undefined this way.
         return False
     root = schema if root is None or "$id" in schema else root
     schema = dict(schema)
@@ -64,7 +75,10 @@ def for_llguidance(schema: Any, root: Mapping[str, Any] | None = None) -> Any:
 
 
 def _rewrite_format(schema: Schema) -> None:
-    """By the standard, a format is only a note."""
+    """Removes a `format` that llguidance cannot enforce, which JSON Schema treats as only an annotation.
+
+    A format for one UUID version becomes a pattern.
+    """
     if isinstance(name := schema.get("format"), str) and name not in _ENFORCED_FORMATS:
         del schema["format"]
         if name in _UUID_FORMATS:
@@ -72,6 +86,7 @@ def _rewrite_format(schema: Schema) -> None:
 
 
 def _rewrite_lookaheads(schema: Schema) -> None:
+    """Replaces the known lookaheads in a `pattern`, which llguidance lacks, with equivalent patterns."""
     for lookahead, equal in _LOOKAHEADS.items():
         if isinstance(pattern := schema.get("pattern"), str) and pattern.startswith(f"^{lookahead}"):
             schema["pattern"] = "^" + pattern.removeprefix(f"^{lookahead}")
@@ -79,17 +94,18 @@ def _rewrite_lookaheads(schema: Schema) -> None:
 
 
 def _also_require(schema: Schema, pattern: str) -> None:
+    """Makes the schema require `pattern` in addition to its other rules."""
     schema["allOf"] = [*schema.get("allOf", ()), {"pattern": pattern}]
 
 
 def _rewrite_property_names(schema: Schema, root: Mapping[str, Any]) -> None:
-    """For a record or a dict, whose keys are all alike."""
+    """Replaces `propertyNames`, the rule for a dict's keys, with `properties` or `patternProperties`."""
     names = schema.get("propertyNames")
-    if isinstance(names, dict) and set(names) - _NOTES == {"$ref"}:
+    if isinstance(names, dict) and set(names) - _ANNOTATIONS == {"$ref"}:
         names = _resolve(names["$ref"], root)
     if not isinstance(names, dict):
         return
-    rules = {key: value for key, value in names.items() if key not in _NOTES}
+    rules = {key: value for key, value in names.items() if key not in _ANNOTATIONS}
     if set(rules) == {"anyOf"} and all(isinstance(x, dict) and "const" in x for x in rules["anyOf"]):
         rules = {"enum": [option["const"] for option in rules["anyOf"]]}
     if str(rules.get("format")) not in (*_ENFORCED_FORMATS, *_UUID_FORMATS):
@@ -109,6 +125,7 @@ def _rewrite_property_names(schema: Schema, root: Mapping[str, Any]) -> None:
 
 
 def _key_pattern(rules: Schema) -> str | None:
+    """Returns a regular expression for the keys that these `propertyNames` rules allow, or None."""
     name = rules.pop("format", None)
     if set(rules) == {"pattern"}:
         return str(rules["pattern"])
@@ -120,5 +137,6 @@ def _key_pattern(rules: Schema) -> str | None:
 
 
 def _resolve(reference: Any, root: Mapping[str, Any]) -> Any:
+    """Returns the schema that a $ref into `$defs` or `definitions` points to, or None for any other."""
     match = re.fullmatch(r"#/(\$defs|definitions)/(.+)", str(reference))
     return match and root.get(match[1], {}).get(match[2])

@@ -1,6 +1,6 @@
-"""From logits to tokens, in fixed shapes, with each row's settings as data.
+"""This module samples tokens from logits with static shapes, taking each row's settings as tensor data.
 
-Nothing sorts the vocabulary or scans along it, as both are slow on a card.
+Nothing here sorts the vocabulary or runs a cumulative sum over all of it, because both are slow on a card.
 """
 
 from typing import NamedTuple
@@ -12,14 +12,16 @@ from torch.nn import functional
 from hpu_mm.backends.kernels import Kernels
 from hpu_mm.bucketing.buckets import Method
 
-IN_PROMPT = 0.5  # in a table of token counts, whose whole part counts the answer's tokens
-_BANNED = -1e30
-NOT_ALLOWED = 2 * _BANNED  # where a ban and a mask leave no token, the mask wins
-_SCAN_BLOCK = 256
+# In the token counts, this fraction marks a token of the prompt. The integer part counts output tokens.
+IN_PROMPT = 0.5
+_BANNED = -1e30  # the logit of a token that a logit bias or `min_tokens` bans
+# A masked token gets this lower logit, so that the mask wins if it allows only banned tokens.
+NOT_ALLOWED = 2 * _BANNED
+_SCAN_CHUNK = 256  # the number of tokens in a chunk of the two-level cumulative sum
 
 
 class Settings(NamedTuple):
-    """Each is float32 [batch, 1]. See `SamplingRow`."""
+    """These are the numeric fields of `SamplingRow` for a whole batch, each as float32 [batch, 1]."""
 
     temperature: Tensor
     top_k: Tensor
@@ -34,7 +36,10 @@ class Settings(NamedTuple):
 
 
 def apply_penalties(logits: Tensor, settings: Settings, token_counts: Tensor) -> Tensor:
-    """It first adds each row's new token to `token_counts`, which is [slots, vocabulary]."""
+    """Returns the logits after the repetition, frequency and presence penalties.
+
+    Each row's latest token is first added in place to `token_counts`, which is [slots, vocabulary].
+    """
     slots = settings.slot[:, 0].long()
     counts = token_counts.index_select(0, slots) + _ones(_indices(logits) == settings.new_token_id)
     token_counts.index_copy_(0, slots, counts)
@@ -45,19 +50,26 @@ def apply_penalties(logits: Tensor, settings: Settings, token_counts: Tensor) ->
 
 
 def apply_bias(logits: Tensor, token_ids: Tensor, shifts: Tensor) -> Tensor:
-    """Both are [batch, entries]. A padding entry names the token just past the vocabulary."""
+    """Returns the logits with `shifts` added at `token_ids`, both of which are [batch, entries].
+
+    A padding entry names the token id just past the vocabulary, and so has no effect.
+    """
     padded = functional.pad(logits, (0, 1))
     shifted = (padded.gather(1, token_ids) + shifts).clamp(min=_BANNED)
     return padded.scatter(1, token_ids, shifted)[:, :-1]
 
 
 def sample(logits: Tensor, settings: Settings, method: int, kernels: Kernels) -> Tensor:
-    """Float32 [batch, 1]. Tokens stay in place, so a row gets the same one under any method."""
+    """Samples one token per row with temperature, min-p, top-k and top-p, as float32 [batch, 1].
+
+    `method` is the costliest `Method` that any row needs. The vocabulary is never reordered, so a row gets
+    the same token whichever method its batch uses.
+    """
     greedy = logits.argmax(-1, keepdim=True).float()
     if method == Method.GREEDY:
         return greedy
     weights = (_below_top(logits) / settings.temperature.clamp(min=1e-5)).exp()
-    weights = torch.where(weights >= settings.min_p, weights, 0.0)  # the likeliest token weighs 1
+    weights = torch.where(weights >= settings.min_p, weights, 0.0)  # The likeliest token has weight 1.
     if method >= Method.TOP_K:
         is_kept = _is_top(weights, weights.new_zeros(1, 1) + 1, settings.top_k, kernels)
         weights = torch.where(is_kept | (settings.top_k == 0), weights, 0.0)
@@ -70,10 +82,13 @@ def sample(logits: Tensor, settings: Settings, method: int, kernels: Kernels) ->
 
 
 def with_logprobs(tokens: Tensor, logits: Tensor, top: int) -> Tensor:
-    """Rows of: the token, its logprob and rank, the `top` likeliest tokens, and their logprobs."""
+    """Returns a table with each row's token, that token's logprob and rank, and the top logprobs.
+
+    The last columns hold the ids of the `top` likeliest tokens, and then their logprobs.
+    """
     scores = _below_top(logits).log_softmax(-1)
-    own = scores.gather(1, tokens.long())
-    columns = [tokens, own, 1 + _total(_ones(scores > own))]
+    logprob = scores.gather(1, tokens.long())
+    columns = [tokens, logprob, 1 + _total(_ones(scores > logprob))]
     if top:
         likeliest = scores.topk(top)
         columns += [likeliest.indices.float(), likeliest.values]
@@ -81,7 +96,11 @@ def with_logprobs(tokens: Tensor, logits: Tensor, top: int) -> Tensor:
 
 
 def _is_top(weights: Tensor, masses: Tensor, target: Tensor, kernels: Kernels) -> Tensor:
-    """The heaviest tokens, until their masses reach `target`. Ties go by index, as in a stable sort."""
+    """Marks the tokens with the highest `weights`, until the sum of their `masses` reaches `target`.
+
+    This is top-k if every mass is 1, and top-p if the masses are the weights. Ties go to the lower token id,
+    as in a stable sort.
+    """
     threshold = kernels.top_threshold(weights, masses, target)
     is_above = weights > threshold
     is_tied = weights == threshold
@@ -91,15 +110,21 @@ def _is_top(weights: Tensor, masses: Tensor, target: Tensor, kernels: Kernels) -
 
 
 def _inverse_cdf(masses: Tensor, target: Tensor) -> Tensor:
-    """Where the running sum reaches `target`. A blocked scan: over the blocks' sums, then within one."""
-    blocks = functional.pad(masses, (0, -masses.shape[1] % _SCAN_BLOCK)).unflatten(1, (-1, _SCAN_BLOCK))
-    block, rest = _scan(blocks.sum(-1), target)
-    offset, _ = _scan(blocks.gather(1, block.long()[:, :, None].expand(-1, 1, _SCAN_BLOCK))[:, 0], rest)
-    return block * _SCAN_BLOCK + offset
+    """Returns the index at which each row's cumulative sum of `masses` reaches `target`.
+
+    To avoid one long scan, this scans the sums of chunks of the vocabulary, and then within one chunk.
+    """
+    chunks = functional.pad(masses, (0, -masses.shape[1] % _SCAN_CHUNK)).unflatten(1, (-1, _SCAN_CHUNK))
+    chunk, rest = _scan(chunks.sum(-1), target)
+    offset, _ = _scan(chunks.gather(1, chunk.long()[:, :, None].expand(-1, 1, _SCAN_CHUNK))[:, 0], rest)
+    return chunk * _SCAN_CHUNK + offset
 
 
 def _scan(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The index, and what is left of `target` there. If rounding leaves it unreached, the last with mass."""
+    """Returns the index where the cumulative sum reaches `target`, and the part of `target` left before it.
+
+    If rounding keeps the sum below the target, the index is the last one with a positive mass.
+    """
     indices = _indices(masses)
     sums = masses.cumsum(-1)
     last = torch.where(masses > 0, indices, 0.0).amax(-1, keepdim=True)
@@ -108,7 +133,7 @@ def _scan(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _below_top(logits: Tensor) -> Tensor:
-    """In float32. Greedy steps never need that copy."""
+    """Returns the logits minus each row's maximum, in float32. Plain greedy steps never make this copy."""
     return logits - logits.amax(-1, keepdim=True).float()
 
 

@@ -1,4 +1,4 @@
-"""What a family that transcribes gives the engine, beside its prompts."""
+"""This module defines the interface through which the engine transcribes audio with a speech model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -9,24 +9,35 @@ from hpu_mm.models.prompts import Prompter
 from hpu_mm.outputs import CompletionOutput, Segment
 from hpu_mm.request import Request
 
-Answer = Callable[[Request], Awaitable[CompletionOutput]]  # runs one request on the engine
+Answer = Callable[[Request], Awaitable[CompletionOutput]]  # a function that runs one request on the engine
 WindowTranscriber = Callable[[Answer, Audio, Request], Coroutine[Any, Any, list[Segment]]]
 
 
 class SpeechPrompter(Prompter, ABC):
-    window: int  # the most samples in one request
-    detection: list[int] | None  # the prompt whose next token is the spoken language
+    """A speech prompter adds language detection and transcription prompts to a family's `Prompter`."""
+
+    window: int  # the most audio samples that one request can hold
+    detection: list[int] | None  # the prompt whose next token names the language; None for one language
 
     @abstractmethod
-    def language_code(self, name: str) -> str: ...
+    def language_code(self, name: str) -> str:
+        """Returns the model's code for a language's name or code, or raises for an unknown language."""
 
     @abstractmethod
     def detected(self, token_ids: Sequence[int]) -> str:
-        """The language that the answer to `detection` names. With no answer, the model's default."""
+        """Returns the code of the language that `token_ids`, the answer to the `detection` prompt, names.
+
+        An empty answer gives the model's default language.
+        """
 
     @abstractmethod
-    def header(self, language: str, task: str, timestamps: bool, context: str) -> list[int]: ...
+    def header(self, language: str, task: str, timestamps: bool, context: str) -> list[int]:
+        """Returns the prompt's token ids for a language and a task, with `context` as the preceding text."""
 
     @abstractmethod
     def window_transcriber(self, times_words: bool, **options: Any) -> WindowTranscriber:
-        """It gets a window with its request, and may run that, or others, as often as it needs."""
+        """Returns an async function that transcribes one window of audio into segments.
+
+        The function gets an `Answer`, the window and the window's request. It may run that request, or
+        variants of it, as often as it needs. `times_words` asks for word timestamps.
+        """

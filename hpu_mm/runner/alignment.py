@@ -1,8 +1,8 @@
-"""The cross-attention weights of a model's alignment heads, from which the times of words are found.
+"""The alignment stage computes the cross-attention weights from which word timestamps are derived.
 
 A fused attention kernel returns no weights. So each cross-attention layer leaves its queries in a buffer, and
-this stage multiplies those of the sampled tokens with the cached keys again. Its graphs belong to the
-sampler's buckets, and it runs only in the steps where some row asks for the weights.
+this stage multiplies the sampled tokens' queries with the cached keys again. The stage's graphs belong to the
+sampler's buckets, and run only in steps where some row asks for the weights.
 """
 
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from hpu_mm.spec import ModelSpec
 
 
 class AlignmentStage:
+    """The alignment stage recomputes the attention weights of the heads in `ModelSpec.alignment_heads`."""
+
     def __init__(self, spec: ModelSpec, backend: Backend, caches: Caches, graphs: Graphs) -> None:
         assert spec.media is not None
         self._backend = backend
@@ -29,8 +31,8 @@ class AlignmentStage:
             4 * buckets.max_size(Phase.SAMPLER, "batch") * len(spec.alignment_heads) * self._block_size
         )
 
-        # Every cross-attention layer writes its queries, so that all share one recipe. The layers without an
-        # alignment head write to one spare buffer.
+        # Every cross-attention layer writes its queries, so that all layers share one compiled recipe. The
+        # layers without an alignment head write to one spare buffer.
         layers = sorted({layer for layer, _ in spec.alignment_heads})
         attention = spec.attention[layers[0]]
         num_heads = attention.num_kv_heads
@@ -46,33 +48,39 @@ class AlignmentStage:
 
         self._layers = []
         for layer in layers:
-            heads = torch.tensor([head for own, head in spec.alignment_heads if own == layer])
-            is_ours = heads // num_heads == backend.group.rank  # ranks hold the heads in equal runs
+            heads = torch.tensor([head for index, head in spec.alignment_heads if index == layer])
+            is_local = (
+                heads // num_heads == backend.group.rank
+            )  # Each rank holds a contiguous range of heads.
             self._layers.append(
                 (
                     by_layer[layer],
                     caches.layers[layer].keys,
                     backend.place(heads % num_heads, torch.int64),
-                    backend.place(is_ours[:, None], torch.float32),
+                    backend.place(is_local[:, None], torch.float32),
                 )
             )
         self._region = backend.region(self._weights)
 
     def __call__(self, bucket: Bucket, indices: Sequence[int], blocks: Sequence[int]) -> Tensor:
-        """Returns [rows, heads, slots] for the step's tokens at `indices`, each over its block of media."""
+        """Returns the attention weights as [rows, alignment heads, encoder positions], on the device.
+
+        Each row is the step's token at one of `indices`, attending to the encoder cache block in `blocks`.
+        """
         batch = bucket.shape[0]
         table = np.zeros((2, batch), np.int64)
         table[:, : len(indices)] = indices, blocks
         return self._graphs.get(bucket, ("alignment", batch), self._region)(self._backend.upload(table))
 
     def _weights(self, table: Tensor) -> Tensor:
+        """Computes softmax(QK) for this rank's alignment heads, and all-reduces to get the other ranks'."""
         backend = self._backend
         weights = []
-        for buffer, cache, heads, is_ours in self._layers:
+        for buffer, cache, heads, is_local in self._layers:
             queries = buffer.index_select(0, table[0]).index_select(1, heads).float()
             keys = cache.gather(backend.kernels, table[1], self._block_size, buffer.dtype)
             keys = keys.index_select(2, heads).float().permute(0, 2, 3, 1)
             scores = (queries[:, :, None] @ keys)[:, :, 0] * queries.shape[-1] ** -0.5
-            weights.append(scores.softmax(-1) * is_ours)
+            weights.append(scores.softmax(-1) * is_local)
         joined = torch.cat(weights, 1)
         return joined if backend.group.size == 1 else backend.group.all_reduce(joined)

@@ -1,4 +1,7 @@
-"""The sampler stage: the output head and sampling. A step uploads one table, and any token masks."""
+"""The sampler stage runs the LM head and samples one token per sequence, on the device.
+
+All per-sequence settings travel in one float32 table, so a step uploads only that and any token masks.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -44,15 +47,20 @@ _PADDING = (*SamplingRow()[:_EXTRAS_START], *_Extras(0, 0, NO_TOKEN))
 
 
 class PendingTokens(NamedTuple):
-    """Still on the device. The next call of the same bucket overwrites them."""
+    """Pending tokens are a step's sampling results that are still on the device.
+
+    They must be downloaded before the same bucket runs again, because its graph reuses the output tensor.
+    """
 
     backend: Backend
     table: Tensor
     rows: int
     bucket: Bucket
-    cross_attention: tuple[Sequence[int], Tensor] | None = None  # the rows that asked for it, and theirs
+    # This holds the indices of the rows that asked for cross-attention weights, and those rows' weights.
+    cross_attention: tuple[Sequence[int], Tensor] | None = None
 
     def download(self) -> list[SampledToken]:
+        """Waits for the device, and returns the token of each row that is not padding."""
         table = self.backend.download(self.table)[: self.rows]
         if table.shape[1] == 1:
             tokens = list(map(SampledToken, table[:, 0].int().tolist()))
@@ -60,17 +68,20 @@ class PendingTokens(NamedTuple):
             tokens = [_sampled_token(*row) for row in table.tolist()]
         if self.cross_attention:
             rows, weights = self.cross_attention
-            for row, own in zip(rows, self.backend.download(weights).numpy(), strict=False):
-                tokens[row] = tokens[row]._replace(cross_attention=own.copy())
+            for row, row_weights in zip(rows, self.backend.download(weights).numpy(), strict=False):
+                tokens[row] = tokens[row]._replace(cross_attention=row_weights.copy())
         return tokens
 
 
 def _sampled_token(token_id: float, logprob: float = 0.0, rank: float = 0, *top: float) -> SampledToken:
+    """Builds a `SampledToken` from one row of the result of `with_logprobs`."""
     half = len(top) // 2
     return SampledToken(int(token_id), logprob, int(rank), [int(token) for token in top[:half]], top[half:])
 
 
 class SamplerStage:
+    """The sampler stage turns hidden states into tokens and logprobs, with one graph per sampler bucket."""
+
     def __init__(self, model: Model, backend: Backend, graphs: Graphs, max_num_seqs: int) -> None:
         self._decoder = model.decoder
         self._adapters = model.adapters
@@ -79,9 +90,10 @@ class SamplerStage:
         self._backend = backend
         self._graphs = graphs
         self._bits = backend.place(2 ** torch.arange(8), torch.uint8)
-        # For penalties. Slot 0 is for the rows that have none.
+        # The penalties need each sequence's token counts, by slot. Rows without penalties share slot 0.
         self._token_counts = backend.zeros(1 + max_num_seqs, self._vocab_size, dtype=torch.float32)
-        # The last step's tokens, from index 1, for a decode step that starts before the host has read them.
+        # The last step's tokens stay here, from index 1, so that the next decode step can start before the
+        # host has downloaded them.
         max_rows = graphs.buckets.max_size(Phase.SAMPLER, "batch")
         self.last_token_ids = backend.zeros(1 + max_rows, dtype=torch.int64)
         self._sample_region = backend.region(self._sample)
@@ -89,7 +101,7 @@ class SamplerStage:
 
     @property
     def max_pending_bytes(self) -> int:
-        """One step's tokens stay on the device while the next one runs."""
+        """Returns the most device memory that one step's results hold while the next step runs."""
         return max(map(output_bytes, self._graphs.buckets.shapes[Phase.SAMPLER]))
 
     def __call__(
@@ -100,9 +112,10 @@ class SamplerStage:
         rows: Sequence[SamplingRow],
         forced: Sequence[int] = (),
     ) -> PendingTokens:
-        """Samples each row from the hidden state at its index, or else scores its `forced` token.
+        """Launches sampling for each row, from the hidden state at the row's entry of `indices`.
 
-        A row whose hidden state or logits are NaN or huge gets NO_TOKEN.
+        If `forced` is given, those tokens are scored and none is sampled, as for prompt logprobs. A row whose
+        hidden state or logits are NaN or overflowing gets NO_TOKEN.
         """
         bucket = self._graphs.fit(sampler_shape(rows, self._vocab_size))
         batch, method, logprobs, edits, masked = bucket.shape
@@ -132,6 +145,7 @@ class SamplerStage:
         )
 
     def _fill_bias(self, columns: NDArray[np.float32], rows: Sequence[SamplingRow]) -> None:
+        """Writes each row's logit bias into `columns`, padded with the token id just past the vocabulary."""
         width = columns.shape[1] // 2
         columns[:] = self._vocab_size
         for index, row in enumerate(rows):
@@ -141,25 +155,29 @@ class SamplerStage:
                 columns[index, width : width + count] = row.bias.shifts
 
     def _store_history(self, bucket: Bucket, slot: int, history: History) -> None:
+        """Overwrites a slot's token counts on the device with those of a newly admitted sequence."""
         prompt_ids = np.array(history.prompt_ids, np.int64)
         counts = np.zeros(1 + self._vocab_size, np.float32)
         counts[0] = slot
-        counts[1 + prompt_ids[prompt_ids < self._vocab_size]] = IN_PROMPT  # an image token may have no logit
+        # An image placeholder token may lie beyond the vocabulary that has logits.
+        counts[1 + prompt_ids[prompt_ids < self._vocab_size]] = IN_PROMPT
         np.add.at(counts[1:], np.array(history.output_ids, np.int64), 1)
         self._graphs.get(bucket, "history", self._store_region)(
             self._token_counts, self._backend.upload(counts)
         )
 
     def _masks(self, rows: Sequence[SamplingRow], batch: int) -> NDArray[np.uint8]:
+        """Returns the packed token masks as [batch, bytes]. A row without a mask allows every token."""
         masks = np.full((batch, cdiv(self._vocab_size, 8)), 0xFF, np.uint8)
-        for own, row in zip(masks, rows, strict=False):
+        for bits, row in zip(masks, rows, strict=False):
             if row.mask:
-                own[:] = np.frombuffer(row.mask.bits, np.uint8, len(own))
+                bits[:] = np.frombuffer(row.mask.bits, np.uint8, len(bits))
         return masks
 
     def _sample(
         self, method: int, logprobs: int, hidden: Tensor, table: Tensor, masks: Tensor | None
     ) -> Tensor:
+        """Runs the LM head, penalties, logit bias, token masks and sampling, as one graph on the device."""
         settings = Settings(*table[:, :_EXTRAS_START].split(1, 1))
         extras = _Extras(*table[:, _EXTRAS_START:_ARGUMENTS_START].split(1, 1))
         adapters = self._adapters.mask(extras.adapter_slot[:, 0].long()) if self._adapters else None
@@ -193,10 +211,11 @@ class SamplerStage:
 
 
 def output_bytes(shape: Shape) -> int:
-    """Of a sampler bucket's result, which is all that its graph keeps."""
+    """Returns the size of a sampler bucket's result, which is the only memory that its graph keeps."""
     batch, _, logprobs, _, _ = shape
     return 4 * batch * (1 + 2 * logprobs)
 
 
 def _store_counts(token_counts: Tensor, slot_and_counts: Tensor) -> Tensor:
+    """Writes one row of `token_counts`, from a tensor that holds the slot and then the counts."""
     return token_counts.index_copy_(0, slot_and_counts[:1].long(), slot_and_counts[None, 1:])

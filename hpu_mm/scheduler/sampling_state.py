@@ -1,4 +1,4 @@
-"""Turns a sequence's sampling parameters and history into the `SamplingRow` for its next token."""
+"""This module turns a sequence's sampling parameters and history into its next token's `SamplingRow`."""
 
 import hashlib
 import math
@@ -9,11 +9,13 @@ from concurrent.futures import Future, wait
 from hpu_mm.request import Constraint, Request, TokenMask
 from hpu_mm.step import NO_TOKEN, History, LogitBias, SamplingRow
 
-_MIN_TOP_P = 1e-9  # it keeps one token too, and is not 0 in the device's float32
-_MIN_TEMPERATURE = 1e-5  # a lower one is greedy
+_MIN_TOP_P = 1e-9  # A lower top_p also keeps just one token, but could round to 0 in the device's float32.
+_MIN_TEMPERATURE = 1e-5  # A lower temperature means greedy decoding.
 
 
 class SamplingState:
+    """A sampling state holds one sequence's seed, generated tokens, constraint and current token mask."""
+
     def __init__(self, request: Request, seed: str, constraint: Constraint | None) -> None:
         assert (constraint is None) == (request.constraint is None)
         params = request.params
@@ -31,12 +33,16 @@ class SamplingState:
         self._is_constant = self._is_greedy and not (
             self._has_penalties or params.min_tokens or self._constraint
         )
-        self._row = SamplingRow()  # with all that stays the same while the sequence runs
-        self._bias_with_bans: LogitBias | None = None
-        self._num_counted: int | None = None  # the answer's tokens that the device's counts include
+        self._row = SamplingRow()  # the fields that stay the same while the sequence runs
+        self._bias_with_bans: LogitBias | None = None  # also bans the stop tokens, for `min_tokens`
+        self._num_counted: int | None = None  # how many output tokens the device's penalty counts include
 
     def assign_slot(self, slot: int, vocab_size: int) -> None:
-        """At each admission."""
+        """Builds the fixed part of the sampling row. The scheduler calls this at every admission.
+
+        The slot's token counts on the device belong to an earlier sequence, so the next row resends the
+        history for the penalties.
+        """
         params = self._request.params
         bias = {token: shift for token, shift in (params.logit_bias or {}).items() if token < vocab_size}
         self._row = SamplingRow(
@@ -63,14 +69,17 @@ class SamplingState:
         self._num_counted = None
 
     def accept_token(self, token_id: int) -> None:
-        """For an answer that goes on after that token."""
+        """Records a sampled token that did not end the sequence, and requests the next token mask."""
         self._output_ids.append(token_id)
         if self._constraint:
             self._constraint.accept_token(token_id)
             self._ask_for_mask()
 
     def await_mask(self, seconds: float | None) -> bool:
-        """False if the pending mask is late. A constraint may raise `RequestError`."""
+        """Waits up to `seconds` for a pending token mask, and returns whether the mask is ready.
+
+        None waits without a limit. Raises the constraint's `RequestError` if the answer cannot continue.
+        """
         if self.pending_mask and wait([self.pending_mask], seconds).done:
             self._mask = self.pending_mask.result()
             self.pending_mask = None
@@ -84,6 +93,7 @@ class SamplingState:
             self._mask = mask
 
     def next_row(self) -> SamplingRow:
+        """Returns the sampler's inputs for the sequence's next token."""
         row = self._row
         if self._is_constant:
             return row
@@ -96,7 +106,7 @@ class SamplingState:
             elif self._num_counted < num_generated:
                 new_token_id = self._output_ids[-1]
             self._num_counted = num_generated
-        # By position: `_replace` takes several times as long, for every row of every step.
+        # This runs for every row of every step, and positional arguments are much faster than `_replace`.
         return SamplingRow(
             row.temperature,
             row.top_k,
@@ -117,7 +127,10 @@ class SamplingState:
         )
 
     def _uniform(self, position: int) -> float:
-        """A function of the seed and the position alone, so batching and preemption cannot change it."""
+        """Returns the random number in [0, 1) for the output token at `position`.
+
+        The number is a hash of only the seed and the position, so batching and preemption cannot change it.
+        """
         digest = self._seed_hash.copy()
         digest.update(b"%d" % position)
         return int.from_bytes(digest.digest(), "little") / 2**24

@@ -1,4 +1,4 @@
-"""Whisper: speech to text, through the same cross-attention cache as Llama 3.2 Vision."""
+"""Whisper is an encoder-decoder speech model. It uses the same cross-attention cache as Llama 3.2 Vision."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,11 +22,15 @@ from hpu_mm.models.whisper.speech import WhisperPrompter
 from hpu_mm.models.whisper.tokens import LogitsArguments, SpecialTokens
 from hpu_mm.spec import AttentionSpec, MediaSpec, ModelSpec, cross_kv_features
 
-_SILENCE = 2**-13  # four steps of 16-bit audio: dither, and no sound
+_SILENCE = 2**-13  # the peak amplitude below which audio is only dither: four steps of 16-bit audio
 
 
 class Spectrograms(MediaInput):
-    """A window is one tile. The encoder makes all its positions, however short the sound."""
+    """This preprocessor turns one window of audio into a log-mel spectrogram, which is one tile.
+
+    Short audio is padded to the whole window, so the encoder always fills all its positions. The media's
+    `grid` holds one flag, which tells whether the window is silent.
+    """
 
     def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         self._settings = ProcessorSettings({}, settings, {})
@@ -36,6 +40,7 @@ class Spectrograms(MediaInput):
         self.window: int = self._extractor.n_samples
 
     def largest(self) -> Media:
+        """Returns a full window of silence as the largest possible item."""
         return self.prepare(Audio(np.zeros(self.window, np.float32)), {}, 0)
 
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
@@ -51,6 +56,8 @@ class Spectrograms(MediaInput):
 
 
 class Whisper(Family):
+    """This family runs Whisper checkpoints, with each decoder layer split into self- and cross-attention."""
+
     head_tensor = "proj_out.weight"
     tower_tensors = r"^model\.encoder\."
     context_is_fixed = True

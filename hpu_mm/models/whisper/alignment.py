@@ -1,4 +1,4 @@
-"""Finds when each token is spoken, by dynamic time warping over Whisper's cross-attention weights."""
+"""This module finds when each token is spoken, by dynamic time warping over cross-attention weights."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -15,24 +15,29 @@ from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.utils.validation import brief
 
-_MAX_DEFAULT_HEADS = 32  # each head adds 6 kB to every token's download
+_MAX_DEFAULT_HEADS = 32  # the most heads chosen by default, as each adds 6 kB to every token's download
 _SAMPLES_PER_POSITION = round(SAMPLE_RATE * TIMESTAMP_SECONDS)
 
 
 class Alignment(NamedTuple):
-    heads: list[tuple[int, int]]  # each is a decoder layer and one of its heads
-    filter_width: int  # of the median filter, in encoder positions
+    """An alignment names the cross-attention heads that track the audio, and times tokens by them."""
+
+    heads: list[tuple[int, int]]  # pairs of a decoder layer and a head in that layer
+    filter_width: int  # the width of the median filter, in encoder positions
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, config: Any) -> "Alignment":
-        """If the checkpoint names no heads, they come from the decoder's upper half, as in OpenAI's code."""
+        """Reads the checkpoint's alignment heads.
+
+        If the checkpoint names no usable heads, they come from the decoder's upper half, as in OpenAI's code.
+        """
         every_head = list(product(range(config.decoder_layers), range(config.decoder_attention_heads)))
         upper = [pair for pair in every_head if pair[0] >= config.decoder_layers // 2]
         named = checkpoint.read_json("generation_config.json").get("alignment_heads") or []
         if not isinstance(named, list) or not all(isinstance(pair, list) for pair in named):
             raise ModelError(
                 f"{checkpoint.name} has the alignment_heads {brief(named)}; "
-                "give pairs of a layer and a head in generation_config.json, or leave them out"
+                "give pairs of a layer and a head in generation_config.json, or remove alignment_heads"
             )
         # A pruned or distilled decoder may keep its teacher's list, with layers that it no longer has.
         fits = named and all(tuple(pair) in every_head for pair in named)
@@ -40,10 +45,10 @@ class Alignment(NamedTuple):
         return cls(heads, config.median_filter_width)
 
     def token_edges(self, cross_attention: Sequence[NDArray[np.float32]], window: Audio) -> list[float]:
-        """Returns the seconds into the window at which each token of an answer starts, and the last ends.
+        """Returns the start time of each answer token and the end of the last, in seconds into the window.
 
-        `cross_attention` has the weights with which each token was predicted. As in transformers, those of
-        the first token are left out, since they belong to the prompt's last position.
+        `cross_attention` holds the weights with which each token was predicted. As in transformers, the first
+        token's weights are left out, because they belong to the prompt's last position.
         """
         positions = max(1, cdiv(len(window.samples), _SAMPLES_PER_POSITION // 2) // 2)
         if len(cross_attention) < 2:
@@ -66,10 +71,11 @@ def _median_filter(scores: NDArray[np.float32], width: int) -> NDArray[np.float3
 
 
 def _row_starts(scores: NDArray[np.float64]) -> list[int]:
-    """Returns the column at which the monotonic path with the highest sum enters each row.
+    """Runs dynamic time warping, and returns the column at which the best path enters each row.
 
-    The path runs from the first cell to the last, with steps right, down or diagonal. Within a row, the best
-    sum is a running maximum over the possible entries, so the only Python loop is over the rows.
+    The best path has the highest sum of scores from the first cell to the last, with steps right, down or
+    diagonal. Within a row, the best sum is a running maximum over the possible entry columns, so the only
+    Python loop is over the rows.
     """
     columns = np.arange(scores.shape[1])
     best = np.cumsum(scores[0])  # the highest sum of a path that ends in each cell of the latest row

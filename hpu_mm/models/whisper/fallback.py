@@ -1,4 +1,4 @@
-"""Transcribes a window as OpenAI's code does: the no-speech rule, and the fallback over temperatures."""
+"""This module transcribes a window as OpenAI's code does, with a no-speech test and temperature fallback."""
 
 import asyncio
 import logging
@@ -26,12 +26,15 @@ from hpu_mm.utils.validation import Number, validate_fields
 logger = logging.getLogger(__name__)
 
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
-_STEADY_POWER_RATIO = 4  # 6 dB. Speech varies by far more.
+_STEADY_POWER_RATIO = 4  # Steady noise varies in power by less than this (6 dB); speech by far more.
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """OpenAI's names and defaults. None turns a check off."""
+    """Thresholds decide when a window is silent, and when to decode it again at a higher temperature.
+
+    The names and defaults are OpenAI's. None turns a check off.
+    """
 
     compression_ratio_threshold: Number | None = 2.4
     logprob_threshold: Number | None = -1.0
@@ -41,7 +44,11 @@ class Thresholds:
         validate_fields(self, RequestError)
 
     def is_silence(self, window: Audio, no_speech_prob: float, avg_logprob: float) -> bool:
-        """OpenAI lets a likely answer overrule the probability. But in steady noise "you" is likely."""
+        """Returns whether a window holds no speech, so that its transcript should be dropped.
+
+        As in OpenAI's code, a confident transcript overrules a high no-speech probability. It does not if the
+        audio is steady noise, for which Whisper confidently writes "you".
+        """
         if self.no_speech_threshold is None or no_speech_prob <= self.no_speech_threshold:
             return False
         return self.logprob_threshold is None or self.is_unlikely(avg_logprob) or _is_steady(window)
@@ -50,17 +57,24 @@ class Thresholds:
         return self.logprob_threshold is not None and avg_logprob < self.logprob_threshold
 
     def needs_fallback(self, compression_ratio: float, avg_logprob: float) -> bool:
+        """Returns whether a transcript is so repetitive or unlikely that it should be decoded again."""
         limit = self.compression_ratio_threshold
         return (limit is not None and compression_ratio > limit) or self.is_unlikely(avg_logprob)
 
 
 class FallbackDecoder(NamedTuple):
+    """A fallback decoder transcribes windows, and retries a poor transcript at higher temperatures."""
+
     tokenizer: Tokenizer
     tokens: SpecialTokens
     thresholds: Thresholds
-    alignment: Alignment | None  # None if the words need no times
+    alignment: Alignment | None  # None if no word timestamps are wanted
 
     async def transcribe(self, answer: Answer, window: Audio, request: Request) -> list[Segment]:
+        """Returns the segments of one window, or none if it has no speech.
+
+        Only a greedy request falls back to higher temperatures. `answer` runs a request on the engine.
+        """
         params = replace(request.params, logprobs=0)
         arguments = LogitsArguments(*request.logits_processor_args)._replace(scores_after_rules=1)
         request = replace(
@@ -70,7 +84,7 @@ class FallbackDecoder(NamedTuple):
             returns_cross_attention=bool(self.alignment),
         )
         seek = round(100 * window.start)
-        # Together, so that the encoder runs once.
+        # Both requests are submitted together, so that they share one run of the encoder.
         probe, output = await asyncio.gather(answer(self._no_speech_probe(request)), answer(request))
         no_speech_prob = math.exp(_logprob_sum(probe))
         if self.thresholds.is_silence(window, no_speech_prob, _average_logprob(output)):
@@ -85,7 +99,8 @@ class FallbackDecoder(NamedTuple):
             if not (hotter and self.thresholds.needs_fallback(ratio, _average_logprob(output))):
                 break
             temperature = hotter.pop(0)
-            seed = hash((params.seed or 0, seek, temperature))  # so that a greedy run can still be repeated
+            # The seed is fixed, so that a greedy run stays reproducible when it falls back to sampling.
+            seed = hash((params.seed or 0, seek, temperature))
             output = await answer(
                 replace(request, params=replace(params, temperature=temperature, seed=seed))
             )
@@ -103,7 +118,7 @@ class FallbackDecoder(NamedTuple):
         ]
 
     def _no_speech_probe(self, request: Request) -> Request:
-        """It scores <|nospeech|> right after <|startoftranscript|>."""
+        """Returns a request that scores the token <|nospeech|> right after <|startoftranscript|>."""
         return replace(
             request,
             token_ids=request.token_ids[: request.token_ids.index(self.tokens.start) + 1],
@@ -122,7 +137,10 @@ class FallbackDecoder(NamedTuple):
         window: Audio,
         request: Request,
     ) -> list[Segment]:
-        """`edges` has the start of each of the answer's tokens in the window, and the end of the last."""
+        """Returns the segments with their timed words.
+
+        `edges` holds the start of each answer token and the end of the last, in seconds into the window.
+        """
         is_unspaced = any(self.tokens.languages.get(code) in request.token_ids for code in UNSPACED_LANGUAGES)
         text_indices = (index for index, token in enumerate(token_ids) if token < self.tokens.end)
         timed = []
@@ -135,7 +153,10 @@ class FallbackDecoder(NamedTuple):
         return timed
 
     def _segments(self, token_ids: Sequence[int], window: Audio) -> list[Segment]:
-        """A segment's tokens are its text between its two timestamps, as far as it has them."""
+        """Splits an answer at its timestamp tokens into segments, timed from the start of the recording.
+
+        A segment that lacks a timestamp on one side starts or ends with the window.
+        """
         first_timestamp = self.tokens.no_timestamps + 1
 
         def time_of(timestamps: list[int], default: float) -> float:
@@ -154,18 +175,19 @@ class FallbackDecoder(NamedTuple):
 
 
 def _average_logprob(output: CompletionOutput) -> float:
-    """The end token always counts, as at OpenAI."""
+    """Returns the answer's mean logprob. As in OpenAI's code, the divisor always counts an end token."""
     return _logprob_sum(output) / (len(output.token_ids) + (output.finish_reason != "stop"))
 
 
 def _logprob_sum(output: CompletionOutput) -> float:
+    """Returns the answer's cumulative logprob, and raises `ComputeError` if the answer failed."""
     if output.finish_reason == "error":
         raise ComputeError(str(output.stop_reason))
     return output.cumulative_logprob or 0.0
 
 
 def _is_steady(window: Audio) -> bool:
-    """Whether its loudest tenth of a second is hardly louder than its quiet ones."""
+    """Returns whether a window is steady noise: no tenth of a second is much louder than the quiet ones."""
     tenths = np.array_split(window.samples, max(1, 10 * len(window.samples) // SAMPLE_RATE))
     powers = [float(np.square(tenth).mean()) for tenth in tenths]
     return len(powers) >= 10 and max(powers) <= _STEADY_POWER_RATIO * float(np.percentile(powers, 10))

@@ -1,4 +1,8 @@
-"""The encoder and the decoder. Each decoder layer is a self-attention layer and a cross-attention layer."""
+"""This module holds Whisper's audio encoder and text decoder.
+
+Each of the checkpoint's decoder layers becomes two layers here: one for self-attention, and one for
+cross-attention with the MLP.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,11 +25,11 @@ from hpu_mm.models.whisper.tokens import LogitsArguments
 from hpu_mm.spec import AttentionSpec, ModelSpec
 
 _EPS = 1e-5
-_BIASED = ("q_proj", "v_proj")
+_BIASED = ("q_proj", "v_proj")  # the projections with a bias; the key projection has none
 
 
 class _Projection:
-    """To [tokens, heads, dim], for each of the names."""
+    """This fused linear layer computes the named projections, each as [tokens, heads, head size]."""
 
     def __init__(self, attention: Weights, config: Any, *names: str) -> None:
         self.parts = len(names)
@@ -41,6 +45,8 @@ def _heads(config: Any) -> Split:
 
 
 class _SelfAttentionLayer:
+    """This layer is the first half of a Whisper decoder layer: causal self-attention."""
+
     def __init__(self, layer: Weights, config: Any, spec: AttentionSpec) -> None:
         self.norm = LayerNorm(layer.at("self_attn_layer_norm"), config.d_model, _EPS)
         self.qkv_proj = _Projection(layer.at("self_attn"), config, "q_proj", "k_proj", "v_proj")
@@ -55,6 +61,8 @@ class _SelfAttentionLayer:
 
 
 class _CrossAttentionLayer:
+    """This layer is the second half of a Whisper decoder layer: attention to the audio, and the MLP."""
+
     def __init__(self, layer: Weights, config: Any, spec: AttentionSpec) -> None:
         width = config.d_model
         self.norm = LayerNorm(layer.at("encoder_attn_layer_norm"), width, _EPS)
@@ -66,7 +74,7 @@ class _CrossAttentionLayer:
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         (query,) = self.q_proj.forward(self.norm(hidden), batch.adapters)
-        if batch.query_buffer is not None:
+        if batch.query_buffer is not None:  # `AlignmentStage` reads the queries for word timestamps.
             batch.query_buffer.index_copy_(0, torch.arange(len(query), device=query.device), query)
         hidden = hidden + self.out_proj(
             self.attn(query, None, None, batch.attention, cache).flatten(1), batch.adapters
@@ -75,11 +83,13 @@ class _CrossAttentionLayer:
 
 
 class WhisperDecoder(Decoder):
+    """Whisper's text decoder has learned position embeddings, and applies a timestamp rule to its logits."""
+
     def __init__(self, weights: Weights, head: Weights, config: Any, spec: ModelSpec) -> None:
         layers: list[DecoderLayer] = []
-        for index, own in enumerate(spec.attention):
-            kind = _SelfAttentionLayer if own.source == "self" else _CrossAttentionLayer
-            layers.append(kind(weights.at(f"layers.{index // 2}"), config, own))
+        for index, attention in enumerate(spec.attention):
+            kind = _SelfAttentionLayer if attention.source == "self" else _CrossAttentionLayer
+            layers.append(kind(weights.at(f"layers.{index // 2}"), config, attention))
         self.layers = layers
         self.embed_tokens = Embedding(weights.at("embed_tokens"), config.vocab_size, config.d_model)
         self.positions = weights.load("embed_positions.weight", config.max_target_positions, config.d_model)
@@ -104,10 +114,13 @@ class WhisperDecoder(Decoder):
         return torch.where((timestamps > best_text) & ~is_timestamp, NOT_ALLOWED, logits)
 
     def logits_to_score(self, raw: Tensor, processed: Tensor, arguments: Tensor) -> Tensor:
+        """Returns the logits after Whisper's rules for the rows that ask for those, and else the raw ones."""
         return torch.where(LogitsArguments(*arguments.split(1, 1)).scores_after_rules > 0, processed, raw)
 
 
 class WhisperEncoder:
+    """Whisper's encoder turns a spectrogram into each decoder layer's cross-attention keys and values."""
+
     def __init__(self, weights: Weights, decoder: Weights, config: Any) -> None:
         width = config.d_model
         region = weights.backend.region

@@ -1,4 +1,4 @@
-"""Whisper's prompts."""
+"""This module builds Whisper's prompts, which consist of special tokens for the language and the task."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +17,12 @@ from hpu_mm.models.whisper.tokens import SpecialTokens, TranscriptRules
 from hpu_mm.request import UNTIL_THE_END, MediaSpan, Request
 from hpu_mm.utils.validation import brief
 
-_CONTEXT_CHARS = 4096  # more than the tokens that are kept can spell
+_CONTEXT_CHARS = 4096  # the characters of context that are tokenized, which is more than can be kept
 
 
 class WhisperPrompter(SpeechPrompter):
+    """This prompter writes Whisper's header tokens, and attaches the audio and the decoding rules."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -39,11 +41,12 @@ class WhisperPrompter(SpeechPrompter):
     def render(
         self, turns: Sequence[Turn], options: Mapping[str, Any], templates: Sequence[str] = ()
     ) -> tuple[str, list[Turn]]:
-        """The model follows no instructions, so only text in its own special tokens is kept."""
+        """Keeps only the chat's texts that start with a special token, as Whisper follows no instructions."""
         texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
         return "".join(text for text in texts if text.startswith("<|")), list(turns)
 
     def encode(self, text: str, add_start: bool) -> list[int]:
+        """Tokenizes a prompt, and returns Whisper's shortest header if the prompt is empty."""
         tokens = self._tokens
         return self.tokenizer.encode(text) or [
             tokens.start,
@@ -52,12 +55,12 @@ class WhisperPrompter(SpeechPrompter):
 
     def place(self, bare: Request, items: Items) -> Request:
         if len(clips := items.get("audio", ())) != 1:
-            raise RequestError(f"it has {len(clips)} audio clips; Whisper takes exactly one")
+            raise RequestError(f"the request has {len(clips)} audio clips; Whisper takes exactly one")
         if self._tokens.start not in bare.token_ids:
             raise RequestError("a prompt for Whisper must be empty, or contain <|startoftranscript|>")
         if bare.constraint:
             raise RequestError(
-                "this model has rules of its own for its answers; leave out the structured output"
+                "Whisper constrains its answers with its decoding rules; leave out the structured output"
             )
         rules = TranscriptRules.of(self._tokens, bare.token_ids, *clips[0].grid)
         spans = (MediaSpan(clips[0], 0, UNTIL_THE_END),)

@@ -1,4 +1,4 @@
-"""Whisper's special tokens, and the rules for which token may come next."""
+"""This module holds Whisper's special tokens, and its decoding rules for which token may come next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,21 +10,23 @@ from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.request import Constraint, SelfContainedSpec, TokenMask
 
-TIMESTAMP_SECONDS = 0.02
-_MULTILINGUAL_VOCABULARY = 51_865
+TIMESTAMP_SECONDS = 0.02  # the time between two consecutive timestamp tokens
+_MULTILINGUAL_VOCABULARY = 51_865  # English-only checkpoints have fewer tokens than this.
 
 
 class SpecialTokens(NamedTuple):
+    """This tuple holds the ids of a Whisper checkpoint's control tokens, and of those that it suppresses."""
+
     vocab_size: int
-    start: int
-    end: int  # the first token that is not text
-    previous_text: int
-    no_timestamps: int  # every later token is a timestamp
-    languages: dict[str, int]  # empty for an English-only model
+    start: int  # the token <|startoftranscript|>
+    end: int  # the token <|endoftext|>; every lower id is text
+    previous_text: int  # the token <|startofprev|>
+    no_timestamps: int  # the token <|notimestamps|>; every higher id is a timestamp
+    languages: dict[str, int]  # the token for each language code; empty for an English-only model
     tasks: dict[str, int]
-    suppressed: tuple[int, ...]
-    suppressed_first: tuple[int, ...]
-    latest_first_timestamp: int | None
+    suppressed: tuple[int, ...]  # the tokens that are never generated
+    suppressed_first: tuple[int, ...]  # the tokens that may not start an answer
+    latest_first_timestamp: int | None  # the limit on the first timestamp, in steps of TIMESTAMP_SECONDS
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> "SpecialTokens":
@@ -32,7 +34,7 @@ class SpecialTokens(NamedTuple):
         names = ("startoftranscript", "endoftext", "startofprev", "notimestamps")
         start, end, previous_text, no_timestamps = (tokenizer.token_id(f"<|{name}|>") for name in names)
         tasks = {task: tokenizer.token_id(f"<|{task}|>") for task in ("translate", "transcribe")}
-        between = range(start + 1, tasks["translate"])  # the languages stand there in every release
+        between = range(start + 1, tasks["translate"])  # Every release keeps its language tokens here.
         multilingual = stored.get("is_multilingual", vocab_size >= _MULTILINGUAL_VOCABULARY)
         languages = {tokenizer.decode([token]).strip("<|>"): token for token in between if multilingual}
         suppressed = (tuple(stored.get(name) or ()) for name in ("suppress_tokens", "begin_suppress_tokens"))

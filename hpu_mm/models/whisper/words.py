@@ -1,4 +1,4 @@
-"""Groups a segment's tokens into words, each with the times of its first and last token."""
+"""This module groups a segment's tokens into words, and gives each word a start and an end time."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,8 @@ from hpu_mm.outputs import Word
 
 _FRAME_SECONDS = 0.02
 _FRAME_SAMPLES = round(_FRAME_SECONDS * SAMPLE_RATE)
-_PAUSE_FRAMES = 50
-_QUIET = 0.01  # as a share of the energy of a word's loudest frame, which is 20 dB below it
+_PAUSE_FRAMES = 50  # A quiet stretch of this many frames, one second, counts as a pause.
+_QUIET = 0.01  # A frame is quiet below this share of the energy of the word's loudest frame (-20 dB).
 UNSPACED_LANGUAGES = ("zh", "ja", "th", "lo", "my", "yue")
 _OPENING_MARKS = set("\"'“¡¿([{-")
 _CLOSING_MARKS = set("\"'.。,\uff0c!\uff01?\uff1f:\uff1a”)]}、")
@@ -20,13 +20,16 @@ _CLOSING_MARKS = set("\"'.。,\uff0c!\uff01?\uff1f:\uff1a”)]}、")
 def timed_words(
     token_ids: Sequence[int], edges: Sequence[float], tokenizer: Tokenizer, is_unspaced: bool
 ) -> list[Word]:
-    """Token i lasts from `edges[i]` to `edges[i + 1]`. A script without spaces is split into characters."""
+    """Groups tokens into timed words, where token i lasts from `edges[i]` to `edges[i + 1]` seconds.
+
+    With `is_unspaced`, for a script without spaces, each token that completes a character ends a word.
+    """
     words: list[Word] = []
     first = 0
     for end in range(1, len(token_ids) + 1):
         text = tokenizer.decode(token_ids[first:end])
         if text.endswith("\N{REPLACEMENT CHARACTER}") and end < len(token_ids):
-            continue  # the next token has the rest of this character
+            continue  # The next token holds the remaining bytes of this character.
         start = edges[first]
         if words and _continues(words[-1].word, text, is_unspaced):
             earlier = words.pop()
@@ -37,16 +40,16 @@ def timed_words(
 
 
 def _continues(word: str, text: str, is_unspaced: bool) -> bool:
-    """Tells whether `text` belongs to the word before it. Punctuation stays with its word."""
+    """Returns whether `text` belongs to the preceding `word`. Punctuation stays with its word."""
     if word.startswith(" ") and word.strip() in _OPENING_MARKS:
         return True
     return text in _CLOSING_MARKS if is_unspaced else not text.startswith(" ")
 
 
 def without_pause(word: Word, window: Audio) -> Word:
-    """Cuts a word that spans a pause down to its loudest stretch.
+    """Returns the word with its times trimmed to its loudest stretch, if the word spans a pause.
 
-    Time warping gives every moment to some token, so a pause goes to the word before or after it.
+    Dynamic time warping gives every moment to some token, so a pause lands in the word before or after it.
     """
     first, last = (max(0, round((time - window.start) / _FRAME_SECONDS)) for time in (word.start, word.end))
     samples = window.samples[first * _FRAME_SAMPLES : last * _FRAME_SAMPLES]
