@@ -1,4 +1,4 @@
-"""Media as the families get it, decoded, and as they return it, cut into tiles for the encoder."""
+"""This module defines the decoded media that model families receive, and the tiles that they return."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,26 +8,34 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-SAMPLE_RATE = 16_000
+SAMPLE_RATE = 16_000  # All audio is resampled to this many samples per second.
 
 
 class Extent(NamedTuple):
-    """What the header of an image or a video shows. A window of audio has the empty one."""
+    """An extent is the size and timing of an image or a video, as its header gives them.
+
+    Audio has the default extent, with no width or height.
+    """
 
     width: int = 0
     height: int = 0
     frames: int = 1
-    fps: float | None = None  # None for an image
-    times: tuple[float, ...] = ()  # of the frames in their file, in seconds, where that is known
-    duration: float | None = None  # of that file
+    fps: float | None = None  # This is the rate of the sampled frames, or None for an image.
+    # `times` holds each frame's time in the source file, in seconds, if it is known.
+    times: tuple[float, ...] = ()
+    duration: float | None = None  # This is the length of the source file in seconds, if it is known.
 
     @property
     def frame_times(self) -> tuple[float, ...]:
+        """Returns each frame's time in seconds, assuming an even spacing where the times are unknown."""
         return self.times or tuple(index / (self.fps or 1) for index in range(self.frames))
 
 
 class FrameSampling(NamedTuple):
-    """How a video file is sampled: at `fps` within the two bounds, unless `nframes` gives the count."""
+    """Frame sampling says how many frames to take from a video file.
+
+    The count follows from `fps` and `min_frames` unless `nframes` gives it, and `max_frames` caps it.
+    """
 
     fps: float
     min_frames: int
@@ -35,28 +43,32 @@ class FrameSampling(NamedTuple):
     nframes: int | None = None
 
     def wanted(self, seconds: float, available: int) -> float:
-        """Returns the frames that these settings ask of a file, before a family rounds them."""
+        """Returns how many of a video's `available` frames to take, before a model family rounds that."""
         count = self.nframes or max(self.min_frames, seconds * self.fps + 1e-6)
         return min(count, self.max_frames, available)
 
 
-EVEN_SAMPLING = FrameSampling(fps=2, min_frames=1, max_frames=32)  # without a family to say otherwise
+EVEN_SAMPLING = FrameSampling(fps=2, min_frames=1, max_frames=32)  # This applies unless a family has its own.
 
 
 def evenly_spaced(seconds: float, available: int, sampling: FrameSampling, most: int) -> list[int]:
-    """Returns the indices of the frames that `sampling` asks for, from the first frame to the last."""
+    """Returns the indices of at most `most` frames, spread evenly from a video's first frame to its last."""
     count = int(min(sampling.wanted(seconds, available), most))
     return np.linspace(0, available - 1, count).round().astype(int).tolist()
 
 
 class Video(NamedTuple):
+    """A video is a stream of sampled frames, which can be iterated over only once."""
+
     extent: Extent
-    frames: Iterator[Image]  # RGB, decoded one at a time
+    frames: Iterator[Image]  # This yields RGB images, decoding each only when it is needed.
 
 
 class Audio(NamedTuple):
-    samples: NDArray[np.float32]  # mono, at SAMPLE_RATE
-    start: float = 0.0  # seconds into the recording
+    """An audio clip holds the decoded samples of one window of a recording."""
+
+    samples: NDArray[np.float32]  # This holds mono samples at SAMPLE_RATE.
+    start: float = 0.0  # This is the window's offset in the recording, in seconds.
 
     @property
     def seconds(self) -> float:
@@ -67,48 +79,61 @@ Content = Image | Video | Audio
 
 
 def extent_of(content: Content) -> Extent:
+    """Returns the extent of a decoded image, video or audio clip."""
     if isinstance(content, Image):
         return Extent(*content.size)
     return content.extent if isinstance(content, Video) else Extent()
 
 
-TILES_AT_ONCE = 4
+TILES_AT_ONCE = 4  # This limits the tiles in one encoder call, where tiles can be encoded independently.
 
 
 @dataclass(frozen=True, eq=False)
 class MediaPiece:
-    """The input of one encoder call. Each tile fills one block of the media cache."""
+    """A media piece is the input of one encoder call. Each tile fills one block of the encoder cache."""
 
     tiles: NDArray[Any]
-    info: tuple[int, ...] = ()  # whatever else the family's encoder needs, such as the tile grid
-    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # more, for each tile
+    info: tuple[int, ...] = ()  # This holds the encoder's other inputs for the piece, such as the tile grid.
+    # The labels are the encoder's other inputs for each tile, if it has any.
+    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
 
     def first(self, tiles: int) -> "MediaPiece":
+        """Returns the piece cut down to its first `tiles` tiles."""
         return MediaPiece(self.tiles[:tiles], self.info, self.labels[:tiles])
 
 
 def blank_tiles(*shape: int, dtype: Any = np.uint8) -> NDArray[Any]:
-    """For a layout. They take no memory."""
+    """Returns all-zero tiles that take no memory, which stand in for real tiles before decoding."""
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def independent_pieces(tiles: NDArray[Any]) -> list[NDArray[Any]]:
-    """For tiles that do not attend to each other. Short pieces bound the encoder's memory and buckets."""
+    """Splits tiles that do not attend to each other into groups for separate encoder calls.
+
+    Small groups bound the encoder's memory and the number of its buckets.
+    """
     return [tiles[i : i + TILES_AT_ONCE] for i in range(0, len(tiles), TILES_AT_ONCE)]
 
 
 @dataclass(frozen=True, eq=False)
 class Media:
+    """A media object is one preprocessed image, video or audio window, cut into tiles for the encoder.
+
+    With `blank_tiles` it is called a layout: it gives the item's tokens and memory before any decoding.
+    """
+
     pieces: tuple[MediaPiece, ...]
     kind: str = "image"
-    slots: Sequence[int] = ()  # for each token that it splices in: the slot, counted through its blocks
-    grid: tuple[Any, ...] = ()  # whatever else the family needs to write it into a prompt
-    seen: tuple[int, int, int] = (0, 0, 0)  # the width, height and frames in the tiles, without padding
-    is_resized: bool = False  # so `seen` is not the size that the user sent
-    key: bytes = b""  # equal keys give equal encoder results
+    # Each placeholder token reads its embedding from one of these slots, counted across the item's blocks.
+    slots: Sequence[int] = ()
+    grid: tuple[Any, ...] = ()  # This holds what else the family needs to write the item into a prompt.
+    seen: tuple[int, int, int] = (0, 0, 0)  # This is the tiles' width, height and frames, without padding.
+    is_resized: bool = False  # This is true if `seen` may differ from the size that the user sent.
+    key: bytes = b""  # This is the encoder cache's key; equal keys mean equal encoder outputs.
 
     @property
     def num_blocks(self) -> int:
+        """Returns the number of encoder cache blocks that the item fills, which is one for each tile."""
         return sum(len(piece.tiles) for piece in self.pieces)
 
     @property
@@ -116,9 +141,9 @@ class Media:
         return sum(piece.tiles.nbytes + piece.labels.nbytes for piece in self.pieces)
 
     def with_tiles(self, tiles: Iterable[NDArray[Any]]) -> "Media":
-        """A layout with its content, which is given piece by piece."""
+        """Returns a copy of this layout with real tiles, given as one array for each piece."""
         pieces = []
-        for blank, own in zip(self.pieces, tiles, strict=True):
-            assert (own.shape, own.dtype) == (blank.tiles.shape, blank.tiles.dtype)
-            pieces.append(replace(blank, tiles=np.ascontiguousarray(own)))
+        for blank, real in zip(self.pieces, tiles, strict=True):
+            assert (real.shape, real.dtype) == (blank.tiles.shape, blank.tiles.dtype)
+            pieces.append(replace(blank, tiles=np.ascontiguousarray(real)))
         return replace(self, pieces=tuple(pieces))

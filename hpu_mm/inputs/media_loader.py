@@ -37,7 +37,7 @@ T = TypeVar("T")
 OpenedByKind = Mapping[str, Sequence[OpenedMedia]]
 
 _PIXEL_LIMITS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
-_LOW_DETAIL_SIDE = 512  # is the longer side, in pixels, of an image with OpenAI's detail "low"
+_LOW_DETAIL_SIDE = 512  # This is the longer side, in pixels, of an image with OpenAI's detail "low".
 _ANSWER_SHARE = 4  # Media leaves a quarter of the context to an answer that has no `max_tokens`.
 _MIN_ANSWER_TOKENS = 256  # A request is refused if its shrunk media would leave the answer fewer tokens.
 
@@ -46,8 +46,9 @@ class MediaPlan(NamedTuple):
     """A media plan holds a request's opened items and their layouts, before anything is decoded."""
 
     items: OpenedByKind
-    layouts: Items  # holds each item's `Media` with blank tiles; a recording's layout is that of one window
-    is_shrunk: bool  # is true if items were scaled down to leave room for the answer
+    # `layouts` holds each item's `Media` with blank tiles; a recording's layout is that of one window.
+    layouts: Items
+    is_shrunk: bool  # This is true if items were scaled down to leave room for the answer.
 
     @property
     def tile_bytes(self) -> list[int]:

@@ -1,1 +1,1 @@
-"""Helpers for scripts, where vLLM has them."""
+"""This package downloads, opens and decodes images, documents, videos and audio, within set limits."""

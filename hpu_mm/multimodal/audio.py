@@ -1,4 +1,4 @@
-"""Sound of any rate and channels, from samples or from a file, decoded a window at a time."""
+"""This module decodes audio of any sample rate and channel count to 16 kHz mono, one window at a time."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -20,15 +20,16 @@ from hpu_mm.utils.validation import is_number
 
 Samples = NDArray[np.float32]
 
-WINDOW_COST = JobCost(2**22)  # of a window's samples and its spectrogram
-_PAUSE_SAMPLES = SAMPLE_RATE // 5
+WINDOW_COST = JobCost(2**22)  # This covers one window's samples and its spectrogram.
+_PAUSE_SAMPLES = SAMPLE_RATE // 5  # This is the length of the quiet stretch in which a window ends.
 _MAX_CHANNELS = 8
 _RATES = range(1000, 768_001)
-_MAX_STORED_RATE = 96_000 * 6  # times `max_audio_seconds`, the samples of all channels that we decode
-_STATE_THEIR_LENGTH = {"aiff", "flac", "mov", "w64", "wav"}  # for others, FFmpeg may guess far too much
-_PADDING_SECONDS = 0.5  # encoders add some
+_MAX_STORED_RATE = 96_000 * 6  # This limits the samples of all channels, per second of `max_audio_seconds`.
+# These formats state their duration. For other formats FFmpeg guesses, and may guess far too much.
+_FORMATS_WITH_DURATION = {"aiff", "flac", "mov", "w64", "wav"}
+_PADDING_SECONDS = 0.5  # Audio encoders pad a recording, so it may exceed the limit by this much.
 _FRAME_SAMPLES = 2**16
-_MIN_GAP_SECONDS = 0.25  # containers round their timestamps, and some write one for several packets
+_MIN_GAP_SECONDS = 0.25  # Shorter gaps come from rounded timestamps, or from packets that share one.
 
 
 class AudioWindow(DecodableMedia):
@@ -56,7 +57,7 @@ class Recording(OpenedMedia):
         """Reads the header of `source`, which is (samples, rate), a URL, a path or a file's bytes."""
         self._max_seconds = config.max_audio_seconds
         self._file = resolve_file(source, config)
-        self._start = 0.0  # the player's time at the first sample
+        self._start = 0.0  # This is the time in seconds that a player shows at the first sample.
         if self._file is None:
             self._samples, self._rate = _samples_and_rate(source)
             self._check_length(len(self._samples) / self._rate)
@@ -65,26 +66,28 @@ class Recording(OpenedMedia):
             with open_stream(self._file, "audio") as stream:
                 duration = stream.container.duration
                 seconds = duration / av.time_base if duration else self._max_seconds
-                if stream.container.format.name.partition(",")[0] in _STATE_THEIR_LENGTH:
+                if stream.container.format.name.partition(",")[0] in _FORMATS_WITH_DURATION:
                     self._check_length(seconds)
                 self._start = _delay(stream)
                 work = int(seconds * max(SAMPLE_RATE, stream.rate or 0) * max(1, stream.channels))
-        self.cost = WINDOW_COST._replace(work=4 * work)  # a sample takes longer than a pixel
+        self.cost = WINDOW_COST._replace(work=4 * work)  # A sample takes longer to decode than a pixel.
 
     def windows(self, max_samples: int) -> Iterator[Audio]:
+        """Decodes the recording from its start, and yields it in windows of at most `max_samples`."""
         windows = split_at_pauses(self._parts(), max_samples)
         return (window._replace(start=self._start + window.start) for window in windows)
 
     def _parts(self) -> Iterator[Samples]:
+        """Yields short runs of 16 kHz mono samples, and checks their values and their total length."""
         count = 0
         for part in _resampled(self._frames()):
             count += len(part)
             self._check_length(count / SAMPLE_RATE)
-            if not np.abs(part).max(initial=0) <= 2**15:  # so that NaN fails
-                raise RequestError("its samples must be finite, and from -1 to 1; scale them")
+            if not np.abs(part).max(initial=0) <= 2**15:  # The negated test also refuses NaN.
+                raise RequestError("the audio's samples must be finite, and from -1 to 1; scale them")
             yield part
         if not count:
-            raise RequestError("it has no samples; send a recording")
+            raise RequestError("the audio has no samples; send a recording")
 
     def _frames(self) -> Iterator[av.AudioFrame]:
         if self._file is None:
@@ -96,29 +99,31 @@ class Recording(OpenedMedia):
             decoded = (frames_of(packet, stream) for packet in chain(packets(stream), [None]))
             for frame in _with_gaps_filled(chain.from_iterable(decoded), stream):
                 if (budget := budget - frame.samples * frame.layout.nb_channels) < 0:
-                    raise RequestError("it has too many samples to decode; convert it to 16 kHz mono")
+                    raise RequestError("the audio has too many samples to decode; convert it to 16 kHz mono")
                 yield frame
 
     def _check_length(self, seconds: float) -> None:
         if seconds > self._max_seconds + _PADDING_SECONDS:
-            raise RequestError(f"it is longer than {self._max_seconds} s; cut it, or raise max_audio_seconds")
+            raise RequestError(
+                f"the audio is longer than {self._max_seconds} s; cut it, or raise max_audio_seconds"
+            )
 
 
 def _delay(stream: Any) -> float:
-    """Returns the seconds by which a film's sound starts after its first picture."""
+    """Returns the seconds by which a video file's audio track starts after the start of the file."""
     first = stream.container.start_time
     if first is None or not stream.container.streams.video:
         return 0.0
     # FFmpeg probes only a file's first seconds, and gives a stream that starts later the file's own start.
     starts = (stream.start_time, *(packet.pts for packet in islice(packets(stream), 1)))
-    start = max((own for own in starts if own is not None), default=0)
+    start = max((time for time in starts if time is not None), default=0)
     return max(0.0, round(float(start * stream.time_base) - first / av.time_base, 3))
 
 
 def _with_gaps_filled(frames: Iterable[av.AudioFrame], stream: Any) -> Iterator[av.AudioFrame]:
-    """Adds silence where the timestamps skip ahead, as in a recorded call, so later cues stay in time."""
+    """Inserts silence where timestamps skip ahead, as in a recorded call, so later times stay correct."""
     longest = JUMP_SECONDS if may_restart_its_clock(stream) else math.inf
-    due = None  # the time at which the next frame follows without a gap
+    due = None  # This is the time in seconds at which the next frame would follow without a gap.
     for frame in frames:
         _check_rate(frame.sample_rate)
         time = None if frame.pts is None else float(frame.pts * stream.time_base)
@@ -133,7 +138,10 @@ def _with_gaps_filled(frames: Iterable[av.AudioFrame], stream: Any) -> Iterator[
 
 
 def split_at_pauses(parts: Iterable[Samples], max_samples: int) -> Iterator[Audio]:
-    """Each window ends at the quietest moment of its last third, so that no word is cut."""
+    """Splits a stream of samples into windows of at most `max_samples`.
+
+    Each window ends at the quietest moment of its last third, to avoid cutting a word in two.
+    """
     held: list[Samples] = []
     start = length = 0
     for part in parts:
@@ -153,22 +161,24 @@ def split_at_pauses(parts: Iterable[Samples], max_samples: int) -> Iterator[Audi
 
 
 def _samples_and_rate(source: Any) -> tuple[NDArray[Any], int]:
-    """The samples as [time, channels]."""
+    """Validates a (samples, rate) pair, and returns it with the samples as an array of [time, channels]."""
     try:
         given, rate = source
-        # NumPy would widen every entry to the longest string.
+        # Strings are refused first, because NumPy would widen every entry to the longest string.
         if isinstance(given, str | list | tuple) and str in set(map(type, np.asarray(given, object).flat)):
             raise TypeError
         samples = np.asarray(given)
     except (TypeError, ValueError, RuntimeError):
-        raise RequestError("it must be (samples, rate), a path, a URL or a file's bytes") from None
+        raise RequestError("the audio must be (samples, rate), a path, a URL or a file's bytes") from None
     _check_rate(rate)
     if not samples.size:
-        raise RequestError("it has no samples; send a recording")
+        raise RequestError("the audio has no samples; send a recording")
     if samples.dtype.kind not in "fiu" or not (
         samples.ndim == 1 or (samples.ndim == 2 and min(samples.shape) <= _MAX_CHANNELS)
     ):
-        raise RequestError("its samples must be numbers, in one row or in a row or column for each channel")
+        raise RequestError(
+            "the audio's samples must be numbers, in one row or in a row or column for each channel"
+        )
     if samples.ndim == 1:
         return samples[:, None], round(rate)
     return samples.T if samples.shape[0] <= samples.shape[1] else samples, round(rate)
@@ -176,11 +186,12 @@ def _samples_and_rate(source: Any) -> tuple[NDArray[Any], int]:
 
 def _check_rate(rate: Any) -> None:
     if not (is_number(rate) and _RATES[0] <= rate <= _RATES[-1]):
-        raise RequestError(f"its rate must be from {_RATES[0]:,} to {_RATES[-1]:,} samples a second")
+        raise RequestError(f"the sample rate must be from {_RATES[0]:,} to {_RATES[-1]:,} samples a second")
 
 
 def _frame_of(samples: NDArray[Any], rate: int) -> av.AudioFrame:
-    if samples.dtype.kind != "f":  # 64 bits can only be a Python list, of 16-bit samples
+    """Converts integer or float samples of [time, channels] to a mono FFmpeg frame of floats."""
+    if samples.dtype.kind != "f":  # 64-bit integers come from a Python list, and count as 16-bit samples.
         half = 2.0 ** (15 if samples.itemsize == 8 else 8 * samples.itemsize - 1)
         samples = samples / half - (samples.dtype.kind == "u")
     frame = av.AudioFrame.from_ndarray(_downmixed(samples.T)[None], "fltp", "mono")
@@ -189,7 +200,7 @@ def _frame_of(samples: NDArray[Any], rate: int) -> av.AudioFrame:
 
 
 def _resampled(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
-    """A file may change its rate or channels midway."""
+    """Resamples frames to 16 kHz mono, with a new resampler wherever a file changes its rate or layout."""
     for _, run in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
         resampler = av.AudioResampler("fltp", rate=SAMPLE_RATE, frame_size=_FRAME_SAMPLES)
         for frame in chain(run, [None]):
@@ -198,7 +209,7 @@ def _resampled(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
 
 
 def _downmixed(channels: NDArray[Any]) -> Samples:
-    """Their mean. Where that cancels the sound, the channels of opposite polarity are turned over first."""
+    """Averages channels to mono. If that would cancel the sound, out-of-phase channels are inverted first."""
     channels = np.asarray(channels, np.float32)
     if len(channels) == 1:
         return np.ascontiguousarray(channels[0])

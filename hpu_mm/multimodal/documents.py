@@ -23,10 +23,10 @@ _PDF_READER = Path(__file__).with_name("pdf_reader.py")
 # The PDF reader exits with these two statuses.
 _NEEDS_PASSWORD = 3
 _LACKS_FONT = 4
-_PIXELS_PER_POINT = 2  # renders pages at 144 dpi
+_PIXELS_PER_POINT = 2  # This renders pages at 144 dpi.
 _MAX_PAGE_PIXELS = 2**23
 _MAX_PAGE_SIDE = 2**13
-_CPU_SECONDS = 10  # limits one run of the PDF reader, which lists the pages or renders one of them
+_CPU_SECONDS = 10  # This limits one run of the PDF reader, which lists the pages or renders one of them.
 _READER_BYTES = 2**29
 # No header tells what a PDF page costs to render, so every run of the PDF reader counts as a large job.
 READING_COST = JobCost(_READER_BYTES // 8, 2**30)
@@ -47,7 +47,7 @@ class Page(DecodableMedia):
         render: Callable[[], Image.Image],
     ) -> None:
         self._document_digest = document_digest
-        self._position = position  # is the page's index in a PDF, or its file offset in a TIFF
+        self._position = position  # This is the page's index in a PDF, or its file offset in a TIFF.
         self.extent = extent
         self.cost = cost
         self._render = render

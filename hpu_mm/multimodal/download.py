@@ -1,4 +1,7 @@
-"""Downloads within a time and a size, and only from public addresses unless others are allowed."""
+"""This module downloads media within limits on time and size.
+
+To prevent server-side request forgery, it can be restricted to public addresses or to listed hosts.
+"""
 
 import asyncio
 import ipaddress
@@ -17,20 +20,25 @@ from hpu_mm.multimodal.sources import Sources, check_file_size, is_remote, leave
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _MAX_REDIRECTS = 10
-_DOWNLOADS_AT_ONCE = 8  # limits the concurrent downloads of one request
-_HEADERS = {"User-Agent": "hpu-mm", "Accept-Encoding": "identity"}  # a compressed reply could be a bomb
+_DOWNLOADS_AT_ONCE = 8  # This limits the concurrent downloads of one request.
+_HEADERS = {"User-Agent": "hpu-mm", "Accept-Encoding": "identity"}  # This avoids decompression bombs.
 
 
 def is_public(text: str) -> bool:
+    """Returns whether an IP address is a unicast address on the public internet."""
     address = ipaddress.ip_address(text.partition("%")[0])
-    if isinstance(address, ipaddress.IPv6Address):  # these forms carry an IPv4 address
+    if isinstance(address, ipaddress.IPv6Address):  # Mapped, 6to4 and NAT64 addresses embed an IPv4 one.
         inner = ipaddress.IPv4Address(int(address) & 0xFFFFFFFF) if address in _NAT64 else None
         address = address.ipv4_mapped or address.sixtofour or inner or address
     return address.is_global and not address.is_multicast
 
 
 class _PublicOnlyTransport(httpx.AsyncHTTPTransport):
-    """Connects to the very address that it checked, so that DNS rebinding gains nothing."""
+    """This transport refuses hosts that have a private address.
+
+    It connects to the address that it checked and does not resolve the name again, which defeats DNS
+    rebinding.
+    """
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         host = request.url.raw_host.decode()
@@ -38,7 +46,7 @@ class _PublicOnlyTransport(httpx.AsyncHTTPTransport):
         *others, last = addresses = [str(entry[4][0]) for entry in found]
         if not all(map(is_public, addresses)):
             raise RequestError(
-                "its host has a private address; to allow that, "
+                "the URL's host has a private address; to allow that, "
                 "set allowed_media_domains or allow_private_media_hosts"
             )
 
@@ -64,7 +72,7 @@ async def download_all(
 
     Each distinct URL is downloaded once, on the event loop, so a slow host occupies no worker thread.
     """
-    first_users = {  # maps each URL to the first item that uses it, which an error will name
+    first_users = {  # This maps each URL to the first item that uses it, which an error will name.
         leaf: (kind, index)
         for kind, listed in sources.items()
         for index, source in reversed(list(enumerate(listed)))
@@ -94,9 +102,13 @@ async def download_all(
 
 
 async def download(url: str, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:
-    """`reserve_bytes` hears of the bytes as they come, and may raise."""
+    """Downloads one URL within `media_timeout` and `max_media_bytes`, or raises `RequestError`.
+
+    `reserve_bytes` is called with the size of each chunk before the chunk is kept, and may raise to stop
+    the download.
+    """
     try:
-        return await asyncio.wait_for(_follow(url, config, reserve_bytes), config.media_timeout)
+        return await asyncio.wait_for(_get_with_redirects(url, config, reserve_bytes), config.media_timeout)
     except RequestError:
         raise
     except asyncio.TimeoutError as error:
@@ -105,11 +117,11 @@ async def download(url: str, config: EngineConfig, reserve_bytes: Callable[[int]
         raise _failure(str(error)[:200] or type(error).__name__) from error
 
 
-async def _follow(url: str, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:
-    """httpx would read a redirect's body whole, so we follow them ourselves."""
-    # With a transport of our own httpx uses no proxy, behind which we could check no address.
+async def _get_with_redirects(url: str, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:
+    """Fetches a URL and checks each redirect. httpx would read a redirect's body with no size limit."""
     hosts = {host.lower().rstrip(".") for host in config.allowed_media_domains or ()}
     public_only = config.allow_private_media_hosts is False and not hosts
+    # A custom transport also makes httpx ignore proxies, behind which no address could be checked.
     transport = _PublicOnlyTransport(_tls_context()) if public_only else None
     async with httpx.AsyncClient(
         headers=_HEADERS, verify=_tls_context(), transport=transport, timeout=None
@@ -117,9 +129,11 @@ async def _follow(url: str, config: EngineConfig, reserve_bytes: Callable[[int],
         request = client.build_request("GET", url)
         for _ in range(1 + _MAX_REDIRECTS):
             if request.url.scheme not in ("http", "https") or not 0 <= (request.url.port or 0) < 2**16:
-                raise _failure("it leads to no valid http: or https: address")
+                raise _failure("the URL leads to no valid http: or https: address")
             if hosts and request.url.host.rstrip(".") not in hosts:
-                raise RequestError("its host is not among allowed_media_domains; send the file's content")
+                raise RequestError(
+                    "the URL's host is not among allowed_media_domains; send the file's content"
+                )
             async with aclosing(await client.send(request, stream=True)) as reply:
                 if reply.next_request is None:
                     return await _read(reply, config, reserve_bytes)
@@ -139,4 +153,4 @@ async def _read(reply: httpx.Response, config: EngineConfig, reserve_bytes: Call
 
 
 def _failure(cause: str) -> RequestError:
-    return RequestError(f"it could not be downloaded ({cause}); check the URL")
+    return RequestError(f"the file could not be downloaded ({cause}); check the URL")

@@ -48,15 +48,15 @@ _MIN_PIXELS_PER_SECOND = 2_000_000  # Ordinary files decode over ten times as fa
 _PYTHON_DECODER_SLOWDOWN = 64
 _JPEG_SCAN_MARKER = b"\xff\xda"
 _JPEG_SCANS_PER_DECODE = 32  # This many scans take about as long as decoding an ordinary JPEG.
-_ISOLATED_START_SECONDS = 2  # is the CPU time that an isolated decoder gets for its imports
+_ISOLATED_START_SECONDS = 2  # This is the CPU time that an isolated decoder gets for its imports.
 _ISOLATED_BASE_BYTES = 2**30
 _ISOLATED_BYTES_PER_PIXEL = 48
-_REFUSED = 3  # is the exit status of an isolated decoder whose output is an error message
+_REFUSED = 3  # This is the exit status of an isolated decoder whose output is an error message.
 _MAX_PIXEL_ASPECT = 4.5
 _FAX_DPI = range(200, 205)
 _AVIF_HEADER_BYTES = 2**14
 _MAX_SIDE = 2**17  # Resizing takes memory in proportion to the longer side, however thin the image is.
-_UPRIGHT = {  # maps an EXIF orientation to the transpose that undoes it; 5 to 8 swap width and height
+_UPRIGHT = {  # This maps an EXIF orientation to the transpose that undoes it; 5 to 8 swap width and height.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,

@@ -11,7 +11,7 @@ import runpy
 import signal
 import sys
 
-_PR_SET_PDEATHSIG = 1  # asks Linux to send this process a signal when its parent dies
+_PR_SET_PDEATHSIG = 1  # This asks Linux to send this process a signal when its parent dies.
 
 
 def _lower_limit(kind: int, value: int) -> None:

@@ -11,13 +11,15 @@ from hpu_mm.multimodal.pools import JobCost
 class OpenedMedia:
     """An opened item is an image, a video or a recording whose size and cost are known before decoding."""
 
-    kind: str  # is "image", "video" or "audio"
+    kind: str  # This is "image", "video" or "audio".
     extent = Extent()
-    cost: JobCost  # estimates what decoding the item takes
-    is_resampled = False  # is true if the engine chose `extent`, as for a PDF page or a sampled video file
+    cost: JobCost  # This estimates what decoding the item takes.
+    # `is_resampled` is true if the engine chose `extent`, as for a PDF page or a sampled video file.
+    is_resampled = False
     # The media loader sets the next two.
-    settings: Mapping[str, Any]  # holds the request's mm_processor_kwargs, merged with the item's options
-    max_tokens: int  # is the token budget within which the model family lays the item out
+    # `settings` holds the request's mm_processor_kwargs, merged with the item's options.
+    settings: Mapping[str, Any]
+    max_tokens: int  # This is the token budget within which the model family lays the item out.
 
 
 class DecodableMedia(OpenedMedia, ABC):

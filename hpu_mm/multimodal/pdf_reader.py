@@ -1,8 +1,7 @@
-"""The program that reads a PDF from the file at its stdin. It imports nothing of ours, and so starts quickly.
+"""This script lists or renders the pages of the PDF on its standard input, as an isolated decoder.
 
-PDFium is not thread-safe, and a page may take any time and memory. So it gets a process, with limits on both.
-With only those limits as arguments, it prints the pages' sizes in points. With also a page, a width and a
-height, it prints RGB pixels.
+PDFium is not thread-safe, and a page may take any amount of time and memory, so it needs a process of its
+own. The script imports nothing from `hpu_mm`, so that it starts quickly.
 """
 
 import ctypes
@@ -11,13 +10,18 @@ import sys
 
 import pypdfium2
 
-NEEDS_PASSWORD = 3  # these two are exit statuses
-LACKS_FONT = 4  # the font's name is printed
-_NO_EXTENT = 0.1  # in points
+# The script exits with these two statuses. With LACKS_FONT, its output is the font's name.
+NEEDS_PASSWORD = 3
+LACKS_FONT = 4
+_NO_EXTENT = 0.1  # A glyph's box is empty if a side has fewer points than this.
 _WHITE = (255, 255, 255, 255)
 
 
 def main(max_pages: int, *wanted: int) -> int:
+    """Prints the page count and the first `max_pages` page sizes in points as JSON, or renders one page.
+
+    If `wanted` gives a page's index, a width and a height, the output is that page's RGB bytes.
+    """
     try:
         document = pypdfium2.PdfDocument(sys.stdin.buffer)
     except pypdfium2.PdfiumError as error:
@@ -27,7 +31,7 @@ def main(max_pages: int, *wanted: int) -> int:
         print(json.dumps({"count": len(document), "sizes": sizes}))
         return 0
     index, width, height = wanted
-    document.init_forms()  # or else filled fields would be blank
+    document.init_forms()  # Without this call, filled form fields would be rendered blank.
     page = document[index]
     if (font := _missing_font(page)) is not None:
         sys.stdout.buffer.write(font)
@@ -44,7 +48,7 @@ def main(max_pages: int, *wanted: int) -> int:
 
 
 def _missing_font(page: pypdfium2.PdfPage) -> bytes | None:
-    """Returns the name of a font for which a letter or a digit would be left blank without a word."""
+    """Returns the name of a missing font whose letters or digits PDFium would silently leave blank."""
     raw = pypdfium2.raw
     text = page.get_textpage()
     for index in range(text.count_chars()):
@@ -53,11 +57,12 @@ def _missing_font(page: pypdfium2.PdfPage) -> bytes | None:
         if not (run and code <= sys.maxunicode and chr(code).isalnum()):
             continue
         font = raw.FPDFTextObj_GetFont(run)
-        is_hidden = raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE  # as OCR's is
+        # The OCR text of a scanned page is invisible, and so needs no font.
+        is_hidden = raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
         if is_hidden or raw.FPDFFont_GetIsEmbedded(font) or raw.FPDFFont_GetGlyphPath(font, code, 1.0):
             continue
         left, bottom, right, top = text.get_charbox(index)
-        if min(right - left, top - bottom) < _NO_EXTENT:  # a Type 3 glyph has no path, but it has a box
+        if min(right - left, top - bottom) < _NO_EXTENT:  # A Type 3 glyph has no path, but it has a box.
             name = ctypes.create_string_buffer(128)
             raw.FPDFFont_GetBaseFontName(font, name, len(name))
             return name.value

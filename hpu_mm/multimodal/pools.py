@@ -19,7 +19,8 @@ from hpu_mm.errors import RequestError
 
 T = TypeVar("T")
 
-MAX_PARALLEL_JOBS = min(max(2, os.cpu_count() or 1), 16)  # limits a pool's threads, and decoder processes
+# `MAX_PARALLEL_JOBS` limits a pool's threads, and decoder processes.
+MAX_PARALLEL_JOBS = min(max(2, os.cpu_count() or 1), 16)
 PIXELS_PER_CHAR = 16  # Tokenizing one character takes about as much memory as decoding this many pixels.
 QUICK_WORK = 2**27  # Decoding this many pixels takes about a second.
 TOO_SLOW = "the image takes too long to decode; save it again as a PNG or a JPEG"
@@ -31,8 +32,8 @@ _SMALL_MEDIA_PIXELS = 2**24  # A phone's photo has fewer pixels than this.
 class JobCost(NamedTuple):
     """A job cost estimates a job's memory and work in pixels. An audio sample counts as one pixel."""
 
-    memory: int = 0  # counts the pixels that the job holds at once
-    work: int = 0  # counts the pixels that the job decodes in total, where that exceeds `memory`
+    memory: int = 0  # This counts the pixels that the job holds at once.
+    work: int = 0  # This counts the pixels that the job decodes in total, where that exceeds `memory`.
     is_text: bool = False
 
     @classmethod
@@ -45,7 +46,7 @@ class _CurrentJob(threading.local):
     """This class holds the conditions under which the job on the current thread must stop."""
 
     cancelled: threading.Event | None = None
-    cpu_deadline = math.inf  # is a value of `time.thread_time()`
+    cpu_deadline = math.inf  # This is a value of `time.thread_time()`.
 
 
 _job = _CurrentJob()

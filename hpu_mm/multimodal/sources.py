@@ -23,11 +23,12 @@ from hpu_mm.utils.files import sha256_of
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.utils.validation import is_number
 
-Sources = dict[str, list[Any]]  # maps "image", "video" or "audio" to a request's unopened items of that kind
-FileContent = bytes | Path  # holds an encoded file; a file on disk stays there until it is decoded
+# `Sources` maps "image", "video" or "audio" to a request's unopened items of that kind.
+Sources = dict[str, list[Any]]
+FileContent = bytes | Path  # This holds an encoded file; a file on disk stays there until it is decoded.
 
 _SCHEMES = ("data:", "file:", "http:", "https:")
-_MAX_URL_CHARS = 2**15  # limits every URL except a data URL
+_MAX_URL_CHARS = 2**15  # This limits every URL except a data URL.
 # Base64 needs only these escapes. `urllib.parse.unquote` would allocate an object for every escape in a URL.
 _PERCENT_ESCAPES = {f"%{byte:02{case}}".encode(): bytes([byte]) for byte in b"+/=\r\n " for case in "xX"}
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")

@@ -7,8 +7,8 @@ from PIL import ExifTags, Image
 
 from hpu_mm.errors import RequestError
 
-_MAX_PREVIEWS = 32  # limits the thumbnails, masks and pyramid levels that may follow one page
-_PREVIEW_OR_MASK = 0b101  # selects the bits of the NewSubfileType tag that mark an image as not a page
+_MAX_PREVIEWS = 32  # This limits the thumbnails, masks and pyramid levels that may follow one page.
+_PREVIEW_OR_MASK = 0b101  # This selects the bits of the NewSubfileType tag that mark an image as not a page.
 _HARMLESS_TILE_PIXELS = 2**24
 
 

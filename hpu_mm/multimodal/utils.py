@@ -1,4 +1,7 @@
-"""Media for a script's prompts, read as the engine would. These open any path or address."""
+"""These helpers load media for a script's prompts exactly as the engine would, under vLLM's names.
+
+They open any path and download from any address, so they must not be given untrusted URLs.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,14 +28,17 @@ _CONFIG = EngineConfig(model="-", allowed_local_media_path="/")
 
 
 def fetch_image(image_url: Any) -> Image:
-    """Upright, in RGB."""
+    """Returns the image at a URL or a path, or in a file's bytes, as an upright RGB picture."""
     return OpenedImage(_source(image_url), _CONFIG).decode()
 
 
 def fetch_video(
     video_url: Any, video_io_kwargs: Mapping[str, Any] | None = None
 ) -> tuple[NDArray[np.uint8], dict[str, Any]]:
-    """[frames, height, width, 3], and where they stand in the file. `num_frames` is 32 by default."""
+    """Returns a video's sampled frames as an array of [frames, height, width, 3], and vLLM's metadata.
+
+    The metadata gives the frames' positions in the file. `num_frames` in `video_io_kwargs` is 32 by default.
+    """
     sampling = video_sampling(
         {"video": {"num_frames": EVEN_SAMPLING.max_frames, **(video_io_kwargs or {})}}, RequestError
     )
@@ -52,14 +58,15 @@ def fetch_video(
 
 
 def fetch_audio(audio_url: Any) -> tuple[NDArray[np.float32], int]:
-    """Mono samples, and their rate."""
+    """Returns a recording's mono samples and their sample rate, which is always 16,000."""
     windows = Recording(_source(audio_url), _CONFIG).windows(60 * SAMPLE_RATE)
     return np.concatenate([window.samples for window in windows]), SAMPLE_RATE
 
 
 def _source(given: Any) -> Any:
+    """Returns the content of an http: or https: URL, or any other source in the form that decoders take."""
     source = Origin.CALLER.typed(given)
     if not is_remote(source):
         return source
-    with BackgroundLoop() as background:  # the caller's thread may already run an event loop
+    with BackgroundLoop() as background:  # The caller's thread may already run an event loop.
         return background.start(download(source, _CONFIG, lambda size: None)).result()

@@ -1,4 +1,4 @@
-"""Samples a video file: the frames that a player shows at the moments that a family chooses."""
+"""This module samples a video file by decoding the frames that a player shows at the chosen moments."""
 
 import math
 from collections import Counter
@@ -30,28 +30,33 @@ from hpu_mm.multimodal.pixels import as_rgb
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import FileContent, file_digest
 
-FrameIndices = Callable[[float, int, FrameSampling, int], Sequence[int]]  # see `MediaInput.frame_indices`
+# `FrameIndices` is `MediaInput.frame_indices`.
+FrameIndices = Callable[[float, int, FrameSampling, int], Sequence[int]]
 
-_GROWN_PIXELS = 4096 * 2304  # a stream may grow midway, as recorded calls do: to this, or to twice its size
-_MAX_DECODED_PIXELS = 2**37  # over 18 minutes of 1080p at 60 frames a second
-_MAX_STRETCH = 4
+# A stream's resolution may grow midway, as in recorded calls, up to this many pixels or to twice its first.
+_GROWN_PIXELS = 4096 * 2304
+_MAX_DECODED_PIXELS = 2**37  # This allows over 18 minutes of 1080p at 60 frames a second.
+_MAX_STRETCH = 4  # A more extreme pixel aspect ratio is ignored.
 _DECODER_THREADS = 4
-_FRAMES_HELD = 6  # a decoder's reference frames, counted as decoded images
-_PIXELS_PER_WORK = 8  # a frame that is not sampled decodes that much faster than an image
+_FRAMES_HELD = 6  # This estimates the memory of a decoder's reference frames, in decoded images.
+_PIXELS_PER_WORK = 8  # A frame that is not sampled decodes this many times faster than an image.
 
 
 class _Timeline(NamedTuple):
-    """When each frame appears, in order, and when the last one goes. In ticks."""
+    """A timeline holds the time at which each frame appears and at which the video ends, in ticks."""
 
     starts: NDArray[np.int64]
     end: int
-    tick: Fraction
-    by_index: bool  # the file's timestamps are of no use, so a frame's time is its index
+    tick: Fraction  # This is the length of one tick in seconds.
+    by_index: bool  # This is true if the file's timestamps are unusable, so a frame's time is its index.
 
     @classmethod
     def read(cls, stream: Any) -> "_Timeline":
-        """Many files state no duration or frame count, or a wrong one. Reading the packets is cheap."""
-        # An edit list hides the frames that it marks for discarding.
+        """Builds the timeline from a stream's packets, without decoding them.
+
+        Many headers give no duration or frame count, or a wrong one, and reading the packets is cheap.
+        """
+        # Players skip the frames that an MP4 edit list marks for discarding.
         listed = [(p.pts, p.duration, p.size, p.dts) for p in packets(stream) if not p.is_discard]
         shown = [(pts, duration) for pts, duration, size, _ in listed if size]
         if not shown:
@@ -65,7 +70,7 @@ class _Timeline(NamedTuple):
         end = starts[-1] + (durations[starts[-1]] or starts[-1] - starts[-2])
         repeats = (pts + (duration or 0) for pts, duration, size, _ in listed if not size and pts is not None)
         end = max(end, max(repeats, default=end))
-        if "mov" in stream.container.format.name and stream.duration:  # an edit list has the true end
+        if "mov" in stream.container.format.name and stream.duration:  # The edit list gives the true end.
             end = max(starts[-1] + 1, starts[0] + stream.duration)
         return cls(starts, int(end), stream.time_base, by_index=False)
 
@@ -79,20 +84,23 @@ class _Timeline(NamedTuple):
 
     @property
     def max_samples(self) -> int:
-        """At a steady rate, its frames. Otherwise a long frame may be sampled more than once."""
+        """Returns the number of moments that can be sampled, which is the frame count at a constant rate.
+
+        At a variable rate, the shortest frame sets the spacing, so a long frame may be sampled repeatedly.
+        """
         typical = np.diff(self.starts, append=self.end).mean()
         is_steady = typical - self.shortest_frame <= 1
         return len(self.starts) if is_steady else (self.end - int(self.starts[0])) // self.shortest_frame
 
     def starts_at(self, indices: Sequence[int]) -> list[int]:
-        """Cuts the time into `max_samples` parts, and returns the start of the frame shown in each."""
+        """Returns the start of the frame shown at each index, among `max_samples` evenly spaced moments."""
         part = (self.end - int(self.starts[0])) / self.max_samples
         moments = self.starts[0] + (np.asarray(indices) + 0.5) * part
         return self.starts[np.searchsorted(self.starts, moments, side="right") - 1].tolist()
 
 
 def _clock_jumps(stream: Any, decoding_times: list[int]) -> bool:
-    """As it does where recordings were joined end to end."""
+    """Returns whether a stream's timestamps are discontinuous, as where recordings were joined."""
     if not may_restart_its_clock(stream):
         return False
     steps = np.diff(decoding_times) * float(stream.time_base)
@@ -118,16 +126,19 @@ class VideoFile(DecodableMedia):
         self.num_stored_frames = frames = len(timeline.starts)
         max_pixels = min(config.max_image_pixels, MAX_FRAME_PIXELS)
         if not 0 < self._pixels <= max_pixels:
-            raise RequestError(f"its frames must have from 1 to {max_pixels:,} pixels; resize it")
+            raise RequestError(
+                f"the video's frames must have from 1 to {max_pixels:,} pixels; resize the video"
+            )
         if self._pixels * frames > _MAX_DECODED_PIXELS:
             raise RequestError(
-                f"its {frames:,} frames of {width} x {height} are too much to decode; cut or resize it"
+                f"the video's {frames:,} frames of {width} x {height} are too much to decode; "
+                "cut or resize the video"
             )
-        if 1 / _MAX_STRETCH <= stretch <= _MAX_STRETCH:  # its pixels may not be square
+        if 1 / _MAX_STRETCH <= stretch <= _MAX_STRETCH:  # The stored pixels may not be square.
             width = max(1, round(width * stretch))
         self._frame_indices = partial(frame_indices, timeline.seconds, timeline.max_samples, sampling)
         self.extent = Extent(width, height, duration=timeline.seconds)
-        self.min_frames = 1  # the user's own count is kept even where the context is short
+        self.min_frames = 1  # This keeps a frame count that the user asked for, even in a short context.
         self._sample(config.max_video_frames)
         self.cost = JobCost(_FRAMES_HELD * self._pixels, self._pixels * frames // _PIXELS_PER_WORK)
 
@@ -137,6 +148,7 @@ class VideoFile(DecodableMedia):
             self._sample(frames)
 
     def _sample(self, most: int) -> None:
+        """Chooses at most `most` frames, and records their number and times in `extent`."""
         timeline = self._timeline
         self._starts = timeline.starts_at(self._frame_indices(most))
         times = tuple(float((start - int(timeline.starts[0])) * timeline.tick) for start in self._starts)
@@ -146,12 +158,13 @@ class VideoFile(DecodableMedia):
         yield file_digest(self._file)
 
     def decode(self) -> Video:
-        """Only a decoded frame tells whether the video is turned."""
+        """Starts decoding the sampled frames. The first is decoded at once, to learn the rotated size."""
         frames = self._sampled()
         first = next(frames)
         return Video(self.extent._replace(width=first.width, height=first.height), chain([first], frames))
 
     def _sampled(self) -> Iterator[Image.Image]:
+        """Yields the picture that is on screen at each sampled time, even if a damaged frame is missing."""
         wanted = Counter(self._starts)
         pending = sorted(wanted, reverse=True)
         on_screen = None
@@ -165,7 +178,8 @@ class VideoFile(DecodableMedia):
             on_screen = frame
 
     def _decoded(self) -> Iterator[tuple[float, av.VideoFrame]]:
-        budget = 2 * _MAX_DECODED_PIXELS  # hidden frames and a growing size are not in the header's count
+        """Yields every decodable frame with its start time in ticks."""
+        budget = 2 * _MAX_DECODED_PIXELS  # The check at opening missed hidden frames and a growing size.
         with open_stream(self._file, "video") as stream:
             stream.thread_type = "AUTO"
             stream.thread_count = _DECODER_THREADS
@@ -173,7 +187,7 @@ class VideoFile(DecodableMedia):
             index = 0
             for packet in chain(packets(stream), [None]):
                 if (budget := budget - stream.width * stream.height) < 0:
-                    raise RequestError("it is too much to decode; cut or resize it")
+                    raise RequestError("the video is too much to decode; cut or resize it")
                 for frame in frames_of(packet, stream):
                     by_index = self._timeline.by_index or frame.pts is None
                     starts = self._timeline.starts
@@ -181,6 +195,7 @@ class VideoFile(DecodableMedia):
                     index += 1
 
     def _picture(self, frame: av.VideoFrame) -> Image.Image:
+        """Converts a frame to sRGB, and rotates or mirrors it as its display matrix says."""
         width, height = self.extent[:2]
         if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
             picture = as_rgb(Image.fromarray(frame.to_ndarray(width=width, height=height, format="rgba")))
@@ -189,10 +204,10 @@ class VideoFile(DecodableMedia):
         if (display := frame.side_data.get("DISPLAYMATRIX")) is None:
             return picture
         a, b, _, c, d = np.frombuffer(bytes(display), np.int32)[:5].tolist()
-        if a * d < b * c:  # mirrored
+        if a * d < b * c:  # A negative determinant means that the picture is mirrored.
             picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         return picture.rotate(-round(math.degrees(math.atan2(b, a))), expand=True)
 
 
 def _no_frames() -> RequestError:
-    return RequestError("it has no frames; send a complete video file")
+    return RequestError("the video has no frames; send a complete video file")

@@ -1,4 +1,4 @@
-"""A video, from its frames or from a file. Either way, one frame is decoded at a time."""
+"""This module opens a video from a file or from a list of frames, and applies its sampling options."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,8 @@ from hpu_mm.utils.validation import brief, is_integer, is_number
 
 DEFAULT_FPS = 2.0
 SAMPLING_OPTIONS = ("fps", "nframes", "min_frames", "max_frames", "do_sample_frames")
-# Of vLLM and transformers. With these, `fps` is the rate of the file that the frames were taken from.
+# vLLM and transformers describe the file that given frames came from with these keys. Beside
+# `total_num_frames` or `frames_indices`, `fps` is that file's frame rate and not a sampling rate.
 _METADATA = ("total_num_frames", "frames_indices", "duration", "video_backend", "width", "height")
 
 
@@ -28,7 +29,10 @@ def open_video(
     config: EngineConfig,
     family: MediaInput | None = None,
 ) -> "FrameList | VideoFile":
-    """`source` is frames or a file. `options` are the item's own, and `settings` its request's."""
+    """Opens a video file or a list of frames, and chooses which frames the model will see.
+
+    `options` belong to this video and override `settings`, which belong to its request.
+    """
     frame_indices: FrameIndices = family.frame_indices if family else evenly_spaced
     describes_file = any(options.get(name) is not None for name in ("total_num_frames", "frames_indices"))
     given = {**settings, **{name: options[name] for name in options if name != "fps" or not describes_file}}
@@ -59,19 +63,20 @@ def open_video(
 
 
 def without_video_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings without the sampling options and metadata, which `open_video` has consumed."""
     return {name: value for name, value in settings.items() if name not in (*SAMPLING_OPTIONS, *_METADATA)}
 
 
 def check_frame_count(count: int, config: EngineConfig) -> None:
     if count > config.max_video_frames:
         raise RequestError(
-            f"it has {count} frames, and the limit is {config.max_video_frames}; "
-            "send fewer, or raise max_video_frames"
+            f"the video has {count} frames, and the limit is {config.max_video_frames}; "
+            "send fewer frames, or raise max_video_frames"
         )
 
 
 def _sampling(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> FrameSampling:
-    """A count or a rate that the user gave wins over any default of the checkpoint that it contradicts."""
+    """Merges the user's sampling options with the checkpoint's defaults. The user wins any conflict."""
     if "fps" in given:
         defaults = {**defaults, "nframes": None}
     merged = {name: given.get(name, defaults.get(name)) for name in FrameSampling._fields}
@@ -91,6 +96,7 @@ def _checked_rate(fps: Any) -> float:
 
 
 def _rate_of_given_frames(count: int, metadata: Mapping[str, Any]) -> float:
+    """Returns the frames per second of `count` frames that were sampled from the file in `metadata`."""
     fps = _checked_rate(metadata.get("fps") or DEFAULT_FPS)
     total = metadata.get("total_num_frames")
     indices = metadata.get("frames_indices")
@@ -103,12 +109,13 @@ def _rate_of_given_frames(count: int, metadata: Mapping[str, Any]) -> float:
         raise RequestError(f"frames_indices must be a list of integers, not {brief(indices)}")
     if len(indices) > 1 and 0 < (span := indices[-1] - indices[0]) < 2**32:
         step = span / (len(indices) - 1)
-        if total is None or span + 2 * step < total:  # an excerpt
+        if total is None or span + 2 * step < total:  # The frames cover only part of the file.
             return fps / step
     return fps * count / (total or count)
 
 
 def _times_of_given_frames(count: int, rate: float, metadata: Mapping[str, Any]) -> tuple[float, ...]:
+    """Returns each given frame's time in seconds, from `frames_indices` or else evenly spaced at `rate`."""
     indices = metadata.get("frames_indices")
     if indices is None or len(indices) != count:
         return tuple(index / rate for index in range(count))
@@ -119,12 +126,15 @@ def _times_of_given_frames(count: int, rate: float, metadata: Mapping[str, Any])
 
 
 def _listed_frames(source: Any) -> list[Any]:
-    if hasattr(source, "detach"):  # a tensor, as qwen-vl-utils gives
+    """Returns the frames of a list, an array or a tensor as a list. Float arrays become 8-bit."""
+    if hasattr(source, "detach"):  # The source is a torch tensor, as qwen-vl-utils returns.
         source = source.detach().cpu()
         source = (source.float() if source.is_floating_point() else source).numpy()
     is_array = isinstance(source, np.ndarray) and source.ndim == 4 and source.size > 0
     if not (is_array or (isinstance(source, list | tuple) and source)):
-        raise RequestError("it must be a file, a list of frames, or an array of [frames, height, width, 3]")
+        raise RequestError(
+            "the video must be a file, a list of frames, or an array of [frames, height, width, 3]"
+        )
     if is_array and source.shape[1] == 3 and source.shape[3] != 3:
         source = source.transpose(0, 2, 3, 1)
     if is_array and source.dtype.kind == "f":
@@ -152,12 +162,13 @@ class FrameList(DecodableMedia):
         first = self._frames[0]
         for index, frame in enumerate(self._frames):
             if frame.extent != first.extent:
-                raise RequestError(f"frame {index} differs in size from the first; resize them alike")
+                raise RequestError(f"frame {index} differs in size from the first; resize all frames alike")
         self.extent = first.extent._replace(frames=len(frames), fps=fps, times=times, duration=duration)
         self.cost = first.cost._replace(work=len(frames) * first.cost.memory)
         if self.cost.work > 4 * config.max_image_pixels:
             raise RequestError(
-                "its frames have over four times max_image_pixels in all; send fewer or smaller ones"
+                "the video's frames have over four times max_image_pixels in all; "
+                "send fewer or smaller frames"
             )
 
     def identity(self) -> Iterator[bytes]:

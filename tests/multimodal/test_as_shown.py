@@ -28,7 +28,7 @@ from tests.support.work import lines_run
 
 CONFIG = EngineConfig(model="m")
 COLOURS = np.array([(255, 255, 255), (30, 180, 60), (200, 40, 40), (40, 80, 200), (128, 128, 128)])
-# The chromaticities of red, green, blue and white, and the gamma.
+# A colour space lists the chromaticities of red, green, blue and white. SPACES adds each one's gamma.
 SRGB = [(0.64, 0.33), (0.3, 0.6), (0.15, 0.06), (0.3127, 0.329)]
 BT2020 = [(0.708, 0.292), (0.17, 0.797), (0.131, 0.046), (0.3127, 0.329)]
 SPACES = {
@@ -110,7 +110,7 @@ def test_a_profile_is_converted_to_srgb(space, kind, mode):
         icc_profile=rgb_profile(chromaticities, gamma),
         **{"quality": 100} if kind == "JPEG" else {},
     )
-    held = colours_of(Image.open(io.BytesIO(content)).convert("RGB"))  # JPEG rounds the stored values
+    held = colours_of(Image.open(io.BytesIO(content)).convert("RGB"))  # JPEG rounds the stored values.
     assert np.abs(colours_of(fetch_image(content)) - in_srgb(held / 255, chromaticities, gamma)).max() <= 3
 
 
@@ -158,7 +158,7 @@ def video_of(signal, luma, primaries, transfer, matrix):
     """Writes 10-bit frames in the limited range, from R'G'B' between 0 and 1."""
     y = signal @ luma
     chroma = [(signal[:, channel] - y) / (2 - 2 * luma[channel]) for channel in (2, 0)]
-    planes = patches(np.stack([64 + 876 * y, *(512 + 896 * own for own in chroma)], 1), np.uint16)
+    planes = patches(np.stack([64 + 876 * y, *(512 + 896 * plane for plane in chroma)], 1), np.uint16)
     with av.open(content := io.BytesIO(), "w", "matroska") as container:
         stream = container.add_stream("ffv1", 2, width=planes.shape[1], height=32, pix_fmt="yuv444p10le")
         frame = av.VideoFrame(planes.shape[1], 32, "yuv444p10le")
@@ -175,7 +175,7 @@ def test_a_bt709_clip_keeps_its_colours():
     frames, _ = fetch_video(video_of(COLOURS / 255, np.array([0.2126, 0.7152, 0.0722]), 1, 1, 1))
     assert np.abs(colours_of(frames[0]) - COLOURS).max() <= 3
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    assert int(re.search(r'"av>=(\d+)', project)[1]) >= 17  # earlier releases use the matrix of BT.601
+    assert int(re.search(r'"av>=(\d+)', project)[1]) >= 17  # Earlier releases use BT.601's matrix.
 
 
 @pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])
@@ -213,7 +213,7 @@ def test_a_fax_has_the_shape_of_its_paper():
     pages = Documents(CONFIG, 4).pages_of(
         file_of(page, "TIFF", dpi=(204, 98), save_all=True, append_images=[page])
     )
-    assert [(own.extent[:2], own.decode().size) for own in pages] == [((204, 204), (204, 204))] * 2
+    assert [(page.extent[:2], page.decode().size) for page in pages] == [((204, 204), (204, 204))] * 2
 
 
 def chinese_page(text, mode=0):
@@ -236,7 +236,7 @@ def test_a_page_without_its_font_is_drawn_or_refused():
 
     paid, unpaid = outcome("已付"), outcome("未付")
     assert "needs the font 'STSong-Light'" in paid if isinstance(paid, str) else paid != unpaid
-    hidden = chinese_page("已付", mode=3)  # the invisible text of a scan needs no font
+    hidden = chinese_page("已付", mode=3)  # The invisible text of a scan needs no font.
     assert hidden.decode().getextrema()[0] == (255, 255)
 
 
@@ -248,7 +248,7 @@ def test_ten_times_the_pages_read_and_copy_ten_times_the_bytes(kind, monkeypatch
         read = []
         real = sources._BytesReader.read
         monkeypatch.setattr(
-            sources._BytesReader, "read", lambda *args: read.append(own := real(*args)) or own
+            sources._BytesReader, "read", lambda *args: read.append(data := real(*args)) or data
         )
 
         def use():
@@ -273,7 +273,7 @@ def test_a_full_disk_while_a_pdf_is_copied_is_named():
 
 
 def film(bursts, kind):
-    """A film of 30 s, with a second of sound from each of those times, and no packets in between."""
+    """Returns a 30 s video with one second of sound at each time in `bursts`, and no packets between."""
     with av.open(content := io.BytesIO(), "w", kind) as container:
         video = container.add_stream("mpeg2video", 25, width=32, height=32)
         audio = container.add_stream("mp2", 16000, layout="mono")

@@ -22,7 +22,7 @@ def pages_of(content):
 def test_a_documents_pages_are_the_prompts_images(llm):
     drawn = pages_of(saved(PAGES, "PDF"))
     for ours, page in zip(drawn, PAGES, strict=True):
-        assert np.abs(np.asarray(ours, int) - np.asarray(page)).mean() < 1  # the PDF holds JPEGs
+        assert np.abs(np.asarray(ours, int) - np.asarray(page)).mean() < 1  # The PDF holds lossy JPEGs.
     for content, pages in ((saved(PAGES, "TIFF"), PAGES), (saved(PAGES, "PDF"), drawn)):
         as_file, as_images, swapped = llm.chat(
             [[chats.user(*parts, "what?")] for parts in ([file_part(content)], pages, pages[::-1])],
@@ -54,7 +54,7 @@ def test_a_page_is_drawn_as_a_viewer_shows_it():
 
 
 def test_a_page_that_never_ends_is_given_up(monkeypatch):
-    """Each form draws the next ten times."""
+    """Each of the page's nested form objects draws the next one ten times."""
     monkeypatch.setattr(documents, "_CPU_SECONDS", 1)
     forms = [
         stream(

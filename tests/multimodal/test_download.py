@@ -1,4 +1,4 @@
-"""Only this file's own loopback server is ever contacted. Names go to a fake resolver."""
+"""These tests of downloads contact only their own loopback server, and use a fake DNS resolver."""
 
 import asyncio
 import threading
@@ -40,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def host(monkeypatch):
-    """Every connection goes to our server, whatever its address."""
+    """Yields a loopback server that receives every connection, whatever address it was meant for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.connected, server.names = [], [], set()
         addresses = {"open.test": [PUBLIC], "inner.test": ["10.0.0.1"], "both.test": [PUBLIC, "::1"]}
@@ -70,7 +70,7 @@ def test_private_hosts_are_refused_also_after_a_redirect(host):
         with pytest.raises(RequestError, match="private address"):
             download(url, 99, 5, private=False)
     assert "/c" not in host.seen
-    assert set(host.connected) == {PUBLIC}  # the address that was checked, and not the name again
+    assert set(host.connected) == {PUBLIC}  # The client connects to the checked address, not the name.
     assert host.names == {"open.test"}
     assert download("http://inner.test/c", 7, 5, private=True) == b"content"
     with pytest.raises(RequestError, match="larger than 6 B"):

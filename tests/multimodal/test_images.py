@@ -48,7 +48,7 @@ def assert_shows(loaded, wanted, tolerance=0):
 
 @pytest.fixture
 def served(tmp_path):
-    """The address of a loopback server for `tmp_path`."""
+    """Yields the address of a loopback server for `tmp_path`."""
     with ThreadingHTTPServer(
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
     ) as server:

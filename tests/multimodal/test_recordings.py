@@ -27,7 +27,7 @@ def strength(samples, pitch):
 @pytest.mark.parametrize("rate", [8000, 44100])
 def test_any_format_and_rate_in_stereo(kind, rate):
     samples = samples_of(audio_file([tone(rate), tone(rate, 1000)], rate, kind))
-    assert 16000 <= len(samples) <= 16000 * (1 + 2048 / rate)  # AAC adds up to two frames
+    assert 16000 <= len(samples) <= 16000 * (1 + 2048 / rate)  # AAC pads by up to two frames.
     assert [strength(samples, pitch) for pitch in (440, 700, 1000)] == pytest.approx(
         [0.25, 0, 0.25], abs=0.02
     )
@@ -51,7 +51,7 @@ def test_samples_in_any_layout():
         (video_file(GREYS[:2], 10), "has no audio"),
         (([], 16000), "no samples"),
         (([float("nan")] * 99, 16000), "must be finite"),
-        ((tone(8000), 0), "its rate must be"),
+        ((tone(8000), 0), "the sample rate must be"),
         (tone(8000), r"must be \(samples, rate\)"),
         ((np.zeros(3 * 8000), 8000), "longer than 2 s"),
     ],

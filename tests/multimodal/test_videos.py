@@ -81,7 +81,7 @@ SCENES = st.lists(
     kind=st.sampled_from(["mp4", "matroska"]),
 )
 def test_each_scene_longer_than_the_sampling_interval_is_seen(scenes, hidden, max_frames, kind):
-    """A scene is the lengths of its frames, in milliseconds. Only MP4 has edit lists."""
+    """Each scene lists its frames' lengths in milliseconds. Only MP4 can hide frames with an edit list."""
     frames = [(index, length) for index, scene in enumerate(scenes) for length in scene]
     hidden = min(hidden, len(frames) - 1) * (kind == "mp4")
     *starts, end = itertools.accumulate((length for _, length in frames), initial=0)
@@ -89,7 +89,8 @@ def test_each_scene_longer_than_the_sampling_interval_is_seen(scenes, hidden, ma
     video = opened(content, max_frames=max_frames)
     seen = [round((grey - 20) / 30) for grey in greys_of(video)]
     shown = {
-        scene: sum(length for own, length in frames[hidden:] if own == scene) for scene, _ in frames[hidden:]
+        scene: sum(length for index, length in frames[hidden:] if index == scene)
+        for scene, _ in frames[hidden:]
     }
     interval = sum(shown.values()) / max(1, len(seen) - 1)
     assert {scene for scene, length in shown.items() if length > interval} <= set(seen) <= set(shown)
@@ -155,7 +156,7 @@ def test_frames_beyond_4k_and_frames_that_grow():
 
 
 def test_empty_packets_repeat_a_frame():
-    """Theora writes them for a still picture."""
+    """Theora writes empty packets while the picture stays still."""
     stills, buffer = timed_video([40, 120, 200], [0, 3000, 6000], 9000, kind="nut"), io.BytesIO()
     with av.open(io.BytesIO(stills)) as source, av.open(buffer, "w", "nut") as target:
         stream = target.add_stream_from_template(source.streams[0])
