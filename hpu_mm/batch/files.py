@@ -1,6 +1,5 @@
 """The two files of a batch. A row's id follows from its line's content, so a run can continue another."""
 
-import codecs
 import fcntl
 import hashlib
 import json
@@ -21,6 +20,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.multimodal.sources import Origin, file_digest, resolve_file, url_scheme
 from hpu_mm.utils import files
+from hpu_mm.utils.stored_files import require_known_format
 from hpu_mm.utils.validation import is_number
 
 logger = logging.getLogger(__name__)
@@ -74,10 +74,8 @@ class BatchInput:
     def __iter__(self) -> Iterator[Line]:
         repeats: Counter[str] = Counter()
         with self._path.open("rb") as file:
-            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            chunks = [files.read_text(self._path, "--input").encode()] if wide else file
-            for number, raw in enumerate((raw for chunk in chunks for raw in chunk.splitlines()), 1):
-                if content := raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\x1a"):
+            for number, raw in enumerate(files.utf8_lines(file), 1):
+                if content := raw.strip(b" \t\x1a"):
                     repeats[key := key_of(content)] += 1
                     yield Line(f"{key}_{repeats[key]}", number, content)
 
@@ -227,7 +225,7 @@ class BatchOutput:
                 for key in order:
                     row = self.rows[key]
                     old.seek(row.start)
-                    text = old.read(row.end - row.start).removeprefix(codecs.BOM_UTF8).strip()
+                    text = files.without_byte_order_mark(old.read(row.end - row.start)).strip()
                     text = _marked(text, key in gone, moved.get(key)) if key in remarked else text
                     new.write(text + b"\n")
 
@@ -273,17 +271,16 @@ class BatchOutput:
 
     def _read_row(self, content: bytes, end: int) -> bool:
         """True for a whole row, or an empty line."""
-        if not content.removeprefix(codecs.BOM_UTF8).strip():
+        if not files.without_byte_order_mark(content).strip():
             return bool(content)
         try:
             row = json.loads(content)
-            version = row["format"]
             key = str(row["id"])
-            is_newer = version > FORMAT
+            require_known_format(self.name, row["format"], FORMAT)
+        except ConfigError:
+            raise
         except (ValueError, TypeError, KeyError, RecursionError):
             return False
-        if is_newer:
-            raise ConfigError(f"{self.name} has format {version}; upgrade hpu-mm")
         self._note(key, StoredRow.of(row, end - len(content), end))
         return True
 

@@ -12,6 +12,7 @@ from hpu_mm.bucketing.vllm_settings import FILE_VARIABLE, is_bucket_file, parse_
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
+from hpu_mm.utils.stored_files import require_known_format
 
 FORMAT = 1
 _REQUIRED = (Phase.PREFILL, Phase.DECODE)
@@ -41,10 +42,7 @@ def parse_plan(text: str, origin: str) -> GivenBuckets:
     content = document.entries("a plan")
     if "format" not in content:
         raise document.error(f'the plan has no format; add "format": {FORMAT}')
-    if (version := content["format"].integer("format", 1)) > FORMAT:
-        raise content["format"].error(
-            f"the plan has format {version}; upgrade hpu-mm, which reads format {FORMAT}"
-        )
+    require_known_format("the plan", content["format"].integer("format", 1), FORMAT, content["format"].error)
     names = [phase.value for phase in _STORED]
     for key in sorted(content.keys() - names):
         if close := difflib.get_close_matches(key, [name for name in names if name not in content], 1, 0.87):

@@ -11,6 +11,7 @@ from hpu_mm.constraints.grammars import as_request_error
 from hpu_mm.constraints.schemas import for_llguidance
 from hpu_mm.errors import RequestError
 from hpu_mm.sampling_params import StructuredOutputsParams
+from hpu_mm.utils.nesting import nesting_depth
 
 # The separators are fixed, because a small model that may write any whitespace writes nothing else.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -54,15 +55,6 @@ def _check_size(text: str, config: EngineConfig) -> None:
 
 
 def _rewritten(schema: Any, config: EngineConfig) -> Any:
-    if _depth(schema) > (limit := config.max_schema_depth):
+    if nesting_depth(schema) > (limit := config.max_schema_depth):
         raise RequestError(f"the schema nests over {limit} levels; flatten it, or raise max_schema_depth")
     return for_llguidance(schema)
-
-
-def _depth(value: Any) -> int:
-    level = [value]
-    depth = 0
-    while level := [node for node in level if isinstance(node, dict | list)]:
-        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
-        depth += 1
-    return depth

@@ -14,6 +14,7 @@ from hpu_mm.multimodal.videos import check_frame_count
 from hpu_mm.request import Request, RequestOptions
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
 from hpu_mm.spec import ModelSpec
+from hpu_mm.utils.nesting import levels
 from hpu_mm.utils.validation import Integer, brief, validate
 
 _PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
@@ -34,19 +35,19 @@ class RequestLimits:
 
     def check_template_input(self, values: Iterable[Any]) -> None:
         """A template may print all of it, and indent each value by its depth."""
-        level = list(values)
         count = 0
         chars = 0
-        for depth in range(_MAX_TEMPLATE_DEPTH):
+        for depth, level in enumerate(levels(values, leaf_types=(MediaPart,))):
+            if depth == _MAX_TEMPLATE_DEPTH:
+                raise RequestError(
+                    f"its messages or tools nest over {_MAX_TEMPLATE_DEPTH} levels; flatten them"
+                )
             if (count := count + len(level)) > _MAX_TEMPLATE_VALUES:
                 raise RequestError(
                     f"its messages and tools have over {_MAX_TEMPLATE_VALUES:,} values; send fewer"
                 )
             chars += depth * len(level) // 4 + sum(len(value) for value in level if isinstance(value, str))
             self.check_chars(chars)
-            level = [child for value in level for child in _children(value)]
-        if level:
-            raise RequestError(f"its messages or tools nest over {_MAX_TEMPLATE_DEPTH} levels; flatten them")
 
     def check_chars(self, count: int) -> None:
         if count > self.max_text_bytes:
@@ -143,12 +144,6 @@ class RequestLimits:
 
     def _too_long(self, size: str) -> RequestError:
         return prompt_too_long(f"the prompt has {size}", self._limits.max_model_len)
-
-
-def _children(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return (*value, *value.values())
-    return value if isinstance(value, list | tuple) and not isinstance(value, MediaPart) else ()
 
 
 def _check_ids(owner: str, token_ids: Sequence[int], end: int) -> None:

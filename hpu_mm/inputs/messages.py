@@ -6,17 +6,19 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import pydantic_core
+from pydantic import TypeAdapter
 
 from hpu_mm.chat.conversation import MediaPart, Turn
 from hpu_mm.errors import RequestError
 from hpu_mm.multimodal.sources import Origin, Sources, leaves, with_options
+from hpu_mm.utils.nesting import nesting_depth
 from hpu_mm.utils.validation import brief
 
 MAX_MESSAGES = 8192
 _MAX_PARTS = 16_384  # in all messages together
 _MAX_LISTED = 4096  # in one part
 _MAX_ARGUMENT_DEPTH = 48
+_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _KINDS = {
     **dict.fromkeys(("image_url", "image_pil", "image", "input_image"), "image"),
     **dict.fromkeys(("video_url", "video"), "video"),
@@ -124,15 +126,10 @@ def _parse_call(call: Any) -> Mapping[str, Any]:
     if isinstance(arguments, str):
         with suppress(ValueError):
             # Unlike json, it refuses half of a surrogate pair, which no tokenizer takes.
-            parsed = pydantic_core.from_json(arguments)
-            arguments = parsed if _depth(parsed) <= _MAX_ARGUMENT_DEPTH else arguments
+            parsed = _JSON.validate_json(arguments)
+            arguments = parsed if nesting_depth(parsed) <= _MAX_ARGUMENT_DEPTH else arguments
     ids = {"id": call["id"]} if "id" in call else {}
     return {**ids, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _depth(value: Any) -> int:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if children is None else 1 + max(map(_depth, children), default=0)
 
 
 def _is_document(part: Any) -> bool:

@@ -19,6 +19,7 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.lora.request import LoRARequest, lora_module
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
+from hpu_mm.utils.stored_files import require_known_format
 from hpu_mm.utils.validation import NonNegativeInteger, Number, PositiveInteger, brief, options_of
 
 FORMAT = 1  # This is the newest version of the card format that can be read.
@@ -96,8 +97,8 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
     document = Value.parse(files.read_text(path, "card"), f"card {path}")
     content = document.entries("a card")
     folder = Path(path).expanduser().parent
-    if "format" in content and (version := content["format"].integer("format", 1)) > FORMAT:
-        raise content["format"].error(f"it has format {version}; upgrade hpu-mm, which reads {FORMAT}")
+    if version := content.get("format"):
+        require_known_format("the card", version.integer("format", 1), FORMAT, version.error)
     _require_known(content, [*_TOP_LEVEL_KEYS, *_INTEL_KEYS, *_SETTINGS, *_WITHOUT_EFFECT])
     engine = _section(content, "engine", [*_SETTINGS, *_WITHOUT_EFFECT])
     if twice := sorted(engine.keys() & content.keys()):

@@ -27,7 +27,7 @@ from hpu_mm.qa.synthetic import Chat
 from hpu_mm.qa.workload import Prompts
 from hpu_mm.utils import files
 from hpu_mm.utils.numbers import format_bytes
-from hpu_mm.utils.stored_files import Kind, require_replaceable
+from hpu_mm.utils.stored_files import Kind, require_known_format, require_replaceable
 from hpu_mm.utils.versions import versions
 
 FORMAT = 1  # This is the version of the golden file's format.
@@ -104,24 +104,23 @@ class Golden:
         text = files.read_text(path, "golden file")
         try:
             stored = json.loads(text)
-            newer = stored["format"] > FORMAT
-            if not newer:
-                answers = [Generation(**answer) for answer in stored["answers"]]
-                noises = LogprobErrors(**stored["noise"]), LogprobErrors(**stored["answer_noise"])
-                golden = cls(
-                    stored["model"],
-                    stored["inputs"],
-                    answers,
-                    *noises,
-                    stored["versions"],
-                    stored.get("before_fp8"),
-                )
-                if not np.isfinite(np.concatenate([*noises, *(a.logprobs for a in answers)])).all():
-                    raise ValueError("a stored number is not finite")
+            require_known_format(f"golden file {path}", stored["format"], FORMAT)
+            answers = [Generation(**answer) for answer in stored["answers"]]
+            noises = LogprobErrors(**stored["noise"]), LogprobErrors(**stored["answer_noise"])
+            golden = cls(
+                stored["model"],
+                stored["inputs"],
+                answers,
+                *noises,
+                stored["versions"],
+                stored.get("before_fp8"),
+            )
+            if not np.isfinite(np.concatenate([*noises, *(a.logprobs for a in answers)])).all():
+                raise ValueError("a stored number is not finite")
+        except ConfigError:
+            raise
         except (ValueError, TypeError, KeyError) as error:
             raise ConfigError(f"golden file {path} is damaged ({error}); {again}") from None
-        if newer:
-            raise ConfigError(f"golden file {path} has format {stored['format']}; upgrade hpu-mm")
         model, inputs = _fingerprints(frontend, prompts.mixed, max_tokens)
         if (golden.model, golden.inputs) != (model, inputs):
             other = "another model" if golden.model != model else "other inputs or FP8 settings"

@@ -5,8 +5,7 @@ import sys
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import pydantic_core
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 from starlette.requests import Request
 
 from hpu_mm.multimodal.pools import JobCost, WorkerPools
@@ -63,7 +62,8 @@ class JsonText:
     def _too_many(self) -> ApiError:
         name = None
         with suppress(ValueError, TypeError, StopIteration):
-            name = next(reversed(pydantic_core.from_json(self.content, allow_partial=True)))
+            head: Any = TypeAdapter(Any).validate_json(self.content, experimental_allow_partial=True)
+            name = next(reversed(head))
         name = brief(name).strip("'") if isinstance(name, str) else None
         where = f", up to {name}" if name else ""
         what = (

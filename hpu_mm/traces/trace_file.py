@@ -6,11 +6,13 @@ import logging
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
+from hpu_mm.utils.stored_files import require_known_format
 from hpu_mm.utils.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ def read_trace(path: str) -> list[Arrival]:
     """Returns a trace's rows in order of arrival, and raises with the line number if a row is invalid."""
     try:
         content = _without_torn_rows(files.read_bytes(path, "trace"), path)
-        rows = list(_cells(files.decode_text(content, f"trace {path}")))
+        rows = list(_cells(files.decode_text(content)))
         if not rows:
             raise ConfigError(
                 f"trace {path} has no requests under its header; record some with --record-trace"
@@ -178,8 +180,8 @@ def _decimal_mark(rows: list[tuple[int, list[str]]]) -> str:
 def _arrival(line: int, cells: list[str], decimal_mark: str) -> Arrival:
     """Parses one row's cells, which are in the order of `HEADER`."""
     time, text, images, output, tiles, cross, cached, version = cells
-    if version and _count(line, "format", version) > FORMAT:
-        raise _BadLineError(line, f"it has format {version}; upgrade hpu-mm, which reads {FORMAT}")
+    if version:
+        require_known_format("the row", _count(line, "format", version), FORMAT, partial(_BadLineError, line))
     row = Arrival(
         _seconds(line, time, decimal_mark),
         _count(line, "text_tokens", text),

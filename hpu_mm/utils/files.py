@@ -1,4 +1,4 @@
-"""Reads text as editors and spreadsheets save it, and writes files whole or not at all."""
+"""Reads text in the encodings that editors and spreadsheets save, and writes files atomically."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ import stat
 import tempfile
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,15 +16,16 @@ from hpu_mm.errors import ConfigError
 
 
 def read_text(path: str | Path, what: str) -> str:
-    """With plain newlines and no byte order mark. `what` names the kind of file in errors."""
-    return decode_text(read_bytes(path, what), f"{what} {path}")
+    """Returns a file's text, with plain newlines. `what` names the kind of file in error messages."""
+    return decode_text(read_bytes(path, what))
 
 
 def read_bytes(path: str | Path, what: str) -> bytes:
+    """Returns a file's bytes, or raises a `ConfigError` in which `what` names the kind of file."""
     try:
         return Path(path).expanduser().read_bytes()
     except OSError as error:
-        raise ConfigError(f"{what} {path} cannot be read: {error.strerror}") from error
+        raise ConfigError(f"{what} {path} cannot be read: {error.strerror}; check the path") from error
 
 
 def sha256_of(file: BinaryIO) -> bytes:
@@ -33,32 +35,49 @@ def sha256_of(file: BinaryIO) -> bytes:
     return digest.digest()
 
 
-def decode_text(content: bytes, name: str) -> str:
-    from bs4 import UnicodeDammit  # unlike a statistical detector, it never misreads valid UTF-8
+def decode_text(content: bytes) -> str:
+    """Decodes the bytes of a text file, and turns the line ends of Windows and old Macs into newlines.
 
-    if not content:
-        return ""
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
-    text = decoded.unicode_markup or ""
-    if "\0" in text or not (decoded.original_encoding or "utf").startswith(("utf", "windows-1252")):
-        raise ConfigError(f"{name} is not a text file; save it as UTF-8 text")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    A byte order mark decides the encoding. Without one, UTF-8 is tried first, and then Windows-1252.
+    """
+    from bs4 import UnicodeDammit  # Unlike a statistical detector, this class never misreads valid UTF-8.
+
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")  # Ctrl-Z ends a DOS file.
+
+
+def without_byte_order_mark(content: bytes) -> bytes:
+    from bs4.dammit import EncodingDetector
+
+    return EncodingDetector.strip_byte_order_mark(content)[0]
+
+
+def utf8_lines(file: BufferedReader) -> Iterator[bytes]:
+    """Yields a text file's lines as UTF-8, without line ends or byte order marks.
+
+    A UTF-8 file is streamed and not decoded, so a damaged line affects no other. UTF-16 is read whole.
+    """
+    from bs4.dammit import EncodingDetector
+
+    _, encoding = EncodingDetector.strip_byte_order_mark(file.peek())
+    for chunk in file if encoding in (None, "utf-8") else [decode_text(file.read()).encode()]:
+        yield from map(without_byte_order_mark, chunk.splitlines())
 
 
 def without_code_fence(text: str) -> str:
-    """Blanks the fence around a text that was copied from a chat or a README.
+    """Removes the Markdown code fence around a text that was copied from a chat or a README.
 
-    The lines keep their numbers.
+    The fence's first line becomes an empty one, so that line numbers in error messages stay right.
     """
     fenced = re.fullmatch(r"(\s*)```\w*[ \t]*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
 
 
 def write_text(path: str | Path, text: str) -> None:
-    """A reader, or a crash, finds either the old content or all of the new."""
+    """Writes a UTF-8 file atomically: a reader, even after a crash, finds all the old text or all the new."""
     target = Path(path).expanduser().resolve()
     try:
-        if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
+        if target.exists() and not target.is_file():  # A device such as /dev/stdout must not be replaced.
             target.write_text(text, encoding="utf-8")
             return
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +89,7 @@ def write_text(path: str | Path, text: str) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the old one's place and permissions once it is whole."""
+    """Opens a temporary file that atomically replaces `path`, with the same permissions, on a clean exit."""
     target = path.resolve()
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hpu-mm-") as folder:
         draft = Path(folder, target.name)
@@ -84,7 +103,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def require_distinct(outputs: Iterable[str | Path], inputs: Iterable[str | Path] = ()) -> None:
-    """Refuses an output that is also an input or another output, by any of its names."""
+    """Raises if an output file is also an input or another output, even through a link or another path."""
     taken = set(map(_identity, inputs))
     for path in outputs:
         if (identity := _identity(path)) is not None and identity in taken:
@@ -93,19 +112,22 @@ def require_distinct(outputs: Iterable[str | Path], inputs: Iterable[str | Path]
 
 
 def _identity(path: str | Path) -> Hashable:
-    """Returns a value that all the names of one file share, or None for a terminal, which is both ends."""
+    """Returns a value that is equal for all the paths of one file.
+
+    A terminal or other character device gives None, because it may be both an input and an output.
+    """
     try:
         resolved = Path(path).expanduser().resolve()
         if not resolved.exists():
             return resolved
         status = resolved.stat()
-    except (OSError, ValueError, RuntimeError):  # a URL, or a text in place of a file's name
+    except (OSError, ValueError, RuntimeError):  # The argument is a URL or inline text, and not a path.
         return None
     return None if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
 
 
 def require_folder(path: str) -> None:
-    """Makes it, and tries writing there."""
+    """Creates the folder `path` if it is missing, and raises unless a file can be written in it."""
     try:
         (folder := Path(path).expanduser()).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -114,6 +136,7 @@ def require_folder(path: str) -> None:
 
 
 def require_writable(path: str | Path) -> None:
+    """Raises unless a file can be written at `path`, and creates the file's folder if it is missing."""
     if (target := Path(path).expanduser()).is_dir():
         raise ConfigError(f"{path} is a folder; give a file")
     if target.is_file() or not target.exists():

@@ -1,16 +1,21 @@
-"""Tells the kinds of file that hpu-mm writes apart, so that no command replaces a file of another kind."""
+"""Guards the files that hpu-mm stores: a newer format is not read, and another kind is not overwritten."""
 
 import re
+from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 
 from hpu_mm.errors import ConfigError
+from hpu_mm.utils.files import without_byte_order_mark
 
 _HEAD_BYTES = 4096
 
 
 class Kind(Enum):
-    """Each has its name in messages, and a pattern for the start of such a file."""
+    """A kind of stored file. Each value is the kind's name in errors and a regex for the file's first bytes.
+
+    A file has the first kind whose regex matches.
+    """
 
     ROWS = "the rows of a batch or a folder", rb'\{"id": "batch_req_'
     GOLDEN = "a golden file", rb'\{\s*"format": \d+,\s*"model": "\w+",\s*"inputs"'
@@ -25,21 +30,31 @@ class Kind(Enum):
     BATCH = "the requests of a batch", rb'\{[^\n]*"(custom_id|body)":[^\n]*"(custom_id|body)":'
     MODEL_CONFIG = "a model's config", rb'\{.*"(architectures|model_type|peft_type)":'
     BINARY = "a file that is not text", rb"%PDF-|.*\0"
-    TEXT = "a file of another kind", rb""  # such as an answer or a transcript
+    TEXT = "a file of another kind", rb""  # Any other text matches, such as an answer or a transcript.
+
+
+def require_known_format(
+    name: str, version: int, newest: int, error: Callable[[str], Exception] = ConfigError
+) -> None:
+    """Raises `error` if the stored file `name` has a later format version than this release can read."""
+    if version > newest:
+        raise error(
+            f"{name} has format {version}; upgrade hpu-mm, as this release reads up to format {newest}"
+        )
 
 
 def require_replaceable(path: str | Path, kind: Kind) -> None:
-    """Refuses to go on if `path` holds anything but a file of that kind."""
+    """Raises if `path` is a non-empty file of another kind than `kind`, which writing would destroy."""
     target = Path(path).expanduser()
     try:
         if not target.is_file():
             return
         with target.open("rb") as file:
-            head = file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").strip()
+            head = without_byte_order_mark(file.read(_HEAD_BYTES)).strip()
     except OSError as error:
         raise ConfigError(f"{path} cannot be written: {error.strerror}; choose another path") from error
-    found = next(own for own in Kind if re.match(own.value[1], head, re.DOTALL))
+    found = next(known for known in Kind if re.match(known.value[1], head, re.DOTALL))
     if head and found is not kind:
         raise ConfigError(
-            f"{path} holds {found.value[0]}, which would be lost; choose another path, or remove it"
+            f"{path} holds {found.value[0]}, which would be lost; choose another path, or remove the file"
         )

@@ -63,8 +63,8 @@ def test_as_people_save_it(read, content):
         (CLEAN.replace("1.25", "nan"), "line 3: arrival_s must be a number"),
         (CLEAN.replace("1.25", "#N/A"), "line 3: arrival_s must be a number"),
         (CLEAN + "2,5", "line 4: output_tokens must be"),
-        (HEADER.strip() + ",format\n0,1,,1,2\n", "line 2: it has format 2; upgrade"),
-        (b"PK\x03\x04\x00", "is not a text file"),
+        (HEADER.strip() + ",format\n0,1,,1,2\n", "line 2: the row has format 2; upgrade"),
+        (b"PK\x03\x04\x00", "line 1: the header has no column arrival_s"),
     ],
 )
 def test_a_broken_one_gets_its_line_and_cause(read, content, message):

@@ -20,6 +20,7 @@ from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.utils import files
 from hpu_mm.utils.html import date_and_time
+from hpu_mm.utils.stored_files import require_known_format
 from hpu_mm.utils.validation import brief
 from hpu_mm.utils.versions import versions
 from hpu_mm.worker.resolved_config import ResolvedConfig
@@ -126,10 +127,7 @@ def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
 def _parse(path: str) -> _Content:
     try:
         stored = json.loads(files.read_text(path, "timings"))
-        if stored["format"] > FORMAT:
-            raise ConfigError(
-                f"timings {path} have format {stored['format']}; upgrade hpu-mm, which reads {FORMAT}"
-            )
+        require_known_format(f"timings file {path}", stored["format"], FORMAT)
         return _Content.model_validate(stored)
     except ConfigError:
         raise
