@@ -1,6 +1,7 @@
-"""An inference engine for multimodal models on Intel Gaudi.
+"""hpu-mm is an inference engine for multimodal models on Intel Gaudi.
 
-Importing this package does not import torch: Intel's stack reads its environment at that moment.
+Importing this package does not import torch. Intel's stack reads its environment variables when torch is
+imported, and the engine must set them first.
 """
 
 from hpu_mm.config.engine_args import EngineArgs

@@ -1,4 +1,4 @@
-"""Every environment variable that the engine reads or sets."""
+"""Reads and sets the environment variables that hpu-mm uses."""
 
 import atexit
 import os
@@ -42,50 +42,62 @@ def skip_warmup() -> bool:
 
 
 def prepare_gaudi_stack(prefer_lazy: bool) -> None:
-    """Set what Intel's stack reads once, when it is imported. The user's own values win."""
+    """Sets the variables that Intel's stack reads on import, except those that the user has set."""
     os.environ.setdefault("PT_HPU_LAZY_MODE", str(int(prefer_lazy)))
-    # Sharing tracks parameters across `Module.to`, which we never call.
+    # Weight sharing tracks parameters across `Module.to`, which the engine never calls.
     os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
-    if lazy_mode() == "0":  # it shortens compilation
+    if lazy_mode() == "0":  # A multi-threaded fuser shortens compilation in compile mode.
         os.environ.setdefault("FUSER_ENABLE_MULTI_THREADED_INVOCATIONS", "1")
 
 
 def prefer_huge_pages() -> None:
-    """Without them, faulting a large activation in takes longer than computing it. torch reads this once."""
+    """Tells torch to allocate host memory in transparent huge pages. torch reads the variable only once.
+
+    With small pages, the page faults of a large activation take longer than computing the activation.
+    """
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def lazy_mode() -> str | None:
+    """Returns PT_HPU_LAZY_MODE: "1" for lazy mode, "0" for compile mode, or None if unset."""
     return os.environ.get("PT_HPU_LAZY_MODE")
 
 
 def set_recipe_cache(setting: str) -> None:
+    """Tells Intel's stack where to cache compiled graphs. `setting` is "folder,clear on start,megabytes"."""
     os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = setting
 
 
 def graph_share() -> float | None:
-    """Of the memory that weights and steps leave, the most that graphs may take."""
+    """Returns the largest fraction of free memory that HPU graphs may take, from VLLM_GRAPH_RESERVED_MEM.
+
+    Free memory is what the weights and a step's activations leave. An unset variable gives None.
+    """
     if not (text := os.environ.get("VLLM_GRAPH_RESERVED_MEM", "").strip()):
         return None
     with suppress(ValueError):
         if 0 <= float(text) <= 1:
             return float(text)
-    raise ConfigError(f"VLLM_GRAPH_RESERVED_MEM must be a share from 0 to 1, not {text!r}")
+    raise ConfigError(f"VLLM_GRAPH_RESERVED_MEM must be a fraction from 0 to 1, not {text!r}")
 
 
 def bucket_variables() -> dict[str, str]:
-    """All that vLLM's Gaudi ports would read for their buckets, whether or not we know them."""
+    """Returns the bucket variables of vLLM's Gaudi ports that are set, even those that hpu-mm lacks."""
     names = filter(_BUCKET_VARIABLE.match, os.environ)
     return {name: os.environ[name].strip() for name in sorted(names) if os.environ[name].strip()}
 
 
 def allow_collectives_in_graphs() -> None:
+    """Turns on lazy collectives, so that an HPU graph can capture an all-reduce."""
     os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
 
 
 def prepare_rank(rank: int, local_rank: int, size: int, host: str) -> None:
-    """Intel's stack picks its card from these, when it is imported."""
+    """Sets a tensor-parallel rank's variables, from which Intel's stack picks a card on import.
+
+    When `host` is a loopback address, Gloo is kept on the loopback interface too.
+    """
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(local_rank))
     allow_collectives_in_graphs()
     if host.startswith("127.") and sys.platform == "linux":
@@ -93,19 +105,19 @@ def prepare_rank(rank: int, local_rank: int, size: int, host: str) -> None:
 
 
 def child_environment() -> dict[str, str]:
-    """The environment of a child process that must find the same modules."""
+    """Returns the environment for a child process that must import the same modules as this process."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path for path in sys.path if path)}
 
 
 def rank_environment(ranks: int) -> dict[str, str]:
-    """The environment of a rank's process: it takes its share of the cores."""
+    """Returns the environment for one of `ranks` local workers, which share the CPU cores equally."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // ranks))
     return {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads, **child_environment()}
 
 
 def engine_variables() -> dict[str, str]:
-    """Those that a rank on another host must share with this process."""
+    """Returns the variables that a worker on another host must copy from this process, less the API key."""
     prefixes = ("PT_HPU_", "VLLM_", "HF_", "HCCL_")
     return {
         name: value
@@ -116,10 +128,10 @@ def engine_variables() -> dict[str, str]:
 
 @contextmanager
 def private_ray_head() -> Iterator[None]:
-    """A head started within reports no usage, and does not ask the clouds' metadata addresses where it is.
+    """Keeps a Ray head started in this context from reporting usage or querying cloud metadata addresses.
 
-    Only ~/ray_bootstrap_config.yaml stops that query. So the head gets a home of links to the real one's
-    entries, with that file beside them.
+    Ray skips that query only if ~/ray_bootstrap_config.yaml exists. So HOME points to a temporary folder that
+    holds that file, with symbolic links to everything in the real home folder.
     """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     real_home = Path.home()
@@ -142,6 +154,7 @@ def api_key() -> str | None:
 
 
 def gaudi_variables() -> dict[str, str]:
+    """Returns the variables that configure Intel's stack, for reports."""
     return {
         name: value
         for name, value in sorted(os.environ.items())
@@ -150,11 +163,12 @@ def gaudi_variables() -> dict[str, str]:
 
 
 def has_inc_config() -> bool:
-    """Intel Neural Compressor's, which vllm-gaudi quantizes by."""
+    """Returns whether QUANT_CONFIG is set, which tells vllm-gaudi to use Intel Neural Compressor."""
     return bool(os.environ.get("QUANT_CONFIG"))
 
 
 def allows_lora_updates() -> bool:
+    """Returns whether clients may load and unload LoRA adapters while the server runs."""
     return bool(_flag("VLLM_ALLOW_RUNTIME_LORA_UPDATING"))
 
 
@@ -173,6 +187,7 @@ def otlp_protocol() -> str | None:
 
 
 def unread_vllm_variables() -> list[str]:
+    """Returns the names of the VLLM_* variables that are set, but have no effect in hpu-mm."""
     return sorted(
         name
         for name in os.environ

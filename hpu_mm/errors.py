@@ -1,8 +1,8 @@
-"""Our errors. Each message names the cause and the fix."""
+"""The exceptions that hpu-mm raises. Each message names the cause and the fix."""
 
 
 class HpuMmError(ValueError):
-    """Base of the errors that users can cause."""
+    """The base class of the errors that a wrong setting, model or request causes."""
 
 
 class ConfigError(HpuMmError):
@@ -18,7 +18,7 @@ class DoesNotFitError(HpuMmError):
 
 
 class RequestError(HpuMmError):
-    """One request is wrong. The engine stays usable."""
+    """A request is invalid. Only that request fails, and the engine stays usable."""
 
 
 class ComputeError(RequestError):
@@ -26,12 +26,16 @@ class ComputeError(RequestError):
 
 
 class EngineError(RuntimeError):
-    """The engine has failed or is closed, through no fault of the request. Start a new one."""
+    """The engine has failed or is closed, through no fault of the request. Start a new engine."""
 
 
-def prompt_too_long(size: str, max_model_len: int, fix: str = "shorten it") -> RequestError:
-    """Clients look for the last sentence, which is OpenAI's."""
+def prompt_too_long(size: str, max_model_len: int, fix: str = "shorten the prompt") -> RequestError:
+    """Returns the error for a prompt that does not fit the context length.
+
+    The message ends with OpenAI's sentence, because clients search for those words.
+    """
     return RequestError(
-        f"{size}, and max_model_len is {max_model_len} with the answer; {fix}, or raise max_model_len. "
+        f"{size}, and max_model_len is {max_model_len}, which includes the answer; "
+        f"{fix}, or raise max_model_len. "
         f"This model's maximum context length is {max_model_len} tokens."
     )

@@ -1,7 +1,7 @@
-"""`LLM`'s arguments as a dataclass, for scripts that fill them in step by step."""
+"""Defines `EngineArgs`, for vLLM scripts that collect the arguments of `LLM` in a dataclass."""
 
 import argparse
-from dataclasses import field, fields, make_dataclass
+from dataclasses import field, make_dataclass
 from typing import Any
 
 from hpu_mm.config import EngineConfig
@@ -21,14 +21,16 @@ _Fields: Any = make_dataclass(
 
 
 class EngineArgs(_Fields):  # type: ignore[misc]
-    """It has our settings and vLLM's options. `LLM` checks them."""
+    """A mutable dataclass of the engine's settings and vLLM's options, which only `LLM` validates."""
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        parser.add_argument("--model", help="a hub id or a folder")
+        """Adds --model and a flag for each engine setting to `parser`, and returns the parser."""
+        parser.add_argument("--model", help="the model, as a Hugging Face hub id or a folder")
         add_settings(parser, "engine", _OPTIONS.values())
         return parser
 
     @classmethod
     def from_cli_args(cls, arguments: argparse.Namespace) -> "EngineArgs":
-        return cls(**{own.name: getattr(arguments, own.name) for own in fields(cls) if own.name in arguments})
+        """Builds the arguments from the flags that `add_cli_args` added, and ignores any other flag."""
+        return cls(**{name: getattr(arguments, name) for name in options_of(cls) if name in arguments})

@@ -1,4 +1,4 @@
-"""The fate of each of vLLM's options that is not a setting of ours. The table is vllm_options.yaml."""
+"""Translates, ignores or refuses each vLLM option that is not a setting here, as vllm_options.yaml lists."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -15,25 +15,31 @@ logger = logging.getLogger(__name__)
 
 
 class VllmOption(NamedTuple):
+    """An entry of vllm_options.yaml, which says how hpu-mm treats one option of vLLM."""
+
     fate: Literal["renamed", "accepted", "refused"]
-    note: str  # why it has no effect, or what to do instead
-    harmless: list[Any]
+    note: str  # The note is the setting's name here, why the option has no effect, or what to use instead.
+    noop_values: list[Any]  # These values ask for nothing, or for what the engine does anyway.
 
     @property
     def is_switch(self) -> bool:
-        return self.harmless[0] is False
+        """Returns whether the option's flag takes no value."""
+        return self.noop_values[0] is False
 
-    def asks_for_nothing(self, value: Any) -> bool:
-        return value in (None, "", [], (), {}) or value in self.harmless
+    def is_noop(self, value: Any) -> bool:
+        """Returns whether `value` is empty, or asks only for what the engine does anyway."""
+        return value in (None, "", [], (), {}) or value in self.noop_values
 
 
 def _profile_dir(config: Any) -> dict[str, Any]:
+    """Converts vLLM's `profiler_config` to the setting `profile_dir`."""
     rest = dict(config) if isinstance(config, Mapping) else {}
     if not rest.pop("torch_profiler_dir", None) or rest not in ({}, {"profiler": "torch"}):
         raise ConfigError("profiler_config takes only the profiler torch and a torch_profiler_dir")
     return {"profile_dir": config.get("torch_profiler_dir")}
 
 
+# Each renamed vLLM option maps to the setting that replaces it, and to a function that converts its value.
 RENAMED: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     "language_model_only": (
         "limit_mm_per_prompt",
@@ -46,6 +52,7 @@ RENAMED: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
 
 @cache
 def vllm_options() -> dict[str, VllmOption]:
+    """Loads vllm_options.yaml, and returns its entries by option name."""
     text = resources.files(__package__).joinpath("vllm_options.yaml").read_text("utf-8")
     table = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     table["renamed"] = {RENAMED[name][0]: {name: value} for name, value in table["renamed"].items()}
@@ -58,18 +65,21 @@ def vllm_options() -> dict[str, VllmOption]:
 
 
 def translate_vllm_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Refuses some of these options, and gives notice of others. Returns the settings that the rest mean."""
+    """Returns the hpu-mm settings that the vLLM options in `given` stand for.
+
+    An option that has no effect here gets a warning, and an unsupported one raises `ConfigError`.
+    """
     options = vllm_options()
-    asking = {name: value for name, value in given.items() if not options[name].asks_for_nothing(value)}
+    effective = {name: value for name, value in given.items() if not options[name].is_noop(value)}
     refusals = [
         f"{name}{'' if value is True else ' ' + brief(value)} is not supported; {options[name].note}"
-        for name, value in asking.items()
+        for name, value in effective.items()
         if options[name].fate == "refused"
     ]
     if refusals:
         raise ConfigError(". ".join(refusals))
     settings: dict[str, Any] = {}
-    for name, value in asking.items():
+    for name, value in effective.items():
         if options[name].fate == "renamed":
             settings |= RENAMED[name][1](value)
         else:

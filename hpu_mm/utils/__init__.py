@@ -1,1 +1,1 @@
-"""What is not about inference."""
+"""General helpers that know nothing of inference: files, logs, validation and the like."""

@@ -1,4 +1,4 @@
-"""Prepares an offline call's requests in threads while the device runs, a bounded distance ahead."""
+"""Runs coroutines from synchronous code, such as preparing requests while `LLM` runs the model."""
 
 import asyncio
 import threading
@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 class BackgroundLoop:
-    """An event loop in a thread of its own, as the caller's thread may already run one."""
+    """A context manager that runs an asyncio event loop in a background thread.
+
+    The loop needs a separate thread because the caller's thread may already run one, as in a notebook.
+    """
 
     def __enter__(self) -> "BackgroundLoop":
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
@@ -29,15 +32,16 @@ class BackgroundLoop:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Cancels what is left."""
+        """Cancels the unfinished coroutines, and waits for the thread to end."""
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
 
     def start(self, job: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedules a coroutine on the background loop, and returns a future for the result."""
         return asyncio.run_coroutine_threadsafe(job, self._loop)
 
     def in_order(self, jobs: Iterable[Coroutine[Any, Any, T]], distance: int) -> Iterator[T]:
-        """Their results. Up to `distance` are under way, or done and not yet taken."""
+        """Yields the results of `jobs` in order, with at most `distance` jobs started and not yet yielded."""
         started: deque[Future[T]] = deque()
         for job in jobs:
             started.append(self.start(job))

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector away from the many objects that torch and transformers bring."""
+"""Keeps Python's garbage collector from scanning the many objects that torch and transformers create."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """During imports it would run again and again, and find little."""
+    """Disables the cyclic garbage collector inside a `with` statement or a decorated function.
+
+    During large imports, for example, the collector would run again and again and free little.
+    """
     was_running = gc.isenabled()
     gc.disable()
     try:
@@ -18,6 +21,9 @@ def paused() -> Iterator[None]:
 
 
 def freeze_heap() -> None:
-    """For a process that keeps all that it has now. A full pass over that would stall a step."""
+    """Collects garbage, and then exempts all surviving objects from later collections.
+
+    A long-lived process calls this after start-up, since a full scan of those objects would stall a step.
+    """
     gc.collect()
     gc.freeze()

@@ -1,4 +1,4 @@
-"""Log lines with a time, a level and the id of the request that they are about, as text or as JSON."""
+"""Sets up logging, as text or JSON lines with a time, a level and a request id, and shows progress."""
 
 import json
 import logging
@@ -20,6 +20,7 @@ from hpu_mm.utils.validation import option, validate_fields
 
 logger = logging.getLogger(__name__)
 
+# The server sets this variable while it handles a request, and every log line then carries the id.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _LOGGERS = ("hpu_mm", "uvicorn", "asyncio", "opentelemetry", "py.warnings")
@@ -28,7 +29,7 @@ _Level = Annotated[
     BeforeValidator(lambda level: str(level).lower()),
 ]
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_PROGRESS_SECONDS = 10
+_PROGRESS_SECONDS = 10  # Without a terminal, progress is logged at most this often.
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,10 @@ class LogSettings:
 
     @classmethod
     def of_this_process(cls) -> "LogSettings":
-        """For its child processes."""
-        ours = logging.getLogger("hpu_mm")
-        is_json = any(isinstance(handler.formatter, _JsonFormatter) for handler in ours.handlers)
-        level = min(max(ours.getEffectiveLevel() // 10 * 10, logging.DEBUG), logging.CRITICAL)
+        """Returns the log settings in effect in this process, so that child processes can log alike."""
+        package_logger = logging.getLogger("hpu_mm")
+        is_json = any(isinstance(handler.formatter, _JsonFormatter) for handler in package_logger.handlers)
+        level = min(max(package_logger.getEffectiveLevel() // 10 * 10, logging.DEBUG), logging.CRITICAL)
         name: Any = logging.getLevelName(level)
         return cls(name, "json" if is_json else "text")
 
@@ -63,8 +64,8 @@ def _time_of(record: logging.LogRecord) -> str:
 
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """Control characters are escaped, so that no client's text can forge a line."""
-        about = f"[{own}] " if (own := request_id.get()) else ""
+        """Formats one log line, escaping control characters so that a client's text cannot forge a line."""
+        about = f"[{current_id}] " if (current_id := request_id.get()) else ""
         message = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], record.message.strip())
         return f"{_time_of(record)} {record.levelname} {about}{message}"
 
@@ -72,13 +73,13 @@ class _TextFormatter(logging.Formatter):
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _time_of(record), "level": record.levelname, "message": record.getMessage()}
-        line |= {"request_id": own} if (own := request_id.get()) else {}
+        line |= {"request_id": current_id} if (current_id := request_id.get()) else {}
         line |= {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
         return json.dumps(line | getattr(record, "fields", {}))
 
 
 def log_to_stderr(settings: LogSettings) -> logging.Handler:
-    """Ours at that level, and the warnings of the libraries that we serve with."""
+    """Sends hpu-mm's log to stderr, with the warnings of the serving libraries, and returns the handler."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else _TextFormatter())
     logging.getLogger("hpu_mm").setLevel(str(settings.log_level).upper())
@@ -90,6 +91,7 @@ def log_to_stderr(settings: LogSettings) -> logging.Handler:
 
 @contextmanager
 def logging_to_stderr(settings: LogSettings) -> Iterator[None]:
+    """Sends the log to stderr inside a `with` statement, and removes the handler afterwards."""
     handler = log_to_stderr(settings)
     try:
         yield
@@ -100,7 +102,7 @@ def logging_to_stderr(settings: LogSettings) -> Iterator[None]:
 
 
 class Progress:
-    """A bar on a terminal. A file gets a log line now and then."""
+    """A progress bar on a terminal, or a log line every few seconds when stderr is not a terminal."""
 
     def __init__(self, task: str, total: int, unit: str, done: int = 0, is_shown: bool = True) -> None:
         self._bar = tqdm(desc=task, total=total, initial=done, unit=unit, disable=None if is_shown else True)
@@ -123,5 +125,5 @@ class Progress:
             self._logged_at = time.monotonic()
 
     def clear(self) -> None:
-        """Before a log line."""
+        """Erases the progress bar, so that a log line can be printed in its place."""
         self._bar.clear()

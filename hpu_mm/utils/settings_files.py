@@ -1,31 +1,25 @@
-"""Reads settings in YAML or JSON with PyYAML, and keeps each value's line and spelling."""
+"""Reads typed values from YAML or JSON settings files, with the file and the line in every error."""
 
 import json
 import re
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from hpu_mm.env import BOOLEANS
 from hpu_mm.errors import ConfigError
-from hpu_mm.utils.files import without_code_fence
+from hpu_mm.utils import lenient_yaml
 from hpu_mm.utils.validation import brief, describe, plain_type, validate
 
 _NUMBER = TypeAdapter(FiniteFloat)
-_THOUSANDS = r"\s*\d+([.,]\d{3})+\s*"  # or decimals: it depends on the country
-_TAG = "tag:yaml.org,2002:"
-_CURLY_QUOTED = re.compile(
-    r"""([“”][^“”\n]*?[“”"]|[\u2018\u2019].*?[\u2018\u2019'])(?=[^\S\n]*([,:\]}#\n\0]))"""
-)
-_STRING_OR_COMMENT = re.compile(
-    r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*'|“[^”\n]*”|://)|//.*|(?<![\w/*.~])/\*(?s:.*?)\*/"""
-)
-# These settings hold only our own keys, numbers and switches, so any spelling of those is understood.
-_SPELLED_FREELY = (
+# A number such as 8.192 or 8,192 is ambiguous: its separator marks thousands or decimals, by country.
+_THOUSANDS = r"\s*\d+([.,]\d{3})+\s*"
+# These settings hold only keys that hpu-mm defines, with numbers and booleans. So the case and the dashes of
+# their keys can be normalized, and their quoted numbers unquoted, without changing a user's text.
+_RESPELLED_SETTINGS = (
     "limit_mm_per_prompt",
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -33,103 +27,57 @@ _SPELLED_FREELY = (
 )
 
 
-class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    """Takes tabs, no-break spaces and curly quotes as syntax, and leaves them as they are inside a text.
-
-    Numbers are JSON's, so that 1e-3 is one, and a date, a time of day or 007 stays text.
-    """
-
-    yaml_implicit_resolvers: ClassVar[dict[str, Any]] = {
-        first: [(tag, form) for tag, form in listed if tag.endswith(("bool", "null", "merge"))]
-        for first, listed in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def __init__(self, text: str) -> None:
-        self._text = text + "\0"
-        self._quotes: dict[int, str] = {}  # by index, the straight quote that a curly one stands for
-        super().__init__(text)
-
-    def peek(self, index: int = 0) -> str:
-        character = self._quotes.get(self.index + index) or super().peek(index)
-        return " " if character in "\t\xa0" else character
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """Keeps each key as text, such as `no`, and refuses one that is given twice."""
-        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
-        counts = Counter(key.value for key in keys)
-        for key in keys:
-            key.tag = f"{_TAG}str"
-            if counts[key.value] > 1:
-                raise KeyError(key.value)
-        return super().construct_mapping(node, deep)
-
-    def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()
-        if quoted := _CURLY_QUOTED.match(self._text, self.index):
-            straight = '"' if quoted[0][0] in "“”" else "'"
-            self._quotes = {quoted.start(): straight, quoted.end() - 1: straight}
-
-
-_Loader.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), "N")
-_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?(0|[1-9]\d*)$"), "-+0123456789")
-_Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789"
-)
-
-
-def _as_yaml(text: str) -> str:
-    """Removes what YAML lacks, and keeps the lines: a code fence, JSON's comments, and tabs that indent."""
-    text = without_code_fence(text)
-    blanked = _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-    if blanked.lstrip().startswith(("{", "[")):
-        return blanked
-    indent = min(re.findall(r"(?m)^ +(?=\S)", text), default="    ")
-    return re.sub(r"(?m)^\t+", lambda tabs: indent * len(tabs[0]), text)
-
-
 def parse_json(text: str, origin: str) -> Any:
-    """Returns the value of JSON that a person may have typed. `origin` names it in errors."""
-    with suppress(ValueError, RecursionError):  # YAML would split a surrogate pair, and takes far longer
+    """Parses JSON that may have comments, trailing commas or odd quotes. `origin` names it in errors."""
+    # Strict JSON is tried first, because PyYAML splits surrogate pairs and is far slower.
+    with suppress(ValueError, RecursionError):
         return json.loads(text)
-    return Value.parse(text, origin).plain("it")
+    return Value.parse(text, origin).plain("the JSON")
 
 
 @dataclass(frozen=True)
 class Value:
-    origin: str
+    """One value in a settings file, which remembers its line and how it was spelled.
+
+    Each method reads the value as one type, and raises a `ConfigError` that calls the value `name`.
+    """
+
+    origin: str  # This text names the file in error messages.
     node: yaml.Node
 
     @classmethod
     def parse(cls, text: str, origin: str) -> "Value":
+        """Parses a YAML or JSON text, and returns the top-level value. `origin` names the file in errors."""
         try:
-            node = yaml.compose(_as_yaml(text), _Loader)
+            node = lenient_yaml.compose(text)
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or " ".join(str(error).split())
             where = f", line {mark.line + 1}" if mark else ""
-            raise ConfigError(f"{origin}{where}: {problem}; correct it") from None
+            raise ConfigError(f"{origin}{where}: {problem}; correct the syntax") from None
         if node is None:
-            raise ConfigError(f"{origin} is empty; restore it")
+            raise ConfigError(f"{origin} is empty; restore the file's content")
         return cls(origin, node)
 
     @property
     def is_null(self) -> bool:
-        return self.node.tag == f"{_TAG}null"
+        return self.node.tag == "tag:yaml.org,2002:null"
 
     @property
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
 
     def error(self, cause: str) -> ConfigError:
+        """Returns a `ConfigError` whose message is the file, this value's line and `cause`."""
         return ConfigError(f"{self.origin}, line {self.node.start_mark.line + 1}: {cause}")
 
     def entries(self, name: str, keep_null: bool = False) -> dict[str, "Value"]:
-        """Returns the values by key, in lower case and with underscores. What follows a dot stays as it is.
+        """Returns a mapping's values by key, with each key in lower case and with underscores for dashes.
 
-        By default, a null value counts as left out.
+        The part of a key after a dot keeps its spelling. Null values are dropped unless `keep_null` is set.
         """
         if not isinstance(self.node, yaml.MappingNode):
-            raise self._not(name, "keys with values")
+            raise self._wrong_type(name, "keys with values")
         found: dict[str, Value] = {}
         for key_node, node in self.node.value:
             key = replace(self, node=key_node)
@@ -142,24 +90,26 @@ class Value:
 
     def items(self, name: str) -> list["Value"]:
         if not self.is_list:
-            raise self._not(name, "a list")
+            raise self._wrong_type(name, "a list")
         return [replace(self, node=node) for node in self.node.value]
 
     def text(self, name: str) -> str:
+        """Returns a scalar as it is written, so that the version 1.10 does not become the number 1.1."""
         if not isinstance(self.node, yaml.ScalarNode):
-            raise self._not(name, "a single value")
+            raise self._wrong_type(name, "a single value")
+        # The round trip through UTF-16 joins the surrogate pairs that PyYAML leaves split.
         return str(self.node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def number(self, name: str, low: float = 0) -> float:
         with suppress(ValidationError):
             if low <= (value := _NUMBER.validate_python(self.text(name).strip())):
                 return value
-        raise self._not(name, f"a number of at least {low:g}")
+        raise self._wrong_type(name, f"a number of at least {low:g}")
 
     def integer(self, name: str, low: int = 0) -> int:
         value = self.number(name, low)
         if not value.is_integer() or re.fullmatch(_THOUSANDS, self.text(name)):
-            raise self._not(name, "a whole number in plain digits")
+            raise self._wrong_type(name, "a whole number in plain digits")
         return int(value)
 
     def checked(self, name: str, annotation: Any) -> Any:
@@ -171,7 +121,7 @@ class Value:
         except ConfigError:
             if kind not in (int, float) or re.fullmatch(_THOUSANDS, self.text(name)):
                 raise
-            raise self._not(name, describe(annotation)) from None
+            raise self._wrong_type(name, describe(annotation)) from None
         if isinstance(value, str) and name != "chat_template":  # Whitespace matters in a template.
             value = value.strip()
         try:
@@ -180,23 +130,27 @@ class Value:
             raise self.error(str(error)) from None
 
     def flag(self, name: str) -> bool:
+        """Reads a boolean, spelled as true/false, yes/no, on/off or 1/0."""
         if (value := BOOLEANS.get(self.text(name).strip().lower())) is None:
-            raise self._not(name, "true or false")
+            raise self._wrong_type(name, "true or false")
         return value
 
     def plain(self, name: str) -> Any:
-        """Returns the value as it is written, with its nulls, its keys' case and its quoted numbers."""
+        """Returns the value as JSON data, keeping nulls, the case of keys, and quoted numbers as strings."""
         try:
-            return json.loads(json.dumps(_Loader("").construct_document(self.node)))
+            return json.loads(json.dumps(lenient_yaml.construct(self.node)))
         except KeyError as error:
             raise self.error(f"{name} has {brief(error.args[0])} twice; keep one") from None
         except (yaml.YAMLError, ValueError, TypeError, RecursionError):
-            raise self.error(f"{name} holds something that JSON cannot; write it out plainly") from None
+            raise self.error(
+                f"{name} holds something that JSON cannot express; "
+                "write the value without YAML tags or recursive anchors"
+            ) from None
 
     def nested(self, name: str) -> Any:
-        """Returns the list or the keys and values of the setting `name`."""
-        written = self.plain(name)  # it refuses an anchor that contains itself
-        return self._respelled(name) if name in _SPELLED_FREELY else written
+        """Returns the list or dict of the setting `name`, respelled if hpu-mm defines that setting's keys."""
+        written = self.plain(name)  # This call refuses a recursive anchor, on which _respelled would not end.
+        return self._respelled(name) if name in _RESPELLED_SETTINGS else written
 
     def as_argument(self, name: str) -> str:
         """Returns the value as it would be typed after the flag of the setting `name`."""
@@ -209,14 +163,14 @@ class Value:
             return {key: value._respelled(key) for key, value in self.entries(name).items()}
         return unquoted(self.text(name))
 
-    def _not(self, name: str, expected: str) -> ConfigError:
+    def _wrong_type(self, name: str, expected: str) -> ConfigError:
         scalar = isinstance(self.node, yaml.ScalarNode)
         found = brief(self.node.value) if scalar else "a list" if self.is_list else "keys with values"
         return self.error(f"{name} must be {expected}, not {found}")
 
 
 def unquoted(text: str) -> Any:
-    """Returns the number or the boolean that a text spells, or else the text."""
+    """Converts a string that spells a number or a boolean to that value, and returns any other unchanged."""
     with suppress(ValidationError):
         return int(number) if (number := _NUMBER.validate_python(text.strip())).is_integer() else number
     return BOOLEANS.get(text.strip().lower(), text)

@@ -89,7 +89,8 @@ def describe(annotation: Any) -> str:
         for constraint in info.metadata
         if math.isfinite(bound := getattr(constraint, name, math.inf))
     }
-    return _TYPE_WORDS[plain_type(annotation)] + _BOUND_WORDS.get(tuple(bounds), "").format(**bounds)
+    noun = _TYPE_WORDS.get(plain_type(annotation), f"of the type {base}")
+    return noun + _BOUND_WORDS.get(tuple(bounds), "").format(**bounds)
 
 
 def plain_type(annotation: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A settings file gives what the same flags give, however it was typed or saved."""
+"""A settings file gives the same settings as the equivalent flags, however the file was typed or saved."""
 
 import json
 import shutil
@@ -50,7 +50,7 @@ def parsed(*words):
 
 @pytest.mark.parametrize(("name", "style", "save"), SPELLINGS, ids=[name for name, *_ in SPELLINGS])
 def test_a_config_and_a_card_give_what_the_flags_give(tmp_path, name, style, save):
-    flags = [f"--{key}={own if isinstance(own, str) else json.dumps(own)}" for key, own in SETTINGS.items()]
+    flags = [f"--{key}={x if isinstance(x, str) else json.dumps(x)}" for key, x in SETTINGS.items()]
     (tmp_path / "config.yaml").write_bytes(save(style(YAML) + BLOCK))
     assert (
         engine_settings(parsed("--config", tmp_path / "config.yaml"))

@@ -74,7 +74,7 @@ def test_refusals(run, flags, words):
 def test_every_option_has_its_fate_as_a_flag_and_as_an_argument(caplog):
     assert not vllm_options().keys() & options_of(EngineConfig).keys()
     for name, option in vllm_options().items():
-        nothing = option.harmless[0]
+        nothing = option.noop_values[0]
         spelled = nothing if isinstance(nothing, str) else json.dumps(nothing)
         idle = flag_name(f"no_{name}") if option.is_switch else f"{flag_name(name)} '{spelled}'"
         caplog.clear()

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/from-vllm.md, from the table that the CLI and `LLM` use."""
+"""Generates the tables of docs/from-vllm.md from vllm_options.yaml and the dataclasses of settings."""
 
 from itertools import groupby
 from pathlib import Path
@@ -34,9 +34,9 @@ def with_tables(page):
         [
             page.partition(MARK)[0] + MARK,
             f"\n### Honoured\n\n{listed(sorted(ours))}\n\n{', '.join(renamed)}.\n",
-            "\n### Accepted with a notice\n\n| It has no effect, because | Options |\n|---|---|\n",
+            "\n### Accepted with a notice\n\n| Why the option has no effect | Options |\n|---|---|\n",
             *rows("accepted"),
-            "\n### Refused\n\n| Instead | Options |\n|---|---|\n",
+            "\n### Refused\n\n| What to do instead | Options |\n|---|---|\n",
             *rows("refused"),
         ]
     )

@@ -1,4 +1,4 @@
-"""The ways in which people type a settings file, and in which their editors save it."""
+"""Functions that restyle a settings file as people type one, and encode it as their editors save one."""
 
 import re
 
