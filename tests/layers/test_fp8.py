@@ -134,7 +134,7 @@ def test_qa_reports_the_shift(quantized, tmp_path):
     )
     card.write_text(json.dumps(json.loads(card.read_text()) | {"thresholds": {"mean_fp8_shift": 1e-4}}))
     (check,) = run_card(card, ["fp8"], device="cpu", quantization="fp8").checks
-    assert (check.status, "the limit of the mean" in check.detail) == ("failed", True)
+    assert (check.status, "mean_fp8_shift allows" in check.detail) == ("failed", True)
 
 
 def test_the_plan_for_90b_and_for_the_cache(run, tmp_path):

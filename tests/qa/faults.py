@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
-from hpu_mm.inputs.requests import RequestBuilder
+from hpu_mm.inputs.media_loader import MediaLoader
 from hpu_mm.layers.sampler import Settings
+from hpu_mm.models.mllama.images import MllamaPrompter
 from hpu_mm.request import UNTIL_THE_END
 from hpu_mm.runner.sampler import SamplerStage
 from hpu_mm.scheduler import scheduler
@@ -21,18 +22,19 @@ def wrap(patch, owner, name, replacement):
 
 def only_the_last_image(patch):
     def load(real, *args):
-        return {kind: items[-1:] * len(items) for kind, items in real(*args).items()}
+        for window in real(*args):
+            yield {kind: items[-1:] * len(items) for kind, items in window.items()}
 
-    wrap(patch, RequestBuilder, "_load", load)
+    wrap(patch, MediaLoader, "load", load)
 
 
 def cross_mask_off_by_one(patch):
-    def request(real, builder, *args):
-        built = real(builder, *args)
+    def request(real, *args):
+        built = real(*args)
         shifted = [replace(s, start=s.start + 1, end=min(s.end + 1, UNTIL_THE_END)) for s in built.spans]
         return replace(built, spans=tuple(shifted))
 
-    wrap(patch, RequestBuilder, "_place", request)
+    wrap(patch, MllamaPrompter, "place", request)
 
 
 def prefix_hash_without_images(patch):
