@@ -1,4 +1,4 @@
-"""Each form of attention, static and exact, against torch's own on one query at a time."""
+"""Tests of fixed-shape and exact paged attention, against torch's attention on one query at a time."""
 
 from dataclasses import replace
 
@@ -22,7 +22,10 @@ def slots_of(*blocks):
 
 
 def assert_attends(pads, spec, is_decode, entries, visible, slot_mapping=None, starts=None, sharpness=1):
-    """`visible` has the slots that each query sees. The static forms get a padding query and entry too."""
+    """Asserts that each query attends to just the slots that `visible` lists for it.
+
+    With `pads`, the step also gets a padding query and a padding entry in its block table.
+    """
     torch.manual_seed(0)
     backend = CpuBackend("float32")
     backend.pads = pads
@@ -40,7 +43,7 @@ def assert_attends(pads, spec, is_decode, entries, visible, slot_mapping=None, s
     metadata = attention.prepare(AttentionInputs(is_decode, count, BLOCK, table, *by_token))
 
     output = attention(query, *new, metadata, KVCache(*map(Slots, cache)))
-    assert output.isfinite().all()  # in the padding row too
+    assert output.isfinite().all()  # the padding row must be finite too
     if slot_mapping:
         assert cache[:, slot_mapping].equal(new[:, : len(visible)])
     for index, slots in enumerate(visible):

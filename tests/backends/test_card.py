@@ -1,4 +1,4 @@
-"""The promises, on the simulated card in both of its modes."""
+"""Tests of the engine's guarantees on the simulated card, in lazy mode and in compile mode."""
 
 import json
 from pathlib import Path

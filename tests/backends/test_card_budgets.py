@@ -1,4 +1,7 @@
-"""Gains on the card, held by its counters. `assert_promises_kept` holds those of every family's steps."""
+"""Tests that use the simulated card's counters to keep optimizations from regressing.
+
+`assert_promises_kept` checks the counters that apply to every family's steps.
+"""
 
 import json
 import subprocess

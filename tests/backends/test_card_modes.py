@@ -1,4 +1,4 @@
-"""What differs between the card's modes, threads and engines in one process."""
+"""Tests of the card's execution modes, and of several threads or engines in one process."""
 
 import pytest
 

@@ -1,4 +1,7 @@
-"""Our kernels against torch in float32, on the same rounded inputs. Both kinds run on any processor."""
+"""Tests of the Numba kernels against torch in float32, on the same rounded inputs.
+
+The native and the widening kernels both run on any processor.
+"""
 
 import os
 import platform
@@ -41,7 +44,7 @@ def random(*shape):
 
 
 def cast(inputs, dtype):
-    """Each keeps its strides."""
+    """Casts each tensor among `inputs` to `dtype`, and keeps its strides."""
     return [
         torch.empty_strided(x.shape, x.stride(), dtype=dtype).copy_(x) if isinstance(x, torch.Tensor) else x
         for x in inputs
@@ -165,9 +168,10 @@ def test_a_model_on_these_kernels_is_within_the_references_noise(checkpoint, tmp
 
 @pytest.mark.slow
 def test_a_short_first_prompt_does_not_break_the_kernel_cache(checkpoint, tmp_path):
-    """The second process compiles attention for prompts, against what the first has cached."""
+    """Checks that a second process can compile prefill attention against the first one's Numba cache."""
     code = "import sys, hpu_mm; print(hpu_mm.LLM(sys.argv[1]).generate(sys.argv[2])[0].finished)"
-    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "haswell"}  # without bfloat16
+    # Haswell has no bfloat16 instructions.
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "haswell"}
     if platform.machine() != "x86_64":
         del env["NUMBA_CPU_NAME"]
     for prompt in ("Hello", "Hello " * 40):

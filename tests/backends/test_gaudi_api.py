@@ -1,4 +1,4 @@
-"""Every name and call of Intel's stack that we use, against the signatures of its real source."""
+"""Tests that every name and call of Intel's software in the package matches its real signatures."""
 
 import ast
 import inspect
@@ -18,7 +18,7 @@ RETURNS = {f"{STACK}.torch.hpu.metric_global": f"{STACK}.torch.hpu.metrics.metri
 
 
 def signature(name):
-    """Default values do not matter here, and may name things that we cannot import."""
+    """Returns the recorded signature of `name`, without default values, which may not be importable."""
     (function,) = ast.parse(f"def f{API[name]}: pass").body
     arguments = function.args
     arguments.defaults = [ast.Constant(None) for _ in arguments.defaults]
@@ -29,7 +29,7 @@ def signature(name):
 
 
 def check(source):
-    """The stack's names that `source` calls. Raises if it uses one that is not there, or calls it wrongly."""
+    """Returns the names of Intel's software that `source` calls, and raises for a wrong name or call."""
     tree, imported, called = ast.parse(source), {"torch.hpu": f"{STACK}.torch.hpu"}, set()
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith(STACK):

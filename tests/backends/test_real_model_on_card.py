@@ -1,4 +1,4 @@
-"""The main job on the card's path: real SmolVLM in bfloat16, from Python and through the server."""
+"""Tests of the real SmolVLM in bfloat16 on the simulated card, from Python and through the server."""
 
 import pytest
 from PIL import Image

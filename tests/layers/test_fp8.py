@@ -1,4 +1,4 @@
-"""FP8 checkpoints, quantizing while loading, and the FP8 cache."""
+"""Tests of FP8 checkpoints, quantization while loading, and the FP8 KV cache."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""One adapter, merged while loading, against peft."""
+"""Tests that an adapter which is merged while loading gives peft's answers."""
 
 import json
 

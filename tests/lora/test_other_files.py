@@ -1,4 +1,4 @@
-"""What trainers write beside an adapter's tensors, and how people edit its config."""
+"""Tests of the files that trainers save beside an adapter's tensors, and of hand-edited configs."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def trained(checkpoint, tmp_path_factory):
 
 @pytest.fixture
 def edited(trained, tmp_path):
-    """Changes a copy of the adapter's config, and requires peft's answers from it."""
+    """Returns a check that edits a copy of the adapter's config, and still requires peft's answers."""
     folder = shutil.copytree(trained[0], tmp_path / "adapter")
     config = json.loads((folder / "adapter_config.json").read_text())
 

@@ -1,4 +1,4 @@
-"""Several adapters in one batch, against peft."""
+"""Tests that several adapters in one batch each give peft's answers."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ Q_PROJ = "base_model.model.model.language_model.layers.0.self_attn.q_proj"
 
 @pytest.fixture(scope="module")
 def four(mllama, expected, tmp_path_factory):
-    """Three adapters and the base model, twice over, with peft's answers to one picture and text."""
+    """Provides requests for three adapters and the base model, with peft's answers to one image chat."""
     requests, wanted = [None], [expected("mllama-tiny")[2]]
     for seed, (targets, rank) in enumerate([(EVERY_MAP, 8), (TOWER, 3), (TEXT, 4)], 1):
         folder = tmp_path_factory.mktemp("adapter")
@@ -102,7 +102,8 @@ def test_on_fp8_weights_and_caches(mllama, on_card_options, tmp_path):
 @pytest.mark.parametrize("name", [name for name in checkpoints.TINY.values() if name != "mllama-tiny"])
 def test_every_linear_map_of_every_family(checkpoint, tmp_path, name):
     asked = chats.standard(name)[1:3]
-    targets = ["q_proj", "o_proj"] if "moe" in name else "all-linear"  # which would include the experts
+    # "all-linear" would include the experts.
+    targets = ["q_proj", "o_proj"] if "moe" in name else "all-linear"
     wanted = adapters.answers(adapters.write(checkpoint(name), tmp_path, target_modules=targets), asked)
     llm = exact_llm(checkpoint(name), **LORA | {"max_model_len": chats.context(name)})
     assert_same_answers(llm.chat(asked, chats.GREEDY, lora_request=LoRARequest("a", 1, tmp_path)), wanted)

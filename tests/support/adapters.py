@@ -1,4 +1,4 @@
-"""LoRA adapters that peft writes, and peft's answers with them."""
+"""Helpers that write LoRA adapters with peft, and compute peft's answers with them."""
 
 import re
 import warnings
@@ -20,7 +20,7 @@ OLD_PREFIXES = {
 
 
 def write(base, folder, seed=0, **options):
-    """Saves an adapter whose trained tensors have all moved. Returns the reference with it, unmerged."""
+    """Saves an adapter with random trained tensors, and returns the reference model with it unmerged."""
     tuned = reference.fresh(base)
     torch.manual_seed(seed)
     with warnings.catch_warnings():

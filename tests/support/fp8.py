@@ -1,4 +1,4 @@
-"""FP8 checkpoints in each published form, and transformers with the same rounding."""
+"""Helpers that write FP8 checkpoints in each published form, and run transformers with the same rounding."""
 
 import json
 import re
@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from tests.support import reference
 
 FP8 = torch.float8_e4m3fn
-# With the package's preset, for the forms that it writes.
+# Each form maps to the compressed-tensors preset that writes it, or to None if it is written by hand.
 FORMS = {"dynamic": "FP8_DYNAMIC", "static": "FP8", "fp8-tensor": None, "fp8-block": None, "modelopt": None}
 IGNORED = r".*(lm_head|proj_out|vis|projector|connector|\.encoder\.)"
-BLOCK = (48, 80)  # ragged on every matrix, and not square
+BLOCK = (48, 80)  # this scaling block is not square, and divides no matrix evenly
 
 
 def tensors_of(folder):
@@ -39,7 +39,10 @@ def is_quantized(name, tensor):
 
 
 def write(form, source, folder):
-    """The FP8 checkpoint, and a float32 one of the same values. Rows differ in size, as real ones do."""
+    """Writes an FP8 checkpoint and a float32 one of the same values, and returns both folders.
+
+    The rows differ in magnitude, as real ones do.
+    """
     tensors = tensors_of(source)
     generator = torch.Generator().manual_seed(0)
     matrices = {
@@ -122,7 +125,7 @@ def rounded(x, scale=None):
 
 
 def with_rounding(plain, weights=False, inputs=None, cache=False):
-    """transformers in float32. `inputs` is "token" or "static"."""
+    """Returns the float32 transformers model with FP8 rounding. `inputs` is "token" or "static"."""
     model = reference.fresh(plain)
     for name, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear) and not re.match(IGNORED, name):
@@ -137,7 +140,7 @@ def with_rounding(plain, weights=False, inputs=None, cache=False):
 
 
 def errors(plain, conversations, results, **rounding):
-    """The engine's mean error against the checkpoint `plain`, and that of transformers with that rounding."""
+    """Returns the mean logprob errors of the engine and of transformers with `rounding`, against `plain`."""
     model, ours, theirs = with_rounding(plain, **rounding), [], []
     for chat, result in zip(conversations, results, strict=True):
         (output,) = result.outputs

@@ -27,7 +27,7 @@ _FORKS.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def environment(mode="lazy", memory_mb=64, **more):
-    """With `mode` None, the engine chooses."""
+    """Returns the environment for a process on the simulated card. With no `mode`, the engine chooses."""
     variables = {
         name: value for name, value in os.environ.items() if not name.startswith(("PT_HPU", "VLLM_"))
     }
@@ -37,7 +37,7 @@ def environment(mode="lazy", memory_mb=64, **more):
 
 
 def scenario(name, env, *args, **kwargs):
-    """The result of that function of `scenarios`."""
+    """Runs the function `name` of `scenarios` in a new process on the card, and returns its result."""
     return _in_a_fork(env, getattr(scenarios, name), *args, **kwargs)
 
 

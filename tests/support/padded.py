@@ -1,4 +1,4 @@
-"""An engine on the CPU that steps as a card does: padded to buckets, and a step ahead of the host."""
+"""A CPU engine that steps as a card does: padded to buckets, and overlapped with the host's work."""
 
 import json
 import tempfile

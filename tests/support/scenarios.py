@@ -1,4 +1,4 @@
-"""What tests do on the simulated card. Each function runs in a new process, and returns what it saw."""
+"""The scenarios that tests run on the simulated card. Each runs in a new process, and returns what it saw."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,7 @@ def random_params(rng):
 
 
 def report(command, folder, options):
-    """What that command prints with --json."""
+    """Runs a command with --json, and returns the parsed output."""
     flags = [text for name, value in options.items() for text in (f"--{name}", json.dumps(value).strip('"'))]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main([command, str(folder), "--json", *flags]) == 0
@@ -81,7 +81,7 @@ def with_adapters(folder, conversations, lora_requests, **options):
 
 
 def traffic(folder, name, requests, **options):
-    """The standard conversations, then random requests in bursts of any size."""
+    """Sends the standard conversations, and then random requests in bursts of any size."""
     llm, rng = LLM(folder, **options), random.Random(0)
     card, stats = _card()
     before, card.peak = stats.snapshot(), card.in_use
@@ -114,7 +114,7 @@ def decode_costs(folder, cases, **options):
 
 
 def decode_cost(llm, chat, **settings):
-    """The card's counts in one decode step."""
+    """Returns the card's counters for one decode step."""
     _, stats = _card()
 
     def total(tokens):
@@ -128,7 +128,7 @@ def decode_cost(llm, chat, **settings):
 
 
 def start_up(folder, **options):
-    """The start-up report, the card's counts, and the memory that dropping every graph frees."""
+    """Returns the start-up report, the card's counters, and the memory that dropping every graph frees."""
     from hpu_mm.bucketing.buckets import Phase
 
     engine = EngineBuilder(EngineConfig(model=folder, **options)).build()
@@ -141,7 +141,7 @@ def start_up(folder, **options):
 
 
 def decode_attention_error(float32_scores):
-    """Against float64, with biased keys that bring the scores near 380, as Qwen2's do."""
+    """Returns decode attention's error against float64, with scores near 380 as in Qwen2."""
     backend = open_backend(EngineConfig(model="none"))
     import torch
 
@@ -190,7 +190,7 @@ def answers_on_ranks(folder, conversations, **options):
 
 
 def attention_in_slices(limit):
-    """The fused kernel's result and calls, without and with that limit on a mask's size."""
+    """Returns FusedSDPA's result and number of calls, without and with `limit` on a mask's size."""
     import torch
 
     from hpu_mm.backends import hpu
@@ -211,7 +211,7 @@ def recipe_setting(**options):
 
 
 def doctor_with_a_wrong_kernel():
-    """The failures before the fault, with it, and with every fused kernel switched off."""
+    """Returns the doctor's failures before a kernel is broken, after, and with fused kernels off."""
 
     def failures(**settings):
         _, checks = examine(EngineConfig(model="none", **settings))
@@ -228,7 +228,7 @@ def doctor_with_a_wrong_kernel():
 
 
 def with_unprofiled_memory(folder, size, **options):
-    """Traffic, where warming up takes `size` bytes of the card that no profile saw, as recipes do."""
+    """Runs traffic after a warm-up that takes `size` bytes which no profile saw, as recipes do."""
     from hpu_mm.worker import worker
 
     real, recipes = worker.warm_up, []
@@ -249,7 +249,7 @@ def with_unprofiled_memory(folder, size, **options):
 
 
 def real_world_requests(whisper, qwen):
-    """The card's counts over transcriptions that fall back, and over shrunk media and odd histories."""
+    """Returns the card's counters over transcriptions that fall back, shrunk media and odd histories."""
     small, counts = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 2, "block_size": 32}, []
     with LLM(whisper, **small) as llm:
         before = _card()[1].snapshot()
@@ -287,10 +287,10 @@ def experts_errors(count, first, total):
     x, gate_up, down = torch.randn(9, 8), list(torch.randn(count, 12, 8)), list(torch.randn(count, 8, 6))
     shares, routes = torch.rand(9, total).topk(3)
     wanted = Kernels().mixture_of_experts(x, routes, shares, Experts(gate_up, down, first, total))
-    experts = Experts(*([own.to("hpu") for own in listed] for listed in (gate_up, down)), first, total)
+    experts = Experts(*([tensor.to("hpu") for tensor in listed] for listed in (gate_up, down)), first, total)
     loose = backend.kernels.mixture_of_experts
     with torch.inference_mode():
-        inputs = [own.to("hpu") for own in (x, routes, shares)]
+        inputs = [tensor.to("hpu") for tensor in (x, routes, shares)]
         return [
             float((run(*inputs, experts).cpu() - wanted).abs().max())
             for run in (loose, backend.region(loose))
@@ -327,7 +327,10 @@ def after_a_failed_start(folder, **options):
 
 
 def profiled_activities(folder, **options):
-    """Intel's bridge adds its activity in Python, so torch's own list of supported ones may lack the card."""
+    """Returns the activities that the engine asks torch's profiler to record.
+
+    Intel's bridge adds its activity in Python, so torch's list of supported ones may lack the card.
+    """
     from unittest import mock
 
     from torch.profiler import ProfilerActivity
