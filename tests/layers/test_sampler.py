@@ -15,18 +15,18 @@ from hpu_mm.step import SamplingRow
 DRAWS = 2000
 
 
-KERNELS = st.sampled_from([Kernels(), TorchKernels()])  # a card's search, and the CPU's top-k
+KERNELS = st.sampled_from([Kernels(), TorchKernels()])  # the card's threshold search and the CPU's top-k
 
 
 def draw_all(logits, method, kernels, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, draws=DRAWS):
-    """One draw for each of evenly spaced uniform numbers."""
+    """Samples one token for each of a series of evenly spaced uniform numbers."""
     rows = [SamplingRow(temperature, top_k, top_p, min_p, (index + 0.5) / draws) for index in range(draws)]
     settings = Settings(*torch.tensor([row[: len(Settings._fields)] for row in rows]).split(1, 1))
     return sample(torch.as_tensor(logits).float().expand(draws, -1), settings, method, kernels)[:, 0].long()
 
 
 def distribution(logits, temperature, top_k, top_p, min_p):
-    """The textbook form, a token at a time, in vLLM's order."""
+    """Applies the sampling filters in their textbook form, one token at a time and in vLLM's order."""
     weights = [math.exp((logit - max(logits)) / temperature) for logit in logits]
     order = [i for i in sorted(range(len(logits)), key=lambda i: -weights[i]) if weights[i] >= min_p]
     order, kept = order[: top_k or None], []
@@ -71,7 +71,7 @@ def test_a_costlier_method_gives_the_same_tokens(logits, kernels):
     ("spread", "dtype"), [(4, torch.float32), (1, torch.bfloat16), (1e-4, torch.float32)], ids=str
 )
 def test_a_large_vocabulary_gives_the_tokens_of_the_sorted_form(kernels, top_k, top_p, spread, dtype):
-    """Nuclei from dozens to thousands of tokens, with ties, and with weights a few ulps apart."""
+    """The nuclei range from dozens to thousands of tokens, with ties and with weights a few ulps apart."""
     logits = (spread * torch.randn(9001, generator=torch.Generator().manual_seed(0))).to(dtype).float()
     weights = (logits - logits.max()).exp().double()
     ranked, order = (column[: top_k or None] for column in weights.sort(descending=True, stable=True))

@@ -151,7 +151,7 @@ def test_an_answer_runs_through_the_windows_of_a_long_recording(checkpoint, open
 
 
 def figures_from_logits(folder, samples, header, token_ids):
-    """OpenAI's no-speech probability and average logprob, which is taken after its rules for tokens."""
+    """Returns OpenAI's no-speech probability, and its average logprob after Whisper's decoding rules."""
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder).float()
     features = transformers.WhisperFeatureExtractor.from_pretrained(folder)(
         samples, sampling_rate=16000, return_tensors="pt"

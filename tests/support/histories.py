@@ -1,4 +1,4 @@
-"""Conversations in every form that OpenAI's API allows."""
+"""This module builds conversations in every form that OpenAI's API allows."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from tests.support import chats
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "weather", "parameters": {}}}]
 
-# Shapes, which `written` fills with distinct texts and media.
+# These strategies draw the shapes of conversations, which `written` fills with distinct texts and media.
 _CONTENT = st.just("string") | st.lists(
     st.sampled_from(["text", "text", "empty", "image", "video"]), max_size=3
 )
@@ -39,7 +39,7 @@ def image(seed):
 
 
 def written(history, kinds, changed=None):
-    """The messages, their texts, and how many media they have. The `changed`th of those has other pixels."""
+    """Returns the messages, their texts and their media count. Item number `changed` gets other pixels."""
     texts, media, keys = [], [], (f"call{number}" for number in itertools.count())
 
     def text():

@@ -1,4 +1,4 @@
-"""Schemas as pydantic and zod write them. Sampled answers must pass the libraries' own rules."""
+"""Answers sampled under the schemas that pydantic and zod write must pass those libraries' rules."""
 
 import datetime
 import enum

@@ -41,7 +41,7 @@ def test_it_parts_the_same_however_it_is_cut(stage, text, thinking, answer, cuts
 
 
 def eager_to_think(folder):
-    """A bias that opens the thinking where a grammar allows, and a penalty that moves on to close it."""
+    """Returns a logit bias that opens the thinking, and a penalty that makes the model close it later."""
     added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
     ids = {token["content"]: token["id"] for token in added}
     return {"logit_bias": {ids["<think>"]: 60, ids["</think>"]: 30}, "frequency_penalty": 2, "temperature": 0}

@@ -50,7 +50,7 @@ def answer(llm, messages, **options):
 
 
 def scores(found):
-    """Of the prompt too: in Llama 3.2 Vision, an earlier image is seen only by the text after it."""
+    """The prompt is scored too, since in Llama 3.2 Vision only the text after an earlier image sees it."""
     entries = [*filter(None, found.prompt_logprobs), *found.outputs[0].logprobs]
     return [next(iter(entry.values())).logprob for entry in entries]
 
@@ -118,7 +118,7 @@ def test_results_in_any_order_give_one_prompt(engine, name):
         for order in itertools.permutations(results)
     )
     assert all(scores(other) == pytest.approx(scores(first), abs=1e-4) for other in others)
-    if name == "mllama-tiny":  # a turn for each call, and its result after it
+    if name == "mllama-tiny":  # Each call gets a turn, which its result follows.
         places = [first.prompt.index(text) for key in "abc" for text in (f'"at": "{key}"', f"{key} gave")]
         assert places == sorted(places)
 
