@@ -1,6 +1,9 @@
-"""What decides speed on any device: host time with the device stubbed out, and counted arithmetic.
+"""Measures the host's time per step, counts the vision tower's FLOPs, and times the CPU back end.
 
-Then the CPU back end against the machine's own limits. Run it as `python -m benchmarks.costs`.
+    python -m benchmarks.costs
+
+Host times, taken with the device stubbed out, and FLOP counts hold for any device. The CPU back end is
+compared with the machine's peak rates.
 """
 
 import gc
@@ -29,7 +32,7 @@ RNG = np.random.default_rng(0)
 
 
 class StubbedCard(CpuBackend):
-    """It pads as a card does. A graph runs once, and then only returns that result."""
+    """This back end pads steps as a card does, but runs each graph once and then returns that result."""
 
     pads = overlaps_steps = True
 
@@ -44,6 +47,7 @@ class StubbedCard(CpuBackend):
 
 
 def host_times(folder):
+    """Prints the host's time for a decode step, and how it grows with context, sampling and queue length."""
     limits = {
         "max_num_seqs": 128,
         "max_model_len": 5632,
@@ -62,11 +66,11 @@ def host_times(folder):
         return [engine.frontend.requests.from_prompt(prompt, params)] * count
 
     def decode_step(context, **settings):
-        for request in requests(
-            128, context, 400, **settings
-        ):  # long enough for the last prompt to be through
+        # Answers of 400 tokens keep every request running until the timing ends.
+        for request in requests(128, context, 400, **settings):
             engine.add(request)
-        while engine.counters()["waiting"]:  # all prompts first, so that every row has the same context
+        # All prefills run before any decode, so that every row has the same context length.
+        while engine.counters()["waiting"]:
             engine.scheduler._decode_is_due = False
             engine.step()
         times = []
@@ -97,9 +101,10 @@ def host_times(folder):
 
 
 def tower_flops():
+    """Prints the FLOPs of Llama 3.2 11B's vision tower for one tile, and for the reference's four tiles."""
     resolved = ResolvedConfig.read(EngineConfig(model="tests/support/configs/llama-3.2-11b-vision"))
     backend = MetaBackend("bfloat16", 2**40, 1, graphs=False)
-    backend.kernels = Kernels()  # whose attention can be counted
+    backend.kernels = Kernels()  # The FLOP counter can see the attention of these kernels.
     encoder = load_model(resolved, backend, TensorSource()).model.encoder
 
     def count(tiles):
@@ -108,12 +113,13 @@ def tower_flops():
             encoder(pixels, torch.empty(2, dtype=torch.int64, device="meta"), None)
         return counter.get_total_flops() / 1e12
 
-    encoder._heads = []  # the cross-attention keys and values belong to the language model
+    encoder._heads = []  # The cross-attention keys and values count as language model work.
     one, four = count(1), count(4)
     print(f"11B's tower: {one:.1f} TFLOP for one tile, {four:.1f} for the reference's four: {one / four:.2f}")
 
 
 def on_the_cpu():
+    """Prints what caching saves on a repeated image, and how near prefill gets to the CPU's peak rate."""
     llm = LLM(MODEL, device="cpu", mm_processor_kwargs={"size": {"longest_edge": 1024}}, block_size=16)
 
     def first_token(prompt):
@@ -148,6 +154,7 @@ def on_the_cpu():
 
 
 def after_a_video(folder):
+    """Prints the decode speed after a video, relative to the speed after a text of as many tokens."""
     llm = LLM(folder, device="cpu", enable_prefix_caching=False)
 
     def decode(chat):
@@ -163,7 +170,8 @@ def after_a_video(folder):
 
 
 if __name__ == "__main__":
-    env.prefer_huge_pages()  # as an engine does, but before this script has made a tensor
+    # An engine does this too, but it must happen before this script makes its first tensor.
+    env.prefer_huge_pages()
     with tempfile.TemporaryDirectory() as scratch:
         host_times(checkpoints.build("mllama-tiny", f"{scratch}/mllama"))
         after_a_video(checkpoints.build("qwen2.5-vl-tiny", f"{scratch}/qwen"))

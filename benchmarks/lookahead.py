@@ -1,9 +1,9 @@
-"""`LLM.chat` over many photos: its peak memory, and its speed beside preparing everything first.
+"""Measures the peak memory of `LLM.chat` over many photos, and its speed against preparing them all first.
 
-python -m benchmarks.lookahead
+    python -m benchmarks.lookahead
 
-The model is mllama-tiny with 11B's tiles of 560 pixels. The device is a stub, which sleeps for a time that a
-card might take: an estimate, and no measurement.
+The model is mllama-tiny with the 560-pixel tiles of Llama 3.2 11B. The device is a stub that sleeps for as
+long as a card might take; those times are estimates and not measurements.
 """
 
 import multiprocessing
@@ -26,6 +26,7 @@ PARAMS = SamplingParams(temperature=0, max_tokens=32, ignore_eos=True)
 
 
 def stub_the_device() -> None:
+    """Replaces the worker's computation with sleeps, and its sampling with a fixed token."""
     sampled = []
 
     def forward(worker, step):
@@ -38,7 +39,7 @@ def stub_the_device() -> None:
 
 
 def run(model: Path, photos: list[Path], everything_first: bool) -> tuple[float, int]:
-    """The seconds, and this process's peak memory."""
+    """Answers a question about each photo, and returns the seconds and this process's peak memory in MiB."""
     stub_the_device()
     asked = [[chats.user({"type": "image", "image": photo}, "what?")] for photo in photos]
     with LLM(model, device="cpu", dtype="float32", max_model_len=256) as llm:

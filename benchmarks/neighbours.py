@@ -1,6 +1,8 @@
-"""What each costly request does to the server, and to another client's stream. Run it on an idle machine.
+"""Measures how costly requests affect a server's memory and CPU time, and another client's stream.
 
-python -m benchmarks.neighbours [WORD]...    # only the loads whose names have one of those words
+    python -m benchmarks.neighbours [WORD]...
+
+With words, only the loads whose names contain one of them run. Run the script on an idle machine.
 """
 
 import io
@@ -26,9 +28,9 @@ from tests.support import chats, checkpoints, costly
 from tests.support.costly import CHAT, HELLO, JSON, TEXT, with_images
 from tests.support.serving import Server, data_url, serving, wait_for
 
-Load = Callable[[Server], list[int]]  # sends its requests, and returns their statuses
+Load = Callable[[Server], list[int]]  # A load sends its requests, and returns their HTTP statuses.
 
-ADDRESS_SPACE = 6 * 2**30  # the memory cap, beyond what the idle server has mapped
+ADDRESS_SPACE = 6 * 2**30  # The server may map this many bytes more than it does when idle.
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 FLAGS = {
     "mllama-tiny": ["--max-model-len=4096", "--max-num-seqs=8", "--allow-private-media-hosts"],
@@ -40,6 +42,8 @@ QUEUE_BYTES = 2**30
 
 
 def posts(route: str, *bodies: Any) -> Load:
+    """Returns a load that posts all the bodies at the same time, and reads each reply to its end."""
+
     def load(server: Server) -> list[int]:
         def post(body: Any) -> int:
             content = body if isinstance(body, str) else json.dumps(body)
@@ -55,7 +59,10 @@ def posts(route: str, *bodies: Any) -> Load:
 
 
 def abandoned(seconds: float, route: str, *bodies: Any) -> Load:
-    """The clients read nothing, and leave after that long. The statuses are those that had come by then."""
+    """Returns a load whose clients post the bodies, read nothing, and disconnect after `seconds`.
+
+    The load returns the statuses of the replies that had begun by then.
+    """
 
     def load(server: Server) -> list[int]:
         with ExitStack() as clients:
@@ -76,7 +83,10 @@ def _has_reply(connection: socket.socket) -> bool:
 
 
 def loads(silent_port: int) -> Iterator[tuple[str, str, Callable[[], Load]]]:
-    """The name, the model, and a function that makes the load."""
+    """Yields each load's name, the model that it needs, and a function that builds the load.
+
+    `silent_port` is a local port that accepts connections and never answers.
+    """
     one, llama = {"max_tokens": 1}, "mllama-tiny"
     for name, (route, make, _) in costly.BAD_LISTS.items():
         yield name, llama, lambda route=route, make=make: posts(route, make())
@@ -125,9 +135,13 @@ def loads(silent_port: int) -> Iterator[tuple[str, str, Callable[[], Load]]]:
 
 
 def stream_forever(url: str, model: str, longest_pause: Any) -> None:
-    """The other client, in a process of its own. The wait for each of its first tokens counts too."""
+    """Streams answers without end, and records the longest wait for a chunk in `longest_pause`.
+
+    This is the other client, which runs in a separate process. Its waits for first tokens count too.
+    """
     ask: dict[str, Any] = {"json": ENDLESS | {"stream": True, "max_tokens": 400}}
-    if model.startswith("phi"):  # it has one seat, which this client must keep
+    # This server runs one sequence at a time, and this client must keep that slot.
+    if model.startswith("phi"):
         ask["json"]["max_tokens"] = 16_000
     route = TEXT
     if model.startswith("whisper"):
@@ -144,6 +158,7 @@ def stream_forever(url: str, model: str, longest_pause: Any) -> None:
 
 @contextmanager
 def beside_a_stream(server: Server, model: str) -> Iterator[Any]:
+    """Runs the streaming client during the block, and yields the shared value of its longest pause."""
     context = multiprocessing.get_context("fork")
     pause = context.Value("d", 0.0)
     client = context.Process(target=stream_forever, args=(server.url, model, pause))
@@ -161,9 +176,10 @@ def beside_a_stream(server: Server, model: str) -> Iterator[Any]:
 
 
 def measure(server: Server, model: str, name: str, load: Load) -> None:
+    """Runs one load, and prints the stream's longest pause, the CPU time, the memory and the statuses."""
     process = psutil.Process(server.process.pid)
     cpu = "-"
-    if name in costly.BAD_LISTS:  # alone, as the stream would add its own
+    if name in costly.BAD_LISTS:  # CPU time is measured without the stream, which would add to it.
         server.wait_until_idle()
         before = sum(process.cpu_times()[:2])
         load(server)
@@ -190,8 +206,8 @@ def main(words: list[str]) -> None:
                 cap = psutil.Process(server.process.pid).memory_info().vms + ADDRESS_SPACE
                 resource.prlimit(server.process.pid, resource.RLIMIT_AS, (cap, cap))
                 measure(server, model, f"nothing, on {model}", lambda _: time.sleep(2) or [])
-                for name, own_model, make in chosen:
-                    if own_model == model:
+                for name, load_model, make in chosen:
+                    if load_model == model:
                         measure(server, model, name, make())
 
 

@@ -1,6 +1,9 @@
-"""The predicted time that Llama 8B loses to padding on a Gaudi 2, on the half of a trace that was not fitted.
+"""Predicts the time that Llama 8B on a Gaudi 2 loses to padding, with fitted and with default buckets.
 
-python -m benchmarks.padding TRACE.csv [PLAN_FOR_S.json PLAN_FOR_L.json]
+    python -m benchmarks.padding TRACE.csv [PLAN_FOR_S.json PLAN_FOR_L.json]
+
+Buckets are fitted to one half of the trace and scored on the other half. The optional plan files are scored
+too, one for each set of limits in `LIMITS`.
 """
 
 import json
@@ -17,7 +20,7 @@ from tests.support import published
 
 NAMES = ("max_num_seqs", "max_model_len", "max_num_batched_tokens", "num_gpu_blocks_override")
 LIMITS = {"S": (32, 4096, 2048, 512), "L": (128, 8192, 8192, 4096)}
-LOAD = 0.7
+LOAD = 0.7  # The held-out half arrives at this fraction of the replica's capacity.
 
 
 def main(trace: str, *others: str) -> None:

@@ -1,9 +1,9 @@
-"""`plan --timings` beside `bench`, offline and at half load.
+"""Compares the predictions of `plan --timings` with the measurements of `bench`, offline and at half load.
 
     python benchmarks/prediction.py MODEL --requests 24 [bench's flags for sizes and for the engine]
 
-The machine drifts, so one engine takes turns: it times its buckets, runs the load, and times them again.
-Each error is the median of several such rounds.
+A machine's speed drifts, so in each round one engine times its buckets, runs the load, and times them again.
+Each reported error is the median of several rounds.
 """
 
 import argparse
@@ -34,8 +34,9 @@ ROUNDS = 3
 
 
 def compare(arguments: argparse.Namespace, folder: Path) -> None:
+    """Prints the relative error of each predicted metric, and keeps its scratch files in `folder`."""
     settings = {"model": arguments.model, **engine_settings(arguments)}
-    if "bucket_plan" not in settings:  # so that the CPU pads, as a card would
+    if "bucket_plan" not in settings:  # The CPU pads steps as a card does only if it has a bucket plan.
         default = ResolvedConfig.read(EngineConfig(**settings))
         most = default.largest_request._make(default.limits.max_num_seqs * n for n in default.largest_request)
         write_plan(str(folder / "plan.json"), default.buckets(most), {})
@@ -51,22 +52,25 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
         engine.recorder = TraceRecorder(trace := str(folder / f"{name} {seed}.csv"))
         measured = measure_engine(engine, synthetic_load(arguments.requests or 24, *sizes, rate, seed))
         after = engine.executor.call(Worker.time_buckets)
-        seconds = {bucket: statistics.mean((own, after[bucket])) for bucket, own in before.items()}
+        seconds = {bucket: statistics.mean((time, after[bucket])) for bucket, time in before.items()}
         write_timings(file := str(folder / "timings.json"), builder.resolved, engine.report, seconds)
         timings = read_timings(file, builder.resolved)
         forecast = propose(
             Question(builder.resolved, CARDS["gaudi2"], Traffic(read_trace(trace)), timings=timings)
         ).forecast
         assert forecast is not None
-        for figure in ("tokens_per_second", "first_token_ms", "per_token_ms"):
-            ours, theirs = (
-                x[figure]["median"] if "ms" in figure else x[figure] for x in (forecast.metrics, measured)
+        for metric in ("tokens_per_second", "first_token_ms", "per_token_ms"):
+            predicted, actual = (
+                x[metric]["median"] if "ms" in metric else x[metric] for x in (forecast.metrics, measured)
             )
-            errors[name, figure].append(ours / theirs - 1)
+            errors[name, metric].append(predicted / actual - 1)
         before = after
         rate = None if rate else measured["requests_per_second"] / 2
-    for (name, figure), own in errors.items():
-        print(f"{name}, {figure}: {statistics.median(own):+.0%}, of", *(f"{error:+.0%}" for error in own))
+    for (name, metric), by_round in errors.items():
+        print(
+            f"{name}, {metric}: {statistics.median(by_round):+.0%}, of",
+            *(f"{error:+.0%}" for error in by_round),
+        )
 
 
 if __name__ == "__main__":

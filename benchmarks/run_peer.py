@@ -1,4 +1,8 @@
-"""Times one engine on the loads that peers.py saved. It runs in that engine's own environment."""
+"""Times one engine on the loads that peers.py saved. The script runs in that engine's Python environment.
+
+Each `with_*` context starts an engine and yields a function that runs a list of jobs. That function returns
+the total prompt tokens and output tokens.
+"""
 
 import base64
 import json
@@ -18,7 +22,7 @@ THREADS = len(os.sched_getaffinity(0))
 
 
 def like_vllm(module, llm, jobs):
-    """Each runner returns the prompt tokens and the output tokens that it handled."""
+    """Runs the jobs through vLLM's offline API, and returns the total prompt tokens and output tokens."""
     prompts = [
         {"prompt": job["prompt"]} | ({"multi_modal_data": {"image": pictures(job)}} if job["images"] else {})
         for job in jobs
@@ -50,7 +54,7 @@ def with_vllm(work, dtype):
     import vllm
 
     options = {"max_model_len": 2048, "max_num_seqs": 16, "limit_mm_per_prompt": {"image": 2}}
-    options["skip_mm_profiling"] = True  # it would only add minutes to the start
+    options["skip_mm_profiling"] = True  # Profiling would only add minutes to the start-up.
     llm = vllm.LLM(str(work / "model"), dtype=dtype, enable_prefix_caching=False, **options)
     yield lambda jobs: like_vllm(vllm, llm, jobs)
 
@@ -142,7 +146,9 @@ def main():
             jobs, started = loads[load], time.perf_counter()
             prompt_tokens, output_tokens = run(jobs)
             found |= {load: time.perf_counter() - started, f"{load}_prompt_tokens": prompt_tokens}
-            assert output_tokens == sum(job["tokens"] for job in jobs), "it did other work than the rest"
+            assert output_tokens == sum(job["tokens"] for job in jobs), (
+                f"{name} generated too few or too many"
+            )
     (work / f"{name}.json").write_text(json.dumps(found))
 
 

@@ -1,6 +1,8 @@
-"""Counts Dynamo's traces during the start-up of 11B in compile mode. Run it as `python -m benchmarks.traces`.
+"""Counts how many graphs Dynamo traces while Llama 3.2 11B Vision starts in compile mode.
 
-It traces the real model code on tensors without data, so it needs neither a card nor weights.
+    python -m benchmarks.traces
+
+The real model code is traced on meta tensors, so the script needs neither a card nor weights.
 """
 
 from contextlib import nullcontext
@@ -18,6 +20,8 @@ from hpu_mm.worker.worker import Worker
 
 
 class TracingCard(MetaBackend):
+    """This back end counts each graph that `torch.compile` traces, and then runs the graph uncompiled."""
+
     traces = 0
 
     def region(self, function):
@@ -28,10 +32,13 @@ class TracingCard(MetaBackend):
         return graph.forward
 
     def watch_peak(self):
-        return nullcontext(Peak(self.memory_in_use()))  # Dynamo does not trace under a dispatch mode
+        # Peaks are not tracked, because that takes a dispatch mode, under which Dynamo does not trace.
+        return nullcontext(Peak(self.memory_in_use()))
 
 
-class WorkerOnPaper(Worker):
+class WeightlessWorker(Worker):
+    """This worker builds the model on meta tensors, without reading any weights."""
+
     def _load(self):
         return load_model(self._resolved, self._backend, TensorSource())
 
@@ -41,5 +48,5 @@ if __name__ == "__main__":
     card = TracingCard("bfloat16", 96 * 10**9, 1, graphs=False)
     card.kernels = Kernels()
     resolved = ResolvedConfig.read(EngineConfig(model="tests/support/configs/llama-3.2-11b-vision"))
-    report = WorkerOnPaper(resolved, card).start()
+    report = WeightlessWorker(resolved, card).start()
     print(f"{card.traces} traces for {len(report.buckets)} buckets")

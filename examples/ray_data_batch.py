@@ -1,4 +1,4 @@
-"""Captions every picture of a folder with Ray Data, on one engine for each card.
+"""Captions every picture in a folder with Ray Data, using one engine for each card.
 
 python examples/ray_data_batch.py MODEL FOLDER OUTPUT_FOLDER --engines 8
 """
@@ -13,6 +13,8 @@ from hpu_mm.executors.on_ray import join_or_start_cluster
 
 
 class Captioner:
+    """A captioner is a Ray Data actor that holds one engine and captions batches of image files."""
+
     def __init__(self, model: str) -> None:
         self.llm = LLM(model, limit_mm_per_prompt={"image": 1})
 
@@ -26,7 +28,8 @@ class Captioner:
         ]
         try:
             results = self.llm.chat(chats, SamplingParams(temperature=0, max_tokens=64))
-        except RequestError as error:  # a broken file must not cost the rest of its batch
+        # The files are retried one by one, so that a broken file does not fail the rest of its batch.
+        except RequestError as error:
             return [f"error: {error}"] if len(files) == 1 else [self._captions([file])[0] for file in files]
         return [result.outputs[0].text.strip() for result in results]
 

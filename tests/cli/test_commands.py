@@ -1,3 +1,5 @@
+"""Tests the output, the exit status and the error messages of the `hpu-mm` commands."""
+
 import json
 from dataclasses import fields
 
@@ -69,7 +71,7 @@ def test_warmup_of_the_reference_limits_has_at_most_96_buckets(run, mllama):
     }
     assert sum(bucket["phase"] not in ("encoder", "sampler") for bucket in buckets) <= 96
     assert all(bucket["seconds"] > 0 for bucket in buckets)
-    assert "%|" not in progress  # a bar is for a terminal
+    assert "%|" not in progress  # Progress bars are drawn only on a terminal.
 
 
 def test_warmup_prints_a_table(run, mllama):

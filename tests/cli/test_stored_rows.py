@@ -1,4 +1,4 @@
-"""A row says what made it, and no command replaces an input or another run's results."""
+"""Tests that output rows record what produced them, and that no command overwrites inputs or results."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ def out(tmp_path):
 
 @pytest.fixture
 def ask(run, mllama, out):
-    """Runs a folder, and returns the counts or else the exit status, with stderr."""
+    """Returns a function that runs a folder, and gives its counts (or else its exit status) and stderr."""
 
     def call(source, *flags, model=mllama, limit=("--max-tokens=3",)):
         status, counts, errors = run(
@@ -73,8 +73,9 @@ def test_another_model_adapter_or_setting_is_refused_and_loses_nothing(ask, mlla
         for prompt in ("--prompt=a", "--prompt=b"):
             status, errors = ask(scans, flag, prompt, model=model)
             assert (status, words in errors, out.read_bytes()) == (2, True, stored)
-    assert ask(scans, "--max-num-seqs=1", "--max-model-len=512")[0] == (0, 0, 2)  # the same model, elsewhere
-    checkpoints.build("mllama-tiny", model, seed=1)  # trained again, in the same folder
+    # Other limits leave the model the same, so both rows count as done.
+    assert ask(scans, "--max-num-seqs=1", "--max-model-len=512")[0] == (0, 0, 2)
+    checkpoints.build("mllama-tiny", model, seed=1)  # New weights in the same folder make another model.
     assert (ask(scans, model=model)[0], out.read_bytes()) == (2, stored)
 
 
@@ -145,7 +146,7 @@ def test_links_lead_to_each_file_once(ask, out, tmp_path, source):
 
 
 def test_a_folder_that_a_release_answered_resumes_with_every_row(ask, mllama, out, tmp_path, monkeypatch):
-    """Its rows were written with the default limit on tokens, for the model in a folder named vision."""
+    """The stored rows were written with the default token limit, for a model in a folder named vision."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(mllama, "vision")
     shutil.copytree(mllama, "other")

@@ -1,4 +1,4 @@
-"""vLLM's launch lines, and the table of its options."""
+"""Tests that vLLM's launch commands are accepted, and that the docs list its options."""
 
 import json
 import shlex
@@ -110,6 +110,6 @@ def test_a_config_file(tmp_path):
 
 
 def test_the_docs_have_the_table():
-    """To write it again: python -m tests.support.option_tables"""
+    """If this test fails, regenerate the table with `python -m tests.support.option_tables`."""
     page = Path(option_tables.PAGE).read_text()
     assert option_tables.with_tables(page) == page

@@ -1,3 +1,5 @@
+"""Tests the memory estimate of `hpu-mm plan`, its advice, and its refusal of bad flags."""
+
 import json
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Tests buckets that are fitted to traffic, and the HTML report that shows them."""
+
 import random
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -30,8 +32,10 @@ def test_a_fitted_plan_holds_up_on_other_traffic(tmp_path):
     assert len(fitted.shapes[Phase.PREFILL]) + len(fitted.shapes[Phase.DECODE]) == 40
     for load in (0.4, 0.9):
         steps = tomorrow.simulate(load * tomorrow.capacity).steps
-        own, default = (lost_to_padding(steps, plan, replica.times) for plan in (fitted, replica.buckets))
-        assert own < min(0.06, default) <= default < 0.12
+        by_fitted, default = (
+            lost_to_padding(steps, plan, replica.times) for plan in (fitted, replica.buckets)
+        )
+        assert by_fitted < min(0.06, default) <= default < 0.12
 
 
 def test_the_default_plan_suits_short_image_chats():
@@ -86,7 +90,8 @@ def test_record_plan_and_restart(run, checkpoint, tmp_path, name):
     assert run(*flags, "--output", tmp_path / "default.json")[0] == 0
     results, before = serve(tmp_path / "default.json", record_trace=trace)
     rows = read_trace(str(trace))
-    assert len({row.arrival_s for row in rows}) == 1  # so the plan does not depend on this machine's timing
+    # All rows arrive together, so the plan does not depend on this machine's timing.
+    assert len({row.arrival_s for row in rows}) == 1
     recorded = [(row.text_tokens + sum(row.image_tokens), row.output_tokens) for row in rows]
     assert sorted(recorded) == sorted((len(r.prompt_token_ids), len(r.outputs[0].token_ids)) for r in results)
 

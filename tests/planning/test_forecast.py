@@ -1,3 +1,5 @@
+"""Tests predicted speed, measured timings and the search for cards, and `bench` on a trace."""
+
 import json
 import shlex
 from dataclasses import asdict
@@ -32,7 +34,7 @@ def test_estimates_are_near_the_published_results_that_were_held_out(result):
 
 
 def test_no_estimate_passes_the_cards_limits():
-    """By hand: 7.5 billion bfloat16 weights are read and multiplied; a block of 128 tokens is 16 MiB."""
+    """Checks against a roofline: a step reads 7.5 billion bfloat16 weights, and 16 MiB for each KV block."""
     resolved = ResolvedConfig.read(EngineConfig(model=published.CONFIGS / "llama-3.1-8b"))
     for card, flops, bandwidth in (("gaudi2", 432e12, 2.45e12), ("gaudi3", 1835e12, 3.7e12)):
         times = estimated_times(resolved, CARDS[card]).scaled(CARDS[card].min_time_scale)
@@ -56,7 +58,7 @@ def test_counting_alike_layers_once_changes_no_count(checkpoint, monkeypatch, na
 
 
 def test_the_fewest_cards(run):
-    """The answer's own settings meet the targets at a replica's share of the rate, and not with one fewer."""
+    """The proposed settings meet the targets with the proposed replicas, and miss them with one fewer."""
     traffic = "--text-tokens=500-1500", "--output-tokens=10-30", "--first-token-ms=400", "--per-token-ms=60"
     model = published.CONFIGS / "llama-3.1-8b"
     found = json.loads(run("plan", model, "--rate=60", *traffic, "--json")[1])
@@ -72,10 +74,10 @@ def test_the_fewest_cards(run):
     assert slow < found["predicted"]["tokens_per_second"] < fast
     settings = [f"--{word}" for word in shlex.split(deployment["command"])[5:]]
     for count, meets in ((cards, True), (cards - 1, False)):
-        own = json.loads(run("plan", model, f"--rate={60 / count}", *traffic[:2], *settings, "--json")[1])[
-            "predicted"
-        ]
-        assert (own["first_token_ms"]["p99"] <= 400 and own["per_token_ms"]["p99"] <= 60) == meets
+        predicted = json.loads(
+            run("plan", model, f"--rate={60 / count}", *traffic[:2], *settings, "--json")[1]
+        )["predicted"]
+        assert (predicted["first_token_ms"]["p99"] <= 400 and predicted["per_token_ms"]["p99"] <= 60) == meets
 
 
 def test_targets_that_no_card_meets(run, checkpoint):
@@ -143,7 +145,7 @@ def test_bench_gives_a_server_and_an_engine_the_traces_requests(run, checkpoint,
     assert seen[2].arrival_s - seen[0].arrival_s == pytest.approx(0.3, abs=1e-3)
     with serving(model, *SMALL) as server:
         remote = json.loads(run(*ask, "--url", server.url, "--api-key=secret")[1])
-        assert server.metric("vllm:generation_tokens_total") == 10 + 4  # with the warm-up's
+        assert server.metric("vllm:generation_tokens_total") == 10 + 4  # The warm-up request adds 4.
         assert (
             json.loads(
                 run(

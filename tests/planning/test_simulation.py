@@ -1,4 +1,4 @@
-"""The simulation against the engine, and its clock against queueing arithmetic."""
+"""Tests the simulation's steps against the real engine's, and its times against queueing theory."""
 
 import random
 from dataclasses import replace
@@ -63,13 +63,14 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
     assert stats == engine.scheduler.stats
     assert min(stats.preemptions, stats.cached_tokens, stats.cached_items, len(run.history) < stats.steps) > 0
 
-    # From a trace's rows alone, where nothing is shared.
+    # Requests rebuilt from trace rows take the same steps too, if the prefix cache shares nothing.
     replica = replace(replica, prefix_caching=False)
     engine.scheduler = Scheduler(report.bounds, report.buckets, prefix_caching=False)
     pictures = [chats.picture(seed, size) for seed, size in enumerate(chats.SIZES)]
     _, _, sequences = served([[chats.user(picture, chats.words(rng, 5))] for picture in pictures])
     jobs = [simulated_request(arrival_of(sequence, 0.0), report.bounds) for sequence in sequences]
-    same_phases = (Phase.ENCODER, Phase.PREFILL, Phase.DECODE, Phase.CROSS_DECODE)  # a trace has no places
+    # Cross-attention prefill is left out, because a trace does not say where in the prompt an image is.
+    same_phases = (Phase.ENCODER, Phase.PREFILL, Phase.DECODE, Phase.CROSS_DECODE)
     ours, theirs = (
         [x for x in sizes if x.phase in same_phases] for sizes in (sizes_of(replica.run(jobs, None)), taken)
     )
@@ -92,7 +93,7 @@ JOBS = st.builds(
 )
 @example(
     [SimulatedRequest(0.0, 1, 0, 2, (), 0), SimulatedRequest(0.0, 64, 0, 17, (), 0)], 2, 0, False
-)  # one ends between two chunks
+)  # In this example, one request ends between two prefill chunks of the other.
 def test_fast_forward_changes_nothing(jobs, max_num_seqs, spare_blocks, overlaps):
     bounds = bounds_of(
         spare_blocks, max_model_len=256, block_size=16, max_num_seqs=max_num_seqs, max_num_batched_tokens=64
@@ -106,8 +107,8 @@ def test_fast_forward_changes_nothing(jobs, max_num_seqs, spare_blocks, overlaps
     assert [x.end for x in quick.timelines] == pytest.approx([x.end for x in slow.timelines])
 
 
-def test_one_seat_is_the_textbook_queue():
-    """M/D/1 at half load: the mean wait is half a service time (Pollaczek and Khinchine)."""
+def test_one_sequence_slot_is_the_textbook_queue():
+    """In an M/D/1 queue at half load, the mean wait is half a service time (Pollaczek-Khinchine)."""
     bounds = bounds_of(max_model_len=256, max_num_seqs=1)
     buckets = default_buckets(bounds)
     seconds = {Phase.PREFILL: 0.09, Phase.SAMPLER: 0.01}

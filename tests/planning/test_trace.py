@@ -1,3 +1,5 @@
+"""Tests reading traces as people save them, and recording traces that survive a crash or a full disk."""
+
 import re
 import resource
 
@@ -88,7 +90,7 @@ COUNTS = st.integers(0, 10**6)
 
 @given(st.lists(st.tuples(COUNTS, st.lists(COUNTS, max_size=3).map(tuple), COUNTS), min_size=1))
 def test_any_counts_are_read(read, counts):
-    rows = [Arrival(index / 4, *own) for index, own in enumerate(counts)]
+    rows = [Arrival(index / 4, *sizes) for index, sizes in enumerate(counts)]
     lines = (f"{row[0]},{row[1]},{' '.join(map(str, row[2]))},{row[3]}\n" for row in rows)
     assert read(HEADER + "".join(lines)) == rows
 
@@ -110,7 +112,7 @@ RECORDED = [Arrival(1_766_000_000.25 + index, 350, (1, 1), 350, (2, 4), 4, 128) 
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    """The header and the three rows."""
+    """Returns the lines of a recorded trace: the header and the three rows of `RECORDED`."""
     path = tmp_path_factory.mktemp("recorded") / "trace.csv"
     for row in RECORDED:
         TraceRecorder(str(path)).add(row)
@@ -139,7 +141,7 @@ def test_a_torn_row_is_dropped_and_recording_goes_on(recorded, tmp_path, zeros):
 
 @pytest.mark.parametrize("gap", [b"\n", b""], ids=["after a restart", "once the disk had room"])
 def test_a_torn_row_in_the_middle_is_dropped(recorded, read, gap):
-    """As format 1's first recorder left them."""
+    """An earlier recorder of format 1 appended after a partly written row, and such files must open."""
     header, first, torn, last = recorded
     for length in range(1, len(torn) - 1):
         assert (
@@ -150,7 +152,8 @@ def test_a_torn_row_in_the_middle_is_dropped(recorded, read, gap):
 
 def test_a_full_disk_leaves_no_part_of_a_row(recorded, tmp_path, caplog):
     recorder, limits = TraceRecorder(str(tmp_path / "trace.csv")), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(recorded[0]) + 20, limits[1]))  # Python ignores its signal
+    # Python ignores SIGXFSZ, so the write fails with an OSError.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(recorded[0]) + 20, limits[1]))
     try:
         recorder.add(RECORDED[0])
     finally:

@@ -1,6 +1,7 @@
-"""Published results, and the planner's estimate of each. `python -m tests.support.published` prints them.
+"""Lists published throughput results, and computes the planner's estimate of each.
 
-Batch 1 is from optimum-habana's baselines, the others from Intel's "Model Performance Data" for 1.18.
+`python -m tests.support.published` prints both. The results for batch size 1 are from optimum-habana's
+baselines, and the others from Intel's "Model Performance Data" for software 1.18.
 """
 
 from dataclasses import replace
@@ -25,9 +26,9 @@ class Result(NamedTuple):
     card: str
     prompt: int
     output: int
-    batch: int  # above 1, in FP8 with an FP8 cache
+    batch: int  # Batches above 1 ran with FP8 weights and are assumed to have an FP8 KV cache.
     tokens_per_second: float
-    is_fitted: bool = False
+    is_fitted: bool = False  # The cost model's efficiencies were fitted to the results that set this.
 
 
 RESULTS = [
@@ -56,7 +57,10 @@ def replica(model, card, **settings):
 
 
 def estimated(result):
-    """One such batch, with buckets fitted to it: the published runs have exact shapes too."""
+    """Returns the estimated tokens a second for one batch of the result's sizes.
+
+    The buckets are fitted to that batch, because the published runs have no padding either.
+    """
     fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if result.batch > 1 else {}
     engine = replica(
         result.model,

@@ -1,4 +1,4 @@
-"""Made-up traffic: bursty arrivals, long-tailed lengths, and clients that differ."""
+"""Provides synthetic traces and step times for the planner's tests."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ HEADER = "arrival_s,text_tokens,image_tokens,output_tokens\n"
 
 
 def write_trace(path, seed, rows=1000):
+    """Writes a trace with bursty arrivals, long-tailed lengths and three kinds of client."""
     rng, now, lines = np.random.default_rng(seed), 0.0, [HEADER]
     for _ in range(rows):
         now += rng.gamma(0.5, 0.1)
