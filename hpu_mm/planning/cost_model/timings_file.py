@@ -137,7 +137,7 @@ def _parse(path: str) -> _Content:
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno}: {error.msg}"
     except (ValueError, LookupError, TypeError, RecursionError):
-        cause = "it has no format"
+        cause = "the file has no format number"
     raise ConfigError(f"timings {path} cannot be read ({cause}); give a file from `hpu-mm warmup --timings`")
 
 
