@@ -49,7 +49,11 @@ class ConstraintCompiler:
         self._live: weakref.WeakValueDictionary[ConstraintSpec, _Compilation] = weakref.WeakValueDictionary()
 
     def load_vocabulary(self) -> None:
-        """Builds llguidance's vocabulary ahead of the first grammar, which would wait a second for it."""
+        """Builds llguidance's vocabulary, which the first grammar would otherwise have to build.
+
+        Call this before a step loop serves. The work takes about a second and holds the GIL for most of that,
+        so it would stall the loop even from a worker thread.
+        """
         with suppress(ValueError):  # llguidance cannot read this tokenizer, so each grammar will be refused.
             self._grammars.vocabulary()
 

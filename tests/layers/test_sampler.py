@@ -26,7 +26,7 @@ def draw_all(logits, method, kernels, temperature=1.0, top_k=0, top_p=1.0, min_p
 
 
 def distribution(logits, temperature, top_k, top_p, min_p):
-    """Applies the sampling filters in their textbook form, one token at a time and in vLLM's order."""
+    """Returns each token's probability after the sampling filters, applied naively in vLLM's order."""
     weights = [math.exp((logit - max(logits)) / temperature) for logit in logits]
     order = [i for i in sorted(range(len(logits)), key=lambda i: -weights[i]) if weights[i] >= min_p]
     order, kept = order[: top_k or None], []
