@@ -63,15 +63,15 @@ def host_times(folder):
         params = SamplingParams(max_tokens=answer_tokens, ignore_eos=True, **settings or {"temperature": 0})
         media = {"image": synthetic.picture(RNG, (100, 100))}
         prompt = {"prompt_token_ids": [512] + [7] * prompt_tokens, "multi_modal_data": media}
-        return [engine.frontend.requests.from_prompt(prompt, params)] * count
+        return [engine.processor.from_prompt(prompt, params)] * count
 
     def decode_step(context, **settings):
         # Answers of 400 tokens keep every request running until the timing ends.
         for request in requests(128, context, 400, **settings):
             engine.add(request)
         # All prefills run before any decode, so that every row has the same context length.
-        while engine.counters()["waiting"]:
-            engine.scheduler._decode_is_due = False
+        while engine.core.counters()["waiting"]:
+            engine.core.scheduler._decode_is_due = False
             engine.step()
         times = []
         for _ in range(200):

@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from hpu_mm import LLM, SamplingParams
-from hpu_mm.engine.offline import run_prompts
+from hpu_mm.engine.offline import run_requests
 from hpu_mm.step import SampledToken, StepOutput
 from hpu_mm.worker.worker import Worker
 from tests.support import chats, checkpoints
@@ -46,10 +46,9 @@ def run(model: Path, photos: list[Path], everything_first: bool) -> tuple[float,
         started = time.perf_counter()
         if everything_first:
             requests = [
-                llm._frontend.requests.from_chat(chat, PARAMS, {"add_generation_prompt": True})
-                for chat in asked
+                llm._processor.from_chat(chat, PARAMS, {"add_generation_prompt": True}) for chat in asked
             ]
-            run_prompts(llm._engine, ([request] for request in requests), len(requests), progress=False)
+            run_requests(llm._engine, ([request] for request in requests), len(requests), progress=False)
         else:
             llm.chat(asked, PARAMS, use_tqdm=False)
         return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10

@@ -44,16 +44,16 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     builder = EngineBuilder(EngineConfig(**settings))
     engine = builder.build()
     sizes = (arguments.images or (0, 0), arguments.image_side, arguments.words, arguments.output_tokens)
-    before = engine.executor.call(Worker.time_buckets)
+    before = engine.core.executor.call(Worker.time_buckets)
     rate = None
     errors = defaultdict(list)
     for seed, name in product(range(ROUNDS), ("offline", "half load")):
         engine.abort_all()
-        engine.recorder = TraceRecorder(trace := str(folder / f"{name} {seed}.csv"))
+        engine.core.recorder = TraceRecorder(trace := str(folder / f"{name} {seed}.csv"))
         measured = measure_engine(engine, synthetic_load(arguments.requests or 24, *sizes, rate, seed))
-        after = engine.executor.call(Worker.time_buckets)
+        after = engine.core.executor.call(Worker.time_buckets)
         seconds = {bucket: statistics.mean((time, after[bucket])) for bucket, time in before.items()}
-        write_timings(file := str(folder / "timings.json"), builder.resolved, engine.report, seconds)
+        write_timings(file := str(folder / "timings.json"), builder.resolved, engine.core.report, seconds)
         timings = read_timings(file, builder.resolved)
         forecast = propose(
             Question(builder.resolved, CARDS["gaudi2"], Traffic(read_trace(trace)), timings=timings)

@@ -16,7 +16,7 @@ _RAY_CLUSTER_FILE = "ray_bootstrap_config.yaml"
 _BUCKET_VARIABLE = re.compile(r"VLLM_(.*BUCKET|MULTIMODAL_RESOLUTIONS)")
 _READ_VARIABLES = (
     *("VLLM_SKIP_WARMUP", "VLLM_GRAPH_RESERVED_MEM", "VLLM_API_KEY", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
-    *("VLLM_LOGGING_LEVEL", "VLLM_TORCH_PROFILER_DIR"),
+    *("VLLM_LOGGING_LEVEL", "VLLM_TORCH_PROFILER_DIR", "VLLM_ENABLE_V1_MULTIPROCESSING"),
 )
 BOOLEANS = {
     "1": True,
@@ -35,6 +35,11 @@ def _flag(name: str) -> bool | None:
     if value and value not in BOOLEANS:
         raise ConfigError(f"{name} must be true, false, 1 or 0, not {os.environ[name]!r}")
     return BOOLEANS.get(value)
+
+
+def core_has_own_process() -> bool:
+    """Tells whether a serving engine runs its step loop in another process. As in vLLM, 0 turns that off."""
+    return _flag("VLLM_ENABLE_V1_MULTIPROCESSING") is not False
 
 
 def skip_warmup() -> bool:
@@ -106,7 +111,7 @@ def prepare_rank(rank: int, local_rank: int, size: int, host: str) -> None:
 
 def child_environment() -> dict[str, str]:
     """Returns the environment for a child process that must import the same modules as this process."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path for path in sys.path if path)}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def rank_environment(ranks: int) -> dict[str, str]:

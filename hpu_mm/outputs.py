@@ -1,4 +1,4 @@
-"""What a request returns."""
+"""These dataclasses are the results that the Python API returns, under vLLM's and OpenAI's names."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True)
 class Logprob:
-    """The model's own log-probability of a token, before temperature, penalties and bias."""
+    """A logprob is the model's own log-probability of a token, before temperature, penalties and bias."""
 
     logprob: float
     rank: int
@@ -17,33 +17,35 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
+    """A completion output is one of a request's `n` answers."""
+
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None = None
-    stop_reason: int | str | None = None  # the stop string or id, or the cause of an "error"
-    # While words are being timed: for each token, its weights as [alignment heads, media slots].
+    stop_reason: int | str | None = None  # the stop string or token id, or the message of an "error"
+    # For word timestamps, this holds each token's weights as an array of [alignment heads, media slots].
     cross_attention: list[Any] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
 class SeenMedia:
-    """An item as the model saw it, after resizing and sampling.
+    """Seen media gives an item's size as the model saw it, after resizing and frame sampling.
 
     Coordinates in an answer refer to this size.
     """
 
     kind: str
-    width: int  # these three are 0 for audio
+    width: int  # The width, the height and the frames are 0 for audio.
     height: int
     frames: int
 
 
 @dataclass
 class RequestMetrics:
-    """In seconds since the epoch."""
+    """Request metrics record when a request reached each stage, in seconds since the epoch."""
 
     arrival_time: float = 0.0
     first_scheduled_time: float | None = None
@@ -53,14 +55,17 @@ class RequestMetrics:
 
 @dataclass
 class RequestOutput:
+    """A request output is the result of one prompt or conversation, with its answers in `outputs`."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None  # None at 0, and at a token with no logit
+    # An entry is None for the first token, and for a token that has no logit, such as a placeholder.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int = 0
-    metrics: RequestMetrics = field(default_factory=RequestMetrics, compare=False)
-    media: list[SeenMedia] = field(default_factory=list)  # in the order of the prompt
+    metrics: RequestMetrics = field(default_factory=RequestMetrics)
+    media: list[SeenMedia] = field(default_factory=list)  # the items, in the order of the prompt
 
     @property
     def finished(self) -> bool:
@@ -69,31 +74,38 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class Word:
+    """A word of a transcript comes with the times at which it starts and ends."""
+
     word: str
-    start: float  # seconds
+    start: float  # in seconds from the start of the recording
     end: float
 
 
 @dataclass(frozen=True)
 class Segment:
-    """With the fields of OpenAI's. The four figures at the end are those of its window's answer."""
+    """A segment is a timed stretch of a transcript, with the fields of OpenAI's `verbose_json`.
 
-    start: float  # seconds
+    `temperature`, `avg_logprob`, `compression_ratio` and `no_speech_prob` describe the whole window.
+    """
+
+    start: float  # in seconds from the start of the recording
     end: float
     text: str
-    id: int = field(default=0, compare=False)
-    seek: int = field(default=0, compare=False)  # where its window starts, in hundredths of a second
-    tokens: list[int] = field(default_factory=list, compare=False)
-    temperature: float = field(default=0.0, compare=False)
-    avg_logprob: float = field(default=0.0, compare=False)
-    compression_ratio: float = field(default=0.0, compare=False)
-    no_speech_prob: float = field(default=0.0, compare=False)
-    words: list[Word] = field(default_factory=list, compare=False)  # with `word_timestamps`
+    id: int = 0
+    seek: int = 0  # where the segment's window starts, in hundredths of a second
+    tokens: list[int] = field(default_factory=list)
+    temperature: float = 0.0
+    avg_logprob: float = 0.0
+    compression_ratio: float = 0.0
+    no_speech_prob: float = 0.0
+    words: list[Word] = field(default_factory=list)  # This is filled only with `word_timestamps`.
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """A transcript is the text of a whole recording, with its language and its duration in seconds."""
+
     text: str
-    language: str  # the code of the spoken one
+    language: str  # the code of the spoken language, such as "en"
     duration: float
-    segments: list[Segment]  # without timestamps, one for each window
+    segments: list[Segment]  # Without timestamps, there is one segment for each window.

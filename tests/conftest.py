@@ -11,6 +11,10 @@ from tests.support import chats, checkpoints, preloaded, reference  # noqa: F401
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# An engine that a test builds in its own process runs its core in a thread, which starts at once and which
+# monkeypatching reaches. Real servers, and tests with the fixture `core_process`, run the default.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
     import torch
 
@@ -54,6 +58,12 @@ def llm(mllama):
     options = {"max_model_len": 256, "block_size": 16, "max_num_batched_tokens": 64}
     with LLM(mllama, device="cpu", dtype="float32", **options) as opened:
         yield opened
+
+
+@pytest.fixture
+def core_process(monkeypatch):
+    """Restores the default, in which a serving engine runs its core in a process of its own."""
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
 
 
 @pytest.fixture

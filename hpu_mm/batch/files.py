@@ -1,4 +1,4 @@
-"""The two files of a batch. A row's id follows from its line's content, so a run can continue another."""
+"""Reads a batch's input and writes its output. A row's id is a hash of its line, so a run can resume."""
 
 import fcntl
 import hashlib
@@ -38,22 +38,25 @@ _MEDIA_KEYS = (
     "video_url",
     "audio_url",
 )
-_SYNC_SECONDS = 1.0  # of rows that a power cut may cost
+_SYNC_SECONDS = 1.0  # A power cut may cost the rows of this many seconds.
 
 
 class Line(NamedTuple):
+    """A line is one request of a batch, with its number in the input and an id that hashes its content."""
+
     id: str
     number: int
     content: bytes
-    former_id: str | None = None  # the id that the first releases gave it, where that was another
+    former_id: str | None = None  # the line's id in the first releases, if it was different there
 
 
 def key_of(content: bytes) -> str:
+    """Returns the part of a row's id that follows from its line's content."""
     return f"batch_req_{hashlib.sha256(content).hexdigest()[:24]}"
 
 
 class BatchInput:
-    """It is read more than once, so a pipe is first copied to a file."""
+    """A batch input yields the lines of a JSONL file. A pipe is first copied, as lines are read twice."""
 
     def __init__(self, name: str, config: EngineConfig, cleanup: ExitStack) -> None:
         self._path = Path(name).expanduser()
@@ -80,6 +83,7 @@ class BatchInput:
                     yield Line(f"{key}_{repeats[key]}", number, content)
 
     def place_of(self, line: Line) -> str:
+        """Returns the words with which an error message points to this line."""
         return f"line {line.number}"
 
     def source_of(self, line: Line, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,8 +91,8 @@ class BatchInput:
         paths = _local_files(entry.get("body"), self._config) if self._config.allowed_local_media_path else ()
         return {"files": hashes} if (hashes := dict(paths)) else {}
 
-    def digest(self, reply: Any) -> dict[str, Any]:
-        """Returns what a row has beside OpenAI's fields."""
+    def extra_fields(self, reply: Any) -> dict[str, Any]:
+        """Returns the fields that a row has beside OpenAI's, of which a batch file's row has none."""
         return {}
 
     def fate_of(self, row: "StoredRow", names: Container[str], answered: Container[str]) -> "Fate":
@@ -120,18 +124,18 @@ Fate = Literal["kept", "gone", "replaced"]
 
 
 class StoredRow(NamedTuple):
-    """What a rerun needs to know of a row, without its answer."""
+    """A stored row holds what a rerun needs to know about a row of the output, without its answer."""
 
-    start: int
+    start: int  # the byte offsets of the row in the output file
     end: int
-    name: str  # its custom_id
+    name: str  # the row's custom_id
     is_answered: bool
     is_gone: bool
-    is_cut: bool  # by a limit on tokens
-    is_number: bool  # its answer is a bare JSON number, which may have lost digits if it was cut
+    is_cut: bool  # True if a token limit cut the answer short
+    is_number: bool  # True if the answer is a bare JSON number, which loses digits if it is cut
     source: Mapping[str, Any]
     made_by: Mapping[str, Any] | None  # None in the rows of the first releases
-    model: str | None  # as its reply names it
+    model: str | None  # the model's name in the row's reply
 
     @classmethod
     def of(cls, row: Mapping[str, Any], start: int, end: int) -> "StoredRow":
@@ -156,7 +160,10 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 class BatchOutput:
-    """Rows are only appended, and `tidy` drops those that they replace. A pipe or a device just gets rows."""
+    """A batch output appends rows to a JSONL file, and `tidy` later drops those that newer rows replace.
+
+    A pipe or a device only gets the rows, and cannot be resumed.
+    """
 
     def __init__(self, name: str, cleanup: ExitStack) -> None:
         self.name = name
@@ -164,11 +171,11 @@ class BatchOutput:
         self.rows: dict[str, StoredRow] = {}
         self._has_waste = False
         self._synced_at = time.monotonic()
-        with self._explained():
+        with self._write_errors():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._is_file = self._path.is_file() or not self._path.exists()
             self._file = cleanup.enter_context(self._path.open("ab", buffering=0))
-            if self.is_same_file(sys.stderr):  # a log, which has a position of its own
+            if self.is_same_file(sys.stderr):  # Rows and log lines must share stderr's file position.
                 self._file = cleanup.enter_context(os.fdopen(os.dup(sys.stderr.fileno()), "wb", buffering=0))
                 self._is_file = False
             if self._is_file:
@@ -176,25 +183,23 @@ class BatchOutput:
                 self._read_rows()
 
     def is_same_file(self, stream: TextIO) -> bool:
+        """Tells whether the rows go to the same file as `stream`, unless that is /dev/null."""
         with suppress(OSError, ValueError, AttributeError):
             is_discarded = os.path.samestat(os.fstat(self._file.fileno()), Path(os.devnull).stat())
             return not is_discarded and os.path.sameopenfile(self._file.fileno(), stream.fileno())
         return False
 
     def append(self, row: dict[str, Any], text: Iterable[str]) -> None:
-        with self._explained():
+        with self._write_errors():
             start = self._file.seek(0, os.SEEK_END) if self._is_file else 0
             size = sum(_write_all(self._file, part.encode()) for part in text)
             if self._is_file and time.monotonic() - self._synced_at > _SYNC_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced_at = time.monotonic()
-        self._note(row["id"], StoredRow.of(row, start, start + size))
+        self._record_row(row["id"], StoredRow.of(row, start, start + size))
 
     def forget(self, key: str) -> None:
-        """Drops a row that has gone stale.
-
-        It stays in the file until `tidy`, and so until its successor is there.
-        """
+        """Marks a row as stale. It stays in the file until `tidy`, so that a crash loses no answer."""
         del self.rows[key]
         self._has_waste = True
 
@@ -217,7 +222,7 @@ class BatchOutput:
         order = [*kept, *(key for key in ids if key in self.rows)]
         gone = {key for key in kept if fates[key] == "gone"}
         remarked = {key for key in order if key in moved or self.rows[key].is_gone != (key in gone)}
-        with self._explained():
+        with self._write_errors():
             os.fsync(self._file.fileno())
             if not (self._has_waste or remarked) and order == list(self.rows):
                 return
@@ -229,22 +234,27 @@ class BatchOutput:
                     text = _marked(text, key in gone, moved.get(key)) if key in remarked else text
                     new.write(text + b"\n")
 
-    def _note(self, key: str, row: StoredRow) -> None:
-        """A later row replaces an earlier one. A failure replaces an answer only if their sources differ."""
+    def _record_row(self, key: str, row: StoredRow) -> None:
+        """Keeps the later of two rows with one id, but a failure replaces only an answer to other files."""
         earlier = self.rows.get(key)
         self._has_waste |= earlier is not None
         if row.is_answered or not (earlier and earlier.is_answered and earlier.source == row.source):
             self.rows[key] = row
 
     def _lock(self) -> None:
+        """Takes an exclusive lock on the output, and raises `ConfigError` if another run holds it."""
         with suppress(BlockingIOError):
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):  # or it was just tidied
+            # Another run may have replaced the file between our opening and our locking it.
+            if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
                 return
         raise ConfigError(f"another run is writing {self.name}; wait for it")
 
     def _read_rows(self) -> None:
-        """A kill or a full disk tears the last row. A power cut may also leave zeros in place of any."""
+        """Reads the stored rows, and repairs what a crash leaves behind.
+
+        A kill or a full disk tears the last row, and a power cut may leave zeros in place of any row.
+        """
         end = 0
         raw = b"\n"
         with self._path.open("rb") as file:
@@ -261,7 +271,7 @@ class BatchOutput:
                     zeros and not remains and content and not self.rows
                 ):
                     raise ConfigError(
-                        f"{self.name}, line {number}: it is not a row of ours; give --output a new file"
+                        f"line {number} of {self.name} is not a row of hpu-mm's; give --output a new file"
                     )
                 if not raw.endswith(b"\n"):
                     self._file.truncate(start)
@@ -270,7 +280,7 @@ class BatchOutput:
             _write_all(self._file, b"\n")
 
     def _read_row(self, content: bytes, end: int) -> bool:
-        """True for a whole row, or an empty line."""
+        """Records one line of the output, and returns True if it is a whole row or an empty line."""
         if not files.without_byte_order_mark(content).strip():
             return bool(content)
         try:
@@ -281,29 +291,30 @@ class BatchOutput:
             raise
         except (ValueError, TypeError, KeyError, RecursionError):
             return False
-        self._note(key, StoredRow.of(row, end - len(content), end))
+        self._record_row(key, StoredRow.of(row, end - len(content), end))
         return True
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _write_errors(self) -> Iterator[None]:
         try:
             yield
         except BrokenPipeError:
             raise
         except OSError as error:
             raise ConfigError(
-                f"{self.name} cannot be written: {error.strerror}; mend that and run again"
+                f"{self.name} cannot be written: {error.strerror}; fix that and run again"
             ) from error
 
 
 def _marked(text: bytes, is_gone: bool, source: Any) -> bytes:
+    """Returns a row's text with its `gone` flag set or cleared, and with its new `source` if it moved."""
     row = {key: value for key, value in json.loads(text).items() if key != "gone"}
     row |= {"source": source} if source else {}
     return json.dumps(row | {"gone": True} if is_gone else row).encode()
 
 
 def _write_all(file: BinaryIO, content: bytes) -> int:
-    """Unbuffered, so that nothing is left to fail when the file closes."""
+    """Writes all of `content` to an unbuffered file, so that nothing is left to fail when it closes."""
     view = memoryview(content)
     while view:
         view = view[file.write(view) :]

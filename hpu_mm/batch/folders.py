@@ -1,4 +1,4 @@
-"""A folder or a glob as a batch: one request for each file."""
+"""Turns a folder or a glob into a batch, with one request for each media file."""
 
 import glob
 import hashlib
@@ -19,30 +19,34 @@ from hpu_mm.utils.validation import is_number
 
 logger = logging.getLogger(__name__)
 
-_KINDS = {  # beside those that Python knows everywhere
+_KINDS = {  # Python's mimetypes module does not know these extensions on every system.
     **dict.fromkeys((".pdf", ".heic", ".heif", ".avif", ".webp", ".jfif"), "image"),
     **dict.fromkeys((".mkv", ".m4v", ".ts"), "video"),
     **dict.fromkeys((".m4a", ".flac", ".ogg", ".opus", ".amr", ".caf"), "audio"),
 }
 
-# The first releases had these limits by default, and they are part of their rows' ids.
+# The first releases had these token limits by default, and they are part of their rows' ids.
 _FORMER_TOKENS = 256
 _FORMER_JSON_TOKENS = 1024
 CUT_OFF = "raise --max-tokens or --max-model-len, leave out --stop, or bound the schema"
 
 
 def names_several(source: str) -> bool:
-    path = os.path.expanduser(source)  # noqa: PTH111 - these never raise
+    """Tells whether `--input` names a folder or a glob, and not a single batch file."""
+    path = os.path.expanduser(source)  # noqa: PTH111 - Unlike Path's, these never raise.
     return os.path.isdir(path) or (glob.has_magic(path) and not os.path.exists(path))  # noqa: PTH110, PTH112
 
 
 class FolderInput:
-    """A row's id follows from the file's name and content and from the request, so a change runs it again."""
+    """A folder input yields one batch line for each file.
+
+    A line's id hashes the file's name, its content and the request, so any change makes the file run again.
+    """
 
     def __init__(
         self, source: str, kinds: Collection[str], options: dict[str, Any], prompt: str | None
     ) -> None:
-        """`options` are those of each request's body. With the kind audio, they are a transcription's."""
+        """Lists and hashes the files. `options` are the fields of each chat's or transcription's body."""
         self._options = options
         self._prompt = prompt
         self._files = _media_files(source, kinds)
@@ -51,7 +55,7 @@ class FolderInput:
         self._lines = [self._line(number, name) for number, name in enumerate(self._files, 1)]
         self._places = [_place(path) for path, _ in self._files.values()]
         self._indices = {place: index for index, place in enumerate(self._places)}
-        self._has_early_rows = False  # of the first releases, for some of these very files
+        self._has_early_rows = False  # True if the first releases wrote rows for some of these files
         root = Path(source).expanduser()
         self._root = root if root.is_dir() else Path()
 
@@ -59,22 +63,23 @@ class FolderInput:
         return iter(self._lines)
 
     def match(self, rows: Mapping[str, StoredRow]) -> None:
-        """Gives a file an id of its own where its twin in another folder has a row under their common id."""
+        """Gives a file a path-specific id if an equal file in another folder has a row under the same id."""
         for index, (line, place) in enumerate(zip(self._lines, self._places, strict=True)):
             stored = [rows[key] for key in (line.id, line.former_id or "") if key in rows]
             self._has_early_rows |= any(row.made_by is None for row in stored)
             other = rows[line.id].source.get("path") if line.id in rows else None
             is_twin = other not in (None, place) and _content_hash(Path(str(other))) == self._hashes[index]
-            own_id = f"{key_of(line.id.encode() + os.fsencode(place))}_1"
-            if is_twin or own_id in rows:
-                self._lines[index] = line._replace(id=own_id, former_id=None)
+            path_id = f"{key_of(line.id.encode() + os.fsencode(place))}_1"
+            if is_twin or path_id in rows:
+                self._lines[index] = line._replace(id=path_id, former_id=None)
 
     def place_of(self, line: Line) -> str:
         return self._names[line.number - 1]
 
     def source_of(self, line: Line, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a row's `source`: the file's path and hash, and the options of its request."""
         options = {name: value for name, value in self._options.items() if value is not None}
-        if "structured_outputs" in options:  # which may be far longer than the answer
+        if "structured_outputs" in options:  # A schema may be far longer than the answer.
             options["structured_outputs"] = hashlib.sha256(
                 json.dumps(options["structured_outputs"]).encode()
             ).hexdigest()
@@ -84,8 +89,8 @@ class FolderInput:
             "options": {"prompt": self._prompt, **options},
         }
 
-    def digest(self, reply: Any) -> dict[str, Any]:
-        """Returns the answer alone, as a value where a schema made it JSON."""
+    def extra_fields(self, reply: Any) -> dict[str, Any]:
+        """Returns a row's `answer`, which is a JSON value if a schema was given. Cut-off JSON raises."""
         if "choices" not in reply:
             return {"answer": reply["text"]}
         (choice,) = reply["choices"]
@@ -93,10 +98,12 @@ class FolderInput:
         is_cut = choice["finish_reason"] == "length"
         if "structured_outputs" not in self._options:
             if is_cut and not text and choice["message"].get("reasoning"):
-                raise RequestError("it was cut off while it was still thinking; raise --max-tokens")
+                raise RequestError(
+                    "the answer was cut off while the model was still thinking; raise --max-tokens"
+                )
             return {"answer": text.strip()}
         if not is_whole_json(text, is_cut or isinstance(choice["stop_reason"], str)):
-            raise RequestError(f"its JSON was cut off; {CUT_OFF}")
+            raise RequestError(f"the answer's JSON was cut off; {CUT_OFF}")
         return {"answer": json.loads(text)}
 
     def fate_of(self, row: StoredRow, names: Container[str], answered: Container[str]) -> Fate:
@@ -154,15 +161,12 @@ def is_whole_json(text: str, is_cut: bool) -> bool:
 
 
 def _place(path: Path) -> str:
-    """Returns one spelling for all the ways to name a file's folder.
-
-    A file that is a link keeps its own name.
-    """
+    """Returns a file's path with its folder resolved. A file that is itself a link keeps its name."""
     return str(path.parent.resolve() / path.name)
 
 
 def _media_files(source: str, kinds: Collection[str]) -> dict[str, tuple[Path, str]]:
-    """By name. Hidden files, such as the ._ files of macOS, are left out."""
+    """Returns each media file's path and kind, by name. Hidden files, like macOS's ._ files, are skipped."""
     root = Path(source).expanduser()
     pattern = f"{glob.escape(str(root))}/**" if root.is_dir() else str(root)
     paths = sorted(Path(name) for name in set(_matches(pattern)) if os.path.isfile(name))  # noqa: PTH113
@@ -182,7 +186,9 @@ def _media_files(source: str, kinds: Collection[str]) -> dict[str, tuple[Path, s
         )
     if skipped:
         logger.warning(
-            "%d files are no media for this model, and are left out, such as %s", len(skipped), skipped[0]
+            "%d files are not media that this model takes, and are left out, such as %s",
+            len(skipped),
+            skipped[0],
         )
     return found
 
@@ -199,7 +205,7 @@ def _matches(pattern: str) -> Iterator[str]:
 
 
 def _folders_under(roots: list[str]) -> Iterator[str]:
-    """Links are followed last, so that a folder is known by its real name wherever that is in reach."""
+    """Yields each folder once. Links are followed last, so a folder gets its real name where possible."""
     pending = deque(sorted(roots))
     seen = set()
     while pending:
@@ -214,10 +220,12 @@ def _folders_under(roots: list[str]) -> Iterator[str]:
             elif not any(
                 Path(os.path.realpath(root)).is_relative_to(os.path.realpath(child)) for root in roots
             ):
-                pending.append(child)  # unless it leads to a folder above, and so out to all its neighbours
+                pending.append(
+                    child
+                )  # A link to a parent folder is skipped, as it would lead out of the tree.
 
 
 def _content_hash(path: Path) -> str:
-    with suppress(OSError), path.open("rb") as file:  # its row will say why it cannot be read
+    with suppress(OSError), path.open("rb") as file:  # The file's row will say why it is unreadable.
         return sha256_of(file).hex()
     return ""

@@ -1,4 +1,4 @@
-"""Describes what makes a batch's answers, so that a rerun can tell whether a stored row is still its own."""
+"""Records what made a batch's answers, so that a rerun can tell whether a stored row is still valid."""
 
 import hashlib
 import json
@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from hpu_mm.config import EngineConfig
 from hpu_mm.loading.fingerprint import settings_files, tensor_samples
 from hpu_mm.request import Adapter
-from hpu_mm.server.bodies import Json
+from hpu_mm.server.http.replies import Json
 from hpu_mm.utils.validation import brief, options_of
 
 if TYPE_CHECKING:
-    from hpu_mm.engine.frontend import Frontend
+    from hpu_mm.inputs.processor import Processor
 
-# These change an answer. Other settings only change how it is computed, or are covered by a hash.
+# These settings change an answer. Other settings only change how it is computed, or are covered by a hash.
 _SETTINGS = (
     *("quantization", "kv_cache_dtype", "fast_softmax", "hf_overrides", "default_chat_template_kwargs"),
     *("override_generation_config", "reasoning_parser", "mm_processor_kwargs", "media_io_kwargs"),
@@ -26,22 +26,26 @@ _SETTINGS = (
 _HASH_DIGITS = 16
 
 
-class Maker:
-    def __init__(self, frontend: "Frontend") -> None:
-        config = frontend.config
+class Provenance:
+    """Provenance describes this run's model, adapter and settings, for the `made_by` key of each row."""
+
+    def __init__(self, processor: "Processor") -> None:
+        config = processor.config
         defaults = options_of(EngineConfig)
         settings = {
             name: value for name in _SETTINGS if (value := getattr(config, name)) != defaults[name].default
         }
-        settings = {"dtype": config.card_dtype} | {name: own for name, own in settings.items() if own != {}}
+        settings = {"dtype": config.card_dtype} | {
+            name: value for name, value in settings.items() if value != {}
+        }
         if config.chat_template:
-            settings["chat_template"] = _hash(map(str.encode, frontend.tokenizer.chat_templates))
+            settings["chat_template"] = _hash(map(str.encode, processor.tokenizer.chat_templates))
         if config.generation_config != "auto":
-            settings["generation_config"] = _hash([repr(frontend.default_params).encode()])
-        merged = frontend.resolved.merged_adapter
+            settings["generation_config"] = _hash([repr(processor.default_params).encode()])
+        merged = processor.resolved.merged_adapter
         self._made_by = {
             "model": config.model,
-            "model_hash": _model_hash(frontend),
+            "model_hash": _model_hash(processor),
             "adapter": merged and merged.name,
             "adapter_hash": merged
             and _hash([merged.weights_file.read_bytes(), *settings_files(merged.repository)]),
@@ -49,10 +53,7 @@ class Maker:
         }
 
     def made_by(self, name: str, adapter: Adapter | None) -> Json:
-        """Returns a row's record of its maker.
-
-        `name` is that of the adapter in a slot, if the row has one.
-        """
+        """Returns a row's `made_by` record. If the row used a LoRA adapter, `name` is that adapter's name."""
         if adapter is None:
             return self._made_by
         templates, end_ids, preprocessing = adapter.conventions
@@ -64,9 +65,9 @@ class Maker:
 
 
 def difference(stored: Mapping[str, Any], ours: Json) -> str | None:
-    """Says in what a stored row's maker differs from ours.
+    """Words how a stored `made_by` differs from this run's, or returns None if it does not.
 
-    A model or an adapter that has only moved is the same.
+    A model or an adapter that has only moved to another path counts as the same.
     """
     if stored.get("model_hash") != ours["model_hash"]:
         return f"another model, or other files of {stored.get('model')}"
@@ -80,21 +81,22 @@ def difference(stored: Mapping[str, Any], ours: Json) -> str | None:
 
 
 def difference_by_name(stored: str, name: str) -> str | None:
-    """Says how the maker of a first release's row differs from ours. Such a row only names its model."""
-    theirs, ours = (Path(os.path.realpath(os.path.expanduser(own))) for own in (stored, name))  # noqa: PTH111
-    has_moved = ours.exists() and not theirs.exists()  # or it was named from another working directory
+    """Words how the model of an early release's row differs from ours. Such a row has only the name."""
+    theirs, ours = (Path(os.path.realpath(os.path.expanduser(value))) for value in (stored, name))  # noqa: PTH111
+    has_moved = ours.exists() and not theirs.exists()  # It may also have had another working directory.
     is_same = theirs.name == ours.name if has_moved else theirs == ours
     return None if is_same else f"the model {stored}"
 
 
-def _model_hash(frontend: "Frontend") -> str:
-    if frontend.config.load_format != "dummy":
-        frontend.resolved.tensor_files()  # it refuses a damaged file by name
-    is_random = frontend.config.load_format == "dummy"
+def _model_hash(processor: "Processor") -> str:
+    """Hashes the model's settings files and a sample of each tensor, which is quick even for 90B."""
+    if processor.config.load_format != "dummy":
+        processor.resolved.tensor_files()  # This call refuses a damaged file by name.
+    is_random = processor.config.load_format == "dummy"
     weights = (
-        tensor_samples(path, True) for path in ([] if is_random else frontend.checkpoint.weight_files())
+        tensor_samples(path, True) for path in ([] if is_random else processor.checkpoint.weight_files())
     )
-    repositories = dict.fromkeys((frontend.checkpoint, frontend.tokenizer_files))
+    repositories = dict.fromkeys((processor.checkpoint, processor.tokenizer_files))
     return _hash(chain(*weights, *map(settings_files, repositories)))
 
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from hpu_mm.bench.load import Job
-from hpu_mm.engine.core import Engine
-from hpu_mm.engine.frontend import Frontend
+from hpu_mm.engine.local import Engine
+from hpu_mm.inputs.processor import Processor
 from hpu_mm.planning.simulation.metrics import serving_metrics, throughput
 from hpu_mm.request import Request
 from hpu_mm.sampling_params import SamplingParams
 
 
-def request_of(frontend: Frontend, job: Job) -> Request:
+def request_of(processor: Processor, job: Job) -> Request:
     """Returns a job's engine request, which greedily decodes exactly the job's number of tokens."""
     params = SamplingParams(temperature=0, max_tokens=job.output_tokens, ignore_eos=True)
-    return frontend.requests.from_chat(job.chat, params, {"add_generation_prompt": True})
+    return processor.from_chat(job.chat, params, {"add_generation_prompt": True})
 
 
 def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
     while coming or engine.has_work:
         while coming and coming[0].arrival <= time.time() - started:
             job = coming.popleft()
-            results.append(engine.add(request_of(engine.frontend, job), started + job.arrival))
+            results.append(engine.add(request_of(engine.processor, job), started + job.arrival))
         if engine.has_work:
             engine.step()
         else:
@@ -41,7 +41,7 @@ def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
         arrivals, firsts, ends, [len(result.outputs[0].token_ids) for result in results]
     ) | {
         "prompt_tokens": sum(len(result.prompt_token_ids) for result in results),
-        "late_compilations": engine.stats()["late_compilations"],
+        "late_compilations": engine.core.stats()["late_compilations"],
     }
 
 

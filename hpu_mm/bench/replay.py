@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from hpu_mm.bench.load import Job
-from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.processor import Processor
 from hpu_mm.planning.traffic.requests import simulated_request
 from hpu_mm.qa import synthetic
 from hpu_mm.qa.synthetic import Chat
@@ -27,13 +27,13 @@ _CORRECTIONS = 3  # The filler text is tried at up to this many lengths, each on
 class Replayer:
     """A replayer builds synthetic chats that match a trace's token counts, image sizes and cache hits."""
 
-    def __init__(self, frontend: Frontend, seed: int) -> None:
-        self._frontend = frontend
+    def __init__(self, processor: Processor, seed: int) -> None:
+        self._processor = processor
         self._rng = np.random.default_rng(seed)
-        resolved = frontend.resolved
+        resolved = processor.resolved
         self._bounds = resolved.bounds(resolved.min_blocks)
-        self._max_images = frontend.limits.max_items.get("image", 0)
-        self._shared = synthetic.words(self._rng, frontend.limits.max_model_len)
+        self._max_images = processor.limits.max_items.get("image", 0)
+        self._shared = synthetic.words(self._rng, processor.limits.max_model_len)
         # This maps a count of tokens and tiles to a small image size that gives that count.
         self._sizes: dict[tuple[int, int], tuple[int, int]] = {}
         for size in combinations_with_replacement(_SIDES, 2) if self._max_images else ():
@@ -55,7 +55,7 @@ class Replayer:
         wanted = simulated_request(row, self._bounds)
         items = wanted.items[: self._max_images] if self._sizes else ()
         # A quarter of the context is left for the chat template and the rest of the prompt.
-        shared = min(wanted.cached, self._frontend.limits.max_model_len * 3 // 4)
+        shared = min(wanted.cached, self._processor.limits.max_model_len * 3 // 4)
         parts = [self._first_tokens(self._shared, shared)] if shared else []
         images = [synthetic.image_part(self._rng, self._nearest_size(*item)) for item in items]
         words = synthetic.words(self._rng, wanted.prompt)
@@ -78,14 +78,15 @@ class Replayer:
 
     def _first_tokens(self, text: str, count: int) -> str:
         """Returns the start of `text` that makes up its first `count` tokens."""
-        tokenizer = self._frontend.tokenizer
+        tokenizer = self._processor.tokenizer
         return tokenizer.decode(tokenizer.encode(text[: 16 * count])[:count])
 
     def _outline(self, chat: Chat) -> Request:
         """Returns a chat's request with its exact tokens and media layout, without preparing any pixels."""
-        requests = self._frontend.requests
-        draft = requests.draft_chat(chat, self._frontend.default_params, {"add_generation_prompt": True})
-        return requests.outline(draft).request
+        draft = self._processor.draft_chat(
+            chat, self._processor.default_params, {"add_generation_prompt": True}
+        )
+        return self._processor.outline_local(draft).request
 
     def _fits(self, chat: Chat) -> bool:
         with suppress(RequestError):

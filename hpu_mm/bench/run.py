@@ -22,21 +22,21 @@ def benchmark(
 
     With `trace_dir`, a torch profiler trace of the engine's run is written into that folder.
     """
-    frontend = builder.frontend
+    processor = builder.processor
     # Building the requests first refuses a load that does not fit, before the slow start-up.
     for job in jobs:
-        request_of(frontend, job)
+        request_of(processor, job)
     engine = builder.build()
     with closing(engine):
-        if baseline == "optimum-habana" and engine.report.device == "CPU":
+        if baseline == "optimum-habana" and engine.core.report.device == "CPU":
             raise ConfigError("--baseline optimum-habana needs a Gaudi card; use --baseline transformers")
         # The warm-up job must not appear in a recorded trace.
-        recorder, engine.recorder = engine.recorder, None
+        recorder, engine.core.recorder = engine.core.recorder, None
         measure_engine(engine, [warm_up])
-        engine.recorder = recorder
+        engine.core.recorder = recorder
         engine.abort_all()  # This also empties the caches.
         with _profiled(trace_dir):
-            found = {"device": engine.report.device, "dtype": engine.report.dtype}
+            found = {"device": engine.core.report.device, "dtype": engine.core.report.dtype}
             found = found | measure_engine(engine, jobs)
     gc.collect()
     if not baseline:
@@ -45,17 +45,17 @@ def benchmark(
         from hpu_mm.backends import optimum_habana
 
         optimum_habana.adapt_transformers()
-    reference = load_reference(frontend.resolved)
+    reference = load_reference(processor.resolved)
     # The baseline gets the dtype that the engine computes in, because a CPU that only emulates bfloat16 would
     # slow the baseline down severalfold.
-    dtype = engine.report.activation_dtype
+    dtype = engine.core.report.activation_dtype
     reference.model.to(getattr(torch, dtype))
     if baseline == "optimum-habana":
         reference.model, reference.generation_options = optimum_habana.on_card(reference.model)
     measure_baseline(
-        reference, jobs if baseline == "optimum-habana" else [warm_up], frontend.limits.max_num_seqs
+        reference, jobs if baseline == "optimum-habana" else [warm_up], processor.limits.max_num_seqs
     )
-    theirs = measure_baseline(reference, jobs, frontend.limits.max_num_seqs)
+    theirs = measure_baseline(reference, jobs, processor.limits.max_num_seqs)
     theirs |= {"name": baseline, "dtype": dtype}
     return found | {"baseline": theirs, "speedup": theirs["seconds"] / found["seconds"]}
 

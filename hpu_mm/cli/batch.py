@@ -1,4 +1,4 @@
-"""Runs a batch, for `generate --input` and `run-batch`."""
+"""Runs a batch file or a folder, for the commands `generate --input` and `run-batch`."""
 
 import argparse
 import asyncio
@@ -12,36 +12,38 @@ from hpu_mm.batch.files import BatchInput
 from hpu_mm.batch.folders import FolderInput
 from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.outputs import protect_files
-from hpu_mm.engine.async_engine import AsyncEngine
-from hpu_mm.engine.builder import EngineBuilder
+from hpu_mm.engine.client import EngineClient
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.utils.stored_files import Kind
 
 if TYPE_CHECKING:
-    from hpu_mm.engine.frontend import Frontend
+    from hpu_mm.inputs.processor import Processor
 
 
 def run_batch(
-    arguments: argparse.Namespace, folder: Callable[["Frontend"], FolderInput] | None = None
+    arguments: argparse.Namespace, folder: Callable[["Processor"], FolderInput] | None = None
 ) -> int:
+    """Answers the lines of a batch file, or the files that `folder` lists, and returns the exit status."""
     config = engine_config(arguments)
     protect_files(arguments, [config], [(arguments.output, Kind.ROWS)])
-    builder = EngineBuilder(config)
-    from hpu_mm.batch.runner import Batch  # they import torch, which must follow the device's set-up
-    from hpu_mm.server.served_models import ServedModels
-    from hpu_mm.server.service import Service
-
     with ExitStack() as cleanup:
-        source = folder(builder.frontend) if folder else BatchInput(arguments.input, config, cleanup)
-        models = ServedModels(builder.frontend, (), arguments.lora_modules or ())
-        batch = Batch(source, arguments.output, builder.frontend, models, cleanup)
+        engine = EngineClient(config)
+        cleanup.callback(engine.close)
+        from hpu_mm.batch.runner import BatchJob  # These import torch, which must follow the device's set-up.
+        from hpu_mm.server.api.models import ServedModels
+        from hpu_mm.server.api.state import ServerState
+
+        processor = engine.processor
+        source = folder(processor) if folder else BatchInput(arguments.input, config, cleanup)
+        models = ServedModels(processor, (), arguments.lora_modules or ())
+        server = ServerState(engine, processor, models, Origin.CALLER if folder else Origin.BATCH_FILE)
+        batch = BatchJob(source, arguments.output, server, cleanup)
         if batch.left:
-            engine = AsyncEngine(builder)
-            cleanup.callback(engine.close)
+            engine.start()
             engine.wait_until_ready()
-            origin = Origin.CALLER if folder else Origin.BATCH_FILE
-            asyncio.run(batch.run(Service(engine, models, origin), config.max_num_seqs))
-        report = sys.stderr if batch.output.is_same_file(sys.stdout) else sys.stdout  # not among the rows
+            asyncio.run(batch.run())
+        # If the rows go to stdout, the summary must not land among them.
+        report = sys.stderr if batch.output.is_same_file(sys.stdout) else sys.stdout
         batch.finish()
     counts = {
         "answered": batch.left - batch.failed,

@@ -24,7 +24,7 @@ from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.traces.trace_file import Arrival, read_trace
 
 if TYPE_CHECKING:
-    from hpu_mm.engine.frontend import Frontend
+    from hpu_mm.inputs.processor import Processor
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _run_load(arguments: argparse.Namespace, config: EngineConfig) -> dict[str, 
     """Starts an engine in this process, and measures it under the load that the flags describe."""
     trace = read_trace(arguments.trace) if arguments.trace else []
     builder = EngineBuilder(config)
-    warm_up, jobs = _load(arguments, trace, builder.frontend)
+    warm_up, jobs = _load(arguments, trace, builder.processor)
     # This module imports torch, which must be imported after the builder has set up the device.
     from hpu_mm.bench.run import benchmark
 
@@ -113,19 +113,19 @@ def _run_remotely(arguments: argparse.Namespace) -> dict[str, Any]:
     given = arguments.model
     if not (served := server.models()):
         raise ConfigError(f"{server.url} lists no model; check --url")
-    frontend = None
+    processor = None
     # A bare name that the server lists is only an alias, so no tokenizer can be loaded from it.
     if given and (given not in served or "/" in given or Path(given).is_dir()):
-        frontend = EngineBuilder(replace(engine_config(arguments), device="cpu")).frontend
-    return server.benchmark(given if given in served else served[0], *_load(arguments, trace, frontend))
+        processor = EngineBuilder(replace(engine_config(arguments), device="cpu")).processor
+    return server.benchmark(given if given in served else served[0], *_load(arguments, trace, processor))
 
 
 def _load(
-    arguments: argparse.Namespace, trace: list[Arrival], frontend: "Frontend | None"
+    arguments: argparse.Namespace, trace: list[Arrival], processor: "Processor | None"
 ) -> tuple[Job, list[Job]]:
     """Returns one warm-up request and the requests to measure, which are synthetic or from the trace."""
     seed = abs(getattr(arguments, "seed", 0))
-    max_items = frontend.limits.max_items if frontend else {}
+    max_items = processor.limits.max_items if processor else {}
     if "audio" in max_items:
         raise ConfigError(
             "bench generates only text and images, and this model takes audio; "
@@ -138,12 +138,12 @@ def _load(
         count = arguments.requests or 16
         return warm_up, synthetic_load(count, images, *sizes, arguments.output_tokens, arguments.rate, seed)
     rows = Traffic(trace[: arguments.requests], arguments.rate).timed_rows()
-    if frontend is None:
+    if processor is None:
         logger.warning("Without MODEL's tokenizer, each of the trace's tokens is sent as a word")
         return warm_up, recorded_load(rows, arguments.image_side, seed)
     from hpu_mm.bench.replay import Replayer
 
-    return warm_up, Replayer(frontend, seed).jobs(rows)
+    return warm_up, Replayer(processor, seed).jobs(rows)
 
 
 def _check(arguments: argparse.Namespace) -> None:

@@ -24,7 +24,7 @@ from hpu_mm.utils.settings_files import parse_json
 from hpu_mm.utils.stored_files import Kind
 
 if TYPE_CHECKING:
-    from hpu_mm.engine.frontend import Frontend
+    from hpu_mm.inputs.processor import Processor
 
 logger = logging.getLogger(__name__)
 
@@ -186,9 +186,11 @@ def _structured_outputs(given: str | None) -> StructuredOutputsParams | None:
     return StructuredOutputsParams(json=schema)
 
 
-def _folder_input(arguments: argparse.Namespace, params: SamplingParams, frontend: "Frontend") -> FolderInput:
+def _folder_input(
+    arguments: argparse.Namespace, params: SamplingParams, processor: "Processor"
+) -> FolderInput:
     """Returns the batch input that applies the flags' prompt and options to each file of the folder."""
-    kinds = [kind for kind, count in frontend.limits.max_items.items() if count]
+    kinds = [kind for kind, count in processor.limits.max_items.items() if count]
     options = _sampling(arguments)
     if "audio" in kinds:
         refuse_unread(arguments, _TEXT_FLAGS, "a folder of recordings")
@@ -207,7 +209,7 @@ def _folder_input(arguments: argparse.Namespace, params: SamplingParams, fronten
         options["max_tokens"] = params.max_tokens
         if structure := params.structured_outputs:
             # A bad schema is refused once here, and not again for every file.
-            frontend.requests.rules.check_structured_output(structure)
+            processor.rules.check_structured_output(structure)
             options["structured_outputs"] = {"json": structure.json}
     return FolderInput(arguments.input, kinds, options, arguments.prompt)
 
@@ -227,7 +229,7 @@ def _transcribe(arguments: argparse.Namespace, params: SamplingParams) -> str:
         arguments.timestamps or has_cues,
         arguments.prompt or "",
     )
-    job = Transcription(builder.frontend.preparer, params, *options)
+    job = Transcription(builder.processor, params, *options)
     with BackgroundLoop() as background:
         background.start(job.open(Origin.CALLER.typed(arguments.audio))).result()
         transcript = run_transcription(builder.build(), job, background)
@@ -247,25 +249,23 @@ def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
         raise RequestError("the prompt is empty; give --prompt some text")
     # The builder loads no weights yet, so a bad request fails early.
     builder = EngineBuilder(engine_config(arguments))
-    frontend = builder.frontend
+    processor = builder.processor
     chosen = {name: getattr(params, name) for name in (*_SAMPLING, "max_tokens", "structured_outputs")}
     # The model's default penalties apply, as they do for a folder.
-    params = replace(frontend.default_params, **chosen)
-    if arguments.raw or not frontend.tokenizer.chat_templates:
-        draft = frontend.requests.draft_prompt(
-            {"prompt": arguments.prompt, "multi_modal_data": media}, params
-        )
+    params = replace(processor.default_params, **chosen)
+    if arguments.raw or not processor.tokenizer.chat_templates:
+        draft = processor.draft_prompt({"prompt": arguments.prompt, "multi_modal_data": media}, params)
     else:
         parts = [
             *map(_image_part, arguments.image),
             *({"type": "video", "video": x} for x in arguments.video),
         ]
         messages = [{"role": "user", "content": [*parts, arguments.prompt]}]
-        draft = frontend.requests.draft_chat(messages, params, {"add_generation_prompt": True})
-    windows = asyncio.run(frontend.preparer.finish(draft))
-    from hpu_mm.engine.offline import run_prompts  # This module imports torch.
+        draft = processor.draft_chat(messages, params, {"add_generation_prompt": True})
+    request = asyncio.run(processor.finish(draft))
+    from hpu_mm.engine.offline import run_requests  # This module imports torch.
 
-    (result,) = run_prompts(builder.build(), [windows], 1, progress=False)
+    (result,) = run_requests(builder.build(), [request], 1, progress=False)
     (output,) = result.outputs
     if output.finish_reason == "error":
         raise RequestError(str(output.stop_reason))
@@ -274,7 +274,7 @@ def _answer(arguments: argparse.Namespace, params: SamplingParams) -> str:
         raise RequestError(f"the JSON was cut off; {CUT_OFF}")
     if output.finish_reason == "length":
         logger.warning("The answer was cut short; raise --max-tokens, or else --max-model-len")
-    if windows[0].is_shrunk_to_fit:
+    if request.is_shrunk_to_fit:
         sizes = ", ".join(f"{item.width} x {item.height}" for item in result.media)
         logger.warning("The media was scaled down to fit --max-model-len, and the model saw %s", sizes)
     if arguments.json:

@@ -2,13 +2,14 @@
 
 import argparse
 import socket
+from contextlib import closing
 from dataclasses import fields
 
 from hpu_mm.cli.options import engine_settings, settings_of
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.config import serving_config
 from hpu_mm.config.flags import add_settings
-from hpu_mm.engine.builder import EngineBuilder
+from hpu_mm.engine.client import EngineClient
 from hpu_mm.errors import ConfigError
 from hpu_mm.server.settings import ListenSettings, ServerSettings
 
@@ -23,11 +24,11 @@ def run(arguments: argparse.Namespace) -> None:
     listening = ListenSettings(**settings_of(ListenSettings, arguments))
     protect_files(arguments, [config])
     tls = listening.tls_context()
-    with _listen(listening.host, listening.port) as listener:  # first, so that a taken port costs no warm-up
-        builder = EngineBuilder(config)
-        from hpu_mm.server.run import serve
+    # The socket is bound first, so that a port that is taken costs no warm-up.
+    with _listen(listening.host, listening.port) as listener, closing(EngineClient(config)) as engine:
+        from hpu_mm.server.run import serve  # It imports torch, which must follow the device's set-up.
 
-        serve(builder, settings, listener, tls, listening.drain_seconds)
+        serve(engine, settings, listener, tls, listening.drain_seconds)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -39,5 +40,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigError(
             f"cannot listen on {host}, port {port} ({error}); change --host or --port"
         ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or else small replies wait for an ACK
+    # Without this option, Nagle's algorithm holds small replies back until an ACK arrives.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

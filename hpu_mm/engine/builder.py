@@ -1,6 +1,6 @@
-"""From a config to a warm engine. Whatever can be refused without the weights is refused first.
+"""The builder turns a config into a warm engine, and first refuses all that is wrong without the weights.
 
-Intel's stack reads its settings when torch is imported. So all that needs torch is imported late, here.
+Intel's stack reads its settings when torch is imported, so this module imports all that needs torch late.
 """
 
 import logging
@@ -21,51 +21,64 @@ from hpu_mm.utils import gc_control
 
 if TYPE_CHECKING:
     from hpu_mm.backends.base import Backend
-    from hpu_mm.engine.core import Engine
+    from hpu_mm.engine.core import EngineCore
+    from hpu_mm.engine.local import Engine
     from hpu_mm.worker.worker import StartupReport
 
 logger = logging.getLogger(__name__)
 
 
 class EngineBuilder:
+    """A builder has the model's config and its `processor` at once, and loads the weights only on demand."""
+
     @gc_control.paused()
-    def __init__(self, config: EngineConfig, backend: "Backend | None" = None) -> None:
+    def __init__(
+        self, config: EngineConfig, backend: "Backend | None" = None, opens_device: bool = True
+    ) -> None:
+        """Reads the model's config files. With `opens_device` False, the card is left to another process."""
         if unread := env.unread_vllm_variables():
             logger.warning("These variables have no effect in hpu-mm: %s", ", ".join(unread))
-        if config.runs_in_process:
-            backend = backend or open_backend(config)
-        else:  # the ranks open their own
+        if not opens_device:
             set_up_stack(config)
+        self._backend = backend or (open_device(config) if opens_device else None)
+        self._config = config
 
-        from hpu_mm.engine.frontend import Frontend
+        from hpu_mm.inputs.processor import Processor
         from hpu_mm.worker.resolved_config import ResolvedConfig
 
-        self._config = config
-        self._backend = backend
         self.resolved = ResolvedConfig.read(config)
-        self.frontend = Frontend(self.resolved)
+        self.processor = Processor(self.resolved)
 
     def build(self) -> "Engine":
-        from hpu_mm.engine.core import Engine
+        """Returns a warm engine that runs in the caller's thread."""
+        from hpu_mm.engine.local import Engine
+
+        return Engine(self.processor, self.build_core())
+
+    def build_core(self) -> "EngineCore":
+        """Loads the weights and warms up. After a failure, the device's memory is free for another try."""
+        from hpu_mm.engine.core import EngineCore
 
         recorder = TraceRecorder(self._config.record_trace) if self._config.record_trace else None
         executor = self.executor()
         try:
-            return Engine(self.frontend, executor, recorder)
-        except BaseException as error:  # the caller may try again with lower limits, while it holds the error
+            return EngineCore(self._config, executor, self.processor.constraints, recorder)
+        except BaseException as error:  # The traceback's frames would keep the weights and graphs alive.
             traceback.clear_frames(error.__traceback__)
             if isinstance(error, DoesNotFitError) and error.__cause__:
-                error.__cause__.__traceback__ = None  # its frames' closures hold the graphs
+                error.__cause__.__traceback__ = None
             executor.close()
             raise
 
     def profile(self) -> "StartupReport":
+        """Loads the weights, runs the profile run and returns the memory plan, without warming up."""
         from hpu_mm.worker.worker import Worker
 
         with closing(self.executor()) as executor:
             return executor.call(Worker.profile)
 
     def executor(self) -> Executor:
+        """Returns a new executor, whose ranks have not loaded the model yet."""
         if self._backend:
             from hpu_mm.worker.worker import Worker
 
@@ -73,7 +86,17 @@ class EngineBuilder:
         return remote_executor(self._config)
 
 
+@gc_control.paused()
+def open_device(config: EngineConfig) -> "Backend | None":
+    """Opens the device in this process, or returns None if each rank opens its own in another process."""
+    if config.runs_in_process:
+        return open_backend(config)
+    set_up_stack(config)
+    return None
+
+
 def remote_executor(config: EngineConfig) -> RemoteExecutor:
+    """Starts the ranks as processes on this host, or as Ray actors if the config asks for Ray."""
     if config.distributed_executor_backend != "ray":
         return ProcessExecutor(config)
     if util.find_spec("ray") is None:

@@ -1,11 +1,11 @@
-"""Builds one answer's text and logprobs from its tokens, and looks for stop strings."""
+"""A completion builds one answer's text and logprobs from its tokens, and looks for stop strings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 
 from hpu_mm.engine.detokenizer import Detokenizer
-from hpu_mm.engine.frontend import Frontend
+from hpu_mm.engine.protocol import PromptScores
 from hpu_mm.errors import RequestError
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
@@ -14,7 +14,7 @@ from hpu_mm.step import SampledToken
 
 
 def logprobs_of(token: SampledToken, top: int, spell: Callable[[int], str] | None) -> dict[int, Logprob]:
-    """The sampled token first, then the `top` likeliest."""
+    """Returns the logprobs of the sampled token and then of the `top` likeliest tokens, by token id."""
     found = {token.token_id: (token.logprob, token.rank)}
     for rank, (token_id, logprob) in enumerate(zip(token.top_ids[:top], token.top_logprobs, strict=False), 1):
         found.setdefault(token_id, (logprob, rank))
@@ -24,41 +24,57 @@ def logprobs_of(token: SampledToken, top: int, spell: Callable[[int], str] | Non
 
 
 def add_prompt_logprobs(
-    result: RequestOutput, request: Request, start: int, scored: Sequence[SampledToken], frontend: Frontend
+    result: RequestOutput, request: Request, scores: PromptScores, tokenizer: Tokenizer, vocab_size: int
 ) -> None:
-    """`scored` are the prompt's tokens from `start` on."""
+    """Appends one prefill chunk's scores to the result's `prompt_logprobs`."""
+    start, scored = scores
     entries = result.prompt_logprobs
     assert entries is not None
-    del entries[start:]  # a preempted prompt is scored again
-    context = max(0, start - 3)  # a character may have begun in the last three tokens
-    detokenizer = Detokenizer(frontend.tokenizer, request.token_ids[:context], False)
+    del entries[start:]  # A preempted prompt is scored again from its start.
+    context = max(0, start - 3)  # A UTF-8 character may have begun in the last three tokens.
+    detokenizer = Detokenizer(tokenizer, request.token_ids[:context], False)
     for token_id in request.token_ids[context:start]:
         detokenizer.push(token_id)
     spell = detokenizer.spell if request.params.detokenize else None
     for token_id, token in zip(request.token_ids[start:], scored, strict=False):
-        has_logit = token_id < frontend.spec.vocab_size
+        has_logit = token_id < vocab_size
         entries.append(logprobs_of(token, request.params.prompt_logprobs or 0, spell) if has_logit else None)
         detokenizer.push(token_id)
 
 
 class Completion:
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
+    """A completion is one of a request's `n` answers while it is being generated."""
+
+    def __init__(self, index: int, request: Request, result: RequestOutput, tokenizer: Tokenizer) -> None:
+        self.request = request
+        self.result = result
+        self.error: RequestError | None = None
+        self.num_preemptions = 0
+        self.last_token_time: float | None = None  # The server's metrics keep this for inter-token latency.
         self._params = params = request.params
+        is_scored = params.logprobs is not None
+        self.output = CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)
         self._detokenizer = None
         if params.detokenize:
             self._detokenizer = Detokenizer(tokenizer, request.token_ids, params.skip_special_tokens)
         self._spell = self._detokenizer.spell if self._detokenizer else None
-        self._held_back = max(map(len, params.stop or ()), default=1) - 1
+        self._held_back = max(map(len, params.stop or ()), default=1) - 1  # characters that may start a stop
         self._stop_scope = request.stop_scope.start() if request.stop_scope else None
         self._searched_chars = 0
-        self.error: RequestError | None = None
-        is_scored = params.logprobs is not None
-        self.output = CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)
         self._sent_chars = 0
         self._sent_tokens = 0
 
-    def add(self, token: SampledToken, finish_reason: FinishReason | None) -> None:
-        """`finish_reason` is the scheduler's, which knows of no stop strings."""
+    @property
+    def num_unsent_tokens(self) -> int:
+        return len(self.output.token_ids) - self._sent_tokens
+
+    def add(
+        self, token: SampledToken, finish_reason: FinishReason | None, is_last_window: bool = True
+    ) -> None:
+        """Appends a token, and ends the answer at a stop string or for the scheduler's `finish_reason`.
+
+        An earlier window of a recording ends the answer only through one of `stop_token_ids`.
+        """
         output = self.output
         params = self._params
         token_id = token.token_id
@@ -73,15 +89,17 @@ class Completion:
             output.text += self._detokenizer.push(token_id)
         if params.stop and self._cut_at_stop_string(old_chars, is_last=finish_reason is not None):
             return
-        if finish_reason == "stop":
-            self.finish("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
-        elif finish_reason:
+        if finish_reason == "stop" and token_id in (params.stop_token_ids or ()):
+            self.finish("stop", token_id)
+        elif finish_reason and is_last_window:
             self.finish(finish_reason)
+        elif finish_reason:
+            self._flush_text()
 
     def take_delta(self) -> CompletionOutput:
-        """What was added since the last call, but no text that a stop string may yet remove.
+        """Returns what was added since the last call, except for text that a stop string may still remove.
 
-        Logprobs are large, so `output` keeps none that were taken.
+        Logprobs are large, so `output` does not keep those that are returned.
         """
         output = self.output
         first = self._sent_tokens
@@ -104,14 +122,8 @@ class Completion:
         )
 
     def finish(self, reason: FinishReason, cause: int | str | None = None) -> None:
-        if self._detokenizer:
-            self.output.text += (rest := self._detokenizer.flush())
-            if rest and self.output.logprobs:  # it ends inside a character
-                entries = self.output.logprobs[-1]
-                token = self.output.token_ids[-1]
-                entries[token] = replace(
-                    entries[token], decoded_token=f"{entries[token].decoded_token}{rest}"
-                )
+        """Ends the answer. `cause` is the stop token's id, or the message of an error."""
+        self._flush_text()
         self.output.finish_reason = reason
         self.output.stop_reason = cause
 
@@ -119,8 +131,18 @@ class Completion:
         self.error = error
         self.finish("error", str(error))
 
+    def _flush_text(self) -> None:
+        """Adds a replacement character to the text and the last logprob if the tokens end mid-character."""
+        output = self.output
+        rest = self._detokenizer.flush() if self._detokenizer else ""
+        output.text += rest
+        if rest and output.logprobs:
+            entries = output.logprobs[-1]
+            token = output.token_ids[-1]
+            entries[token] = replace(entries[token], decoded_token=f"{entries[token].decoded_token}{rest}")
+
     def _cut_at_stop_string(self, old_chars: int, is_last: bool) -> bool:
-        """Cuts the text at the stop string that ends first, among those that end in text not yet searched."""
+        """Cuts the text at the stop string that ends first in the new text. Returns True if it did."""
         output = self.output
         params = self._params
         stretches = [range(len(output.text))]

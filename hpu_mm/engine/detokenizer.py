@@ -9,7 +9,7 @@ _CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
-    """Incremental UTF-8 decoding of the tokens' bytes."""
+    """A detokenizer decodes the bytes of one answer's tokens as UTF-8, a token at a time."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
@@ -18,19 +18,20 @@ class Detokenizer:
         self._incomplete = b""
 
     def bytes_of(self, token_id: int) -> bytes:
-        """What that token would add next."""
+        """Returns the bytes that this token would add to the text next."""
         added = self._tokenizer.token_bytes(token_id, self._skips)
         if self._starts_text and not self._tokenizer.decode([token_id]).startswith(" "):
-            return added.removeprefix(b" ")  # SentencePiece's dummy prefix
+            return added.removeprefix(b" ")  # SentencePiece adds a dummy space before a text's first word.
         return added
 
     def spell(self, token_id: int) -> str:
-        """What `push` would return. But a special token that would be skipped has its name."""
+        """Returns what `push` would return, without advancing. A skipped special token gets its name."""
         if not self._tokenizer.token_bytes(token_id, self._skips):
             return self._tokenizer.token_text(token_id)
         return codecs.utf_8_decode(self._incomplete + self.bytes_of(token_id), "replace", False)[0]
 
     def push(self, token_id: int) -> str:
+        """Takes the next token, and returns the text that it completes."""
         pending = self._incomplete + self.bytes_of(token_id)
         text, used = codecs.utf_8_decode(pending, "replace", False)
         self._incomplete = pending[used:]
@@ -39,7 +40,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What was held back, when no more tokens will come."""
+        """Returns a replacement character for any bytes that are still held back when the answer ends."""
         text = self._incomplete.decode(errors="replace")
         self._incomplete = b""
         return text

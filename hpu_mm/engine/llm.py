@@ -1,4 +1,4 @@
-"""The Python API."""
+"""`LLM` is the Python API for offline work: each call runs its requests to the end in the calling thread."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -18,19 +18,22 @@ from hpu_mm.utils.background_loop import BackgroundLoop
 
 if TYPE_CHECKING:
     from hpu_mm.config.engine_args import EngineArgs
-    from hpu_mm.engine.core import Engine
-    from hpu_mm.inputs.requests import Draft
+    from hpu_mm.engine.local import Engine
+    from hpu_mm.inputs.processor import Draft
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
-    """A model on its devices. `model` is a hub id or a folder; the options are `EngineConfig`'s fields."""
+    """An `LLM` is a loaded and warmed-up model.
+
+    `model` is a Hugging Face hub id or a folder, and the options are the fields of `EngineConfig`.
+    """
 
     def __init__(self, model: Any, **options: Any) -> None:
         builder = EngineBuilder(EngineConfig.from_arguments(model=model, **options))
-        self._frontend = builder.frontend
+        self._processor = builder.processor
         self._engine: Engine | None = builder.build()
         self._lock = threading.Lock()
 
@@ -53,7 +56,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or a list of them."""
+        """Answers one conversation or a list of conversations, and returns a result for each, in order."""
         options = {
             "chat_template": chat_template,
             "tools": tools,
@@ -62,9 +65,7 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
 
-        build = partial(
-            self._frontend.requests.draft_chat, template_options=options, settings=mm_processor_kwargs
-        )
+        build = partial(self._processor.draft_chat, template_options=options, settings=mm_processor_kwargs)
 
         several = isinstance(messages, list | tuple) and any(isinstance(x, list | tuple) for x in messages)
         return self._run(
@@ -80,10 +81,10 @@ class LLM:
         lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Continues one prompt or a list of them: each a string, or a dict of text or ids, and media."""
+        """Continues one prompt or a list of them. Each is a string, or a dict of text or ids, and media."""
         listed = prompts if isinstance(prompts, list | tuple) else [prompts]
         return self._run(
-            listed, sampling_params, lora_request, priority, self._frontend.requests.draft_prompt, use_tqdm
+            listed, sampling_params, lora_request, priority, self._processor.draft_prompt, use_tqdm
         )
 
     def transcribe(
@@ -99,17 +100,18 @@ class LLM:
         lora_request: LoRARequest | None = None,
         **thresholds: float | None,
     ) -> Transcript:
-        """`audio` is a file or (samples, rate). "translate" gives English. `prompt` is earlier text.
+        """Transcribes a recording of any length, which is a file or a pair of (samples, rate).
 
-        The family's own thresholds may follow, such as `no_speech_threshold`.
+        The task "translate" gives English, and `prompt` is text that came before the recording. `thresholds`
+        are those of the model's family, such as Whisper's `no_speech_threshold`.
         """
         from hpu_mm.engine.offline import run_transcription
         from hpu_mm.engine.transcription import Transcription
 
-        params = sampling_params or self._frontend.default_params
-        adapter = self._frontend.adapters.get(lora_request)
+        params = sampling_params or self._processor.default_params
+        adapter = self._processor.adapters.get(lora_request)
         job = Transcription(
-            self._frontend.preparer,
+            self._processor,
             params,
             language,
             task,
@@ -125,35 +127,37 @@ class LLM:
                 return run_transcription(self._open_engine(), job, background)
 
     def stats(self) -> dict[str, Any]:
-        """Totals since warm-up, and the state of the caches."""
+        """Returns the totals since warm-up, such as steps and late compilations, and the caches' state."""
         with self._lock:
-            return self._open_engine().stats()
+            return self._open_engine().core.stats()
 
     def get_metrics(self) -> list[Metric]:
-        """The counters and gauges of the server's /metrics that an engine has."""
-        return metrics_of(self.stats(), self._frontend.config.model)
+        """Returns the engine's counters and gauges, under the names that the server's /metrics gives them."""
+        return metrics_of(self.stats(), self._processor.config.model)
 
     def reset_prefix_cache(self) -> bool:
-        """Also the encoder cache."""
+        """Empties the prefix cache and the encoder cache, and returns True."""
         with self._lock:
             self._open_engine().abort_all()
         return True
 
     def start_profile(self) -> None:
-        """Until `stop_profile`, which writes a trace of torch's profiler for each rank to `profile_dir`."""
+        """Starts torch's profiler on every rank, which records until `stop_profile` is called."""
         with self._lock:
-            self._open_engine().start_profile()
+            self._open_engine().core.start_profile()
 
     def stop_profile(self) -> None:
+        """Stops torch's profiler, and writes each rank's trace to `profile_dir`."""
         with self._lock:
-            self._open_engine().stop_profile()
+            self._open_engine().core.stop_profile()
 
     def get_tokenizer(self) -> Any:
-        return self._frontend.tokenizer.reference
+        """Returns the model's tokenizer, as transformers loads it."""
+        return self._processor.tokenizer.reference
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of the model's generation_config.json, which a call without parameters gets."""
-        return self._frontend.default_params.clone()
+        """Returns the model's generation_config.json defaults, which a call without parameters gets."""
+        return self._processor.default_params.clone()
 
     def close(self) -> None:
         """Frees the weights, caches and graphs."""
@@ -182,36 +186,38 @@ class LLM:
         build: Callable[..., "Draft"],
         show: bool,
     ) -> list[RequestOutput]:
+        """Checks every input before any runs, so that a bad one wastes no work, and then runs them all."""
         from hpu_mm.engine.offline import run_drafts
 
         lora_requests = _one_each("lora_request", lora_requests, len(inputs))
         priorities = _one_each("priority", priorities or 0, len(inputs))
-        requests = self._frontend.requests
         with self._lock:
             engine = self._open_engine()
             drafts = []
-            for index, own in enumerate(self._cloned(params, len(inputs))):
+            for index, each in enumerate(self._cloned(params, len(inputs))):
                 with naming("request", index):
-                    terms = RequestOptions(
-                        self._frontend.adapters.get(lora_requests[index]), None, priorities[index]
+                    options = RequestOptions(
+                        self._processor.adapters.get(lora_requests[index]), None, priorities[index]
                     )
-                    drafts.append(build(inputs[index], own, terms=terms))
-                    requests.check_headers(drafts[-1])
+                    drafts.append(build(inputs[index], each, options=options))
+                    self._processor.check_headers(drafts[-1])
             return run_drafts(engine, drafts, show)
 
     def _cloned(self, params: Params, count: int) -> list[SamplingParams]:
+        """Returns a copy of the sampling parameters for each request, safe from later changes."""
         listed = _one_each(
-            "sampling_params", self._frontend.default_params if params is None else params, count
+            "sampling_params", self._processor.default_params if params is None else params, count
         )
-        if not all(isinstance(own, SamplingParams) for own in listed):
+        if not all(isinstance(each, SamplingParams) for each in listed):
             raise RequestError(
                 "sampling_params must be a SamplingParams, or a list with one for each request"
             )
-        clones = {key: own.clone() for key, own in {id(own): own for own in listed}.items()}
-        return [clones[id(own)] for own in listed]
+        clones = {key: each.clone() for key, each in {id(each): each for each in listed}.items()}
+        return [clones[id(each)] for each in listed]
 
 
 def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    """Returns a list with one value for each request, from such a list or from a single value for all."""
     if not isinstance(given, list | tuple):
         return [given] * count
     if len(given) != count:

@@ -1,33 +1,36 @@
-"""An engine's `stats` as counters and gauges, under vLLM's names where it has one."""
+"""Converts an engine's `stats` into counters and gauges, under vLLM's names where vLLM has one."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_COUNTERS = {  # the key in the stats, and the meaning
+_COUNTERS = {  # Each metric has its key in the stats, and its help text.
     "vllm:prompt_tokens": ("prompt_tokens", "Tokens of admitted prompts"),
     "vllm:generation_tokens": ("generated_tokens", "Tokens generated"),
     "vllm:num_preemptions": ("preemptions", "Sequences preempted"),
     "vllm:prefix_cache_queries": ("prompt_tokens", "Tokens looked up in the prefix cache"),
-    "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found there"),
+    "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache"),
     "vllm:mm_cache_queries": ("media_items", "Media items of admitted prompts"),
-    "vllm:mm_cache_hits": ("cached_items", "Those that needed no encoding"),
+    "vllm:mm_cache_hits": ("cached_items", "Media items found in the encoder cache"),
     "hpu_mm:late_compilations": ("late_compilations", "Compilations after warm-up"),
-    "hpu_mm:encoder_cache_queries": ("media_items", "Media items of admitted prompts"),
-    "hpu_mm:encoder_cache_hits": ("cached_items", "Those that needed no encoding"),
 }
-PADDING = ("hpu_mm:padding_perc", "Share of padded work")
-BUCKET_HITS = ("hpu_mm:bucket_hits", "Steps in a bucket")
+PADDING = ("hpu_mm:padding_perc", "Share of the computed work that was padding")
+BUCKET_HITS = ("hpu_mm:bucket_hits", "Steps that ran in a bucket")
 _GAUGES = {
     "vllm:num_requests_running": ("running", "Sequences that hold blocks"),
     "vllm:num_requests_waiting": ("waiting", "Sequences in the queue"),
-    "hpu_mm:device_memory_bytes": ("device_memory_bytes", "In use on the first rank's device"),
-    "hpu_mm:device_memory_budget_bytes": ("device_memory_budget_bytes", "The most that it may reach"),
+    "hpu_mm:device_memory_bytes": ("device_memory_bytes", "Bytes in use on the first rank's device"),
+    "hpu_mm:device_memory_budget_bytes": (
+        "device_memory_budget_bytes",
+        "Bytes that the engine may use on a device",
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric is one sample of a Prometheus series, with its help text in `meaning`."""
+
     name: str
     labels: dict[str, str]
     value: float
@@ -35,19 +38,21 @@ class Metric:
 
 
 class Counter(Metric):
-    pass
+    """A counter is a total that only grows."""
 
 
 class Gauge(Metric):
-    pass
+    """A gauge is a current value that may rise and fall."""
 
 
 def cache_usage(stats: Mapping[str, Any], cache: str) -> float:
+    """Returns the share of blocks in use in the "kv" or the "media" cache."""
     total = stats[f"{cache}_blocks_total"]
     return 1 - stats[f"{cache}_blocks_free"] / total if total else 0.0
 
 
 def metrics_of(stats: Mapping[str, Any], model: str, engine: int = 0) -> list[Metric]:
+    """Returns the metrics of one engine, labelled with the model's name and the engine's number."""
     common = {"model_name": model, "engine": str(engine)}
     return [type(x)(x.name, common | x.labels, x.value, x.meaning) for x in _metrics(stats)]
 

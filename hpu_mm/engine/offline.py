@@ -10,63 +10,59 @@ from itertools import islice
 
 from tqdm import tqdm
 
-from hpu_mm.engine.core import Engine
+from hpu_mm.engine.local import Engine
 from hpu_mm.engine.transcription import Transcription
-from hpu_mm.engine.windows import join_windows
-from hpu_mm.inputs.requests import Draft
+from hpu_mm.inputs.processor import Draft
 from hpu_mm.multimodal.sources import naming
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Request
 from hpu_mm.utils.background_loop import BackgroundLoop
 
-_BATCHES_AHEAD = 8
+_BATCHES_AHEAD = 8  # Requests are prepared this many prefill batches ahead of the engine.
 
 
 def run_drafts(engine: Engine, drafts: list[Draft], progress: bool) -> list[RequestOutput]:
-    """Empties `drafts` as it goes."""
+    """Finishes and runs drafts, and returns their results in order. It empties `drafts` to free memory."""
 
-    async def finish(index: int, draft: Draft) -> list[Request]:
+    async def finish(index: int, draft: Draft) -> Request:
         with naming("request", index):
-            return await engine.frontend.preparer.finish(draft)
+            return await engine.processor.finish(draft)
 
     count = len(drafts)
-    limits = engine.frontend.limits
+    limits = engine.processor.limits
     distance = max(_BATCHES_AHEAD * limits.max_num_prefill_seqs, limits.max_num_seqs)
-    # Requests for one adapter run together, or else more adapters than slots would swap at every one.
+    # Requests for one adapter run together, or else more adapters than slots would be swapped all the time.
     order = sorted(
         range(count), key=lambda index: (drafts[index].request.priority, drafts[index].request.adapter_key)
     )
     drafts[:] = [drafts[index] for index in reversed(order)]
     with BackgroundLoop() as background:
-        prompts = background.in_order((finish(index, drafts.pop()) for index in order), distance)
-        results = dict(zip(order, run_prompts(engine, prompts, count, progress), strict=True))
+        requests = background.in_order((finish(index, drafts.pop()) for index in order), distance)
+        results = dict(zip(order, run_requests(engine, requests, count, progress), strict=True))
     return [results[index] for index in range(count)]
 
 
-def run_prompts(
-    engine: Engine, prompts: Iterable[list[Request]], count: int, progress: bool
+def run_requests(
+    engine: Engine, requests: Iterable[Request], count: int, progress: bool
 ) -> list[RequestOutput]:
-    """Each prompt is its windows. A step waits for as many as it could admit, so timing cannot change it."""
-    results: list[list[RequestOutput]] = [[] for _ in range(count)]
-    pending = ((own, request) for own, windows in zip(results, prompts, strict=True) for request in windows)
-    arrival_time = time.time()  # one for all, as the planner would take gaps in a trace for a pattern
-    first_ids = set()
+    """Runs `count` requests to their end, and returns their results.
+
+    Each step first waits for as many requests as it could admit, so timing cannot change the batches.
+    """
+    results: list[RequestOutput] = []
+    pending = iter(requests)
+    arrival_time = time.time()  # All share one time, as the planner would take gaps in a trace for a pattern.
     with _aborting(engine), _progress_bar(count, "request", progress) as bar:
         while True:
-            wanted = engine.frontend.limits.max_num_prefill_seqs - len(engine.scheduler.waiting)
-            for own, request in islice(pending, max(0, wanted)):
-                own.append(engine.add(request, arrival_time))
-                first_ids.add(own[0].request_id)
+            wanted = engine.processor.limits.max_num_prefill_seqs - len(engine.core.scheduler.waiting)
+            results += (engine.add(request, arrival_time) for request in islice(pending, max(0, wanted)))
             if not engine.has_work:
-                return list(map(join_windows, results))
-            finished = {
-                state.result.request_id for state in engine.step() if state.result.metrics.finished_time
-            }
-            bar.update(len(finished & first_ids))
+                return results
+            bar.update(len({x.result.request_id for x in engine.step() if x.result.metrics.finished_time}))
 
 
 def run_transcription(engine: Engine, job: Transcription, background: BackgroundLoop) -> Transcript:
-    """`job` has been opened."""
+    """Steps the engine for an opened transcription, whose coroutine runs on the background loop."""
     inbox: queue.SimpleQueue[tuple[Request, Future[CompletionOutput]] | None] = queue.SimpleQueue()
     answers: dict[str, Future[CompletionOutput]] = {}
     arrival_time = time.time()
@@ -79,7 +75,7 @@ def run_transcription(engine: Engine, job: Transcription, background: Background
 
     async def transcribe(bar: tqdm) -> Transcript:
         try:
-            async for transcript in job.run(answer, 2 * engine.frontend.limits.max_num_seqs):  # noqa: B007
+            async for transcript in job.run(answer, 2 * engine.processor.limits.max_num_seqs):  # noqa: B007
                 bar.update()
             return transcript
         finally:
@@ -89,9 +85,9 @@ def run_transcription(engine: Engine, job: Transcription, background: Background
         transcript = background.start(transcribe(bar))
         while True:
             if engine.has_work and inbox.empty():
-                for state in engine.step():
-                    if state.result.finished and (future := answers.pop(state.result.request_id, None)):
-                        future.set_result(state.result.outputs[0])
+                for changed in engine.step():
+                    if changed.result.finished and (future := answers.pop(changed.result.request_id, None)):
+                        future.set_result(changed.result.outputs[0])
             elif entry := inbox.get():
                 answers[engine.add(entry[0], arrival_time).request_id] = entry[1]
             else:
@@ -100,13 +96,14 @@ def run_transcription(engine: Engine, job: Transcription, background: Background
 
 @contextmanager
 def _aborting(engine: Engine) -> Iterator[None]:
+    """Aborts all of the engine's requests if the body of the `with` statement raises."""
     try:
         yield
-    except BaseException:  # Ctrl-C too: the next call must not inherit these requests
+    except BaseException:  # This includes Ctrl-C, as the next call must not inherit these requests.
         engine.abort_all()
         raise
 
 
 def _progress_bar(total: int, unit: str, shown: bool) -> tqdm:
-    hidden = None if shown else True  # None shows it on a terminal only
+    hidden = None if shown else True  # With None, tqdm shows the bar only on a terminal.
     return tqdm(total=total, desc="Generating", unit=unit, disable=hidden, delay=1)

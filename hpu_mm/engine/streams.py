@@ -1,56 +1,61 @@
-"""Carries the progress of answers from the engine's thread to their reader."""
+"""A stream carries the progress of answers from the client's thread to the event loop that reads them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import reduce
+from operator import iadd
+from typing import NamedTuple, TypeVar
 
 from hpu_mm.errors import RequestError
 from hpu_mm.outputs import CompletionOutput, RequestOutput
-from hpu_mm.request import Request
 
-_MAX_BACKLOG = 4096  # deltas
+T = TypeVar("T")
 
-
-_MAX_MERGED_TOKENS = 64
+TOKENS_PER_MERGED_DELTA = 64
+_MAX_BACKLOG = 4096  # Past this many unread deltas, new ones are merged to save memory.
 
 
 class Delta(NamedTuple):
-    """What one answer gained."""
+    """A delta holds what one answer has gained since its previous delta."""
 
-    prompt: int  # which of the stream's requests
-    output: CompletionOutput  # only the new text and tokens
+    prompt: int  # the position of the answer's request among those of the stream
+    output: CompletionOutput  # only the new text, tokens and logprobs
     error: RequestError | None
 
 
 class Stream:
-    """The deltas of requests that were submitted together. Read only the prompts of `results`."""
+    """A stream yields the deltas of requests that were submitted together, until all their answers end."""
 
-    def __init__(self, requests: Sequence[Request], abort: Callable[["Stream"], None]) -> None:
+    def __init__(self, num_answers: int, min_tokens: int, abort: Callable[["Stream"], None]) -> None:
         self.loop = asyncio.get_running_loop()
+        self.min_tokens = min_tokens  # An unfinished answer sends a delta once it has this many new tokens.
+        # The client's thread fills these in, so a reader takes only the facts about the prompts from them.
         self.results: list[RequestOutput] = []
-        # Called as each delta arrives, however late it is read. An error from it ends the stream.
+        # This callback runs as each delta arrives, however late it is read. Its error ends the stream.
         self.on_delta: Callable[[CompletionOutput], None] = lambda output: None
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        self._unfinished = sum(request.params.n for request in requests)
-        self._unread: dict[tuple[int, int], CompletionOutput] = {}  # each answer's last, during a backlog
+        self._unfinished = num_answers
+        self._mergeable: dict[tuple[int, int], CompletionOutput] = {}  # each answer's last unread delta
         self._abort = abort
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         while self._unfinished or not self._deltas.empty():
             if not self._deltas.empty():
-                await asyncio.sleep(0)  # or else a backlog would hold the loop
+                await asyncio.sleep(0)  # A long backlog must not keep other tasks off the event loop.
             if isinstance(delta := await self._deltas.get(), Exception):
                 raise delta
-            if self._unread.get(key := (delta.prompt, delta.output.index)) is delta.output:
-                del self._unread[key]
+            if self._mergeable.get(key := (delta.prompt, delta.output.index)) is delta.output:
+                del self._mergeable[key]
             yield delta
 
     def abort(self) -> None:
+        """Aborts the unfinished answers, each of which then gets a last delta with the reason "abort"."""
         if self._unfinished:
             self._abort(self)
 
     def put(self, delta: Delta | Exception) -> None:
+        """Queues a delta, or an error that ends the stream. Only the stream's event loop may call this."""
         if not self._unfinished:
             return
         if isinstance(delta, Delta):
@@ -63,28 +68,35 @@ class Stream:
             self._unfinished = 0
         elif delta.output.finish_reason:
             self._unfinished -= 1
-        elif (self._unread or self._deltas.qsize() > _MAX_BACKLOG) and self._merge(delta):
+        elif (self._mergeable or self._deltas.qsize() > _MAX_BACKLOG) and self._merge(delta):
             return
         self._deltas.put_nowait(delta)
 
     def _merge(self, delta: Delta) -> bool:
-        """Into its answer's last one, as a slow reader's backlog would take far more memory than its text."""
+        """Appends a delta to its answer's last unread one, and returns False if that is missing or full.
+
+        Without merging, the backlog of a slow reader would take far more memory than its text.
+        """
         key = (delta.prompt, delta.output.index)
-        new = delta.output
-        last = self._unread.get(key)
-        if last is None or len(last.token_ids) >= _MAX_MERGED_TOKENS:
-            self._unread[key] = new
+        last = self._mergeable.get(key)
+        if last is None or len(last.token_ids) >= TOKENS_PER_MERGED_DELTA:
+            self._mergeable[key] = delta.output
             return False
-        vars(last).update(vars(joined(last, new)))
+        vars(last).update(vars(join_deltas([last, delta.output])))
         return True
 
 
-def joined(old: CompletionOutput, delta: CompletionOutput) -> CompletionOutput:
-    logprobs = None if delta.logprobs is None else [*(old.logprobs or []), *delta.logprobs]
+def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
+    """Joins consecutive deltas of one answer into a single one."""
+    last = deltas[-1]
     return replace(
-        delta,
-        text=old.text + delta.text,
-        token_ids=old.token_ids + delta.token_ids,
-        logprobs=logprobs,
-        cross_attention=old.cross_attention + delta.cross_attention,
+        last,
+        text="".join(delta.text for delta in deltas),
+        token_ids=_concatenate(delta.token_ids for delta in deltas),
+        logprobs=None if last.logprobs is None else _concatenate(delta.logprobs or [] for delta in deltas),
+        cross_attention=_concatenate(delta.cross_attention for delta in deltas),
     )
+
+
+def _concatenate(lists: Iterable[list[T]]) -> list[T]:
+    return reduce(iadd, lists, [])

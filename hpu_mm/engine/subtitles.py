@@ -1,4 +1,4 @@
-"""A transcript as SRT or WebVTT."""
+"""Writes a transcript as subtitles, in the SRT or the WebVTT format."""
 
 import html
 
@@ -9,6 +9,8 @@ _SRT_MARKUP = {ord(character): ord(character) + 0xFEE0 for character in "<>{}\\"
 
 
 def subtitles(transcript: Transcript, vtt: bool) -> str:
+    """Returns one cue for each segment, with its text escaped so that no player reads it as markup."""
+
     def clock(seconds: float) -> str:
         minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
         whole = f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}"
@@ -16,7 +18,7 @@ def subtitles(transcript: Transcript, vtt: bool) -> str:
 
     cues = ["WEBVTT\n"] if vtt else []
     for number, segment in enumerate(transcript.segments, 1):
-        line = " ".join(segment.text.split())  # an empty line would end the cue
+        line = " ".join(segment.text.split())  # An empty line would end the cue.
         line = html.escape(line, quote=False) if vtt else line.translate(_SRT_MARKUP)
         cues.append(f"{number}\n{clock(segment.start)} --> {clock(segment.end)}\n{line}\n")
     return "\n".join(cues)

@@ -1,4 +1,4 @@
-"""A recording of any length as requests, a few windows at a time, and their results as one transcript."""
+"""Transcribes a recording of any length, by running a few of its windows at a time and joining their text."""
 
 import asyncio
 from collections import deque
@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.preparer import Preparer
-from hpu_mm.inputs.requests import Charge, free_of_charge
+from hpu_mm.inputs.processor import Processor, ReserveBytes, no_budget
 from hpu_mm.media import Audio
 from hpu_mm.models.speech import Answer
 from hpu_mm.multimodal.audio import WINDOW_COST, Recording
@@ -19,16 +18,19 @@ from hpu_mm.request import Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.validation import brief
 
-WINDOWS_AT_ONCE = 8  # of a served recording
+WINDOWS_AT_ONCE = 8  # A server runs this many windows of one recording at a time.
 _ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 
 
 class Transcription:
-    """Await `open`, and then `run`. The recording is decoded twice, so that it is never whole in memory."""
+    """A transcription is one job: await `open`, and then iterate over `run`.
+
+    Each of the two decodes the recording window by window, so the recording is never whole in memory.
+    """
 
     def __init__(
         self,
-        preparer: Preparer,
+        processor: Processor,
         params: SamplingParams,
         language: str | None = None,
         task: str = "transcribe",
@@ -42,29 +44,30 @@ class Transcription:
             raise RequestError(f"language and prompt must be strings, not {brief((language, prompt))}")
         if params.n > 1:
             raise RequestError(f"n is {params.n}, and a recording gets one transcript; leave it out")
-        self._preparer = preparer
-        self._terms = RequestOptions(adapter)
-        self._speech = preparer.builder.speech
+        self._processor = processor
+        self._request_options = RequestOptions(adapter)
+        self._speech = processor.speech
         self._params = params.clone()
         self._transcribe = self._speech.window_transcriber(word_timestamps, **thresholds)
         self._language = self._speech.language_code(language) if language else None
-        self._options = (task, timestamps or word_timestamps, prompt)
-        self._speech.header(self._language or self._speech.detected([]), *self._options)  # to refuse early
+        self._header_options = (task, timestamps or word_timestamps, prompt)
+        # Building a header now refuses a wrong task or prompt before the recording is read.
+        self._speech.header(self._language or self._speech.detected([]), *self._header_options)
         self._segments: list[Segment] = []
-        self._attention_bytes = 0  # of the cross-attention weights of one window's longest answer
-        if word_timestamps and (spec := preparer.builder.spec).media:
+        self._attention_bytes = 0  # This is the size of one window's cross-attention weights at most.
+        if word_timestamps and (spec := processor.spec).media:
             token_bytes = 4 * len(spec.alignment_heads) * spec.media.block_size
-            self._attention_bytes = preparer.builder.max_model_len * token_bytes
+            self._attention_bytes = processor.limits.max_model_len * token_bytes
 
-    async def open(self, source: Any, charge: Charge = free_of_charge) -> None:
-        """The first pass, which finds all that is wrong with the recording."""
-        preparer = self._preparer
-        pools = self._preparer.pools
-        (source,) = (await download_all({"audio": [source]}, preparer.config, charge))["audio"]
+    async def open(self, source: Any, reserve_bytes: ReserveBytes = no_budget) -> None:
+        """Reads the recording once, to find what is wrong with it, its length and its loudest window."""
+        processor = self._processor
+        pools = self._processor.pools
+        (source,) = (await download_all({"audio": [source]}, processor.config, reserve_bytes))["audio"]
         with naming("audio", 0):
-            self._recording = await pools.run(WINDOW_COST, Recording, source, preparer.config)
+            self._recording = await pools.run(WINDOW_COST, Recording, source, processor.config)
             await pools.run(self._recording.cost, self._scan)
-        charge(WINDOWS_AT_ONCE * (2 * self._loudest.samples.nbytes + self._attention_bytes))
+        reserve_bytes(WINDOWS_AT_ONCE * (2 * self._loudest.samples.nbytes + self._attention_bytes))
 
     async def run(
         self, answer: Answer, windows_at_once: int = WINDOWS_AT_ONCE
@@ -72,12 +75,12 @@ class Transcription:
         """Yields the transcript so far after each window."""
         if not self._language:
             self._language = self._speech.detected(await self._detect(answer))
-        header = self._speech.header(self._language, *self._options)
+        header = self._speech.header(self._language, *self._header_options)
         windows = self._windows()
         running: deque[asyncio.Task[list[Segment]]] = deque()
         try:
             for index in range(self.num_windows):
-                window, request = await self._in_lane(self._next_request, header, windows)
+                window, request = await self._in_worker(self._next_request, header, windows)
                 running.append(asyncio.create_task(self._transcribe(answer, window, request)))
                 while running and (len(running) == windows_at_once or index + 1 == self.num_windows):
                     for segment in await running.popleft():
@@ -101,17 +104,18 @@ class Transcription:
                 highest_energy = energy
 
     async def _detect(self, answer: Answer) -> Sequence[int]:
+        """Runs the model's language detection on the loudest window, and returns the detected tokens."""
         if not self._speech.detection:
             return []
-        request = await self._in_lane(self._request, self._speech.detection, self._loudest, _ONE_TOKEN)
+        request = await self._in_worker(self._request, self._speech.detection, self._loudest, _ONE_TOKEN)
         return (await answer(replace(request, is_probe=True))).token_ids
 
     def _transcript(self) -> Transcript:
         text = "".join(segment.text for segment in self._segments).strip()
         return Transcript(text, str(self._language), self._duration, list(self._segments))
 
-    def _in_lane(self, job: Callable[..., Any], *args: Any) -> Awaitable[Any]:
-        return self._preparer.pools.run(WINDOW_COST, job, *args)
+    def _in_worker(self, job: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        return self._processor.pools.run(WINDOW_COST, job, *args)
 
     def _next_request(self, header: list[int], windows: Iterator[Audio]) -> tuple[Audio, Request]:
         if (window := next(windows, None)) is None:
@@ -120,4 +124,4 @@ class Transcription:
 
     def _request(self, token_ids: list[int], window: Audio, params: SamplingParams) -> Request:
         prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"audio": window}}
-        return self._preparer.builder.from_prompt(prompt, params, self._terms)
+        return self._processor.from_prompt(prompt, params, self._request_options)

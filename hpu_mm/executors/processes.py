@@ -1,18 +1,10 @@
-"""The process executor runs each rank in a child process on this host.
-
-Each child is a fresh Python interpreter. A forked child can hang on exit, and multiprocessing's spawn method
-would run the user's script again.
-"""
+"""The process executor runs each rank in a child process on this host."""
 
 import math
-import os
 import pickle
-import signal
 import socket
 import struct
 import subprocess
-import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -27,14 +19,11 @@ from hpu_mm.backends.select import RankInfo
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import EngineError
 from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
+from hpu_mm.utils.child_process import connect_to_parent, describe_exit, start_child
 from hpu_mm.utils.logs import LogSettings
 
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 0.5
-
-# The child is not started with `-m`, which would run a second copy of this module after the package has
-# imported the first.
-_MAIN = "import importlib, sys; importlib.import_module(sys.argv[1]).main()"
 
 
 class ProcessExecutor(RemoteExecutor):
@@ -46,18 +35,11 @@ class ProcessExecutor(RemoteExecutor):
         self._links: list[Connection] = []
         self._ending = weakref.finalize(self, _end, self._processes, self._links)
         for _ in range(self._size):
-            ours, theirs = socket.socketpair()
+            process, connection = start_child(__name__, env.rank_environment(self._size))
             # The timeout keeps a send from blocking forever when a stuck rank's socket buffer is full.
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _timeval(self._timeout))
-            with theirs:
-                command = [sys.executable, "-c", _MAIN, __name__, str(theirs.fileno())]
-                variables = env.rank_environment(self._size)
-                self._processes.append(
-                    subprocess.Popen(
-                        command, pass_fds=[theirs.fileno()], stdin=subprocess.PIPE, stdout=2, env=variables
-                    )
-                )
-            self._links.append(Connection(ours.detach()))
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _timeval(self._timeout))
+            self._processes.append(process)
+            self._links.append(Connection(connection.detach()))
         for rank, link in enumerate(self._links):
             link.send((config, rank, LogSettings.of_this_process()))
         port = free_port(_LOOPBACK)
@@ -108,11 +90,7 @@ class ProcessExecutor(RemoteExecutor):
         """Returns a `Failure` that says how the rank's process ended."""
         with suppress(subprocess.TimeoutExpired):
             self._processes[rank].wait(_GRACE_SECONDS)
-        status = self._processes[rank].returncode or 0
-        how = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
-        return Failure(f"the worker process {how}")
+        return Failure(f"the worker process {describe_exit(self._processes[rank].returncode or 0)}")
 
     def _end_ranks(self) -> None:
         self._ending()
@@ -135,27 +113,10 @@ def _end(processes: list["subprocess.Popen[bytes]"], links: list[Connection]) ->
         process.communicate()
 
 
-def _exit_with_parent() -> None:
-    """Ends this rank's process when its stdin closes, which happens however the parent ends.
-
-    This runs in a thread, so it works even while the rank is blocked in a collective.
-    """
-    os.read(0, 1)
-    os._exit(1)
-
-
-def _serve(link: Connection) -> None:
+def main() -> None:
     """Runs the parent's calls in this rank's process until the connection closes."""
-    # These signals may be sent to the whole process group, while the parent still has requests to drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    link = Connection(connect_to_parent().detach())
     with suppress(EOFError, OSError):
         rank = Rank(*link.recv())
         while True:
             link.send(rank.handle(link.recv()))
-
-
-def main() -> None:
-    """Runs a rank in a child process. `sys.argv[2]` is the file descriptor of its socket to the parent."""
-    _serve(Connection(int(sys.argv[2])))

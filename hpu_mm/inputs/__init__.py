@@ -1,1 +1,1 @@
-"""From what users pass to a `Request`. All that can be wrong with one is found here, before it runs."""
+"""This package turns what users pass into a `Request`, and finds all that is wrong with it before it runs."""

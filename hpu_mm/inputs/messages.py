@@ -1,4 +1,4 @@
-"""Reads OpenAI-style messages."""
+"""Parses OpenAI-style chat messages into turns, whose media is named but not opened."""
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +15,8 @@ from hpu_mm.utils.nesting import nesting_depth
 from hpu_mm.utils.validation import brief
 
 MAX_MESSAGES = 8192
-_MAX_PARTS = 16_384  # in all messages together
-_MAX_LISTED = 4096  # in one part
+_MAX_PARTS = 16_384  # This limit counts the parts and tool calls of all messages together.
+_MAX_LISTED = 4096  # One part may list this many items, such as a video's frames.
 _MAX_ARGUMENT_DEPTH = 48
 _JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _KINDS = {
@@ -27,7 +27,7 @@ _KINDS = {
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _ROLES = {"developer": "system", "function": "tool"}
 _READ_KEYS = ("role", "content", "refusal", "tool_calls", "function_call")
-# qwen-vl-utils' options. One that a model or a kind of media lacks is refused later, by name.
+# These are qwen-vl-utils' options. The media loader refuses one that a model or a kind of media lacks.
 _PART_OPTIONS = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
     *("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end"),
@@ -38,14 +38,18 @@ _LABELS = (
     *("format", "annotations", "logprobs", "parsed"),
 )
 _DETAILS = ("auto", "low", "high", "original")
-_BARE_BASE64 = ("JVBERi0", "SUkqA", "TU0AK")  # how a PDF and a TIFF start, which some clients send so
-_JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's, with commas between the frames
+_BARE_BASE64 = ("JVBERi0", "SUkqA", "TU0AK")  # Some clients send a PDF or a TIFF without "data:".
+_JPEG_FRAMES = "data:video/jpeg;base64,"  # In this form of vLLM's, commas separate the frames.
 
 
 def parse_chat(
     messages: Any, origin: Origin, check_chars: Callable[[int], None], pages_of: Callable[[Any], list[Any]]
 ) -> list[Turn]:
-    """`check_chars` hears how long the calls' arguments are, before they are parsed."""
+    """Returns the turns of a conversation.
+
+    `check_chars` gets the length of the tool calls' arguments before they are parsed, and `pages_of` opens a
+    document and returns its pages.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("a conversation must be a list of at least one message")
     _check_sizes(messages, check_chars)
@@ -75,19 +79,21 @@ def parse_chat(
         except RequestError as error:
             raise type(error)(f"message {index}: {error}") from None
         extras = {key: value for key, value in message.items() if value is not None and key not in _READ_KEYS}
-        if "reasoning" in extras:  # the server returns the thinking under both names, and templates read one
+        if "reasoning" in extras:  # Our replies use both names, but templates read only one.
             extras.setdefault("reasoning_content", extras["reasoning"])
         turns.append(Turn(role, parts, calls, extras))
     return turns
 
 
 def has_documents(messages: Any) -> bool:
+    """Tells whether any message has a `file` part, which makes drafting the chat a costly job."""
     listed = messages if isinstance(messages, list | tuple) else ()
     contents = (message.get("content") for message in listed if isinstance(message, Mapping))
     return any(any(map(_is_document, content)) for content in contents if isinstance(content, list | tuple))
 
 
 def sources_of(turns: Sequence[Turn]) -> Sources:
+    """Returns the turns' media sources by kind, in the order of the conversation."""
     sources: Sources = {}
     for turn in turns:
         for kind, source in turn.media:
@@ -98,12 +104,12 @@ def sources_of(turns: Sequence[Turn]) -> Sources:
 def _check_sizes(messages: Sequence[Any], check_chars: Callable[[int], None]) -> None:
     if len(messages) > MAX_MESSAGES:
         raise RequestError(
-            f"it has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}; send fewer"
+            f"the conversation has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}; send fewer"
         )
     well_formed = [message for message in messages if isinstance(message, Mapping)]
     lists = [message.get(key) for message in well_formed for key in ("content", "tool_calls")]
     if sum(len(listed) for listed in lists if isinstance(listed, list | tuple)) > _MAX_PARTS:
-        raise RequestError(f"its messages have over {_MAX_PARTS:,} parts and tool calls; send fewer")
+        raise RequestError(f"the messages have over {_MAX_PARTS:,} parts and tool calls; send fewer")
     calls = (call for message in well_formed for call in _calls_of(message) if isinstance(call, Mapping))
     functions = (call.get("function") for call in calls)
     arguments = (function.get("arguments") for function in functions if isinstance(function, Mapping))
@@ -111,17 +117,17 @@ def _check_sizes(messages: Sequence[Any], check_chars: Callable[[int], None]) ->
 
 
 def _calls_of(message: Mapping[str, Any]) -> Sequence[Any]:
-    if message.get("function_call"):  # the form before tools
+    if message.get("function_call"):  # This is OpenAI's older form of a single tool call.
         return [{"type": "function", "function": message["function_call"]}]
     calls = message.get("tool_calls") or ()
     return calls if isinstance(calls, list | tuple) else [calls]
 
 
 def _parse_call(call: Any) -> Mapping[str, Any]:
-    """Templates take the arguments as an object. Those that a model left broken stay text."""
+    """Returns a tool call with its arguments as an object, for templates. Broken arguments stay text."""
     function = (call.get("function") or call.get("custom")) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RequestError('each of its tool_calls needs a "function" with a name')
+        raise RequestError('each entry of tool_calls needs a "function" with a name')
     arguments = {"input": function["input"]} if "input" in function else function.get("arguments") or {}
     if isinstance(arguments, str):
         with suppress(ValueError):
@@ -148,7 +154,7 @@ def _document(part: Any, origin: Origin) -> Any:
 
 
 def _options_of(part: Any, *content_keys: str) -> dict[str, Any]:
-    """Returns a media part's options, and refuses any key that is neither one nor among `content_keys`."""
+    """Returns a media part's options, and refuses any key that is neither an option nor in `content_keys`."""
     _require_known(part, (*content_keys, *_PART_OPTIONS, "detail"))
     if part.get("detail") not in (None, *_DETAILS):
         raise RequestError(
@@ -170,7 +176,7 @@ def _parse_part(part: Any, origin: Origin) -> str | MediaPart:
     if isinstance(part, str):
         return part
     name = part.get("type") if isinstance(part, Mapping) else None
-    if name is None and isinstance(part, Mapping):  # vLLM and qwen-vl-utils let the key say it
+    if name is None and isinstance(part, Mapping):  # vLLM and qwen-vl-utils let a key imply the type.
         name = next((key for key in (*_KINDS, "text") if key in part), None)
     if not isinstance(name, str) or name not in (*_TEXT_KEYS, *_KINDS):
         raise RequestError(
@@ -191,6 +197,7 @@ def _parse_part(part: Any, origin: Origin) -> str | MediaPart:
 
 
 def _source(name: str, key: str, value: Any, origin: Origin) -> Any:
+    """Returns the URL, path or in-memory object that a media part holds."""
     if key.endswith("_url"):
         url = _string(value.get("url") if isinstance(value, Mapping) else value, name, key, '{"url": ...}')
         if key == "video_url" and url[: len(_JPEG_FRAMES)].lower() == _JPEG_FRAMES:
@@ -205,7 +212,7 @@ def _source(name: str, key: str, value: Any, origin: Origin) -> Any:
     if value is None:
         raise RequestError(f'a part of type {name} needs its {_KINDS[name]} under "{key}"')
     if origin is not Origin.CALLER and next(islice(leaves(value), _MAX_LISTED, None), None) is not None:
-        raise RequestError(f"its {_KINDS[name]} is a list of over {_MAX_LISTED:,} items; send a file")
+        raise RequestError(f"the {_KINDS[name]} is a list of over {_MAX_LISTED:,} items; send a file")
     return origin.typed(value)
 
 

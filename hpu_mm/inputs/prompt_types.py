@@ -1,4 +1,4 @@
-"""The dicts that `generate` takes, under vLLM's names."""
+"""These types describe the dicts that `generate` takes, under vLLM's names."""
 
 from typing import Any, TypedDict
 
@@ -6,15 +6,19 @@ from typing import Any, TypedDict
 class _Options(TypedDict, total=False):
     multi_modal_data: dict[str, Any] | None
     mm_processor_kwargs: dict[str, Any] | None
-    multi_modal_uuids: dict[str, Any] | None  # not read: media is known by its content
+    multi_modal_uuids: dict[str, Any] | None  # We ignore these, and identify media by a hash of its content.
     cache_salt: str
 
 
 class TextPrompt(_Options):
+    """A text prompt is a string that the engine tokenizes, with optional media."""
+
     prompt: str
 
 
 class TokensPrompt(_Options):
+    """A tokens prompt is a list of token ids, with optional media."""
+
     prompt_token_ids: list[int]
 
 

@@ -1,4 +1,4 @@
-"""Reads vLLM-style prompts: a string, or a dict of text or token ids, and media."""
+"""Parses a prompt in vLLM's form: a string, or a dict with text or token ids, and media."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ WRONG_CONTENT = 'a prompt needs a string under "prompt", or integers under "prom
 
 
 class Prompt(NamedTuple):
+    """A parsed prompt has either text or token ids, with its unopened media and its options."""
+
     text: str | None
-    token_ids: Sequence[Any] | None  # its items are not checked yet
+    token_ids: Sequence[Any] | None  # The caller still has to check that these are integers.
     media: Sources
     settings: Any
     cache_salt: Any
@@ -27,7 +29,7 @@ def parse_prompt(prompt: Any) -> Prompt:
     prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(prompt, Mapping):
         raise RequestError(f'a prompt must be a string or a dict with "prompt", not {brief(prompt)}')
-    if isinstance(prompt.get("encoder_prompt"), Mapping):  # vLLM's form for encoder-decoder models
+    if isinstance(prompt.get("encoder_prompt"), Mapping):  # This is vLLM's encoder-decoder form.
         decoder = prompt.get("decoder_prompt") or ""
         prompt = {
             **prompt["encoder_prompt"],
@@ -40,7 +42,7 @@ def parse_prompt(prompt: Any) -> Prompt:
     token_ids = prompt.get("prompt_token_ids")
     if text is None and token_ids is None and media:
         text = ""
-    token_ids = getattr(token_ids, "tolist", lambda: token_ids)()  # an array or a tensor
+    token_ids = getattr(token_ids, "tolist", lambda: token_ids)()  # The ids may be an array or a tensor.
     if not (isinstance(text, str) if token_ids is None else isinstance(token_ids, list | tuple)):
         raise RequestError(WRONG_CONTENT)
     return Prompt(text, token_ids, media, prompt.get("mm_processor_kwargs"), prompt.get("cache_salt"))
@@ -61,7 +63,7 @@ def _listed_media(media: Any) -> Sources:
 
 
 def _is_several(kind: str, given: Any) -> bool:
-    """One video may be a list of frames, and one video or clip a pair."""
+    """Tells whether a value lists several items, and is not one list of frames or one (data, rate) pair."""
     if not isinstance(given, list | tuple):
         return False
     if kind == "image" or not given:

@@ -66,7 +66,7 @@ def fp8(harness: Harness) -> str:
 
     The `parity` check judges whether that shift is only FP8's rounding.
     """
-    if not uses_fp8(harness.frontend):
+    if not uses_fp8(harness.processor):
         raise CannotRunError("neither the weights nor the caches are FP8")
     if not isinstance(golden := harness.golden, Golden):
         raise golden or CannotRunError("the reference's answers are not available")
@@ -158,10 +158,10 @@ def invariance(harness: Harness) -> str:
             )
         compare("with the prefix cache", harness.run(requests))
         compare("repeated from the prefix cache", [_run_from_cache(harness, request) for request in requests])
-        cached = harness.engine.counters()["cached_tokens"]
+        cached = harness.engine.core.counters()["cached_tokens"]
     with harness.scheduling(prefix_caching=False):
         compare("under preemption", harness.run(requests, preempt_every=3))
-        preemptions = harness.engine.counters()["preemptions"]
+        preemptions = harness.engine.core.counters()["preemptions"]
     worst = LogprobErrors(*map(max, zip(*found, strict=True)))
     tried = f"tried one batch, chunks of {chunk}, {cached} cached tokens, {preemptions} preemptions"
     return f"{tried}; {_describe_errors(worst, limits)}"
@@ -174,7 +174,7 @@ def _small_chunk(harness: Harness, longest: int) -> int:
     start at a block boundary.
     """
     block = harness.limits.block_size
-    bounds = harness.engine.report.bounds
+    bounds = harness.engine.core.report.bounds
     chunk = max(_ODD_CHUNK, longest // 8 | 1, bounds.whole_item_tokens)
     if chunk > bounds.longest_chunk(cdiv(longest - 1, block)):
         chunk = max(chunk, block)

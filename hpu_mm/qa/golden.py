@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 from PIL.Image import Image
 
-from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import ConfigError
+from hpu_mm.inputs.processor import Processor
 from hpu_mm.loading.fingerprint import tensor_samples
 from hpu_mm.qa.references import load_reference
 from hpu_mm.qa.references.base import Generation, Reference
@@ -62,20 +62,20 @@ class Golden:
     before_fp8: list[list[float]] | None = None
 
     @classmethod
-    def compute(cls, frontend: Frontend, prompts: Prompts, max_tokens: int) -> "Golden":
+    def compute(cls, processor: Processor, prompts: Prompts, max_tokens: int) -> "Golden":
         """Runs the reference on the prompts in float32, and scores them again in bfloat16 to measure noise.
 
         It raises `CannotRunError` if the host has too little free memory for the reference.
         """
         # The reference takes about 5 bytes a parameter.
-        need = 5 * frontend.resolved.tensor_files().parameters
+        need = 5 * processor.resolved.tensor_files().parameters
         free = psutil.virtual_memory().available
         if need > free:
             raise CannotRunError(
                 f"the reference needs about {format_bytes(need)} of host memory, "
                 f"and {format_bytes(free)} is free; record a golden file elsewhere with `hpu-mm qa --record`"
             )
-        reference = load_reference(frontend.resolved)
+        reference = load_reference(processor.resolved)
         chats = prompts.mixed
         answers = [reference.greedy(chat, max_tokens) for chat in chats]
         positions = [prompts.scored_positions(prompts.request(chat)) for chat in chats]
@@ -85,20 +85,20 @@ class Golden:
         with reference.in_bfloat16():
             rounded = list(map(logprobs, chats, answers, positions))
             before_fp8 = None
-            if uses_fp8(frontend):
+            if uses_fp8(processor):
                 before_fp8 = [scored[-max_tokens:] for scored in rounded]
-                _round_to_fp8(reference, frontend)
+                _round_to_fp8(reference, processor)
                 rounded = list(map(logprobs, chats, answers, positions))
         noise = LogprobErrors.between(rounded, [answer.logprobs for answer in answers])
         answer_noise = LogprobErrors.between(
             [x[-max_tokens:] for x in rounded], [a.logprobs[-max_tokens:] for a in answers]
         )
         return cls(
-            *_fingerprints(frontend, chats, max_tokens), answers, noise, answer_noise, versions(), before_fp8
+            *_fingerprints(processor, chats, max_tokens), answers, noise, answer_noise, versions(), before_fp8
         )
 
     @classmethod
-    def read(cls, path: Path, frontend: Frontend, prompts: Prompts, max_tokens: int) -> "Golden":
+    def read(cls, path: Path, processor: Processor, prompts: Prompts, max_tokens: int) -> "Golden":
         """Reads a golden file, and raises if it is damaged, too new, or for another model or other inputs."""
         again = "remove the file, and record it again with `hpu-mm qa --record`"
         text = files.read_text(path, "golden file")
@@ -121,7 +121,7 @@ class Golden:
             raise
         except (ValueError, TypeError, KeyError) as error:
             raise ConfigError(f"golden file {path} is damaged ({error}); {again}") from None
-        model, inputs = _fingerprints(frontend, prompts.mixed, max_tokens)
+        model, inputs = _fingerprints(processor, prompts.mixed, max_tokens)
         if (golden.model, golden.inputs) != (model, inputs):
             other = "another model" if golden.model != model else "other inputs or FP8 settings"
             raise CheckFailedError(f"golden file {path} was recorded for {other}; {again}")
@@ -136,16 +136,16 @@ class Golden:
         files.write_text(path, json.dumps({"format": FORMAT, **asdict(self), **parts}) + "\n")
 
 
-def uses_fp8(frontend: Frontend) -> bool:
+def uses_fp8(processor: Processor) -> bool:
     """Returns whether the model's weights or its KV cache are in FP8."""
-    return frontend.resolved.has_fp8_weights or frontend.config.kv_cache_dtype == "fp8"
+    return processor.resolved.has_fp8_weights or processor.config.kv_cache_dtype == "fp8"
 
 
-def _round_to_fp8(reference: Reference, frontend: Frontend) -> None:
+def _round_to_fp8(reference: Reference, processor: Processor) -> None:
     """Makes the reference round to FP8 in the same linear layers and caches as the engine does."""
-    family = frontend.family
-    config = frontend.config
-    files = frontend.resolved.tensor_files()
+    family = processor.family
+    config = processor.config
+    files = processor.resolved.tensor_files()
     stored = {family.current_name(name) for name in files.shapes if files.is_fp8(name)}
 
     def in_decoder(name: str) -> bool:
@@ -167,22 +167,22 @@ def _logprobs(reference: Reference, chat: Chat, answer: Generation, in_prompt: l
     ]
 
 
-def require_same_model(path: Path, frontend: Frontend) -> None:
+def require_same_model(path: Path, processor: Processor) -> None:
     """Raises `ConfigError` if recording would overwrite anything but this model's golden file."""
     require_replaceable(path, Kind.GOLDEN)
     stored = re.search(r'"model": "(\w+)"', files.read_text(path, "golden file")) if path.is_file() else None
-    if stored and stored[1] != _model_fingerprint(frontend):
+    if stored and stored[1] != _model_fingerprint(processor):
         raise ConfigError(
             f"golden file {path} was recorded for another model; "
             "remove the file, or set `golden` in the QA card to another path"
         )
 
 
-def _model_fingerprint(frontend: Frontend) -> str:
+def _model_fingerprint(processor: Processor) -> str:
     """Returns a hash of the config and of the first bytes of every tensor, including a merged adapter's."""
-    model = hashlib.sha256(json.dumps(frontend.checkpoint.read_json("config.json"), sort_keys=True).encode())
-    paths = frontend.checkpoint.weight_files()
-    if adapter := frontend.resolved.merged_adapter:
+    model = hashlib.sha256(json.dumps(processor.checkpoint.read_json("config.json"), sort_keys=True).encode())
+    paths = processor.checkpoint.weight_files()
+    if adapter := processor.resolved.merged_adapter:
         paths.append(adapter.weights_file)
         model.update(repr([update.scaling for update in adapter.updates.values()]).encode())
     for path in paths:
@@ -191,14 +191,14 @@ def _model_fingerprint(frontend: Frontend) -> str:
     return model.hexdigest()
 
 
-def _fingerprints(frontend: Frontend, chats: list[Chat], max_tokens: int) -> tuple[str, str]:
+def _fingerprints(processor: Processor, chats: list[Chat], max_tokens: int) -> tuple[str, str]:
     """Returns the hash of the model, and the hash of the prompts and of the settings that affect answers."""
-    config = frontend.config
-    fp8 = [config.quantization, config.kv_cache_dtype] if uses_fp8(frontend) else []
+    config = processor.config
+    fp8 = [config.quantization, config.kv_cache_dtype] if uses_fp8(processor) else []
     inputs = json.dumps(
         [chats, max_tokens, config.mm_processor_kwargs, *fp8], sort_keys=True, default=_media_fingerprint
     )
-    return _model_fingerprint(frontend), hashlib.sha256(inputs.encode()).hexdigest()
+    return _model_fingerprint(processor), hashlib.sha256(inputs.encode()).hexdigest()
 
 
 def _media_fingerprint(medium: Any) -> list[Any]:

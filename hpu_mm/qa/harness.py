@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hpu_mm.engine.core import Engine
+from hpu_mm.engine.local import Engine
 from hpu_mm.outputs import CompletionOutput, RequestOutput
 from hpu_mm.qa.card import QaCard
 from hpu_mm.qa.golden import Golden, LogprobErrors, uses_fp8
@@ -49,11 +49,11 @@ class Harness:
         golden: Golden | Exception | None,
     ) -> None:
         self.card = card
-        self.frontend = engine.frontend
+        self.processor = engine.processor
         self.engine = engine
         self.golden = golden
         self.prompts = prompts
-        self.limits = engine.frontend.limits
+        self.limits = engine.processor.limits
 
     def tolerance(self, with_prompts: bool, factors: LogprobErrors = _NOISE_FACTORS) -> LogprobErrors:
         """Returns the largest and the mean logprob error that a check allows.
@@ -62,11 +62,11 @@ class Harness:
         reference's noise in bfloat16 or FP8. `with_prompts` selects the noise that includes the prompts'
         tokens.
         """
-        noise = _FP8_NOISE if uses_fp8(self.frontend) else _BFLOAT16_NOISE
+        noise = _FP8_NOISE if uses_fp8(self.processor) else _BFLOAT16_NOISE
         if isinstance(self.golden, Golden):
             noise = self.golden.noise if with_prompts else self.golden.answer_noise
         derived = LogprobErrors(*(max(n * factor, 0.01) for n, factor in zip(noise, factors, strict=True)))
-        if self.engine.report.dtype == "float32" and not uses_fp8(self.frontend):
+        if self.engine.core.report.dtype == "float32" and not uses_fp8(self.processor):
             derived = _FLOAT32_TOLERANCE
         given = self.card.thresholds.max_logprob_error, self.card.thresholds.mean_logprob_error
         return LogprobErrors(
@@ -75,7 +75,7 @@ class Harness:
 
     def forced(self, chat: Chat, token_ids: Sequence[int], **settings: Any) -> Request:
         """Returns a request that decodes exactly `token_ids`, so that a near-tie cannot change the answer."""
-        constraint = ForcedTokens(tuple(token_ids), self.frontend.spec.vocab_size)
+        constraint = ForcedTokens(tuple(token_ids), self.processor.spec.vocab_size)
         return replace(self.prompts.request(chat, **settings), constraint=constraint)
 
     def add(self, requests: Sequence[Request]) -> list[RequestOutput]:
@@ -95,9 +95,9 @@ class Harness:
             engine.step()
             steps += 1
             if preempt_every and steps % preempt_every == 0:
-                newest = next(reversed(engine.scheduler.running.values()), None)
+                newest = next(reversed(engine.core.scheduler.running.values()), None)
                 if newest and newest.is_decoding:  # The scheduler does the same when KV blocks run out.
-                    engine.scheduler.preempt(newest)
+                    engine.core.scheduler.preempt(newest)
         if failed := [output for r in results for output in r.outputs if output.finish_reason == "error"]:
             raise CheckFailedError(f"a request failed: {failed[0].stop_reason}")
         return results
@@ -113,14 +113,14 @@ class Harness:
 
         That scheduler's steps fit the buckets that are already warm, so the engine needs no restart.
         """
-        original = self.engine.scheduler
+        original = self.engine.core.scheduler
         bounds = replace(original.bounds, limits=replace(self.limits, **smaller_limits))
-        self.engine.scheduler = Scheduler(bounds, original.buckets, prefix_caching)
+        self.engine.core.scheduler = Scheduler(bounds, original.buckets, prefix_caching)
         try:
             yield
         finally:
             self.engine.abort_all()
-            self.engine.scheduler = original
+            self.engine.core.scheduler = original
             original.clear()
 
     def compare(
@@ -148,7 +148,7 @@ class Harness:
         worst = max(range(len(each)), key=lambda index: each[index].max())
         step = int((each[worst] >= min(tolerance.largest, each[worst].max())).argmax())
         position, token, entry = scored[worst][step]
-        decode = self.frontend.tokenizer.decode
+        decode = self.processor.tokenizer.decode
         answered = position - len(results[worst].prompt_token_ids)
         where = f"token {answered} of the answer" if answered >= 0 else f"token {position} of the prompt"
         favourite = min(entry.values(), key=lambda listed: listed.rank).decoded_token

@@ -21,11 +21,11 @@ def shapes(harness: Harness) -> str:
 
     An operator that falls back to the CPU fails the check too.
     """
-    if not harness.engine.report.pads:
+    if not harness.engine.core.report.pads:
         raise CannotRunError(f"{_NOT_PADDED} bucketed or compiled")
     harness.run([harness.prompts.request(chat) for chat in harness.prompts.mixed])
-    steps = harness.engine.executor.call(rank_hooks.run_edges)
-    stats = harness.engine.stats()
+    steps = harness.engine.core.executor.call(rank_hooks.run_edges)
+    stats = harness.engine.core.stats()
     counts = (
         f"{stats['late_compilations']} compilations and {stats['cpu_fallbacks']} CPU fallbacks after warm-up"
     )
@@ -38,8 +38,8 @@ def shapes(harness: Harness) -> str:
 
 def memory(harness: Harness) -> str:
     """Checks that the heaviest load that the limits allow stays within the profile run's peak memory."""
-    report = harness.engine.report
-    call = harness.engine.executor.call
+    report = harness.engine.core.report
+    call = harness.engine.core.executor.call
     if not report.pads:
         raise CannotRunError(f"{_NOT_PADDED} profiled")
     limits = harness.limits
@@ -56,7 +56,7 @@ def memory(harness: Harness) -> str:
             call(rank_hooks.run_edges)
         finally:
             peak = call(rank_hooks.watched_peak)
-        prompts = harness.engine.counters()["peak_prefill_seqs"]
+        prompts = harness.engine.core.counters()["peak_prefill_seqs"]
     detail = (
         f"peak memory is {format_bytes(peak)}, and the profile run allows {format_bytes(report.memory.peak)}"
     )
@@ -75,7 +75,7 @@ def _costliest(harness: Harness, index: int, tokens: int) -> Request:
 
     It has the largest media, filler text, and sampling settings that sort the logits and apply a penalty.
     """
-    vocab_size = harness.frontend.spec.vocab_size
+    vocab_size = harness.processor.spec.vocab_size
     sampling = {"temperature": 1.0, "top_p": 0.99, "top_k": vocab_size - 1, "repetition_penalty": 1.1}
     request = harness.prompts.request(harness.prompts.largest(index), max_tokens=4, logprobs=20, **sampling)
     missing = min(tokens, harness.limits.max_model_len - 4) - len(request.token_ids)
@@ -91,7 +91,7 @@ def leaks(harness: Harness) -> str:
     requests = [harness.prompts.request(chat) for chat in harness.prompts.mixed]
     with harness.scheduling(prefix_caching=True):
         harness.run(requests, preempt_every=3)
-        before = engine.executor.call(rank_hooks.memory_in_use)
+        before = engine.core.executor.call(rank_hooks.memory_in_use)
         for steps in (0, 1, 2, 5):
             results = harness.add(requests)
             for _ in range(steps):
@@ -100,8 +100,8 @@ def leaks(harness: Harness) -> str:
             for result in results:
                 engine.abort(result.request_id)
         harness.run(requests)
-        stats = engine.counters()
-        grown = engine.executor.call(rank_hooks.memory_in_use) - before
+        stats = engine.core.counters()
+        grown = engine.core.executor.call(rank_hooks.memory_in_use) - before
     held = [stats[f"{cache}_blocks_total"] - stats[f"{cache}_blocks_free"] for cache in ("kv", "media")]
     detail = (
         f"the idle engine holds {held[0]} KV blocks and {held[1]} encoder-cache blocks; "

@@ -24,7 +24,7 @@ from hpu_mm.qa.card import CHECKS, QaCard, read_card
 from hpu_mm.qa.results import CannotRunError, CardResult, CheckFailedError, CheckResult
 
 if TYPE_CHECKING:
-    from hpu_mm.engine.frontend import Frontend
+    from hpu_mm.inputs.processor import Processor
     from hpu_mm.qa.golden import Golden
 
 logger = logging.getLogger(__name__)
@@ -65,26 +65,28 @@ def record_golden(path: str | Path, **overrides: Any) -> Path:
     Each of the card's LoRA adapters gets a golden file of its own.
     """
     card = read_card(path, overrides)
-    frontends = {card.golden_of(adapter): _merged(card, adapter) for adapter in (None, *card.adapters)}
+    processors = {card.golden_of(adapter): _merged(card, adapter) for adapter in (None, *card.adapters)}
     from hpu_mm.qa.golden import Golden, require_same_model
     from hpu_mm.qa.workload import Prompts
 
-    for golden, frontend in frontends.items():
-        require_same_model(golden, frontend)
+    for golden, processor in processors.items():
+        require_same_model(golden, processor)
     try:
-        for golden, frontend in frontends.items():
-            Golden.compute(frontend, Prompts(frontend, card.workload), card.workload.max_tokens).write(golden)
+        for golden, processor in processors.items():
+            Golden.compute(processor, Prompts(processor, card.workload), card.workload.max_tokens).write(
+                golden
+            )
     except CannotRunError as error:
         raise DoesNotFitError(str(error)) from None
     return card.golden
 
 
-def _merged(card: QaCard, adapter: LoRARequest | None) -> "Frontend":
+def _merged(card: QaCard, adapter: LoRARequest | None) -> "Processor":
     """Returns the front end for the model that the reference runs: the base, with any `adapter` merged in."""
     if adapter and card.config.adapter_to_merge:
         raise ConfigError("the reference takes one adapter at a time; leave out merge_lora or lora_modules")
     changes: dict[str, Any] = {"merge_lora": adapter.lora_path} if adapter else {}
-    return EngineBuilder(replace(card.config, device="cpu", **changes)).frontend
+    return EngineBuilder(replace(card.config, device="cpu", **changes)).processor
 
 
 def _run(card: QaCard, result: CardResult) -> None:
@@ -99,22 +101,22 @@ def _run(card: QaCard, result: CardResult) -> None:
     from hpu_mm.qa.harness import Harness
     from hpu_mm.qa.workload import Prompts
 
-    frontend = builder.frontend
+    processor = builder.processor
     # FP8 may be declared only in the checkpoint, where reading the card could not see it.
-    if uses_fp8(frontend) and not card.lists_checks:
+    if uses_fp8(processor) and not card.lists_checks:
         card = replace(card, checks=tuple(name for name in CHECKS if name in (*card.checks, "fp8")))
     subjects = []
     # The reference runs first, while the engine has not yet taken the host's memory.
     for adapter in (None, *card.adapters):
-        prompts = Prompts(frontend, card.workload, frontend.adapters.get(adapter))
-        golden = _golden(card, card.golden_of(adapter), _merged(card, adapter) if adapter else frontend)
+        prompts = Prompts(processor, card.workload, processor.adapters.get(adapter))
+        golden = _golden(card, card.golden_of(adapter), _merged(card, adapter) if adapter else processor)
         subjects.append((f" ({adapter.lora_name})" if adapter else "", prompts, golden))
 
     engine = builder.build()
     with closing(engine):
-        result.device = f"{engine.report.device}, {engine.report.dtype}"
-        result.limits = f"{frontend.limits}, tensor_parallel_size {card.config.tensor_parallel_size}"
-        result.facts = engine.executor.call(rank_hooks.device_facts)
+        result.device = f"{engine.core.report.device}, {engine.core.report.dtype}"
+        result.limits = f"{processor.limits}, tensor_parallel_size {card.config.tensor_parallel_size}"
+        result.facts = engine.core.executor.call(rank_hooks.device_facts)
         for suffix, prompts, golden in subjects:
             harness = Harness(card, engine, prompts, golden)
             for name in card.checks:
@@ -124,16 +126,16 @@ def _run(card: QaCard, result: CardResult) -> None:
                 engine.abort_all()
 
 
-def _golden(card: QaCard, path: Path, frontend: "Frontend") -> "Golden | Exception | None":
+def _golden(card: QaCard, path: Path, processor: "Processor") -> "Golden | Exception | None":
     """Returns the reference's answers, the exception that prevented them, or None if no check needs any."""
     from hpu_mm.qa.golden import Golden, uses_fp8
     from hpu_mm.qa.workload import Prompts
 
     # In bfloat16 or FP8, the invariance check takes its tolerance from the reference's noise.
-    is_noisy = card.config.dtype != "float32" or uses_fp8(frontend)
+    is_noisy = card.config.dtype != "float32" or uses_fp8(processor)
     if not ({"parity", "fp8"} & set(card.checks) or ("invariance" in card.checks and is_noisy)):
         return None
-    inputs = frontend, Prompts(frontend, card.workload), card.workload.max_tokens
+    inputs = processor, Prompts(processor, card.workload), card.workload.max_tokens
     try:
         return Golden.read(path, *inputs) if path.exists() else Golden.compute(*inputs)
     except Exception as error:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hpu_mm.engine.frontend import Frontend
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.processor import Processor
 from hpu_mm.media import SAMPLE_RATE, Extent
 from hpu_mm.qa import synthetic
 from hpu_mm.qa.card import Workload
@@ -29,11 +29,11 @@ _LARGE_SIDES = (448, 1120, 3584)  # These sides, in pixels, are tried for the la
 class Prompts:
     """This class builds a QA card's seeded chats for one model, and turns them into engine requests."""
 
-    def __init__(self, frontend: Frontend, workload: Workload, adapter: Adapter | None = None) -> None:
+    def __init__(self, processor: Processor, workload: Workload, adapter: Adapter | None = None) -> None:
         self._request_options = RequestOptions(adapter)
-        self._frontend = frontend
+        self._processor = processor
         self._workload = workload
-        self._limits = frontend.limits
+        self._limits = processor.limits
         self._items = self._limits.max_items
 
     def request(self, chat: Chat, **settings: Any) -> Request:
@@ -48,7 +48,7 @@ class Prompts:
             "logprobs": 1,
         }
         options = {"add_generation_prompt": True, **TEMPLATE_VARIABLES}
-        return self._frontend.requests.from_chat(
+        return self._processor.from_chat(
             chat, SamplingParams(**defaults | settings), options, self._request_options
         )
 
@@ -60,7 +60,7 @@ class Prompts:
         answer.
         """
         spliced = {index for s in request.spans if s.positions for index in range(s.start, s.end + 1)}
-        has_logit = range(self._frontend.spec.vocab_size)
+        has_logit = range(self._processor.spec.vocab_size)
         return [
             i for i, token in enumerate(request.token_ids) if i and i not in spliced and token in has_logit
         ]
@@ -88,11 +88,11 @@ class Prompts:
         Large images are slow to prepare, so the list starts at the smallest side that already gives the most
         tiles.
         """
-        if not (self._items.get("image") and (media := self._frontend.spec.media)):
+        if not (self._items.get("image") and (media := self._processor.spec.media)):
             return ()
         for index, side in enumerate(_LARGE_SIDES):
             with suppress(RequestError):
-                item = self._frontend.family.inputs["image"].layout(Extent(side, side), {}, UNTIL_THE_END)
+                item = self._processor.family.inputs["image"].layout(Extent(side, side), {}, UNTIL_THE_END)
                 if item.num_blocks >= media.largest.num_blocks:
                     return _LARGE_SIDES[index::-1]
         return _LARGE_SIDES[::-1]
@@ -102,10 +102,10 @@ class Prompts:
 
     def _speech(self, rng: np.random.Generator, share: float) -> Chat:
         """Returns a transcription prompt whose audio and preceding text grow with `share`, from 0 to 1."""
-        speech = self._frontend.requests.speech
+        speech = self._processor.speech
         header = speech.header(speech.detected([]), "transcribe", False, synthetic.words(rng, int(8 * share)))
         seconds = max(0.1, 0.9 * share * speech.window / SAMPLE_RATE)
-        return synthetic.user(synthetic.audio_part(rng, seconds), self._frontend.tokenizer.decode(header))
+        return synthetic.user(synthetic.audio_part(rng, seconds), self._processor.tokenizer.decode(header))
 
     def _mixed(self, index: int) -> Iterator[Chat]:
         """Yields candidates for the chat at `index`, from the most and largest media down."""
@@ -154,7 +154,7 @@ class Prompts:
 
     def _was_shrunk(self, chat: Chat, request: Request) -> bool:
         """Returns whether the engine shrank the chat's media to fit, which the reference would not do."""
-        inputs = self._frontend.family.inputs
+        inputs = self._processor.family.inputs
         tokens = 0
         for part in chat[0]["content"]:
             if image := part.get("image_pil"):

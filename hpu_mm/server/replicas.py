@@ -1,4 +1,4 @@
-"""A Ray Serve application: several engines behind the same routes.
+"""This Ray Serve application puts several engines behind the same routes. Start it with:
 
 serve run hpu_mm.server.replicas:application model=MODEL replicas=8 max_model_len=4096
 """
@@ -17,19 +17,19 @@ from ray import serve
 
 from hpu_mm import env
 from hpu_mm.config import EngineConfig, serving_config
-from hpu_mm.engine.builder import EngineBuilder
+from hpu_mm.engine.client import EngineClient
 from hpu_mm.executors.on_ray import join_or_start_cluster, rank_resources
 from hpu_mm.server.settings import ServerSettings
 from hpu_mm.utils.logs import LogSettings, log_to_stderr
 from hpu_mm.utils.validation import options_of
 
-_SPARE_REQUESTS = 256  # for probes, and for those that get a 429
+_SPARE_REQUESTS = 256  # Ray lets this many more requests through, for probes and for 429 replies.
 _POST_SECONDS = 2
 _STALE_SECONDS = 15
 
 
 class _Board:
-    """The proxy sends a scrape to any replica. So each posts its metrics here, and serves those of all."""
+    """This actor holds every replica's latest metrics, because Ray's proxy sends a scrape to any replica."""
 
     def __init__(self) -> None:
         self._posts: dict[int, tuple[float, Any]] = {}
@@ -39,30 +39,32 @@ class _Board:
 
     def exchange(self, replica: int, families: Any) -> list[Any]:
         self.post(replica, families)
-        return [own for posted, own in self._posts.values() if time.monotonic() - posted < _STALE_SECONDS]
+        return [post for posted, post in self._posts.values() if time.monotonic() - posted < _STALE_SECONDS]
 
 
 class _Replica:
+    """A replica is one engine with the server's routes, as a Ray Serve deployment."""
+
     def __init__(self, config: EngineConfig, settings: ServerSettings, logs: LogSettings) -> None:
         context = serve.get_replica_context()
         self._rank = getattr(context.rank, "rank", context.rank)
         self._board_name = f"hpu-mm metrics of {context.app_name}"
         log_to_stderr(logs)
-        if config.seed is not None:  # or else all replicas would draw alike
+        if config.seed is not None:  # With the same seed, all replicas would sample alike.
             config = replace(config, seed=config.seed + (self._rank << 32))
-        builder = EngineBuilder(config)
-        from hpu_mm.server.app import start  # they import torch, which must follow the device's set-up
-        from hpu_mm.server.summary import log_summary
+        self._engine = EngineClient(config)
+        from hpu_mm.server.app import create_app  # These import torch, which must follow the device's set-up.
+        from hpu_mm.server.telemetry.startup_log import log_startup_report
 
-        self._engine, self._routes = start(builder, settings, self._rank)
+        self._routes = create_app(self._engine, settings, self._rank)
         self._engine.wait_until_ready()
-        log_summary(self._engine)
+        log_startup_report(self._engine)
         self._board: Any = None
         self._routes.state.metrics.peers = self._metrics_of_all
         threading.Thread(target=self._keep_posting, name="hpu-mm metrics", daemon=True).start()
 
     def _keep_posting(self) -> None:
-        """The board dies with the replica that made it. Then another makes it again."""
+        """Posts our metrics to the board, and creates the board again if it died with its first replica."""
         board = ray.remote(_Board).options(name=self._board_name, num_cpus=0, get_if_exists=True)
         while True:
             with suppress(ray.exceptions.RayError, ValueError):
@@ -70,14 +72,16 @@ class _Replica:
                 ray.get(self._board.post.remote(self._rank, self._routes.state.metrics.families()))
             time.sleep(_POST_SECONDS)
 
-    async def _metrics_of_all(self, own: Any) -> Any:
+    async def _metrics_of_all(self, families: Any) -> Any:
         with suppress(ray.exceptions.RayError, asyncio.TimeoutError):
             if self._board:
-                return await asyncio.wait_for(self._board.exchange.remote(self._rank, own), _POST_SECONDS)
-        return [own]
+                return await asyncio.wait_for(
+                    self._board.exchange.remote(self._rank, families), _POST_SECONDS
+                )
+        return [families]
 
     def check_health(self) -> None:
-        """Ray Serve replaces a replica for which this raises."""
+        """Raises if the engine has died, which makes Ray Serve replace this replica."""
         self._engine.wait_until_ready()
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -85,7 +89,7 @@ class _Replica:
 
 
 def application(arguments: Mapping[str, Any]) -> Any:
-    """`arguments` are `replicas`, and the settings of the engine and of the server."""
+    """Builds the application from `arguments`: `replicas`, and the settings of the engine and the server."""
     given = {name: _parsed(name, value) for name, value in arguments.items()}
     replicas = given.pop("replicas", 1)
     logs = LogSettings(**{name: given.pop(name) for name in options_of(LogSettings) if name in given})
@@ -112,7 +116,7 @@ def application(arguments: Mapping[str, Any]) -> Any:
 
 
 def _parsed(name: str, value: Any) -> Any:
-    """`serve run` passes every value as a string."""
+    """Reads an argument as JSON where it can, because `serve run` passes every value as a string."""
     if isinstance(value, str) and name not in ("model", "revision", "api_key", "served_model_name"):
         with suppress(ValueError):
             return json.loads(value)

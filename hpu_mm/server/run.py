@@ -1,4 +1,4 @@
-"""Runs the server until a signal drains it, or its engine dies."""
+"""Runs the server until a signal drains it, or until its engine dies."""
 
 import asyncio
 import logging
@@ -9,32 +9,32 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
-from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.server.admission import CUT_OFF
-from hpu_mm.server.app import start
-from hpu_mm.server.connections import DeadlineProtocol
+from hpu_mm.engine.client import EngineClient
+from hpu_mm.server.app import create_app
+from hpu_mm.server.http.connections import DeadlineProtocol
+from hpu_mm.server.http.guard import CUT_OFF
 from hpu_mm.server.settings import ServerSettings
-from hpu_mm.server.summary import log_summary
+from hpu_mm.server.telemetry.startup_log import log_startup_report
 from hpu_mm.utils import gc_control
 
 logger = logging.getLogger(__name__)
 
-_RESOLVER_THREADS = 256  # name lookups block, and one that hangs must not keep others waiting
+_RESOLVER_THREADS = 256  # DNS lookups block a thread, and one that hangs must not keep others waiting.
 _WATCH_SECONDS = 0.05
-_GRACE_SECONDS = 5  # for the errors to be sent, before uvicorn cancels what is left
+_GRACE_SECONDS = 5  # After the drain, requests have this long to send their errors before uvicorn stops them.
 
 
 def serve(
-    builder: EngineBuilder,
+    engine: EngineClient,
     settings: ServerSettings,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
     drain_seconds: int,
 ) -> None:
-    """It answers during warm-up, with 503. Raises whatever ended the engine."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has drained
+    """Serves on the socket, with a 503 during warm-up. If the engine dies, this raises the engine's error."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has drained.
         signal.signal(number, lambda *_: None)
-    engine, app = start(builder, settings)
+    app = create_app(engine, settings)
     config = uvicorn.Config(
         app,
         http=DeadlineProtocol,
@@ -48,40 +48,35 @@ def serve(
     config.ssl = tls
     server = uvicorn.Server(config)
 
-    async def watch() -> None:
+    async def watch_engine() -> None:
         while not engine.started.is_set():
             await asyncio.sleep(_WATCH_SECONDS)
         if engine.is_ready:
             gc_control.freeze_heap()
+            log_startup_report(engine)
             host, port = listener.getsockname()[:2]
-            log_summary(engine)
-            logger.info(
-                "Serving at %s://%s:%d",
-                "https" if tls else "http",
-                f"[{host}]" if ":" in host else host,
-                port,
-            )
+            host = f"[{host}]" if ":" in host else host
+            logger.info("Serving at %s://%s:%d", "https" if tls else "http", host, port)
         while not engine.failure:
             await asyncio.sleep(_WATCH_SECONDS)
         server.should_exit = True
+        app.state.cut_off.set()  # No request can succeed now, so a slow upload must not delay the exit.
 
     async def end_the_drain() -> None:
         while not server.should_exit:
             await asyncio.sleep(_WATCH_SECONDS)
         await asyncio.sleep(drain_seconds)
         engine.cut_off(CUT_OFF)
-        app.state.admission.is_cut_off.set()
+        app.state.cut_off.set()
 
     async def main() -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS))
-        helpers = list(
-            map(asyncio.create_task, (watch(), end_the_drain(), app.state.metrics.log_throughput()))
-        )
+        jobs = watch_engine(), end_the_drain(), app.state.metrics.log_throughput()
+        tasks = list(map(asyncio.create_task, jobs))
         await server.serve([listener])
-        for helper in helpers:
-            helper.cancel()
+        for task in tasks:
+            task.cancel()
 
     asyncio.run(main())
     if engine.failure:
         raise engine.failure
-    engine.close()

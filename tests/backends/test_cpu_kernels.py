@@ -149,7 +149,7 @@ def test_a_replayed_step_is_exactly_the_step(checkpoint, monkeypatch):
     def answers():
         with LLM(folder, device="cpu", block_size=4) as llm:
             results = llm.chat(asked, params)
-            graphs = llm._engine.executor.worker.runner.graphs._graphs
+            graphs = llm._engine.core.executor.worker.runner.graphs._graphs
             return results, sum(bool(graph._tape.calls) for graph in graphs.values())
 
     replayed, count = answers()

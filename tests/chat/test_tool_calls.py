@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from hpu_mm import CompletionOutput
 from hpu_mm.chat import tool_calls
+from hpu_mm.chat.tool_formats import BARE_JSON
 from hpu_mm.models.mistral import MistralPrompter
-from hpu_mm.server.answers import ChatAnswer
-from hpu_mm.server.bodies import ChatBody
+from hpu_mm.server.api.bodies import ChatBody
+from hpu_mm.server.api.events import AnswerParser, join_events
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 TAGGED = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
@@ -56,14 +57,12 @@ TEXTS = [
 @pytest.mark.parametrize(("answer", "content", "arguments"), [*CALLS, *((text, text, []) for text in TEXTS)])
 @given(cuts=st.lists(st.integers(0, 170), max_size=20).map(sorted) | st.just(list(range(200))))
 def test_an_answer_reads_the_same_however_it_is_cut(answer, content, arguments, cuts):
-    writer, deltas = ChatAnswer(ChatBody(messages=[], tools=TOOLS, stream=True), [], None), []
+    parser, events = AnswerParser(ChatBody(messages=[], tools=TOOLS), [], None, BARE_JSON, None), []
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-        writer.add(CompletionOutput(0, answer[start:end], [], None, None, "stop" if end is None else None))
-        deltas.append(writer.take()["delta"])
-    assert "".join(delta["content"] or "" for delta in deltas) == content
-    assert [
-        json.loads(call["function"]["arguments"]) for call in deltas[-1].get("tool_calls", [])
-    ] == arguments
+        reason = "stop" if end is None else None
+        events.append(parser.parse(CompletionOutput(0, answer[start:end], [], None, None, reason)))
+    assert "".join(event.text for event in events) == content
+    assert [json.loads(call.arguments) for call in events[-1].calls] == arguments
 
 
 def test_text_and_code_stream_on_and_are_scanned_once():
@@ -84,12 +83,14 @@ def test_text_and_code_stream_on_and_are_scanned_once():
 )
 def test_mistrals_calls_get_ids_that_its_template_takes(answer):
     tools = [{"function": {"name": "f"}}]
-    writer = ChatAnswer(ChatBody(messages=[], tools=tools), [], None, MistralPrompter.tool_format)
-    for index, character in enumerate(f"Of g{{x}}. {answer}", -len(answer) - 8):
-        writer.add(CompletionOutput(0, character, [], None, None, None if index else "stop"))
-    message = writer.take()["message"]
-    (call,) = message["tool_calls"]
-    assert (message["content"], call["function"]["arguments"], len(call["id"])) == ("Of g{x}.", '{"a": 1}', 9)
+    parser = AnswerParser(ChatBody(messages=[], tools=tools), [], None, MistralPrompter.tool_format, None)
+    characters = enumerate(f"Of g{{x}}. {answer}", -len(answer) - 8)
+    deltas = [
+        CompletionOutput(0, text, [], None, None, None if index else "stop") for index, text in characters
+    ]
+    whole = join_events(list(map(parser.parse, deltas)))
+    (call,) = whole.calls
+    assert (whole.text, call.arguments, len(call.id)) == ("Of g{x}.", '{"a": 1}', 9)
 
 
 def test_mistrals_call_may_stand_right_after_text():

@@ -34,14 +34,14 @@ def thinker(checkpoint):
 
 
 def build(engine, messages=HI, options=None, style=None, **sampling):
-    builder = engine.frontend.requests
+    builder = engine.processor
     params = SamplingParams(**{"n": 2, "seed": 1, "max_tokens": 12} | sampling)
     draft = builder.draft_chat(messages, params, options or {}, style=style or ChatStyle())
     return builder.build(builder.outline(draft))[0]
 
 
 def fresh_compiler(engine):
-    return ConstraintCompiler(engine.frontend.tokenizer, engine.frontend.spec.vocab_size)
+    return ConstraintCompiler(engine.processor.tokenizer, engine.processor.spec.vocab_size)
 
 
 def answers(engine, request):
@@ -55,7 +55,7 @@ def assert_survives_pickling(engine, request, monkeypatch, **without):
     """Compares the answers before and after pickling, and checks that they depend on the tested field."""
     wanted = answers(engine, request)
     assert answers(engine, replace(request, **without)) != wanted
-    monkeypatch.setattr(engine, "compiler", fresh_compiler(engine))
+    monkeypatch.setattr(engine.core, "_constraints", fresh_compiler(engine))
     assert answers(engine, pickle.loads(pickle.dumps(request))) == wanted
 
 
@@ -63,7 +63,7 @@ def assert_survives_pickling(engine, request, monkeypatch, **without):
     "kind", ["grammar", "budget", "budget, then grammar", "grammar or call", "lists", "all", "forced"]
 )
 def test_a_pickled_constraint_gives_the_same_answers(thinker, monkeypatch, kind):
-    thinks = {"logit_bias": {thinker.frontend.requests.thinking.opening_id: 60}, "frequency_penalty": 2}
+    thinks = {"logit_bias": {thinker.processor.thinking.opening_id: 60}, "frequency_penalty": 2}
     budget = {"style": ChatStyle(thinking_budget=2), **thinks}
     grammar = {"structured_outputs": DIGITS}
     options = {
@@ -77,7 +77,7 @@ def test_a_pickled_constraint_gives_the_same_answers(thinker, monkeypatch, kind)
     }
     request = build(thinker, **options[kind])
     if kind == "forced":
-        request = replace(request, constraint=ForcedTokens((50, 60, 70), thinker.frontend.spec.vocab_size))
+        request = replace(request, constraint=ForcedTokens((50, 60, 70), thinker.processor.spec.vocab_size))
     assert len(pickle.dumps(request.constraint)) < 4000
     assert_survives_pickling(thinker, request, monkeypatch, constraint=None)
 
@@ -90,14 +90,14 @@ def test_a_pickled_strict_tool_still_binds_its_arguments(thinker):
         mask = constraint.allowed()
         return int.from_bytes((mask if isinstance(mask, tuple) else mask.result()).bits, "little").bit_count()
 
-    for token in thinker.frontend.tokenizer.encode('{"name": "f", "arguments": {"x": 123'):
+    for token in thinker.processor.tokenizer.encode('{"name": "f", "arguments": {"x": 123'):
         allowed_count()
         constraint.accept_token(token)
     assert 0 < allowed_count() <= 2  # Only "4" or "45" may follow.
 
 
 def test_a_pickled_stop_scope_still_ignores_the_thinking(thinker, monkeypatch):
-    bias = {thinker.frontend.requests.thinking.opening_id: 60}
+    bias = {thinker.processor.thinking.opening_id: 60}
     request = build(thinker, stop="think", logit_bias=bias)
     assert_survives_pickling(thinker, request, monkeypatch, stop_scope=None)
 

@@ -146,7 +146,7 @@ def test_each_request_of_a_random_mix_gets_the_answer_that_it_gets_alone(
     schemas = [None, None, {"type": "array", "items": {"type": "integer"}, "minItems": 8}]
     sizes = {"max_num_seqs": 6, "num_gpu_blocks_override": 16}
     with make(mllama, **SMALL | sizes, **SLOTS, **options) as llm:
-        engine, frontend = llm._engine, llm._frontend
+        engine, processor = llm._engine, llm._processor
         requests = []
         for number in range(18):
             schema = rng.choice(schemas)
@@ -161,9 +161,9 @@ def test_each_request_of_a_random_mix_gets_the_answer_that_it_gets_alone(
             )
             chat = [chats.user(*rng.choice(starts), chats.words(rng, rng.randint(1, 5)))]
             terms = RequestOptions(
-                frontend.adapters.get(loras[number % len(loras)]), None, rng.randrange(-1, 2)
+                processor.adapters.get(loras[number % len(loras)]), None, rng.randrange(-1, 2)
             )
-            requests.append(frontend.requests.from_chat(chat, params, {"add_generation_prompt": True}, terms))
+            requests.append(processor.from_chat(chat, params, {"add_generation_prompt": True}, terms))
 
         mixed = []
         for client, request in enumerate(requests):  # they arrive while others run

@@ -49,7 +49,7 @@ def test_ranks_on_two_nodes_and_two_replicas(cluster, mllama, expected, llm, mon
         assert_same_answers(shared.chat(chats.mixed_chats(), chats.GREEDY), expected("mllama-tiny"))
         (group,) = ray.util.placement_group_table().values()
         assert len(set(group["bundles_to_node_id"].values())) == 2
-        ray.kill(shared._engine.executor._actors[1])
+        ray.kill(shared._engine.core.executor._actors[1])
         with pytest.raises(EngineError, match="rank 1: the worker's Ray actor died"):
             shared.generate("a")
 

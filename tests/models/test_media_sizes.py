@@ -40,9 +40,9 @@ def published(checkpoint, tmp_path_factory):
 
 
 def request_of(folder, parts, max_tokens=None, **options):
-    frontend = EngineBuilder(EngineConfig(model=folder, device="cpu", dtype="float32", **options)).frontend
+    processor = EngineBuilder(EngineConfig(model=folder, device="cpu", dtype="float32", **options)).processor
     params = SamplingParams(max_tokens=max_tokens)
-    return frontend.requests.from_chat([chats.user(*parts, "what?")], params, {"add_generation_prompt": True})
+    return processor.from_chat([chats.user(*parts, "what?")], params, {"add_generation_prompt": True})
 
 
 @pytest.mark.parametrize(("max_tokens", "room"), [(None, 384), (16, 16), (500, 500), (9999, 384)])

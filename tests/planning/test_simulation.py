@@ -33,8 +33,8 @@ def sizes_of(run):
 def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overlaps):
     limits = {"max_model_len": 256, "block_size": 16, "max_num_seqs": 6, "max_num_batched_tokens": 48}
     engine = padded_llm(checkpoint(name), num_gpu_blocks_override=30, **limits)._engine
-    engine.report = report = engine.report._replace(overlaps_steps=overlaps)
-    monkeypatch.setattr(engine.executor.worker.runner.backend, "overlaps_steps", overlaps)
+    engine.core.report = report = engine.core.report._replace(overlaps_steps=overlaps)
+    monkeypatch.setattr(engine.core.executor.worker.runner.backend, "overlaps_steps", overlaps)
     replica = Replica(report.bounds, report.buckets, ROUND_TIMES, overlaps)
     taken, fit, rng = [], Graphs.fit, random.Random(0)
     monkeypatch.setattr(Graphs, "fit", lambda graphs, size: taken.append(size) or fit(graphs, size))
@@ -43,7 +43,7 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
         taken.clear()
         engine.abort_all()
         requests = [
-            engine.frontend.requests.from_chat(
+            engine.processor.from_chat(
                 chat,
                 SamplingParams(temperature=0, max_tokens=rng.randint(1, 70), ignore_eos=True),
                 {"add_generation_prompt": True},
@@ -51,7 +51,7 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
             for chat in conversations
         ]
         results = list(map(engine.add, requests))
-        sequences = [state.sequence for state in engine._states.values()]
+        sequences = [tracked.sequence for tracked in engine.core._tracked.values()]
         while engine.has_work:
             engine.step()
         return requests, [len(result.outputs[0].token_ids) for result in results], sequences
@@ -60,12 +60,12 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
     run = Simulation(replica, map(TimedRequest, [0.0] * len(requests), requests, lengths))
     assert sizes_of(run) == taken
     stats = run.scheduler.stats
-    assert stats == engine.scheduler.stats
+    assert stats == engine.core.scheduler.stats
     assert min(stats.preemptions, stats.cached_tokens, stats.cached_items, len(run.history) < stats.steps) > 0
 
     # Requests rebuilt from trace rows take the same steps too, if the prefix cache shares nothing.
     replica = replace(replica, prefix_caching=False)
-    engine.scheduler = Scheduler(report.bounds, report.buckets, prefix_caching=False)
+    engine.core.scheduler = Scheduler(report.bounds, report.buckets, prefix_caching=False)
     pictures = [chats.picture(seed, size) for seed, size in enumerate(chats.SIZES)]
     _, _, sequences = served([[chats.user(picture, chats.words(rng, 5))] for picture in pictures])
     jobs = [simulated_request(arrival_of(sequence, 0.0), report.bounds) for sequence in sequences]

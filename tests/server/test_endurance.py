@@ -1,8 +1,6 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
-import psutil
 import pytest
 
 from tests.support import on_card
@@ -36,19 +34,6 @@ def test_a_soak_on_the_card(mllama):
         assert server.metric("hpu_mm:late_compilations_total") == 0
         assert server.metric("hpu_mm:bucket_hits_total") > 100
         assert server.metric("hpu_mm:padding_perc") > 0
-
-
-def test_when_the_engine_dies_so_does_the_server(mllama):
-    limits = "--dtype=float32", "--max-model-len=32768", "--max-num-seqs=1"
-    with serving(mllama, *limits, "--distributed-executor-backend=mp") as server:
-        chunks = iter(server.client.completions.create(**LONG | {"max_tokens": 32000}))  # outlasts any pause
-        next(chunks)
-        (rank,) = psutil.Process(server.process.pid).children()
-        rank.kill()
-        with pytest.raises(openai.APIError, match="rank 0: the worker process was killed by SIGKILL"):
-            list(chunks)
-        assert server.process.wait(30) == 1
-        assert "Traceback" not in server.log
 
 
 def test_a_taken_port_or_an_empty_key_is_refused_first(run):

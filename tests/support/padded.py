@@ -20,7 +20,7 @@ def padded_llm(folder, **options):
         json.dump(PLAN, plan)
         plan.flush()
         llm = exact_llm(folder, bucket_plan=plan.name, **options)
-    assert (llm._engine.report.pads, llm._engine.report.overlaps_steps) == (True, True)
+    assert (llm._engine.core.report.pads, llm._engine.core.report.overlaps_steps) == (True, True)
     return llm
 
 

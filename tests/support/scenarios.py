@@ -63,7 +63,7 @@ def answers(folder, conversations, params=chats.GREEDY, **options):
         card, stats = _card()
         before = stats.snapshot()
         seen = {"results": llm.chat(conversations, params), "stats": llm.stats(), "card": stats.since(before)}
-        seen["weights_bytes"] = llm._engine.report.weights_bytes
+        seen["weights_bytes"] = llm._engine.core.report.weights_bytes
     return seen | {"memory_after_close": card.in_use}
 
 
@@ -76,7 +76,7 @@ def with_adapters(folder, conversations, lora_requests, **options):
         "results": results,
         "card": stats.since(before),
         "peak": card.peak,
-        "memory": llm._engine.report.memory,
+        "memory": llm._engine.core.report.memory,
     }
 
 
@@ -133,9 +133,9 @@ def start_up(folder, **options):
 
     engine = EngineBuilder(EngineConfig(model=folder, **options)).build()
     card, stats = _card()
-    seen = {"report": engine.report, "card": stats.snapshot()}
+    seen = {"report": engine.core.report, "card": stats.snapshot()}
     with_graphs = card.in_use
-    engine.executor.call(lambda worker: worker.runner.graphs.drop(*Phase))
+    engine.core.executor.call(lambda worker: worker.runner.graphs.drop(*Phase))
     gc.collect()
     return seen | {"graph_bytes": with_graphs - card.in_use}
 
@@ -186,7 +186,7 @@ def decode_launches(worker):
 def answers_on_ranks(folder, conversations, **options):
     with LLM(folder, **options) as llm:
         seen = {"results": llm.chat(conversations, chats.GREEDY), "stats": llm.stats()}
-        return seen | {"launches": llm._engine.executor.call(decode_launches)}
+        return seen | {"launches": llm._engine.core.executor.call(decode_launches)}
 
 
 def attention_in_slices(limit):
@@ -359,5 +359,5 @@ def word_times(folder, audio, params, **options):
         return {
             "heard": heard,
             "card": stats.since(before),
-            "spare": llm._engine.report.memory.peak - card.peak,
+            "spare": llm._engine.core.report.memory.peak - card.peak,
         }

@@ -2,8 +2,7 @@
 
 import json
 import shutil
-import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 from safetensors.torch import load_file
@@ -11,8 +10,8 @@ from starlette.testclient import TestClient
 from transformers import AutoTokenizer
 
 from hpu_mm.config import serving_config
-from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.server.app import start
+from hpu_mm.engine.client import EngineClient
+from hpu_mm.server.app import create_app
 from hpu_mm.server.settings import ServerSettings
 from tests.support.checkpoints.parts import write_json, write_weights
 
@@ -55,15 +54,11 @@ def in_process(model, server=None, **options):
     config = serving_config(
         model=model, **{"device": "cpu", "dtype": "float32", "max_model_len": 1024, **options}
     )
-    interval = sys.getswitchinterval()
-    engine, app = start(EngineBuilder(config), ServerSettings(**server or {}))
-    try:
+    with closing(EngineClient(config)) as engine:
+        app = create_app(engine, ServerSettings(**server or {}))
         engine.wait_until_ready()
         with TestClient(app) as client:
             yield client
-    finally:
-        engine.close()
-        sys.setswitchinterval(interval)
 
 
 def events(reply):

@@ -16,6 +16,7 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 
@@ -48,6 +49,14 @@ def wait_for(condition, seconds=120):
     return found
 
 
+def shared_mappings(pid):
+    """Returns the size of each piece of the engine's shared memory that a process maps, by its inode."""
+    rows = (
+        line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "memfd:hpu-mm" in line
+    )
+    return {row[4]: int(row[0].split("-")[1], 16) - int(row[0].split("-")[0], 16) for row in rows}
+
+
 class Server:
     def __init__(self, process, log, key, start_seconds=120):
         self.process, self._log = process, log
@@ -75,17 +84,29 @@ class Server:
         connection.sendall(head.encode() + content)
         return connection
 
+    @property
+    def core(self):
+        """Returns the engine's process."""
+        children = psutil.Process(self.process.pid).children()
+        (core,) = (child for child in children if "hpu_mm.engine.process" in child.cmdline())
+        return core
+
     @contextmanager
     def watching_memory(self):
-        """Yields a function that gives the peak of its resident memory so far, above that at the start."""
+        """Yields a function that returns how far the server's and the engine's memory have grown together.
 
-        def status(name):
-            return 1024 * int(re.search(rf"{name}:\s+(\d+)", (folder / "status").read_text())[1])
+        The growth is each process's peak of resident memory, plus the shared memory that is mapped just now.
+        """
 
-        folder = Path("/proc", str(self.process.pid))
-        (folder / "clear_refs").write_text("5")  # resets the peak
-        before = status("VmRSS")
-        yield lambda: status("VmHWM") - before
+        def total(name):
+            texts = ((folder / "status").read_text() for folder in folders)
+            return sum(1024 * int(re.search(rf"{name}:\s+(\d+)", text)[1]) for text in texts)
+
+        folders = [Path("/proc", str(pid)) for pid in (self.process.pid, self.core.pid)]
+        for folder in folders:
+            (folder / "clear_refs").write_text("5")  # This resets the peak.
+        before = total("VmRSS")
+        yield lambda: total("VmHWM") - before + sum(shared_mappings(self.core.pid).values())
 
     def post_at_once(self, path, count, **arguments):
         with ThreadPoolExecutor(count) as pool:
@@ -103,8 +124,9 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, env=None, key="secret", start_seconds=120):
+def serving(model, *flags, env=None, key="secret", start_seconds=120, wrapper=()):
     command = [
+        *wrapper,
         sys.executable,
         "-m",
         "hpu_mm",
@@ -117,6 +139,7 @@ def serving(model, *flags, env=None, key="secret", start_seconds=120):
     ]
     with tempfile.TemporaryFile() as log:
         env = env or {"OMP_NUM_THREADS": "1", **os.environ}
+        env = {name: value for name, value in env.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
         process = subprocess.Popen([*command, *map(str, flags)], stderr=log, env=env)
         try:
             yield Server(process, log, key, start_seconds)

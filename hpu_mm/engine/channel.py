@@ -1,0 +1,194 @@
+"""A channel carries messages between the server's process and the engine's, over a Unix socket.
+
+Each end has one thread that writes and one that reads, so neither the step loop nor the event loop ever waits
+for the other process. Media and LoRA adapters cross once, through shared memory, however many requests use
+them: a message only holds a handle, and the receiver keeps the object until the sender's copy is gone.
+"""
+
+import io
+import itertools
+import os
+import pickle
+import queue
+import socket
+import struct
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from hpu_mm.engine.protocol import Add
+from hpu_mm.media import Media
+from hpu_mm.request import Adapter
+from hpu_mm.utils import shared_memory
+
+_LENGTH = struct.Struct("<Q")  # Each pickle on the socket follows its length.
+_READ_BYTES = 2**18
+_CLOSE = object()
+
+
+class _Share(NamedTuple):
+    """This message gives the receiver an object to keep, with a file descriptor if it has extents."""
+
+    handle: int
+    pickled: shared_memory.SharedPickle
+
+
+class _Forget(NamedTuple):
+    """This message tells the receiver that no later message will use a handle."""
+
+    handle: int
+
+
+class Channel:
+    """A channel is one end of the connection between the two processes."""
+
+    def __init__(
+        self,
+        connection: socket.socket,
+        on_message: Callable[[Any], None],
+        on_closed: Callable[[BaseException | None], None],
+        on_unsent: Callable[[Add, Exception], None] = lambda message, error: None,
+    ) -> None:
+        """Starts the two threads, which run the callbacks.
+
+        `on_closed` gets None when the other end has gone, or else the error that broke the connection.
+        `on_unsent` gets a request that could not be pickled or put into shared memory.
+        """
+        self._socket = connection
+        self._on_unsent = on_unsent
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._next_handles = itertools.count()
+        self._sent: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # handles, by object
+        self._received: dict[int, Any] = {}  # objects, by handle
+        self._descriptors: deque[int] = deque()  # which arrived ahead of their `_Share` message
+        self._writer = threading.Thread(target=self._write_all, name="hpu-mm channel writer", daemon=True)
+        self._writer.start()
+        threading.Thread(
+            target=self._read_all, args=(on_message, on_closed), name="hpu-mm channel reader", daemon=True
+        ).start()
+
+    def send(self, message: Any) -> None:
+        """Queues a message without blocking. Messages arrive in the order in which they were queued."""
+        self._outbox.put(message)
+
+    def finish_writing(self, seconds: float) -> None:
+        """Ends the writer thread after the queued messages, and waits up to `seconds` for that."""
+        self._outbox.put(_CLOSE)
+        self._writer.join(seconds)
+
+    def _write_all(self) -> None:
+        while self._write_next():
+            pass
+
+    def _write_next(self) -> bool:
+        """Writes one message, and returns False when the connection has ended.
+
+        As a function of its own, it drops its reference to the message before it waits for the next one.
+        """
+        if (message := self._outbox.get()) is _CLOSE:
+            return False
+        try:
+            self._write(
+                self._pickle_request(message) if isinstance(message, Add) else pickle.dumps(message, 5)
+            )
+        except Exception as error:
+            if isinstance(error, ConnectionError) or self._socket.fileno() < 0:
+                return False  # The other end has gone, which the reader thread reports.
+            if not isinstance(message, Add):
+                self._socket.shutdown(socket.SHUT_RDWR)  # The other end must not wait for a lost message.
+                raise
+            self._on_unsent(message, error)
+        return True
+
+    def _write(self, data: bytes, descriptor: int | None = None) -> None:
+        frame = _LENGTH.pack(len(data)) + data
+        written = 0 if descriptor is None else socket.send_fds(self._socket, [frame], [descriptor])
+        self._socket.sendall(frame[written:])
+
+    def _pickle_request(self, message: Add) -> bytes:
+        pickler = _HandlePickler(data := io.BytesIO(), self._handle_of)
+        pickler.dump(message)
+        return data.getvalue()
+
+    def _handle_of(self, value: Media | Adapter) -> int:
+        """Returns the object's handle, and first sends the object if the other end does not have it yet."""
+        if value in self._sent:
+            return self._sent[value]
+        pickled, descriptor = shared_memory.dump(value)
+        try:
+            if descriptor is not None:
+                # Our own arrays become views of the shared memory, so that the host holds one copy, not two.
+                vars(value).update(vars(shared_memory.load(pickled, descriptor)))
+            handle = next(self._next_handles)
+            self._write(pickle.dumps(_Share(handle, pickled), 5), descriptor)
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+        self._sent[value] = handle
+        weakref.finalize(value, self._outbox.put, _Forget(handle))
+        return handle
+
+    def _read_all(
+        self, on_message: Callable[[Any], None], on_closed: Callable[[BaseException | None], None]
+    ) -> None:
+        try:
+            with self._socket, suppress(ConnectionError):
+                for data in self._frames():
+                    self._receive(data, on_message)
+        except BaseException as error:
+            on_closed(error)
+        else:
+            on_closed(None)
+        self._received.clear()
+
+    def _frames(self) -> Iterator[bytearray]:
+        """Yields the pickles on the socket. One read takes all that wait, so a late reader catches up."""
+        buffer = bytearray()
+        while True:
+            chunk, descriptors, _, _ = socket.recv_fds(self._socket, _READ_BYTES, 16)
+            if not chunk:
+                return
+            self._descriptors += descriptors
+            buffer += chunk
+            while len(buffer) >= _LENGTH.size:
+                if len(buffer) < (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+                    break
+                yield buffer[_LENGTH.size : end]
+                del buffer[:end]
+
+    def _receive(self, data: bytearray, on_message: Callable[[Any], None]) -> None:
+        match message := _HandleUnpickler(io.BytesIO(data), self._received).load():
+            case _Share(handle, pickled):
+                descriptor = self._descriptors.popleft() if pickled.extents else None
+                self._received[handle] = shared_memory.load(pickled, descriptor)
+                if descriptor is not None:
+                    os.close(descriptor)
+            case _Forget(handle):
+                del self._received[handle]
+            case _:
+                on_message(message)
+
+
+class _HandlePickler(pickle.Pickler):
+    """This pickler writes a handle in place of each media item and each adapter."""
+
+    def __init__(self, file: io.BytesIO, handle_of: Callable[[Any], int]) -> None:
+        super().__init__(file, 5)
+        self._handle_of = handle_of
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self._handle_of(value) if isinstance(value, (Media, Adapter)) else None
+
+
+class _HandleUnpickler(pickle.Unpickler):
+    """This unpickler replaces each handle with the object that was shared under it."""
+
+    def __init__(self, file: io.BytesIO, received: dict[int, Any]) -> None:
+        super().__init__(file)
+        self._received = received
+
+    def persistent_load(self, handle: int) -> Any:
+        return self._received[handle]

@@ -1,0 +1,291 @@
+"""The processor turns a prompt or a chat, with its media and its grammar, into a `Request`.
+
+It works in three stages of rising cost, and each stage refuses all that it can:
+
+1. `draft_chat` or `draft_prompt` renders and tokenizes the text, and compiles any grammar.
+2. `outline` downloads the media and reads its headers, which give the request's exact size.
+3. `finish` reserves host memory for that size, and only then decodes the media into tiles.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from hpu_mm.chat.thinking import Thinking
+from hpu_mm.constraints.answer_rules import AnswerRules, ChatStyle
+from hpu_mm.constraints.compiler import ConstraintCompiler
+from hpu_mm.errors import ConfigError, RequestError
+from hpu_mm.inputs.checks import RequestChecks
+from hpu_mm.inputs.footprint import BYTES_PER_TOKEN, host_bytes
+from hpu_mm.inputs.long_audio import join_windows
+from hpu_mm.inputs.media_loader import MediaLoader, MediaPlan
+from hpu_mm.inputs.messages import parse_chat, sources_of
+from hpu_mm.inputs.prompts import WRONG_CONTENT, parse_prompt
+from hpu_mm.loading.checkpoint import Repository
+from hpu_mm.loading.generation_config import GenerationDefaults
+from hpu_mm.loading.tokenizer import Tokenizer
+from hpu_mm.lora.conventions import end_ids, read_conventions
+from hpu_mm.lora.library import AdapterLibrary
+from hpu_mm.models.prompts import QUOTE, STAND_IN, Items, functions_of
+from hpu_mm.models.speech import SpeechPrompter
+from hpu_mm.multimodal.documents import Documents
+from hpu_mm.multimodal.download import download_all
+from hpu_mm.multimodal.pools import JobCost, WorkerPools
+from hpu_mm.multimodal.sources import Origin, Sources, all_leaves, can_be_read_twice, parsing_cost
+from hpu_mm.request import Conventions, Request, RequestOptions
+from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.utils.validation import brief, is_integer
+from hpu_mm.worker.model_loader import adapter_targets
+from hpu_mm.worker.resolved_config import ResolvedConfig
+
+_NO_OPTIONS = RequestOptions()
+_PLAIN = ChatStyle()
+
+ReserveBytes = Callable[[int], None]  # This callback reserves host memory, and raises if over budget.
+
+
+def no_budget(size: int) -> None:
+    """Reserves nothing, for callers whose host memory has no limit."""
+
+
+class Draft(NamedTuple):
+    """A draft is a request whose text is tokenized, and whose media has not been opened yet."""
+
+    request: Request  # Its prompt has one placeholder token for each media item.
+    sources: Sources
+    settings: Mapping[str, Any]  # the request's `mm_processor_kwargs`
+
+
+class Outline(NamedTuple):
+    """An outline is a request whose media has been sized from its headers, but not decoded."""
+
+    draft: Draft
+    media: MediaPlan
+    request: Request  # This is complete, except that its tiles are blank and take no memory.
+
+
+class Processor:
+    """The processor holds the tokenizer, the defaults and the adapters of one model. It needs no weights."""
+
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        self.resolved = resolved
+        self.config = config = resolved.config
+        self.checkpoint = checkpoint = resolved.checkpoint
+        self.family = family = resolved.family
+        self.limits = limits = resolved.limits
+        self.spec = spec = resolved.spec
+        merged = resolved.merged_adapter.repository if resolved.merged_adapter else None
+        self.tokenizer_files: Repository = checkpoint
+        if config.tokenizer or config.tokenizer_revision:
+            name = config.tokenizer or config.model
+            self.tokenizer_files = Repository(name, config.tokenizer_revision, config.download_dir)
+        self.tokenizer = tokenizer = Tokenizer(self.tokenizer_files, merged, config.chat_template)
+
+        defaults = GenerationDefaults.read(checkpoint, tokenizer, family.default_sampling, config)
+        self.default_params = defaults.params
+        self._end_ids = defaults.end_ids | (end_ids(merged, tokenizer) if merged else frozenset())
+        self._max_new_tokens = defaults.max_new_tokens
+
+        self._prompter = family.prompter(tokenizer, limits)
+        self.tool_format = self._prompter.tool_format
+        self.thinking = Thinking.of(tokenizer) if config.reasoning_parser else self._prompter.thinking
+        if self.thinking:
+            tokenizer.never_skip((self.thinking.opening_id, self.thinking.closing_id))
+        elif config.reasoning_parser:
+            raise ConfigError("this model has no <think> token; leave out reasoning_parser")
+
+        self.checks = RequestChecks(spec, limits, tokenizer, config)
+        self.constraints = ConstraintCompiler(tokenizer, spec.vocab_size)
+        self.rules = AnswerRules(
+            self.constraints, tokenizer, self.tool_format, spec.vocab_size, limits.max_model_len, config
+        )
+        self.pools = WorkerPools(config.max_decode_pixels)
+        self._media = MediaLoader(family.inputs, self._prompter, limits.max_model_len, config)
+        self.adapters = AdapterLibrary(
+            config,
+            adapter_targets(resolved) if config.enable_lora else None,
+            partial(read_conventions, base=checkpoint, tokenizer=tokenizer, config=config),
+        )
+
+    @property
+    def speech(self) -> SpeechPrompter:
+        """Returns the prompter of a speech model, and raises `RequestError` for any other model."""
+        if not isinstance(self._prompter, SpeechPrompter):
+            raise RequestError("this model takes no audio; use a speech model")
+        return self._prompter
+
+    def load_tables(self) -> None:
+        """Builds the tokenizer's and the grammars' tables now, so that the first request need not wait."""
+        _ = self.tokenizer.longest_token
+        self.constraints.load_vocabulary()
+
+    def encode(self, text: str, add_start: bool, is_truncated: bool = False) -> list[int]:
+        """Tokenizes a text, after refusing one that is too long to fit however it is tokenized."""
+        self.checks.check_text(text, is_truncated)
+        return self._prompter.encode(text, add_start)
+
+    def draft_chat(
+        self,
+        messages: Any,
+        params: SamplingParams,
+        template_options: Mapping[str, Any],
+        settings: Any = None,
+        origin: Origin = Origin.CALLER,
+        add_start: bool = False,
+        options: RequestOptions = _NO_OPTIONS,
+        style: ChatStyle = _PLAIN,
+    ) -> Draft:
+        """Renders and tokenizes a chat. It opens documents too, because each page takes a placeholder."""
+        documents = Documents(self.config, self.limits.max_items.get("image"))
+        turns = parse_chat(messages, origin, self.checks.check_chars, documents.pages_of)
+        template_options = {**(self.config.default_chat_template_kwargs or {}), **template_options}
+        self.checks.check_counts(sources_of(turns))
+        self.checks.check_template_input([turns, template_options])
+        templates = options.adapter.conventions.chat_templates if options.adapter else ()
+        text, turns = self._prompter.render(turns, template_options, templates)
+        sources = self._prompter.in_order(text, sources_of(turns))
+        token_ids = self.encode(text, add_start, bool(params.truncate_prompt_tokens))
+        self._prompter.check_placeholders(token_ids, {kind: len(items) for kind, items in sources.items()})
+        style = style._replace(thinking=self.thinking, functions=functions_of(template_options.get("tools")))
+        return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, options, style)
+
+    def draft_prompt(
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        add_start: bool = True,
+        options: RequestOptions = _NO_OPTIONS,
+    ) -> Draft:
+        """Tokenizes a prompt in vLLM's form: a string, or a dict with text or token ids, and media."""
+        text, token_ids, sources, settings, cache_salt = parse_prompt(prompt)
+        self.checks.check_counts(sources)
+        sources = self._prompter.in_order(text or "", sources)
+        if token_ids is None:
+            token_ids = self.encode(text or "", add_start and bool(text), bool(params.truncate_prompt_tokens))
+        else:
+            self.checks.check_length(self.checks.truncated(token_ids, params))
+            if not (set(map(type, token_ids)) <= {int} or all(map(is_integer, token_ids))):
+                raise RequestError(WRONG_CONTENT)
+        options = options if cache_salt is None else options._replace(cache_salt=cache_salt)
+        return self._draft(text, list(map(int, token_ids)), sources, params, settings, options, _PLAIN)
+
+    async def outline(self, draft: Draft, reserve_bytes: ReserveBytes = no_budget) -> Outline:
+        """Downloads a draft's media on the event loop, and reads the headers in a worker thread."""
+        if not any(draft.sources.values()):
+            return self.outline_local(draft)
+        reserve_bytes(BYTES_PER_TOKEN * len(draft.request.token_ids))  # A draft may wait long for downloads.
+        draft = draft._replace(sources=await download_all(draft.sources, self.config, reserve_bytes))
+        return await self.pools.run(parsing_cost(draft.sources), self.outline_local, draft)
+
+    async def finish(self, draft: Draft, reserve_bytes: ReserveBytes = no_budget) -> Request:
+        """Outlines a draft, reserves the request's host memory, and decodes its media in a worker thread."""
+        outline = await self.outline(draft, reserve_bytes)
+        reserve_bytes(host_bytes(outline.request))
+        if not outline.media.items:
+            return outline.request
+        decoding = outline.media.cost
+        parsing = parsing_cost(outline.draft.sources)
+        cost = JobCost(max(decoding.memory, parsing.memory), max(decoding.work, parsing.work))
+        return await self.pools.run(cost, self._decode, outline, reserve_bytes)
+
+    def outline_local(self, draft: Draft) -> Outline:
+        """Outlines a draft in the calling thread. The draft's media must need no download."""
+        if not any(draft.sources.values()):
+            return Outline(draft, MediaPlan({}, {}, is_shrunk=False), draft.request)
+        plan = self._media.plan(draft.request, draft.sources, draft.settings)
+        draft = draft._replace(request=replace(draft.request, is_shrunk_to_fit=plan.is_shrunk))
+        return Outline(draft, plan, self._place(draft.request, plan.layouts))
+
+    def check_headers(self, draft: Draft) -> None:
+        """Raises what `outline` would raise, as far as that shows without a download or reading a pipe."""
+        if all(map(can_be_read_twice, all_leaves(draft.sources))):
+            self.outline_local(draft)
+        else:
+            self._media.check_headers(draft.sources, draft.settings)
+
+    def from_chat(
+        self,
+        messages: Any,
+        params: SamplingParams,
+        template_options: Mapping[str, Any],
+        options: RequestOptions = _NO_OPTIONS,
+    ) -> Request:
+        """Runs all three stages in the calling thread, for a chat whose media needs no download."""
+        return self._decode(
+            self.outline_local(self.draft_chat(messages, params, template_options, options=options))
+        )
+
+    def from_prompt(
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        options: RequestOptions = _NO_OPTIONS,
+        add_start: bool = True,
+    ) -> Request:
+        """Runs all three stages in the calling thread, for a prompt whose media needs no download."""
+        return self._decode(self.outline_local(self.draft_prompt(prompt, params, add_start, options)))
+
+    def _draft(
+        self,
+        text: str | None,
+        token_ids: list[int],
+        sources: Sources,
+        params: SamplingParams,
+        settings: Any,
+        options: RequestOptions,
+        style: ChatStyle,
+    ) -> Draft:
+        """Checks a tokenized prompt and its parameters, and attaches its stop tokens and its constraint."""
+        has_media = any(sources.values())
+        if options != _NO_OPTIONS:
+            self.checks.check_options(options)
+        if (cap := self._max_new_tokens) and (params.max_tokens or cap + 1) > cap:
+            params = replace(params, max_tokens=cap, min_tokens=min(params.min_tokens, cap))
+        if not has_media and len(kept := self.checks.truncated(token_ids, params)) < len(token_ids):
+            text = None
+            token_ids = list(kept)
+        if not token_ids:
+            raise RequestError("the prompt is empty; give it some text")
+        if not isinstance(settings, Mapping | None):
+            raise RequestError(f"mm_processor_kwargs must be a dict, not {brief(settings)}")
+        self.checks.check_length(token_ids)
+        # A family without a placeholder token uses a stand-in id, which is outside the vocabulary.
+        has_stand_ins = STAND_IN in self._prompter.placeholders.values()
+        self.checks.check_tokens([x for x in token_ids if x != STAND_IN] if has_stand_ins else token_ids)
+        conventions = options.adapter.conventions if options.adapter else Conventions()
+        all_end_ids = self._end_ids | conventions.end_ids
+        stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else all_end_ids)
+        self.checks.check_params(params, stop_ids)
+        request = Request(
+            tuple(token_ids),
+            params,
+            stop_ids=stop_ids,
+            prompt=text,
+            adapter=options.adapter,
+            cache_salt=_hashed(options.cache_salt),
+            priority=options.priority,
+        )
+        request = self.rules.applied(request, style, all_end_ids)
+        if not has_media:  # The later stages have nothing to do, so the request is completed here.
+            self._media.check_settings(settings or {})
+            request = self._place(request, {})
+        return Draft(request, sources, {**conventions.preprocessing, **(settings or {})})
+
+    def _decode(self, outline: Outline, reserve_bytes: ReserveBytes = no_budget) -> Request:
+        """Decodes an outline's media. Only decoding shows how many windows a recording needs memory for."""
+        if not outline.media.items:
+            return outline.request
+        windows = self._media.load(outline.media, outline.request.cache_scope, reserve_bytes)
+        return join_windows([self._place(outline.draft.request, items) for items in windows])
+
+    def _place(self, draft: Request, items: Items) -> Request:
+        """Expands each placeholder into its item's tokens, and checks the prompt that results."""
+        request = self._prompter.place(draft, items)
+        self.checks.check_placed(request)
+        return self.rules.with_token_lists(request)
+
+
+def _hashed(cache_salt: str | None) -> bytes:
+    return b"/" + hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""

@@ -1,0 +1,148 @@
+"""Serves OpenAI's chat completions, and starts the chats of the Responses and Messages APIs."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import asdict, replace
+
+from hpu_mm.chat.tool_formats import ToolFormat, arguments_of
+from hpu_mm.config.setting_types import video_sampling
+from hpu_mm.constraints.answer_rules import ChatStyle
+from hpu_mm.errors import RequestError
+from hpu_mm.inputs.messages import has_documents
+from hpu_mm.inputs.processor import Draft
+from hpu_mm.multimodal.documents import READING_COST
+from hpu_mm.request import Request, RequestOptions
+from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
+from hpu_mm.server.api.bodies import ChatBody, Conversation, Tool
+from hpu_mm.server.api.events import AnswerParser, ChatEvent, join_events
+from hpu_mm.server.api.generation import Generation, admit, token_ids_field
+from hpu_mm.server.api.logprobs import check_logprob_count, limit_answer_length
+from hpu_mm.server.api.state import ServerState
+from hpu_mm.server.http.call import Call
+from hpu_mm.server.http.replies import EventStream, Json, Reply
+
+
+class Chat(Generation):
+    """A chat is a running generation with one prompt, whose deltas are parsed into `ChatEvent` objects."""
+
+    def __init__(self, server: ServerState, body: ChatBody, call: Call, request: Request) -> None:
+        super().__init__(server, body, call, [request])
+        processor = server.processor
+        style = request.token_ids, processor.tokenizer, processor.tool_format, processor.thinking
+        self._parsers = [AnswerParser(body, *style) for _ in range(body.n)]
+        self._is_resized = any(span.media.is_resized for span in request.spans)
+
+    async def events(self) -> AsyncIterator[ChatEvent]:
+        async for _, delta in self:
+            yield self._parsers[delta.index].parse(delta)
+
+    def media_field(self) -> Json:
+        """Returns the reply's `media` field with the sizes that the model saw, if any item was resized."""
+        return {"media": list(map(asdict, self.stream.results[0].media))} if self._is_resized else {}
+
+
+async def start_chat(server: ServerState, body: ChatBody, call: Call) -> Chat:
+    """Admits a chat, has the processor turn it into a request, and submits that to the engine."""
+    processor = server.processor
+    options = admit(server, body, call)
+
+    def make_draft() -> Draft:
+        style = ChatStyle(
+            thinking_budget=body.thinking_token_budget,
+            may_call=body.may_call_or_answer,
+            parallel_calls=body.parallel_tool_calls,
+        )
+        draft = draft_conversation(server, body, _sampling_params(server, body), options, style)
+        check_logprob_count([draft.request], processor.limits.max_model_len)
+        return draft
+
+    cost = READING_COST if has_documents(body.messages) else server.text_cost(call, body.is_structured)
+    request = await processor.finish(
+        await processor.pools.run(cost, make_draft), call.reservation.reserve_bytes
+    )
+    call.is_shrunk_to_fit = request.is_shrunk_to_fit
+    return Chat(server, body, call, request)
+
+
+def draft_conversation(
+    server: ServerState, body: Conversation, params: SamplingParams, options: RequestOptions, style: ChatStyle
+) -> Draft:
+    """Renders and tokenizes a body's messages, without opening their media."""
+    sampling = video_sampling(body.media_io_kwargs, RequestError)
+    has_video = "video" in server.processor.limits.max_items
+    settings = (sampling if has_video else {}) | (body.mm_processor_kwargs or {})
+    add_start = bool(body.add_special_tokens)
+    return server.processor.draft_chat(
+        body.messages, params, body.template_options(), settings, server.origin, add_start, options, style
+    )
+
+
+async def create_completion(server: ServerState, body: ChatBody, call: Call) -> Reply:
+    """Answers a chat `n` times, as one reply or as a stream of chunks."""
+    chat = await start_chat(server, body, call)
+    head = chat.head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+
+    async def about_prompt() -> Json:
+        return await chat.prompt_fields(chat.stream.results[0]) | chat.media_field()
+
+    async def contents() -> AsyncIterator[Json]:
+        begun: set[int] = set()
+        async for event in chat.events():
+            extras = {} if begun else await about_prompt()
+            yield extras | {"choices": [_choice(body, event, is_first=event.answer_index not in begun)]}
+            begun.add(event.answer_index)
+
+    if body.stream:
+        return EventStream(chat.chunks(head, contents()))
+    answers = defaultdict(list)
+    async for event in chat.events():
+        answers[event.answer_index].append(event)
+    choices = [_choice(body, join_events(answers[index]), is_first=True) for index in range(body.n)]
+    return head | await about_prompt() | {"choices": choices, "usage": chat.usage.as_json()}
+
+
+def _choice(body: ChatBody, event: ChatEvent, is_first: bool) -> Json:
+    """Writes an event as a choice: with a `delta` in a stream, and with a `message` in a whole reply."""
+    message: Json = {"role": "assistant", "refusal": None} if is_first else {}
+    message["content"] = event.text or (None if event.calls else "")
+    if event.reasoning:  # Clients read one name or the other.
+        message |= {"reasoning": event.reasoning, "reasoning_content": event.reasoning}
+    if event.calls:
+        message["tool_calls"] = [
+            {
+                **({"index": index} if body.stream else {}),
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for index, call in enumerate(event.calls)
+        ]
+    return {
+        "index": event.answer_index,
+        "delta" if body.stream else "message": message,
+        "logprobs": {"content": event.logprobs} if body.logprobs else None,
+        "finish_reason": event.finish_reason,
+        "stop_reason": event.stop_reason,
+        **token_ids_field(body, event.token_ids),
+    }
+
+
+def _sampling_params(server: ServerState, body: ChatBody) -> SamplingParams:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs; set logprobs to true")
+    longest = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    params = body.params(server.processor.default_params, max_tokens=longest, logprobs=logprobs)
+    if body.tool_choice not in ("none", "auto"):
+        params = replace(params, structured_outputs=_forced_call(body, server.processor.tool_format))
+    return limit_answer_length(params, 1)
+
+
+def _forced_call(body: ChatBody, tool_format: ToolFormat) -> StructuredOutputsParams:
+    """Returns the schema of a required tool call, which is the whole answer and replaces any other format."""
+    choice = body.tool_choice
+    tools = [x for x in body.tools if not isinstance(choice, Tool) or x.function.name == choice.function.name]
+    if not tools:
+        raise RequestError("tool_choice asks for a function that is not in tools; add it there")
+    schemas = {tool.function.name: arguments_of(dict(tool.function)) for tool in tools}
+    return StructuredOutputsParams(json=tool_format.schema(schemas))

@@ -1,0 +1,126 @@
+"""Runs the requests of one completion, and builds the reply parts that chat and text completions share."""
+
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from hpu_mm.inputs.footprint import BYTES_PER_LOGPROB, BYTES_PER_TOKEN
+from hpu_mm.multimodal.pools import JobCost
+from hpu_mm.outputs import CompletionOutput, RequestOutput
+from hpu_mm.request import Request, RequestOptions
+from hpu_mm.server.api.bodies import GenerationBody
+from hpu_mm.server.api.logprobs import encode_prompt_logprobs
+from hpu_mm.server.api.state import ServerState
+from hpu_mm.server.http.call import Call
+from hpu_mm.server.http.replies import Json
+
+
+@dataclass
+class Usage:
+    """Usage counts the tokens of a completion so far, over all its prompts and answers."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    def as_json(self) -> Json:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+
+
+def admit(server: ServerState, body: GenerationBody, call: Call, num_prompts: int = 1) -> RequestOptions:
+    """Admits a completion to the queue before any work is spent on it, and returns its request options."""
+    adapter = server.admit(body.model, body.n * num_prompts, call)
+    options = RequestOptions(adapter, body.cache_salt, body.priority)
+    server.processor.checks.check_options(options)
+    if body.return_tokens_as_token_ids is None:
+        body.return_tokens_as_token_ids = server.tokens_as_ids
+    return options
+
+
+class Generation:
+    """A generation submits requests to the engine, and yields each delta with the index of its prompt."""
+
+    def __init__(
+        self, server: ServerState, body: GenerationBody, call: Call, requests: Sequence[Request]
+    ) -> None:
+        self.usage = Usage()
+        self.model = server.models.name_of(body.model)
+        self._server = server
+        self._body = body
+        self._call = call
+        self.stream = call.stream = server.engine.submit(requests, is_streamed=body.stream)
+        self.stream.on_delta = self._count
+        call.reservation.callback(self.stream.abort)
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, CompletionOutput]]:
+        started: set[int] = set()
+        early: defaultdict[int, list[CompletionOutput]] = defaultdict(list)
+        async for prompt, output, error in self.stream:
+            if error:
+                raise error
+            early[prompt].append(output)
+            if prompt not in started:
+                result = self.stream.results[prompt]
+                if output.index and result.prompt_logprobs is not None:
+                    continue  # Only the first answer scores the prompt, so the others wait for it.
+                started.add(prompt)
+                self.usage.prompt_tokens += len(result.prompt_token_ids)
+                self.usage.cached_tokens += result.num_cached_tokens
+            for delta in early.pop(prompt):
+                self.usage.completion_tokens += len(delta.token_ids)
+                if self._body.stream:
+                    self._call.reservation.release_bytes(_logprob_bytes(delta))
+                yield prompt, delta
+
+    def head(self, id_prefix: str, kind: str) -> Json:
+        """Returns the fields that start a reply, and each chunk of a streamed one."""
+        return {
+            "id": f"{id_prefix}-{self._call.id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self.model,
+        }
+
+    async def prompt_fields(self, result: RequestOutput) -> Json:
+        """Returns vLLM's extra fields about a prompt. A stream gets only those that were asked for."""
+        body = self._body
+        scores = None
+        if body.prompt_logprobs is not None:
+            cost = JobCost.of_text(len(result.prompt_token_ids) * (1 + body.prompt_logprobs))
+            scores = await self._server.processor.pools.run(cost, encode_prompt_logprobs, result)
+        token_ids = result.prompt_token_ids if body.return_token_ids else None
+        fields = {"prompt_logprobs": scores, "prompt_token_ids": token_ids}
+        return {name: value for name, value in fields.items() if value is not None or not body.stream}
+
+    async def chunks(self, head: Json, contents: AsyncIterator[Json]) -> AsyncIterator[Json]:
+        """Adds the head to the content of each chunk, and the usage as `stream_options` asks."""
+        options = self._body.stream_options
+        async for content in contents:
+            usage = self.usage.as_json() if options.continuous_usage_stats else None
+            yield {**head, **content, "usage": usage} if options.include_usage else head | content
+        if options.include_usage:
+            yield head | {"choices": [], "usage": self.usage.as_json()}
+
+    def _count(self, delta: CompletionOutput) -> None:
+        """Reserves memory for new tokens as they arrive, and frees a finished answer's place in the queue."""
+        reservation = self._call.reservation
+        reservation.reserve_output_bytes(BYTES_PER_TOKEN * len(delta.token_ids) + _logprob_bytes(delta))
+        if delta.finish_reason:
+            reservation.release_answer()
+
+
+def token_ids_field(body: GenerationBody, token_ids: list[int]) -> Json:
+    """Returns vLLM's `token_ids` field of a choice, which a stream has only if it was asked for."""
+    if body.return_token_ids:
+        return {"token_ids": token_ids}
+    return {} if body.stream else {"token_ids": None}
+
+
+def _logprob_bytes(delta: CompletionOutput) -> int:
+    return BYTES_PER_LOGPROB * sum(map(len, delta.logprobs or ()))

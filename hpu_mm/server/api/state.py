@@ -1,0 +1,41 @@
+"""`ServerState` holds what the handlers of all APIs share, whether they serve HTTP or a batch file."""
+
+from dataclasses import dataclass
+
+from hpu_mm.engine.client import EngineClient
+from hpu_mm.inputs.processor import Processor
+from hpu_mm.multimodal.pools import JobCost
+from hpu_mm.multimodal.sources import Origin
+from hpu_mm.request import Adapter
+from hpu_mm.server.api.models import ServedModels
+from hpu_mm.server.http.call import Call
+from hpu_mm.server.http.errors import ApiError
+
+_GRAMMAR_WORK = 2**21  # Compiling a schema may take a second, so it never counts as a quick job.
+
+
+@dataclass(frozen=True)
+class ServerState:
+    """Each handler takes this state, its validated body and its `Call`, and returns a `Reply`."""
+
+    engine: EngineClient
+    processor: Processor
+    models: ServedModels
+    origin: Origin  # decides whether a media string may name a local file
+    tokens_as_ids: bool = False  # the default for a request's `return_tokens_as_token_ids`
+
+    def require_ready(self) -> None:
+        if not self.engine.is_ready:
+            raise ApiError(503, str(self.engine.failure or "the engine is warming up; wait for /health"))
+
+    def admit(self, model: str | None, num_answers: int, call: Call) -> Adapter | None:
+        """Reserves a request's places in the queue, and returns the LoRA adapter that `model` names."""
+        adapter = self.models.adapter(model)
+        self.require_ready()
+        call.reservation.reserve_answers(num_answers)
+        return adapter
+
+    def text_cost(self, call: Call, has_grammar: bool = False) -> JobCost:
+        """Estimates the cost of tokenizing a body, which picks the worker pool for that job."""
+        chars = min(call.body_bytes, self.processor.checks.max_text_bytes)
+        return JobCost.of_text(chars, _GRAMMAR_WORK * has_grammar)

@@ -1,0 +1,1 @@
+"""This package carries requests and replies for every API, and limits what a client can cost the host."""

@@ -1,0 +1,25 @@
+"""A `Call` collects what the server knows about one HTTP request, or one line of a batch file."""
+
+import uuid
+from dataclasses import dataclass, field
+
+from hpu_mm.engine.streams import Stream
+from hpu_mm.server.http.budget import Reservation
+
+NO_REPLY = 499  # nginx's status for a client that left before its reply
+PROBES = ("/health", "/ready", "/ping", "/live", "/metrics", "/load")  # These need no key and are not logged.
+
+
+@dataclass
+class Call:
+    """A call accompanies a request from the middleware to its handler, as `scope["call"]`."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    method: str = ""
+    path: str = ""  # without the root path
+    reservation: Reservation = field(init=False)  # The guard sets this for all but the probes.
+    body_bytes: int = 0
+    status: int = NO_REPLY
+    refusal: str | None = None  # the error's message, which a stream may get after its status of 200
+    stream: Stream | None = None  # The trace span reads token counts and timings from this.
+    is_shrunk_to_fit: bool = False  # True if the request's media was scaled down to fit into the context

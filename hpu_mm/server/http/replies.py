@@ -1,0 +1,135 @@
+"""Writes replies as JSON or as server-sent events.
+
+Encoding a large reply in one call would block the event loop and hold all of its text at once. So logprobs
+are encoded as they are generated, and a large reply is sent in slices.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
+
+from hpu_mm.server.http.call import Call
+from hpu_mm.server.http.errors import ApiError
+
+Json = dict[str, Any]
+
+_SLICE_CHARS = 2**18
+_ITEMS_AT_ONCE = 256  # The JSON encoder holds the GIL, which the event loop needs too.
+
+
+class EventStream(NamedTuple):
+    """An event stream is a reply in server-sent events.
+
+    OpenAI's older APIs send unnamed events and end with `[DONE]`. Responses and Messages name each event by
+    its type, and give `error_event`, which words a failure in their own form.
+    """
+
+    events: AsyncIterator[Json]
+    error_event: Callable[[ApiError], Json] | None = None
+
+
+Reply = Json | EventStream | str
+
+
+class EncodedList:
+    """This JSON array holds its items as encoded text, in runs that several arrays can share."""
+
+    def __init__(self, items: Sequence[Any] = ()) -> None:
+        starts = range(0, len(items), _ITEMS_AT_ONCE)
+        self.runs = [json.dumps(items[start : start + _ITEMS_AT_ONCE])[1:-1] for start in starts]
+
+    @classmethod
+    def joined(cls, parts: Iterable["EncodedList"]) -> "EncodedList":
+        whole = cls()
+        whole.runs = [run for part in parts for run in part.runs]
+        return whole
+
+
+def json_slices(value: Any, before: str = "", after: str = "") -> Iterator[str]:
+    """Encodes a value in slices of moderate size, and in ASCII, since a lone surrogate has no UTF-8."""
+    held = [before]
+    size = 0
+    for fragment in _fragments(value):
+        held.append(fragment)
+        if (size := size + len(fragment)) >= _SLICE_CHARS:
+            yield "".join(held)
+            held = []
+            size = 0
+    yield "".join(held) + after
+
+
+def _fragments(value: Any) -> Iterator[str]:
+    if isinstance(value, EncodedList):
+        yield from _between("[", ([run] for run in value.runs), "]")
+        return
+    try:
+        yield json.dumps(value)
+    except TypeError:  # The value holds an `EncodedList` somewhere.
+        if isinstance(value, dict):
+            entries = ([f"{json.dumps(key)}: ", *_fragments(item)] for key, item in value.items())
+            yield from _between("{", entries, "}")
+        else:
+            yield from _between("[", map(_fragments, value), "]")
+
+
+def _between(opening: str, items: Iterable[Iterable[str]], closing: str) -> Iterator[str]:
+    yield opening
+    for index, item in enumerate(items):
+        if index:
+            yield ", "
+        yield from item
+    yield closing
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def error_response(cause: Exception, call: Call, headers: Mapping[str, str] | None = None) -> Response:
+    """Returns the reply for a failure, in the form of the API that was called, and notes it for the log."""
+    error = ApiError.of(cause)
+    call.refusal = str(error)
+    body = error.anthropic_body if call.path.startswith("/v1/messages") else error.body
+    return json_response(body, error.status, {**error.headers, **(headers or {})})
+
+
+def response_of(reply: Reply, call: Call) -> Response:
+    """Turns what a handler returned into an HTTP response."""
+    if isinstance(reply, str):
+        return PlainTextResponse(reply)
+    if isinstance(reply, EventStream):
+        headers = {"Cache-Control": "no-cache"}
+        return StreamingResponse(_event_text(reply, call), media_type="text/event-stream", headers=headers)
+    slices = json_slices(reply)
+    if len(first := next(slices)) < _SLICE_CHARS:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(_paced(first, slices), media_type="application/json")
+
+
+async def _paced(first: str, slices: Iterator[str]) -> AsyncIterator[str]:
+    """Yields the slices of a large reply, and lets other tasks run between them."""
+    yield first
+    for text in filter(None, slices):
+        await asyncio.sleep(0)
+        yield text
+
+
+async def _event_text(stream: EventStream, call: Call) -> AsyncIterator[str]:
+    def slices_of(event: Json) -> Iterator[str]:
+        return json_slices(
+            event, f"event: {event['type']}\ndata: " if stream.error_event else "data: ", "\n\n"
+        )
+
+    try:
+        async for event in stream.events:
+            for text in slices_of(event):
+                yield text
+    except Exception as cause:  # The status has been sent, so the error goes out as an event.
+        error = ApiError.of(cause)
+        call.refusal = str(error)
+        yield "".join(slices_of(stream.error_event(error) if stream.error_event else error.body))
+    if not stream.error_event:
+        yield "data: [DONE]\n\n"

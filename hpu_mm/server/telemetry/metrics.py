@@ -1,0 +1,200 @@
+"""Exports Prometheus metrics under vLLM's names, with ours beside them, and logs the throughput."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import prometheus_client
+from prometheus_client.core import Metric as Family
+from prometheus_fastapi_instrumentator import metrics as http_metrics
+
+from hpu_mm.engine.client import EngineClient
+from hpu_mm.engine.completion import Completion
+from hpu_mm.engine.metrics import BUCKET_HITS, PADDING, Counter, Gauge, Metric, cache_usage, metrics_of
+from hpu_mm.server.http.budget import HostBudget
+
+logger = logging.getLogger(__name__)
+
+_LABELS = ["model_name", "engine"]
+_SECONDS = [float(f"{scale}e{power}") for power in range(-3, 3) for scale in (1, 2, 3, 5, 7.5)]
+_COUNTS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "Time from a request's arrival to an answer's first token",
+    "inter_token_latency_seconds": "Time between two tokens of an answer",
+    "request_time_per_output_token_seconds": "Mean time between the tokens of an answer",
+    "e2e_request_latency_seconds": "Time from a request's arrival to an answer's end",
+    "request_queue_time_seconds": "Time from a request's arrival to its first step",
+    "request_inference_time_seconds": "Time from a request's first step to an answer's end",
+    "request_prefill_time_seconds": "Time from a request's first step to its first token",
+    "request_decode_time_seconds": "Time from a request's first token to an answer's end",
+    "request_prompt_tokens": "Tokens in a prompt",
+    "request_generation_tokens": "Tokens in an answer",
+    "request_max_num_generation_tokens": "Tokens in a request's longest answer",
+    "request_params_n": "Answers that a request asked for",
+    "request_params_max_tokens": "Tokens that a request allowed each answer",
+    "request_num_preemptions": "Times that an answer was preempted",
+    "iteration_tokens_total": "Tokens that a step prefilled or generated",
+}
+_LOG_SECONDS = 10
+
+
+class Metrics:
+    """This collector observes the engine's steps and the server's requests, and renders `/metrics`."""
+
+    def __init__(self, engine: EngineClient, model: str, budget: HostBudget, replica: int | None) -> None:
+        self.open_requests = 0
+        # Behind Ray Serve, this function takes our metric families and returns those of every replica.
+        self.peers: Callable[[list[Family]], Awaitable[list[list[Family]]]] | None = None
+        self._budget = budget
+        self._engine = engine
+        self._model = model
+        self._replica = replica or 0
+        self._labels = labels = [model, str(self._replica)]
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        self._histograms = {}
+        for name, meaning in _HISTOGRAMS.items():
+            edges = _SECONDS if name.endswith("_seconds") else _COUNTS
+            histogram = prometheus_client.Histogram(
+                f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=edges
+            )
+            self._histograms[name] = histogram.labels(*labels)
+
+        def counter(name: str, meaning: str, *more_labels: str) -> prometheus_client.Counter:
+            return prometheus_client.Counter(name, meaning, [*_LABELS, *more_labels], registry=registry)
+
+        endings = counter("vllm:request_success", "Answers that ended", "finished_reason")
+        self._endings = {x: endings.labels(*labels, x) for x in ("stop", "length", "abort", "error")}
+        self._rejections = counter("vllm:admission_rejections", "Requests that got a 429").labels(*labels)
+        self._statuses = counter("hpu_mm:http_responses", "Requests, by their exact status", "code")
+        http: Any = {
+            "registry": registry,
+            "custom_labels": {} if replica is None else {"engine": str(replica)},
+        }
+        self._http = (
+            http_metrics.requests(**http),
+            http_metrics.latency(should_include_status=False, buckets=_SECONDS, **http),
+        )
+        self._computed_tokens = 0
+        registry.register(self)  # type: ignore[arg-type]
+        engine.on_step = self._observe_step
+
+    def families(self) -> list[Family]:
+        return list(self._registry.collect())
+
+    async def page(self) -> bytes:
+        """Returns the text of `/metrics`, with the series of every replica if there are several."""
+        merged: dict[str, Family] = {}
+        for families in await self.peers(self.families()) if self.peers else [self.families()]:
+            for family in families:
+                if (first := merged.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+        return prometheus_client.generate_latest(SimpleNamespace(collect=merged.values))
+
+    def count_request(self, info: http_metrics.Info, status: int) -> None:
+        for observe in filter(None, self._http):
+            observe(info)
+        self._statuses.labels(*self._labels, str(status)).inc()
+        self._rejections.inc(status == 429)
+
+    def collect(self) -> Iterator[Family]:
+        """Yields the engine's counters and gauges. The registry calls this at each scrape."""
+        always = Family(*PADDING, "gauge"), Family(*BUCKET_HITS, "counter")  # Without padding they are empty.
+        families = {family.name: family for family in always}
+        for metric in self._engine_metrics():
+            kind, suffix = ("counter", "_total") if isinstance(metric, Counter) else ("gauge", "")
+            family = families.setdefault(metric.name, Family(metric.name, metric.meaning, kind))
+            family.add_sample(metric.name + suffix, metric.labels, metric.value)
+        return iter(families.values())
+
+    async def log_throughput(self) -> None:
+        """Logs the token rates and the queue every ten seconds, if the engine has run a step in that time."""
+        before: dict[str, Any] = {}
+        while True:
+            await asyncio.sleep(_LOG_SECONDS)
+            now = self._engine.stats
+            if now.get("steps", 0) > before.get("steps", 0):
+                counts = (now[key] - before.get(key, 0) for key in ("prefill_tokens", "generated_tokens"))
+                logger.info(
+                    "Prefill %.1f tokens/s, decode %.1f tokens/s, %d running, %d waiting, KV cache %.0f%%",
+                    *(count / _LOG_SECONDS for count in counts),
+                    *(now["running"], now["waiting"], 100 * cache_usage(now, "kv")),
+                )
+            before = now
+
+    def _engine_metrics(self) -> Iterator[Metric]:
+        if not (stats := self._engine.stats):
+            return
+        yield from metrics_of(stats, self._model, self._replica)
+        limits = self._engine.processor.limits
+        tokens = stats["kv_blocks_total"] * limits.block_size
+        cache = {
+            "block_size": limits.block_size,
+            "num_gpu_blocks": stats["kv_blocks_total"],
+            "kv_cache_size_tokens": tokens,
+            "kv_cache_max_concurrency": round(tokens / limits.max_model_len, 2),
+            "enable_prefix_caching": self._engine.processor.config.enable_prefix_caching,
+        }
+        labels = dict(zip(_LABELS, self._labels, strict=True))
+        yield Gauge("hpu_mm:queue_bytes", labels, self._budget.memory.used, "Host memory that requests hold")
+        by_reason = labels | {"reason": "capacity"}
+        yield Gauge("vllm:num_requests_waiting_by_reason", by_reason, stats["waiting"], "Queued sequences")
+        settings = labels | {name: str(value) for name, value in cache.items()}
+        yield Gauge("vllm:cache_config_info", settings, 1, "The KV cache's settings, as labels")
+
+    def _observe_step(self, answers: list[Completion]) -> None:
+        """Records the latencies and lengths of the answers that a step changed."""
+        now = time.time()
+        stats = self._engine.stats
+        computed = stats["prefill_tokens"] + stats["generated_tokens"]
+        if computed > self._computed_tokens:
+            self._histograms["iteration_tokens_total"].observe(computed - self._computed_tokens)
+            self._computed_tokens = computed
+        observed: list[tuple[str, float]] = []
+        ended = {}
+        for answer in answers:
+            if answer.request.is_probe:
+                continue
+            reason, previous = answer.output.finish_reason, answer.last_token_time
+            answer.last_token_time = now
+            if reason not in ("abort", "error"):
+                name = "inter_token_latency_seconds" if previous else "time_to_first_token_seconds"
+                observed.append((name, now - (previous or answer.result.metrics.arrival_time)))
+            if reason:
+                self._endings[reason].inc()
+                observed += _answer_figures(answer, now)
+            if answer.result.metrics.finished_time:
+                ended[answer.result.request_id] = answer
+        for answer in ended.values():
+            observed += _request_figures(answer, self._engine.processor.limits.max_model_len)
+        for name, value in observed:
+            self._histograms[name].observe(value)
+
+
+def _answer_figures(answer: Completion, now: float) -> Iterator[tuple[str, float]]:
+    """Yields the histogram values of an answer that has ended, unless its request never got a token."""
+    times = answer.result.metrics
+    if not (times.first_scheduled_time and times.first_token_time):
+        return
+    tokens = len(answer.output.token_ids)
+    yield "e2e_request_latency_seconds", now - times.arrival_time
+    yield "request_queue_time_seconds", times.first_scheduled_time - times.arrival_time
+    yield "request_inference_time_seconds", now - times.first_scheduled_time
+    yield "request_prefill_time_seconds", times.first_token_time - times.first_scheduled_time
+    yield "request_decode_time_seconds", now - times.first_token_time
+    yield "request_prompt_tokens", len(answer.result.prompt_token_ids)
+    yield "request_generation_tokens", tokens
+    yield "request_num_preemptions", answer.num_preemptions
+    if tokens > 1:
+        yield "request_time_per_output_token_seconds", (now - times.first_token_time) / (tokens - 1)
+
+
+def _request_figures(answer: Completion, max_model_len: int) -> Iterator[tuple[str, float]]:
+    """Yields the histogram values of a request whose last answer has ended."""
+    outputs = answer.result.outputs
+    room = max_model_len - len(answer.request.token_ids)
+    yield "request_max_num_generation_tokens", max(len(output.token_ids) for output in outputs)
+    yield "request_params_n", len(outputs)
+    yield "request_params_max_tokens", min(answer.request.params.max_tokens or room, room)

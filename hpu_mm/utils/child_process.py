@@ -1,0 +1,56 @@
+"""Starts Python child processes that talk to their parent over a socket and never outlive it.
+
+A child is a fresh interpreter, because a forked one can hang on exit, and multiprocessing's spawn method
+would run the user's script a second time.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+
+# `python -m` would run a second copy of a module that importing the package has already imported. The empty
+# entry that `-c` adds to `sys.path` is dropped, so that files in the working directory shadow no module.
+_BOOTSTRAP = (
+    "import sys; sys.path = list(filter(None, sys.path)); "
+    "import importlib; importlib.import_module(sys.argv[1]).main()"
+)
+
+
+def start_child(module: str, variables: Mapping[str, str]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Runs `module.main()` in a new process, and returns that process and a socket connected to it.
+
+    The child's stdout goes to our stderr, because our stdout may carry results.
+    """
+    parent_end, child_end = socket.socketpair()
+    with child_end:
+        command = [sys.executable, "-c", _BOOTSTRAP, module, str(child_end.fileno())]
+        process = subprocess.Popen(
+            command, pass_fds=[child_end.fileno()], stdin=subprocess.PIPE, stdout=2, env=variables
+        )
+    return process, parent_end
+
+
+def connect_to_parent() -> socket.socket:
+    """Returns the child's end of the socket, and makes this process exit as soon as its parent does."""
+    # Ctrl-C and SIGTERM reach the whole process group, but the parent still needs us while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection = socket.socket(fileno=int(sys.argv[2]))
+    connection.set_inheritable(False)  # A grandchild that held the socket would hide our death.
+    return connection
+
+
+def describe_exit(status: int) -> str:
+    """Words a `Popen.returncode` as the end of a sentence, such as "was killed by SIGKILL"."""
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def _exit_with_parent() -> None:
+    """Waits for the end of stdin, which the kernel closes however the parent ends, even by `kill -9`."""
+    os.read(0, 1)
+    os._exit(1)
