@@ -16,10 +16,9 @@ class OpenedMedia:
     cost: JobCost  # This estimates what decoding the item takes.
     # `is_resampled` is true if the engine chose `extent`, as for a PDF page or a sampled video file.
     is_resampled = False
-    # The media loader sets the next two.
-    # `settings` holds the request's mm_processor_kwargs, merged with the item's options.
+    # The media loader sets `settings` to the request's mm_processor_kwargs, merged with the item's options.
     settings: Mapping[str, Any]
-    max_tokens: int  # This is the token budget within which the model family lays the item out.
+    max_tokens: int  # The media loader sets this token budget, within which the model family sizes the item.
 
 
 class DecodableMedia(OpenedMedia, ABC):

@@ -32,6 +32,8 @@ _MAX_URL_CHARS = 2**15  # This limits every URL except a data URL.
 # Base64 needs only these escapes. `urllib.parse.unquote` would allocate an object for every escape in a URL.
 _PERCENT_ESCAPES = {f"%{byte:02{case}}".encode(): bytes([byte]) for byte in b"+/=\r\n " for case in "xX"}
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
+# Base64 decoding holds the GIL, so one call on a file of 256 MiB would freeze the event loop for seconds.
+_BASE64_CHUNK = 2**22
 _WORK_PER_FILE_BYTE = 16  # A file may consist of tiny chunks or packets, which Python parses one at a time.
 
 
@@ -240,7 +242,10 @@ def _decode_data_url(url: str) -> bytes:
                 digits = digits.replace(escape, byte)
         digits = digits.translate(_URL_SAFE_ALPHABET, delete=b" \t\r\n=")
         digits += b"=" * (-len(digits) % 4)
-        return base64.b64decode(digits, validate=True)
+        decoded = io.BytesIO()
+        for offset in range(0, len(digits), _BASE64_CHUNK):
+            decoded.write(base64.b64decode(digits[offset : offset + _BASE64_CHUNK], validate=True))
+        return decoded.getvalue()
     except ValueError as error:
         raise RequestError("the data is not valid base64; encode the file again") from error
 

@@ -164,7 +164,8 @@ def test_downloads_have_limits(tmp_path, served):
 def test_a_data_url_in_any_spelling(content, form):
     wrapped, url_safe = base64.encodebytes(content).decode(), base64.urlsafe_b64encode(content).decode()
     payload = [wrapped, quote(wrapped, safe=""), url_safe.rstrip("=")][form]
-    assert resolve_file(f"data:;BASE64,{payload}", EngineConfig(model="m")) == content
+    with mock.patch("hpu_mm.multimodal.sources._BASE64_CHUNK", 16):
+        assert resolve_file(f"data:;BASE64,{payload}", EngineConfig(model="m")) == content
 
 
 @pytest.mark.parametrize("kind", ["WEBP", "AVIF"])
