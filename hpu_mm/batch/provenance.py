@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hpu_mm.config import EngineConfig
 from hpu_mm.loading.fingerprint import settings_files, tensor_samples
 from hpu_mm.request import Adapter
+from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.server.http.replies import Json
 from hpu_mm.utils.validation import brief, options_of
 
@@ -41,7 +42,10 @@ class Provenance:
         if config.chat_template:
             settings["chat_template"] = _hash(map(str.encode, processor.tokenizer.chat_templates))
         if config.generation_config != "auto":
-            settings["generation_config"] = _hash([repr(processor.default_params).encode()])
+            # Only fields that differ from their defaults count, so a new sampling parameter changes no hash.
+            plain = vars(SamplingParams())
+            changed = {name: x for name, x in vars(processor.default_params).items() if x != plain[name]}
+            settings["generation_config"] = _hash([repr(sorted(changed.items())).encode()])
         merged = processor.resolved.merged_adapter
         self._made_by = {
             "model": config.model,

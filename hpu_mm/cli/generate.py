@@ -14,10 +14,10 @@ from hpu_mm.cli.batch import run_batch
 from hpu_mm.cli.options import add_lora_modules, engine_config, refuse_unread
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.builder import EngineBuilder
-from hpu_mm.engine.subtitles import subtitles
 from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
+from hpu_mm.speech.subtitles import subtitles
 from hpu_mm.utils import files
 from hpu_mm.utils.background_loop import BackgroundLoop
 from hpu_mm.utils.settings_files import parse_json
@@ -221,7 +221,7 @@ def _transcribe(arguments: argparse.Namespace, params: SamplingParams) -> str:
     builder = EngineBuilder(engine_config(arguments))
     # These modules import torch, which must be imported after the builder has set up the device.
     from hpu_mm.engine.offline import run_transcription
-    from hpu_mm.engine.transcription import Transcription
+    from hpu_mm.speech.transcription import Transcription
 
     options = (
         arguments.language,

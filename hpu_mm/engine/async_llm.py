@@ -84,7 +84,7 @@ class AsyncLLM:
         self, audio: Any, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Transcript:
         """Transcribes a recording of any length, with the options of `LLM.transcribe`."""
-        from hpu_mm.engine.transcription import Transcription
+        from hpu_mm.speech.transcription import Transcription
 
         params = sampling_params or self._processor.default_params
         adapter = await self._adapter(options.pop("lora_request", None))

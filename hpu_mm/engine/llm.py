@@ -106,7 +106,7 @@ class LLM:
         are those of the model's family, such as Whisper's `no_speech_threshold`.
         """
         from hpu_mm.engine.offline import run_transcription
-        from hpu_mm.engine.transcription import Transcription
+        from hpu_mm.speech.transcription import Transcription
 
         params = sampling_params or self._processor.default_params
         adapter = self._processor.adapters.get(lora_request)

@@ -11,11 +11,11 @@ from itertools import islice
 from tqdm import tqdm
 
 from hpu_mm.engine.local import Engine
-from hpu_mm.engine.transcription import Transcription
 from hpu_mm.inputs.processor import Draft
 from hpu_mm.multimodal.sources import naming
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Request
+from hpu_mm.speech.transcription import Transcription
 from hpu_mm.utils.background_loop import BackgroundLoop
 
 _BATCHES_AHEAD = 8  # Requests are prepared this many prefill batches ahead of the engine.

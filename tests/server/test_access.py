@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from hpu_mm import Segment, Transcript
-from hpu_mm.engine.subtitles import subtitles
+from hpu_mm.speech.subtitles import subtitles
 from tests.support import chats
 from tests.support.serving import serving
 

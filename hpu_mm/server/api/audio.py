@@ -9,14 +9,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import UploadFile
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from hpu_mm.engine.subtitles import subtitles
-from hpu_mm.engine.transcription import Transcription
 from hpu_mm.errors import RequestError
 from hpu_mm.outputs import Transcript
 from hpu_mm.server.api.bodies import ANY_VALUE, Body, NoopFields, at_most
 from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import EventStream, Json, Reply
+from hpu_mm.speech.subtitles import subtitles
+from hpu_mm.speech.transcription import Transcription
 
 _FALSE = (False, "false", "False", "0")  # The fields of a multipart form are all strings.
 _SAMPLING = ("temperature", "seed", "top_p", "top_k", "min_p")

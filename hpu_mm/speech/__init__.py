@@ -1,0 +1,1 @@
+"""This package turns a whole recording into a transcript, and a transcript into subtitles."""
