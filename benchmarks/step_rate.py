@@ -2,7 +2,7 @@
 
     python -m benchmarks.step_rate
 
-64 clients stream, and a 12-megapixel JPEG arrives twice a second. The back end computes nothing and only waits
+64 clients stream, and a 12-megapixel JPEG arrives twice a second. The back end only waits
 10 ms a step, so that two cores can show what the host's work would cost a card. Run it on an idle machine.
 """
 
@@ -188,7 +188,7 @@ def compare() -> None:
 
 
 def main() -> None:
-    """Runs the engine's process, which the server starts from this module so that it waits as a card would."""
+    """Runs the engine's process, which the server starts from this module to get the waiting back end."""
     use_waiting_back_end()
     process.main()
 
