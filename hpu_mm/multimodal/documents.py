@@ -12,8 +12,8 @@ from PIL import Image
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.media import Extent
+from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.images import OpenedImage, page_offsets
-from hpu_mm.multimodal.isolation import IsolatedDecoder
 from hpu_mm.multimodal.opened import DecodableMedia
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import FileContent, file_digest, is_remote, open_file, resolve_file

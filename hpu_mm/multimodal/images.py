@@ -21,7 +21,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.media import Extent
 from hpu_mm.multimodal import tiff
-from hpu_mm.multimodal.isolation import IsolatedDecoder
+from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.opened import DecodableMedia
 from hpu_mm.multimodal.pixels import as_rgb, decode_16_bit_colour, raw_strips
 from hpu_mm.multimodal.pools import QUICK_WORK, TOO_SLOW, JobCost, cpu_deadline

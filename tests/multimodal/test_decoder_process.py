@@ -15,9 +15,9 @@ from PIL import Image
 
 from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
-from hpu_mm.multimodal import images, isolation
+from hpu_mm.multimodal import decoder_process, images
+from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.images import OpenedImage
-from hpu_mm.multimodal.isolation import IsolatedDecoder
 from hpu_mm.multimodal.pools import JobCost, WorkerPools
 from tests.support import costly
 from tests.support.serving import wait_for
@@ -53,7 +53,7 @@ def sleeper(decoder, tmp_path):
 def test_a_decoder_is_killed_past_its_cpu_time_or_its_wall_time(decoder, monkeypatch):
     busy = decoder("while time.process_time() < 2: pass")
     assert busy.run([], 1, 256 * MIB).was_killed
-    monkeypatch.setattr(isolation, "_WALL_SECONDS_PER_CPU_SECOND", 0.3)
+    monkeypatch.setattr(decoder_process, "_WALL_SECONDS_PER_CPU_SECOND", 0.3)
     assert decoder("time.sleep(9)").run([], 1, 256 * MIB).was_killed
 
 
@@ -65,7 +65,7 @@ def test_a_decoder_has_a_memory_limit(decoder):
 
 
 def test_decoders_beyond_the_bound_wait(decoder, monkeypatch):
-    monkeypatch.setattr(isolation, "_process_slots", threading.BoundedSemaphore(1))
+    monkeypatch.setattr(decoder_process, "_process_slots", threading.BoundedSemaphore(1))
     timed = decoder("print(time.time()); time.sleep(0.5); print(time.time())")
     with ThreadPoolExecutor(2) as pool:
         results = pool.map(lambda _: timed.run([], 5, 256 * MIB), range(2))
@@ -89,7 +89,7 @@ def test_a_decoder_ends_with_its_request(sleeper):
 @on_linux
 def test_a_decoder_ends_when_its_parent_is_killed(sleeper, tmp_path):
     code = f"""
-from hpu_mm.multimodal.isolation import IsolatedDecoder
+from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 IsolatedDecoder({str(tmp_path / "script.py")!r}, b"content").run([], 60, 2**28)
 """
     with subprocess.Popen([sys.executable, "-c", code]) as parent:

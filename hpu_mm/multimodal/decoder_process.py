@@ -23,7 +23,7 @@ from hpu_mm.errors import ComputeError
 from hpu_mm.multimodal.pools import MAX_PARALLEL_JOBS, raise_if_cancelled
 from hpu_mm.multimodal.sources import FileContent, open_file
 
-_LAUNCHER = str(Path(__file__).with_name("isolation_launcher.py"))
+_LAUNCHER = str(Path(__file__).with_name("decoder_launcher.py"))
 _WALL_SECONDS_PER_CPU_SECOND = 6  # This ends a decoder that hangs without using CPU time.
 _POLL_SECONDS = 0.05
 _READ_BYTES = 2**16
