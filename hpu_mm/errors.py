@@ -1,8 +1,8 @@
-"""The exceptions that hpu-mm raises. Each message names the cause and the fix."""
+"""Defines the exceptions that hpu-mm raises. Each message names the cause and the fix."""
 
 
 class HpuMmError(ValueError):
-    """The base class of the errors that a wrong setting, model or request causes."""
+    """This is the base class of the errors that a wrong setting, model or request causes."""
 
 
 class ConfigError(HpuMmError):

@@ -32,7 +32,7 @@ class Extent(NamedTuple):
 
 
 class FrameSampling(NamedTuple):
-    """Frame sampling says how many frames to take from a video file.
+    """These settings decide how many frames are sampled from a video file.
 
     The count follows from `fps` and `min_frames` unless `nframes` gives it, and `max_frames` caps it.
     """
@@ -48,7 +48,8 @@ class FrameSampling(NamedTuple):
         return min(count, self.max_frames, available)
 
 
-EVEN_SAMPLING = FrameSampling(fps=2, min_frames=1, max_frames=32)  # This applies unless a family has its own.
+# Videos are sampled this way unless the model family has other defaults.
+EVEN_SAMPLING = FrameSampling(fps=2, min_frames=1, max_frames=32)
 
 
 def evenly_spaced(seconds: float, available: int, sampling: FrameSampling, most: int) -> list[int]:

@@ -17,7 +17,7 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
-    """A completion output is one of a request's `n` answers."""
+    """This class holds the text, the tokens and the finish reason of one of a request's `n` answers."""
 
     index: int
     text: str
@@ -32,7 +32,7 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class SeenMedia:
-    """Seen media gives an item's size as the model saw it, after resizing and frame sampling.
+    """This class gives the size at which the model saw a media item, after resizing and frame sampling.
 
     Coordinates in an answer refer to this size.
     """
@@ -55,7 +55,7 @@ class RequestMetrics:
 
 @dataclass
 class RequestOutput:
-    """A request output is the result of one prompt or conversation, with its answers in `outputs`."""
+    """This class holds the `n` answers to one prompt or conversation, with its tokens and timings."""
 
     request_id: str
     prompt: str | None

@@ -1,4 +1,4 @@
-"""The parameters that control how a request samples its tokens and when it stops."""
+"""Defines the parameters that control how a request samples its tokens and when it stops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -57,7 +57,7 @@ _Choices = Annotated[Sequence[StrictStr], Field(min_length=1, description="a lis
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """A constraint on the form of the answer. Exactly one of the fields must be set."""
+    """These parameters constrain an answer to JSON, a regex, a choice or a grammar. Set exactly one."""
 
     json: _Schema | None = None
     json_object: bool | None = False  # True allows any JSON object.
@@ -79,7 +79,7 @@ _Structure = Annotated[InstanceOf[StructuredOutputsParams], Field(description="a
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """A request's sampling parameters, with vLLM's names, defaults and meanings.
+    """These parameters control how a request samples its tokens, with vLLM's names, defaults and meanings.
 
     The engine clones them for each request, so the caller may change a field at any time. A wrong value
     raises `RequestError` on construction or, if it was assigned later, when the parameters are next used.

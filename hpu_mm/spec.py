@@ -69,7 +69,7 @@ class ModelSpec:
     # share one compiled recipe.
     layers_per_region: int = 1
     # A family that overrides `Decoder.process_logits` declares how many numbers it takes from each request.
-    # The processor runs in the sampler's masked buckets, so such a model gets cheaper ones of those.
+    # That hook runs only in sampler buckets with token masks, so such a model gets extra, cheaper ones.
     num_logits_processor_args: int = 0
     # The cross-attention heads that follow the media in time: each one's layer, and its index over all ranks.
     alignment_heads: tuple[tuple[int, int], ...] = ()

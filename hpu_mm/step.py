@@ -112,12 +112,13 @@ class SamplingRow(NamedTuple):
     bias: LogitBias | None = None
     logprobs: int | None = None
     mask: TokenMask | None = None
-    logits_processor_args: tuple[float, ...] = ()  # These are the request's; see `Decoder.process_logits`.
+    # The request passes these numbers to its model family's `Decoder.process_logits`.
+    logits_processor_args: tuple[float, ...] = ()
     returns_cross_attention: bool = False
 
 
 class SampledToken(NamedTuple):
-    """A token, with its log-probabilities and cross-attention weights if the step computed them."""
+    """A `SampledToken` holds a token's id, and any logprobs and cross-attention weights computed for it."""
 
     token_id: int  # This is NO_TOKEN if the model computed NaN or overflowing values for the row.
     logprob: float = 0.0

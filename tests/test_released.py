@@ -1,4 +1,7 @@
-"""Programs and files of the last release keep working. That release wrote all that is in tests/released."""
+"""These tests check that programs and files of the last release keep working.
+
+That release wrote every file in tests/released.
+"""
 
 import json
 import shutil
@@ -50,7 +53,8 @@ def test_a_card_with_its_golden_file_and_plan(stored, run):
     golden = json.loads(Path("card.golden.json").read_text())
     golden["answers"][0]["logprobs"][-1] -= 0.01
     Path("card.golden.json").write_text(json.dumps(golden))
-    assert run_card("card.yaml", ["parity"]).with_status("failed")  # so that file is what it reads
+    # This failure shows that the card really reads the golden file.
+    assert run_card("card.yaml", ["parity"]).with_status("failed")
 
 
 def test_a_plan_keeps_its_buckets(stored, run):

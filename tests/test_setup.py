@@ -1,4 +1,4 @@
-"""scripts/setup, where Intel's stack is in a virtual environment. pip is a stand-in."""
+"""These tests run scripts/setup with a fake pip, where Intel's stack is in a virtual environment."""
 
 import shutil
 import subprocess

@@ -38,7 +38,7 @@ _MEDIA_KEYS = (
     "video_url",
     "audio_url",
 )
-_SYNC_SECONDS = 1.0  # A power cut may cost the rows of this many seconds.
+_SYNC_SECONDS = 1.0  # The output is synced to disk this often, so a power cut loses only the latest rows.
 
 
 class Line(NamedTuple):
@@ -51,7 +51,7 @@ class Line(NamedTuple):
 
 
 def key_of(content: bytes) -> str:
-    """Returns the part of a row's id that follows from its line's content."""
+    """Returns the stem of a row's id, which is a hash of the input line's content."""
     return f"batch_req_{hashlib.sha256(content).hexdigest()[:24]}"
 
 
@@ -92,13 +92,14 @@ class BatchInput:
         return {"files": hashes} if (hashes := dict(paths)) else {}
 
     def extra_fields(self, reply: Any) -> dict[str, Any]:
-        """Returns the fields that a row has beside OpenAI's, of which a batch file's row has none."""
+        """Returns the fields to add to an output row beside OpenAI's. A batch file adds none."""
         return {}
 
     def fate_of(self, row: "StoredRow", names: Container[str], answered: Container[str]) -> "Fate":
-        """Decides on an answer whose line is not in the input.
+        """Decides what happens to a stored answer whose line is missing from the input.
 
-        `names` are the custom ids that are there, and `answered` the ids of the lines that have an answer.
+        The row is marked "gone" if another line has its custom id, and is otherwise "kept" as it is. `names`
+        are the input's custom ids, and `answered` the ids of the lines that have an answer.
         """
         return "gone" if row.name in names else "kept"
 
@@ -206,8 +207,9 @@ class BatchOutput:
     def tidy(
         self, ids: Sequence[str], fate_of: Callable[[StoredRow], Fate], moved: Mapping[str, Any]
     ) -> None:
-        """Leaves one row for each of `ids`, in their order, after the other answers that `fate_of` keeps.
+        """Rewrites the output file so that it has one row for each of `ids`, in their order.
 
+        Other stored answers come first, unless `fate_of` says that they were replaced.
         `moved` has the new source of each row whose file has moved.
         """
         if not self._is_file:
@@ -235,7 +237,10 @@ class BatchOutput:
                     new.write(text + b"\n")
 
     def _record_row(self, key: str, row: StoredRow) -> None:
-        """Keeps the later of two rows with one id, but a failure replaces only an answer to other files."""
+        """Remembers a row under its id, in place of any earlier row with that id.
+
+        A failed row does not replace an answer that was made from the same input files.
+        """
         earlier = self.rows.get(key)
         self._has_waste |= earlier is not None
         if row.is_answered or not (earlier and earlier.is_answered and earlier.source == row.source):

@@ -107,10 +107,11 @@ class FolderInput:
         return {"answer": json.loads(text)}
 
     def fate_of(self, row: StoredRow, names: Container[str], answered: Container[str]) -> Fate:
-        """Decides on an answer that no current file has. Only a newer row of the very same path replaces it.
+        """Decides what happens to a stored answer whose id matches none of the folder's current files.
 
-        A row of the first releases has no path. Unless others of them belong to this folder, it may be that
-        of any folder's file, and so stays as it is.
+        The answer is "replaced" only if the file at the very same path has new content or a newer answer. A
+        row from the first releases records no path. Unless other such rows match this folder, that row may
+        belong to any folder, and so stays as it is.
         """
         if not isinstance(path := row.source.get("path"), str):
             if not self._has_early_rows:
@@ -120,7 +121,7 @@ class FolderInput:
             return "kept" if os.path.exists(path) else "gone"  # noqa: PTH110
         line = self._lines[index]
         is_other_content = self._hashes[index] not in ("", row.source.get("sha256"))
-        # A prompt or an option that only fails must not cost the answers that the same file had.
+        # An old answer is kept until the file has a new one, so a prompt that only fails loses nothing.
         return "replaced" if is_other_content or line.id in answered else "kept"
 
     def _line(self, number: int, name: str) -> Line:
@@ -175,7 +176,8 @@ def _media_files(source: str, kinds: Collection[str]) -> dict[str, tuple[Path, s
     for path in paths:
         name = str(path.relative_to(root) if root.is_dir() else path)
         kind = _KINDS.get(path.suffix.lower()) or (mimetypes.guess_type(path)[0] or "").partition("/")[0]
-        kind = "audio" if kind == "video" and "audio" in kinds else kind  # its sound track
+        # A speech model takes a video's sound track.
+        kind = "audio" if kind == "video" and "audio" in kinds else kind
         if kind in kinds:
             found[name] = (path, kind)
         else:

@@ -69,7 +69,7 @@ class Provenance:
 
 
 def difference(stored: Mapping[str, Any], ours: Json) -> str | None:
-    """Words how a stored `made_by` differs from this run's, or returns None if it does not.
+    """Describes how a stored `made_by` differs from this run's, or returns None if it does not.
 
     A model or an adapter that has only moved to another path counts as the same.
     """
@@ -85,9 +85,13 @@ def difference(stored: Mapping[str, Any], ours: Json) -> str | None:
 
 
 def difference_by_name(stored: str, name: str) -> str | None:
-    """Words how the model of an early release's row differs from ours. Such a row has only the name."""
+    """Compares the model of a row from the first releases with this run's, by name, which is all it has.
+
+    Returns the words that name the stored model in an error, or None if the two are the same.
+    """
     theirs, ours = (Path(os.path.realpath(os.path.expanduser(value))) for value in (stored, name))  # noqa: PTH111
-    has_moved = ours.exists() and not theirs.exists()  # It may also have had another working directory.
+    # The stored path may be missing because the model has moved, or the run had another working directory.
+    has_moved = ours.exists() and not theirs.exists()
     is_same = theirs.name == ours.name if has_moved else theirs == ours
     return None if is_same else f"the model {stored}"
 

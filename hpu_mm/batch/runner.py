@@ -195,7 +195,8 @@ class BatchJob:
                 "message": f"{self._input.place_of(line)}: {failure}",
             }
         made_by = self._made_by(entry)
-        # Recording the context makes a run with a longer one answer this line again.
+        # The answer was limited by the context length. Recording that length makes a later run with a longer
+        # context answer this line again.
         if call.is_shrunk_to_fit or _filled_context(content, self._max_model_len):
             made_by = made_by | {"max_model_len": self._max_model_len}
         return {
@@ -219,7 +220,8 @@ class BatchJob:
         while True:
             with Reservation(self._budget) as call.reservation:
                 try:
-                    call.reservation.reserve_bytes(call.body_bytes)  # This covers any decoded base64.
+                    # This reserves memory for any files that the body holds as base64.
+                    call.reservation.reserve_bytes(call.body_bytes)
                     return await ROUTES[entry["url"]].handler(self._server, body, call)
                 except ApiError as error:
                     if error.status != 429:

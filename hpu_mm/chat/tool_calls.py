@@ -191,7 +191,8 @@ def _json_calls(source: str) -> list[ToolCall]:
         entry = entry["function"] if isinstance(entry.get("function"), dict) else entry
         name = entry.get("name", entry.get("function"))
         key = next((key for key in ("arguments", "parameters", "args") if key in entry), None)
-        if key is None and entry.keys() - {"name", "function", "type", "id"}:  # This is data with a name.
+        # An object with a name, other keys and no arguments is ordinary data, and not a call.
+        if key is None and entry.keys() - {"name", "function", "type", "id"}:
             return []
         if "description" in entry:  # The model is quoting the tool's definition.
             return []
@@ -216,7 +217,7 @@ def _call(name: Any, arguments: Any) -> ToolCall:
         arguments = _value(arguments) if arguments.strip() else None
     if not (isinstance(name, str) and isinstance(arguments, dict | None)):
         raise TypeError
-    json.dumps(arguments, allow_nan=False)  # This raises unless the client can get them as JSON.
+    json.dumps(arguments, allow_nan=False)  # This call raises if the arguments cannot be sent as JSON.
     return ToolCall(name, arguments or {})
 
 

@@ -147,7 +147,7 @@ def _run_several(arguments: argparse.Namespace) -> int:
 
 
 def _refuse_speech_flags(arguments: argparse.Namespace) -> None:
-    """Raises if a transcription flag was given, except `--format text`, which is true of any answer."""
+    """Raises if a transcription flag was given. `--format text` is allowed, since every answer is text."""
     names = [name for name in _SPEECH_FLAGS if name != "format" or arguments.format != "text"]
     refuse_unread(arguments, names, "a prompt, as the flag is for transcripts")
 

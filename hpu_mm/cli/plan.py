@@ -73,7 +73,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Runs the planner, and returns 1 if no deployment meets the targets or, without any, nothing fits."""
+    """Runs the planner, prints its result and returns the exit status.
+
+    The status is 1 if no deployment meets the latency targets or, without targets, if the model does not fit.
+    """
     question = _question(arguments)
     from hpu_mm.planning.proposal import propose
     from hpu_mm.planning.report import summary

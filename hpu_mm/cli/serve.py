@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     tls = listening.tls_context()
     # The socket is bound first, so that a port that is taken costs no warm-up.
     with _listen(listening.host, listening.port) as listener, closing(EngineClient(config)) as engine:
-        from hpu_mm.server.run import serve  # It imports torch, which must follow the device's set-up.
+        # This module imports torch, which must be imported after the device has been set up.
+        from hpu_mm.server.run import serve
 
         serve(engine, settings, listener, tls, listening.drain_seconds)
 

@@ -16,7 +16,7 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
 
-Actions = Mapping[str, argparse.Action]  # Actions map each flag to argparse's action for it.
+Actions = Mapping[str, argparse.Action]  # This type maps each flag to its argparse action.
 
 _SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",

@@ -1,4 +1,4 @@
-"""The engine's settings. `LLM`'s arguments and the command line's flags both derive from `EngineConfig`."""
+"""This package defines the engine's settings, from which `LLM`'s arguments and the CLI's flags derive."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -42,7 +42,7 @@ def flag_name(setting: str) -> str:
 
 @dataclass(frozen=True)
 class Limits:
-    """The limits on requests and steps for one model, after every default has been resolved."""
+    """This class holds the limits on one model's requests and steps, with every default resolved."""
 
     max_model_len: int
     max_num_seqs: int
@@ -72,7 +72,10 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """The engine's settings, validated on construction. Each field is an argument of `LLM` and a flag."""
+    """An `EngineConfig` holds the engine's settings, and validates them on construction.
+
+    Each field is both an argument of `LLM` and a command-line flag.
+    """
 
     model: PathText
     revision: StrictStr | None = option(

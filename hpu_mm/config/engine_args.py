@@ -21,7 +21,7 @@ _Fields: Any = make_dataclass(
 
 
 class EngineArgs(_Fields):  # type: ignore[misc]
-    """A mutable dataclass of the engine's settings and vLLM's options, which only `LLM` validates."""
+    """This mutable dataclass holds engine settings and vLLM's options, unvalidated until `LLM` gets them."""
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -48,7 +48,7 @@ def merged(earlier: Any, later: Any) -> Any:
 
 
 class _Merge(argparse.Action):
-    """An argparse action that merges the dicts of a repeated flag, so that its dotted keys add up."""
+    """This argparse action merges the dicts of a repeated flag, so that its dotted keys add up."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None), values))

@@ -1,4 +1,4 @@
-"""The pydantic types of the engine's settings, which also accept vLLM's spellings of the values."""
+"""Defines the pydantic types of the engine's settings, which also accept vLLM's spellings of the values."""
 
 import logging
 import os

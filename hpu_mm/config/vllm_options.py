@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class VllmOption(NamedTuple):
-    """An entry of vllm_options.yaml, which says how hpu-mm treats one option of vLLM."""
+    """This class holds one entry of vllm_options.yaml, which says how hpu-mm treats an option of vLLM."""
 
     fate: Literal["renamed", "accepted", "refused"]
     note: str  # The note is the setting's name here, why the option has no effect, or what to use instead.

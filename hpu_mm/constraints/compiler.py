@@ -15,19 +15,22 @@ from hpu_mm.constraints.token_lists import TokenListsSpec, compile_token_lists
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.request import Constraint, ConstraintSpec, SelfContainedSpec, TokenMask
 
-_MAX_COMPILE_THREADS = 16  # so many slow grammars must compile at once before a quick one has to queue
+# This many grammars can compile at once, so a quick one seldom has to wait behind slow ones.
+_MAX_COMPILE_THREADS = 16
 
 
 class _Compilation:
     """A compilation is the compiled form of one spec, which all sequences with an equal spec share."""
 
-    new_constraint: Callable[[], Constraint]  # is set before `first_mask` gets its result
+    new_constraint: Callable[[], Constraint]  # This factory is set before `first_mask` gets its result.
 
     def __init__(self, spec: ConstraintSpec) -> None:
-        # `ConstraintCompiler.compile` keeps this object as long as the original spec, so it holds a copy.
+        # `ConstraintCompiler.compile` caches this object until the original spec is freed. Holding the
+        # original would prevent that, so this holds a copy.
         self.spec = copy.copy(spec)
         self.first_mask: Future[TokenMask] = Future()
-        self.first_mask.set_running_or_notify_cancel()  # An aborted sequence must not cancel it for others.
+        # A running future cannot be cancelled, so an aborted sequence cannot cancel it for the others.
+        self.first_mask.set_running_or_notify_cancel()
 
 
 class ConstraintCompiler:

@@ -99,7 +99,8 @@ class GrammarCache:
 
     def get(self, spec: GrammarSpec) -> Grammar:
         """Returns the compiled grammar, and raises `RequestError` if llguidance refuses a definition."""
-        key = spec.definitions, spec.end_ids  # The spec as the key would keep its own grammar alive.
+        # The key is not the spec itself, because the cache would then keep the spec and its grammar alive.
+        key = spec.definitions, spec.end_ids
         with as_request_error():
             grammar = self._live[key] = self._live.get(key) or Grammar(self.vocabulary(), spec)
         return grammar

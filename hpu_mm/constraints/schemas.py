@@ -41,11 +41,8 @@ _LOOKAHEADS = {
 _WITH_ONE = ("additionalItems", "additionalProperties", "contains", "items", "not", "unevaluatedProperties")
 _WITH_LISTED = ("allOf", "anyOf", "items", "oneOf", "prefixItems")
 _WITH_NAMED = ("$defs", "definitions", "patternProperties", "properties")
-_ANNOTATIONS = {
-    "title",
-    "description",
-    "type",
-}  # keywords that do not restrict a key, which is always a string
+# These keywords do not restrict an object's key, which is always a string.
+_ANNOTATIONS = {"title", "description", "type"}
 
 
 def for_llguidance(schema: Any, root: Mapping[str, Any] | None = None) -> Any:

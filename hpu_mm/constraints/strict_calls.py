@@ -77,7 +77,8 @@ class _StrictCallsConstraint:
     def __init__(self, tools: _CompiledTools) -> None:
         self._tools = tools
         self._tail = b""  # the latest text outside of any call's arguments
-        self._call: tuple[Grammar, LLMatcher] | None = None  # is set while the answer is inside arguments
+        # This holds the tool's grammar and matcher while the answer is inside a call's arguments.
+        self._call: tuple[Grammar, LLMatcher] | None = None
         self._unread: list[int] = []  # the tokens that the call's matcher has yet to consume
 
     def accept_token(self, token_id: int) -> None:

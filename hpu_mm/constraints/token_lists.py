@@ -47,7 +47,8 @@ class _TokenLists:
     """
 
     def __init__(self, spec: TokenListsSpec, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._bans: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # last tokens, by prefix
+        # This maps the leading tokens of a bad word to the last tokens that are banned after them.
+        self._bans: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in spec.bad_words:
             for spelling in (word.lstrip(), f" {word.lstrip()}") if word.strip() else (word,):
                 if (token_ids := tokenizer.encode(spelling)) and token_ids[-1] < vocab_size:

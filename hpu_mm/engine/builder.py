@@ -1,6 +1,6 @@
-"""The builder turns a config into a warm engine, and first refuses all that is wrong without the weights.
+"""The builder turns a config into a warmed-up engine, and checks what it can before it loads the weights.
 
-Intel's stack reads its settings when torch is imported, so this module imports all that needs torch late.
+Intel's stack reads its settings when torch is imported, so this module imports torch only inside functions.
 """
 
 import logging
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class EngineBuilder:
-    """A builder has the model's config and its `processor` at once, and loads the weights only on demand."""
+    """A builder reads the model's config and creates its `processor`, but loads weights only on demand."""
 
     @gc_control.paused()
     def __init__(

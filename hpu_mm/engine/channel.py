@@ -30,7 +30,10 @@ _CLOSE = object()
 
 
 class _Share(NamedTuple):
-    """This message gives the receiver an object to keep, with a file descriptor if it has extents."""
+    """This message gives the receiver an object to keep under a handle.
+
+    If the object's arrays are in shared memory, a file descriptor for that memory comes with the message.
+    """
 
     handle: int
     pickled: shared_memory.SharedPickle
@@ -63,7 +66,8 @@ class Channel:
         self._next_handles = itertools.count()
         self._sent: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # handles, by object
         self._received: dict[int, Any] = {}  # objects, by handle
-        self._descriptors: deque[int] = deque()  # which arrived ahead of their `_Share` message
+        # These file descriptors have arrived ahead of their `_Share` messages.
+        self._descriptors: deque[int] = deque()
         self._writer = threading.Thread(target=self._write_all, name="hpu-mm channel writer", daemon=True)
         self._writer.start()
         threading.Thread(

@@ -37,7 +37,8 @@ class EngineClient:
 
     def __init__(self, config: EngineConfig) -> None:
         """Starts the core's process and reads the model's config. No weights are loaded before `start`."""
-        self.started = threading.Event()  # is set when start-up has ended, whether or not it succeeded
+        # This event is set when start-up has ended, whether or not it succeeded.
+        self.started = threading.Event()
         self.failure: Exception | None = None
         self.report: StartupReport | None = None
         self.stats: dict[str, Any] = {}  # Figures that come from the ranks may be a second old.
@@ -57,9 +58,8 @@ class EngineClient:
 
     def start(self) -> None:
         """Tells the core to load the model and warm up, and returns without waiting for it."""
-        from hpu_mm.engine.output_processor import (
-            OutputProcessor,  # It imports torch, after the device's set-up.
-        )
+        # This module imports torch, which must be imported after the device has been set up.
+        from hpu_mm.engine.output_processor import OutputProcessor
 
         send = self._core.send
         self._outputs = OutputProcessor(
@@ -94,9 +94,11 @@ class EngineClient:
     def submit(
         self, requests: Sequence[Request], client: int | None = None, is_streamed: bool = True
     ) -> Stream:
-        """Queues requests, and returns the stream of their deltas. By default they are a client of their own.
+        """Queues requests, and returns the stream of their deltas.
 
-        With `is_streamed` False, a delta covers many tokens, which saves the event loop most of its work.
+        Requests with the same `client` number share a quota of the running sequences, and by default each
+        call gets a new number. With `is_streamed` False, a delta covers many tokens, which saves the event
+        loop most of its work.
         """
         stream = Stream(
             sum(request.params.n for request in requests),

@@ -58,7 +58,8 @@ class Completion:
         if params.detokenize:
             self._detokenizer = Detokenizer(tokenizer, request.token_ids, params.skip_special_tokens)
         self._spell = self._detokenizer.spell if self._detokenizer else None
-        self._held_back = max(map(len, params.stop or ()), default=1) - 1  # characters that may start a stop
+        # A stream holds back this many characters at the end of the text, since they may start a stop string.
+        self._held_back = max(map(len, params.stop or ()), default=1) - 1
         self._stop_scope = request.stop_scope.start() if request.stop_scope else None
         self._searched_chars = 0
         self._sent_chars = 0
@@ -73,7 +74,8 @@ class Completion:
     ) -> None:
         """Appends a token, and ends the answer at a stop string or for the scheduler's `finish_reason`.
 
-        An earlier window of a recording ends the answer only through one of `stop_token_ids`.
+        In a long recording, the answer goes on after any window but the last, unless that window ends at a
+        stop string or at one of `stop_token_ids`.
         """
         output = self.output
         params = self._params

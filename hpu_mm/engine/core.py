@@ -62,7 +62,8 @@ class EngineCore:
         self.report = report = executor.start()
         self.scheduler = Scheduler(report.bounds, report.buckets, config.enable_prefix_caching)
         self.recorder = recorder
-        # A step waits this many seconds for token masks. None waits for ever, so timing changes no batch.
+        # A step waits this many seconds for token masks. With None it waits until they are ready, so that the
+        # batches do not depend on timing.
         self.mask_timeout: float | None = None
         self._config = config
         self._constraints = constraints
@@ -258,7 +259,7 @@ class EngineCore:
 
 def _divergence_error(request: Request) -> ComputeError:
     fix = (
-        "its adapter has probably diverged, so use a checkpoint from earlier in its training"
+        "the request's adapter has probably diverged, so use a checkpoint from earlier in its training"
         if request.adapter
         else "check the checkpoint's weights and any merged adapter, and run hpu-mm doctor"
     )

@@ -25,7 +25,10 @@ class Detokenizer:
         return added
 
     def spell(self, token_id: int) -> str:
-        """Returns what `push` would return, without advancing. A skipped special token gets its name."""
+        """Returns the text that a token would add next, without consuming the token.
+
+        A special token that the answer's text skips is returned as its name.
+        """
         if not self._tokenizer.token_bytes(token_id, self._skips):
             return self._tokenizer.token_text(token_id)
         return codecs.utf_8_decode(self._incomplete + self.bytes_of(token_id), "replace", False)[0]

@@ -31,7 +31,8 @@ def run_drafts(engine: Engine, drafts: list[Draft], progress: bool) -> list[Requ
     count = len(drafts)
     limits = engine.processor.limits
     distance = max(_BATCHES_AHEAD * limits.max_num_prefill_seqs, limits.max_num_seqs)
-    # Requests for one adapter run together, or else more adapters than slots would be swapped all the time.
+    # The requests are grouped by LoRA adapter, so that adapters are not swapped in and out of their slots all
+    # the time.
     order = sorted(
         range(count), key=lambda index: (drafts[index].request.priority, drafts[index].request.adapter_key)
     )
@@ -51,7 +52,8 @@ def run_requests(
     """
     results: list[RequestOutput] = []
     pending = iter(requests)
-    arrival_time = time.time()  # All share one time, as the planner would take gaps in a trace for a pattern.
+    # All requests get one arrival time, so that the planner reads a recorded trace as an offline batch.
+    arrival_time = time.time()
     with _aborting(engine), _progress_bar(count, "request", progress) as bar:
         while True:
             wanted = engine.processor.limits.max_num_prefill_seqs - len(engine.core.scheduler.waiting)

@@ -27,14 +27,17 @@ class _OpenRequest:
     ) -> None:
         self.request = request
         self.result = result
-        self.core_ids = core_ids  # one for each window
+        self.core_ids = core_ids  # The core has one request id for each window of audio.
         self.answers = [Completion(index, request, result, tokenizer) for index in range(request.params.n)]
         self.num_unfinished = len(self.answers)
         self._current_windows = [0] * len(self.answers)
         self._held: defaultdict[tuple[int, int], list[SequenceUpdate]] = defaultdict(list)
 
     def in_order(self, window: int, update: SequenceUpdate) -> Iterator[tuple[int, SequenceUpdate]]:
-        """Takes an update of any window, and yields those now due for its answer, with their windows."""
+        """Holds an update until its answer's earlier windows have ended, and yields the updates that are due.
+
+        Each update is yielded with the index of its window.
+        """
         index = update.answer_index
         self._held[window, index].append(update)
         while ready := self._held.pop((window := self._current_windows[index], index), None):
@@ -57,7 +60,8 @@ class OutputProcessor:
         self._add_to_core = add_to_core
         self._abort_in_core = abort_in_core
         self._request_ids = itertools.count()
-        self._open: dict[str, tuple[_OpenRequest, int]] = {}  # each request and window, by the core's id
+        # This maps a request id of the core to the open request and the index of the window.
+        self._open: dict[str, tuple[_OpenRequest, int]] = {}
 
     def add(self, request: Request, arrival_time: float, client: int) -> RequestOutput:
         """Sends a request to the core, and returns its result, which `process` fills in."""

@@ -46,7 +46,7 @@ class CoreProcess:
         self._channel.send(command)
 
     def close(self, is_warm: bool) -> None:
-        """Ends the process. A warm core may release its card in order, and any other is killed at once."""
+        """Ends the process. A warm core gets time to release its card, and any other is killed at once."""
         if is_warm:
             self.send(Shutdown())
             with suppress(subprocess.TimeoutExpired):

@@ -38,7 +38,7 @@ class Start(NamedTuple):
 
 
 class Add(NamedTuple):
-    """This command carries the arguments of `EngineCore.add`."""
+    """This command queues a request in the core. Its fields are the arguments of `EngineCore.add`."""
 
     request_id: str
     request: Request
@@ -47,7 +47,7 @@ class Add(NamedTuple):
 
 
 class Abort(NamedTuple):
-    """This command carries the arguments of `EngineCore.abort`."""
+    """This command stops one answer of a request. Its fields are the arguments of `EngineCore.abort`."""
 
     request_id: str
     answer_index: int

@@ -30,7 +30,7 @@ class Stream:
     def __init__(self, num_answers: int, min_tokens: int, abort: Callable[["Stream"], None]) -> None:
         self.loop = asyncio.get_running_loop()
         self.min_tokens = min_tokens  # An unfinished answer sends a delta once it has this many new tokens.
-        # The client's thread fills these in, so a reader takes only the facts about the prompts from them.
+        # The client's thread keeps writing to these results, so a reader may use only their prompt fields.
         self.results: list[RequestOutput] = []
         # This callback runs as each delta arrives, however late it is read. Its error ends the stream.
         self.on_delta: Callable[[CompletionOutput], None] = lambda output: None

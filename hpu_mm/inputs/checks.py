@@ -18,7 +18,7 @@ from hpu_mm.utils.nesting import levels
 from hpu_mm.utils.validation import Integer, brief, validate
 
 _PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
-_MAX_BYTES_PER_TOKEN = 16  # This bounds the mean over a whole prompt, and prose has about 4.
+_MAX_BYTES_PER_TOKEN = 16  # A whole prompt may average this many bytes per token. Prose has about 4.
 _MAX_TEMPLATE_VALUES = 2**17
 _MAX_TEMPLATE_DEPTH = 64
 _Priority = Annotated[Integer, Field(ge=-(2**63), le=2**63 - 1)]
@@ -36,7 +36,10 @@ class RequestChecks:
         self.max_text_bytes = max(2**20, _MAX_BYTES_PER_TOKEN * limits.max_model_len)
 
     def check_template_input(self, values: Iterable[Any]) -> None:
-        """Bounds what a chat template could print: every string, with each value indented by its depth."""
+        """Refuses messages or tools that are too large or too deeply nested to give to a chat template.
+
+        The size counts all that a template could print: every string, with each value indented by its depth.
+        """
         count = 0
         chars = 0
         for depth, level in enumerate(levels(values, leaf_types=(MediaPart,))):
@@ -90,7 +93,10 @@ class RequestChecks:
             check_frame_count(sum(isinstance(leaf, str) for leaf in leaves(video)), self._config)
 
     def check_placed(self, request: Request) -> None:
-        """Checks a prompt with its media in place, which may have more tiles than the profile run covered."""
+        """Checks a prompt's length and its media's tiles, after its placeholders have been expanded.
+
+        The media must not have more tiles than the profile run covered.
+        """
         self.check_length(request.token_ids, sum(len(span.positions) for span in request.spans))
         if request.spans and len(self.truncated(request.token_ids, request.params)) < len(request.token_ids):
             raise RequestError("truncate_prompt_tokens cannot cut a prompt that has media; shorten its text")

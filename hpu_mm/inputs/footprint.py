@@ -3,7 +3,7 @@
 from hpu_mm.request import Request
 from hpu_mm.utils.shared_memory import MIN_SHARED_BYTES
 
-# These three count a value as Python objects, and again as JSON text.
+# The sizes of a token, a logprob and a character cover both the Python objects and their JSON text.
 BYTES_PER_TOKEN = 64
 BYTES_PER_LOGPROB = 256
 BYTES_PER_CHAR = 8
@@ -26,7 +26,6 @@ def host_bytes(request: Request, shares_grammar: bool = False) -> int:
         + params.n * (_BYTES_PER_ANSWER + BYTES_PER_TOKEN * tokens // 4)
         + BYTES_PER_LOGPROB * prompt_logprobs
         + (_BYTES_PER_GRAMMAR if params.structured_outputs and not shares_grammar else 0)
-        + sum(
-            size if size >= MIN_SHARED_BYTES else 2 * size for size in media_sizes
-        )  # Small ones are copied.
+        # Media that is too small for shared memory is copied to the other process.
+        + sum(size if size >= MIN_SHARED_BYTES else 2 * size for size in media_sizes)
     )

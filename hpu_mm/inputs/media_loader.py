@@ -59,7 +59,8 @@ class MediaPlan(NamedTuple):
     def cost(self) -> JobCost:
         """Estimates the cost of loading. Items are decoded one by one, so the largest sets the memory."""
         costs = [item.cost for listed in self.items.values() for item in listed]
-        # A pixel of the budget stands for 4 to 16 bytes, which covers the few copies that tiling makes.
+        # `JobCost` counts memory in pixels, and every 4 bytes of tiles count as one. A pixel stands for 4 to
+        # 16 bytes of memory, which covers the few copies that tiling makes.
         memory = max([max(self.tile_bytes, default=0) // 4, *(cost.memory for cost in costs)])
         return JobCost(memory, sum(max(cost.memory, cost.work) for cost in costs))
 

@@ -32,7 +32,7 @@ _PART_OPTIONS = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
     *("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end"),
 )
-# Clients label their parts with these, and echo them from earlier answers. None changes what a model sees.
+# Clients label their parts with these keys, or echo them from earlier answers. The model sees none of them.
 _LABELS = (
     *("type", "id", "index", "uuid", "cache_control", "prompt_cache_breakpoint", "filename", "mime_type"),
     *("format", "annotations", "logprobs", "parsed"),
@@ -131,7 +131,7 @@ def _parse_call(call: Any) -> Mapping[str, Any]:
     arguments = {"input": function["input"]} if "input" in function else function.get("arguments") or {}
     if isinstance(arguments, str):
         with suppress(ValueError):
-            # Unlike json, it refuses half of a surrogate pair, which no tokenizer takes.
+            # Unlike `json`, pydantic's parser refuses half of a surrogate pair, which no tokenizer takes.
             parsed = _JSON.validate_json(arguments)
             arguments = parsed if nesting_depth(parsed) <= _MAX_ARGUMENT_DEPTH else arguments
     ids = {"id": call["id"]} if "id" in call else {}

@@ -175,7 +175,8 @@ class Processor:
         """Downloads a draft's media on the event loop, and reads the headers in a worker thread."""
         if not any(draft.sources.values()):
             return self.outline_local(draft)
-        reserve_bytes(BYTES_PER_TOKEN * len(draft.request.token_ids))  # A draft may wait long for downloads.
+        # The prompt's tokens are reserved first, because the draft holds them during a long download.
+        reserve_bytes(BYTES_PER_TOKEN * len(draft.request.token_ids))
         draft = draft._replace(sources=await download_all(draft.sources, self.config, reserve_bytes))
         return await self.pools.run(parsing_cost(draft.sources), self.outline_local, draft)
 

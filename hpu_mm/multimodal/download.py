@@ -21,7 +21,8 @@ from hpu_mm.multimodal.sources import Sources, check_file_size, is_remote, leave
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _MAX_REDIRECTS = 10
 _DOWNLOADS_AT_ONCE = 8  # This limits the concurrent downloads of one request.
-_HEADERS = {"User-Agent": "hpu-mm", "Accept-Encoding": "identity"}  # This avoids decompression bombs.
+# Asking for an uncompressed body avoids decompression bombs.
+_HEADERS = {"User-Agent": "hpu-mm", "Accept-Encoding": "identity"}
 
 
 def is_public(text: str) -> bool:

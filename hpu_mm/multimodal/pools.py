@@ -19,7 +19,7 @@ from hpu_mm.errors import RequestError
 
 T = TypeVar("T")
 
-# `MAX_PARALLEL_JOBS` limits a pool's threads, and decoder processes.
+# This limits the threads of each pool, and also the number of decoder processes.
 MAX_PARALLEL_JOBS = min(max(2, os.cpu_count() or 1), 16)
 PIXELS_PER_CHAR = 16  # Tokenizing one character takes about as much memory as decoding this many pixels.
 QUICK_WORK = 2**27  # Decoding this many pixels takes about a second.
@@ -121,7 +121,7 @@ def _clear_tracebacks(error: BaseException | None) -> None:
 
 
 class WorkerPools:
-    """The worker pools are four thread pools: for short text, long text, small media and large media."""
+    """This class owns four thread pools: for short text, long text, small media and large media."""
 
     def __init__(self, max_decode_pixels: int) -> None:
         self._short_text = _Pool("short text", 4, 4 * _SHORT_TEXT_PIXELS)

@@ -30,7 +30,7 @@ from hpu_mm.multimodal.pixels import as_rgb
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import FileContent, file_digest
 
-# `FrameIndices` is `MediaInput.frame_indices`.
+# A function of this type, such as `MediaInput.frame_indices`, chooses the frames to sample from a file.
 FrameIndices = Callable[[float, int, FrameSampling, int], Sequence[int]]
 
 # A stream's resolution may grow midway, as in recorded calls, up to this many pixels or to twice its first.
@@ -179,7 +179,9 @@ class VideoFile(DecodableMedia):
 
     def _decoded(self) -> Iterator[tuple[float, av.VideoFrame]]:
         """Yields every decodable frame with its start time in ticks."""
-        budget = 2 * _MAX_DECODED_PIXELS  # The check at opening missed hidden frames and a growing size.
+        # The pixels are counted again here, because the check at opening cannot see hidden frames or a
+        # resolution that grows.
+        budget = 2 * _MAX_DECODED_PIXELS
         with open_stream(self._file, "video") as stream:
             stream.thread_type = "AUTO"
             stream.thread_count = _DECODER_THREADS

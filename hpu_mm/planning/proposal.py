@@ -185,7 +185,7 @@ def _typical_request(estimate: MemoryEstimate, traffic: Traffic | None) -> NumBl
 
 
 class _FittedBuckets(GivenBuckets):
-    """Fitted buckets are given buckets whose last decode shapes adapt to the size of the caches."""
+    """This class holds buckets that were fitted to traffic, and adapts them to the size of the caches."""
 
     def _listed(self, bounds: StepBounds) -> Shapes:
         """Returns the fitted shapes, with no bound on the blocks of each decode phase's last bucket.

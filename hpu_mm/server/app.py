@@ -49,7 +49,8 @@ def create_app(engine: EngineClient, settings: ServerSettings, replica: int | No
     max_body_bytes = settings.body_limit(config.max_media_bytes * ("audio" in processor.limits.max_items))
     app.add_middleware(Guard, settings.api_key, max_body_bytes, budget, app.state.cut_off)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
-        # CORS comes before the guard, as a preflight has no key and a page must be able to read a refusal.
+        # The CORS middleware runs before the API key check, because a preflight request has no key, and a web
+        # page needs the CORS headers to read a refusal.
         app.add_middleware(
             CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )

@@ -1,4 +1,4 @@
-"""The settings of the HTTP server, which `hpu-mm serve` and Ray Serve replicas take beside the engine's."""
+"""Defines the HTTP server's settings, which `hpu-mm serve` and Ray Serve replicas both take."""
 
 import ssl
 from dataclasses import dataclass, fields
@@ -23,7 +23,7 @@ _Origins = Annotated[list[StrictStr], Field(description='a list, such as ["https
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """The settings of the HTTP application: model names, access control, limits on load and telemetry."""
+    """These settings give the HTTP application its model names, access control, load limits and telemetry."""
 
     served_model_name: _Strings = option((), "the model names that clients may ask for (default: MODEL)")
     lora_modules: _LoraModules = option((), "the LoRA adapters to serve as models, each as NAME=PATH")
@@ -82,7 +82,10 @@ class ServerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ListenSettings:
-    """The address, TLS and shutdown settings of `hpu-mm serve`. Under Ray Serve, Ray's proxy handles them."""
+    """These settings control the address, TLS and shutdown of `hpu-mm serve`.
+
+    Under Ray Serve they do not apply, because Ray's proxy does those jobs.
+    """
 
     host: StrictStr = option("127.0.0.1", "the address to listen on; in a container, use 0.0.0.0")
     port: Integer = option(8000, "the port to listen on; 0 picks a free port")

@@ -54,13 +54,13 @@ class Transcription:
         # Building a header now refuses a wrong task or prompt before the recording is read.
         self._speech.header(self._language or self._speech.detected([]), *self._header_options)
         self._segments: list[Segment] = []
-        self._attention_bytes = 0  # This is the size of one window's cross-attention weights at most.
+        self._attention_bytes = 0  # One window's cross-attention weights take at most this many bytes.
         if word_timestamps and (spec := processor.spec).media:
             token_bytes = 4 * len(spec.alignment_heads) * spec.media.block_size
             self._attention_bytes = processor.limits.max_model_len * token_bytes
 
     async def open(self, source: Any, reserve_bytes: ReserveBytes = no_budget) -> None:
-        """Reads the recording once, to find what is wrong with it, its length and its loudest window."""
+        """Decodes the whole recording once, to validate it and to find its length and its loudest window."""
         processor = self._processor
         pools = self._processor.pools
         (source,) = (await download_all({"audio": [source]}, processor.config, reserve_bytes))["audio"]

@@ -1,1 +1,1 @@
-"""General helpers that know nothing of inference: files, logs, validation and the like."""
+"""This package has general helpers that know nothing of inference, such as files, logs and validation."""

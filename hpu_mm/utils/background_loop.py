@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class BackgroundLoop:
-    """A context manager that runs an asyncio event loop in a background thread.
+    """This context manager runs an asyncio event loop in a background thread.
 
     The loop needs a separate thread because the caller's thread may already run one, as in a notebook.
     """

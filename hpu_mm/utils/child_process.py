@@ -46,7 +46,7 @@ def connect_to_parent() -> socket.socket:
 
 
 def describe_exit(status: int) -> str:
-    """Words a `Popen.returncode` as the end of a sentence, such as "was killed by SIGKILL"."""
+    """Describes a `Popen.returncode` as the end of a sentence, such as "was killed by SIGKILL"."""
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 

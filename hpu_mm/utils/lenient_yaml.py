@@ -24,7 +24,7 @@ _STRING_OR_COMMENT = re.compile(
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    """A safe loader that reads tabs and no-break spaces as spaces, and curly quotes as straight ones.
+    """This safe loader reads tabs and no-break spaces as spaces, and curly quotes as straight ones.
 
     Inside a string those characters are kept. Numbers follow JSON's syntax and not YAML 1.1's, so 1e-3 is a
     number, while a date, a time of day and 007 stay strings.

@@ -34,7 +34,7 @@ _PROGRESS_SECONDS = 10  # Without a terminal, progress is logged at most this of
 
 @dataclass(frozen=True)
 class LogSettings:
-    """The level and the format of the log. Every command takes them as flags."""
+    """These settings give the log's level and format. Every command takes them as flags."""
 
     log_level: _Level | None = option(
         None, "the lowest level to log: debug, info, warning or error (default: VLLM_LOGGING_LEVEL, or info)"
@@ -102,7 +102,7 @@ def logging_to_stderr(settings: LogSettings) -> Iterator[None]:
 
 
 class Progress:
-    """A progress bar on a terminal, or a log line every few seconds when stderr is not a terminal."""
+    """This class shows a progress bar, or logs a line every few seconds if stderr is not a terminal."""
 
     def __init__(self, task: str, total: int, unit: str, done: int = 0, is_shown: bool = True) -> None:
         self._bar = tqdm(desc=task, total=total, initial=done, unit=unit, disable=None if is_shown else True)

@@ -37,7 +37,7 @@ def parse_json(text: str, origin: str) -> Any:
 
 @dataclass(frozen=True)
 class Value:
-    """One value in a settings file, which remembers its line and how it was spelled.
+    """A `Value` wraps one value of a settings file, and remembers its line and how it was spelled.
 
     Each method reads the value as one type, and raises a `ConfigError` that calls the value `name`.
     """

@@ -12,9 +12,10 @@ _HEAD_BYTES = 4096
 
 
 class Kind(Enum):
-    """A kind of stored file. Each value is the kind's name in errors and a regex for the file's first bytes.
+    """This enum lists the kinds of file that hpu-mm stores, so that one kind never overwrites another.
 
-    A file has the first kind whose regex matches.
+    Each value is the kind's name in errors and a regex for the file's first bytes. A file has the first kind
+    whose regex matches.
     """
 
     ROWS = "the rows of a batch or a folder", rb'\{"id": "batch_req_'

@@ -51,7 +51,7 @@ def test_a_diverged_adapter_reaches_no_other_request(mllama, expected, adapter, 
     doubled = [chat for chat in conversations for _ in range(2)]
     results = slotted.chat(doubled, chats.GREEDY, lora_request=requests, priority=list(range(8)))
     assert_same_answers(results[1::2], wanted)
-    slotted.reset_prefix_cache()  # so that later requests take the blocks that it wrote
+    slotted.reset_prefix_cache()  # Later requests then reuse the blocks that the faulty request wrote.
     assert_same_answers(slotted.chat(conversations, chats.GREEDY), wanted)
     assert_idle(slotted.stats())
 
@@ -67,7 +67,7 @@ def slotted(mllama):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("make", BOTH)
 def test_a_request_that_overflows_fails_and_names_the_adapter(mllama, adapter, make, dtype):
-    chat = chats.longer_than(100, "mllama-tiny")  # several chunks
+    chat = chats.longer_than(100, "mllama-tiny")  # This prompt takes several prefill chunks.
     with make(mllama, **SMALL, **SLOTS, dtype=dtype) as llm:
         for part in ("", "v_proj", "down_proj", "lm_head"):
             for params in (
@@ -166,7 +166,7 @@ def test_each_request_of_a_random_mix_gets_the_answer_that_it_gets_alone(
             requests.append(processor.from_chat(chat, params, {"add_generation_prompt": True}, terms))
 
         mixed = []
-        for client, request in enumerate(requests):  # they arrive while others run
+        for client, request in enumerate(requests):  # Each request arrives while others are running.
             mixed.append(engine.add(request, client=client))
             for _ in range(rng.randrange(3)):
                 if engine.has_work:

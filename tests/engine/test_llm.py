@@ -149,7 +149,7 @@ def test_a_closed_engine_says_so(mllama):
 
 
 def test_the_cpu_takes_only_what_the_limits_can_use(mllama, monkeypatch):
-    monkeypatch.setattr(Runner, "forward", None)  # and runs no step
+    monkeypatch.setattr(Runner, "forward", None)  # Start-up on the CPU must not run a step.
     stats = LLM(mllama, **CPU, max_model_len=100, max_num_seqs=3, limit_mm_per_prompt={"image": 2}).stats()
     assert (stats["kv_blocks_total"], stats["media_blocks_total"]) == (3 * 13, 3 * 2 * 4)
 

@@ -1,4 +1,4 @@
-"""`LLM` checks everything first, and then prepares media as it goes."""
+"""These tests check that `LLM` validates every input first, and decodes media only shortly before its use."""
 
 import gc
 import io
@@ -46,7 +46,8 @@ def test_memory_does_not_follow_the_length_of_the_list(mllama, monkeypatch):
         results = llm.chat(list(map(about, opened)), SHORT)
     assert [result.outputs[0].token_ids for result in results[::9]] == wanted
     assert 2 < max(alive) - before <= 8 + 2 + 2
-    assert all(image.tile for image in opened)  # so the caller's list holds no pixels either
+    # The caller's images stay unloaded, so they hold no pixels either.
+    assert all(image.tile for image in opened)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each sampling parameter through `LLM`, against the reference's logits."""
+"""These tests check each sampling parameter through `LLM`, against the reference model's logits."""
 
 import random
 from collections import Counter
@@ -45,7 +45,7 @@ def test_penalties_and_bias(llm, mllama, settings):
     tokens = result.outputs[0].token_ids
     assert tokens != answer(llm).token_ids
     for step, logits in enumerate(reference.score(mllama, CHAT, tokens)):
-        for token in {*result.prompt_token_ids, *tokens[:step]} - {512}:  # the image token has no logit
+        for token in {*result.prompt_token_ids, *tokens[:step]} - {512}:  # The image token has no logit.
             logits[token] *= params.repetition_penalty ** (-1 if logits[token] > 0 else 1)
         for token, count in Counter(tokens[:step]).items():
             logits[token] -= params.presence_penalty + count * params.frequency_penalty
@@ -60,7 +60,8 @@ def test_samples_follow_the_models_distribution(llm, mllama):
     top = reference.score(mllama, CHAT, [0])[0].topk(4)
     assert set(counts) == set(top.indices.tolist())
     shares = [counts[token] / 600 for token in top.indices.tolist()]
-    assert shares == pytest.approx((top.values / 1.5).softmax(-1).tolist(), abs=0.06)  # three deviations
+    # The tolerance is three standard deviations.
+    assert shares == pytest.approx((top.values / 1.5).softmax(-1).tolist(), abs=0.06)
     assert [output.index for output in result.outputs] == list(range(600))
 
 
@@ -97,7 +98,8 @@ def test_logprobs_are_the_models_own(llm, mllama):
             assert found.logprob == pytest.approx(float(row[candidate]), abs=1e-3)
             assert found.rank == 1 + (row > row[candidate]).sum()
             if (text := llm.get_tokenizer().decode([candidate])).isascii():
-                assert found.decoded_token.endswith(text)  # after what a broken character leaves
+                # The text may start with what an incomplete UTF-8 character left behind.
+                assert found.decoded_token.endswith(text)
     spelled = (
         entry[token].decoded_token for token, entry in zip(output.token_ids, output.logprobs, strict=True)
     )
@@ -109,7 +111,7 @@ def test_logprobs_are_the_models_own(llm, mllama):
 
 
 def test_prompt_logprobs_skip_the_image_token_and_the_prefix_cache(llm, mllama):
-    chat = chats.mixed_chats()[5]  # longer than a step
+    chat = chats.mixed_chats()[5]  # This prompt is longer than one prefill step.
     llm.chat(chat, PLAIN)
     (result,) = llm.chat(chat, replace(PLAIN, prompt_logprobs=1, n=2))
     scores = reference.prompt_logits(mllama, chat).log_softmax(-1)
@@ -129,7 +131,8 @@ def test_prompt_logprobs_survive_preemption_in_the_prompt_and_in_the_answer(mlla
     scored, older = chats.mixed_chats()[5], {"prompt_token_ids": [7] * 7}
     scores = reference.prompt_logits(mllama, scored).log_softmax(-1)
     limits = {"max_model_len": len(scores) + 24, "block_size": 4, "max_num_batched_tokens": 8}
-    for spare_blocks in (0, 8):  # the older answer outgrows them during the prompt, or after it
+    # The older answer runs out of blocks either during the other prompt's prefill or after it.
+    for spare_blocks in (0, 8):
         blocks = max(-(-len(scores) // 4) + 2 + spare_blocks, -(-limits["max_model_len"] // 4))
         with open_llm(mllama, num_gpu_blocks_override=blocks, max_num_seqs=2, **limits) as llm:
             prompt = {
@@ -147,7 +150,7 @@ def test_prompt_logprobs_survive_preemption_in_the_prompt_and_in_the_answer(mlla
 def test_stop_strings(llm):
     whole = answer(llm)
     assert whole.text == llm.get_tokenizer().decode(whole.token_ids)
-    stop = whole.text[8:15]  # spans tokens
+    stop = whole.text[8:15]  # This stop string spans several tokens.
     cut = answer(llm, stop=["never", stop])
     assert (cut.text, cut.finish_reason, cut.stop_reason) == (whole.text[:8], "stop", stop)
     assert answer(llm, stop=stop, include_stop_str_in_output=True).text == whole.text[:15]
@@ -165,7 +168,8 @@ def test_stop_ids_and_min_tokens(llm):
 
 
 def test_the_end_token(llm):
-    end = llm.get_tokenizer().convert_tokens_to_ids("<|eom_id|>")  # only generation_config.json names it
+    # Only generation_config.json names this token as an end token.
+    end = llm.get_tokenizer().convert_tokens_to_ids("<|eom_id|>")
     eager = replace(PLAIN, logit_bias={end: 100}, ignore_eos=False)
     output = answer(llm, eager)
     assert (output.token_ids, output.text, output.finish_reason, output.stop_reason) == (

@@ -1,4 +1,4 @@
-"""What a script that was written for vLLM uses."""
+"""These tests cover the imports, arguments and methods that a script written for vLLM uses."""
 
 import argparse
 import dataclasses

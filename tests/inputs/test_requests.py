@@ -101,7 +101,7 @@ def test_a_bad_parameter_is_named(settings):
 
 
 def test_spliced_images_count_against_the_context(checkpoint):
-    """The largest image alone is longer than this context. Start-up succeeds, and only it is refused."""
+    """The largest image is longer than this context. Start-up succeeds, and only such images are refused."""
     with LLM(checkpoint("idefics3-tiny"), device="cpu", max_model_len=24) as llm:
         assert_refused(llm, llm.generate, "fine", with_images("<image>", IMAGE), r"\(20 of them for media\)")
         one_tile = with_images("<image>", IMAGE) | {"mm_processor_kwargs": {"do_image_splitting": False}}

@@ -1,4 +1,4 @@
-"""What a client may not reach: our files, and our memory without the key."""
+"""These tests check that a client cannot read the server's files, or use its memory without the API key."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from tests.support.serving import serving
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Only what lies under open/ may be read."""
+    """Returns a folder of pictures, of which the server may read only those under open/."""
     root = tmp_path_factory.mktemp("pictures")
     (root / "open").mkdir()
     for name in ("secret.png", "open/a #1%20.png"):
@@ -90,7 +90,7 @@ def test_no_body_is_awaited_without_the_key(server, path, status):
 
 @pytest.fixture
 def ray(monkeypatch):
-    """A stand-in, which starts nothing."""
+    """Replaces Ray with a mock that starts nothing."""
     stand_in = mock.MagicMock(**{"is_initialized.return_value": False})
     with mock.patch.dict(sys.modules, dict.fromkeys(("ray", "ray.util.scheduling_strategies"), stand_in)):
         for name in ("hpu_mm.executors.on_ray", "hpu_mm.server.replicas"):

@@ -74,7 +74,7 @@ def test_after_a_kill_it_goes_on(run, ask, tmp_path):
     command = [sys.executable, "-m", "hpu_mm", *ask, "--max-num-seqs=1"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: output.exists() and output.read_text().count("\n") > 2)
-        process.send_signal(signal.SIGSTOP)  # or else it might finish while the second run starts
+        process.send_signal(signal.SIGSTOP)  # Otherwise the first run might finish while the second starts.
         try:
             refusal = run(*ask)[2]
         finally:

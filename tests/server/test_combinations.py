@@ -1,4 +1,4 @@
-"""Thinking, tools, schemas, stop strings and adapters together, whole and streamed."""
+"""These tests combine thinking, tools, schemas, stop strings and adapters, with and without streaming."""
 
 import json
 import re
@@ -132,7 +132,7 @@ def test_a_budget_ends_the_thinking(saying):
 
 @pytest.fixture
 def tuned(checkpoint, tmp_path):
-    """A base that ends only at <|endoftext|>, and an adapter with another end token and its own template."""
+    """Writes a model whose only end token is <|endoftext|>, and an adapter with its own end and template."""
     pieces = ["42", "<|im_end|>", "user: more?"]
     base = scripted.write(checkpoint("qwen3-tiny"), tmp_path / "base", pieces)
     adapters.write(base, tmp_path / "adapter", target_modules=["q_proj"])
@@ -193,7 +193,7 @@ STRICT = [
     ids=["json", "after-thinking", "function"],
 )
 def test_a_strict_tool_gets_arguments_in_its_schema(saying, pieces):
-    """The script starts again after a token that the grammar forced, so only the first call counts."""
+    """Only the first call counts, as the scripted model starts over after a token that a grammar forced."""
     client = saying(*pieces)
     assert chat(client, tools=TOOLS)[2] == [("look", {"at": "sky"})]
     others = [{"thinking_token_budget": 9}, {"stop": ["Question"]}, {"bad_words": ["moon"]}]

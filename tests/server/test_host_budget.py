@@ -59,7 +59,7 @@ def test_huge_images_take_turns(server):
     with server.watching_memory() as growth, ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda body: server.http.post(CHAT, json=body), bodies))
     assert [reply.status_code for reply in replies] == [200] * 3
-    assert growth() < 800 * MIB  # one is 630 MiB, as a palette and in RGB
+    assert growth() < 800 * MIB  # One image takes 630 MiB, as a palette image plus its RGB copy.
     with server.watching_memory() as growth:
         tokenized = server.http.post("/tokenize", json={"messages": bodies[0]["messages"]})
     assert tokenized.json()["count"] == replies[0].json()["usage"]["prompt_tokens"]
@@ -133,7 +133,8 @@ def test_waiting_requests_stay_within_their_memory(checkpoint):
             wait_for(lambda: server.metric("vllm:num_requests_running"))
             contents = [json.dumps(with_images(*urls)).encode() for urls in pictures]
             sockets = [clients.enter_context(server.begin_post(CHAT, len(text), text)) for text in contents]
-            wait_for(lambda: server.metric("vllm:num_requests_waiting") == 4)  # of 88 MiB each
+            # Each of these requests holds 88 MiB.
+            wait_for(lambda: server.metric("vllm:num_requests_waiting") == 4)
             statuses = []
             for connection in sockets:
                 connection.settimeout(0.3)
@@ -150,7 +151,7 @@ def test_long_recordings_are_never_whole_in_memory(checkpoint):
         files = {"file": costly.silent_flac(900)}
         replies = server.post_at_once("/v1/audio/transcriptions", 4, files=files, data={"language": "en"})
         assert [reply.json()["usage"]["seconds"] for reply in replies] == [900] * 4
-        assert growth() < 100 * MIB  # their samples alone are 220 MiB
+        assert growth() < 100 * MIB  # The recordings' samples alone would take 220 MiB.
         junk = {"content": b"--a\r\nx", "headers": {"Content-Type": "multipart/form-data; boundary=a"}}
         for wrong in (
             junk,
@@ -181,7 +182,7 @@ def test_downloads_that_hang_hold_no_worker(server):
         content = json.dumps(with_images(f"http://127.0.0.1:{silent.getsockname()[1]}/a.png")).encode()
         waiting = [clients.enter_context(server.begin_post(CHAT, len(content), content)) for _ in range(48)]
         silent.settimeout(15)
-        for _ in waiting:  # all are under way at once
+        for _ in waiting:  # All of the downloads must be under way at once.
             clients.enter_context(silent.accept()[0])
         picture = with_images(data_url(chats.picture(0))) | {"max_tokens": 1}
         assert server.http.post(CHAT, json=picture).status_code == 200
@@ -233,13 +234,14 @@ def test_clients_that_stall_are_dropped(server):
                 break
             dripping.sendall(b" ")
         wait_for(lambda: all(map(is_dropped, (silent, dripping, keyless))), started + 60 - time.monotonic())
-        wait_for(lambda: not server.metric("hpu_mm:queue_bytes"), 90)  # which the unread stream held
+        # The stream that nobody reads held these bytes.
+        wait_for(lambda: not server.metric("hpu_mm:queue_bytes"), 90)
         assert server.http.post(TEXT, json=SHORT | {"n": 128}).status_code == 200
 
 
 @pytest.fixture
 def wide_server(mllama):
-    """Forty answers take the steps of one, so they end long before a reader counts as stalled."""
+    """Starts a server that runs 40 answers in one batch, so they end before a reader counts as stalled."""
     with serving(mllama, "--dtype=float32", "--max-num-seqs=40", "--max-queue=88") as running:
         yield running
 
@@ -255,9 +257,8 @@ def test_a_slow_reader_gets_every_token(wide_server):
                 not server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting")
             )
         )
-        assert (
-            server.http.post(TEXT, json=SHORT | {"n": 128}).status_code == 200
-        )  # its seats are free already
+        # The unread stream's answers have ended, so their places in the queue are free already.
+        assert server.http.post(TEXT, json=SHORT | {"n": 128}).status_code == 200
         for line in reply.iter_lines():
             for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
                 texts[choice["index"]] += choice["text"]
@@ -292,7 +293,7 @@ def test_the_api_describes_every_body(server):
 
 
 def test_the_stated_hour_is_taken(checkpoint):
-    """Its first window answering shows that all of it was read and checked."""
+    """Text for the first window shows that the whole hour of audio was read and accepted."""
     with io.BytesIO() as hour, serving(checkpoint("whisper-tiny"), "--dtype=float32") as server:
         with wave.open(hour, "wb") as writer:
             writer.setparams((1, 2, 16000, 0, "NONE", ""))

@@ -1,4 +1,4 @@
-"""Joined, the tokens of logprobs spell their text."""
+"""These tests check that the tokens in a reply's logprobs, when joined, equal the reply's text."""
 
 import itertools
 
@@ -23,7 +23,7 @@ def client(checkpoint, name):
 
 
 def asks():
-    """Forced texts, those cut by a stop string, and random bytes."""
+    """Yields request options for forced texts, texts that a stop string cuts, and random bytes."""
     for text, stop in [
         *((text, None) for text in TEXTS),
         (TEXTS[0], "🙂"),

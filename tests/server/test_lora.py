@@ -1,4 +1,4 @@
-"""Adapters as the server's models."""
+"""These tests cover LoRA adapters that the server offers as models."""
 
 import pytest
 

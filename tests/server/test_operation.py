@@ -1,4 +1,4 @@
-"""What an operator sees: logs, metrics, spans and probes, and the files in deploy/."""
+"""These tests cover what an operator sees: logs, metrics, spans, probes and the files in deploy/."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from tests.support.serving import as_json, serving, wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SHORT = {"prompt": "private words", "max_tokens": 3, "ignore_eos": True}
-# Those that the dashboards in vLLM's examples query.
+# The dashboards in vLLM's examples query these metrics.
 OF_VLLMS_DASHBOARDS = """
     e2e_request_latency_seconds_bucket generation_tokens_total inter_token_latency_seconds_bucket
     iteration_tokens_total_count kv_cache_usage_perc num_requests_running num_requests_waiting
@@ -35,7 +35,7 @@ OF_VLLMS_DASHBOARDS = """
 
 
 class Collector(BaseHTTPRequestHandler):
-    """Takes spans, and serves a picture, or a redirect to it under another name."""
+    """This handler collects OTLP spans, and serves a picture or a redirect to it under another host name."""
 
     def do_POST(self):
         sent = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))

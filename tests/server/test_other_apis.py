@@ -1,4 +1,4 @@
-"""The Responses and Messages APIs, through their official clients."""
+"""These tests call the Responses and Messages APIs through their official clients."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""The official client against a real server process."""
+"""These tests run OpenAI's official client against a real server process."""
 
 import json
 import re

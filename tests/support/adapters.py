@@ -1,4 +1,4 @@
-"""Helpers that write LoRA adapters with peft, and compute peft's answers with them."""
+"""These helpers write LoRA adapters with peft, and compute peft's answers with them."""
 
 import re
 import warnings

@@ -1,4 +1,4 @@
-"""Cheap requests that could cost a server much, for its tests and its benchmark."""
+"""Builds requests that are cheap to send but could cost a server much, for its tests and its benchmark."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ JSON = {"Content-Type": "application/json"}
 
 
 def png(width, height, colour_type=3):
-    """All one colour. The default has a palette and transparency, and so the fewest bytes."""
+    """Returns a PNG of one colour. The default type has a palette and transparency, and the fewest bytes."""
 
     def chunk(kind, content):
         return (
@@ -34,7 +34,7 @@ def png(width, height, colour_type=3):
 
 
 def jpeg_of_many_scans():
-    """Each scan goes over all of its 9 megapixels again."""
+    """Returns a progressive JPEG with 20,000 extra scans, each of which passes over all 9 megapixels."""
     Image.new("RGB", (3000, 3000)).save(buffer := io.BytesIO(), "JPEG", progressive=True)
     content = buffer.getvalue()[:-2]
     return content + content[content.rindex(b"\xff\xda") :] * 20_000 + b"\xff\xd9"
@@ -82,7 +82,7 @@ def _turn(content):
 
 
 _MESSAGE = json.dumps(HELLO[0])
-# By name: the route, a function that makes the body, and words of the refusal.
+# Each case's name maps to its route, a function that makes the body, and words of the expected error.
 BAD_LISTS = {
     "1 million numbers as messages": (CHAT, _repeated("messages", "1", 10**6, {}), "messages.0"),
     "6 million numbers as messages": (CHAT, _repeated("messages", "1", 6 * 10**6, {}), "up to messages"),

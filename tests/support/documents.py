@@ -1,12 +1,13 @@
-"""PDFs and TIFFs, made on the spot."""
+"""Generates PDFs and TIFFs for the tests."""
 
 import base64
 import io
 
 
 def saved(pages, kind, **options):
-    """A PDF's pages have 144 dots an inch, as the engine draws them."""
-    buffer, pages = io.BytesIO(), [page.copy() for page in pages]  # saving leaves its options on them
+    """Returns the images as one PDF or TIFF file. A PDF has 144 dpi, at which the engine renders pages."""
+    # The pages are copied, because Pillow leaves the options of a save on the images.
+    buffer, pages = io.BytesIO(), [page.copy() for page in pages]
     options = {"resolution": 144, "quality": 100, "subsampling": 0} if kind == "PDF" else options
     pages[0].save(buffer, kind, save_all=True, append_images=pages[1:], **options)
     return buffer.getvalue()
@@ -18,7 +19,7 @@ def file_part(content):
 
 
 def vector_pdf(drawing, page="/MediaBox [0 0 100 50]", catalog="", more=()):
-    """One page, with no cross-reference table, which readers rebuild."""
+    """Returns a PDF of one page with this drawing. It has no cross-reference table, which readers rebuild."""
     objects = [
         f"<< /Type /Catalog /Pages 2 0 R {catalog} >>",
         "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",

@@ -1,4 +1,4 @@
-"""Helpers that write FP8 checkpoints in each published form, and run transformers with the same rounding."""
+"""These helpers write FP8 checkpoints in each published form, and run transformers with the same rounding."""
 
 import json
 import re

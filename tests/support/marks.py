@@ -6,5 +6,5 @@ import pytest
 
 
 def cases(*axes, usual):
-    """Every combination. Those for which `usual` is false are slow."""
+    """Returns every combination of the axes as pytest parameters, marked slow where `usual` returns false."""
     return [pytest.param(*case, marks=[pytest.mark.slow] * (not usual(*case))) for case in product(*axes)]

@@ -1,4 +1,4 @@
-"""A CPU engine that steps as a card does: padded to buckets, and overlapped with the host's work."""
+"""Provides a CPU engine that runs steps as a card does: padded to buckets, and overlapped with the host."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""Spares every test the seconds of these imports, and of collecting garbage among them."""
+"""Imports the slow modules once with the garbage collector paused, so that no test has to wait for them."""
 
 import importlib
 

@@ -1,4 +1,4 @@
-"""Speech, and audio and video files, made on the spot."""
+"""Generates speech, audio files and video files for the tests."""
 
 import io
 import shutil
@@ -15,7 +15,7 @@ from hpu_mm.multimodal.audio import Recording
 
 needs_speech = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
 
-# ipod is M4A
+# This maps each container format to its audio codec. FFmpeg calls the M4A format "ipod".
 CODECS = {
     "wav": "pcm_s16le",
     "flac": "flac",
@@ -27,7 +27,7 @@ CODECS = {
 
 
 def spoken(text, voice="en-us"):
-    """A WAV file."""
+    """Returns a WAV file in which espeak-ng speaks the text."""
     return subprocess.check_output(["espeak-ng", "-v", voice, "-s", "140", "--stdout", text])
 
 
@@ -57,19 +57,25 @@ def video_file(frames, fps, kind="mp4", codec="mpeg4"):
 
 
 def timed_video(greys, starts, end, hidden=0, kind="mp4"):
-    """A frame of each grey, from its start in milliseconds. An edit list hides the first `hidden`."""
+    """Returns a video with one frame for each grey level, shown from its entry of `starts` in milliseconds.
+
+    An edit list hides the first `hidden` frames.
+    """
     buffer, tick = io.BytesIO(), Fraction(1, 1000)
     with av.open(buffer, "w", kind) as container:
-        options = {"bf": "2", "g": "600", "qmax": "2", "sc_threshold": str(10**9)}  # one key frame
+        # These options make the first frame the only key frame.
+        options = {"bf": "2", "g": "600", "qmax": "2", "sc_threshold": str(10**9)}
         stream = container.add_stream("mpeg4", options=options)
         stream.width, stream.height, stream.time_base, stream.codec_context.time_base = 32, 32, tick, tick
         frames = [av.VideoFrame.from_image(Image.new("RGB", (32, 32), (grey,) * 3)) for grey in greys]
         lengths = {}
         for frame, start, next_start in zip(frames, starts, [*starts[1:], end], strict=True):
-            frame.pts, frame.time_base = start - starts[hidden], tick  # the muxer edits out what is before 0
+            # The muxer hides the frames before time 0 with an edit list.
+            frame.pts, frame.time_base = start - starts[hidden], tick
             lengths[frame.pts] = next_start - start
         if len(frames) < 4 or hidden or len(set(lengths.values())) > 1:
-            stream.codec_context.options["bf"] = "0"  # or else the muxer would guess the last one's length
+            # With B-frames, the muxer would guess the last frame's length.
+            stream.codec_context.options["bf"] = "0"
         for packet in [packet for frame in [*frames, None] for packet in stream.encode(frame)]:
             packet.duration = lengths[packet.pts]
             container.mux(packet)

@@ -1,4 +1,4 @@
-"""The scenarios that tests run on the simulated card. Each runs in a new process, and returns what it saw."""
+"""Tests run these scenarios on the simulated card. Each runs in a new process, and returns what it saw."""
 
 import asyncio
 import contextlib
@@ -122,7 +122,7 @@ def decode_cost(llm, chat, **settings):
         llm.chat(chat, SamplingParams(max_tokens=tokens, ignore_eos=True, **settings))
         return stats.since(before)
 
-    total(6)  # encodes the media, and fills the prefix cache
+    total(6)  # This first run encodes the media, and fills the prefix cache.
     short, long = total(2), total(6)
     return {name: (long[name] - short[name]) / 4 for name in long}
 
@@ -222,7 +222,7 @@ def doctor_with_a_wrong_kernel():
 
     from hpu_mm.backends import hpu
 
-    torch.compiler.reset()  # or else the sound kernel's compiled code would run
+    torch.compiler.reset()  # Otherwise the compiled code of the correct kernel would run again.
     hpu.FusedKernels.apply_rope = lambda kernels, x, cos, sin: x * cos
     return sound, failures(), failures(disabled_kernels="attention,rms_norm,rotate")
 
@@ -271,7 +271,7 @@ def real_world_requests(whisper, qwen):
         schema = StructuredOutputsParams(json={"type": "string", "format": "uuid4"})
         params = SamplingParams(logprobs=2, structured_outputs=schema, max_tokens=16)
         (result,) = llm.chat(history, params, tools=histories.TOOLS)
-        assert len(result.prompt_token_ids) > 480  # its video was shrunk to fill the context
+        assert len(result.prompt_token_ids) > 480  # The video was shrunk to fill the context.
         counts.append(_card()[1].since(before))
     return heard, counts
 

@@ -1,4 +1,4 @@
-"""A model that says a chosen text without a grammar, behind the real server's routes, in this process."""
+"""Builds a model that says a chosen text without a grammar, and serves it in-process by the real routes."""
 
 import json
 import shutil
@@ -19,9 +19,10 @@ SPARE_TOKENS = 64
 
 
 def write(base, folder, pieces):
-    """The layers add nothing, and each piece is one token whose embedding selects the next piece.
+    """Writes a checkpoint that generates `pieces` in order, each as one token.
 
-    So no piece may come twice. Any other token is followed by the first piece, and the last by the end token.
+    The layers add nothing, and each token's embedding selects the next piece, so no piece may come twice. Any
+    other token is followed by the first piece, and the last piece by the end token.
     """
     shutil.copytree(base, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     tokenizer = AutoTokenizer.from_pretrained(base)

@@ -1,4 +1,4 @@
-"""A real server process on loopback."""
+"""Runs a real server process on the loopback interface for the tests."""
 
 import base64
 import io
@@ -27,7 +27,7 @@ def data_url(image, kind="PNG"):
 
 
 def as_json(messages):
-    """With PIL images as data URLs."""
+    """Returns the messages with each PIL image replaced by a data URL."""
 
     def part(given):
         is_image = given["type"] == "image_pil"
@@ -77,7 +77,7 @@ class Server:
         return os.pread(self._log.fileno(), 2**24, 0).decode()
 
     def begin_post(self, path, length, content=b"", key=None):
-        """A socket that has sent the headers and `content`, for a client that then misbehaves."""
+        """Returns a socket that has sent a POST's headers and `content`, for a client that misbehaves."""
         connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
         head = f"POST {path} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {key or self._key}\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n"

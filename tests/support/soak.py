@@ -1,4 +1,4 @@
-"""Many clients at once: a fifth of the requests are bad, and a fifth are dropped midway."""
+"""Loads a server with many clients. A fifth of the requests are bad, and a fifth are dropped midway."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +28,7 @@ BAD = [
 
 
 def soak(server, requests, clients, distinct):
-    """Asserts each answer. Returns the server's resident memory halfway and at the end."""
+    """Runs the load and checks each answer. Returns the server's resident memory halfway and at the end."""
     rng = random.Random(0)
     good = [
         {

@@ -1,4 +1,4 @@
-"""All that users' programs can depend on, as a set of lines. It uses only that surface itself.
+"""Lists the public interface that users' programs can depend on, as lines, using only that interface.
 
 `python -m tests.support.surface FILE` records it, at a release.
 """
@@ -32,7 +32,8 @@ def python_lines():
             yield f"{package.__name__}.{name}"
             if inspect.isfunction(member):
                 yield from _parameters(name, member)
-            elif not inspect.isclass(member) or issubclass(member, dict):  # a type of prompts
+            # A subclass of dict is one of the prompt types.
+            elif not inspect.isclass(member) or issubclass(member, dict):
                 continue
             elif issubclass(member, Exception):
                 yield from (f"{name} is a {base.__name__}" for base in member.__mro__[1:])
@@ -52,7 +53,7 @@ def _class_lines(name, kind):
 
 
 def _parameters(name, function):
-    """A new parameter is no break, if it has a default and comes last."""
+    """Yields lines for a function's parameters. A new last parameter with a default removes none of them."""
     required = []
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -110,7 +111,8 @@ def json_lines(mllama, whisper, scratch):
     }
     for name, arguments in commands.items():
         keys = _keys(f"{name} --json ", json.loads(_printed(*arguments, *SMALL, "--json")))
-        yield from (key for key in keys if not re.search(r"\.(versions|facts)\.", key))  # those installed
+        # The keys under "versions" and "facts" are left out, because they depend on what is installed.
+        yield from (key for key in keys if not re.search(r"\.(versions|facts)\.", key))
     yield from _keys("batch row ", json.loads((scratch / "out.jsonl").read_text()))
     with hpu_mm.LLM(mllama, device="cpu") as llm:
         yield from _keys("LLM.stats ", llm.stats())

@@ -1,4 +1,4 @@
-"""Functions that restyle a settings file as people type one, and encode it as their editors save one."""
+"""These functions restyle a settings file as people type one, and encode it as their editors save one."""
 
 import re
 

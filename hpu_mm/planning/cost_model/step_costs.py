@@ -24,7 +24,7 @@ _MAX_TOKENS = 4096
 
 
 class StepCosts:
-    """Counts the FLOPs, bytes, launches and collectives of steps on one tensor-parallel rank."""
+    """This class counts the FLOPs, bytes, launches and collectives of steps on one tensor-parallel rank."""
 
     def __init__(self, resolved: ResolvedConfig, dtype: str, blocks: NumBlocks) -> None:
         self._backend = MetaBackend(dtype, 0, resolved.config.tensor_parallel_size, graphs=False)

@@ -26,7 +26,7 @@ _TOKEN = SampledToken(0)
 
 @dataclass(frozen=True)
 class Replica:
-    """A replica describes one engine by all that decides which steps it takes and how long they last."""
+    """A replica holds what the simulation needs to know of one engine: its limits, buckets and step times."""
 
     bounds: StepBounds
     buckets: BucketPlan
@@ -57,7 +57,7 @@ class Replica:
 
 
 class TimedRequest(NamedTuple):
-    """A timed request is a request with its arrival time in seconds and the length of its output."""
+    """This tuple holds a request to simulate, its arrival time in seconds and its number of output tokens."""
 
     time: float
     request: Request

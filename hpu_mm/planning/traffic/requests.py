@@ -13,7 +13,7 @@ _PARAMS = SamplingParams(temperature=0, ignore_eos=True)
 
 
 class SimulatedRequest(NamedTuple):
-    """A simulated request holds the sizes of one trace row, clipped to the engine's limits."""
+    """This class holds the token and media counts of one trace row, clipped to the engine's limits."""
 
     arrival: float  # The arrival time is in seconds.
     prompt: int  # The prompt, its cached prefix and the output are counted in tokens.

@@ -111,7 +111,7 @@ async def whole_or_streamed(stream: EventStream, is_streamed: bool, whole: Calla
 
 
 def given_fields(body: BaseModel, *names: str) -> Json:
-    """Returns the named fields that the client has set, which the chat API has under the same names."""
+    """Returns those of the named fields that the client has set, to pass on to the chat API unchanged."""
     return {name: getattr(body, name) for name in names if name in body.model_fields_set}
 
 

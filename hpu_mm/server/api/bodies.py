@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 def at_most(count: int) -> Any:
-    """Limits a list's length, and stops at its first wrong item, where pydantic would report every one."""
+    """Returns a pydantic field that limits a list to `count` items, and reports only the first wrong one."""
     return Field(max_length=count, fail_fast=True)
 
 
@@ -120,11 +120,11 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
     """This model has the fields that chat completions and text completions have in common."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
-        # These are labels, or hints for caching and speed.
+        # These fields are only labels, or hints for caching and speed.
         **dict.fromkeys(("user", "metadata", "safety_identifier", "request_id", "session_id"), ANY_VALUE),
         **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"), ANY_VALUE),
         **dict.fromkeys(("service_tier", "stream_interval", "guided_decoding_backend"), ANY_VALUE),
-        # These only tune a feature that another field would have to turn on.
+        # These fields only tune a feature, such as beam search, that another field would have to turn on.
         **dict.fromkeys(("length_penalty", "early_stopping", "mm_payload"), ANY_VALUE),
         "spaces_between_special_tokens": ANY_VALUE,  # vLLM reads it only for slow tokenizers.
         **dict.fromkeys(("use_beam_search", "watermarking", "store"), OFF),
@@ -187,7 +187,10 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
         return replace(defaults, **given)
 
     def structure(self) -> StructuredOutputsParams | None:
-        """Returns the structured output that the body asks for, in whichever of the three spellings."""
+        """Returns the structured output that the body asks for, or None if it asks for none.
+
+        A client may ask through `response_format`, `structured_outputs` or one of the `guided_*` fields.
+        """
         asked: list[Json] = [
             {name: value}
             for name in ("json", "regex", "choice", "grammar")
@@ -299,7 +302,7 @@ class ChatBody(GenerationBody, Conversation):
 
     @property
     def may_call_or_answer(self) -> bool:
-        """Tells whether the model chooses between a call and an answer in JSON."""
+        """Tells whether the model chooses between a tool call and an answer in the requested JSON format."""
         structure = self.structure() if self.tools and self.tool_choice == "auto" else None
         return structure is not None and (structure.json is not None or bool(structure.json_object))
 
@@ -309,6 +312,9 @@ class ChatBody(GenerationBody, Conversation):
 
     @property
     def callable_tools(self) -> list[Tool]:
-        """Returns the tools to parse calls for. None count if a choice, regex or grammar binds the text."""
+        """Returns the tools whose calls are parsed out of the answer.
+
+        With `tool_choice` "auto", the list is empty if a choice, a regex or a grammar constrains the answer.
+        """
         is_text = self.tool_choice == "auto" and super().is_structured and not self.may_call_or_answer
         return [] if is_text else self.offered_tools

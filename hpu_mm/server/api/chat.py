@@ -105,7 +105,7 @@ def _choice(body: ChatBody, event: ChatEvent, is_first: bool) -> Json:
     """Writes an event as a choice: with a `delta` in a stream, and with a `message` in a whole reply."""
     message: Json = {"role": "assistant", "refusal": None} if is_first else {}
     message["content"] = event.text or (None if event.calls else "")
-    if event.reasoning:  # Clients read one name or the other.
+    if event.reasoning:  # Some clients read `reasoning`, and others `reasoning_content`.
         message |= {"reasoning": event.reasoning, "reasoning_content": event.reasoning}
     if event.calls:
         message["tool_calls"] = [

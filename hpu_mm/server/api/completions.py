@@ -82,7 +82,10 @@ async def complete(server: ServerState, body: CompletionBody, call: Call) -> Rep
 def _requests(
     server: ServerState, body: CompletionBody, call: Call, options: RequestOptions
 ) -> list[Request]:
-    """Tokenizes the prompts, and reserves each one's memory before the next, so that too many stop early."""
+    """Tokenizes the body's prompts, and returns a request for each.
+
+    Host memory is reserved after each prompt, so a body that exceeds the budget is refused early.
+    """
     processor = server.processor
     more: Json = {"logprobs": body.logprobs}
     if body.echo and body.prompt_logprobs is None:
@@ -116,7 +119,10 @@ def _echo(body: CompletionBody, result: RequestOutput, tokenizer: Tokenizer) -> 
 
 
 class _Choice:
-    """A choice collects one answer's deltas. A stream takes them after each, and a whole reply at the end."""
+    """A choice collects one answer's deltas, and turns them into an entry of the reply's `choices`.
+
+    A stream calls `take` after each delta, and an unstreamed reply calls it once at the end.
+    """
 
     def __init__(
         self,

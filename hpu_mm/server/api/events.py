@@ -69,7 +69,8 @@ class AnswerParser:
         self._text_calls = (
             CallReader(tools, tool_format.has_bare_names, body.may_call_or_answer) if tools else None
         )
-        self._thought_calls = CallReader(tools) if tools else None  # A model may call in mid-thought.
+        # This reader looks for tool calls inside the reasoning, since a model may call without closing it.
+        self._thought_calls = CallReader(tools) if tools else None
         self._echo = _continued_text(body) if body.echo else ""
 
     def parse(self, delta: CompletionOutput) -> ChatEvent:
@@ -97,7 +98,11 @@ class AnswerParser:
         )
 
     def _calls_in_thought(self, thought: str, finish_reason: str | None) -> tuple[str, list[ToolCall]]:
-        """Splits off a call that ends an unclosed thinking block. Other calls there were only considered."""
+        """Returns the reasoning text that can be sent, and the tool calls at the end of unclosed reasoning.
+
+        A call counts only if the model stops right after it. Any other call in the reasoning stays text,
+        because the model was only considering it.
+        """
         if (reader := self._thought_calls) is None:
             return thought, []
         thought = reader.feed(thought)

@@ -18,7 +18,7 @@ from hpu_mm.server.http.replies import Json
 
 @dataclass
 class Usage:
-    """Usage counts the tokens of a completion so far, over all its prompts and answers."""
+    """This class counts a completion's tokens for the reply's `usage`, over all prompts and answers."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -88,7 +88,7 @@ class Generation:
         }
 
     async def prompt_fields(self, result: RequestOutput) -> Json:
-        """Returns vLLM's extra fields about a prompt. A stream gets only those that were asked for."""
+        """Returns vLLM's reply fields `prompt_logprobs` and `prompt_token_ids`. A stream omits null ones."""
         body = self._body
         scores = None
         if body.prompt_logprobs is not None:

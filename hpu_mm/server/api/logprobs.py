@@ -19,7 +19,10 @@ _TEXT_COLUMNS = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
 
 
 class Spelled(NamedTuple):
-    """A spelled token has the text that it adds: none if it is skipped, cut off, or half a character."""
+    """This tuple pairs a token and its logprobs with the text that the token adds to the output.
+
+    The text is empty if the token is skipped, is cut off, or holds only a part of a character.
+    """
 
     token_id: int
     text: str
@@ -80,7 +83,7 @@ def spell_prompt(
 
 
 def _with_the_rest(spelled: list[Spelled], rest: str) -> list[Spelled]:
-    """Gives the text that no token has spelled to the last token."""
+    """Appends `rest`, the text that belongs to no token yet, to the text of the last token."""
     return [*spelled[:-1], *(last._replace(text=last.text + rest) for last in spelled[-1:])]
 
 
@@ -154,7 +157,10 @@ def _finite(entry: Logprob) -> float:
 
 
 def _candidate_names(token: Spelled, tokenizer: Tokenizer, as_ids: bool) -> dict[int, str]:
-    """Names a position's candidates. The chosen token has its text in the answer, unless it is special."""
+    """Returns the string that the reply shows for each candidate token at one position, by token id.
+
+    The chosen token is shown as the text that it added to the answer, unless it is a special token.
+    """
     if as_ids:
         return {key: f"token_id:{key}" for key in token.entries or {}}
     names = {key: _name(key, entry, tokenizer) for key, entry in (token.entries or {}).items()}

@@ -233,7 +233,7 @@ async def create(server: ServerState, body: MessagesBody, call: Call) -> Reply:
 
 
 class _Writer:
-    """The writer words a chat's content blocks as the events and the final message of this API."""
+    """The writer turns a chat's content blocks into the Messages API's events and final message."""
 
     def __init__(self, blocks: BlockStream) -> None:
         self._blocks = blocks

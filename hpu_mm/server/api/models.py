@@ -42,7 +42,10 @@ class ServedModels:
     """This table maps model names to LoRA adapters, and lets clients list, load and unload them."""
 
     def __init__(self, processor: Processor, names: Sequence[str], lora_modules: Any = ()) -> None:
-        """Reads the adapters. A batch gives no `names`, and then takes any name unless LoRA is enabled."""
+        """Registers the base model under `names`, and reads the LoRA adapters in `lora_modules`.
+
+        A batch job gives no `names`. Its requests may then name any model, unless LoRA is enabled.
+        """
         self._names = list(dict.fromkeys(names)) or [processor.config.model]
         self.name = self._names[0]  # Replies and metrics use the first name.
         self._takes_any_name = not (names or processor.config.enable_lora)

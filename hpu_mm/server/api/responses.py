@@ -178,7 +178,7 @@ async def respond(server: ServerState, body: ResponsesBody, call: Call) -> Reply
 
 
 class _Writer:
-    """The writer words a chat's content blocks as the events and the final response of this API."""
+    """The writer turns a chat's content blocks into the Responses API's events and final response."""
 
     def __init__(self, body: ResponsesBody, blocks: BlockStream) -> None:
         self._body = body

@@ -11,7 +11,9 @@ from hpu_mm.server.api.models import ServedModels
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.errors import ApiError
 
-_GRAMMAR_WORK = 2**21  # Compiling a schema may take a second, so it never counts as a quick job.
+# A grammar adds this much work to a job's cost. Compiling one may take a second, so the job must not run in
+# the pool for quick jobs.
+_GRAMMAR_WORK = 2**21
 
 
 @dataclass(frozen=True)

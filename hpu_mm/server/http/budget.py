@@ -83,7 +83,10 @@ class Reservation(ExitStack):
         self._take(memory, size)
 
     def reserve_output_bytes(self, size: int) -> None:
-        """Reserves memory for generated tokens, up to twice the budget, so newcomers are refused first."""
+        """Reserves host memory for generated tokens, and raises a 429 only past twice the budget.
+
+        The higher limit means that new requests are refused before running ones fail.
+        """
         self._take(self._budget.memory, size, times_the_limit=2)
 
     def release_bytes(self, size: int) -> None:

@@ -17,7 +17,8 @@ class Call:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     method: str = ""
     path: str = ""  # without the root path
-    reservation: Reservation = field(init=False)  # The guard sets this for all but the probes.
+    # The `Guard` middleware sets the call's share of the host budget, except on the routes in `PROBES`.
+    reservation: Reservation = field(init=False)
     body_bytes: int = 0
     status: int = NO_REPLY
     refusal: str | None = None  # the error's message, which a stream may get after its status of 200

@@ -25,7 +25,8 @@ class DeadlineProtocol(_Protocol):  # type: ignore[misc]
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self.cycle is None or self.cycle.response_complete:  # These are headers, or a refused body.
+        # The data belongs to a request's headers, or to a body that has already been refused.
+        if self.cycle is None or self.cycle.response_complete:
             self._start_timer("read")
         else:
             self._stop_timer("read")

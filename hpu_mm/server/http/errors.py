@@ -48,7 +48,7 @@ class ApiError(Exception):
 
     @classmethod
     def of_fields(cls, problems: Sequence[Mapping[str, Any]]) -> "ApiError":
-        """Words the first of pydantic's validation errors, whose own text would echo the whole input."""
+        """Builds an error from the first invalid field, since pydantic's text would echo the whole input."""
         problem = problems[0]
         # A union reports an error for each member, and the deepest error is from the closest match.
         problem = max((p for p in problems[:8] if p["loc"][:1] == problem["loc"][:1]), key=_nearness)

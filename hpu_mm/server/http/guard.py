@@ -17,9 +17,12 @@ from hpu_mm.utils.numbers import format_bytes
 
 STALL_SECONDS = 30
 CUT_OFF = "the server shut down before this request ended; send it again"
-_MIN_PROGRESS_BYTES = 2**18  # An upload must bring this much every `STALL_SECONDS`, so a trickle is a stall.
-_SMALL_BODY_BYTES = 2**16  # A socket buffers this much anyway, so such a body is outside the upload quota.
-_LAST_WORD_SECONDS = 1  # After the cut-off, a request has this long to send the engine's own error.
+# An upload counts as stalled unless it brings this many bytes every `STALL_SECONDS`.
+_MIN_PROGRESS_BYTES = 2**18
+# A body up to this size is exempt from the upload quota, because a socket buffers that much anyway.
+_SMALL_BODY_BYTES = 2**16
+# After shutdown cuts requests off, each has this long to send the engine's error to its client.
+_LAST_WORD_SECONDS = 1
 
 
 class Guard:
@@ -101,7 +104,10 @@ class _Upload:
             )
 
     async def receive(self) -> Message:
-        """Returns the next part of the body. After the last it waits for ever, as `client_left` listens."""
+        """Returns the next part of the request's body.
+
+        After the last part, a call never returns, because `client_left` then waits for the disconnect.
+        """
         if not self._ended.is_set():
             message = await self._next_in_time()
             if message["type"] == "http.request":

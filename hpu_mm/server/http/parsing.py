@@ -29,7 +29,8 @@ class JsonText:
     def __init__(self) -> None:
         self.content = bytearray()
         self.values = 0
-        self._keys = 0  # This also counts lists and objects, which cost more than other values.
+        # This counts the keys, and also the lists and objects, which cost more than other values.
+        self._keys = 0
 
     @property
     def _is_too_large(self) -> bool:
@@ -56,7 +57,7 @@ class JsonText:
         if reservation:
             # Python stores a whole string at the width of its widest character.
             widened = 4 * len(text) if "\\ud" in text or "\\uD" in text else sys.getsizeof(text)
-            decoded_files = size * 3 // 4  # The body may be all base64.
+            decoded_files = size * 3 // 4  # This covers the decoded files, as the whole body may be base64.
             reservation.reserve_bytes(max(0, widened - size) + decoded_files + _BYTES_PER_VALUE * self.values)
         return json.loads(text, parse_int=_integer)
 

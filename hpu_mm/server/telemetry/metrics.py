@@ -101,7 +101,8 @@ class Metrics:
 
     def collect(self) -> Iterator[Family]:
         """Yields the engine's counters and gauges. The registry calls this at each scrape."""
-        always = Family(*PADDING, "gauge"), Family(*BUCKET_HITS, "counter")  # Without padding they are empty.
+        # These two metric families are always exported, although they have no series if steps are not padded.
+        always = Family(*PADDING, "gauge"), Family(*BUCKET_HITS, "counter")
         families = {family.name: family for family in always}
         for metric in self._engine_metrics():
             kind, suffix = ("counter", "_total") if isinstance(metric, Counter) else ("gauge", "")

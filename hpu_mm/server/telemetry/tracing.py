@@ -14,7 +14,10 @@ class Tracer:
     """The tracer exports spans to an OTLP collector, as children of the caller's `traceparent`."""
 
     def __init__(self, endpoint: str, model: str) -> None:
-        """Exports over HTTP to a URL with /v1/traces, and else over gRPC, unless OTEL's variable chooses."""
+        """Sets up the export of spans to `endpoint`, over HTTP if it has /v1/traces and over gRPC otherwise.
+
+        OTEL_EXPORTER_OTLP_TRACES_PROTOCOL or OTEL_EXPORTER_OTLP_PROTOCOL overrides that choice.
+        """
         is_http = (env.otlp_protocol() or ("http" if "/v1/traces" in endpoint else "grpc")).startswith("http")
         try:
             exporters = import_module(
@@ -26,7 +29,8 @@ class Tracer:
         except ImportError:
             raise ConfigError("otlp_traces_endpoint needs an extra; install hpu-mm with '.[otel]'") from None
         name = {} if env.otel_service_name() else {"service.name": "hpu-mm"}
-        self._provider = TracerProvider(resource=Resource.create(name))  # It flushes at exit.
+        # The provider flushes its remaining spans when the process exits.
+        self._provider = TracerProvider(resource=Resource.create(name))
         exporter = exporters.OTLPSpanExporter(endpoint.replace("grpc://", "http://"))
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("hpu_mm")
