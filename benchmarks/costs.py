@@ -170,7 +170,7 @@ def after_a_video(folder):
 
 
 if __name__ == "__main__":
-    # An engine does this too, but it must happen before this script makes its first tensor.
+    # An engine asks for huge pages too, but that must happen before this script makes its first tensor.
     env.prefer_huge_pages()
     with tempfile.TemporaryDirectory() as scratch:
         host_times(checkpoints.build("mllama-tiny", f"{scratch}/mllama"))

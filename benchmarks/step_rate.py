@@ -1,4 +1,4 @@
-"""Measures how many steps a second the engine keeps while it serves, beside the same steps offline.
+"""Measures the engine's steps per second while it serves, and compares that with the offline rate.
 
     python -m benchmarks.step_rate
 

@@ -1,7 +1,8 @@
-# One card a replica. It needs Intel's Gaudi device plugin, the image from the Dockerfile, and a secret:
+# This manifest runs the server with one card for each replica. The cluster needs Intel's Gaudi device
+# plugin, the image from the Dockerfile, and a secret:
 #   kubectl create secret generic hpu-mm --from-literal=HF_TOKEN=... --from-literal=VLLM_API_KEY=...
 apiVersion: apps/v1
-kind: StatefulSet  # so that each replica has a volume of its own: recipes must be on a local disk
+kind: StatefulSet  # Each replica gets a separate volume, because the recipe cache must be on a local disk.
 metadata:
   name: hpu-mm
 spec:
@@ -17,9 +18,9 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
     spec:
-      terminationGracePeriodSeconds: 150  # the pause before SIGTERM, and --drain-seconds
+      terminationGracePeriodSeconds: 150  # This covers the preStop pause and --drain-seconds.
       enableServiceLinks: false
-      hostIPC: true  # this, SYS_NICE and the huge pages are in Intel's own examples
+      hostIPC: true  # Intel's examples set hostIPC, SYS_NICE and huge pages too.
       containers:
         - name: server
           image: hpu-mm:latest
@@ -42,7 +43,7 @@ spec:
           resources:
             requests: {cpu: "8", memory: 48Gi}
             # Intel's example asks for 95000Mi of huge pages. With an eighth of that, eight replicas share a host.
-            # Lower it if `kubectl describe node` lists fewer.
+            # Lower the huge pages if `kubectl describe node` lists fewer.
             limits: {habana.ai/gaudi: 1, memory: 48Gi, hugepages-2Mi: 11874Mi}
           # /live answers from the start of loading, and /ready once every bucket is warm. So no download or
           # warm-up, however long, gets the pod killed.
@@ -61,7 +62,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:
-            preStop:  # until the service has stopped sending requests
+            preStop:  # This pause delays SIGTERM until the service has stopped sending requests.
               exec: {command: [sleep, "10"]}
           volumeMounts:
             - {name: cache, mountPath: /cache}

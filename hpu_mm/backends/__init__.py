@@ -1,4 +1,4 @@
-"""The back ends, which run the model on a device: Gaudi, the CPU, or a cost model of a card.
+"""The back ends in this package run the model on a device: a Gaudi, the CPU, or a cost model of a card.
 
 Only this package knows how a step is launched, and only this package imports Intel's Gaudi software.
 """

@@ -1,4 +1,4 @@
-"""The interface of paged attention: the KV cache, the block table, and the class that back ends implement."""
+"""This module defines the paged KV cache, the block table, and the attention that back ends implement."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -11,10 +11,13 @@ from hpu_mm.spec import AttentionSpec
 
 
 class Slots(NamedTuple):
-    """One tensor of a paged cache, such as a layer's keys, stored as [blocks x block size, *slot shape]."""
+    """`Slots` wraps one tensor of a paged cache, such as a layer's keys, with one slot for each token.
+
+    The tensor's shape is [blocks x block size, *slot shape].
+    """
 
     data: Tensor
-    # The [slots, 1] scales of an FP8 cache. Each slot has a scale, so nothing needs calibration.
+    # These are the [slots, 1] scales of an FP8 cache. Each slot has a scale, so nothing needs calibration.
     scales: Tensor | None = None
 
     def write(self, kernels: Kernels, slot_mapping: Tensor, x: Tensor) -> "Slots":
@@ -49,7 +52,10 @@ class Slots(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    """The paged key and value caches of one layer. Each slot holds one token's [KV heads, head dim]."""
+    """A `KVCache` holds one layer's paged keys and values.
+
+    Each slot holds one token's key or value, as [KV heads, head dim].
+    """
 
     keys: Slots
     values: Slots
@@ -68,7 +74,7 @@ class KVCache(NamedTuple):
 
 
 class BlockTable(NamedTuple):
-    """The cache blocks that a step reads, as one flat list for the whole batch.
+    """A block table lists the cache blocks that a step reads, in one flat list for the whole batch.
 
     A flat list avoids padding every sequence to the longest. Each entry says that the queries from
     `query_start` up to `query_end` see the first `num_slots` slots of one block. A padding entry is all
@@ -82,7 +88,7 @@ class BlockTable(NamedTuple):
 
 
 class AttentionInputs(NamedTuple):
-    """The description of one step from which attention builds its masks for one cache.
+    """`AttentionInputs` describes one step's batch, so that attention can build its masks for one cache.
 
     In prefill, the block table of self-attention lists only the context before each chunk.
     """
@@ -91,22 +97,27 @@ class AttentionInputs(NamedTuple):
     num_queries: int
     block_size: int
     block_table: BlockTable
-    # Only self-attention uses the next three fields.
-    slot_mapping: Tensor | None = None  # each token's cache slot, where its key and value are written
-    # For each token, the index of its chunk's first token in the packed batch.
+    # Only self-attention uses the next three fields. `slot_mapping` gives the cache slot to which each
+    # token's key and value are written.
+    slot_mapping: Tensor | None = None
+    # This gives, for each token, the index of its prefill chunk's first token in the packed batch.
     chunk_start: Tensor | None = None
-    # True if the step is one prompt without cached context, for which plain causal attention is enough.
+    # This is true if the step is one prompt without cached context, for which plain causal attention is
+    # enough.
     is_one_prompt: bool = False
-    # Each block's first key position in the packed batch, which is negative for earlier context. Only layers
-    # with a sliding window need it.
+    # This gives each block's first key position in the packed batch, which is negative for earlier context.
+    # Only layers with a sliding window need it.
     block_starts: Tensor | None = None
-    # For each token of a media item, the index in the packed batch just past that item. Only layers whose
-    # media tokens attend to each other in both directions need it.
+    # This gives, for each token of a media item, the index in the packed batch just past that item. Only
+    # layers whose media tokens attend to each other in both directions need it.
     item_ends: Tensor | None = None
 
 
 class Attention(ABC):
-    """Paged attention for one layer. A layer gets the back end's implementation from `backend.attention`."""
+    """This interface computes one layer's paged attention.
+
+    A layer gets the back end's implementation from `backend.attention`.
+    """
 
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec

@@ -1,4 +1,4 @@
-"""The interface that the rest of the engine uses to run a model on a device."""
+"""This module defines `Backend`, the interface through which the engine runs a model on a device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,34 +22,35 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass
 class Peak:
-    """The result of `Backend.watch_peak`: the peak memory in bytes, set when the `with` block ends."""
+    """A `Peak` receives the peak memory in bytes when the `with` block of `Backend.watch_peak` ends."""
 
     bytes: int = 0
 
 
 class Backend(ABC):
-    """A device with its kernels, memory accounting, compilation and graph capture.
+    """A back end provides one device's kernels, memory accounting, compilation and graph capture.
 
     The class attributes' defaults describe a Gaudi card, and other back ends override them.
     """
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # the dtype of weight matrices, embeddings and caches
+    dtype: torch.dtype  # Weight matrices, embeddings and caches are stored in this dtype.
     kernels: Kernels
-    pads = True  # every step is padded to a bucket, because a new shape would compile
-    compiles_regions = True  # a function that is passed to `region` is compiled for each shape
-    has_fp8 = True  # the device has FP8 matmuls
-    overlaps_steps = True  # the device computes while the host prepares the next step
-    # The engine has the device's memory to itself, so the KV cache may grow past what running requests can
-    # use, and keep more prefixes.
+    pads = True  # If true, every step is padded to a bucket, because a new shape would compile.
+    compiles_regions = True  # If true, a function that is passed to `region` is compiled for each shape.
+    has_fp8 = True  # If true, the device has FP8 matmuls.
+    overlaps_steps = True  # If true, the device computes while the host prepares the next step.
+    # If true, the engine has the device's memory to itself, so the KV cache may grow past what running
+    # requests can use, and keep more prefixes.
     has_dedicated_memory = True
-    max_replayed_rows = 0  # the most rows that an unpadded decode step may have and still get a graph
-    recipe_bytes = 10_000_000  # the device memory that Intel budgets for the recipes of one bucket
+    max_replayed_rows = 0  # An unpadded decode step gets a graph only if it has at most this many rows.
+    recipe_bytes = 10_000_000  # Intel budgets this much device memory for one bucket's recipes.
     recipe_cache: RecipeCache | None = None
-    is_broken = False  # true after a failure that makes every later result untrustworthy
-    profiled_devices: tuple[str, ...] = ("CPU",)  # the members of torch's `ProfilerActivity` to record
-    collectives = "gloo"  # the torch.distributed back end for tensor parallelism
+    is_broken = False  # This turns true after a failure that makes every later result untrustworthy.
+    # The profiler records these members of torch's `ProfilerActivity`.
+    profiled_devices: tuple[str, ...] = ("CPU",)
+    collectives = "gloo"  # Tensor parallelism uses this torch.distributed back end.
     group = Group()
 
     @property

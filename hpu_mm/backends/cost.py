@@ -1,5 +1,6 @@
-"""The roofline cost of a computation: the FLOPs of its matmuls, and the bytes of weights and caches that it
-moves.
+"""This module counts a computation's roofline cost.
+
+That cost is the FLOPs of the matmuls, and the bytes of weights and caches that are read or written.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ _SCATTERS = (_aten.index_copy_, _aten.index_put_, _aten.index_add_, _aten.scatte
 
 
 class Rates(NamedTuple):
-    """The compute rate and the memory bandwidth of a device."""
+    """`Rates` holds a device's compute rate and memory bandwidth."""
 
     flops_per_second: float
     bytes_per_second: float
@@ -24,16 +25,16 @@ class Rates(NamedTuple):
 
 @dataclass
 class Cost:
-    """The work that a computation needs on any device, in FLOPs, bytes, graph launches and collectives."""
+    """A `Cost` counts a computation's FLOPs, bytes, graph launches and collectives, whatever the device."""
 
     flops: int = 0
-    # The bytes of weights and caches that are read or written. Activations are left out, because a perfect
-    # compiler would keep them on the chip.
+    # This counts the bytes of weights and caches that are read or written. Activations are left out, because
+    # a perfect compiler would keep them on the chip.
     bytes: int = 0
-    fp8_flops: int = 0  # the part of `flops` that is done in FP8
+    fp8_flops: int = 0  # This is the part of `flops` that is done in FP8.
     launches: int = 0
     collectives: int = 0
-    exchanged_bytes: int = 0  # the bytes that the collectives move between ranks
+    exchanged_bytes: int = 0  # The collectives move this many bytes between ranks.
 
     def add(self, other: "Cost") -> None:
         for name, value in vars(other).items():

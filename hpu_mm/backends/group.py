@@ -1,4 +1,4 @@
-"""The tensor-parallel group: the ranks that share one model, and the collectives between them."""
+"""This module defines the tensor-parallel group, whose ranks share one model and run collectives."""
 
 import socket
 from collections.abc import Callable
@@ -9,9 +9,10 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 
 class Group:
-    """A tensor-parallel group that does not communicate, and whose collectives only return the right shapes.
+    """This base class is a tensor-parallel group whose collectives only return the right shapes.
 
-    That is enough for a single rank and for the planner. `DistributedGroup` adds real communication.
+    Such a group does not communicate, which is enough for a single rank and for the planner.
+    `DistributedGroup` adds real communication.
     """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
@@ -42,7 +43,7 @@ _TIMEOUT = timedelta(hours=4)
 
 
 class DistributedGroup(Group):
-    """A tensor-parallel group that communicates through torch.distributed."""
+    """This tensor-parallel group communicates through torch.distributed."""
 
     def __init__(
         self, library: str, rank: int, size: int, host: str, port: int, flush: Callable[[], None]

@@ -1,5 +1,6 @@
-"""The Intel Gaudi back ends: lazy mode with or without HPU graphs, and eager mode with or without
-torch.compile.
+"""This module implements the Intel Gaudi back ends.
+
+Lazy mode runs with or without HPU graphs, and eager mode with or without torch.compile.
 """
 
 import functools
@@ -32,8 +33,8 @@ _MASK_BYTES_LIMIT = 2**31  # FusedSDPA silently returns NaN once one query x key
 # Gaudi 2's FP8 values end at 240 and not at 448. Using half of 448, with doubled scales, makes it round
 # exactly as Gaudi 3 and the CPU do.
 _GAUDI2_FP8_MAX = 224.0
-_MAX_EXPERTS = 64  # the most experts that the graph compiler accepts in one call, as of Gaudi software 1.20
-# Dynamo's limit on recompilations of one function, set out of reach because the bucket plan bounds the
+_MAX_EXPERTS = 64  # The graph compiler of Gaudi software 1.20 accepts at most this many experts in a call.
+# Dynamo's limit on recompilations of one function is set out of reach, because the bucket plan bounds the
 # shapes.
 _MAX_TRACES = 2**20
 _OUT_OF_MEMORY = ("PT_DEVMEM Allocation failed", "workspace Allocation of size")
@@ -70,7 +71,7 @@ def open_card(config: EngineConfig) -> Backend:
 
 
 class FusedKernels(Kernels):
-    """Gaudi's fused kernels: FusedSDPA, RMSNorm, RoPE, FP8 casts and matmuls, and mixture of experts."""
+    """These kernels call Gaudi's fused operators for attention, RMSNorm, RoPE, FP8 and experts."""
 
     def __init__(self, fast_softmax: bool = False) -> None:
         self._is_lazy = is_lazy()
@@ -165,7 +166,10 @@ def _eager_experts(x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) 
 
 
 class HpuBackend(Backend):
-    """A Gaudi card in eager mode, without torch.compile. The other Gaudi back ends build on this class."""
+    """This back end runs a Gaudi card in eager mode, without torch.compile.
+
+    The other Gaudi back ends build on this class.
+    """
 
     name = "Gaudi (eager mode)"
     profiled_devices = ("CPU", "HPU")
@@ -215,7 +219,7 @@ class HpuBackend(Backend):
 
 
 class CompileBackend(HpuBackend):
-    """A Gaudi card in compile mode, where `torch.compile` compiles each region for each shape."""
+    """This back end runs a Gaudi card with `torch.compile`, which compiles each region for each shape."""
 
     name = "Gaudi (torch.compile)"
     compiles_regions = True
@@ -257,7 +261,7 @@ class CompileBackend(HpuBackend):
 
 
 class LazyBackend(HpuBackend):
-    """A Gaudi card in lazy mode, where a `mark_step` after each region makes the region one recipe."""
+    """This back end runs a Gaudi card in lazy mode, where a `mark_step` makes each region one recipe."""
 
     name = "Gaudi (lazy mode)"
     compiles_regions = True
@@ -280,7 +284,7 @@ class LazyBackend(HpuBackend):
 
 
 class GraphBackend(LazyBackend):
-    """A Gaudi card in lazy mode that also captures and replays HPU graphs."""
+    """This back end runs a Gaudi card in lazy mode, and also captures and replays HPU graphs."""
 
     name = "Gaudi (HPU graphs)"
 

@@ -1,4 +1,4 @@
-"""Guards that keep one request's NaN or huge values from reaching the other requests of a padded step.
+"""These guards keep one request's NaN or huge values from reaching the other requests of a padded step.
 
 Fixed-shape attention multiplies every query with other requests' keys and with the stale slots of reused
 blocks, and relies on a mask to give those no weight. But a huge score outweighs any mask, and zero times NaN
@@ -12,9 +12,9 @@ from math import inf
 import torch
 from torch import Tensor
 
-# The limit on the sum of magnitudes in one token's queries, keys, values, hidden state or logits. Trained
-# models stay many orders of magnitude below it, and its square is far smaller than both the size of `MASKED`
-# and the largest float32.
+# This is the limit on the sum of magnitudes in one token's queries, keys, values, hidden state or logits.
+# Trained models stay many orders of magnitude below it, and its square is far smaller than both the size of
+# `MASKED` and the largest float32.
 LIMIT = 2.0**40
 POISON = 2 * LIMIT
 

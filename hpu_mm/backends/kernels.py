@@ -1,4 +1,4 @@
-"""The kernels that layers call, written in plain torch operators."""
+"""This module implements the kernels that layers call, in plain torch operators."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 
 Activation = Callable[[Tensor], Tensor]
-Matrix = Any  # a weight matrix in the layout that `Backend.pack_weight` returns
+Matrix = Any  # This stands for a weight matrix in the layout that `Backend.pack_weight` returns.
 
-# The value of an additive mask where a query may not see a key. It outweighs any score that
+# An additive mask has this value where a query may not see a key. It outweighs any score that
 # `isolation.LIMIT` allows, and it is finite so that a query which sees no key gives no NaN.
 MASKED = -1e30
 MAX_TENSOR_BYTES = 2**31 - 1  # a Gaudi's kernels compute offsets in 32 bits
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-MIN_SCALE = 2.0**-100  # the smallest FP8 scale, which keeps a row of zeros from dividing by zero
+MIN_SCALE = 2.0**-100  # No FP8 scale is smaller, so that a row of zeros causes no division by zero.
 QUICK_GELU_SLOPE = 1.702
-# The lowest threshold that `top_threshold` tries. All the tokens below it together are too unlikely ever to
-# be sampled.
+# This is the lowest threshold that `top_threshold` tries. All the tokens below it together are too unlikely
+# ever to be sampled.
 _MIN_WEIGHT = 2.0**-63
 
 
@@ -32,21 +32,24 @@ def tanh_gelu(x: Tensor) -> Tensor:
 
 
 class Experts(NamedTuple):
-    """The experts that one rank holds of a mixture-of-experts layer. Each is a gated MLP with SiLU."""
+    """`Experts` holds one rank's share of the experts of an MoE layer.
+
+    Each expert is a gated MLP with SiLU.
+    """
 
     gate_up: list[Matrix]
     down: list[Matrix]
-    first: int  # the index of this rank's first expert
-    total: int  # the number of experts on all ranks together
+    first: int  # This is the index of this rank's first expert.
+    total: int  # This is the number of experts on all ranks together.
 
 
 class Kernels:
-    """The reference implementation of every kernel.
+    """This class is the reference implementation of every kernel.
 
-    A back end overrides those for which it has a fused form.
+    A back end overrides the kernels for which it has a fused form.
     """
 
-    fp8_max = FP8_MAX  # the largest FP8 value that quantization produces on this device
+    fp8_max = FP8_MAX  # This is the largest FP8 value that quantization produces on this device.
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)

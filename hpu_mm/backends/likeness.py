@@ -1,4 +1,4 @@
-"""Structural comparison of objects, which lets the cost model run only one of several identical layers."""
+"""This module compares objects by structure, so that the cost model runs only one of several like layers."""
 
 from collections.abc import Hashable
 from types import FunctionType, MethodType, ModuleType
@@ -8,13 +8,14 @@ from torch import Tensor
 
 
 class Likeness:
-    """A maker of keys that are equal for objects which differ only in their tensors' values and their
-    strings.
+    """`Likeness` computes a hashable key for an object's structure.
+
+    Two objects get equal keys if they differ only in their tensors' values and in their strings.
     """
 
     def __init__(self) -> None:
-        # The key of each object that was seen, by its id. The object is kept too, so that its id is not
-        # reused.
+        # This maps the id of each object that was seen to its key. The object is kept too, so that its id is
+        # not reused.
         self._known: dict[int, tuple[Any, Hashable]] = {}
         self._numbers: dict[Hashable, int] = {}
 

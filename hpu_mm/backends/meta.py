@@ -1,4 +1,7 @@
-"""A cost model of a card. The real model code runs on meta tensors, and only memory and work are counted."""
+"""This module is the cost model of a card.
+
+The real model code runs on meta tensors, and only memory and work are counted.
+"""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -20,7 +23,7 @@ _META = torch.device("meta")
 
 
 class _FusedShapes(Kernels):
-    """Stand-ins for Gaudi's fused kernels, which allocate only their results and count their work.
+    """These stand-ins for Gaudi's fused kernels only allocate their results and count their work.
 
     A real fused kernel keeps its intermediate values in the card's shared workspace, so those are not
     counted.
@@ -81,7 +84,7 @@ class _FusedShapes(Kernels):
 
 
 class _CountedGroup(Group):
-    """A tensor-parallel group, seen from rank 0, that counts its collectives and their bytes."""
+    """This tensor-parallel group acts as rank 0, and counts its collectives and their bytes."""
 
     def __init__(self, ranks: int, tracker: "_ShapeTracker") -> None:
         super().__init__(0, ranks)
@@ -101,10 +104,10 @@ class _CountedGroup(Group):
 
 
 class _ShapeTracker(TensorTracker):
-    """A tracker of meta tensors that can also count each operator's cost.
+    """This dispatch mode tracks the memory of meta tensors, and can also count each operator's cost.
 
-    It caches the shape of each operator's result, because shape inference is slow and a model's layers
-    repeat.
+    The tracker caches the shape of each operator's result, because shape inference is slow and a model's
+    layers repeat.
     """
 
     _known: dict[Hashable, Any] = {}  # noqa: RUF012 - all trackers share this cache
@@ -145,7 +148,7 @@ def _describe(value: Any) -> Any:
 
 
 class MetaBackend(Backend):
-    """A back end that estimates a card's memory and work by running the model on tensors without data.
+    """This back end estimates a card's memory and work by running the model on tensors without data.
 
     With `graphs`, it models HPU graphs and errs on the side of more memory: a capture holds every layer's
     result until the capture ends, and a graph keeps its outputs allocated.

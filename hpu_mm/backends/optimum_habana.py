@@ -1,4 +1,4 @@
-"""Helpers that run a transformers model on a Gaudi through optimum-habana, as a baseline to compare with."""
+"""These helpers run a transformers model on a Gaudi through optimum-habana, as a benchmark's baseline."""
 
 from typing import Any
 

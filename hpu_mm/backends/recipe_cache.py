@@ -1,4 +1,7 @@
-"""The disk cache of compiled Gaudi recipes, with a folder for each model, dtype, card and software."""
+"""This module manages the disk cache of recipes, which are the programs that a Gaudi compiles.
+
+Each combination of model, dtype, card and software has a separate folder.
+"""
 
 import hashlib
 import json
@@ -14,14 +17,15 @@ from hpu_mm.utils import files
 from hpu_mm.utils.versions import version_of
 
 FORMAT = 1
-# The cache's size limit. Intel's default of 1024 evicts recipes within one warm-up of a large bucket plan.
+# This is the cache's size limit in MB. Intel's default of 1024 evicts recipes within one warm-up of a large
+# bucket plan.
 _MAX_MEGABYTES = 16384
 _BLOCKS_FILE = "blocks.json"
 _DRIVER = Path("/sys/class/accel")
 
 
 class RecipeCache:
-    """The folder in which Intel's software caches the compiled recipes of one engine configuration.
+    """A recipe cache is the folder in which Intel's software keeps one configuration's compiled recipes.
 
     Intel's software reads the folder's path when it opens the card, which is before it can report the card's
     type. So the folder's name is derived from the card types that the driver lists in sysfs.

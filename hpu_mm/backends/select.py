@@ -1,4 +1,4 @@
-"""Selection of the back end that the config asks for.
+"""This module selects and opens the back end that the config asks for.
 
 Intel's Gaudi software must be configured before torch is imported, so this module imports the back ends late.
 """
@@ -22,10 +22,10 @@ _STACK = "habana_frameworks"
 
 
 class RankInfo(NamedTuple):
-    """A worker's rank in the tensor-parallel group, and the address at which the group's ranks meet."""
+    """`RankInfo` gives a worker's tensor-parallel rank, and the address of the group's rendezvous."""
 
     rank: int
-    local_rank: int  # the index of the rank's card among those that its process sees
+    local_rank: int  # This is the index of the rank's card among those that its process sees.
     host: str
     port: int
 

@@ -1,4 +1,4 @@
-"""Paged attention in fixed shapes, for devices that compile each shape.
+"""This module implements paged attention in fixed shapes, for devices that compile each shape.
 
 Between steps of the same bucket, only the values in the input tensors change.
 """
@@ -27,18 +27,19 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class StaticMetadata(NamedTuple):
-    """The masks that `StaticAttention` builds once for a step."""
+    """`StaticMetadata` holds the masks that `StaticAttention` builds once for each step."""
 
     inputs: AttentionInputs
-    # The additive [1, 1, queries, keys] mask of a prefill step, or None for plain causal attention.
+    # This is the additive [1, 1, queries, keys] mask of a prefill step, or None for plain causal attention.
     mask: Tensor | None = None
-    # Only a decode step has the next two fields.
-    is_visible: Tensor | None = None  # [blocks, block size]: true for the slots that the block's query sees
-    block_mapping: Tensor | None = None  # [queries, blocks]: 1 where a query reads a block
+    # Only a decode step has the next two fields. `is_visible` is [blocks, block size], and is true for the
+    # slots that the block's query sees.
+    is_visible: Tensor | None = None
+    block_mapping: Tensor | None = None  # This [queries, blocks] matrix is 1 where a query reads a block.
 
 
 class StaticAttention(Attention):
-    """Paged attention whose tensor shapes depend only on the step's bucket.
+    """`StaticAttention` computes paged attention in tensor shapes that depend only on the step's bucket.
 
     Prefill runs one masked attention over the whole packed batch. Decode runs flat paged attention over the
     batch's list of blocks.

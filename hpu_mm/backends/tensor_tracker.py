@@ -1,4 +1,4 @@
-"""Memory accounting for devices whose allocator keeps no statistics: the CPU and the meta device."""
+"""This module counts tensor memory on the CPU and the meta device, whose allocators keep no statistics."""
 
 import weakref
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from hpu_mm.backends.base import Peak
 
 
 class TensorTracker(TorchDispatchMode):
-    """A dispatch mode that counts the bytes of live tensors, and their peak.
+    """This dispatch mode counts the bytes of live tensors, and their peak.
 
-    It counts the tensors passed to `add`, and the results of operators that run while the mode is active. It
-    cannot see the scratch memory inside a kernel.
+    The tracker counts the tensors passed to `add`, and the results of operators that run while the mode is
+    active. It cannot see the scratch memory inside a kernel.
     """
 
     def __init__(self, device: torch.device) -> None:

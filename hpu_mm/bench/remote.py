@@ -40,7 +40,7 @@ class _Answer(NamedTuple):
 
 
 class RemoteServer:
-    """A remote server is a client that sends a benchmark's jobs to an OpenAI-compatible server."""
+    """`RemoteServer` is the client that sends a benchmark's jobs to an OpenAI-compatible server."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         """Takes the server's address as `url`, with or without /v1 or /v1/chat/completions at its end."""

@@ -19,7 +19,7 @@ from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import Request
 from hpu_mm.traces.trace_file import Arrival
 
-# Images are built from these sides, in pixels.
+# An image's width and height are chosen from these lengths, in pixels.
 _SIDES = (28, 56, 112, 168, 224, 336, 448, 560, 672, 896, 1120, 1344, 1680, 2240)
 _CORRECTIONS = 3  # The filler text is tried at up to this many lengths, each one token shorter.
 

@@ -14,13 +14,13 @@ class StepBounds:
 
     limits: Limits
     vocab_size: int
-    kv_blocks: int  # The number of blocks in the KV cache.
-    media_blocks: int = 0  # The number of blocks in the encoder cache.
-    piece_tiles: int = 0  # The number of tiles in the largest encoder call.
-    item_tiles: int = 0  # The number of tiles in the largest media item.
+    kv_blocks: int  # The KV cache has this many blocks.
+    media_blocks: int = 0  # The encoder cache has this many blocks.
+    piece_tiles: int = 0  # The largest encoder call has this many tiles.
+    item_tiles: int = 0  # The largest media item has this many tiles.
     # One sequence cross-attends to at most this many tiles, or 0 in a model without cross-attention phases.
     cross_tiles_per_sequence: int = 0
-    media_block_size: int = 0  # The number of encoder cache slots in one block.
+    media_block_size: int = 0  # One encoder cache block has this many slots.
     attends_to_media: bool = False  # The model reads media by cross-attention, not as spliced-in embeddings.
     masks_every_row: bool = False  # Every sampled row has a token mask, so masks get cheaper sampler buckets.
     # This is the length in tokens of a media item with bidirectional attention, or 0 if the model has none.

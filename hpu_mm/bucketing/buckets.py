@@ -78,7 +78,7 @@ class BucketPlan:
     def __init__(
         self, shapes: Mapping[Phase, Iterable[Shape]], hits: Mapping[Bucket, float] | None = None
     ) -> None:
-        # The expected number of uses of each bucket, if the plan was fitted to traffic.
+        # This holds the expected number of uses of each bucket, if the plan was fitted to traffic.
         self.hits = hits or {}
         self.shapes: dict[Phase, list[Shape]] = {phase: [] for phase in Phase}
         for phase, listed in shapes.items():

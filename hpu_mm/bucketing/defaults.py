@@ -16,17 +16,18 @@ from hpu_mm.utils.numbers import cdiv
 
 # Each of these amounts of work takes as long as one read of the weights, according to the cost model for
 # Llama 8B and 11B on a Gaudi 2.
-_ROWS_PER_READ = 176  # Rows of a decode step, or tokens of a prefill step.
-_CACHED_TOKENS_PER_READ = 114_000  # Tokens that a decode step reads from the KV cache.
-_TILES_PER_READ = 290  # Tiles that a decode step cross-attends to.
+_ROWS_PER_READ = 176  # This counts rows of a decode step, or tokens of a prefill step.
+_CACHED_TOKENS_PER_READ = 114_000  # This counts tokens that a decode step reads from the KV cache.
+_TILES_PER_READ = 290  # This counts tiles that a decode step cross-attends to.
 
 # A step's time grows by these factors from one bucket to the next. They are smallest for the commonest steps.
-_WHOLE_PROMPTS = 1.2  # Prefill steps without cached context.
-_CHUNKS_WITH_CONTEXT = 1.6  # Prefill steps with cached context.
-_DECODE_GROWTH = 1.05  # Decode rows, and decode blocks up to `_USUAL_ROW_TOKENS` for each row.
-_DECODE_GROWTH_PER_SLOT = 0.0006  # This is added to `_DECODE_GROWTH` for each of `max_num_seqs`.
-_USUAL_TILES = 1.4  # Tiles of a cross-attention decode step.
-_RARE_BLOCKS = 1.6  # Decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
+_WHOLE_PROMPTS = 1.2  # This applies to prefill steps without cached context.
+_CHUNKS_WITH_CONTEXT = 1.6  # This applies to prefill steps with cached context.
+_DECODE_GROWTH = 1.05  # This applies to decode rows, and to blocks up to `_USUAL_ROW_TOKENS` a row.
+# This is added to `_DECODE_GROWTH` once for each sequence in `max_num_seqs`.
+_DECODE_GROWTH_PER_SLOT = 0.0006
+_USUAL_TILES = 1.4  # This applies to the tiles of a cross-attention decode step.
+_RARE_BLOCKS = 1.6  # This applies to decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
 _USUAL_ROW_TOKENS = 2048  # Most sequences are assumed to be at most this many tokens long.
 
 _MIN_CHUNK_TOKENS = 128

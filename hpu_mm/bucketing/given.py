@@ -12,9 +12,9 @@ from hpu_mm.errors import ConfigError
 class GivenBuckets:
     """`GivenBuckets` holds a user's buckets as written, before they are clipped to the engine's limits."""
 
-    origin: str  # The file or the variables that gave the buckets, for error messages.
+    origin: str  # Error messages name this file or these variables as the buckets' source.
     shapes: dict[Phase, list[Shape]] = field(default_factory=dict)
-    hits: dict[Bucket, float] = field(default_factory=dict)  # The expected uses, which rank the buckets.
+    hits: dict[Bucket, float] = field(default_factory=dict)  # The buckets are ranked by these expected uses.
 
     def buckets(self, bounds: StepBounds) -> BucketPlan:
         """Returns the plan with each bucket clipped to the bounds. Omitted phases get the default buckets."""

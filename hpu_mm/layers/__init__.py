@@ -1,1 +1,4 @@
-"""The layers that model families share. Each layer loads its weights itself, and runs on any back end."""
+"""This package holds the layers that model families share.
+
+Each layer loads its weights itself, and runs on any back end.
+"""

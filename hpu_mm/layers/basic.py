@@ -1,4 +1,4 @@
-"""The MLPs, normalization layers and activation functions that model families share."""
+"""This module holds the MLPs, normalization layers and activation functions that model families share."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -27,7 +27,10 @@ def activation(name: str) -> Activation:
 
 
 class Mlp:
-    """A two-layer MLP with biases, down(activate(up(x))). Tensor parallelism splits its inner width."""
+    """This two-layer MLP with biases computes down(activate(up(x))).
+
+    Tensor parallelism splits its inner width.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,10 @@ class Mlp:
 
 
 class GatedMlp:
-    """A gated MLP such as SwiGLU, down(activate(gate(x)) * up(x)), with gate and up fused in one matmul."""
+    """A gated MLP, such as SwiGLU, computes down(activate(gate(x)) * up(x)).
+
+    The gate and up projections are fused in one matmul.
+    """
 
     def __init__(
         self,
@@ -77,7 +83,7 @@ class GatedMlp:
 
 
 class RmsNorm:
-    """An RMSNorm layer, computed by the back end's fused kernel."""
+    """This layer applies RMSNorm with the back end's fused kernel."""
 
     def __init__(self, weights: Weights, size: int, eps: float, offset: float = 0, gain: float = 1) -> None:
         """Loads the norm's weight, and stores (`offset` + weight) x `gain` as the factor that it applies."""
@@ -90,7 +96,7 @@ class RmsNorm:
 
 
 class LayerNorm:
-    """A LayerNorm over the last axis, with a learned weight and bias."""
+    """This layer applies LayerNorm over the last axis, with a learned weight and bias."""
 
     def __init__(self, weights: Weights, size: int, eps: float) -> None:
         self.weight = weights.load("weight", size)

@@ -1,4 +1,4 @@
-"""The token embedding and the LM head. Tensor parallelism splits both by vocabulary."""
+"""This module holds the token embedding and the LM head, which tensor parallelism splits by vocabulary."""
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ def _load_table(weights: Weights, tokens: int, width: int) -> Tensor:
 
 
 class Embedding:
-    """A vocabulary-parallel embedding.
+    """This token embedding is split across ranks by vocabulary.
 
     Each rank looks up the tokens in its shard, and an all-reduce adds the results.
     """
@@ -36,7 +36,10 @@ class Embedding:
 
 
 class Head:
-    """The vocabulary-parallel LM head. With `tied_to`, it takes its matrix from that embedding."""
+    """The LM head turns hidden states into logits, and is split across ranks by vocabulary.
+
+    With `tied_to`, the head shares that embedding's matrix.
+    """
 
     def __init__(
         self, weights: Weights, vocab_size: int, width: int, tied_to: Embedding | None = None

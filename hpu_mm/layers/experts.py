@@ -1,4 +1,7 @@
-"""A mixture-of-experts layer with expert parallelism. Each rank holds some whole experts and the router."""
+"""This module implements a mixture-of-experts layer with expert parallelism.
+
+Each rank holds some whole experts and the router.
+"""
 
 from collections.abc import Iterator
 
@@ -12,7 +15,7 @@ from hpu_mm.layers.weights import Split, Weights
 
 
 class SparseMlp:
-    """A mixture-of-experts MLP, which routes each token to its `top_k` experts.
+    """This mixture-of-experts MLP routes each token to its `top_k` experts.
 
     The experts are never FP8, because Gaudi's fused MoE operator takes one dtype for all its inputs.
     """

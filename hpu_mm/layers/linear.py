@@ -1,4 +1,4 @@
-"""Linear layers, with tensor parallelism, fused projections, FP8 weights and LoRA."""
+"""This module implements linear layers, with tensor parallelism, fused projections, FP8 weights and LoRA."""
 
 from collections.abc import Container, Mapping, Sequence
 
@@ -12,7 +12,7 @@ from hpu_mm.layers.weights import Axis, Split, Weights, read_shard
 
 
 class Linear:
-    """A linear layer, which may fuse several of the checkpoint's modules into one matmul.
+    """A linear layer runs one matmul, which may fuse several of the checkpoint's modules, as QKV does.
 
     If its outputs are a `Split`, the layer is column-parallel. If its inputs are a `Split`, it is
     row-parallel and all-reduces its result.

@@ -1,4 +1,4 @@
-"""Multi-LoRA serving: several adapters in one batch, computed in fixed shapes.
+"""This module implements multi-LoRA serving, which runs several adapters in one batch in fixed shapes.
 
 Each linear layer holds the A and B matrices of every adapter slot side by side, padded to the largest rank.
 Every token is multiplied by all of them, and a mask keeps only the token's slot: y += where(mask, x A, 0) B.
@@ -15,24 +15,26 @@ from torch import Tensor
 from hpu_mm.backends.base import Backend
 from hpu_mm.layers.weights import Axis, read_shard
 
-# A boolean [tokens or 1, slots] that is true at each token's adapter slot, or None if LoRA is off.
+# An adapter mask is a boolean [tokens or 1, slots] that is true at each token's adapter slot, or None if LoRA
+# is off.
 AdapterMask = Tensor | None
-# One module's LoRA matrices: A as [rank, inputs], and B as [outputs, rank] with the scaling folded in.
+# These are one module's LoRA matrices: A as [rank, inputs], and B as [outputs, rank] with the scaling folded
+# in.
 Factors = tuple[Tensor, Tensor]
 
 
 class Part(NamedTuple):
-    """One of the checkpoint's modules within a fused linear layer, such as `q_proj` within QKV."""
+    """A part is one of the checkpoint's modules within a fused linear layer, such as `q_proj` within QKV."""
 
     name: str
     outputs: Axis
     inputs: Axis
-    # The checkpoint's column for each input of the layer, if their orders differ.
+    # This gives the checkpoint's column for each input of the layer, if their orders differ.
     column_order: Tensor | None = None
 
 
 class LoraSlots:
-    """The LoRA matrices of one linear layer, for every adapter slot.
+    """`LoraSlots` holds one linear layer's LoRA matrices for every adapter slot.
 
     In a fused layer B is block-diagonal, so all the fused modules share the same two matmuls.
     """
@@ -80,7 +82,10 @@ class LoraSlots:
 
 
 class Adapters:
-    """The LoRA slots of a whole model. Slots are numbered from 1, and 0 stands for the base model."""
+    """`Adapters` manages the LoRA slots of all layers of a model.
+
+    Slots are numbered from 1, and 0 stands for the base model.
+    """
 
     def __init__(
         self, backend: Backend, count: int, by_layer: Sequence[tuple[LoraSlots, Sequence[str]]]

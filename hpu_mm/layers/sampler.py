@@ -14,14 +14,14 @@ from hpu_mm.bucketing.buckets import Method
 
 # In the token counts, this fraction marks a token of the prompt. The integer part counts output tokens.
 IN_PROMPT = 0.5
-_BANNED = -1e30  # the logit of a token that a logit bias or `min_tokens` bans
+_BANNED = -1e30  # A token that a logit bias or `min_tokens` bans gets this logit.
 # A masked token gets this lower logit, so that the mask wins if it allows only banned tokens.
 NOT_ALLOWED = 2 * _BANNED
-_SCAN_CHUNK = 256  # the number of tokens in a chunk of the two-level cumulative sum
+_SCAN_CHUNK = 256  # The two-level cumulative sum splits the vocabulary into chunks of this many tokens.
 
 
 class Settings(NamedTuple):
-    """These are the numeric fields of `SamplingRow` for a whole batch, each as float32 [batch, 1]."""
+    """`Settings` holds the numeric fields of `SamplingRow` for a whole batch, each as float32 [batch, 1]."""
 
     temperature: Tensor
     top_k: Tensor

@@ -1,4 +1,4 @@
-"""The SigLIP vision encoder, which several families share."""
+"""This module implements the SigLIP vision encoder, which several families share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from hpu_mm.layers.weights import Weights
 
 
 class SiglipEncoder:
-    """The SigLIP vision tower without its pooling head, followed by a family's projector."""
+    """This encoder runs the SigLIP vision tower without its pooling head, and then a family's projector."""
 
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, projector: EncoderFunction) -> None:
         """Loads the tower that the config `vision` describes.

@@ -1,4 +1,4 @@
-"""The building blocks of a vision transformer (ViT)."""
+"""This module holds the building blocks of a vision transformer (ViT)."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
@@ -12,12 +12,13 @@ from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.weights import Split, Weights
 
-# A piece of an encoder, such as its embedding or its projector, as a function of a tensor and the LoRA mask.
+# An encoder function is a part of an encoder, such as its embedding or its projector. The function takes a
+# tensor and the LoRA mask.
 EncoderFunction = Callable[[Tensor, AdapterMask], Tensor]
 
 
 class PixelScale(NamedTuple):
-    """The per-channel factor and offset that turn a pixel's byte into the model's normalized input.
+    """A pixel scale is the per-channel factor and offset that turn a byte into the model's normalized input.
 
     The device applies them, so images are uploaded as bytes.
     """
@@ -57,7 +58,7 @@ def join_squares(x: Tensor, side: int, merge: int) -> Tensor:
 
 
 class PatchEmbedding:
-    """The patch embedding of a ViT.
+    """The patch embedding of a ViT projects each patch of pixels to a vector.
 
     Its convolution's stride equals the kernel's size, so it runs as a matmul.
     """
@@ -83,7 +84,7 @@ class PatchEmbedding:
 
 
 class VisionStyle(NamedTuple):
-    """The sizes of an encoder's layers, with the module names and the biases that its checkpoint uses."""
+    """A vision style gives the sizes of an encoder's layers, and its checkpoint's module names and biases."""
 
     width: int
     heads: int
@@ -93,11 +94,15 @@ class VisionStyle(NamedTuple):
     norms: tuple[str, str]
     attention_output: str
     attention_bias: bool | Container[str]
-    mlp: str | None = "mlp"  # the MLP's module name, or None if fc1 and fc2 lie directly under the layer
+    # This is the MLP's module name, or None if fc1 and fc2 lie directly under the layer.
+    mlp: str | None = "mlp"
 
 
 class VisionLayer:
-    """A pre-norm transformer encoder layer. With `gated`, tanh gates scale both residual branches."""
+    """A vision layer is a pre-norm transformer encoder layer.
+
+    With `gated`, tanh gates scale both residual branches.
+    """
 
     def __init__(self, weights: Weights, style: VisionStyle, gated: bool = False) -> None:
         width = style.width
@@ -125,10 +130,9 @@ class VisionLayer:
 
 
 class Stack:
-    """An encoder whose attention needs no mask: the function `first`, `count` layers, and the function
-    `last`.
+    """A stack is an encoder without an attention mask, which runs `first`, `count` layers and `last`.
 
-    The two functions and each layer are compiled as separate regions.
+    The functions `first` and `last` and each layer are compiled as separate regions.
     """
 
     def __init__(

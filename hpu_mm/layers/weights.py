@@ -1,4 +1,4 @@
-"""Weight loading with tensor parallelism.
+"""This module loads weights under tensor parallelism.
 
 Layers ask for tensors one at a time, and each rank reads only its shard.
 """
@@ -17,7 +17,7 @@ from hpu_mm.loading.tensor_sources import Shape, TensorSource
 
 @dataclass(frozen=True)
 class Split:
-    """A tensor axis that tensor parallelism shards in whole units, such as attention heads.
+    """A `Split` is a tensor axis that tensor parallelism shards in whole units, such as attention heads.
 
     The axis has `units` units of `width` elements each. If the units do not divide evenly, the last shards
     are padded with zeros. With fewer units than ranks, neighbouring ranks hold copies of the same unit.
@@ -39,8 +39,8 @@ class Split:
         return self.units * self.width
 
 
-# One axis of a tensor. An int is not sharded, and a tuple stands for several matrices that the checkpoint
-# stacks in one tensor.
+# This type describes one axis of a tensor. An int is not sharded, and a tuple stands for several matrices
+# that the checkpoint stacks in one tensor.
 Axis = int | Split | tuple[Split, ...]
 
 
@@ -72,11 +72,11 @@ def read_shard(read: Callable[[tuple[slice, ...]], Tensor], axes: Sequence[Axis]
 
 @dataclass(frozen=True)
 class Weights:
-    """A view of the checkpoint's tensors under one name prefix, with the back end that they are loaded to."""
+    """`Weights` reads the checkpoint's tensors under one name prefix, and loads them onto a back end."""
 
     source: TensorSource
     backend: Backend
-    # Tells by a matrix's name whether to quantize it to FP8 while loading.
+    # This function tells by a matrix's name whether to quantize it to FP8 while loading.
     quantizes: Callable[[str], bool] = lambda name: False
     prefix: str = ""
     # Layers add themselves to this list as they are built, and every view that `at` returns shares it.

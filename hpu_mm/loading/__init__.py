@@ -1,1 +1,1 @@
-"""Readers of Hugging Face's formats: a checkpoint's files, configs, tensors and tokenizer."""
+"""This package reads a checkpoint in Hugging Face's formats: its files, configs, tensors and tokenizer."""

@@ -1,4 +1,4 @@
-"""Access to a checkpoint's files, in a local folder or on the Hugging Face hub."""
+"""This module finds a checkpoint's files, in a local folder or on the Hugging Face hub."""
 
 import json
 import os
@@ -34,7 +34,7 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Repository:
-    """A local folder or a hub repository that holds a model's or an adapter's files.
+    """A repository is a local folder or a hub repository that holds a model's or an adapter's files.
 
     A hub repository's small files are downloaded at once. Weights are downloaded only on request, so that a
     config which is refused costs no large download.
@@ -81,7 +81,7 @@ class Repository:
         """Returns the JSON object in the file `name`, or an empty dict if there is no such file."""
         path = self.folder / name
         try:
-            # People edit this file by hand, so it is parsed leniently.
+            # People edit an adapter's config by hand, so it is parsed leniently.
             if name == ADAPTER_CONFIG and path.is_file():
                 content = parse_json(files.read_text(path, "adapter config"), str(path))
             else:
@@ -122,7 +122,7 @@ class Repository:
 
 
 class Checkpoint(Repository):
-    """The repository of a model, whose config.json is read with `hf_overrides` applied."""
+    """A checkpoint is a model's repository, whose config.json is read with `hf_overrides` applied."""
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class Checkpoint(Repository):
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(model, revision, download_dir)
-        self.overrides = overrides or {}  # the `hf_overrides` to apply to config.json
+        self.overrides = overrides or {}  # These `hf_overrides` apply to config.json.
         if not (self.has("config.json") or self.has(ADAPTER_CONFIG)):
             raise ModelError(f"{model} has no config.json; give the folder of a Hugging Face checkpoint")
 

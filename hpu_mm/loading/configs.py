@@ -1,4 +1,4 @@
-"""Readers of a checkpoint's model config and processor configs, and the merging of `mm_processor_kwargs`."""
+"""This module reads a checkpoint's model and processor configs, and merges in `mm_processor_kwargs`."""
 
 import difflib
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ _ROPE_OPTIONS = {
     *("low_freq_factor", "high_freq_factor", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
     *("full_attention", "sliding_attention", "interleaved"),
 }
-# The rules for the settings of frame sampling, which happens before a family sees a video's frames.
+# These rules validate the settings of frame sampling, which happens before a family sees a video's frames.
 VIDEO_RULES: Rules = {
     "fps": Annotated[Number, Field(gt=0)],
     "do_sample_frames": StrictBool,
@@ -90,7 +90,8 @@ def read_video_preprocessor(checkpoint: Repository) -> dict[str, Any]:
 
 def read_preprocessor(checkpoint: Repository) -> dict[str, Any]:
     """Returns the settings of the checkpoint's image processor or audio feature extractor, or raises."""
-    # transformers 5 saves them in processor_config.json, and leaves a stale preprocessor_config.json.
+    # transformers 5 saves these settings in processor_config.json, and leaves a stale
+    # preprocessor_config.json.
     nested = checkpoint.read_json("processor_config.json")
     stored = nested.get("image_processor") or nested.get("feature_extractor")
     if not (stored := stored or checkpoint.read_json("preprocessor_config.json")):
@@ -99,7 +100,7 @@ def read_preprocessor(checkpoint: Repository) -> dict[str, Any]:
 
 
 class ProcessorSettings:
-    """The `mm_processor_kwargs` that a family accepts, checked and merged.
+    """`ProcessorSettings` checks and merges the `mm_processor_kwargs` that a family accepts.
 
     A request's settings override the engine's, and the engine's override the checkpoint's.
     """

@@ -1,4 +1,4 @@
-"""The bytes that are hashed to identify a model by its content, wherever its files are stored."""
+"""This module picks the bytes that are hashed to identify a model by content, wherever it is stored."""
 
 import json
 import struct

@@ -1,4 +1,4 @@
-"""The default sampling parameters and end-of-sequence tokens from a checkpoint's generation config."""
+"""This module reads default sampling parameters and end-of-sequence tokens from a generation config."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,18 +12,18 @@ from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.validation import brief, is_integer
 
 _FILE = "generation_config.json"
-_PARAMS = {  # the `SamplingParams` field for each key that is read from generation_config.json
+_PARAMS = {  # This maps each key that is read from generation_config.json to its `SamplingParams` field.
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_tokens",
 }
 
 
 class GenerationDefaults(NamedTuple):
-    """A model's end-of-sequence tokens, its default sampling parameters, and any cap on its output."""
+    """`GenerationDefaults` holds a model's end tokens, default sampling parameters and any output cap."""
 
     end_ids: frozenset[int]
     params: SamplingParams
-    max_new_tokens: int | None  # the cap on every answer's tokens, from `override_generation_config`
+    max_new_tokens: int | None  # `override_generation_config` caps every answer at this many tokens.
 
     @classmethod
     def read(

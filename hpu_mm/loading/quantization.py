@@ -1,4 +1,4 @@
-"""The quantization format that a checkpoint's config files declare.
+"""This module reads the quantization format that a checkpoint's config files declare.
 
 Once the tensors are available, their dtypes decide which matrices are FP8.
 """
@@ -17,11 +17,11 @@ _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_m
 
 @dataclass(frozen=True)
 class Fp8Format:
-    """The layout of an FP8 checkpoint: the size of its scaling blocks, and the modules left unquantized."""
+    """An `Fp8Format` gives the size of an FP8 checkpoint's scaling blocks, and its unquantized modules."""
 
-    # The rows and columns that one scale covers. This applies only to matrices with block-wise scales.
+    # One scale covers this many rows and columns. This applies only to matrices with block-wise scales.
     block: tuple[int, int] = DEFAULT_BLOCK
-    # The unquantized modules or their parents, as names, globs or `re:` patterns.
+    # This lists the unquantized modules or their parents, as names, globs or `re:` patterns.
     ignored: tuple[str, ...] = ()
 
     def ignores(self, module: str) -> bool:
@@ -44,7 +44,7 @@ def unsupported_format(sign: str) -> ModelError:
 def read_fp8_format(checkpoint: Checkpoint) -> Fp8Format | None:
     """Returns the FP8 format that the checkpoint's configs declare, or None if they declare no quantization.
 
-    It raises for any other format, so that the weights are not downloaded in vain.
+    Any other format raises an error, so that the weights are not downloaded in vain.
     """
     config = checkpoint.read_json("config.json")
     try:

@@ -1,4 +1,4 @@
-"""The sources of a model's tensors: a checkpoint's files, random numbers, or shapes without data."""
+"""This module supplies a model's tensors from a checkpoint's files, from random numbers, or without data."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ _COMPARED_ROWS = 4096
 
 
 class TensorSource:
-    """The interface through which layers read their tensors.
+    """A tensor source is the interface through which layers read their tensors.
 
     This base class returns meta tensors of any requested shape, which is enough to build a model for
     planning.
@@ -40,7 +40,8 @@ class TensorSource:
     is_checkpoint = False
 
     def __init__(self) -> None:
-        self.elements_read: dict[str, int] = {}  # the size of this rank's shard, by the tensor's name
+        # This maps each tensor's name to the number of elements in this rank's shard.
+        self.elements_read: dict[str, int] = {}
 
     def has_prefix(self, prefix: str) -> bool:
         return True
@@ -86,13 +87,13 @@ class TensorSource:
 
 
 class RandomTensors(TensorSource):
-    """Random weights, for timing a model without its checkpoint.
+    """This source makes random weights, so that a model can be timed without its checkpoint.
 
     The values keep activations at a normal size, and are seeded by the tensor's name so that all ranks agree.
     """
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
-        if len(shape) == 1 and name.endswith("weight"):  # a one-dimensional weight is a norm's
+        if len(shape) == 1 and name.endswith("weight"):  # A one-dimensional weight belongs to a norm.
             return torch.ones(shape)[part]
         # Each row is a shifted view of one sequence, so that billions of values cost no time to draw.
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -102,7 +103,7 @@ class RandomTensors(TensorSource):
 
 
 class TensorFiles(TensorSource):
-    """The tensors in a checkpoint's safetensors files, read one slice at a time."""
+    """This source reads the tensors in a checkpoint's safetensors files, one slice at a time."""
 
     is_checkpoint = True
 
@@ -111,7 +112,7 @@ class TensorFiles(TensorSource):
         self._scale_block = scale_block
         self._paths: dict[str, Path] = {}
         self._dtypes: dict[str, str] = {}
-        # Tensors that count as used though no layer reads them, such as scales and a tied head.
+        # These tensors count as used though no layer reads them, such as scales and a tied head.
         self._accounted: set[str] = set()
         self.shapes: dict[str, Shape] = {}
         for path in paths:

@@ -1,4 +1,4 @@
-"""The checkpoint's tokenizer and chat templates."""
+"""This module loads the checkpoint's tokenizer and chat templates."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i,
 
 
 class Tokenizer:
-    """A wrapper of transformers' fast tokenizer that also holds the model's chat templates."""
+    """A `Tokenizer` wraps transformers' fast tokenizer, and also holds the model's chat templates."""
 
     def __init__(
         self, checkpoint: Repository, fine_tune: Repository | None = None, chat_template: str | None = None
@@ -146,7 +146,7 @@ class Tokenizer:
 def load_tokenizer(folder: Path) -> Any:
     """Returns transformers' fast tokenizer for the checkpoint in `folder`.
 
-    It turns Mistral's format off, because with mistral-common installed, transformers would choose that
+    Mistral's format is turned off, because with mistral-common installed, transformers would choose that
     library's tokenizer for a checkpoint that has a tekken.json.
     """
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_NOT_MISTRAL_COMMON)
@@ -161,7 +161,7 @@ def _load_or_explain(repository: Repository) -> Any:
         raise ModelError(
             f"the tokenizer of {repository.name} does not load ({reason}); restore the tokenizer's files"
         ) from error
-    # Without the file, transformers 5 makes up an empty tokenizer.
+    # Without tokenizer.json, transformers 5 makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ModelError(f"{repository.name} has no tokenizer.json; restore the file")
     return tokenizer

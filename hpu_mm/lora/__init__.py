@@ -1,1 +1,1 @@
-"""LoRA adapters in peft's format, which are either merged into the weights or chosen by each request."""
+"""This package loads peft's LoRA adapters, which are merged into the weights or chosen by each request."""

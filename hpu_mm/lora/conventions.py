@@ -1,4 +1,4 @@
-"""Readers of the chat template, end tokens and preprocessing that a trainer saves with an adapter."""
+"""This module reads the chat template, end tokens and preprocessing that are saved with an adapter."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""The host's cache of per-request LoRA adapters, each of which is read once and checked against the model."""
+"""This module caches per-request LoRA adapters on the host.
+
+Each adapter is read once, and checked against the model.
+"""
 
 import hashlib
 import re
@@ -26,19 +29,20 @@ _MERGE = "give the adapter as merge_lora instead"
 
 
 class AdaptableModel(NamedTuple):
-    """The facts about the base model that an adapter is checked against.
+    """An `AdaptableModel` holds the facts about the base model that an adapter is checked against.
 
     All module and tensor names are in the form that `current_name` returns.
     """
 
-    shapes: Mapping[str, tuple[int, ...]]  # the [outputs, inputs] of each linear module, by name
-    idle: str  # a regex for the tensors that no answer depends on
-    current_name: Callable[[str], str]  # translates a name from an older release of transformers
-    equals_base: Callable[[str, Tensor], bool]  # tells whether a tensor equals the checkpoint's of that name
+    shapes: Mapping[str, tuple[int, ...]]  # This maps each linear module's name to its [outputs, inputs].
+    idle: str  # This regex matches the tensors that no answer depends on.
+    current_name: Callable[[str], str]  # This translates a name from an older release of transformers.
+    # This tells whether a tensor equals the checkpoint's tensor of that name.
+    equals_base: Callable[[str, Tensor], bool]
 
 
 class AdapterLibrary:
-    """A thread-safe cache that turns a `LoRARequest` into a checked adapter on the host."""
+    """The adapter library is a thread-safe cache that turns a `LoRARequest` into a checked adapter."""
 
     def __init__(
         self,

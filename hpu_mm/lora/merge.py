@@ -1,4 +1,4 @@
-"""Merging of one LoRA adapter into the weights while they load, which adds no work to a step."""
+"""This module merges one LoRA adapter into the weights while they load, so a step does no extra work."""
 
 import re
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from hpu_mm.lora.peft_files import PeftAdapter, Update
 
 
 class MergedTensors(TensorSource):
-    """A tensor source that applies an adapter to each of the base model's tensors as it is read.
+    """This tensor source applies an adapter to each of the base model's tensors as the tensor is read.
 
-    It merges in float32, because an update is often smaller than bfloat16's precision at the weight's size.
+    The merge runs in float32, because an update is often smaller than bfloat16's precision at the weight's
+    size.
     """
 
     def __init__(self, base: TensorSource, adapter: PeftAdapter, current_name: Callable[[str], str]) -> None:
@@ -28,7 +29,7 @@ class MergedTensors(TensorSource):
             *(f"{module}.weight" for module in (*adapter.updates, *adapter.token_rows)),
             *(f"{module}.bias" for module, update in adapter.updates.items() if update.bias is not None),
         }
-        # The embedding's name for each tied LM head that the adapter unties from that embedding.
+        # This maps each tied LM head that the adapter unties to the name of its embedding.
         self._untied: dict[str, str] = {}
 
     def has_prefix(self, prefix: str) -> bool:

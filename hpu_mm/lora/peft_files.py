@@ -1,4 +1,4 @@
-"""The reader of a peft adapter's config and safetensors file.
+"""This module reads a peft adapter's config and safetensors file.
 
 The tensors show which modules the adapter changes, and the config gives the scaling of each update.
 """
@@ -30,7 +30,7 @@ _SHOWN_BY_TENSORS = {
 _IGNORED_OPTIONS = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
     *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size"),
-    # Only `init_lora_weights` turns these on.
+    # Only `init_lora_weights` turns the next four options on.
     *("loftq_config", "eva_config", "corda_config", "lora_ga_config"),
     *("unsloth_training_method", "unsloth_fixed"),  # these only record how Unsloth trained the adapter
     "fan_in_fan_out",  # peft turns this off for the kinds of layer that the supported models have
@@ -55,17 +55,17 @@ _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 class Update(NamedTuple):
-    """The LoRA update of one module: y = W x + scaling (B A x + bias).
+    """An `Update` is one module's LoRA update, y = W x + scaling (B A x + bias).
 
     A convolution's kernel is flattened.
     """
 
-    a: Tensor  # [rank, inputs]
-    b: Tensor  # [outputs, rank]
+    a: Tensor  # The shape is [rank, inputs].
+    b: Tensor  # The shape is [outputs, rank].
     scaling: float
     is_embedding: bool  # an embedding's weight is stored as [inputs, outputs]
     bias: Tensor | None = None
-    magnitude: Tensor | None = None  # DoRA's magnitude: the norm of each output's merged weights
+    magnitude: Tensor | None = None  # This is DoRA's magnitude: the norm of each output's merged weights.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -73,7 +73,7 @@ class Update(NamedTuple):
 
 
 class PeftAdapter:
-    """A LoRA adapter that peft saved, read into host memory and validated.
+    """A `PeftAdapter` reads a LoRA adapter that peft saved into host memory, and validates it.
 
     `current_name` translates each module and tensor name to the form that the model uses.
     """
@@ -81,12 +81,13 @@ class PeftAdapter:
     def __init__(self, repository: Repository, current_name: Callable[[str], str]) -> None:
         self.name = repository.name
         self.repository = repository
-        self.updates: dict[str, Update] = {}  # the LoRA updates, by module name
-        # The token ids and the trained rows that replace those of an embedding table, by module name.
+        self.updates: dict[str, Update] = {}  # This maps each module's name to its LoRA update.
+        # This maps an embedding table's module name to token ids, and to the trained rows that replace
+        # theirs.
         self.token_rows: dict[str, tuple[list[int], Tensor]] = {}
-        # Fully trained tensors (`modules_to_save`) that replace the model's, by tensor name.
+        # This holds the fully trained tensors (`modules_to_save`) that replace the model's, by tensor name.
         self.saved_modules: dict[str, Tensor] = {}
-        # The base tensors of adapted modules as they were during training, by tensor name.
+        # This holds the base tensors of adapted modules as they were during training, by tensor name.
         self.base_tensors: dict[str, Tensor] = {}
         self._config = self._read_config(repository)
 

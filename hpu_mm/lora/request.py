@@ -1,4 +1,4 @@
-"""The `LoRARequest` with which a request names its adapter, and the parser of --lora-modules."""
+"""This module defines `LoRARequest`, with which a request names its adapter, and parses --lora-modules."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from hpu_mm.utils.validation import brief
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """A request's choice of LoRA adapter, as in vLLM. `lora_path` is a folder or a hub id.
+    """A `LoRARequest` names the LoRA adapter for a request, as in vLLM. `lora_path` is a folder or a hub id.
 
     The engine identifies an adapter by its content, and not by `lora_int_id`.
     """

@@ -154,10 +154,10 @@ class PixelShuffleConnector:
 
 
 class Idefics3(Family):
-    """Idefics3 is the family of Idefics3 and the first SmolVLM, which take images."""
+    """This family loads Idefics3 and first-generation SmolVLM checkpoints, which take images."""
 
     media_tensors = r"^model\.(vision_model|connector)\."
-    # An adapter that was trained on the text model alone has these names.
+    # An adapter that was trained on the text model alone uses the text model's tensor names.
     old_prefixes = {r"model\.(?=layers|embed_tokens|norm)": "model.text_model."}
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:

@@ -120,7 +120,7 @@ class LlamaDecoder(Decoder):
 
 
 class Llama(Family):
-    """Llama is the family of text-only Llama checkpoints, and the base class of the other text models."""
+    """This family loads text-only Llama checkpoints, and is the base class of the other text models."""
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         if processor_settings:

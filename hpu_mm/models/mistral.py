@@ -43,7 +43,7 @@ def _with_short_ids(turn: Turn) -> Turn:
 
 
 class Mistral(Llama):
-    """Mistral is the family of Mistral text models in Hugging Face's format."""
+    """This family loads Mistral text checkpoints that are in Hugging Face's format."""
 
     def text_config(self, config: Any) -> TextConfig:
         text = super().text_config(config)

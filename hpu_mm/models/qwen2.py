@@ -23,7 +23,7 @@ class QwenPrompter(Prompter):
 
 
 class Qwen2(Llama):
-    """Qwen2 is the family of Qwen2 and Qwen2.5 text models."""
+    """This family loads Qwen2 and Qwen2.5 text checkpoints."""
 
     def text_config(self, config: Any) -> TextConfig:
         text = super().text_config(config)

@@ -44,7 +44,7 @@ class Qwen3Config(TextConfig):
 
 
 class Qwen3(Qwen2):
-    """Qwen3 is the family of Qwen3 text models, both dense and with experts."""
+    """This family loads Qwen3 text checkpoints, both dense and mixture-of-experts."""
 
     def text_config(self, config: Any) -> TextConfig:
         return Qwen3Config(config, config.tie_word_embeddings)

@@ -89,7 +89,8 @@ class SmolVlmVideos(MediaInput):
             pieces=tuple(map(MediaPiece, independent_pieces(tiles))),
             kind="video",
             slots=range(extent.frames * self._images.tokens_per_tile),
-            grid=(int(duration), *map(int, extent.frame_times)),  # The prompt gives both in whole seconds.
+            # The prompt gives the duration and the frames' times in whole seconds.
+            grid=(int(duration), *map(int, extent.frame_times)),
             seen=(*still.seen[:2], extent.frames),
         )
 
@@ -123,7 +124,7 @@ class SmolVlmPrompter(Idefics3Prompter):
 
 
 class SmolVlm(Idefics3):
-    """SmolVlm is the family of SmolVLM2, which takes images and video."""
+    """This family loads SmolVLM2 checkpoints, which take images and video."""
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         sampling = {name: value for name, value in processor_settings.items() if name in VIDEO_RULES}

@@ -9,15 +9,16 @@ from hpu_mm.models.prompts import Prompter
 from hpu_mm.outputs import CompletionOutput, Segment
 from hpu_mm.request import Request
 
-Answer = Callable[[Request], Awaitable[CompletionOutput]]  # a function that runs one request on the engine
+Answer = Callable[[Request], Awaitable[CompletionOutput]]  # Such a function runs one request on the engine.
 WindowTranscriber = Callable[[Answer, Audio, Request], Coroutine[Any, Any, list[Segment]]]
 
 
 class SpeechPrompter(Prompter, ABC):
     """A speech prompter adds language detection and transcription prompts to a family's `Prompter`."""
 
-    window: int  # the most audio samples that one request can hold
-    detection: list[int] | None  # the prompt whose next token names the language; None for one language
+    window: int  # One request holds at most this many audio samples.
+    # The token after this prompt names the language. A model with one language has None.
+    detection: list[int] | None
 
     @abstractmethod
     def language_code(self, name: str) -> str:

@@ -22,7 +22,8 @@ from hpu_mm.utils.numbers import cdiv
 # A change of media must move some logprob by more than this. Run alone and in the same shapes, an engine that
 # ignores an image repeats its logprobs exactly.
 _MIN_LOGPROB_CHANGE = 1e-4
-# The answers have few tokens, so their mean error varies as much as their largest, and gets the same factor.
+# The answers have few tokens, so their mean error varies as much as their largest error. Both tolerances are
+# therefore the same multiple of the noise.
 _ANSWER_NOISE_FACTORS = LogprobErrors(4.0, 4.0)
 _ODD_CHUNK = 7  # This is the smallest prefill chunk to try. An odd size does not line up with cache blocks.
 _COLOURS = {"red": "#e00000", "green": "#00a000", "blue": "#0030e0", "yellow": "#f8e800"}

@@ -48,7 +48,7 @@ class LogprobErrors(NamedTuple):
 
 @dataclass(frozen=True)
 class Golden:
-    """A golden holds the reference's float32 answers to a QA card's prompts, and their bfloat16 noise."""
+    """A `Golden` holds the reference's float32 answers to a QA card's prompts, and their bfloat16 noise."""
 
     model: str  # `model` and `inputs` are hashes that tie the file to one model and one workload.
     inputs: str

@@ -96,7 +96,8 @@ class Harness:
             steps += 1
             if preempt_every and steps % preempt_every == 0:
                 newest = next(reversed(engine.core.scheduler.running.values()), None)
-                if newest and newest.is_decoding:  # The scheduler does the same when KV blocks run out.
+                # The scheduler preempts in the same way when KV blocks run out.
+                if newest and newest.is_decoding:
                     engine.core.scheduler.preempt(newest)
         if failed := [output for r in results for output in r.outputs if output.finish_reason == "error"]:
             raise CheckFailedError(f"a request failed: {failed[0].stop_reason}")

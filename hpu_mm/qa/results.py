@@ -22,7 +22,7 @@ class Evidence:
 
 @dataclass
 class CheckResult:
-    """A check result is the outcome of one check, with its measurements or the cause of its failure."""
+    """A `CheckResult` records whether one QA check passed, with its measurements or its failure's cause."""
 
     name: str
     status: Status
@@ -34,7 +34,7 @@ class CheckResult:
 
 @dataclass
 class CardResult:
-    """A card result holds the outcome of every check of one QA card, and the setup that they ran on."""
+    """A `CardResult` collects the outcomes of one QA card's checks, and the setup that they ran on."""
 
     card: str
     model: str = ""

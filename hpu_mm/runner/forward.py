@@ -41,9 +41,10 @@ class _Segment(NamedTuple):
 
     is_cross: bool
     regions: list[_Region]
-    caches: list[Sequence[KVCache]]  # Each layer's cache, grouped by region like the fields below.
-    additions: list[Sequence[Tensor | None]]  # The media features to add after each layer.
-    query_buffers: list[Sequence[Tensor | None]]  # likewise: where each layer leaves its queries
+    # The next three fields have a list for each region, with an entry for each of the region's layers.
+    caches: list[Sequence[KVCache]]
+    additions: list[Sequence[Tensor | None]]  # These media features are added after each layer.
+    query_buffers: list[Sequence[Tensor | None]]  # Each layer copies its queries here, for word timestamps.
 
 
 class _Sizes(NamedTuple):

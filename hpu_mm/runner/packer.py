@@ -92,7 +92,7 @@ class Packer(NamedTuple):
     layout: Layout
     block_size: int
     media_block_size: int
-    padding_row: int  # The spare row of the hidden buffer, which cross-attention's padding reads and writes.
+    padding_row: int  # Cross-attention's padding reads and writes this spare row of the hidden buffer.
 
     def pack(self, step: StepPlan) -> Indices:
         """Returns the buffer with the step's tokens, positions, slot mapping and block tables."""

@@ -34,9 +34,9 @@ from hpu_mm.utils.numbers import cdiv
 class _Extras(NamedTuple):
     """These columns of the sampler's table say what each row is sampled from, and if its token is forced."""
 
-    hidden_index: Any  # the row of the forward pass's hidden states
-    adapter_slot: Any  # the LoRA slot for the LM head
-    forced_token_id: Any  # the token to score in place of a sampled one, or NO_TOKEN
+    hidden_index: Any  # The token is sampled from this row of the forward pass's hidden states.
+    adapter_slot: Any  # The LM head uses the adapter in this LoRA slot.
+    forced_token_id: Any  # This token is scored in place of a sampled one, unless it is NO_TOKEN.
 
 
 # The table has a row per sequence. Its columns hold the `Settings`, the `_Extras`, the arguments of the
@@ -119,7 +119,8 @@ class SamplerStage:
         """
         bucket = self._graphs.fit(sampler_shape(rows, self._vocab_size))
         batch, method, logprobs, edits, masked = bucket.shape
-        table = np.zeros((batch, self._bias_start + 2 * edits), np.float32)  # Ids up to 2**24 are exact.
+        # Token ids up to 2**24 are exact in float32.
+        table = np.zeros((batch, self._bias_start + 2 * edits), np.float32)
         table[:, :_ARGUMENTS_START] = _PADDING
         if method != Method.GREEDY or edits:
             table[: len(rows), :_EXTRAS_START] = [row[:_EXTRAS_START] for row in rows]

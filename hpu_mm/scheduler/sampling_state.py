@@ -33,9 +33,11 @@ class SamplingState:
         self._is_constant = self._is_greedy and not (
             self._has_penalties or params.min_tokens or self._constraint
         )
-        self._row = SamplingRow()  # the fields that stay the same while the sequence runs
-        self._bias_with_bans: LogitBias | None = None  # also bans the stop tokens, for `min_tokens`
-        self._num_counted: int | None = None  # how many output tokens the device's penalty counts include
+        self._row = SamplingRow()  # This holds the fields that stay the same while the sequence runs.
+        # This is the logit bias with the stop tokens banned too, which applies until `min_tokens` is reached.
+        self._bias_with_bans: LogitBias | None = None
+        # The penalty counts on the device include this many output tokens.
+        self._num_counted: int | None = None
 
     def assign_slot(self, slot: int, vocab_size: int) -> None:
         """Builds the fixed part of the sampling row. The scheduler calls this at every admission.

@@ -35,18 +35,18 @@ _UNUSED_ROW = SamplingRow()
 
 @dataclass
 class SchedulerStats:
-    """These counters total the scheduler's work since the engine started, and feed the metrics."""
+    """`SchedulerStats` totals the scheduler's work since the engine started, for the metrics."""
 
     steps: int = 0
     preemptions: int = 0
-    encoded_items: int = 0  # Media items that the encoder has finished.
-    peak_prefill_seqs: int = 0  # The most prompts that one prefill step has held.
-    prefill_tokens: int = 0  # Tokens computed in prefill steps, including recomputation after preemption.
-    cached_tokens: int = 0  # Prompt tokens that were found in the prefix cache.
+    encoded_items: int = 0  # This counts the media items that the encoder has finished.
+    peak_prefill_seqs: int = 0  # This is the most prompts that one prefill step has held.
+    prefill_tokens: int = 0  # This counts prefilled tokens, including those recomputed after preemption.
+    cached_tokens: int = 0  # This counts the prompt tokens that were found in the prefix cache.
     generated_tokens: int = 0
-    prompt_tokens: int = 0  # Prompt tokens of admitted sequences, whether cached or computed.
-    media_items: int = 0  # Media items of admitted sequences.
-    # Media items that needed no encoding, thanks to the encoder cache or the prefix cache.
+    prompt_tokens: int = 0  # This counts the prompt tokens of admitted sequences, whether cached or computed.
+    media_items: int = 0  # This counts the media items of admitted sequences.
+    # This counts the media items that needed no encoding, thanks to the encoder cache or the prefix cache.
     cached_items: int = 0
 
 
@@ -368,7 +368,8 @@ class Scheduler:
                 and sequence.num_computed_tokens == len(sequence.block_table) * self._block_size
             ):
                 self._append_block(sequence)
-        ready = [sequence for sequence in ready if sequence.is_decoding]  # Some may have been preempted.
+        # Some sequences may have been preempted.
+        ready = [sequence for sequence in ready if sequence.is_decoding]
 
         # A block that is shared through the prefix cache is listed once for each row, so the rows together
         # can list more blocks than any bucket holds. The rows that ran longest ago then go first.

@@ -28,7 +28,7 @@ class Sequence:
     ) -> None:
         self.id = sequence_id
         self.request = request
-        self.client = client  # The id of the client, whose sequences share one quota; see `QueuePolicy`.
+        self.client = client  # This id names the client, whose sequences share a quota; see `QueuePolicy`.
         self.sampling = SamplingState(request, seed, constraint)
         self.max_length = len(request.token_ids) + max_tokens  # The limit counts prompt and output tokens.
         self.finish_reason: FinishReason | None = None
@@ -37,23 +37,28 @@ class Sequence:
         # tokens whose steps have been scheduled but whose values are not known yet.
         self.token_ids = list(request.token_ids)
         self.num_placeholders = 0
-        self.pending_token_index = 0  # Where the device keeps the last placeholder's value; see `Row`.
-        self.num_computed_tokens = 0  # The tokens in the KV cache, counting steps that are only scheduled.
-        self.num_cached_tokens: int | None = None  # The tokens found in the prefix cache at first admission.
-        self.scores_prompt = scores_prompt  # True while prompt logprobs remain to be computed.
+        # This says where the device keeps the last placeholder's value; see `Row`.
+        self.pending_token_index = 0
+        # This counts the tokens in the KV cache, including those of steps that are only scheduled.
+        self.num_computed_tokens = 0
+        # This counts the tokens found in the prefix cache at first admission.
+        self.num_cached_tokens: int | None = None
+        self.scores_prompt = scores_prompt  # This is true while prompt logprobs remain to be computed.
         self.is_decoding = False
         # This is True while the sequence's token mask is late. Decode steps skip the sequence meanwhile.
         self.awaits_token_mask = False
-        self.last_step = 0  # The number of the latest step that included the sequence.
+        self.last_step = 0  # This is the number of the latest step that included the sequence.
         self.num_preemptions = 0
         self.slot = 0  # While the sequence runs, it holds this one of the slots 1 to `max_num_seqs`.
         self.adapter_slot = NO_ADAPTER  # While the sequence runs, its LoRA adapter is in this slot.
         # This counts the requests with other adapters that overtook the sequence while it lacked a LoRA slot.
         self.times_overtaken = 0
 
-        self.block_table: tuple[int, ...] = ()  # The ids of the sequence's KV blocks, in token order.
-        self.num_hashed_blocks = 0  # The number of leading blocks already offered to the prefix cache.
-        self.active_spans: list[MediaSpan] = []  # The media spans that uncomputed tokens still read.
+        # These are the ids of the sequence's KV blocks, in token order.
+        self.block_table: tuple[int, ...] = ()
+        self.num_hashed_blocks = 0  # This many leading blocks were already offered to the prefix cache.
+        # Tokens that are not computed yet still read these media spans.
+        self.active_spans: list[MediaSpan] = []
         # Every decode step cross-attends to the same blocks of `active_spans`, so the views are built once.
         self.decode_views: list[CrossView] | None = None
         self._block_hashes: list[bytes] = []

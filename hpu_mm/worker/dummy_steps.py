@@ -129,7 +129,8 @@ def _costliest_row(bucket: Bucket, vocab_size: int) -> SamplingRow:
         bias=LogitBias(range(edits), [0.0] * edits) if edits else None,
         logprobs=logprobs - 1 if logprobs else None,
         mask=TokenMask.of(np.ones(vocab_size, bool)) if masked else None,
-        # One bucket of each batch size has all three, and its alignment graph serves the others too.
+        # One bucket of each batch size has logprobs, edits and masks together. Its graph for the
+        # cross-attention weights serves the other buckets too.
         returns_cross_attention=bool(logprobs and edits and masked),
     )
 

@@ -31,8 +31,8 @@ class MemoryPlan:
     blocks: NumBlocks
     block_bytes: BlockBytes
     profile: Profile
-    lora_bytes: int = 0  # The LoRA slots' size, which `profile.resident` already includes.
-    recipe_bytes: int = 0  # The memory set aside for compiled recipes, which the profile run cannot see.
+    lora_bytes: int = 0  # This is the LoRA slots' size, which `profile.resident` already includes.
+    recipe_bytes: int = 0  # This is set aside for compiled recipes, which the profile run cannot see.
     graph_bytes: int = 0
     without_graph: frozenset[Bucket] = frozenset()  # These buckets have no memory for a graph.
 

@@ -28,7 +28,8 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
     """Loads this rank's part of the model, and raises `DoesNotFitError` if the weights exceed the budget.
 
     The weights' size is estimated first, so that a model that is too large is refused before any tensor is
-    read. That check is skipped for a multimodal model whose limits allow no media, as its encoder stays out.
+    read. That check is skipped for a multimodal model whose limits allow no media, because its encoder is not
+    loaded.
     """
     config = resolved.config
     itemsize = backend.dtype.itemsize

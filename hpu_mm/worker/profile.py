@@ -26,11 +26,11 @@ LIMITS_BY_PHASE = {
 class Profile:
     """A profile holds the memory measurements of the profile run, in bytes."""
 
-    resident: int = 0  # The memory held between steps: weights, rotary tables, buffers and null blocks.
-    step_peaks: dict[Phase, int] = field(default_factory=dict)  # Each phase's peak above `resident`.
+    resident: int = 0  # This memory is held between steps: weights, rotary tables, buffers and null blocks.
+    step_peaks: dict[Phase, int] = field(default_factory=dict)  # This is each phase's peak above `resident`.
     # For each phase, this is the memory that a captured graph keeps, per unit of `_output_bytes`.
     kept_per_output_byte: dict[Phase, float] = field(default_factory=dict)
-    prefill_seqs: int = 0  # The most prompts in any profiled prefill step.
+    prefill_seqs: int = 0  # This is the most prompts in any profiled prefill step.
 
     @property
     def activations(self) -> int:

@@ -15,8 +15,8 @@ class WarmedBucket(NamedTuple):
 
     bucket: Bucket
     seconds: float
-    peak_bytes: int  # The peak memory above what was in use before the bucket ran.
-    kept_bytes: int  # The memory that stayed in use afterwards, for graphs and recipes.
+    peak_bytes: int  # This is the peak memory above what was in use before the bucket ran.
+    kept_bytes: int  # This memory stayed in use afterwards, for graphs and recipes.
 
 
 def warm_up(runner: Runner) -> list[WarmedBucket]:

@@ -1,4 +1,4 @@
-"""Tests of fixed-shape and exact paged attention, against torch's attention on one query at a time."""
+"""These tests compare fixed-shape and exact paged attention with torch's, run on one query at a time."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Tests of the engine's guarantees on the simulated card, in lazy mode and in compile mode."""
+"""These tests check the engine's guarantees on the simulated card, in lazy mode and in compile mode."""
 
 import json
 from pathlib import Path
@@ -21,7 +21,7 @@ ROOMY = {
     "max_num_seqs": 8,
     "max_num_prefill_seqs": 2,
 }
-# name: (checkpoint, MiB on the card, random requests, engine options)
+# Each load has a checkpoint, the card's MiB, a number of random requests, and the engine's options.
 LOADS = {
     "roomy": ("mllama-tiny", 64, 200, ROOMY),
     "tight": ("mllama-tiny", 10.5, 40, {**SMALL, "max_num_seqs": 8, "max_num_batched_tokens": 32}),

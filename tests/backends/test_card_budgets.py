@@ -1,4 +1,4 @@
-"""Tests that use the simulated card's counters to keep optimizations from regressing.
+"""These tests use the simulated card's counters to keep optimizations from regressing.
 
 `assert_promises_kept` checks the counters that apply to every family's steps.
 """

@@ -1,4 +1,4 @@
-"""Tests of the card's execution modes, and of several threads or engines in one process."""
+"""These tests cover the card's execution modes, and several threads or engines in one process."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Tests of the Numba kernels against torch in float32, on the same rounded inputs.
+"""These tests compare the Numba kernels with torch in float32, on the same rounded inputs.
 
 The native and the widening kernels both run on any processor.
 """

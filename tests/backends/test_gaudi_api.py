@@ -1,4 +1,4 @@
-"""Tests that every name and call of Intel's software in the package matches its real signatures."""
+"""These tests check the package's every use of Intel's software against that software's real signatures."""
 
 import ast
 import inspect

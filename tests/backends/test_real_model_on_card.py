@@ -1,4 +1,4 @@
-"""Tests of the real SmolVLM in bfloat16 on the simulated card, from Python and through the server."""
+"""These tests run the real SmolVLM in bfloat16 on the simulated card, from Python and through the server."""
 
 import pytest
 from PIL import Image

@@ -1,4 +1,4 @@
-"""Tests of FP8 checkpoints, quantization while loading, and the FP8 KV cache."""
+"""These tests cover FP8 checkpoints, quantization while loading, and the FP8 KV cache."""
 
 import functools
 import json

@@ -15,7 +15,8 @@ from hpu_mm.step import SamplingRow
 DRAWS = 2000
 
 
-KERNELS = st.sampled_from([Kernels(), TorchKernels()])  # the card's threshold search and the CPU's top-k
+# These are the card's threshold search and the CPU's top-k.
+KERNELS = st.sampled_from([Kernels(), TorchKernels()])
 
 
 def draw_all(logits, method, kernels, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, draws=DRAWS):
@@ -35,7 +36,8 @@ def distribution(logits, temperature, top_k, top_p, min_p):
     return [weights[i] / sum(weights[i] for i in kept) if i in kept else 0 for i in range(len(logits))]
 
 
-LOGITS = st.lists(st.integers(-6, 6), min_size=2, max_size=12)  # small integers, so that there are ties
+# The logits are small integers, so that there are ties.
+LOGITS = st.lists(st.integers(-6, 6), min_size=2, max_size=12)
 
 
 @given(

@@ -1,4 +1,4 @@
-"""Tests that an adapter which is merged while loading gives peft's answers."""
+"""These tests check that an adapter which is merged while loading gives peft's answers."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Tests of the files that trainers save beside an adapter's tensors, and of hand-edited configs."""
+"""These tests cover the files that trainers save beside an adapter's tensors, and hand-edited configs."""
 
 import json
 import shutil

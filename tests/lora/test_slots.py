@@ -1,4 +1,4 @@
-"""Tests that several adapters in one batch each give peft's answers."""
+"""These tests check that several adapters in one batch each give peft's answers."""
 
 import asyncio
 import json

@@ -127,8 +127,9 @@ def numbered_video(count, fps, size):
 
 QWEN3_VIDEO = {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}}
 SAMPLES = {"do_sample_frames": True, "fps": 2}
-# A case has the checkpoint, its video settings, the request's, and the file's frames, rate and size.
-# transformers' results follow: the first three frames, the last, their count, and the tokens.
+# A case has the checkpoint, its video settings, the request's settings, and the file's frame count, rate and
+# size. Then come transformers' results: the first three frames, the last frame, the frame count, and the
+# tokens.
 VIDEOS = [
     ("qwen2.5-vl-tiny", SAMPLES | {"min_pixels": 3136}, {}, (500, 5, (64, 48)), ([0, 2, 5], 497, 200, 400)),
     ("qwen2.5-vl-tiny", SAMPLES | PUBLISHED, {}, (10, 5, (1280, 720)), ([0, 2, 5], 7, 4, 2392)),

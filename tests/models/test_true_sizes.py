@@ -20,7 +20,8 @@ from tests.support.checkpoints.parts import tensor_shapes
 CONFIGS = Path(checkpoints.__file__).parents[1] / "configs"
 GEMMA = {
     "model.language_model.": "language_model.model.",
-    "model.vision_tower.vision_model.": "vision_tower.vision_model.",  # transformers 4 has both levels.
+    # transformers 4 nests `vision_model` inside `vision_tower`.
+    "model.vision_tower.vision_model.": "vision_tower.vision_model.",
     "model.vision_tower.": "vision_tower.vision_model.",
 }
 # Each model is listed with its published parameter count, and the Gaudi 2 cards that it needs.

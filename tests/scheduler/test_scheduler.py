@@ -261,7 +261,7 @@ def test_clients_with_many_answers_make_room_for_a_newcomer(slots, blocks, crowd
     newcomer, finished = Sequence(128, make_request([2] * 9, False), "", 9, 9), 0
     for now in itertools.count():
         if now == 7:
-            # The crowd may fill every slot as long as no other client waits.
+            # One client may fill every slot as long as no other client waits.
             assert len(scheduler.running) == slots or blocks == 10
             scheduler.add(newcomer)
         device.step(scheduler, scheduler.schedule(), overlaps=False)

@@ -1,4 +1,7 @@
-"""The CPU back end. The CPU compiles nothing for a new shape, so steps run unpadded by default."""
+"""This package implements the CPU back end.
+
+The CPU compiles nothing for a new shape, so steps run unpadded by default.
+"""
 
 import math
 from contextlib import AbstractContextManager, suppress
@@ -35,7 +38,7 @@ def bfloat16_kernels() -> TorchKernels:
 
 
 class CpuBackend(Backend):
-    """The back end that runs the model on the host's processors."""
+    """The CPU back end runs the model on the host's processors."""
 
     name = "CPU"
     kernels: TorchKernels

@@ -1,4 +1,4 @@
-"""Paged attention for the CPU, without padding.
+"""This module implements paged attention for the CPU, without padding.
 
 Each query reads only the keys that it sees, in place if possible.
 """
@@ -19,7 +19,10 @@ Indices = NDArray[np.int64]
 
 
 class _QueryRun:
-    """A run of adjacent queries that attend to the same blocks, within which they read the slots `keys`."""
+    """A query run is a group of adjacent queries that attend to the same cache blocks.
+
+    Within those blocks, the queries read the slots in the range `keys`.
+    """
 
     def __init__(
         self,
@@ -61,18 +64,21 @@ class _QueryRun:
 
 
 class ExactMetadata(NamedTuple):
-    """The plan that `ExactAttention` makes once for a step."""
+    """`ExactMetadata` says which slots a step writes and reads.
+
+    `ExactAttention` builds it once for each step.
+    """
 
     slot_mapping: Indices | None
     block_size: int
     runs: list[_QueryRun]
-    # The inputs of the paged decode kernel, which replaces `runs`: the batch's block ids, and each row's
-    # first entry and length from `index_rows`.
+    # These are the inputs of the paged decode kernel, which replaces `runs`: the batch's block ids, and each
+    # row's first entry and length from `index_rows`.
     paged: tuple[Indices, Indices] | None = None
 
 
 class ExactAttention(Attention):
-    """Paged attention in exact shapes.
+    """`ExactAttention` computes paged attention in the step's true shapes, without padding.
 
     A decode step uses the compiled paged kernel if that supports the layer. Otherwise each run of queries
     gets one call of the attention kernel.

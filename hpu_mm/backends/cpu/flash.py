@@ -1,4 +1,4 @@
-"""Flash attention in bfloat16 for many queries, as in prefill and in encoders.
+"""This module implements flash attention in bfloat16 for many queries, as in prefill and in encoders.
 
 Without AMX, torch's attention reaches only an eighth of the matmul rate. Here the queries lie along the
 vector lanes in both matmuls, so the softmax needs no sum across lanes.
@@ -24,8 +24,8 @@ def _online_softmax(
 ) -> None:
     """Runs one step of the online softmax, over the scores of `count` keys.
 
-    It writes the unnormalized weights to `pairs` as packed bfloat16. It updates the running maximum `top` and
-    the running sum `total`, and rescales `attn_output` to the new maximum.
+    The function writes the unnormalized weights to `pairs` as packed bfloat16. It updates the running maximum
+    `top` and the running sum `total`, and rescales `attn_output` to the new maximum.
     """
     rescale[:] = top
     for key in range(count):
@@ -130,7 +130,7 @@ def attention(
     causal: bool,
     threads: int,
 ) -> None:
-    """Computes attention for a batch, and deals panels of queries to the threads in turn.
+    """Computes attention for a batch, and assigns groups of PANEL queries to the threads round robin.
 
     Each tensor is passed as its address and its strides in bytes, the batch's stride first. `values` must be
     transposed to [batch, heads, dim, keys], with the keys padded to an even number.

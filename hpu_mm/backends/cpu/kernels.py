@@ -1,4 +1,4 @@
-"""The CPU kernels: those that call torch, and the Numba kernels that every kind of processor shares."""
+"""This module holds the CPU kernels that call torch, and the Numba kernels that all processors share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,12 +13,15 @@ from torch.nn import functional
 from hpu_mm.backends.attention import BlockTable, KVCache
 from hpu_mm.backends.kernels import Activation, Experts, Kernels, Matrix
 
-_TOP_CANDIDATES = 512  # the number of tokens that `top_threshold` tries before it sorts them all
+_TOP_CANDIDATES = 512  # `top_threshold` tries this many likeliest tokens before it sorts them all.
 
 
 @dataclass
 class Tape:
-    """The kernel calls of a recorded step. It also holds their tensors, so that the addresses stay valid."""
+    """A tape lists the kernel calls of a recorded step, so that the step can be replayed.
+
+    The tape also holds the calls' tensors, so that their addresses stay valid.
+    """
 
     calls: list[tuple[Callable[..., Any], Any]] = field(default_factory=list)
     tensors: list[Any] = field(default_factory=list)
@@ -26,7 +29,7 @@ class Tape:
 
 
 class TorchKernels(Kernels):
-    """The kernels for a float32 model on the CPU, built on torch's operators."""
+    """These kernels run a float32 model on the CPU with torch's operators."""
 
     activation_dtype = torch.float32
 
@@ -77,7 +80,7 @@ class TorchKernels(Kernels):
 
 
 class Float64Kernels(TorchKernels):
-    """Kernels that run a float32 model with FP8 rounding in float64, so that batching cannot change answers.
+    """These kernels run a float32 model with FP8 rounding in float64, so batching cannot change answers.
 
     A matmul's order of summation depends on the batch's shape. In float32, that noise sometimes moves a value
     to the next FP8 value, which is 6% away. In float64 the noise is a billion times smaller.
@@ -90,7 +93,7 @@ class Float64Kernels(TorchKernels):
 
 
 class CompiledKernels(TorchKernels):
-    """The Numba kernels for bfloat16 weights and caches.
+    """This base class launches the Numba kernels for bfloat16 weights and caches.
 
     A subclass supplies the matmul, and chooses the activations' dtype.
     """

@@ -1,4 +1,4 @@
-"""The elementwise Numba kernels, and the decorator that compiles all the CPU kernels.
+"""This module holds the elementwise Numba kernels, and the decorator that compiles all CPU kernels.
 
 Tensors are passed as raw addresses. `dtype_tag` is a float if the activations are float32, and an integer if
 they are bfloat16.
@@ -83,7 +83,10 @@ def fast_exp(x: Any) -> Any:
 
 @compiled()
 def gated_silu(dtype_tag: Any, x: int, out: int, rows: int, width: int) -> None:
-    """Writes silu(gate) * up to `out`, where each row of `x` is a gate and an up of `width` elements."""
+    """Writes silu(gate) * up to `out`.
+
+    Each row of `x` holds the `width` outputs of the gate projection, and then those of the up projection.
+    """
     for row in range(rows):
         gates = at(dtype_tag, x, 2 * row * width)
         ups = at(dtype_tag, x, (2 * row + 1) * width)

@@ -1,4 +1,4 @@
-"""The kernels for processors that have bfloat16 dot-product instructions (AVX-512 BF16)."""
+"""This module holds the kernels for processors that have bfloat16 dot-product instructions (AVX-512 BF16)."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,10 @@ _MIN_FLASH_QUERIES = 16
 
 
 class NativeKernels(CompiledKernels):
-    """Kernels with bfloat16 activations. Matmuls of a few rows use Numba, and larger ones use torch."""
+    """These kernels keep activations in bfloat16.
+
+    Matmuls of a few rows use Numba, and larger ones use torch.
+    """
 
     activation_dtype = torch.bfloat16
 

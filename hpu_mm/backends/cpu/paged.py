@@ -1,4 +1,7 @@
-"""Paged decode attention: one query for each sequence, which reads the bfloat16 cache blocks in place."""
+"""This module implements paged decode attention, which reads the bfloat16 cache blocks in place.
+
+Each sequence has one query.
+"""
 
 from typing import Any
 
@@ -102,7 +105,7 @@ def attend(
     _, kv_heads, group, dim = sizes
     keys, values = cache
     for thread in prange(threads):
-        # Tasks are dealt to the threads in turn, which balances sequences of different lengths.
+        # Tasks are assigned to the threads round robin, which balances sequences of different lengths.
         for task in range(np.int64(thread), len(rows) * kv_heads, threads):
             row, head = divmod(task, kv_heads)
             group_query = (dtype_tag, query, row * stride + head * group * dim)

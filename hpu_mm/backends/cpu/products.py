@@ -1,4 +1,4 @@
-"""Matmul micro-kernels in LLVM IR, whose tiles of sums stay in vector registers.
+"""This module emits matmul micro-kernels in LLVM IR, whose accumulators stay in vector registers.
 
 The CPU's matmul and attention kernels are built from these.
 """
@@ -28,12 +28,13 @@ from hpu_mm.backends.cpu.simd import (
 )
 
 STEP = 32  # the length of a row in a dot product must be a multiple of this
-TILE = 4  # the rows of the first operand in one tile
-# The rows of the second operand in one tile. AVX2 has fewer registers, so a wider tile would spill there.
+TILE = 4  # One tile has this many rows of the first operand.
+# One tile has this many rows of the second operand. AVX2 has fewer registers, so a wider tile would spill
+# there.
 WIDE = 4 if LANES == 16 else 2
-PANEL = 4 * LANES  # the columns of `add_panel`: four vectors of float32
-STRIP = 2 * LANES  # the columns of `multiply_strip`: one vector of bfloat16
-STRIP_ROWS = 6  # the rows of `multiply_strip`, whose sums fill 12 of AVX2's 16 registers
+PANEL = 4 * LANES  # `add_panel` computes this many columns, which fill four vectors of float32.
+STRIP = 2 * LANES  # `multiply_strip` computes this many columns, which fill one vector of bfloat16.
+STRIP_ROWS = 6  # `multiply_strip` computes this many rows, whose sums fill 12 of AVX2's 16 registers.
 _PREFETCH_ROWS = 2 * TILE
 _PREFETCH_STRIP_ROWS = 32
 

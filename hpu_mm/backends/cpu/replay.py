@@ -1,4 +1,7 @@
-"""Graph replay on the CPU, which skips the Python that takes a third of a small decode step's time."""
+"""This module replays recorded kernel calls on the CPU, as a device replays a graph.
+
+A replay skips the Python code that takes a third of a small decode step's time.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +21,7 @@ _WITH_OUT: dict[Any, Any] = {
 
 
 class Replay:
-    """A wrapper that records a function's kernel calls on the first call, and replays them on later calls.
+    """A `Replay` records a function's kernel calls on the first call, and replays them on later calls.
 
     As with a CUDA graph, a later call copies its arguments into the first call's tensors, and returns the
     same result tensors. If the recording cannot be replayed, the function runs as usual.
@@ -51,7 +54,10 @@ class Replay:
 
 
 class _Recorder(TorchDispatchMode):
-    """A dispatch mode that appends torch's operators to a tape. The Numba kernels append themselves."""
+    """This dispatch mode appends each torch operator call to a `Tape`.
+
+    Numba kernel calls do not pass through the dispatcher, and are appended where they are launched.
+    """
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()

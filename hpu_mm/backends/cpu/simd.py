@@ -1,4 +1,4 @@
-"""Intrinsics that Numba lacks for bfloat16: addressing, conversions and a few vector operations.
+"""This module adds the bfloat16 intrinsics that Numba lacks: addressing, conversion and vector operations.
 
 An address that is a plain integer points to bfloat16. Activations may be float32 instead, and then `at`
 returns a typed pointer, which `load` and `store` recognize.
@@ -15,8 +15,8 @@ from numba.extending import intrinsic
 
 # The host's features do not apply if Numba was told to target another CPU.
 _FEATURES = {} if CPU_NAME else binding.get_host_cpu_features()
-HAS_DOT = bool(_FEATURES.get("avx512bf16"))  # the processor has a bfloat16 dot-product instruction
-LANES = 16 if _FEATURES.get("avx512f") else 8  # the number of float32 values in one vector register
+HAS_DOT = bool(_FEATURES.get("avx512bf16"))  # If true, the processor has a bfloat16 dot-product instruction.
+LANES = 16 if _FEATURES.get("avx512f") else 8  # One vector register holds this many float32 values.
 
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)

@@ -1,7 +1,7 @@
-"""Kernels for float32 activations: matmul and attention with bfloat16 matrices, and activation functions.
+"""These kernels run matmul, attention and activation functions on float32 activations.
 
-A matrix is packed in strips of STRIP outputs, as [strips, inputs, STRIP]. Threads take tasks from a shared
-counter as they become free, because the cores of a shared machine differ in speed.
+A matrix is bfloat16, and is packed in strips of STRIP outputs, as [strips, inputs, STRIP]. Threads take tasks
+from a shared counter as they become free, because the cores of a shared machine differ in speed.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from hpu_mm.backends.cpu.simd import at, load, store, take_task
 
 _F = np.float32
 _STRIPS_AT_ONCE = 8
-_CACHED_BYTES = 2**18  # the bytes of activations in one task: half of a small L2 cache
+_CACHED_BYTES = 2**18  # One task covers this many bytes of activations: half of a small L2 cache.
 
 
 @compiled()

@@ -1,4 +1,7 @@
-"""The bfloat16 matmul for a few rows, as in decode. It reads the weights once, in their stored order."""
+"""This module implements the bfloat16 matmul for a few rows, as in decode.
+
+The kernel reads the weights once, in their stored order.
+"""
 
 import numpy as np
 from numba import prange

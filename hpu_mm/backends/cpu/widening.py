@@ -1,4 +1,4 @@
-"""The kernels for processors without bfloat16 arithmetic, such as those with only AVX2."""
+"""This module holds the kernels for processors without bfloat16 arithmetic, such as AVX2-only ones."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _SIGMOIDS = {tanh_gelu: (_TANH_SLOPE, 0.044715 * _TANH_SLOPE), quick_gelu: (QUIC
 
 
 class Strips(NamedTuple):
-    """A weight matrix packed as [strips, inputs, STRIP], with its number of outputs before padding."""
+    """`Strips` holds a weight packed as [strips, inputs, STRIP], and its unpadded number of outputs."""
 
     values: Tensor
     outputs: int
@@ -29,7 +29,7 @@ def _in_strips(x: Tensor) -> Tensor:
 
 
 class WideningKernels(CompiledKernels):
-    """Kernels with float32 activations, which convert bfloat16 matrices to float32 in registers."""
+    """These kernels keep activations in float32, and widen bfloat16 matrices to float32 in registers."""
 
     def pack_weight(self, weight: Tensor) -> Matrix:
         return Strips(_in_strips(weight), len(weight))

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), in the plain form and the multimodal one."""
+"""This module implements rotary position embeddings, both plain (RoPE) and multimodal (M-RoPE)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from hpu_mm.backends.base import Backend
 
 
 class CosSin(NamedTuple):
-    """The cosines and sines of the RoPE angles of a step's tokens. Both are [tokens, 1, head dim]."""
+    """`CosSin` holds the cosines and sines of a step's RoPE angles, each as [tokens, 1, head dim]."""
 
     cos: Tensor
     sin: Tensor
@@ -22,7 +22,7 @@ def plain_frequencies(theta: float, dim: int) -> Tensor:
 
 
 class RotaryTable:
-    """A lookup table of RoPE cosines and sines, by position.
+    """A rotary table stores RoPE's cosines and sines for lookup by position.
 
     The table is computed on the host, so that large angles do not depend on the accuracy of the device's
     sine.
@@ -45,9 +45,7 @@ class RotaryTable:
 
 
 class MRope:
-    """Multimodal RoPE (M-RoPE), in which each frequency follows one of a token's positions: time, row or
-    column.
-    """
+    """Multimodal RoPE (M-RoPE) rotates each frequency by one of a token's positions: time, row or column."""
 
     def __init__(self, backend: Backend, table: RotaryTable, axes: Tensor) -> None:
         """Wraps `table`. `axes` says for each frequency which of the three positions it follows."""

@@ -1,1 +1,1 @@
-"""The forms that a linear layer's weight can take: unquantized, or quantized to FP8."""
+"""This package holds the forms of a linear layer's weight: unquantized, or quantized to FP8."""

@@ -1,4 +1,4 @@
-"""The interface of a linear layer's weight, and its unquantized form."""
+"""This module defines the interface of a linear layer's weight, and its unquantized form."""
 
 from typing import Protocol
 
@@ -8,9 +8,9 @@ from hpu_mm.backends.base import Backend
 
 
 class Weight(Protocol):
-    """The weight of a linear layer in any form.
+    """A `Weight` is a linear layer's matrix in any form, quantized or not.
 
-    It knows its size in bytes, and computes x @ weight.T + bias.
+    A weight reports its size in bytes, and computes x @ weight.T + bias.
     """
 
     nbytes: int
@@ -19,7 +19,7 @@ class Weight(Protocol):
 
 
 class DenseWeight:
-    """An unquantized weight, kept in the layout that the back end's matmul reads."""
+    """A dense weight is unquantized, and is kept in the layout that the back end's matmul reads."""
 
     def __init__(self, backend: Backend, matrix: Tensor) -> None:
         """Packs `matrix`, which is [outputs, inputs] and already on the device."""

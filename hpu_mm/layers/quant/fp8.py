@@ -1,4 +1,4 @@
-"""FP8 (E4M3) weights for linear layers.
+"""This module implements FP8 (E4M3) weights for linear layers.
 
 A code is a stored FP8 value, which a scale turns into the real one.
 """
@@ -14,17 +14,18 @@ from hpu_mm.layers.quant.base import DenseWeight
 
 
 class Scales(NamedTuple):
-    """The FP8 scales that a checkpoint stores for one layer, which assume a largest code of 448.
+    """`Scales` holds the FP8 scales that a checkpoint stores for a layer.
 
-    A scale that the checkpoint lacks is None, and is computed from the weights or the activations instead.
+    The scales assume that the largest FP8 value is 448. A scale that the checkpoint lacks is None, and is
+    computed from the weights or the activations instead.
     """
 
-    rows: Tensor | None = None  # one weight scale for each output channel
-    inputs: float | None = None  # the calibrated scale of the input activations
+    rows: Tensor | None = None  # This holds one weight scale for each output channel.
+    inputs: float | None = None  # This is the calibrated scale of the input activations.
 
 
 class Fp8Weight:
-    """A weight for W8A8 FP8 matmuls, with one scale for each output channel.
+    """This weight runs W8A8 FP8 matmuls, with one scale for each output channel.
 
     Activations get a dynamic scale for each token, unless the checkpoint has a calibrated input scale. The
     scales are tensors, because a Python float would become a constant of the compiled recipe and every layer
@@ -57,7 +58,7 @@ class Fp8Weight:
 
 
 class WidenedFp8Weight(Fp8Weight):
-    """A weight that emulates a card's FP8 rounding on a device without FP8 matmuls.
+    """This weight emulates a card's FP8 rounding on a device without FP8 matmuls.
 
     The rounded values are stored in the model's dtype, so this form saves no memory.
     """

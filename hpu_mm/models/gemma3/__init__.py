@@ -106,7 +106,7 @@ class GemmaProjector:
 
 
 class Gemma3(Family):
-    """Gemma3 is the family of the Gemma 3 models that take images."""
+    """This family loads the Gemma 3 checkpoints that take images."""
 
     media_tensors = r"vision_tower\.|multi_modal_projector\."
     unused_tensors = r"vision_tower\.(vision_model\.)?head\."
@@ -115,7 +115,7 @@ class Gemma3(Family):
         r"language_model\.(model\.)?": "model.language_model.",
         r"(model\.)?vision_tower\.(vision_model\.)?": "model.vision_tower.",
         r"(?=multi_modal_projector)": "model.",
-        # An adapter that was trained on the text model alone has these names.
+        # An adapter that was trained on the text model alone uses the text model's tensor names.
         r"model\.(?=layers|embed_tokens|norm)": "model.language_model.",
     }
 
@@ -158,7 +158,7 @@ class Gemma3(Family):
 
 
 class Gemma3Text(Llama):
-    """Gemma3Text is the family of the text-only Gemma 3 checkpoints."""
+    """This family loads the text-only Gemma 3 checkpoints."""
 
     _text: GemmaConfig
 

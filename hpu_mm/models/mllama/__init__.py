@@ -26,16 +26,16 @@ _TOKENS_WITHOUT_LOGITS = 8
 
 
 class Mllama(Family):
-    """Mllama is the family of Llama 3.2 Vision.
+    """This family loads Llama 3.2 Vision checkpoints.
 
-    If the limits allow no images, it drops the cross-attention layers.
+    If the limits allow no images, the cross-attention layers are dropped.
     """
 
     tower_tensors = r"vision_model\.|multi_modal_projector\."
     old_prefixes = {
         r"language_model\.model\.": "model.language_model.",
         r"language_model\.(?=lm_head)": "",
-        # An adapter that was trained on the text model alone has these names.
+        # An adapter that was trained on the text model alone uses the text model's tensor names.
         r"model\.(?=layers|embed_tokens|norm)": "model.language_model.",
         r"(?=vision_model|multi_modal_projector)": "model.",
     }

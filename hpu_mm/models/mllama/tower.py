@@ -42,7 +42,8 @@ class TileEmbedding:
         table = weights.read(f"{name}.weight", 1 + len(grids), slots * tokens * vision.hidden_size)
         table = table.view(-1, slots, tokens, vision.hidden_size)
         unused = [table[grid, rows * columns :] for grid, (rows, columns) in enumerate(grids, 1)]
-        # The published weights give all unused tiles of a grid the same embedding. Real weights are checked.
+        # The published weights give all unused tiles of a grid the same embedding. A checkpoint's weights are
+        # checked for that.
         self.unused_tiles_are_alike = True
         if weights.source.is_checkpoint:
             self.unused_tiles_are_alike = all(bool((x == x[:1]).all()) for x in unused)

@@ -28,7 +28,7 @@ _DEFAULTS = {"num_key_value_heads": None, "hidden_act": "silu", "rms_norm_eps": 
 
 
 class Phi3Vision(Family):
-    """Phi3Vision is the family of Phi-3 vision: a CLIP tower, and a Llama-like decoder with LongRoPE."""
+    """This family loads Phi-3-Vision checkpoints: a CLIP tower, and a Llama-like decoder with LongRoPE."""
 
     media_tensors = r"^model\.vision_embed_tokens\."
 

@@ -26,7 +26,7 @@ from hpu_mm.spec import ModelSpec
 
 
 class Qwen25Vl(Family):
-    """Qwen25Vl is the family of Qwen2.5-VL: a windowed vision tower, and a Qwen2 decoder with M-RoPE."""
+    """This family loads Qwen2.5-VL checkpoints: a windowed vision tower, and a Qwen2 decoder with M-RoPE."""
 
     media_tensors = r"^(model\.)?visual\."
     old_prefixes = {

@@ -36,7 +36,8 @@ class MRopePositions:
     """
 
     def __init__(self, prompt: NDArray[np.int64]) -> None:
-        self._prompt = prompt.astype(np.int32)  # This halves what a pickled request carries.
+        # Storing int32 halves the size of the positions in a pickled request.
+        self._prompt = prompt.astype(np.int32)
         self._delta = int(prompt.max()) + 1 - prompt.shape[1]
 
     def get(self, start: int, end: int, length: int) -> Sequence[Sequence[int]]:

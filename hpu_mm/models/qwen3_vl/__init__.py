@@ -28,7 +28,7 @@ _SECTIONS = (24, 20, 20)  # By default, time, row and column get this many RoPE 
 
 
 class Qwen3Vl(Family):
-    """Qwen3Vl is the family of Qwen3-VL: a vision tower with DeepStack, and a Qwen3 decoder with M-RoPE."""
+    """This family loads Qwen3-VL checkpoints: a tower with DeepStack, and a Qwen3 decoder with M-RoPE."""
 
     media_tensors = r"^model\.visual\."
     old_prefixes = Qwen25Vl.old_prefixes  # Trainers still save adapters under Qwen2.5-VL's names.

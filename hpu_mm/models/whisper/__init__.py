@@ -22,7 +22,7 @@ from hpu_mm.models.whisper.speech import WhisperPrompter
 from hpu_mm.models.whisper.tokens import LogitsArguments, SpecialTokens
 from hpu_mm.spec import AttentionSpec, MediaSpec, ModelSpec, cross_kv_features
 
-_SILENCE = 2**-13  # the peak amplitude below which audio is only dither: four steps of 16-bit audio
+_SILENCE = 2**-13  # Audio that peaks below this, four steps of 16-bit audio, is only dither.
 
 
 class Spectrograms(MediaInput):

@@ -15,15 +15,16 @@ from hpu_mm.models.whisper.tokens import TIMESTAMP_SECONDS
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.utils.validation import brief
 
-_MAX_DEFAULT_HEADS = 32  # the most heads chosen by default, as each adds 6 kB to every token's download
+# By default at most this many heads are chosen, as each adds 6 kB to every token's download.
+_MAX_DEFAULT_HEADS = 32
 _SAMPLES_PER_POSITION = round(SAMPLE_RATE * TIMESTAMP_SECONDS)
 
 
 class Alignment(NamedTuple):
     """An alignment names the cross-attention heads that track the audio, and times tokens by them."""
 
-    heads: list[tuple[int, int]]  # pairs of a decoder layer and a head in that layer
-    filter_width: int  # the width of the median filter, in encoder positions
+    heads: list[tuple[int, int]]  # Each pair is a decoder layer and a head in that layer.
+    filter_width: int  # The median filter spans this many encoder positions.
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, config: Any) -> "Alignment":
@@ -78,7 +79,7 @@ def _row_starts(scores: NDArray[np.float64]) -> list[int]:
     Python loop is over the rows.
     """
     columns = np.arange(scores.shape[1])
-    best = np.cumsum(scores[0])  # the highest sum of a path that ends in each cell of the latest row
+    best = np.cumsum(scores[0])  # This is the highest sum of a path that ends in each cell of the latest row.
     choices = []
     for row in scores[1:]:
         diagonal = np.append(-np.inf, best[:-1])

@@ -68,7 +68,7 @@ class FallbackDecoder(NamedTuple):
     tokenizer: Tokenizer
     tokens: SpecialTokens
     thresholds: Thresholds
-    alignment: Alignment | None  # None if no word timestamps are wanted
+    alignment: Alignment | None  # This is None if no word timestamps are wanted.
 
     async def transcribe(self, answer: Answer, window: Audio, request: Request) -> list[Segment]:
         """Returns the segments of one window, or none if it has no speech.

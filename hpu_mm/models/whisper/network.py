@@ -25,7 +25,7 @@ from hpu_mm.models.whisper.tokens import LogitsArguments
 from hpu_mm.spec import AttentionSpec, ModelSpec
 
 _EPS = 1e-5
-_BIASED = ("q_proj", "v_proj")  # the projections with a bias; the key projection has none
+_BIASED = ("q_proj", "v_proj")  # These projections have a bias; the key projection has none.
 
 
 class _Projection:

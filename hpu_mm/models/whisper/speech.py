@@ -17,7 +17,7 @@ from hpu_mm.models.whisper.tokens import SpecialTokens, TranscriptRules
 from hpu_mm.request import UNTIL_THE_END, MediaSpan, Request
 from hpu_mm.utils.validation import brief
 
-_CONTEXT_CHARS = 4096  # the characters of context that are tokenized, which is more than can be kept
+_CONTEXT_CHARS = 4096  # This many characters of context are tokenized, which is more than a prompt can keep.
 
 
 class WhisperPrompter(SpeechPrompter):

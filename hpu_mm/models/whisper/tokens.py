@@ -10,7 +10,7 @@ from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.request import Constraint, SelfContainedSpec, TokenMask
 
-TIMESTAMP_SECONDS = 0.02  # the time between two consecutive timestamp tokens
+TIMESTAMP_SECONDS = 0.02  # Consecutive timestamp tokens are this far apart.
 _MULTILINGUAL_VOCABULARY = 51_865  # English-only checkpoints have fewer tokens than this.
 
 
@@ -18,15 +18,15 @@ class SpecialTokens(NamedTuple):
     """This tuple holds the ids of a Whisper checkpoint's control tokens, and of those that it suppresses."""
 
     vocab_size: int
-    start: int  # the token <|startoftranscript|>
-    end: int  # the token <|endoftext|>; every lower id is text
-    previous_text: int  # the token <|startofprev|>
-    no_timestamps: int  # the token <|notimestamps|>; every higher id is a timestamp
-    languages: dict[str, int]  # the token for each language code; empty for an English-only model
+    start: int  # This is <|startoftranscript|>.
+    end: int  # This is <|endoftext|>, and every lower id is text.
+    previous_text: int  # This is <|startofprev|>.
+    no_timestamps: int  # This is <|notimestamps|>, and every higher id is a timestamp.
+    languages: dict[str, int]  # This maps language codes to tokens, and is empty for an English-only model.
     tasks: dict[str, int]
-    suppressed: tuple[int, ...]  # the tokens that are never generated
-    suppressed_first: tuple[int, ...]  # the tokens that may not start an answer
-    latest_first_timestamp: int | None  # the limit on the first timestamp, in steps of TIMESTAMP_SECONDS
+    suppressed: tuple[int, ...]  # These tokens are never generated.
+    suppressed_first: tuple[int, ...]  # These tokens may not start an answer.
+    latest_first_timestamp: int | None  # This limits the first timestamp, in steps of TIMESTAMP_SECONDS.
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> "SpecialTokens":
@@ -34,7 +34,8 @@ class SpecialTokens(NamedTuple):
         names = ("startoftranscript", "endoftext", "startofprev", "notimestamps")
         start, end, previous_text, no_timestamps = (tokenizer.token_id(f"<|{name}|>") for name in names)
         tasks = {task: tokenizer.token_id(f"<|{task}|>") for task in ("translate", "transcribe")}
-        between = range(start + 1, tasks["translate"])  # Every release keeps its language tokens here.
+        # Every Whisper release has its language tokens in this range.
+        between = range(start + 1, tasks["translate"])
         multilingual = stored.get("is_multilingual", vocab_size >= _MULTILINGUAL_VOCABULARY)
         languages = {tokenizer.decode([token]).strip("<|>"): token for token in between if multilingual}
         suppressed = (tuple(stored.get(name) or ()) for name in ("suppress_tokens", "begin_suppress_tokens"))
@@ -54,10 +55,14 @@ class SpecialTokens(NamedTuple):
 
 
 class LogitsArguments(NamedTuple):
-    """These are a Whisper request's `logits_processor_args`: numbers on the host, columns on the card."""
+    """This tuple holds a Whisper request's `logits_processor_args`.
 
-    first_timestamp: Any  # the id of the token <|0.00|>, or 0 to switch the timestamp rule off
-    # 1 renormalizes the logprobs over the tokens that the rules allow, as OpenAI's `avg_logprob` does.
+    Each field is a number on the host, and a column with one row for each sequence on the device.
+    """
+
+    first_timestamp: Any  # This is the id of the token <|0.00|>, or 0 to switch the timestamp rule off.
+    # A value of 1 renormalizes the logprobs over the tokens that the rules allow, as OpenAI's `avg_logprob`
+    # does.
     scores_after_rules: Any = 0
 
 
@@ -69,14 +74,15 @@ class TranscriptRules(SelfContainedSpec):
     """
 
     vocab_size: int
-    end: int  # the token <|endoftext|>
-    no_timestamps: int  # the token <|notimestamps|>; every higher id is a timestamp
+    end: int  # This is <|endoftext|>.
+    no_timestamps: int  # This is <|notimestamps|>, and every higher id is a timestamp.
     suppressed: tuple[int, ...]
     suppressed_first: tuple[int, ...]
     latest_first_timestamp: int | None
-    missing_header: tuple[tuple[int, ...], ...]  # the choices for each header token that the prompt lacks
+    # These are the choices for each header token that the prompt lacks.
+    missing_header: tuple[tuple[int, ...], ...]
     has_timestamps: bool
-    is_silent: bool  # True if the audio has no sound, in which the model would invent words
+    is_silent: bool  # This is true if the audio has no sound, in which the model would invent words.
 
     @classmethod
     def of(cls, tokens: SpecialTokens, prompt: Sequence[int], is_silent: bool) -> "TranscriptRules":
@@ -115,7 +121,7 @@ class _TranscriptConstraint:
     def __init__(self, rules: TranscriptRules) -> None:
         self._rules = rules
         self._missing_header = list(rules.missing_header)
-        self._answer: list[int] = []  # the tokens after the header
+        self._answer: list[int] = []  # These are the tokens after the header.
 
     def accept_token(self, token_id: int) -> None:
         if self._missing_header:
@@ -138,7 +144,7 @@ class _TranscriptConstraint:
         """Bans the tokens that would break a segment's form: a timestamp, text, and a later timestamp."""
         rules = self._rules
         answer = self._answer
-        zero = rules.no_timestamps + 1  # the timestamp of 0 seconds
+        zero = rules.no_timestamps + 1  # This is the timestamp of 0 seconds.
         allowed[rules.no_timestamps] = False
         if not answer:
             allowed[:zero] = False

@@ -1,1 +1,1 @@
-"""These modules keep the scheduler's books on the KV cache, the encoder cache and the LoRA slots."""
+"""These modules allocate the blocks of the KV cache and of the encoder cache, and the LoRA slots."""

@@ -16,7 +16,7 @@ class AdapterSlots:
         self._keys = dict.fromkeys(range(1, 1 + size), b"")  # This maps each slot to its adapter's key.
         self._slots: dict[bytes, int] = {}
         self._users: Counter[int] = Counter()  # This counts the running sequences that use each slot.
-        self._idle = dict.fromkeys(self._keys)  # The unused slots, least recently used first.
+        self._idle = dict.fromkeys(self._keys)  # These are the unused slots, least recently used first.
         self._loads: dict[int, Adapter] = {}
 
     @property

@@ -30,11 +30,13 @@ class EncoderCache:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.num_free = size  # The number of blocks that are empty or belong to an idle item.
+        self.num_free = size  # This counts the blocks that are empty or belong to an idle item.
         self._empty = list(range(NULL_BLOCK + size, NULL_BLOCK, -1))
         self._entries: dict[bytes, _Entry] = {}
-        self._idle: dict[bytes, None] = {}  # The keys of the items without users, least recently used first.
-        self._expected: Counter[bytes] = Counter()  # How often each item occurs in the waiting sequences.
+        # These are the keys of the items without users, least recently used first.
+        self._idle: dict[bytes, None] = {}
+        # This counts how often each item occurs in the waiting sequences.
+        self._expected: Counter[bytes] = Counter()
 
     def expect(self, items: Iterable[Media]) -> None:
         """Marks the items as needed by a waiting sequence, so that other idle items are evicted first."""

@@ -1,4 +1,7 @@
-"""This module builds a small Gemma 3, whose config omits the RoPE bases and the tie, as published."""
+"""This module builds a small Gemma 3.
+
+Like the published config, its config omits the RoPE bases and `tie_word_embeddings`.
+"""
 
 from pathlib import Path
 

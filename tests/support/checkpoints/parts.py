@@ -21,8 +21,8 @@ CLIP_PIXELS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
-# These factors multiply 1/sqrt(fan-in), and the first match wins. They keep patches distinct and text
-# attention selective.
+# A tensor's random values are scaled by 1/sqrt(fan-in) times the first factor here that matches its name. The
+# factors keep patches distinct and text attention selective.
 GAINS = {
     r"lm_head|mlp\.gate\.": 3,
     r"vision.*(o_proj|out_proj|fc2)": 0.4,

@@ -1,4 +1,7 @@
-"""These chat templates are written for the tests, and drop, misprint and refuse what the published do."""
+"""This module holds chat templates that were written for the tests.
+
+They drop, misprint and refuse the same content as the published templates.
+"""
 
 _LLAMA = r"""
 {%- macro header(role) %}{{ '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' }}{% endmacro %}
