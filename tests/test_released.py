@@ -16,8 +16,13 @@ RELEASED = Path(__file__).parent / "released"
 LIMITS = ["--dtype=float32", "--max-model-len=128", "--max-num-seqs=2", "--block-size=16", "--device=cpu"]
 
 
+# CHANGELOG.md has the upgrade step for each of these.
+REMOVED = ("hpu_mm:encoder_cache_queries", "hpu_mm:encoder_cache_hits")
+
+
 def assert_kept(part, lines):
     released = set(json.loads((RELEASED / "surface.json").read_text())[part])
+    released = {line for line in released if not any(name in line for name in REMOVED)}
     assert len(released) > 100
     assert sorted(released - set(lines)) == []
 

@@ -43,6 +43,8 @@ class AnswerRules(NamedTuple):
         """Returns the request with the constraint and stop scope for its structured output and chat style."""
         params = request.params
         thinking = style.thinking
+        if not (params.structured_outputs or thinking or style.functions):
+            return request
         phase = thinking.phase_after(request.token_ids) if thinking else ThinkingPhase.ANSWERS
         constraint = self._answer_spec(params.structured_outputs, style, end_ids)
         budget = style.thinking_budget
