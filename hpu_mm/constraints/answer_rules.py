@@ -63,8 +63,7 @@ class AnswerRules(NamedTuple):
                 answer=constraint,
             )
         if constraint:
-            self.compiler.compile(constraint)
-            request = replace(request, constraint=constraint)
+            request = replace(request, constraint=self.compiler.compile(constraint))
         if params.stop and (thinking or style.functions):
             bare_names = self.tool_format.has_bare_names
             scope = ChatStopScopeSpec(phase, tuple(style.functions), bare_names, tuple(params.stop))
@@ -78,9 +77,7 @@ class AnswerRules(NamedTuple):
         """
         if not (request.params.allowed_token_ids or request.params.bad_words):
             return request
-        constraint = TokenListsSpec.of(request)
-        self.compiler.compile(constraint)
-        return replace(request, constraint=constraint)
+        return replace(request, constraint=self.compiler.compile(TokenListsSpec.of(request)))
 
     def check_structured_output(self, structure: StructuredOutputsParams) -> None:
         """Raises `RequestError` if a request with this structured output would be refused."""

@@ -60,16 +60,19 @@ class ConstraintCompiler:
         with suppress(ValueError):  # llguidance cannot read this tokenizer, so each grammar will be refused.
             self._grammars.vocabulary()
 
-    def compile(self, spec: ConstraintSpec) -> None:
+    def compile(self, spec: ConstraintSpec) -> ConstraintSpec:
         """Compiles a spec in the calling thread, and raises `RequestError` if no answer can follow it.
 
-        The result stays cached for as long as the `spec` object lives.
+        Returns an equal spec that shares its data with all other equal ones, so that a request with many
+        prompts holds a long token list only once. The compilation stays cached while that spec lives.
         """
         compilation, is_new = self._compilation_of(spec)
         if is_new:
             self._run(compilation)
         compilation.first_mask.result()
-        weakref.finalize(spec, lambda kept_alive: None, compilation)
+        shared = copy.copy(compilation.spec)
+        weakref.finalize(shared, lambda kept_alive: None, compilation)
+        return shared
 
     def start(self, spec: ConstraintSpec | None) -> Constraint | None:
         """Returns a new constraint for one sequence without blocking, or None if there is no spec.

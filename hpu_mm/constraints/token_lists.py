@@ -34,7 +34,7 @@ class TokenListsSpec(ConstraintSpec):
         params = request.params
         return cls(
             np.array(params.allowed_token_ids or (), np.int32).tobytes(),
-            tuple(params.bad_words or ()),
+            tuple(map(str.__str__, params.bad_words or ())),  # The core cannot load a subclass of `str`.
             request.stop_ids if params.min_tokens else None,
             request.constraint,
         )

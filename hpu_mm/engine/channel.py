@@ -1,8 +1,9 @@
 """A channel carries messages between the server's process and the engine's, over a Unix socket.
 
 Each end has one thread that writes and one that reads, so neither the step loop nor the event loop ever waits
-for the other process. Media and LoRA adapters cross once, through shared memory, however many requests use
-them: a message only holds a handle, and the receiver keeps the object until the sender's copy is gone.
+for the other process. Media, LoRA adapters and constraints cross once, however many requests use
+them, and large arrays cross in shared memory. A request holds only a handle for each of them, and the
+receiver keeps the object until the sender's copy is gone.
 """
 
 import io
@@ -17,11 +18,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from hpu_mm.engine.protocol import Add
 from hpu_mm.media import Media
-from hpu_mm.request import Adapter
+from hpu_mm.request import Adapter, ConstraintSpec
 from hpu_mm.utils import shared_memory
 
 _LENGTH = struct.Struct("<Q")  # Each pickle on the socket follows its length.
@@ -39,6 +41,13 @@ class _Share(NamedTuple):
     pickled: shared_memory.SharedPickle
 
 
+class _PickledAdd(NamedTuple):
+    """This message wraps the pickle of an `Add`, so that a failure to load it names its request."""
+
+    request_id: str
+    data: bytes
+
+
 class _Forget(NamedTuple):
     """This message tells the receiver that no later message will use a handle."""
 
@@ -53,19 +62,19 @@ class Channel:
         connection: socket.socket,
         on_message: Callable[[Any], None],
         on_closed: Callable[[BaseException | None], None],
-        on_unsent: Callable[[Add, Exception], None] = lambda message, error: None,
+        on_undeliverable: Callable[[str, Exception], None],
     ) -> None:
         """Starts the two threads, which run the callbacks.
 
         `on_closed` gets None when the other end has gone, or else the error that broke the connection.
-        `on_unsent` gets a request that could not be pickled or put into shared memory.
+        `on_undeliverable` gets the id of a request that this end could not pickle, share or load.
         """
         self._socket = connection
-        self._on_unsent = on_unsent
+        self._on_undeliverable = on_undeliverable
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._next_handles = itertools.count()
         self._sent: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # handles, by object
-        self._received: dict[int, Any] = {}  # objects, by handle
+        self._received: dict[int, Any] = {}  # objects, or the errors from loading them, by handle
         # These file descriptors have arrived ahead of their `_Share` messages.
         self._descriptors: deque[int] = deque()
         self._writer = threading.Thread(target=self._write_all, name="hpu-mm channel writer", daemon=True)
@@ -95,39 +104,38 @@ class Channel:
         if (message := self._outbox.get()) is _CLOSE:
             return False
         try:
-            self._write(
-                self._pickle_request(message) if isinstance(message, Add) else pickle.dumps(message, 5)
-            )
+            self._write(self._pickle_request(message) if isinstance(message, Add) else message)
         except Exception as error:
             if isinstance(error, ConnectionError) or self._socket.fileno() < 0:
                 return False  # The other end has gone, which the reader thread reports.
             if not isinstance(message, Add):
                 self._socket.shutdown(socket.SHUT_RDWR)  # The other end must not wait for a lost message.
                 raise
-            self._on_unsent(message, error)
+            self._on_undeliverable(message.request_id, error)
         return True
 
-    def _write(self, data: bytes, descriptor: int | None = None) -> None:
+    def _write(self, message: Any, descriptor: int | None = None) -> None:
+        data = pickle.dumps(message, 5)
         frame = _LENGTH.pack(len(data)) + data
         written = 0 if descriptor is None else socket.send_fds(self._socket, [frame], [descriptor])
         self._socket.sendall(frame[written:])
 
-    def _pickle_request(self, message: Add) -> bytes:
+    def _pickle_request(self, message: Add) -> _PickledAdd:
         pickler = _HandlePickler(data := io.BytesIO(), self._handle_of)
         pickler.dump(message)
-        return data.getvalue()
+        return _PickledAdd(message.request_id, data.getvalue())
 
-    def _handle_of(self, value: Media | Adapter) -> int:
+    def _handle_of(self, value: Media | Adapter | ConstraintSpec) -> int:
         """Returns the object's handle, and first sends the object if the other end does not have it yet."""
-        if value in self._sent:
-            return self._sent[value]
+        if (handle := self._sent.get(value)) is not None:
+            return handle
         pickled, descriptor = shared_memory.dump(value)
         try:
             if descriptor is not None:
                 # Our own arrays become views of the shared memory, so that the host holds one copy, not two.
                 vars(value).update(vars(shared_memory.load(pickled, descriptor)))
             handle = next(self._next_handles)
-            self._write(pickle.dumps(_Share(handle, pickled), 5), descriptor)
+            self._write(_Share(handle, pickled), descriptor)
         finally:
             if descriptor is not None:
                 os.close(descriptor)
@@ -164,27 +172,48 @@ class Channel:
                 del buffer[:end]
 
     def _receive(self, data: bytearray, on_message: Callable[[Any], None]) -> None:
-        match message := _HandleUnpickler(io.BytesIO(data), self._received).load():
+        match message := pickle.loads(data):
             case _Share(handle, pickled):
                 descriptor = self._descriptors.popleft() if pickled.extents else None
-                self._received[handle] = shared_memory.load(pickled, descriptor)
+                try:
+                    self._received[handle] = shared_memory.load(pickled, descriptor)
+                except Exception as error:  # Only the requests that use this object will fail.
+                    self._received[handle] = error
                 if descriptor is not None:
                     os.close(descriptor)
             case _Forget(handle):
                 del self._received[handle]
+            case _PickledAdd(request_id, request_data):
+                try:
+                    command = _HandleUnpickler(io.BytesIO(request_data), self._received).load()
+                except Exception as error:
+                    self._on_undeliverable(request_id, error)
+                else:
+                    on_message(command)
             case _:
                 on_message(message)
 
 
 class _HandlePickler(pickle.Pickler):
-    """This pickler writes a handle in place of each media item and each adapter."""
+    """This pickler writes a handle in place of each media item, adapter and constraint.
+
+    It overrides `reducer_override`, because pickle would call `persistent_id` for every token id too.
+    """
 
     def __init__(self, file: io.BytesIO, handle_of: Callable[[Any], int]) -> None:
         super().__init__(file, 5)
         self._handle_of = handle_of
 
-    def persistent_id(self, value: Any) -> int | None:
-        return self._handle_of(value) if isinstance(value, (Media, Adapter)) else None
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Media | Adapter | ConstraintSpec):
+            return _Handle, (self._handle_of(value),)
+        return NotImplemented
+
+
+class _Handle(NamedTuple):
+    """A handle stands for a shared object inside a request's pickle."""
+
+    number: int
 
 
 class _HandleUnpickler(pickle.Unpickler):
@@ -194,5 +223,12 @@ class _HandleUnpickler(pickle.Unpickler):
         super().__init__(file)
         self._received = received
 
-    def persistent_load(self, handle: int) -> Any:
-        return self._received[handle]
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(_shared_object, self._received) if found is _Handle else found
+
+
+def _shared_object(received: dict[int, Any], handle: int) -> Any:
+    if isinstance(value := received[handle], Exception):
+        raise pickle.UnpicklingError(str(value))
+    return value

@@ -4,7 +4,7 @@ import logging
 import queue
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from hpu_mm.engine.protocol import Abort, Add, Call, CallDone, Command, Failed, Ready, Reply, Start, Stepped
@@ -25,14 +25,15 @@ def serve_commands(
     send: Callable[[Reply], None],
 ) -> None:
     """Builds the core on `Start`, and steps it until `Shutdown`. Any error ends the loop with `Failed`."""
-    try:
-        if isinstance(commands.get(), Start):
-            with closing(build_core()) as core:
+    with ExitStack() as cleanup:
+        try:
+            if isinstance(commands.get(), Start):
+                core = cleanup.enter_context(closing(build_core()))
                 core.mask_timeout = _MASK_TIMEOUT_SECONDS
                 send(Ready(core.report, core.stats()))
                 _run_steps(core, commands, send)
-    except BaseException as error:
-        send(Failed(as_failure(error)))
+        except BaseException as error:  # The failure goes out first, as closing a broken card may hang.
+            send(Failed(as_failure(error)))
 
 
 def as_failure(error: BaseException) -> Exception:

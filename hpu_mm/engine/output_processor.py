@@ -1,5 +1,6 @@
 """The output processor turns the core's tokens into results: text, logprobs, stop strings and timings."""
 
+import copy
 import itertools
 import time
 from collections import defaultdict
@@ -14,6 +15,8 @@ from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.outputs import RequestMetrics, RequestOutput, SeenMedia
 from hpu_mm.request import Request
 
+_WINDOW_SEQUENCES = 8  # A long recording runs as many windows at a time as make this many sequences.
+
 
 class _OpenRequest:
     """An open request holds the answers of one unfinished request.
@@ -22,16 +25,24 @@ class _OpenRequest:
     so their updates are held here until the windows before them have ended.
     """
 
-    def __init__(
-        self, request: Request, result: RequestOutput, core_ids: list[str], tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, request: Request, result: RequestOutput, client: int, tokenizer: Tokenizer) -> None:
         self.request = request
         self.result = result
-        self.core_ids = core_ids  # The core has one request id for each window of audio.
+        self.client = client
+        self.windows = windows_of(request)
+        self.core_ids: list[str] = []  # The core has one request id for each window that has been started.
         self.answers = [Completion(index, request, result, tokenizer) for index in range(request.params.n)]
         self.num_unfinished = len(self.answers)
         self._current_windows = [0] * len(self.answers)
         self._held: defaultdict[tuple[int, int], list[SequenceUpdate]] = defaultdict(list)
+
+    @property
+    def num_due_windows(self) -> int:
+        """Returns how many windows should have started: a few more than the slowest answer has finished."""
+        current = zip(self._current_windows, self.answers, strict=True)
+        slowest = min((window for window, answer in current if not answer.output.finish_reason), default=None)
+        ahead = max(1, _WINDOW_SEQUENCES // len(self.answers))
+        return 0 if slowest is None else min(slowest + ahead, len(self.windows))
 
     def in_order(self, window: int, update: SequenceUpdate) -> Iterator[tuple[int, SequenceUpdate]]:
         """Holds an update until its answer's earlier windows have ended, and yields the updates that are due.
@@ -75,14 +86,9 @@ class OutputProcessor:
             metrics=RequestMetrics(arrival_time),
             media=[SeenMedia(span.media.kind, *span.media.seen) for span in request.spans],
         )
-        windows = windows_of(request)
-        core_ids = [request_id, *(f"{request_id}.{window}" for window in range(1, len(windows)))]
-        opened = _OpenRequest(request, result, core_ids, self._tokenizer)
+        opened = _OpenRequest(request, result, client, self._tokenizer)
         result.outputs = [answer.output for answer in opened.answers]
-        for window, core_id in enumerate(core_ids):
-            self._open[core_id] = opened, window
-            without_text = replace(windows[window], prompt=None, stop_scope=None)
-            self._add_to_core(core_id, without_text, arrival_time, client)
+        self._start_windows(opened)
         return result
 
     def process(self, updates: Iterable[SequenceUpdate]) -> list[Completion]:
@@ -97,10 +103,13 @@ class OutputProcessor:
             opened, window = entry
             answer = opened.answers[received.answer_index]
             for current, update in (
-                [(0, received)] if len(opened.core_ids) == 1 else opened.in_order(window, received)
+                [(0, received)] if len(opened.windows) == 1 else opened.in_order(window, received)
             ):
                 if not answer.output.finish_reason and self._apply(opened, answer, current, update):
                     changed[answer] = None
+            is_window_over = received.finish_reason or answer.output.finish_reason
+            if is_window_over and len(opened.core_ids) < len(opened.windows):
+                self._start_windows(opened)
         return list(changed)
 
     def abort(self, request_id: str, error: RequestError | None = None) -> list[Completion]:
@@ -121,13 +130,26 @@ class OutputProcessor:
         for core_id in list(self._open):
             self.abort(core_id)
 
+    def _start_windows(self, opened: _OpenRequest) -> None:
+        """Sends the core those windows of a request that are due. Any request without long audio has one."""
+        result = opened.result
+        for window in range(len(opened.core_ids), opened.num_due_windows):
+            core_id = f"{result.request_id}.{window}" if window else result.request_id
+            opened.core_ids.append(core_id)
+            self._open[core_id] = opened, window
+            request = _for_core(opened.windows[window])
+            self._add_to_core(core_id, request, result.metrics.arrival_time, opened.client)
+            for answer in opened.answers:
+                if answer.output.finish_reason:
+                    self._abort_in_core(core_id, answer.output.index)
+
     def _apply(self, opened: _OpenRequest, answer: Completion, window: int, update: SequenceUpdate) -> bool:
         """Applies one update to its answer, and returns False if it only scored a part of the prompt."""
         result = opened.result
         metrics = result.metrics
         metrics.first_scheduled_time = metrics.first_scheduled_time or update.scheduled_time
         answer.num_preemptions = update.num_preemptions
-        is_last_window = window + 1 == len(opened.core_ids)
+        is_last_window = window + 1 == len(opened.windows)
         if update.error:
             answer.fail(update.error)
         elif update.token:
@@ -153,3 +175,14 @@ class OutputProcessor:
             opened.result.metrics.finished_time = time.time()
             for core_id in opened.core_ids:
                 del self._open[core_id]
+
+
+def _for_core(request: Request) -> Request:
+    """Returns a request without its text, and without the lists that its `constraint` and `stop_ids` replace.
+
+    These may be large, and each prompt of a completion would take its own copy to the engine's process.
+    """
+    params = copy.copy(request.params)
+    params.stop = params.stop_token_ids = params.bad_words = None
+    params.allowed_token_ids = params.structured_outputs = None
+    return replace(request, params=params, prompt=None, stop_scope=None)

@@ -18,7 +18,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder, open_device
 from hpu_mm.engine.channel import Channel
 from hpu_mm.engine.loop import as_failure, serve_commands
-from hpu_mm.engine.protocol import Add, Command, Failed, Reply, Shutdown, Undeliverable
+from hpu_mm.engine.protocol import Command, Failed, Reply, Shutdown, Undeliverable
 from hpu_mm.errors import ComputeError, EngineError
 from hpu_mm.utils import gc_control
 from hpu_mm.utils.child_process import connect_to_parent, describe_exit, start_child
@@ -39,7 +39,9 @@ class CoreProcess:
         """Starts the process, which opens the device and reads the model's config, but loads no weights."""
         self._on_reply = on_reply
         self._process, connection = start_child(__name__, env.child_environment() | _ray_address())
-        self._channel = Channel(connection, on_reply, self._report_death, self._report_unsent)
+        self._channel = Channel(
+            connection, on_reply, self._report_death, lambda *args: on_reply(_undeliverable(*args))
+        )
         self._channel.send((config, LogSettings.of_this_process()))
 
     def send(self, command: Command) -> None:
@@ -67,10 +69,6 @@ class CoreProcess:
         else:
             self._on_reply(Failed(EngineError(f"the engine's process {describe_exit(status)}")))
 
-    def _report_unsent(self, command: Add, error: Exception) -> None:
-        cause = f"the request could not be passed to the engine's process ({error}); send it again"
-        self._on_reply(Undeliverable(command.request_id, ComputeError(cause)))
-
 
 class CoreThread:
     """This handle runs the core in a thread of the caller's process, where a debugger can reach it."""
@@ -93,6 +91,11 @@ class CoreThread:
             self._thread.join()
 
 
+def _undeliverable(request_id: str, error: Exception) -> Undeliverable:
+    cause = f"the request could not be passed to the engine's process ({type(error).__name__}: {error})"
+    return Undeliverable(request_id, ComputeError(cause))
+
+
 def _ray_address() -> dict[str, str]:
     """Returns the variable that makes the engine's process join the Ray cluster that this process is in."""
     ray = sys.modules.get("ray")
@@ -102,7 +105,12 @@ def _ray_address() -> dict[str, str]:
 def main() -> None:
     """Runs the engine's process until the parent shuts it down or dies."""
     commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    channel = Channel(connect_to_parent(), commands.put, _exit_on_lost_channel)
+    channel: Channel = Channel(
+        connect_to_parent(),
+        commands.put,
+        _exit_on_lost_channel,
+        lambda *args: channel.send(_undeliverable(*args)),
+    )
     config, logs = commands.get()
     log_to_stderr(logs)
     try:

@@ -26,6 +26,8 @@ def start_child(module: str, variables: Mapping[str, str]) -> tuple["subprocess.
     The child's stdout goes to our stderr, because our stdout may carry results.
     """
     parent_end, child_end = socket.socketpair()
+    for end in (parent_end, child_end):
+        end.setblocking(True)  # The caller's `socket.setdefaulttimeout` must not apply here.
     with child_end:
         command = [sys.executable, "-c", _BOOTSTRAP, module, str(child_end.fileno())]
         process = subprocess.Popen(
@@ -47,7 +49,10 @@ def connect_to_parent() -> socket.socket:
 
 def describe_exit(status: int) -> str:
     """Describes a `Popen.returncode` as the end of a sentence, such as "was killed by SIGKILL"."""
-    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
 def _exit_with_parent() -> None:

@@ -1,5 +1,6 @@
 """A request is plain data: after pickling, a step loop with a fresh compiler gives the same answer."""
 
+import asyncio
 import gc
 import pickle
 import threading
@@ -34,10 +35,10 @@ def thinker(checkpoint):
 
 
 def build(engine, messages=HI, options=None, style=None, **sampling):
-    builder = engine.processor
+    processor = engine.processor
     params = SamplingParams(**{"n": 2, "seed": 1, "max_tokens": 12} | sampling)
-    draft = builder.draft_chat(messages, params, options or {}, style=style or ChatStyle())
-    return builder.build(builder.outline(draft))[0]
+    draft = processor.draft_chat(messages, params, options or {}, style=style or ChatStyle())
+    return asyncio.run(processor.finish(draft))
 
 
 def fresh_compiler(engine):
@@ -127,7 +128,7 @@ def test_a_slow_compilation_stalls_only_its_own_sequences(thinker, monkeypatch, 
         return compile_grammar(*arguments)
 
     monkeypatch.setattr(grammars, "Grammar", slow)
-    monkeypatch.setattr(thinker, "compiler", fresh_compiler(thinker))
+    monkeypatch.setattr(thinker.core, "_constraints", fresh_compiler(thinker))
     monkeypatch.setattr(thinker, "mask_timeout", 0.001)
     monkeypatch.setattr(CpuBackend, "overlaps_steps", overlaps)
     monkeypatch.setattr(thinker, "report", thinker.report._replace(overlaps_steps=overlaps))

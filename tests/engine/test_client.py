@@ -1,17 +1,21 @@
 """These tests cover what the step loop must not wait for, and what a served engine samples and reports."""
 
 import asyncio
+import gc
 import threading
 
 import pytest
 
-from hpu_mm import AsyncLLM, SamplingParams, StructuredOutputsParams
+from hpu_mm import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.constraints import grammars
+from hpu_mm.media import Media
 from hpu_mm.models.mllama.tower import MllamaEncoder
+from hpu_mm.server.api.bodies import ChatBody
+from hpu_mm.utils import gc_control
 from tests.support import chats, costly
 from tests.support.scripted import in_process
-from tests.support.serving import as_json
+from tests.support.serving import as_json, data_url, wait_for
 
 CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 256}
 DIGITS = SamplingParams(n=3, seed=0, structured_outputs=StructuredOutputsParams(regex="[0-9]{6}"))
@@ -76,3 +80,35 @@ def test_an_encoder_that_crashes_is_our_fault(mllama, monkeypatch):
         monkeypatch.setattr(MllamaEncoder, "__call__", lambda *_: 1 / 0)
         bodies = [{"messages": as_json(chat), "max_tokens": 1} for chat in chats.mixed_chats()[:2]]
         assert [client.post(costly.CHAT, json=body).status_code for body in bodies] == [500, 200]
+
+
+@pytest.mark.parametrize("path", [costly.CHAT, "/v1/messages"])
+def test_no_reference_cycle_keeps_a_finished_requests_body_or_pixels(mllama, path):
+    image = {"type": "image", "source": {"type": "url", "url": data_url(chats.picture(0))}}
+    messages = as_json([chats.user(chats.picture(0))]) if path == costly.CHAT else [chats.user(image)]
+
+    def alive():
+        return sum(type(value) in (ChatBody, Media) for value in gc.get_objects())
+
+    with in_process(mllama) as client, gc_control.paused():
+        before = alive()
+        for stream in (False, True):
+            assert client.post(
+                path, json={"messages": messages, "max_tokens": 2, "stream": stream}
+            ).is_success
+        wait_for(lambda: alive() <= before, 5)
+
+
+def test_a_long_recording_queues_only_a_few_windows_at_a_time(checkpoint):
+    with LLM(checkpoint("whisper-tiny"), device="cpu", dtype="float32") as llm:
+        engine = llm._engine
+        prompt = {"multi_modal_data": {"audio": (chats.sound(0, 40), 16000)}}
+        request = engine.processor.from_prompt(
+            prompt, SamplingParams(n=4, seed=0, max_tokens=3, min_tokens=3)
+        )
+        result, most = engine.add(request), 0
+        while engine.has_work:
+            most = max(most, engine.core.counters()["running"] + engine.core.counters()["waiting"])
+            engine.step()
+    assert (len(request.windows) > 10, most, result.finished) == (True, 8, True)
+    assert [len(output.token_ids) for output in result.outputs] == [3 * len(request.windows)] * 4

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import os
+import pickle
 import queue
 import random
 import socket
 import sys
+from contextlib import ExitStack
+from enum import Enum
 
 import numpy as np
 import psutil
@@ -15,10 +18,12 @@ import torch
 
 from hpu_mm import LLM, AsyncLLM, ConfigError, EngineError, SamplingParams, StructuredOutputsParams
 from hpu_mm.engine.channel import Channel
+from hpu_mm.engine.output_processor import OutputProcessor
 from hpu_mm.engine.protocol import Abort, Add
 from hpu_mm.media import Media, MediaPiece
 from hpu_mm.request import Adapter, MediaSpan, Request
 from hpu_mm.utils import shared_memory
+from hpu_mm.utils.child_process import describe_exit
 from tests.support import chats
 from tests.support.serving import shared_mappings, wait_for
 
@@ -30,8 +35,8 @@ def connected():
     """Yields a channel's sending end, a queue of what the other end receives, and one of unsent requests."""
     received, unsent = queue.SimpleQueue(), queue.SimpleQueue()
     left, right = socket.socketpair()
-    sender = Channel(left, received.put, lambda error: None, lambda add, error: unsent.put(add.request_id))
-    receiver = Channel(right, received.put, lambda error: None)
+    sender = Channel(left, received.put, lambda error: None, lambda name, error: unsent.put(name))
+    receiver = Channel(right, received.put, lambda error: None, lambda name, error: unsent.put(name))
     yield sender, received, unsent
     left.shutdown(socket.SHUT_RDWR)
     for channel in (sender, receiver):
@@ -95,17 +100,55 @@ def test_a_request_that_cannot_be_shared_costs_only_itself(connected, monkeypatc
     assert (unsent.get(timeout=30), received.get(timeout=30).request_id) == ("large", "small")
 
 
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_a_request_that_cannot_be_loaded_costs_only_itself(connected):
+    sender, received, unsent = connected
+    sender.send(add("adapter", adapter=Adapter(b"", {"q": Unloadable()})))
+    sender.send(add("request")._replace(client=Unloadable()))
+    sender.send(add("sound"))
+    assert [unsent.get(timeout=30), unsent.get(timeout=30)] == ["adapter", "request"]
+    assert received.get(timeout=30).request_id == "sound"
+
+
+def test_the_prompts_of_one_call_hold_a_token_list_once_on_each_side(connected, llm):
+    sender, received, _ = connected
+    processor = llm._processor
+    outputs = OutputProcessor(processor.tokenizer, 512, lambda *arguments: sender.send(Add(*arguments)), None)
+    params = SamplingParams(allowed_token_ids=[7, 8] * 50_000)
+    sent = [processor.from_prompt(f"a {index}", params) for index in range(5)]
+    for request in sent:
+        outputs.add(request, 0.0, 0)
+    arrived = [received.get(timeout=30).request for _ in sent]
+    for requests in (sent, arrived):
+        assert len({id(request.constraint.allowed_ids) for request in requests}) == 1
+    assert len(pickle.dumps(arrived[0].params)) < 2000
+
+
+def test_any_signal_has_a_description():
+    assert list(map(describe_exit, (3, -9, -40))) == [
+        "exited with status 3",
+        "was killed by SIGKILL",
+        "was killed by signal 40",
+    ]
+
+
 @pytest.mark.usefixtures("core_process")
 def test_the_engines_process_gives_the_answers_of_llm(checkpoint, tmp_path, monkeypatch):
+    """The caller's working directory, default socket timeout and own classes must not reach the engine."""
     model = checkpoint("qwen2.5-vl-tiny")
     (tmp_path / "numpy.py").write_text("raise SystemExit('the working directory shadows a module')")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [path for path in sys.path if path])
+    word = Enum("Word", {"A": "a"}, type=str).A  # Only this process knows the class.
     asked = [
         (chats.user(chats.picture(0, (400, 300)), "what?"), {"logprobs": 2, "prompt_logprobs": 1}),
-        (chats.user("a"), {"n": 3, "stop": ["a", "e"], "repetition_penalty": 1.2}),
+        (chats.user("a"), {"n": 3, "stop": [word, "e"], "repetition_penalty": 1.2}),
         (chats.user("b"), {"n": 2, "structured_outputs": StructuredOutputsParams(regex="[0-9]{6}")}),
-        (chats.user("c"), {"bad_words": ["a"], "logit_bias": {7: 3}}),
+        (chats.user("c"), {"bad_words": [word], "logit_bias": {7: 3}}),
     ]
     asked = [([chat], SamplingParams(seed=1, max_tokens=30, **settings)) for chat, settings in asked]
 
@@ -127,7 +170,9 @@ def test_the_engines_process_gives_the_answers_of_llm(checkpoint, tmp_path, monk
             await anext(engine.generate("a"))
         return list(map(summary, results))
 
-    with LLM(model, **CPU) as llm:
+    with LLM(model, **CPU) as llm, ExitStack() as cleanup:
+        socket.setdefaulttimeout(0.01)
+        cleanup.callback(socket.setdefaulttimeout, None)
         assert asyncio.run(served()) == [summary(llm.chat(*pair)[0]) for pair in asked]
 
 

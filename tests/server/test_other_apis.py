@@ -309,11 +309,11 @@ def test_a_salt_keeps_tenants_out_of_each_others_caches(server):
     messages = [chats.user({"type": "image_url", "image_url": data_url(chats.picture(7))}, "the cats " * 30)]
 
     def hits(salt):
-        before = server.metric("hpu_mm:encoder_cache_hits_total")
+        before = server.metric("vllm:mm_cache_hits_total")
         reply = server.http.post(
             "/v1/chat/completions", json={"messages": messages, "max_tokens": 1, "cache_salt": salt}
         )
         cached = reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
-        return cached > 0, server.metric("hpu_mm:encoder_cache_hits_total") > before
+        return cached > 0, server.metric("vllm:mm_cache_hits_total") > before
 
     assert list(map(hits, ["a", "b", None, "a"])) == [(False, False)] * 3 + [(True, True)]

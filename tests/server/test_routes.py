@@ -228,7 +228,7 @@ def test_metrics_count_requests_and_the_log_has_no_prompts(server):
     names = [
         "vllm:generation_tokens_total",
         "vllm:inter_token_latency_seconds_count",
-        "hpu_mm:encoder_cache_hits_total",
+        "vllm:mm_cache_hits_total",
     ]
     names += ["vllm:time_to_first_token_seconds_count", "vllm:e2e_request_latency_seconds_count"]
     chat = as_json([chats.user(chats.picture(999), "private words")])

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from hpu_mm.inputs.footprint import BYTES_PER_LOGPROB, BYTES_PER_TOKEN
 from hpu_mm.multimodal.pools import JobCost
@@ -12,6 +13,7 @@ from hpu_mm.request import Request, RequestOptions
 from hpu_mm.server.api.bodies import GenerationBody
 from hpu_mm.server.api.logprobs import encode_prompt_logprobs
 from hpu_mm.server.api.state import ServerState
+from hpu_mm.server.http.budget import Reservation
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import Json
 
@@ -55,7 +57,8 @@ class Generation:
         self._body = body
         self._call = call
         self.stream = call.stream = server.engine.submit(requests, is_streamed=body.stream)
-        self.stream.on_delta = self._count
+        # A bound method would make a reference cycle, which would keep the body alive after the reply.
+        self.stream.on_delta = partial(_count_delta, call.reservation)
         call.reservation.callback(self.stream.abort)
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, CompletionOutput]]:
@@ -107,19 +110,19 @@ class Generation:
         if options.include_usage:
             yield head | {"choices": [], "usage": self.usage.as_json()}
 
-    def _count(self, delta: CompletionOutput) -> None:
-        """Reserves memory for new tokens as they arrive, and frees a finished answer's place in the queue."""
-        reservation = self._call.reservation
-        reservation.reserve_output_bytes(BYTES_PER_TOKEN * len(delta.token_ids) + _logprob_bytes(delta))
-        if delta.finish_reason:
-            reservation.release_answer()
-
 
 def token_ids_field(body: GenerationBody, token_ids: list[int]) -> Json:
     """Returns vLLM's `token_ids` field of a choice, which a stream has only if it was asked for."""
     if body.return_token_ids:
         return {"token_ids": token_ids}
     return {} if body.stream else {"token_ids": None}
+
+
+def _count_delta(reservation: Reservation, delta: CompletionOutput) -> None:
+    """Reserves memory for new tokens as they arrive, and frees a finished answer's place in the queue."""
+    reservation.reserve_output_bytes(BYTES_PER_TOKEN * len(delta.token_ids) + _logprob_bytes(delta))
+    if delta.finish_reason:
+        reservation.release_answer()
 
 
 def _logprob_bytes(delta: CompletionOutput) -> int:
