@@ -129,9 +129,9 @@ def test_a_slow_compilation_stalls_only_its_own_sequences(thinker, monkeypatch, 
 
     monkeypatch.setattr(grammars, "Grammar", slow)
     monkeypatch.setattr(thinker.core, "_constraints", fresh_compiler(thinker))
-    monkeypatch.setattr(thinker, "mask_timeout", 0.001)
+    monkeypatch.setattr(thinker.core, "mask_timeout", 0.001)
     monkeypatch.setattr(CpuBackend, "overlaps_steps", overlaps)
-    monkeypatch.setattr(thinker, "report", thinker.report._replace(overlaps_steps=overlaps))
+    monkeypatch.setattr(thinker.core, "report", thinker.core.report._replace(overlaps_steps=overlaps))
     held, aborted = (thinker.add(pickle.loads(pickle.dumps(request))) for _ in range(2))
     free = thinker.add(build(thinker))
     thinker.abort(aborted.request_id)
