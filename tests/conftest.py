@@ -1,5 +1,7 @@
+import fcntl
 import functools
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -7,6 +9,7 @@ from hypothesis import settings
 from hpu_mm import LLM
 from hpu_mm.cli import main
 from tests.support import chats, checkpoints, preloaded, reference  # noqa: F401
+from tests.support.serving import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -26,11 +29,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
 def checkpoint(tmp_path_factory):
     """The folder of a small checkpoint, by name."""
 
+    # Each xdist worker has a temporary folder under the run's, in which all workers share one checkpoint.
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "checkpoints"
+    root.mkdir(exist_ok=True)
+
     @functools.cache
     def build(name):
         if name.startswith("qwen3-vl"):
-            pytest.importorskip("transformers.models.qwen3_vl")  # 4.55 lacks it
-        return checkpoints.build(name, tmp_path_factory.mktemp(name))
+            pytest.importorskip("transformers.models.qwen3_vl")  # transformers 4.55 lacks this model.
+        with (root / f"{name}.lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not lock.seek(0, os.SEEK_END):
+                checkpoints.build(name, root / name)
+                lock.write("built")
+        return root / name
 
     return build
 
@@ -51,6 +64,14 @@ def expected(checkpoint):
         ]
 
     return answers
+
+
+@pytest.fixture(scope="session")
+def shared_server(checkpoint):
+    """Returns a function that gives a checkpoint's running server, which every test module may share."""
+    flags = "--dtype=float32", "--max-model-len=2048", "--block-size=16"
+    with ExitStack() as servers:
+        yield functools.cache(lambda name: servers.enter_context(serving(checkpoint(name), *flags)))
 
 
 @pytest.fixture(scope="module")

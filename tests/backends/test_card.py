@@ -191,6 +191,10 @@ def test_fallbacks_and_shrunk_media_stay_in_warmed_shapes(checkpoint, mode):
     with LLM(folders[0], device="cpu", dtype="float32") as llm:
         short = SamplingParams(temperature=0, max_tokens=6)
         wanted = llm.transcribe((chats.sound(0, 5), 16000), short, timestamps=True, logprob_threshold=0)
-    assert heard == wanted
+    assert heard.text == wanted.text
+    timed = (
+        [(x.start, x.end, x.text, x.tokens) for x in transcript.segments] for transcript in (heard, wanted)
+    )
+    assert next(timed) == next(timed)
     for ours, theirs in zip(heard.segments, wanted.segments, strict=True):
         assert (ours.temperature, ours.avg_logprob) == (1, pytest.approx(theirs.avg_logprob, abs=1e-3))

@@ -89,6 +89,7 @@ def test_activations(activation):
     )
 
 
+@pytest.mark.lengthy
 @given(
     st.integers(16, 140),
     st.integers(1, 210),
@@ -150,7 +151,9 @@ def test_a_replayed_step_is_exactly_the_step(checkpoint, monkeypatch):
         with LLM(folder, device="cpu", block_size=4) as llm:
             results = llm.chat(asked, params)
             graphs = llm._engine.core.executor.worker.runner.graphs._graphs
-            return results, sum(bool(graph._tape.calls) for graph in graphs.values())
+            return [result.outputs for result in results], sum(
+                bool(graph._tape.calls) for graph in graphs.values()
+            )
 
     replayed, count = answers()
     monkeypatch.setattr(cpu, "_MAX_REPLAYED_ROWS", 0)
@@ -158,6 +161,7 @@ def test_a_replayed_step_is_exactly_the_step(checkpoint, monkeypatch):
     assert count > 4
 
 
+@pytest.mark.lengthy
 @pytest.mark.usefixtures("in_the_engine")
 def test_a_model_on_these_kernels_is_within_the_references_noise(checkpoint, tmp_path):
     (tmp_path / "card.yaml").write_text(

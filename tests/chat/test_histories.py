@@ -56,7 +56,11 @@ def scores(found):
 
 
 @pytest.mark.parametrize(
-    ("name", "template"), CHATTERS, ids=[f"{n}-{i}" for i, (n, _) in enumerate(CHATTERS)]
+    ("name", "template"),
+    [
+        pytest.param(*pair, id=f"{pair[0]}-{index}", marks=[pytest.mark.lengthy] * (index >= 3))
+        for index, pair in enumerate(CHATTERS)
+    ],
 )
 @settings(max_examples=40)
 @given(history=HISTORIES, with_tools=st.booleans())

@@ -63,6 +63,7 @@ def test_a_schema_waits_for_the_answer(checkpoint):
     assert llm.generate("hi", params)[0].outputs[0].text in ("yes", "no")
 
 
+@pytest.mark.lengthy
 def test_the_server_returns_it_apart(checkpoint):
     folder = checkpoint("qwen3-tiny")
     tool = {"type": "function", "function": {"name": "f"}}

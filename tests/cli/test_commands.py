@@ -45,6 +45,7 @@ def test_profile(run, checkpoint, name):
     assert "KV cache" in run("profile", checkpoint(name), *SMALL)[1]
 
 
+@pytest.mark.lengthy
 def test_the_profile_holds_only_as_many_prompts_as_a_step_can(run, mllama):
     def profile(*flags):
         return json.loads(
@@ -56,6 +57,7 @@ def test_the_profile_holds_only_as_many_prompts_as_a_step_can(run, mllama):
     assert many["step_bytes"]["prefill"] > 3 * few["step_bytes"]["prefill"]
 
 
+@pytest.mark.lengthy
 def test_warmup_of_the_reference_limits_has_at_most_96_buckets(run, mllama):
     limits = [
         "--max-num-seqs=32",

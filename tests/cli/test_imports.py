@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.serving import serving
 
 FLAGS = ["--device=cpu", "--max-model-len=128"]
@@ -18,6 +20,7 @@ def assert_engine_ran_without_planner(log):
     assert "planning" not in packages
 
 
+@pytest.mark.lengthy
 def test_generate_does_not_load_the_planner(checkpoint):
     command = [sys.executable, "-m", "hpu_mm", "generate", checkpoint("llama-tiny"), *FLAGS]
     done = subprocess.run(
@@ -26,6 +29,7 @@ def test_generate_does_not_load_the_planner(checkpoint):
     assert_engine_ran_without_planner(done.stderr)
 
 
+@pytest.mark.lengthy
 def test_serve_does_not_load_the_planner(checkpoint):
     with serving(checkpoint("llama-tiny"), *FLAGS, env=ENV) as server:
         server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).raise_for_status()

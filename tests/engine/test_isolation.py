@@ -134,6 +134,7 @@ def test_fp8_answers_depend_on_neither_the_prefix_cache_nor_the_batch(checkpoint
                 assert chosen_logprobs(result.outputs[0]) == pytest.approx(chosen_logprobs(wanted), abs=1e-4)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("make", "options", "seed"), cases(BOTH, [{}, FP8], range(4), usual=lambda *case: not case[2])
 )

@@ -176,6 +176,7 @@ def test_the_engines_process_gives_the_answers_of_llm(checkpoint, tmp_path, monk
         assert asyncio.run(served()) == [summary(llm.chat(*pair)[0]) for pair in asked]
 
 
+@pytest.mark.lengthy
 @pytest.mark.usefixtures("core_process")
 def test_an_error_at_start_up_keeps_its_type_and_leaves_no_process(mllama):
     before = psutil.Process().children()
@@ -186,6 +187,7 @@ def test_an_error_at_start_up_keeps_its_type_and_leaves_no_process(mllama):
     assert psutil.Process().children() == before
 
 
+@pytest.mark.lengthy
 @pytest.mark.usefixtures("core_process")
 def test_a_folder_gets_the_same_rows_from_a_process_and_from_a_thread(mllama, tmp_path, run, monkeypatch):
     (tmp_path / "scans").mkdir()

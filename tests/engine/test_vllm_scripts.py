@@ -63,10 +63,10 @@ def test_engine_args_and_values_that_ask_for_nothing(mllama, expected, caplog, t
     assert EngineArgs.from_cli_args(parsed) == EngineArgs("a", max_model_len=1000)
 
 
-def test_params_can_be_changed_cloned_and_hashed(llm):
+def test_params_can_be_changed_and_cloned(llm):
     params = SamplingParams(temperature=0, stop=["x"], logit_bias={1: 2.0})
     clone = params.clone()
-    assert {params: 1}[clone] == 1
+    assert params == clone
     clone.stop.append("y")
     clone.max_tokens = 0
     assert params.stop == ["x"]

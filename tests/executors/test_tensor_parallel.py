@@ -46,6 +46,7 @@ def test_four_ranks_give_the_references_answers(mllama, expected):
     assert not ranks_of()
 
 
+@pytest.mark.lengthy
 def test_ranks_may_share_a_kv_head(tmp_path):
     folder, conversations = checkpoints.build("llama-one-kv-head", tmp_path), chats.text_chats()[:2]
     with LLM(folder, **CPU) as llm:
@@ -131,6 +132,7 @@ def test_other_sizes_are_refused(mllama):
         LLM(mllama, device="cpu", tensor_parallel_size=3)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("number", "message"),
     [
@@ -149,6 +151,7 @@ def test_a_rank_that_dies_or_hangs_is_named(mllama, number, message):
         assert not ranks_of()
 
 
+@pytest.mark.lengthy
 def test_a_rank_that_cannot_load_is_named(mllama, tmp_path):
     for file in mllama.glob("*.json"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
@@ -157,6 +160,7 @@ def test_a_rank_that_cannot_load_is_named(mllama, tmp_path):
     assert not ranks_of()
 
 
+@pytest.mark.lengthy
 def test_no_rank_outlives_a_killed_parent(mllama):
     script = f"from hpu_mm import *; llm = LLM({str(mllama)!r}, **{CPU}); print(flush=True)"
     script += f"; llm.generate('a', {ENDLESS})"

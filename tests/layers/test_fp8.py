@@ -109,6 +109,7 @@ def test_rounding_takes_effect_on_the_cpu(mllama, open_llm, options, rounding):
     )
 
 
+@pytest.mark.lengthy
 def test_rounding_in_bfloat16_on_two_ranks(mllama):
     with LLM(mllama, device="cpu", quantization="fp8", kv_cache_dtype="fp8", tensor_parallel_size=2) as llm:
         assert_only_rounded(mllama, CHATS, llm.chat(CHATS, SCORED), weights=True, inputs="token", cache=True)
@@ -123,6 +124,7 @@ def test_layers_with_different_scales_share_their_recipes(quantized):
     assert counts[0]["card"]["compilations"] == counts[1]["card"]["compilations"]
 
 
+@pytest.mark.lengthy
 def test_qa_reports_the_shift(quantized, tmp_path):
     card = tmp_path / "card.yaml"
     workload = {"prompts": 3, "max_tokens": 8}
@@ -137,6 +139,7 @@ def test_qa_reports_the_shift(quantized, tmp_path):
     assert (check.status, "mean_fp8_shift allows" in check.detail) == ("failed", True)
 
 
+@pytest.mark.lengthy
 def test_the_plan_for_90b_and_for_the_cache(run, tmp_path):
     def plan(model, *flags):
         return json.loads(

@@ -56,6 +56,7 @@ def test_draws_follow_the_distribution(logits, kernels, temperature, top_k, top_
     assert all(share == 0 for share, probability in zip(shares, wanted, strict=True) if probability == 0)
 
 
+@pytest.mark.lengthy
 @given(LOGITS, KERNELS)
 def test_a_costlier_method_gives_the_same_tokens(logits, kernels):
     assert draw_all(logits, Method.RANDOM, kernels).equal(draw_all(logits, Method.TOP_K, kernels))

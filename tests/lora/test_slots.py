@@ -81,6 +81,7 @@ def test_on_a_card_loading_compiles_nothing(mllama, four, on_card_options, mode)
     assert seen["peak"] <= seen["memory"].peak
 
 
+@pytest.mark.lengthy
 @pytest.mark.card
 def test_on_fp8_weights_and_caches(mllama, on_card_options, tmp_path):
     folder, plain = fp8.write("dynamic", mllama, tmp_path)
@@ -99,6 +100,7 @@ def test_on_fp8_weights_and_caches(mllama, on_card_options, tmp_path):
     assert (seen["card"]["compilations"], seen["peak"] <= seen["memory"].peak) == (0, True)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", [name for name in checkpoints.TINY.values() if name != "mllama-tiny"])
 def test_every_linear_map_of_every_family(checkpoint, tmp_path, name):
     asked = chats.standard(name)[1:3]
@@ -187,7 +189,7 @@ def pair(module, inputs, rank=4):
                 with_tensors(pair(Q_PROJ, 128, 32))(folder),
                 configured(rank_pattern={"0.self_attn.q_proj": 32})(folder),
             ],
-            "max_lora_rank is 8; raise it to 32",
+            "max_lora_rank is 8; raise max_lora_rank to 32",
         ),
     ],
 )

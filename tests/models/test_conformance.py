@@ -62,6 +62,7 @@ def scaled(name, size):
         NAMES,
         CHUNKINGS,
         usual=lambda name, x: name == "mllama-tiny" or x[0] in ((3, 7, 50, 2048) if is_main(name) else (50,)),
+        quick=lambda name, x: name == "mllama-tiny" or x[0] == 50,
     ),
 )
 def test_any_chunk_size(checkpoint, expected, name, chunking):
@@ -95,6 +96,7 @@ def test_the_prefix_cache_at_the_default_block_size(checkpoint, name):
         NAMES,
         [(exact_llm, False), (exact_llm, True), (padded_llm, True)],
         usual=lambda name, way: is_main(name) or way[0] is padded_llm,
+        quick=lambda name, way: name == "mllama-tiny" or (name in COMPILED and way[0] is padded_llm),
     ),
 )
 def test_under_preemption(checkpoint, expected, name, way):
@@ -114,6 +116,7 @@ def test_under_preemption(checkpoint, expected, name, way):
         assert_idle(llm.stats())
 
 
+@pytest.mark.parametrize("name", cases(NAMES, quick=is_main))
 def test_bfloat16(checkpoint, name):
     with LLM(checkpoint(name), device="cpu", **limits(name, dtype="bfloat16")) as llm:
         results = llm.chat(chats.standard(name), chats.GREEDY)
@@ -157,8 +160,12 @@ def test_on_the_card(checkpoint, expected, tmp_path, name, mode):
     assert 0.95 * profile["kv_blocks"] <= estimate["kv_blocks"] <= profile["kv_blocks"]
 
 
-@pytest.mark.parametrize(("sequences", "length"), [(1, 48), (2, 2000), (11, 48)])
-def test_profile_with_a_context_below_and_above_the_largest_item(checkpoint, name, sequences, length):
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    cases(NAMES, [(1, 48), (2, 2000), (11, 48)], quick=lambda name, _: name == "mllama-tiny"),
+)
+def test_profile_with_a_context_below_and_above_the_largest_item(checkpoint, name, sizes):
+    sequences, length = sizes
     options = {"max_num_seqs": sequences, "max_model_len": length, "max_num_batched_tokens": 32}
     report = scenarios.report("profile", checkpoint(name), options)
     assert report["prefill_seqs"] == min(4, sequences)
@@ -210,6 +217,7 @@ def test_the_dummy_data_is_the_largest_that_media_can_be(checkpoint, name, lengt
         assert (len(media.largest.slots), media.largest.num_blocks) == checkpoints.LARGEST[name](length)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", cases(NAMES, usual=lambda name: name in (*COMPILED, "phi3v-tiny")))
 def test_on_two_ranks(checkpoint, expected, name):
     with LLM(checkpoint(name), device="cpu", tensor_parallel_size=2, **limits(name)) as llm:

@@ -64,6 +64,7 @@ class Headers(TensorFiles):
         return torch.empty(self.shapes[name], device="meta")[part]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", MODELS)
 def test_every_published_tensor_is_read(name):
     source = Headers(published_shapes(name))

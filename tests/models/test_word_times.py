@@ -148,6 +148,7 @@ def test_words_are_aligned_in_warmed_shapes(tiny, on_the_cpu, mode):
     assert (counts, seen["spare"] >= 0) == ([0] * 4, True)
 
 
+@pytest.mark.lengthy
 def test_two_ranks_align_as_one(tiny, on_the_cpu):
     with exact_llm(tiny, **SMALL, tensor_parallel_size=2) as llm:
         assert times_of(llm.transcribe(CLIP, SHORT, **TIMED)) == times_of(on_the_cpu)

@@ -8,6 +8,7 @@ import pytest
 CONFIGS = Path(__file__).parents[1] / "support" / "configs"
 
 
+@pytest.mark.lengthy
 def test_11b_fits_one_card_and_90b_needs_four(run):
     def plan(size, *flags):
         status, printed, _ = run("plan", CONFIGS / f"llama-3.2-{size}-vision", "--json", *flags)

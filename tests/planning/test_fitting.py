@@ -21,6 +21,7 @@ from tests.support import chats, published
 from tests.support.traces import ROUND_TIMES, write_trace
 
 
+@pytest.mark.lengthy
 def test_a_fitted_plan_holds_up_on_other_traffic(tmp_path):
     limits = {"max_num_seqs": 32, "max_model_len": 4096, "max_num_prefill_seqs": 1}
     replica = published.replica("llama-3.1-8b", "gaudi2", num_gpu_blocks_override=512, **limits)
@@ -58,6 +59,7 @@ ROWS = st.builds(
 )
 
 
+@pytest.mark.lengthy
 @settings(max_examples=25)
 @given(BOUNDS, st.lists(ROWS, min_size=1, max_size=8).map(sorted), st.integers(2, 10))
 def test_any_fit_covers_every_legal_step_within_its_budget(bounds, trace, budget):
@@ -75,6 +77,7 @@ def padded_share(stats):
     return sum(share for axes in stats["padding"].values() for share in axes.values())
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", ["mllama-tiny", "idefics3-tiny"])
 def test_record_plan_and_restart(run, checkpoint, tmp_path, name):
     folder, trace, rng = checkpoint(name), tmp_path / "trace.csv", random.Random(0)

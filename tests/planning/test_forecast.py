@@ -28,6 +28,7 @@ HELD_OUT = [x for x in published.RESULTS if x.model == "llama-3.1-8b" and not x.
 SMALL = ["--max-model-len=256", "--max-num-seqs=2", "--max-num-batched-tokens=128"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("result", cases(HELD_OUT, usual=lambda x: x.batch in (155, 1536)), ids=str)
 def test_estimates_are_near_the_published_results_that_were_held_out(result):
     assert published.estimated(result) == pytest.approx(result.tokens_per_second, rel=0.25)
@@ -57,6 +58,7 @@ def test_counting_alike_layers_once_changes_no_count(checkpoint, monkeypatch, na
     assert min(once[2].collectives, once[2].fp8_flops, once[2].launches) > 0
 
 
+@pytest.mark.lengthy
 def test_the_fewest_cards(run):
     """The proposed settings meet the targets with the proposed replicas, and miss them with one fewer."""
     traffic = "--text-tokens=500-1500", "--output-tokens=10-30", "--first-token-ms=400", "--per-token-ms=60"
@@ -80,6 +82,7 @@ def test_the_fewest_cards(run):
         assert (predicted["first_token_ms"]["p99"] <= 400 and predicted["per_token_ms"]["p99"] <= 60) == meets
 
 
+@pytest.mark.lengthy
 def test_targets_that_no_card_meets(run, checkpoint):
     status, printed, _ = run(
         "plan", checkpoint("llama-tiny"), *SMALL, "--rate=1", "--output-tokens=4", "--per-token-ms=0.001"
@@ -129,12 +132,14 @@ def test_timings_are_measured_used_and_refused(run, mllama, checkpoint, tmp_path
         assert words in refusal()
 
 
+@pytest.mark.lengthy
 def test_idle_memory_is_pointed_out(run, checkpoint, tmp_path):
     trace = write_trace(tmp_path / "trace.csv", 0, 30)
     printed = run("plan", checkpoint("llama-tiny"), *SMALL, "--trace", trace, "--rate=1e6")[1]
     assert "Memory is idle: requests wait for one of 2 sequence slots" in printed
 
 
+@pytest.mark.lengthy
 def test_bench_gives_a_server_and_an_engine_the_traces_requests(run, checkpoint, tmp_path):
     model, trace, recorded = checkpoint("idefics3-tiny"), tmp_path / "trace.csv", tmp_path / "recorded.csv"
     trace.write_text(HEADER + "0,120,12,3\n0.1,90,,5\n0.3,140,20 12,2\n")

@@ -64,6 +64,7 @@ def test_the_sound_engine_passes(tmp_path, seed):
         assert [check.name for check in result.with_status("skipped")] == ["shapes", "memory"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", checkpoints.COSTLY)
 def test_the_small_cards_pass_on_the_cpu(checkpoint, plan, name):
     padded = {"bucket_plan": plan} if name == "mllama-tiny" else {}

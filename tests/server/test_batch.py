@@ -68,6 +68,7 @@ def test_bad_lines_get_error_rows_and_the_rest_run(run, ask, tmp_path, expected,
     assert "top_p must be" in written[3]["error"]["message"]
 
 
+@pytest.mark.lengthy
 def test_after_a_kill_it_goes_on(run, ask, tmp_path):
     ids, output = [str(index) for index in range(80)], tmp_path / "out.jsonl"
     (tmp_path / "in.jsonl").write_text("\n".join(line(key, [chats.user(key)]) for key in ids))

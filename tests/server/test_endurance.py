@@ -13,6 +13,7 @@ LIMITS = ["--dtype=float32", "--max-model-len=256", "--block-size=16"]
 LONG = {"model": "m", "prompt": "a", "max_tokens": 250, "stream": True, "extra_body": {"ignore_eos": True}}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("requests", cases([800, 2000], usual=lambda requests: requests == 800))
 def test_a_soak_and_then_a_drain(mllama, requests):
     with serving(mllama, *LIMITS) as server:
@@ -43,6 +44,7 @@ def test_a_taken_port_or_an_empty_key_is_refused_first(run):
     assert "the API key is empty" in run("serve", "no-such-model", "--api-key=")[2]
 
 
+@pytest.mark.lengthy
 def test_requests_that_outlast_the_drain_get_their_apis_errors(mllama):
     endless = {"model": "m", "min_tokens": 30000}
     messages = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 30000}

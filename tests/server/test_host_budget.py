@@ -54,6 +54,7 @@ def test_a_malformed_or_oversized_list(server, name):
     assert growth() < 200 * MIB
 
 
+@pytest.mark.lengthy
 def test_huge_images_take_turns(server):
     bodies = [with_images(costly.png(11_500, 11_500 - index)) | {"max_tokens": 1} for index in range(3)]
     with server.watching_memory() as growth, ThreadPoolExecutor(3) as pool:
@@ -66,6 +67,7 @@ def test_huge_images_take_turns(server):
     assert growth() < 20 * MIB
 
 
+@pytest.mark.lengthy
 def test_a_slow_image_is_stopped_and_keeps_out_nobody(server):
     content = json.dumps(with_images(costly.jpeg_of_many_scans())).encode()
     process = psutil.Process(server.process.pid)
@@ -86,6 +88,7 @@ def test_a_slow_image_is_stopped_and_keeps_out_nobody(server):
     assert (reply.status_code, "takes too long to decode" in reply.text) == (400, True)
 
 
+@pytest.mark.lengthy
 def test_answers_count_as_they_grow(mllama):
     with serving(mllama, "--dtype=float32", "--max-model-len=32768", f"--max-queue-bytes={MIB}") as server:
         unlimited = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "stop": list("aeiou")}
@@ -116,6 +119,7 @@ def test_sizes_that_a_header_hides_are_refused(server):
     assert (reply.status_code, "a side has over" in reply.text) == (400, True)
 
 
+@pytest.mark.lengthy
 def test_waiting_requests_stay_within_their_memory(checkpoint):
     limits = (
         "--dtype=float32",
@@ -146,6 +150,7 @@ def test_waiting_requests_stay_within_their_memory(checkpoint):
         assert server.http.post(TEXT, json=SHORT).status_code == 200
 
 
+@pytest.mark.lengthy
 def test_long_recordings_are_never_whole_in_memory(checkpoint):
     with serving(checkpoint("whisper-tiny"), "--dtype=float32") as server, server.watching_memory() as growth:
         files = {"file": costly.silent_flac(900)}
@@ -206,6 +211,7 @@ def test_uploads_have_a_budget_that_spares_small_bodies(server):
         assert server.http.post(TEXT, json=SHORT).status_code == 200
 
 
+@pytest.mark.lengthy
 def test_clients_that_stall_are_dropped(server):
     def is_dropped(connection):
         connection.settimeout(0.05)
@@ -246,6 +252,7 @@ def wide_server(mllama):
         yield running
 
 
+@pytest.mark.lengthy
 def test_a_slow_reader_gets_every_token(wide_server):
     server = wide_server
     ask = {"prompt": "a", "n": 40, "seed": 1, "max_tokens": 300, "ignore_eos": True, "logprobs": 20}
@@ -292,6 +299,7 @@ def test_the_api_describes_every_body(server):
     assert server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 1}).status_code == 200
 
 
+@pytest.mark.lengthy
 def test_the_stated_hour_is_taken(checkpoint):
     """Text for the first window shows that the whole hour of audio was read and accepted."""
     with io.BytesIO() as hour, serving(checkpoint("whisper-tiny"), "--dtype=float32") as server:

@@ -5,7 +5,6 @@ import itertools
 import pytest
 
 from hpu_mm import LLM, SamplingParams, StructuredOutputsParams
-from tests.support.serving import serving
 
 TEXTS = ["café 🙂 ba da", "a🦜b", "猫の bako"]
 HELLO = [{"role": "user", "content": "hi"}]
@@ -17,9 +16,8 @@ def name(request):
 
 
 @pytest.fixture(scope="module")
-def client(checkpoint, name):
-    with serving(checkpoint(name), "--dtype=float32", "--max-model-len=256") as server:
-        yield server.client
+def client(shared_server, name):
+    return shared_server(name).client
 
 
 def asks():

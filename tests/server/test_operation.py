@@ -201,6 +201,7 @@ def test_the_profiler(server, folder):
     assert trace.stat().st_size > 1000
 
 
+@pytest.mark.lengthy
 def test_tls(mllama, tmp_path, run):
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)

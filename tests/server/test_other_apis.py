@@ -23,10 +23,9 @@ CALL = {"name": "pet", "arguments": '{"name": "Rex"}'}
 
 
 @pytest.fixture(scope="module")
-def server(mllama):
-    with serving(mllama, "--dtype=float32", "--max-model-len=2048", "--block-size=16") as running:
-        yield running
-        assert "Traceback" not in running.log
+def server(shared_server):
+    yield (running := shared_server("mllama-tiny"))
+    assert "Traceback" not in running.log
 
 
 def text(words, kind="text"):
@@ -189,6 +188,7 @@ def test_a_documents_title_is_read_and_its_citations_refused(server):
         tokens(document | {"citations": {"enabled": True}})
 
 
+@pytest.mark.lengthy
 def test_thinking_is_a_block_of_its_own(checkpoint):
     template = "{% for m in messages %}{{ m.content }}{% endfor %}{% if enable_thinking %}<think>{% endif %}"
     with serving(checkpoint("qwen3-tiny"), "--dtype=float32", "--chat-template", template) as server:

@@ -84,6 +84,7 @@ def test_when_the_engine_is_killed_each_api_reports_it_and_the_server_exits(mlla
         assert "Traceback" not in server.log
 
 
+@pytest.mark.lengthy
 def test_when_a_rank_is_killed_the_engine_and_the_server_exit(mllama):
     with serving(mllama, *LIMITS, "--distributed-executor-backend=mp") as server:
         core = server.core
@@ -111,6 +112,7 @@ def test_when_the_server_is_killed_no_process_is_left_to_hold_shared_memory(phi)
         assert named == []  # The kernel frees memory that has no name along with its last process.
 
 
+@pytest.mark.lengthy
 def test_pixels_are_held_once_for_as_long_as_a_request_uses_them_and_a_hang_fails_liveness(phi):
     with serving(phi, *LIMITS, "--worker-timeout=0.4") as server:
         core = server.core
@@ -130,6 +132,7 @@ def test_pixels_are_held_once_for_as_long_as_a_request_uses_them_and_a_hang_fail
         assert have_ended([core])
 
 
+@pytest.mark.lengthy
 def test_a_tiny_dev_shm_serves_pictures(phi):
     mount = 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"'
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
