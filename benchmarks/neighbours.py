@@ -30,7 +30,7 @@ from tests.support.serving import Server, data_url, serving, wait_for
 
 Load = Callable[[Server], list[int]]  # A load sends its requests, and returns their HTTP statuses.
 
-ADDRESS_SPACE = 6 * 2**30  # The server may map this many bytes more than it does when idle.
+ADDRESS_SPACE = 6 * 2**30  # Each of the server's processes may map this many bytes more than it does when idle.
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 FLAGS = {
     "mllama-tiny": ["--max-model-len=4096", "--max-num-seqs=8", "--allow-private-media-hosts"],
@@ -177,15 +177,21 @@ def beside_a_stream(server: Server, model: str) -> Iterator[Any]:
 
 def measure(server: Server, model: str, name: str, load: Load) -> None:
     """Runs one load, and prints the stream's longest pause, the CPU time, the memory and the statuses."""
-    process = psutil.Process(server.process.pid)
+    processes = psutil.Process(server.process.pid), server.core
+
+    def cpu_seconds() -> float:
+        """Returns the CPU time of the server, the engine and the decoder processes that have ended."""
+        return sum(sum(process.cpu_times()[:4]) for process in processes)
+
     cpu = "-"
     if name in costly.BAD_LISTS:  # CPU time is measured without the stream, which would add to it.
         server.wait_until_idle()
-        before = sum(process.cpu_times()[:2])
+        before = cpu_seconds()
         load(server)
-        cpu = f"{sum(process.cpu_times()[:2]) - before:.2f}"
+        cpu = f"{cpu_seconds() - before:.2f}"
     with beside_a_stream(server, model) as pause, server.watching_memory() as growth:
-        resident, statuses = process.memory_info().rss, Counter(load(server))
+        resident = sum(process.memory_info().rss for process in processes)
+        statuses = Counter(load(server))
     listed = ", ".join(f"{count} x {status}" for status, count in sorted(statuses.items()))
     memory = f"{growth() >> 20:>6} {(resident + growth()) >> 20:>6}"
     print(f"{name:42} {pause.value:6.2f} {cpu:>6} {memory}  {listed}", flush=True)
@@ -203,8 +209,9 @@ def main(words: list[str]) -> None:
         for model in dict.fromkeys(model for _, model, _ in chosen):
             flags = ["--dtype=float32", f"--max-queue-bytes={QUEUE_BYTES}", *FLAGS[model]]
             with serving(checkpoints.build(model, Path(folder, model)), *flags) as server:
-                cap = psutil.Process(server.process.pid).memory_info().vms + ADDRESS_SPACE
-                resource.prlimit(server.process.pid, resource.RLIMIT_AS, (cap, cap))
+                for process in psutil.Process(server.process.pid), server.core:
+                    cap = process.memory_info().vms + ADDRESS_SPACE
+                    resource.prlimit(process.pid, resource.RLIMIT_AS, (cap, cap))
                 measure(server, model, f"nothing, on {model}", lambda _: time.sleep(2) or [])
                 for name, load_model, make in chosen:
                     if load_model == model:

@@ -116,11 +116,6 @@ def all_leaves(sources: Sources) -> list[Any]:
     return [leaf for listed in sources.values() for source in listed for leaf in leaves(source)]
 
 
-def data_url_bytes(sources: Sources) -> int:
-    """Returns an upper bound on the bytes that a request's data URLs take once they are decoded."""
-    return sum(len(leaf) * 3 // 4 for leaf in all_leaves(sources) if isinstance(leaf, str))
-
-
 def parsing_cost(sources: Sources) -> JobCost:
     """Estimates the cost of parsing the files that a request holds in memory, from their sizes alone."""
     size = sum(len(leaf) for leaf in all_leaves(sources) if isinstance(leaf, str | bytes))

@@ -135,7 +135,7 @@ def test_mistakes_about_folders_and_schemas(run, mllama, tmp_path):
     for more, words in [
         (["--input", tmp_path / "scanz"], "scanz does not exist"),
         (["--input", tmp_path, "--format=srt"], "--format does not go with a prompt"),
-        (["--json-schema", '{"total": "number"}'], "it constrains nothing"),
+        (["--json-schema", '{"total": "number"}'], "has no JSON schema keyword"),
     ]:
         status, _, errors = run(*ask, *more)
         assert (status, words in errors) == (2, True)
