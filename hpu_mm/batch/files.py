@@ -285,7 +285,11 @@ class BatchOutput:
             _write_all(self._file, b"\n")
 
     def _read_row(self, content: bytes, end: int) -> bool:
-        """Records one line of the output, and returns True if it is a whole row or an empty line."""
+        """Indexes one line of an earlier run's output, and returns whether it is a whole row or a blank line.
+
+        `end` is the file offset at which the line ends. Empty `content`, which is what a zero-filled end of
+        the file leaves, is not a blank line. A row in an unknown format raises `ConfigError`.
+        """
         if not files.without_byte_order_mark(content).strip():
             return bool(content)
         try:

@@ -83,7 +83,10 @@ def _rewrite_format(schema: Schema) -> None:
 
 
 def _rewrite_lookaheads(schema: Schema) -> None:
-    """Replaces the known lookaheads in a `pattern`, which llguidance lacks, with equivalent patterns."""
+    """Removes known lookaheads from the start of the schema's `pattern`, because llguidance has none.
+
+    An equivalent pattern for each is added under `allOf`, so the schema allows the same strings.
+    """
     for lookahead, equal in _LOOKAHEADS.items():
         if isinstance(pattern := schema.get("pattern"), str) and pattern.startswith(f"^{lookahead}"):
             schema["pattern"] = "^" + pattern.removeprefix(f"^{lookahead}")

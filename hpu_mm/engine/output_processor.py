@@ -38,7 +38,12 @@ class _OpenRequest:
 
     @property
     def num_due_windows(self) -> int:
-        """Returns how many windows should have started: a few more than the slowest answer has finished."""
+        """Returns how many of a recording's windows of audio should have been sent to the core by now.
+
+        The count runs a few windows ahead of the slowest of the request's `n` answers, so windows are batched
+        but a long recording cannot fill the queue. Any other request counts as one window. The count is 0
+        once every answer has ended.
+        """
         current = zip(self._current_windows, self.answers, strict=True)
         slowest = min((window for window, answer in current if not answer.output.finish_reason), default=None)
         ahead = max(1, _WINDOW_SEQUENCES // len(self.answers))

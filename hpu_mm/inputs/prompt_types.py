@@ -11,13 +11,13 @@ class _Options(TypedDict, total=False):
 
 
 class TextPrompt(_Options):
-    """A text prompt is a string that the engine tokenizes, with optional media."""
+    """A text prompt is a dict that holds a string for the engine to tokenize, and optional media."""
 
     prompt: str
 
 
 class TokensPrompt(_Options):
-    """A tokens prompt is a list of token ids, with optional media."""
+    """A tokens prompt is a dict that holds a list of token ids, and optional media."""
 
     prompt_token_ids: list[int]
 

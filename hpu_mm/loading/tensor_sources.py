@@ -161,7 +161,11 @@ class TensorFiles(TensorSource):
         return self._dtypes.get(name) == _FP8
 
     def is_bookkeeping(self, name: str) -> bool:
-        """Tells whether a tensor is one that no layer reads as a weight, such as a scale or an old buffer."""
+        """Tells whether a tensor may stay unread without changing the model's answers.
+
+        Such tensors are FP8 scales, all-zero zero points, buffers that the engine computes itself (such as
+        `inv_freq`), and any tensor that was found to be an exact copy of a tied weight.
+        """
         return name in self._accounted or bool(_NOT_NEEDED.search(name))
 
     def row_scales(self, name: str) -> Tensor | None:

@@ -73,7 +73,10 @@ class Recording(OpenedMedia):
         self.cost = WINDOW_COST._replace(work=4 * work)  # A sample takes longer to decode than a pixel.
 
     def windows(self, max_samples: int) -> Iterator[Audio]:
-        """Decodes the recording from its start, and yields it in windows of at most `max_samples`."""
+        """Decodes the recording from its start, and yields it in windows of at most `max_samples`.
+
+        Windows vary in length, because each ends at a quiet moment to avoid cutting a word in two.
+        """
         windows = split_at_pauses(self._parts(), max_samples)
         return (window._replace(start=self._start + window.start) for window in windows)
 

@@ -126,7 +126,11 @@ def _times_of_given_frames(count: int, rate: float, metadata: Mapping[str, Any])
 
 
 def _listed_frames(source: Any) -> list[Any]:
-    """Returns the frames of a list, an array or a tensor as a list. Float arrays become 8-bit."""
+    """Returns a video's frames as a list, given a list of frames or one 4D array or tensor.
+
+    A 4D array with its channels first is transposed to [frames, height, width, 3]. A 4D array of floats
+    becomes 8-bit, and is scaled by 255 if no value is above 1. The frames of a list are not converted.
+    """
     if hasattr(source, "detach"):  # The source is a torch tensor, as qwen-vl-utils returns.
         source = source.detach().cpu()
         source = (source.float() if source.is_floating_point() else source).numpy()

@@ -104,7 +104,10 @@ class _Grid:
         return float(savings[row, column]), (row, column)
 
     def refine(self) -> None:
-        """Runs a local search: removes each bucket in turn, and adds it again where it saves most time."""
+        """Improves the chosen buckets by local search, which moves each in turn to where it saves most time.
+
+        The largest bucket never moves, because every legal step must fit a bucket.
+        """
         for _ in range(_ROUNDS_OF_MOVES):
             before = set(self.chosen)
             for cell in self.chosen[1:]:

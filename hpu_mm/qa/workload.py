@@ -108,7 +108,11 @@ class Prompts:
         return synthetic.user(synthetic.audio_part(rng, seconds), self._processor.tokenizer.decode(header))
 
     def _mixed(self, index: int) -> Iterator[Chat]:
-        """Yields candidates for the chat at `index`, from the most and largest media down."""
+        """Yields ever smaller versions of QA chat number `index`, so the caller can take the first that fits.
+
+        `index` sets the number of images to start from, their shapes, where text lies between them, and
+        whether there is a video. A speech model gets one version, a transcription prompt.
+        """
         max_images = self._items.get("image", 0)
         if "audio" in self._items:
             yield self._speech(self._rng(index), 1 / (1 + index % 4))

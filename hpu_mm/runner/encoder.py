@@ -19,7 +19,7 @@ from hpu_mm.step import NULL_BLOCK, EncodeWork
 
 
 class EncoderStage:
-    """The encoder stage encodes one piece of a media item per call, padded to a bucket of tiles."""
+    """The encoder stage runs the encoder on some or all of a media item's tiles, padded to a bucket."""
 
     def __init__(
         self, model: Model, backend: Backend, caches: Caches, graphs: Graphs, captured: bool
@@ -36,7 +36,10 @@ class EncoderStage:
         self._store_region = backend.region(self._store)
 
     def __call__(self, work: EncodeWork) -> None:
-        """Encodes one piece into its blocks. The outputs of padding tiles go to the null block."""
+        """Encodes the tiles of `work`, and writes each tile's output to its block of the encoder cache.
+
+        The outputs of padding tiles go to the null block, which belongs to no media item.
+        """
         tiles = work.piece.tiles
         bucket = self._graphs.fit(Bucket(Phase.ENCODER, (len(tiles),)))
         padding = bucket.shape[0] - len(tiles)

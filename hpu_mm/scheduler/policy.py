@@ -169,7 +169,11 @@ class QueuePolicy:
         return self._queues[key]
 
     def _reposition(self, queue: _ClientQueue) -> None:
-        """Moves a queue whose head or turn has changed to its sorted place, or drops an empty queue."""
+        """Re-sorts a client's queue by its first sequence's priority and its round-robin turn.
+
+        The queue is in two sorted lists, one of all queues and one for its adapter. An empty queue leaves
+        both.
+        """
         same_adapter = self._sorted_by_adapter.setdefault(queue.adapter_key, [])
         if queue.sort_key:  # A new queue has no key, and is in neither list yet.
             for queues in (self._sorted, same_adapter):

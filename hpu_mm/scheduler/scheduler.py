@@ -124,9 +124,10 @@ class Scheduler:
         return [s.sampling.next_row() if s and not s.awaits_token_mask else _UNUSED_ROW for s in sequences]
 
     def update(self, step: StepPlan, output: StepOutput) -> list[tuple[Sequence, SampledToken]]:
-        """Replaces the step's placeholders with its sampled tokens, and returns each sequence with its token.
+        """Fills in the tokens that the step sampled, and returns each sequence with its token.
 
-        Sequences that have finished or failed get their `finish_reason` and are removed.
+        Each token replaces the placeholder that `schedule` appended for it. Sequences that have finished or
+        failed get their `finish_reason` and are removed.
         """
         updated = []
         for index, token in zip(step.sampled_rows, output.tokens, strict=True):
@@ -443,7 +444,10 @@ class Scheduler:
         return step._replace(sampled_rows=sampled_rows, load_adapters=self.adapter_slots.take_loads())
 
     def _cache_full_blocks(self, sequence: Sequence) -> None:
-        """Adds the sequence's newly full blocks to the prefix cache, except any that holds a placeholder."""
+        """Adds the sequence's newly full blocks to the prefix cache, if prefix caching is on.
+
+        A block waits while any of its tokens is still being sampled, because its hash needs the token ids.
+        """
         known = min(sequence.num_computed_tokens, len(sequence.token_ids) - sequence.num_placeholders)
         for index in range(sequence.num_hashed_blocks, known // self._block_size):
             if self._prefix_caching:

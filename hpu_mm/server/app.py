@@ -32,7 +32,10 @@ _SCHEMAS = "#/components/schemas/{model}"
 
 
 def create_app(engine: EngineClient, settings: ServerSettings, replica: int | None = None) -> FastAPI:
-    """Builds the application, and then starts the engine, so a wrong adapter or tracer costs no warm-up."""
+    """Builds the FastAPI application, and starts the engine.
+
+    The engine starts last, so a bad LoRA adapter or tracing setting fails before the slow warm-up.
+    """
     processor = engine.processor
     config = processor.config
     log_settings(config)

@@ -2,7 +2,7 @@
 
 
 def format_bytes(size: int) -> str:
-    """Formats a number of bytes in the largest binary unit that fits, such as "1.50 GiB"."""
+    """Formats a number of bytes in the largest binary unit that fits, up to GiB, such as "1.50 GiB"."""
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >= 2**power:
             return f"{size / 2**power:.2f} {unit}"

@@ -20,7 +20,7 @@ class WarmedBucket(NamedTuple):
 
 
 def warm_up(runner: Runner) -> list[WarmedBucket]:
-    """Runs a dummy step in every bucket of the runner's plan, and returns what each bucket took."""
+    """Compiles each bucket of the runner's plan with a dummy step, and returns each one's time and memory."""
     steps = DummySteps(runner.spec, runner.bounds)
     phases = list(Phase)
     # A phase's largest buckets go first, so that the card's shared workspace grows only once.

@@ -142,7 +142,8 @@ def power_of_two(context: Any, exponent: Any) -> Any:
 def largest(context: Any, address: Any, count: Any) -> Any:
     """Returns the maximum of the `count` float32 values at `address`. `count` must be at least 1.
 
-    Numba would not vectorize a plain loop for this, because it preserves the handling of NaN.
+    The SIMD loop is written in LLVM IR. Numba would not vectorize a plain loop, because reordering the
+    comparisons could change the result when a value is NaN.
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:

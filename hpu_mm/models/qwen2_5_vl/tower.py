@@ -92,7 +92,10 @@ class Patches(NamedTuple):
 
 
 class QwenPatchEmbedding:
-    """The patch embedding normalizes pixels, projects each patch, and computes the patches' 2D RoPE."""
+    """The patch embedding normalizes pixels, and projects each patch to a vector.
+
+    It also gives the tower's attention each patch's window and 2D RoPE, and a mask that hides the padding.
+    """
 
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, max_tokens: int, bias: bool) -> None:
         backend = tower.backend

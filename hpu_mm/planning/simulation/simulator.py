@@ -26,7 +26,7 @@ _TOKEN = SampledToken(0)
 
 @dataclass(frozen=True)
 class Replica:
-    """A replica holds what the simulation needs to know of one engine: its limits, buckets and step times."""
+    """A replica simulates one engine under traffic, from that engine's limits, buckets and step times."""
 
     bounds: StepBounds
     buckets: BucketPlan

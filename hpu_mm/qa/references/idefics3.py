@@ -1,4 +1,4 @@
-"""This module holds the reference for Idefics3 and the first SmolVLM."""
+"""This module runs Idefics3 and the first SmolVLM in transformers, to give QA's reference answers."""
 
 from typing import Any
 

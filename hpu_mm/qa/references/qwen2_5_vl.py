@@ -1,4 +1,4 @@
-"""This module holds the reference for Qwen2.5-VL."""
+"""This module runs Qwen2.5-VL in transformers, to give the answers that QA compares the engine with."""
 
 import inspect
 import json

@@ -1,4 +1,4 @@
-"""This module holds the reference for Qwen3-VL."""
+"""This module runs Qwen3-VL in transformers, to give the answers that QA compares the engine with."""
 
 import json
 from typing import Any

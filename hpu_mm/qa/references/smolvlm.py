@@ -1,4 +1,4 @@
-"""This module holds the reference for SmolVLM2, which adds video to Idefics3."""
+"""This module runs SmolVLM2 (Idefics3 with video) in transformers, to give QA's reference answers."""
 
 import re
 from collections.abc import Mapping

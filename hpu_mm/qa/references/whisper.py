@@ -1,4 +1,4 @@
-"""This module holds the reference for Whisper."""
+"""This module runs Whisper in transformers, to give the answers that QA compares the engine with."""
 
 from typing import Any
 

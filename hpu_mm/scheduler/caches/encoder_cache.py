@@ -43,7 +43,10 @@ class EncoderCache:
         self._expected.update(item.key for item in items)
 
     def stop_expecting(self, items: Iterable[Media]) -> None:
-        """Undoes `expect` for a sequence that has left the waiting queue."""
+        """Drops the marks that `expect` put on the items of a sequence that has left the waiting queue.
+
+        An idle item is evicted last only while at least one waiting sequence needs it.
+        """
         for item in items:
             self._expected[item.key] -= 1
             if not self._expected[item.key]:

@@ -83,7 +83,7 @@ def spell_prompt(
 
 
 def _with_the_rest(spelled: list[Spelled], rest: str) -> list[Spelled]:
-    """Appends `rest`, the text that belongs to no token yet, to the text of the last token."""
+    """Appends `rest`, the text that no token accounts for, to the last token, so no text is left out."""
     return [*spelled[:-1], *(last._replace(text=last.text + rest) for last in spelled[-1:])]
 
 
@@ -170,7 +170,11 @@ def _candidate_names(token: Spelled, tokenizer: Tokenizer, as_ids: bool) -> dict
 
 
 def _name(token_id: int, entry: Logprob, tokenizer: Tokenizer) -> str:
-    """Returns a candidate's text, or its bytes if it is only a part of a character, as OpenAI does."""
+    """Returns the string that the reply's logprobs show for a candidate token, which is usually its text.
+
+    A part of a character is shown as `bytes:` and its escaped bytes, as OpenAI does. A token with neither
+    text nor bytes is shown as `token_id:N`.
+    """
     if entry.decoded_token and "\N{REPLACEMENT CHARACTER}" not in entry.decoded_token:
         return entry.decoded_token
     utf8 = tokenizer.token_bytes(token_id, False)

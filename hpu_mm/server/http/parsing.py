@@ -81,7 +81,10 @@ def _integer(digits: str) -> int:
 
 
 async def read_json(request: Request, model: type[Model], pools: WorkerPools) -> Model:
-    """Reads a JSON body, and parses and validates it in a worker thread."""
+    """Reads a JSON body, and validates it as `model` in a worker thread, to keep the event loop free.
+
+    A body that is not JSON, or whose content type does not say that it is, gets a 400.
+    """
     call = request.scope["call"]
     text = JsonText()
     async for chunk in request.stream():
