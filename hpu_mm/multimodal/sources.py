@@ -134,8 +134,9 @@ def naming(what: str, index: int) -> Iterator[None]:
 def resolve_file(source: Any, config: EngineConfig) -> FileContent | None:
     """Returns the bytes or the path of the file that a source names, or None if the source is not a file.
 
-    Raises `RequestError` if the file is empty, too large or outside `allowed_local_media_path`. An http: or
-    https: URL must have been replaced by its content before this call.
+    A string must be a data: or file: URL, so an http: or https: URL must have been downloaded before this
+    call. Raises `RequestError` for any other string, and for a file that is empty, too large or outside
+    `allowed_local_media_path`.
     """
     if isinstance(source, str):
         scheme = url_scheme(source)
