@@ -47,7 +47,7 @@ class Line(NamedTuple):
     id: str
     number: int
     content: bytes
-    former_id: str | None = None  # the line's id in the first releases, if it was different there
+    former_id: str | None = None  # its id in the first releases' rows (no `made_by`), if that differs
 
 
 def key_of(content: bytes) -> str:
@@ -135,7 +135,7 @@ class StoredRow(NamedTuple):
     is_cut: bool  # True if a token limit cut the answer short
     is_number: bool  # True if the answer is a bare JSON number, which loses digits if it is cut
     source: Mapping[str, Any]
-    made_by: Mapping[str, Any] | None  # None in the rows of the first releases
+    made_by: Mapping[str, Any] | None  # Only the rows of the first releases have no `made_by`.
     model: str | None  # the model's name in the row's reply
 
     @classmethod
@@ -163,7 +163,7 @@ def _object(value: Any) -> dict[str, Any]:
 class BatchOutput:
     """A batch output appends rows to a JSONL file, and `tidy` later drops those that newer rows replace.
 
-    A pipe or a device only gets the rows, and cannot be resumed.
+    Opening locks the file and indexes its rows. A pipe or a device only gets the rows, and cannot be resumed.
     """
 
     def __init__(self, name: str, cleanup: ExitStack) -> None:

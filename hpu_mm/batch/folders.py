@@ -25,7 +25,7 @@ _KINDS = {  # Python's mimetypes module does not know these extensions on every 
     **dict.fromkeys((".m4a", ".flac", ".ogg", ".opus", ".amr", ".caf"), "audio"),
 }
 
-# The first releases had these token limits by default, and they are part of their rows' ids.
+# These default token limits are part of the ids of the first releases' rows, which have no `made_by`.
 _FORMER_TOKENS = 256
 _FORMER_JSON_TOKENS = 1024
 CUT_OFF = "raise --max-tokens or --max-model-len, leave out --stop, or bound the schema"
@@ -55,7 +55,7 @@ class FolderInput:
         self._lines = [self._line(number, name) for number, name in enumerate(self._files, 1)]
         self._places = [_place(path) for path, _ in self._files.values()]
         self._indices = {place: index for index, place in enumerate(self._places)}
-        self._has_early_rows = False  # True if the first releases wrote rows for some of these files
+        self._has_early_rows = False  # True if a file has a row from the first releases (no `made_by`)
         root = Path(source).expanduser()
         self._root = root if root.is_dir() else Path()
 
@@ -90,7 +90,7 @@ class FolderInput:
         }
 
     def extra_fields(self, reply: Any) -> dict[str, Any]:
-        """Returns a row's `answer`, which is a JSON value if a schema was given. Cut-off JSON raises."""
+        """Returns a row's `answer`, parsed if a schema was given. Raises if JSON or reasoning was cut off."""
         if "choices" not in reply:
             return {"answer": reply["text"]}
         (choice,) = reply["choices"]
@@ -107,11 +107,11 @@ class FolderInput:
         return {"answer": json.loads(text)}
 
     def fate_of(self, row: StoredRow, names: Container[str], answered: Container[str]) -> Fate:
-        """Decides what happens to a stored answer whose id matches none of the folder's current files.
+        """Decides whether a stored answer whose id matches no current file is "kept", "gone" or "replaced".
 
-        The answer is "replaced" only if the file at the very same path has new content or a newer answer. A
-        row from the first releases records no path. Unless other such rows match this folder, that row may
-        belong to any folder, and so stays as it is.
+        It is "replaced" only if the file at the same path has new content or a newer answer, and "gone" if no
+        file is there. A row from the first releases (it has no `made_by`) records no path. It may belong to
+        any folder, and so stays as it is unless other such rows match this folder.
         """
         if not isinstance(path := row.source.get("path"), str):
             if not self._has_early_rows:

@@ -85,7 +85,7 @@ def difference(stored: Mapping[str, Any], ours: Json) -> str | None:
 
 
 def difference_by_name(stored: str, name: str) -> str | None:
-    """Compares the model of a row from the first releases with this run's, by name, which is all it has.
+    """Compares this run's model by name with that of a row from the first releases (it has no `made_by`).
 
     Returns the words that name the stored model in an error, or None if the two are the same.
     """

@@ -81,7 +81,7 @@ class BatchJob:
     async def run(
         self,
     ) -> None:
-        """Runs up to four batches' worth of lines at a time, and writes their rows in the input's order."""
+        """Runs the remaining lines, 4 * `max_num_seqs` at a time, and writes their rows in input order."""
         max_num_seqs = self._server.processor.config.max_num_seqs
         self._budget = HostBudget(ServerSettings(max_queue=sys.maxsize), max_num_seqs)
         running: deque[asyncio.Task[Json]] = deque()
@@ -102,7 +102,7 @@ class BatchJob:
                 await asyncio.gather(*running, return_exceptions=True)
 
     def finish(self) -> None:
-        """Rewrites the output with one row for each line, and warns of cut answers and unlisted failures."""
+        """Tidies the output into the input's order, and warns of cut answers and unlogged failures."""
         answered = {key for key, row in self.output.rows.items() if row.is_answered}
         self.output.tidy(self._ids, lambda row: self._input.fate_of(row, self._names, answered), self._moved)
         rows = filter(None, map(self.output.rows.get, self._ids))
@@ -118,7 +118,7 @@ class BatchJob:
             logger.warning("%d more lines failed; each row has its cause under error", unlisted)
 
     def _plan(self, line: Line, entry: Json) -> None:
-        """Records the id of the line's row, and whether that row is stored and still current."""
+        """Marks a line as done if its stored row is current. Raises if another model or setting made it."""
         key = line.id
         row = self.output.rows.get(key)
         former = self.output.rows.get(line.former_id or "")
@@ -138,7 +138,7 @@ class BatchJob:
 
     def _is_current(self, row: StoredRow, source: Json) -> bool:
         """Tells whether a stored answer still holds, given its files and the length of the context."""
-        if row.made_by is None:  # The first releases stored a number that was cut off as an answer.
+        if row.made_by is None:  # The first releases (no `made_by`) stored a cut-off number as an answer.
             return not (row.is_cut and row.is_number)
         if row.made_by.get("max_model_len", self._max_model_len) < self._max_model_len:
             return False
@@ -149,7 +149,7 @@ class BatchJob:
         ours = self._made_by(entry)
         if row.made_by:
             other = difference(row.made_by, ours)
-        else:  # An early row records only the model's name, and a transcript not even that.
+        else:  # A row without `made_by` records only the model's name, and a transcript not even that.
             other = (
                 difference_by_name(row.model, self._models.name_of(_model_of(entry))) if row.model else None
             )
@@ -174,7 +174,7 @@ class BatchJob:
         progress.advance()
 
     async def _row(self, line: Line, entry: Json) -> Json:
-        """Runs one line, and returns its output row, with the error in it if the line failed."""
+        """Runs one line, and returns its output row, with any error in it. A dead engine raises instead."""
         error = None
         extra_fields: Json = {}
         call = Call(body_bytes=len(line.content))
@@ -241,7 +241,7 @@ def _model_of(entry: Json) -> str | None:
 
 
 def _parse_line(line: Line, seen: set[str]) -> Json:
-    """Parses one line of the input. If the line cannot run, the result has the cause under "fault"."""
+    """Parses a line, and adds its custom_id to `seen`. If the line cannot run, "fault" holds the cause."""
     text = JsonText()
     text.add(line.content)
     try:

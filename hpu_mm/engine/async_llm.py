@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 class AsyncLLM:
     """An `AsyncLLM` runs a model in a process of its own, and streams results to any event loop.
 
-    It takes the arguments of `LLM`, and its constructor returns once the model is warm. Media is decoded in
-    worker threads. Leaving the iterator of `generate` or `chat` early aborts its request.
+    It takes the arguments of `LLM`, but by default it has a random seed and refuses media from private
+    addresses. Its constructor returns once the model is warm. Media is decoded in worker threads. Leaving the
+    iterator of `generate` or `chat` early aborts its request.
     """
 
     def __init__(self, model: Any, **options: Any) -> None:
@@ -83,7 +84,10 @@ class AsyncLLM:
     async def transcribe(
         self, audio: Any, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Transcript:
-        """Transcribes a recording of any length, with the options of `LLM.transcribe`."""
+        """Transcribes a recording of any length, which is a file or a pair of (samples, rate).
+
+        `options` are the keywords of `LLM.transcribe`, such as `language`, `task` and `timestamps`.
+        """
         from hpu_mm.speech.transcription import Transcription
 
         params = sampling_params or self._processor.default_params

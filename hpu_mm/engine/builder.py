@@ -35,7 +35,10 @@ class EngineBuilder:
     def __init__(
         self, config: EngineConfig, backend: "Backend | None" = None, opens_device: bool = True
     ) -> None:
-        """Reads the model's config files. With `opens_device` False, the card is left to another process."""
+        """Opens the device unless a `backend` is given, and reads the model's config files.
+
+        The device is left to other processes if `opens_device` is False, or if the ranks run there.
+        """
         if unread := env.unread_vllm_variables():
             logger.warning("These variables have no effect in hpu-mm: %s", ", ".join(unread))
         if not opens_device:

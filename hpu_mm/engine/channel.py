@@ -55,7 +55,7 @@ class _Forget(NamedTuple):
 
 
 class Channel:
-    """A channel is one end of the connection between the two processes."""
+    """A channel sends and receives pickled messages at one end of the socket between server and engine."""
 
     def __init__(
         self,
@@ -126,7 +126,10 @@ class Channel:
         return _PickledAdd(message.request_id, data.getvalue())
 
     def _handle_of(self, value: Media | Adapter | ConstraintSpec) -> int:
-        """Returns the object's handle, and first sends the object if the other end does not have it yet."""
+        """Returns the object's handle, and first sends the object if the other end does not have it yet.
+
+        Sending moves the object's large arrays into shared memory, in place.
+        """
         if (handle := self._sent.get(value)) is not None:
             return handle
         pickled, descriptor = shared_memory.dump(value)
@@ -157,7 +160,10 @@ class Channel:
         self._received.clear()
 
     def _frames(self) -> Iterator[bytearray]:
-        """Yields the pickles on the socket. One read takes all that wait, so a late reader catches up."""
+        """Yields the pickles on the socket, and queues the file descriptors that arrive with them.
+
+        One read takes many small messages at once, so that a late reader catches up.
+        """
         buffer = bytearray()
         while True:
             chunk, descriptors, _, _ = socket.recv_fds(self._socket, _READ_BYTES, 16)

@@ -84,7 +84,7 @@ class EngineClient:
 
     @property
     def silent_seconds(self) -> float:
-        """Returns how long a warm core has sent nothing, which grows only while it hangs in a step."""
+        """Returns the seconds since a warm core last replied. Heartbeats keep this low while it is idle."""
         return time.monotonic() - self._heard_at if self.is_ready else 0.0
 
     def new_client(self) -> int:
@@ -98,7 +98,7 @@ class EngineClient:
 
         Requests with the same `client` number share a quota of the running sequences, and by default each
         call gets a new number. With `is_streamed` False, a delta covers many tokens, which saves the event
-        loop most of its work.
+        loop most of its work. The caller must be on an event loop, and a stopped engine raises `EngineError`.
         """
         stream = Stream(
             sum(request.params.n for request in requests),
@@ -113,7 +113,10 @@ class EngineClient:
         return stream
 
     async def answer(self, request: Request, client: int | None = None) -> CompletionOutput:
-        """Runs a request with one answer to its end, and returns that answer. Cancelling aborts it."""
+        """Runs a request with `n` of 1 to its end, and returns its output. Cancelling aborts the request.
+
+        If the request alone fails, nothing is raised, and the output has the finish reason "error".
+        """
         stream = self.submit([request], client, is_streamed=False)
         try:
             return join_deltas([delta.output async for delta in stream])
@@ -220,7 +223,10 @@ class EngineClient:
 def _open_core(
     config: EngineConfig, on_reply: Callable[[protocol.Reply], None]
 ) -> tuple[CoreProcess | CoreThread, EngineBuilder]:
-    """Starts the core's process first, so that it imports torch while this process does the same."""
+    """Starts the core, and returns its handle and the builder that holds this process's `Processor`.
+
+    The core's process, if it has one, starts first, so that both processes import torch at the same time.
+    """
     if not env.core_has_own_process():
         builder = EngineBuilder(config)
         return CoreThread(builder, on_reply), builder

@@ -43,7 +43,7 @@ def add_prompt_logprobs(
 
 
 class Completion:
-    """A completion is one of a request's `n` answers while it is being generated."""
+    """A completion turns the tokens of one of a request's `n` answers into text, and applies stop strings."""
 
     def __init__(self, index: int, request: Request, result: RequestOutput, tokenizer: Tokenizer) -> None:
         self.request = request
@@ -144,7 +144,7 @@ class Completion:
             entries[token] = replace(entries[token], decoded_token=f"{entries[token].decoded_token}{rest}")
 
     def _cut_at_stop_string(self, old_chars: int, is_last: bool) -> bool:
-        """Cuts the text at the stop string that ends first in the new text. Returns True if it did."""
+        """Ends the answer at the stop string that ends first in the new text. Returns True if it did."""
         output = self.output
         params = self._params
         stretches = [range(len(output.text))]

@@ -122,7 +122,7 @@ class EngineCore:
         self.scheduler.clear()
 
     def step(self) -> list[SequenceUpdate]:
-        """Launches one step, and returns an update for each sequence that got a token or failed.
+        """Launches one step, and returns an update for each new token, chunk of prompt logprobs or failure.
 
         On a back end that overlaps steps, the tokens are those of the previous step, which the host reads
         while the device runs this one.
@@ -138,7 +138,7 @@ class EngineCore:
         return updates if self.report.overlaps_steps else updates + self._collect()
 
     def counters(self) -> dict[str, int]:
-        """Returns the scheduler's part of `stats`, which is cheap enough to read after every step."""
+        """Returns the scheduler's totals, queue lengths and block counts. It asks no rank, so it is cheap."""
         scheduler = self.scheduler
         return vars(scheduler.stats) | {
             "running": len(scheduler.running),
@@ -155,7 +155,7 @@ class EngineCore:
         return self.counters() | budget | self.executor.call(Worker.stats)
 
     def start_profile(self) -> None:
-        """Starts torch's profiler on every rank, unless it is running already."""
+        """Starts torch's profiler on every rank, unless it is running. Raises if no profile folder is set."""
         if not (folder := self._config.profile_dir or env.profile_dir()):
             raise ConfigError("a profile needs a folder; set profile_dir or VLLM_TORCH_PROFILER_DIR")
         if not self._is_profiling:
@@ -173,7 +173,7 @@ class EngineCore:
         self.executor.close()
 
     def _forward(self, step: StepPlan, started: float) -> list[SequenceUpdate]:
-        """Launches the encoder and the forward pass, and fails sequences whose media broke the encoder."""
+        """Launches the encoder and forward pass, and returns error updates for sequences with bad media."""
         for row in () if step.is_decode else step.rows:
             tracked = self._tracked[row.sequence_id]
             tracked.scheduled_time = tracked.scheduled_time or started
@@ -184,7 +184,7 @@ class EngineCore:
         ]
 
     def _collect(self) -> list[SequenceUpdate]:
-        """Waits for the step in flight, and hands its tokens to the scheduler."""
+        """Waits for the step in flight, hands its tokens to the scheduler, and returns its updates."""
         if (step := self._in_flight) is None:
             return []
         self._in_flight = None
@@ -214,9 +214,10 @@ class EngineCore:
         return tracked.update(prompt_scores=PromptScores(start, tokens))
 
     def _await_masks(self, is_idle: bool) -> list[SequenceUpdate]:
-        """Waits up to `mask_timeout` for pending token masks, and fails sequences whose constraint raised.
+        """Waits up to `mask_timeout` for token masks, and returns an error update for each that failed.
 
-        A sequence whose mask is late sits out the following steps, so that it delays no other.
+        A new sequence joins the scheduler's queue once its first mask is ready. A sequence whose mask is late
+        sits out the following steps, so that it delays no other.
         """
         started = time.monotonic()
         failures = []

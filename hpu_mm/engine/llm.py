@@ -26,7 +26,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
-    """An `LLM` is a loaded and warmed-up model.
+    """An `LLM` loads and warms up a model, and then runs requests to their end in the calling thread.
 
     `model` is a Hugging Face hub id or a folder, and the options are the fields of `EngineConfig`.
     """

@@ -64,7 +64,7 @@ def _run_steps(
 def _apply_commands(
     core: "EngineCore", commands: "queue.SimpleQueue[Command]", send: Callable[[Reply], None]
 ) -> bool:
-    """Applies every queued command, and returns False on `Shutdown`. An idle core waits for the first one."""
+    """Applies every queued command, and returns False on `Shutdown`. An idle core waits a second for one."""
     is_idle = not core.has_work
     while True:
         try:

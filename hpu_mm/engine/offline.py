@@ -22,7 +22,10 @@ _BATCHES_AHEAD = 8  # Requests are prepared this many prefill batches ahead of t
 
 
 def run_drafts(engine: Engine, drafts: list[Draft], progress: bool) -> list[RequestOutput]:
-    """Finishes and runs drafts, and returns their results in order. It empties `drafts` to free memory."""
+    """Runs drafts while other threads download and decode their media, and returns the results in order.
+
+    It empties `drafts` to free memory.
+    """
 
     async def finish(index: int, draft: Draft) -> Request:
         with naming("request", index):
@@ -64,7 +67,7 @@ def run_requests(
 
 
 def run_transcription(engine: Engine, job: Transcription, background: BackgroundLoop) -> Transcript:
-    """Steps the engine for an opened transcription, whose coroutine runs on the background loop."""
+    """Steps the engine while an opened transcription runs on `background`, and returns the transcript."""
     inbox: queue.SimpleQueue[tuple[Request, Future[CompletionOutput]] | None] = queue.SimpleQueue()
     answers: dict[str, Future[CompletionOutput]] = {}
     arrival_time = time.time()
@@ -98,7 +101,7 @@ def run_transcription(engine: Engine, job: Transcription, background: Background
 
 @contextmanager
 def _aborting(engine: Engine) -> Iterator[None]:
-    """Aborts all of the engine's requests if the body of the `with` statement raises."""
+    """Aborts all of the engine's requests, and empties its caches, if the body of the `with` raises."""
     try:
         yield
     except BaseException:  # This includes Ctrl-C, as the next call must not inherit these requests.

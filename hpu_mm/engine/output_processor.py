@@ -15,7 +15,7 @@ from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.outputs import RequestMetrics, RequestOutput, SeenMedia
 from hpu_mm.request import Request
 
-_WINDOW_SEQUENCES = 8  # A long recording runs as many windows at a time as make this many sequences.
+_WINDOW_SEQUENCES = 8  # A long recording runs this many windows of audio at once, divided by its `n`.
 
 
 class _OpenRequest:
@@ -62,7 +62,10 @@ class _OpenRequest:
 
 
 class OutputProcessor:
-    """The output processor tracks open requests on the caller's side of the core. One thread drives it."""
+    """The output processor sends requests to the core, and builds their results from the tokens that return.
+
+    It detokenizes them, and aborts a sequence in the core at a stop string. One thread drives it.
+    """
 
     def __init__(
         self,
@@ -136,7 +139,7 @@ class OutputProcessor:
             self.abort(core_id)
 
     def _start_windows(self, opened: _OpenRequest) -> None:
-        """Sends the core those windows of a request that are due. Any request without long audio has one."""
+        """Sends the core a recording's next few windows of audio, or the whole of any other request."""
         result = opened.result
         for window in range(len(opened.core_ids), opened.num_due_windows):
             core_id = f"{result.request_id}.{window}" if window else result.request_id

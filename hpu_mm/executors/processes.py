@@ -76,7 +76,7 @@ class ProcessExecutor(RemoteExecutor):
         return super()._error(rank, failure)
 
     def _stuck(self, silent: list[int]) -> str:
-        """Names the silent ranks whose processes are stopped, or else all silent ranks."""
+        """Names the ranks to blame for a timeout: any suspended by a signal, or else all of `silent`."""
         stopped = [
             r for r in silent if psutil.Process(self._processes[r].pid).status() == psutil.STATUS_STOPPED
         ]

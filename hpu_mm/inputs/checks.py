@@ -26,7 +26,7 @@ _Salt = Annotated[StrictStr, Field(max_length=1024, description="a string of at 
 
 
 class RequestChecks:
-    """Each `check_` method raises a `RequestError` that names the broken limit and the fix."""
+    """This class checks requests against the limits. A failed check raises a `RequestError` with the fix."""
 
     def __init__(self, spec: ModelSpec, limits: Limits, tokenizer: Tokenizer, config: EngineConfig) -> None:
         self._spec = spec
@@ -59,7 +59,10 @@ class RequestChecks:
             raise self._too_long(f"over {self.max_text_bytes} characters")
 
     def check_text(self, text: str, is_truncated: bool = False) -> None:
-        """Refuses a text that could not fit even if every token were the tokenizer's longest."""
+        """Refuses a text that is over `max_text_bytes`, or could not fit even in the longest tokens.
+
+        With `is_truncated`, its tokens will be cut to fit, so only the limit on bytes applies.
+        """
         max_tokens = self._limits.max_model_len
         if len(text) > max_tokens and (
             len(text) > self.max_text_bytes
@@ -95,7 +98,7 @@ class RequestChecks:
     def check_placed(self, request: Request) -> None:
         """Checks a prompt's length and its media's tiles, after its placeholders have been expanded.
 
-        The media must not have more tiles than the profile run covered.
+        The media must not have more tiles than the profile run covered, and its prompt may not be truncated.
         """
         self.check_length(request.token_ids, sum(len(span.positions) for span in request.spans))
         if request.spans and len(self.truncated(request.token_ids, request.params)) < len(request.token_ids):

@@ -14,7 +14,7 @@ class WindowedRequest(Request):
 
 
 def join_windows(windows: Sequence[Request]) -> Request:
-    """Returns a single request, which looks like the first window and carries all of them."""
+    """Joins the requests for a recording's windows of audio into one, which has the first one's fields."""
     return windows[0] if len(windows) == 1 else WindowedRequest(**vars(windows[0]), windows=tuple(windows))
 
 

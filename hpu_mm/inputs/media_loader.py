@@ -179,7 +179,10 @@ class MediaLoader:
         return MediaPlan(items, _map_items(self._layout, items), is_shrunk)
 
     def _with_budget(self, item: OpenedMedia, max_tokens: int) -> OpenedMedia:
-        """Returns the item with a budget as close to `max_tokens` as its family allows, and fewer frames."""
+        """Returns the item with a token budget as close to `max_tokens` as its family allows.
+
+        A video file is also sampled at fewer frames if they do not fit. The given item is not changed.
+        """
         if max_tokens >= item.max_tokens and not isinstance(item, VideoFile):
             return item
         family = self._inputs[item.kind]
@@ -198,7 +201,8 @@ class MediaLoader:
     def _largest_fitting_budget(self, request: Request, items: OpenedByKind, room: int) -> int | None:
         """Returns the largest token budget per item that leaves the answer `room` tokens, by binary search.
 
-        Returns None if no item can shrink, and raises if even the smallest items leave too little room.
+        The answer may get less if there is a video, or if the items are at their smallest. Returns None if no
+        item can shrink, and raises if even the smallest items leave too little room.
         """
         context = self._max_model_len
 

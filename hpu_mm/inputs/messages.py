@@ -1,4 +1,4 @@
-"""Parses OpenAI-style chat messages into turns, whose media is named but not opened."""
+"""Parses OpenAI-style chat messages into turns. Documents are opened, but other media is only named."""
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
@@ -154,7 +154,7 @@ def _document(part: Any, origin: Origin) -> Any:
 
 
 def _options_of(part: Any, *content_keys: str) -> dict[str, Any]:
-    """Returns a media part's options, and refuses any key that is neither an option nor in `content_keys`."""
+    """Returns a media part's options. Refuses a key that is not an option, a label or in `content_keys`."""
     _require_known(part, (*content_keys, *_PART_OPTIONS, "detail"))
     if part.get("detail") not in (None, *_DETAILS):
         raise RequestError(

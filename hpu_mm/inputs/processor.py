@@ -67,7 +67,7 @@ class Outline(NamedTuple):
 
 
 class Processor:
-    """The processor holds the tokenizer, the defaults and the adapters of one model. It needs no weights."""
+    """The processor turns prompts and chats into checked, tokenized requests. It needs no weights."""
 
     def __init__(self, resolved: ResolvedConfig) -> None:
         self.resolved = resolved
@@ -181,7 +181,7 @@ class Processor:
         return await self.pools.run(parsing_cost(draft.sources), self.outline_local, draft)
 
     async def finish(self, draft: Draft, reserve_bytes: ReserveBytes = no_budget) -> Request:
-        """Outlines a draft, reserves the request's host memory, and decodes its media in a worker thread."""
+        """Returns a draft's complete request: downloads its media, reserves host memory, and then decodes."""
         outline = await self.outline(draft, reserve_bytes)
         reserve_bytes(host_bytes(outline.request))
         if not outline.media.items:
@@ -192,7 +192,7 @@ class Processor:
         return await self.pools.run(cost, self._decode, outline, reserve_bytes)
 
     def outline_local(self, draft: Draft) -> Outline:
-        """Outlines a draft in the calling thread. The draft's media must need no download."""
+        """Sizes a draft's media from its headers, in the calling thread. The media must need no download."""
         if not any(draft.sources.values()):
             return Outline(draft, MediaPlan({}, {}, is_shrunk=False), draft.request)
         plan = self._media.plan(draft.request, draft.sources, draft.settings)
@@ -200,7 +200,10 @@ class Processor:
         return Outline(draft, plan, self._place(draft.request, plan.layouts))
 
     def check_headers(self, draft: Draft) -> None:
-        """Raises what `outline` would raise, as far as that shows without a download or reading a pipe."""
+        """Raises for a bad media header or a prompt that is too long, without a download or reading a pipe.
+
+        If any item needs one of those, the other items are checked, but the prompt's length is not.
+        """
         if all(map(can_be_read_twice, all_leaves(draft.sources))):
             self.outline_local(draft)
         else:
@@ -213,7 +216,7 @@ class Processor:
         template_options: Mapping[str, Any],
         options: RequestOptions = _NO_OPTIONS,
     ) -> Request:
-        """Runs all three stages in the calling thread, for a chat whose media needs no download."""
+        """Turns a chat into a complete request, in the calling thread. Its media must need no download."""
         return self._decode(
             self.outline_local(self.draft_chat(messages, params, template_options, options=options))
         )
@@ -225,7 +228,7 @@ class Processor:
         options: RequestOptions = _NO_OPTIONS,
         add_start: bool = True,
     ) -> Request:
-        """Runs all three stages in the calling thread, for a prompt whose media needs no download."""
+        """Turns a prompt into a complete request, in the calling thread. Its media must need no download."""
         return self._decode(self.outline_local(self.draft_prompt(prompt, params, add_start, options)))
 
     def _draft(
@@ -238,7 +241,10 @@ class Processor:
         options: RequestOptions,
         style: ChatStyle,
     ) -> Draft:
-        """Checks a tokenized prompt and its parameters, and attaches its stop tokens and its constraint."""
+        """Checks a tokenized prompt and its parameters, and attaches its stop tokens and its constraint.
+
+        It also truncates a prompt without media if asked to, and caps `max_tokens` at the configured limit.
+        """
         has_media = any(sources.values())
         if options != _NO_OPTIONS:
             self.checks.check_options(options)
@@ -275,7 +281,10 @@ class Processor:
         return Draft(request, sources, {**conventions.preprocessing, **(settings or {})})
 
     def _decode(self, outline: Outline, reserve_bytes: ReserveBytes = no_budget) -> Request:
-        """Decodes an outline's media. Only decoding shows how many windows a recording needs memory for."""
+        """Decodes an outline's media into tiles, and returns the complete request.
+
+        Only decoding shows how many windows of audio a recording has, so later ones reserve their bytes here.
+        """
         if not outline.media.items:
             return outline.request
         windows = self._media.load(outline.media, outline.request.cache_scope, reserve_bytes)

@@ -31,7 +31,7 @@ def serve(
     tls: ssl.SSLContext | None,
     drain_seconds: int,
 ) -> None:
-    """Serves on the socket, with a 503 during warm-up. If the engine dies, this raises the engine's error."""
+    """Starts the engine and serves until a signal, with a 503 in warm-up. A dead engine's error is raised."""
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has drained.
         signal.signal(number, lambda *_: None)
     app = create_app(engine, settings)

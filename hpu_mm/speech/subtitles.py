@@ -9,7 +9,7 @@ _SRT_MARKUP = {ord(character): ord(character) + 0xFEE0 for character in "<>{}\\"
 
 
 def subtitles(transcript: Transcript, vtt: bool) -> str:
-    """Returns one cue for each segment, with its text escaped so that no player reads it as markup."""
+    """Returns a WebVTT or SRT file with a cue for each segment, escaped so that no text reads as markup."""
 
     def clock(seconds: float) -> str:
         minutes, milliseconds = divmod(round(1000 * seconds), 60_000)

@@ -23,9 +23,9 @@ _ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 
 
 class Transcription:
-    """A transcription is one job: await `open`, and then iterate over `run`.
+    """A transcription turns one recording into text. Await `open`, and then iterate over `run`.
 
-    Each of the two decodes the recording window by window, so the recording is never whole in memory.
+    Each of the two decodes one window of audio at a time, so the samples are never all in memory.
     """
 
     def __init__(
@@ -60,7 +60,10 @@ class Transcription:
             self._attention_bytes = processor.limits.max_model_len * token_bytes
 
     async def open(self, source: Any, reserve_bytes: ReserveBytes = no_budget) -> None:
-        """Decodes the whole recording once, to validate it and to find its length and its loudest window."""
+        """Decodes the whole recording once, to validate it and to find its length and its loudest window.
+
+        It first downloads a URL, and ends by reserving host memory for the windows that will run at once.
+        """
         processor = self._processor
         pools = self._processor.pools
         (source,) = (await download_all({"audio": [source]}, processor.config, reserve_bytes))["audio"]
@@ -72,7 +75,10 @@ class Transcription:
     async def run(
         self, answer: Answer, windows_at_once: int = WINDOWS_AT_ONCE
     ) -> AsyncGenerator[Transcript, None]:
-        """Yields the transcript so far after each window."""
+        """Yields the transcript so far after each window of audio. `answer` runs one request on the engine.
+
+        If no language was given, it is first detected from the loudest window.
+        """
         if not self._language:
             self._language = self._speech.detected(await self._detect(answer))
         header = self._speech.header(self._language, *self._header_options)

@@ -1,1 +1,1 @@
-"""Each module here holds one API: its request bodies, its handler and the form of its replies."""
+"""This package holds each API's request bodies, handler and replies, and the parts that the APIs share."""

@@ -126,7 +126,7 @@ def _usage(transcript: Transcript) -> Json:
 
 
 async def _events(transcripts: AsyncGenerator[Transcript, None], form: AudioOptions) -> AsyncIterator[Json]:
-    """Streams the text a window at a time, under `delta` for OpenAI's clients and `choices` for vLLM's."""
+    """Streams the text of each window of audio, as `delta` for OpenAI's clients and `choices` for vLLM's."""
     told = ""
     usage: Json = {}
     is_continuous = form.stream_include_usage and form.stream_continuous_usage_stats

@@ -35,7 +35,7 @@ class ContentBlock:
 
 
 class BlockChange(NamedTuple):
-    """A change says that a content block has opened, has grown by a piece, or has closed."""
+    """A change says that a content block has opened, has gained the text in `piece`, or has closed."""
 
     what: Literal["opened", "grew", "closed"]
     block: ContentBlock

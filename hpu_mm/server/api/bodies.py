@@ -53,7 +53,7 @@ def _describe_noop_fields(schema: Json, body: type["Body"]) -> None:
 
 
 class Body(BaseModel):
-    """Every request body derives from this model, which drops no-op fields and refuses unknown ones."""
+    """This base model of all request bodies drops null or no-op fields and refuses unknown ones."""
 
     model_config = ConfigDict(
         extra="forbid", protected_namespaces=(), json_schema_extra=_describe_noop_fields
@@ -189,7 +189,7 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
     def structure(self) -> StructuredOutputsParams | None:
         """Returns the structured output that the body asks for, or None if it asks for none.
 
-        A client may ask through `response_format`, `structured_outputs` or one of the `guided_*` fields.
+        A client asks through `response_format`, `structured_outputs` or a `guided_*` field. Two are refused.
         """
         asked: list[Json] = [
             {name: value}

@@ -67,7 +67,7 @@ async def start_chat(server: ServerState, body: ChatBody, call: Call) -> Chat:
 def draft_conversation(
     server: ServerState, body: Conversation, params: SamplingParams, options: RequestOptions, style: ChatStyle
 ) -> Draft:
-    """Renders and tokenizes a body's messages, without opening their media."""
+    """Renders and tokenizes a body's messages. Documents are opened, but other media is left unread."""
     sampling = video_sampling(body.media_io_kwargs, RequestError)
     has_video = "video" in server.processor.limits.max_items
     settings = (sampling if has_video else {}) | (body.mm_processor_kwargs or {})

@@ -111,7 +111,7 @@ class _Piece(NamedTuple):
 
 
 def _echo(body: CompletionBody, result: RequestOutput, tokenizer: Tokenizer) -> _Piece:
-    """Encodes a prompt and its logprobs once, for all the choices that repeat it."""
+    """Returns a prompt's text and its logprobs as JSON text, built once for all the choices that echo it."""
     text = result.prompt or tokenizer.decode(result.prompt_token_ids)
     entries = () if body.logprobs is None else result.prompt_logprobs or ()
     spelled = logprobs.spell_prompt(text, result.prompt_token_ids, entries, tokenizer)

@@ -36,7 +36,7 @@ class Usage:
 
 
 def admit(server: ServerState, body: GenerationBody, call: Call, num_prompts: int = 1) -> RequestOptions:
-    """Admits a completion to the queue before any work is spent on it, and returns its request options."""
+    """Reserves queue places or raises, fills in `body.return_tokens_as_token_ids`, and returns options."""
     adapter = server.admit(body.model, body.n * num_prompts, call)
     options = RequestOptions(adapter, body.cache_salt, body.priority)
     server.processor.checks.check_options(options)

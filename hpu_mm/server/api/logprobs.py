@@ -112,7 +112,7 @@ def check_logprob_count(requests: Sequence[Request], max_model_len: int) -> None
 
 
 def chat_logprob(token: Spelled, top: int, tokenizer: Tokenizer, as_ids: bool) -> Json:
-    """Returns one entry of a chat's `logprobs.content`, with its `top` likeliest candidates."""
+    """Returns one entry of a chat's `logprobs.content`, with the `top` likeliest tokens at its position."""
     assert token.entries is not None
     names = _candidate_names(token, tokenizer, as_ids)
     ranked = sorted(token.entries.items(), key=lambda item: item[1].rank)
@@ -157,7 +157,7 @@ def _finite(entry: Logprob) -> float:
 
 
 def _candidate_names(token: Spelled, tokenizer: Tokenizer, as_ids: bool) -> dict[int, str]:
-    """Returns the string that the reply shows for each candidate token at one position, by token id.
+    """Returns the strings that logprobs show for the chosen token and its top alternatives, by token id.
 
     The chosen token is shown as the text that it added to the answer, unless it is a special token.
     """
@@ -170,7 +170,7 @@ def _candidate_names(token: Spelled, tokenizer: Tokenizer, as_ids: bool) -> dict
 
 
 def _name(token_id: int, entry: Logprob, tokenizer: Tokenizer) -> str:
-    """Returns the string that the reply's logprobs show for a candidate token, which is usually its text.
+    """Returns the string that the reply's logprobs show for a token, which is usually its text.
 
     A part of a character is shown as `bytes:` and its escaped bytes, as OpenAI does. A token with neither
     text nor bytes is shown as `token_id:N`.

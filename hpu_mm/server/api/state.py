@@ -31,7 +31,7 @@ class ServerState:
             raise ApiError(503, str(self.engine.failure or "the engine is warming up; wait for /health"))
 
     def admit(self, model: str | None, num_answers: int, call: Call) -> Adapter | None:
-        """Reserves a request's places in the queue, and returns the LoRA adapter that `model` names."""
+        """Reserves queue places, and returns `model`'s LoRA adapter. It may raise a 400, 404, 429 or 503."""
         adapter = self.models.adapter(model)
         self.require_ready()
         call.reservation.reserve_answers(num_answers)

@@ -1,4 +1,4 @@
-"""Serves vLLM's routes that use only the tokenizer: `/tokenize`, `/detokenize` and `/tokenizer_info`."""
+"""Serves vLLM's tokenizer routes, which run no model: `/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
 from typing import Annotated
 

@@ -64,7 +64,7 @@ class Reservation(ExitStack):
         self.callback(self._release_all)
 
     def reserve_answers(self, count: int) -> None:
-        """Reserves places in the queue, and raises a 429 if the queue is full."""
+        """Reserves places in the queue. Raises a 429 if it is full, or a 400 if it could never hold them."""
         if count > (limit := self._budget.answers.limit):
             raise RequestError(
                 f"the request asks for {count} answers, and the queue holds {limit}; ask for fewer"

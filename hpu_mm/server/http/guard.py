@@ -26,7 +26,7 @@ _LAST_WORD_SECONDS = 1
 
 
 class Guard:
-    """This middleware gives each call its reservation. It reads no body unless a route asks for it."""
+    """This middleware checks a call's key and upload, gives it a reservation, and ends it on disconnect."""
 
     def __init__(
         self,

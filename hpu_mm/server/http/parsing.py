@@ -1,4 +1,4 @@
-"""Parses request bodies off the event loop, and refuses oversized JSON before building any of its values."""
+"""Reads request bodies. JSON is parsed off the event loop, and refused early if it has too many values."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ _MAX_FORM_FIELDS = 64
 
 
 class JsonText:
-    """This buffer collects JSON text, and bounds its values by counting commas, colons and brackets."""
+    """This buffer collects JSON text, and limits its number of values, which it counts by punctuation."""
 
     def __init__(self) -> None:
         self.content = bytearray()
@@ -48,7 +48,7 @@ class JsonText:
         return True
 
     def parse(self, reservation: Reservation | None = None) -> Any:
-        """Parses and frees the text, after reserving what the values take beyond the uploaded bytes."""
+        """Parses and frees the text, after reserving the values' extra memory. Too many values get a 400."""
         if self._is_too_large:
             raise self._too_many()
         size = len(self.content)
@@ -107,7 +107,7 @@ async def read_json(request: Request, model: type[Model], pools: WorkerPools) ->
 
 
 async def read_form(request: Request, model: type[Model]) -> Model:
-    """Reads a multipart form with one file, which stays spooled on disk until the request ends."""
+    """Reads a multipart form as `model`. Its one file is spooled, and is closed when the request ends."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, "the body must be a form with a file, sent as multipart/form-data")
     try:
