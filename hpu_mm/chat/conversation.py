@@ -122,7 +122,10 @@ def with_instructions(turns: Sequence[Turn], text: str) -> list[Turn]:
 
 
 def with_alternating_roles(turns: Sequence[Turn]) -> list[Turn]:
-    """Merges consecutive turns of the same role into one, but keeps tool calls and results separate."""
+    """Merges consecutive turns of the same role into one, with a blank line between their texts.
+
+    Tool results are never merged. A turn with tool calls absorbs the turns before it, but none after it.
+    """
     runs: list[list[Turn]] = []
     for turn in turns:
         if runs and runs[-1][-1].role == turn.role and not (turn.is_result or runs[-1][-1].calls):

@@ -13,7 +13,10 @@ _RESCAN_GROWTH = 1.1  # the factor by which the held text must grow before it is
 
 
 class ChatStopScopeSpec(NamedTuple):
-    """This spec holds the arguments of a `ChatStopScope` as the plain data that a request carries."""
+    """This spec is the picklable form of the rule that stop strings skip a chat's thinking and tool calls.
+
+    A request carries it, and `start` makes the `ChatStopScope` that follows one generated text.
+    """
 
     first_phase: ThinkingPhase  # the phase in which the prompt leaves the model
     tool_names: tuple[str, ...]
@@ -25,9 +28,10 @@ class ChatStopScopeSpec(NamedTuple):
 
 
 class ChatStopScope:
-    """This `StopScope` lets stop strings count only in a chat answer's text, outside thinking and calls.
+    """This reader of streamed text finds the ranges in which stop strings count: outside thinking and calls.
 
-    Once a tool call may have started, the text is parsed for calls only if it contains a stop string.
+    Once a tool call may have started, the text is parsed for calls only if it contains a stop string, or when
+    it ends.
     """
 
     def __init__(

@@ -80,7 +80,10 @@ def _allowed_types(schema: Any, root: Any) -> set[str]:
 
 
 def _subschemas(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
-    """Yields a JSON schema and all schemas that it reaches through $ref, anyOf, oneOf and allOf."""
+    """Yields a JSON schema and the schemas that it reaches through $ref, anyOf, oneOf and allOf.
+
+    The walk stops after a fixed number of schemas, because $ref may form a cycle.
+    """
     pending = [schema]
     for _ in range(_MAX_SUBSCHEMAS):
         if not pending:

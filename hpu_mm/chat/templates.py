@@ -191,7 +191,9 @@ class TemplateRules:
 def rewritten(turns: Sequence[Turn], tools: Any, rules: TemplateRules, form: ToolFormat) -> list[Turn]:
     """Rewrites the turns into a form that the chat template prints completely.
 
-    One case is left to `without_dropped_texts`: text beside a tool call that cannot get a separate turn.
+    If the template cannot print `tools`, they are described in a turn's text. A turn with a role that it
+    drops becomes a user turn. One case is left to `without_dropped_texts`: text beside a tool call that
+    cannot get a separate turn.
     """
     turns = conversation.with_results_in_order(turns)
     if any(turn.calls or turn.is_result for turn in turns):
@@ -303,6 +305,7 @@ def as_messages(
     """Converts turns into the message dicts that the chat template takes.
 
     Where the template would not print a list of parts, the parts become one string, joined by `gap`.
+    `media_text` gives the placeholder text for each media item that the template does not print itself.
     """
     has_media = any(turn.media for turn in turns)
     has_system = turns[0].role == "system"
@@ -337,7 +340,11 @@ def as_messages(
 
 
 def _place(turn: Turn, is_first: bool) -> str:
-    """Returns the name of a turn's place in the conversation, as `TemplateRules.prints_parts` takes it."""
+    """Returns the kind of turn for which `TemplateRules.prints_parts` probes the template.
+
+    That is "calling" for a turn with tool calls, "tool" for a result, "first" with `is_first`, or else a
+    role.
+    """
     if turn.calls or turn.is_result:
         return "calling" if turn.calls else "tool"
     if is_first:

@@ -62,7 +62,10 @@ class ThinkingReader:
         self._has_thinking = False
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
-        """Reads the next piece of text, and returns the new thinking text and the new answer text."""
+        """Reads newly generated text, and returns its thinking and its visible answer, in that order.
+
+        Text that may be the start of a tag is held back until a later call, unless `is_last` is true.
+        """
         text = self._held + text
         self._held = ""
         thinking = ""

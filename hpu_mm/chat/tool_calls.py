@@ -67,8 +67,8 @@ class FoundCalls(NamedTuple):
 class CallReader:
     """A call reader separates a streamed answer into text and tool calls.
 
-    Text is passed on as it arrives. Once something may start a call, everything from there on is held back
-    until `finish` parses it.
+    Text is passed on as it arrives, except while it could be the start of a call. Once a call's opening has
+    matched in full, everything from there on is held back until `finish` parses it.
     """
 
     def __init__(self, tools: Mapping[str, Any], bare_names: bool = False, only_whole: bool = False) -> None:
@@ -110,7 +110,10 @@ class CallReader:
         return released
 
     def scan(self) -> tuple[list[FoundCalls], int]:
-        """Returns the complete calls in the held text, and the index where an incomplete call may start."""
+        """Returns the complete calls in the held-back text, and the index where an incomplete one may start.
+
+        All indices count from the start of that text, and its length means that no call is incomplete.
+        """
         text = "".join(self._held)
         found = []
         incomplete_from = len(text)
@@ -135,7 +138,7 @@ class CallReader:
         return "".join([*self._spaces, *self._held])
 
     def finish(self, only_last: bool = False) -> tuple[str, list[ToolCall]]:
-        """Ends the answer, and returns the text that was held back and the tool calls found in it.
+        """Ends the answer, and returns the held-back text without its tool calls, and then those calls.
 
         Anything that is not a complete call to an offered tool stays text. With `only_last`, so does every
         call that has text after it.

@@ -19,7 +19,10 @@ class ToolCall(NamedTuple):
 
 
 class ToolFormat(NamedTuple):
-    """A tool format describes how one family's models write a tool call and read a tool's result."""
+    """A tool format is one family's syntax for tool calls and results.
+
+    It writes calls, call ids and tool instructions in that syntax, and builds the grammar of a valid call.
+    """
 
     arguments_key: str  # the JSON key of a call's arguments
     opening: str = ""  # the tag before a call
@@ -67,8 +70,9 @@ class ToolFormat(NamedTuple):
     ) -> str:
         """Returns a Lark grammar of calls to the named tools, with or without this format's tags.
 
-        `strict` maps the name of each strict tool to the JSON schema that its arguments must follow. The
-        other tools take any arguments. `is_parallel` allows more than one call.
+        `strict` maps the name of each strict tool to the schema that its arguments must follow in a JSON
+        call. Other tools, and all calls with <parameter> tags, take any arguments. `is_parallel` allows more
+        than one call.
         """
 
         def tag(text: str) -> str:

@@ -1,4 +1,7 @@
-"""This module derives a request's constraint and stop scope from its thinking, tools and sampling options."""
+"""This module derives a request's constraint and stop scope from its thinking, tools and sampling options.
+
+The constraint masks tokens, and the stop scope says in which parts of the text stop strings count.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -40,7 +43,11 @@ class AnswerRules(NamedTuple):
     config: EngineConfig
 
     def applied(self, request: Request, style: ChatStyle, end_ids: frozenset[int]) -> Request:
-        """Returns the request with the constraint and stop scope for its structured output and chat style."""
+        """Returns the request constrained by its structured output, strict tools and thinking budget.
+
+        Its stop strings are also set to skip thinking and tool calls. The constraint is compiled here, so a
+        bad schema or grammar raises `RequestError`.
+        """
         params = request.params
         thinking = style.thinking
         if not (params.structured_outputs or thinking or style.functions):
@@ -86,7 +93,11 @@ class AnswerRules(NamedTuple):
     def _answer_spec(
         self, structure: StructuredOutputsParams | None, style: ChatStyle, end_ids: frozenset[int]
     ) -> ConstraintSpec | None:
-        """Returns the spec for the structured output and the strict tools, or None without either."""
+        """Returns the spec for the text after any thinking, or None if that text is unconstrained.
+
+        The spec covers the structured output and the strict tools. If `style.may_call`, tool calls may take
+        the place of the structured output.
+        """
         end_ids = frozenset(token for token in end_ids if 0 <= token < self.vocab_size)
         if structure and not style.may_call:
             return GrammarSpec((structured_output_definition(structure, self.config),), end_ids)

@@ -61,7 +61,7 @@ class ConstraintCompiler:
             self._grammars.vocabulary()
 
     def compile(self, spec: ConstraintSpec) -> ConstraintSpec:
-        """Compiles a spec in the calling thread, and raises `RequestError` if no answer can follow it.
+        """Compiles a spec in the calling thread, and raises `RequestError` if it is invalid or unsatisfiable.
 
         Returns an equal spec that shares its data with all other equal ones, so that a request with many
         prompts holds a long token list only once. The compilation stays cached while that spec lives.
@@ -127,7 +127,11 @@ class ConstraintCompiler:
 
 
 class _CompiledConstraint:
-    """This constraint gives the shared first mask, and starts the sequence's state at its first token."""
+    """This constraint stands in for a sequence's own while the spec may still be compiling.
+
+    It gives the first token's mask, which all sequences of the spec share, and builds the sequence's own
+    constraint only when that token arrives.
+    """
 
     def __init__(self, compilation: _Compilation) -> None:
         self._compilation = compilation

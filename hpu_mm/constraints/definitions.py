@@ -19,7 +19,10 @@ _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 
 @as_request_error()
 def structured_output_definition(wanted: StructuredOutputsParams, config: EngineConfig) -> str:
-    """Returns the grammar definition of a structured output, and raises if it exceeds the size limits."""
+    """Returns a structured output as a grammar string for llguidance's `LLMatcher`.
+
+    Raises `RequestError` if the structure is malformed, or exceeds the limits on size and nesting.
+    """
     schema = {"type": "object"} if wanted.json_object else wanted.json
     given = next(
         value for value in (schema, wanted.regex, wanted.choice, wanted.grammar) if value is not None
@@ -36,7 +39,7 @@ def structured_output_definition(wanted: StructuredOutputsParams, config: Engine
 
 @as_request_error()
 def lark_definition(text: str) -> str:
-    """Returns the grammar definition of a grammar in Lark syntax."""
+    """Converts a grammar in Lark syntax to the grammar string that llguidance's `LLMatcher` takes."""
     return grammar_from("lark", text)
 
 

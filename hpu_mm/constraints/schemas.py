@@ -99,7 +99,10 @@ def _also_require(schema: Schema, pattern: str) -> None:
 
 
 def _rewrite_property_names(schema: Schema, root: Mapping[str, Any]) -> None:
-    """Replaces `propertyNames`, the rule for a dict's keys, with `properties` or `patternProperties`."""
+    """Replaces `propertyNames`, the rule for a dict's keys, with `properties` or `patternProperties`.
+
+    The schema is changed in place. A rule that neither can express stays, so that llguidance refuses it.
+    """
     names = schema.get("propertyNames")
     if isinstance(names, dict) and set(names) - _ANNOTATIONS == {"$ref"}:
         names = _resolve(names["$ref"], root)

@@ -1,7 +1,7 @@
-"""This module holds the arguments of a strict tool to its schema, while the model chooses whether to call it.
+"""This module makes a strict tool's arguments follow its schema, while the model chooses whether to call it.
 
-The answer is unconstrained until it begins a call to a strict tool. From there a grammar constrains the JSON
-object of the arguments, and after that object the answer is unconstrained again.
+The answer is unconstrained until it names a strict tool and begins the arguments in JSON. From there a
+grammar constrains that JSON object, and after it the answer is unconstrained again.
 """
 
 import json
@@ -30,7 +30,10 @@ _BARE_HEAD = r"({})(?:\[ARGS\])?(?=\{{)"
 
 @dataclass(frozen=True)
 class StrictCallsSpec(ConstraintSpec):
-    """This spec constrains only the arguments of calls to strict tools, and leaves all other text free."""
+    """This spec constrains the JSON arguments of a strict tool's call, if the call names the tool first.
+
+    All other text is free, including calls in any other form.
+    """
 
     tools: tuple[tuple[str, GrammarSpec], ...]  # each strict tool's name and the grammar of its arguments
     has_bare_names: bool  # True if the model may write a call as name{arguments}
@@ -72,7 +75,7 @@ def _arguments_lark(schema: Any) -> str:
 
 
 class _StrictCallsConstraint:
-    """This constraint watches one answer for the head of a strict call, then follows that tool's grammar."""
+    """This constraint allows any token until a call names a strict tool, then masks that call's arguments."""
 
     def __init__(self, tools: _CompiledTools) -> None:
         self._tools = tools

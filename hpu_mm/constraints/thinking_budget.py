@@ -43,7 +43,10 @@ class _ThinkingMasks(NamedTuple):
 def compile_thinking(
     spec: ThinkingSpec, new_answer: Callable[[], Constraint] | None, tokenizer: Tokenizer, vocab_size: int
 ) -> Callable[[], Constraint]:
-    """Builds the masks for the thinking, and returns a function that makes one sequence's constraint."""
+    """Builds the masks for the thinking, and returns a function that makes one sequence's constraint.
+
+    `new_answer` makes the constraint for the text after </think>, or is None if that text is free.
+    """
     any_token = np.ones(vocab_size, bool)
     within_budget = any_token.copy()
     if new_answer:

@@ -41,9 +41,10 @@ class TokenListsSpec(ConstraintSpec):
 
 
 class _TokenLists:
-    """This class holds the allowed tokens as a bitmask, and the bad words as token sequences.
+    """This class computes the bitmask of the tokens that `allowed_token_ids` and `bad_words` permit next.
 
-    As in vLLM, a bad word's last token is banned whenever the answer ends with the word's other tokens.
+    As in vLLM, a bad word's last token is banned whenever the answer ends with the word's other tokens. The
+    constructor raises `RequestError` if `min_tokens` would ban every allowed token.
     """
 
     def __init__(self, spec: TokenListsSpec, tokenizer: Tokenizer, vocab_size: int) -> None:

@@ -90,10 +90,10 @@ def built_linears(weights: Weights) -> list[Linear]:
 
 
 def _make_weight(weights: Weights, parts: Sequence[Part], matrix: Tensor) -> Weight:
-    """Returns `matrix` as an FP8 or an unquantized weight on the device.
+    """Returns a fused layer's `matrix` as an FP8 or an unquantized weight on the device.
 
-    A matrix becomes FP8 if the `quantization` setting covers it, or if the checkpoint stores it in FP8 and
-    the device has FP8 matmuls. On other devices, a stored FP8 matrix is only dequantized.
+    The weight is FP8 only if every fused module qualifies: `weights.quantizes` selects it, or the checkpoint
+    stores it in FP8 and the device has FP8 matmuls. A device without them emulates the FP8 rounding.
     """
     backend = weights.backend
     names = [f"{part.name}.weight" for part in parts]

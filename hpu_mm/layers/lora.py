@@ -1,6 +1,6 @@
 """This module implements multi-LoRA serving, which runs several adapters in one batch in fixed shapes.
 
-Each linear layer holds the A and B matrices of every adapter slot side by side, padded to the largest rank.
+Each linear layer holds the A and B matrices of every adapter slot side by side, padded to `max_lora_rank`.
 Every token is multiplied by all of them, and a mask keeps only the token's slot: y += where(mask, x A, 0) B.
 So LoRA needs no gather and no bucket axis. Loading an adapter is a copy in place, which leaves the captured
 graphs valid.
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 
 class LoraSlots:
-    """`LoraSlots` holds one linear layer's LoRA matrices for every adapter slot.
+    """`LoraSlots` stores one linear layer's LoRA matrices for all adapter slots, and computes their update.
 
     In a fused layer B is block-diagonal, so all the fused modules share the same two matmuls.
     """
@@ -59,10 +59,10 @@ class LoraSlots:
         return selected.flatten(-2) @ self._b.flatten(0, 1)
 
     def load(self, index: Tensor, factors: Sequence[Factors | None]) -> None:
-        """Copies this rank's shard of an adapter's matrices into one slot.
+        """Overwrites one slot with this tensor-parallel rank's shard of an adapter's matrices.
 
-        `index` is a device tensor that holds the slot's index. `factors` has the unsharded A and B of each
-        fused module, or None for a module that the adapter leaves alone.
+        `index` is a device tensor that holds the slot's index, counted from 0. `factors` has the unsharded A
+        and B of each fused module, or None for a module that the adapter leaves alone.
         """
         group = self._backend.group
         a, b = (torch.zeros(x.shape[1:], dtype=x.dtype) for x in (self._a, self._b))
@@ -90,7 +90,10 @@ class Adapters:
     def __init__(
         self, backend: Backend, count: int, by_layer: Sequence[tuple[LoraSlots, Sequence[str]]]
     ) -> None:
-        """Collects the layers' slots. `by_layer` pairs each with the names that adapters give its modules."""
+        """Sets up `count` adapter slots across the model's linear layers.
+
+        `by_layer` pairs each layer's `LoraSlots` with the names under which adapters store its fused modules.
+        """
         self._backend = backend
         self._by_layer = by_layer
         self._numbers = backend.place(torch.arange(1, 1 + count), torch.int64)

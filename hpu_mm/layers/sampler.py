@@ -21,7 +21,10 @@ _SCAN_CHUNK = 256  # The two-level cumulative sum splits the vocabulary into chu
 
 
 class Settings(NamedTuple):
-    """`Settings` holds the numeric fields of `SamplingRow` for a whole batch, each as float32 [batch, 1]."""
+    """`Settings` holds each row's sampling options and penalty state, each as float32 [batch, 1].
+
+    The runner copies the fields by position from the leading fields of `SamplingRow`.
+    """
 
     temperature: Tensor
     top_k: Tensor
@@ -121,9 +124,10 @@ def _inverse_cdf(masses: Tensor, target: Tensor) -> Tensor:
 
 
 def _scan(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the index where the cumulative sum reaches `target`, and the part of `target` left before it.
+    """Returns the index where each row's cumulative sum reaches `target`, and the rest of the target.
 
-    If rounding keeps the sum below the target, the index is the last one with a positive mass.
+    The rest is `target` minus the masses before that index. If rounding keeps the sum below the target, the
+    index is the last one with a positive mass.
     """
     indices = _indices(masses)
     sums = masses.cumsum(-1)

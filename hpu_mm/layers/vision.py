@@ -72,7 +72,7 @@ class PatchEmbedding:
         self.dtype = backend.activation_dtype
 
     def normalize(self, tiles: Tensor) -> Tensor:
-        """Converts tiles of bytes to normalized pixels in the activations' dtype."""
+        """Converts tiles of raw pixel values, 0 to 255, to normalized pixels in the activations' dtype."""
         return (tiles * self.factor + self.offset).to(self.dtype)
 
     def __call__(self, pixels: Tensor, adapters: AdapterMask) -> Tensor:
@@ -130,9 +130,10 @@ class VisionLayer:
 
 
 class Stack:
-    """A stack is an encoder without an attention mask, which runs `first`, `count` layers and `last`.
+    """A stack runs an encoder: the embedding `first`, `count` unmasked `VisionLayer`s, and then `last`.
 
-    The functions `first` and `last` and each layer are compiled as separate regions.
+    `last` is usually the final norm and the projector. The two functions and each layer are compiled as
+    separate regions.
     """
 
     def __init__(

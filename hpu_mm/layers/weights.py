@@ -87,7 +87,7 @@ class Weights:
         return self.prefix.removesuffix(".")
 
     def at(self, *names: str) -> "Weights":
-        """Returns the view under the first of `names` that the checkpoint has, or else under the first name.
+        """Returns a `Weights` for a submodule: the first of `names` in the checkpoint, or else `names[0]`.
 
         Several names are accepted because releases of transformers name the same module differently.
         """
@@ -105,7 +105,11 @@ class Weights:
         return split.units_each(self.backend.group.size)
 
     def read(self, name: str, *axes: Axis) -> Tensor:
-        """Returns this rank's shard of the tensor `name` on the host, in the dtype that the source gives."""
+        """Returns this rank's shard of the tensor `name` on the host, in the dtype that the source gives.
+
+        `axes` give the whole tensor's shape, and a checkpoint that lacks such a tensor raises `ModelError`.
+        The tensor is recorded as read, for the check that no weight was left out.
+        """
         name = self.prefix + name
         tensor = read_shard(partial(self.source.read, name, full_shape(axes)), axes, self.backend.group)
         self.source.elements_read[name] = tensor.numel()

@@ -78,7 +78,10 @@ class Repository:
         return sorted(names)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Returns the JSON object in the file `name`, or an empty dict if there is no such file."""
+        """Returns the JSON object in the file `name`, or an empty dict if there is no such file.
+
+        A file that is damaged, or holds anything but an object, raises `ModelError`.
+        """
         path = self.folder / name
         try:
             # People edit an adapter's config by hand, so it is parsed leniently.
@@ -141,7 +144,10 @@ class Checkpoint(Repository):
         return _overridden(content, self.overrides) if name == "config.json" and self.overrides else content
 
     def base_of_adapter(self) -> "Checkpoint | None":
-        """Returns the base model's checkpoint if this repository holds only a LoRA adapter, or else None."""
+        """Returns the base model's checkpoint if this repository holds only a LoRA adapter, or else None.
+
+        Raises `ModelError` if the adapter's config names no base model, or one that cannot be opened.
+        """
         if not self.has(ADAPTER_CONFIG):
             return None
         if self.has("config.json") and (self.has(_INDEX) or self.fetch(_SINGLE)):
@@ -156,7 +162,7 @@ class Checkpoint(Repository):
             raise ModelError(f"{self.name} holds only an adapter, and its base {error}. Or {fix}") from error
 
     def weight_files(self) -> list[Path]:
-        """Returns the paths of the safetensors files, and downloads them if necessary.
+        """Returns the safetensors files' paths, downloaded if necessary, and raises if one is missing.
 
         As in transformers, model.safetensors takes precedence over a shard index, because saving a model in
         place may leave a stale index behind.
@@ -171,9 +177,10 @@ class Checkpoint(Repository):
 
 
 def _typed(key: str, value: Any, stored: Any) -> Any:
-    """Converts an override that was given as a quoted number or boolean to that type.
+    """Returns an `hf_overrides` value, with a quoted number or boolean converted to that type.
 
-    The override stays a string if the config's `stored` value is a string.
+    The value stays a string if the config's `stored` value is a string. Other text in place of a number
+    raises `ConfigError`.
     """
     if isinstance(value, Mapping) and key in _ROPE_KEYS:
         return {name: _typed(name, item, None) for name, item in value.items()}
@@ -188,7 +195,7 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     """Returns a copy of `config` with `hf_overrides` applied.
 
     A nested config such as `vision_config` is updated key by key. As in vLLM, any other dict is replaced
-    whole.
+    whole. A top-level override also applies to `text_config`, if that has the same setting.
     """
     changed = dict(config)
     # The language model reads its settings from `text_config`, so top-level overrides apply there too.

@@ -11,10 +11,10 @@ _SAMPLED_BYTES = 4096
 
 
 def tensor_samples(path: Path, also_middle: bool = False) -> Iterator[bytes]:
-    """Yields the name and the first bytes of each tensor in a safetensors file.
+    """Yields, for each tensor in a safetensors file, its name joined to its first 4 KiB of data.
 
-    With `also_middle`, it also yields bytes from each tensor's middle. A sample is enough because training
-    changes it, and reading all the weights would take minutes.
+    With `also_middle`, a second sample comes from each tensor's middle. A sample is enough to identify the
+    weights because training changes it, and reading them all would take minutes.
     """
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))

@@ -33,10 +33,11 @@ class GenerationDefaults(NamedTuple):
         family_defaults: Mapping[str, Any],
         config: EngineConfig,
     ) -> "GenerationDefaults":
-        """Reads the defaults for a checkpoint.
+        """Reads a checkpoint's end tokens and default sampling parameters, and raises if one is invalid.
 
         `override_generation_config` takes precedence over generation_config.json, which takes precedence over
-        `family_defaults`. If the `generation_config` setting is "vllm", the file gives only the end tokens.
+        `family_defaults`, except that a family's `max_tokens` wins over the file's. If the
+        `generation_config` setting is "vllm", the file gives only the end tokens.
         """
         source = _source(checkpoint, config)
         generation = source.read_json(_FILE)

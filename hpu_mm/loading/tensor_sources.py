@@ -76,7 +76,10 @@ class TensorSource:
         return None
 
     def differs(self, name: str, other: str) -> bool:
-        """Tells whether the source has the tensor `name`, with values that differ from those of `other`."""
+        """Tells whether the source has the tensor `name`, with values that differ from those of `other`.
+
+        An exact copy, such as a tied LM head, is marked as used, so that `require_all_read` accepts it.
+        """
         return False
 
     def require_all_read(self, idle: str) -> None:

@@ -65,9 +65,9 @@ class Tokenizer:
         return [token["content"] for token in added if ids(token["content"]) != token["id"]]
 
     def never_skip(self, token_ids: Iterable[int]) -> None:
-        """Keeps these special tokens in an answer's text even with `skip_special_tokens`.
+        """Sets the special tokens whose text `token_bytes` keeps even with `skip_special_tokens`.
 
-        The reasoning parser needs its tags in the text.
+        The reasoning parser needs its tags in the detokenized text. `decode` still skips these tokens.
         """
         self._never_skipped = frozenset(token_ids)
         self.token_bytes.cache_clear()
@@ -134,7 +134,10 @@ class Tokenizer:
         return self.encode("a")[-1]
 
     def render(self, template: str, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
-        """Applies a chat template to `messages`, and returns the prompt's text."""
+        """Applies a chat template to `messages`, and returns the prompt's text.
+
+        Any error in the template becomes a `RequestError`.
+        """
         try:
             return self.reference.apply_chat_template(
                 messages, **{**options, "chat_template": template, "tokenize": False}

@@ -25,7 +25,8 @@ def read_conventions(
 ) -> Conventions:
     """Returns the chat templates, end tokens and preprocessing settings of a per-request adapter.
 
-    A template or a setting that the engine was given takes precedence over the adapter's.
+    A template or a setting that the engine was given takes precedence over the adapter's. An adapter is
+    refused if it needs a token that the base model lacks, or normalizes pixels differently.
     """
     templates = () if tokenizer.is_template_given else tuple(stored_templates(adapter))
     for token in tokenizer.foreign_tokens(adapter):
@@ -38,7 +39,10 @@ def read_conventions(
 
 
 def end_ids(adapter: Repository, tokenizer: Tokenizer) -> frozenset[int]:
-    """Returns the end-of-sequence token ids in the adapter's tokenizer files and generation config."""
+    """Returns the end-of-sequence token ids in the adapter's tokenizer files and generation config.
+
+    Raises `ModelError` if the adapter's `eos_token` is not a single token of `tokenizer`.
+    """
     stored = adapter.read_json("generation_config.json").get("eos_token_id")
     ids: set[Any] = set(filter(is_integer, stored if isinstance(stored, list) else [stored]))
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -56,7 +60,8 @@ def end_ids(adapter: Repository, tokenizer: Tokenizer) -> frozenset[int]:
 def changed_preprocessing(adapter: Repository, base: Repository, config: EngineConfig) -> dict[str, Any]:
     """Returns the `mm_processor_kwargs` in which the adapter's saved processor differs from the base's.
 
-    Settings that the engine was given are left out.
+    Settings that the engine was given are left out. Raises `ConfigError` if the two normalize pixels
+    differently, which no such setting can express.
     """
     given = set(config.mm_processor_kwargs or ())
     given |= _SIZING if given & _SIZING else set()

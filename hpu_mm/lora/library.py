@@ -63,7 +63,8 @@ class AdapterLibrary:
     def get(self, request: Any) -> Adapter | None:
         """Returns the adapter that a `LoRARequest` names, or None if `request` is None.
 
-        An adapter is read again if the files in its folder have changed.
+        An adapter is read on first use, and again if the files in its folder have changed. Raises
+        `RequestError` if LoRA is off, or if the adapter cannot be read or does not fit a LoRA slot.
         """
         if request is None:
             return None

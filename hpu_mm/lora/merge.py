@@ -48,7 +48,10 @@ class MergedTensors(TensorSource):
     # saturate the activations.
 
     def differs(self, name: str, other: str) -> bool:
-        """Tells whether the head `name` differs from the embedding `other`, in the base or after merging."""
+        """Tells whether the head `name` differs from the embedding `other`, in the base or after merging.
+
+        If only the adapter unties them, this is recorded, so that `read` builds the head from the embedding.
+        """
         if self._base.differs(name, other):
             return True
         adapter = self._adapter
@@ -94,7 +97,7 @@ class MergedTensors(TensorSource):
         return tensor
 
     def _replaced(self, tensor: Tensor, name: str, saved: Tensor | None) -> Tensor:
-        """Returns the adapter's `saved` tensor if there is one, and otherwise `tensor`."""
+        """Returns the adapter's `saved` tensor, or `tensor` without one. Raises if their shapes differ."""
         if saved is not None and saved.shape != tensor.shape:
             raise self._adapter.misfit(name, saved.shape, tensor.shape)
         return tensor if saved is None else saved.to(tensor)

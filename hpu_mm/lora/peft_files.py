@@ -73,7 +73,7 @@ class Update(NamedTuple):
 
 
 class PeftAdapter:
-    """A `PeftAdapter` reads a LoRA adapter that peft saved into host memory, and validates it.
+    """A `PeftAdapter` reads a LoRA adapter in peft's format into host memory, and refuses a bad one.
 
     `current_name` translates each module and tensor name to the form that the model uses.
     """
@@ -197,11 +197,11 @@ class PeftAdapter:
         return Update(**{**fields, "a": a, "b": b, "scaling": scaling})
 
     def _for_module(self, module: str, patterns: str, option: str, default: float) -> float:
-        """Returns one module's rank or alpha: its value in the config's `patterns`, or else the global
-        `option`.
+        """Returns one module's LoRA rank or alpha from the adapter's config.
 
-        The first pattern wins that matches the module's whole name as the adapter saved it, or the end of
-        that name after a dot.
+        `patterns` names the config's per-module table, such as "rank_pattern", and `option` names the global
+        value that applies otherwise, such as "r". The first pattern wins that matches the module's whole name
+        as the adapter saved it, or the end of that name after a dot.
         """
         try:
             by_pattern = (self._config.get(patterns) or {}).items()

@@ -74,9 +74,9 @@ class Idefics3Images(MediaInput):
         return self.prepare(Image.new("RGB", (64, 64)), {}, 1)
 
     def layout(self, extent: Extent, settings: Mapping[str, Any], max_tokens: int) -> Media:
-        """Returns the layout of a grid of tiles followed by the global view.
+        """Returns a `Media` with blank tiles: the image's grid of tiles, then one tile of the whole image.
 
-        An image that is resized to a single tile has only the global view.
+        An image that is resized to a single tile has only that last tile.
         """
         width, height = self._sizes((extent.width, extent.height), settings)[-1]
         grid = (height // self._side, width // self._side) if width * height > self._side**2 else (0, 0)

@@ -69,10 +69,11 @@ class Prompter:
     def render(
         self, turns: Sequence[Turn], options: Mapping[str, Any], templates: Sequence[str] = ()
     ) -> tuple[str, list[Turn]]:
-        """Applies the chat template, and returns the prompt's text and the turns as the template got them.
+        """Applies the chat template, and returns the prompt's text and the turns as rewritten to suit it.
 
         `templates`, if given, replace the model's chat templates. A placeholder that a user typed in a
-        message is escaped with `QUOTE`, so that it stays text.
+        message is escaped with `QUOTE`, so that it stays text. Raises `RequestError` if there is no template,
+        or if it refuses the chat or would ignore a message's key.
         """
         tools = self._quoted(_as_schemas(options.get("tools") or ()))
         turns = list(map(self._quoted_turn, turns))
@@ -170,7 +171,11 @@ class Prompter:
         return replace(bare, token_ids=tuple(placed), spans=tuple(spans))
 
     def with_items(self, token_ids: Sequence[int], items: Items) -> list[int | Media]:
-        """Returns the prompt's token ids with each placeholder replaced by its `Media` item."""
+        """Returns the prompt's token ids with each placeholder replaced by its `Media` item.
+
+        A placeholder that is already expanded counts as one. Raises `RequestError` unless there is exactly
+        one placeholder for each item.
+        """
         bare = list(token_ids)
         pending = {}
         for kind, placeholder in self.placeholders.items():
@@ -186,7 +191,10 @@ class Prompter:
         return [next(pending[token]) if token in pending else token for token in bare]
 
     def _encode_fragment(self, text: str, encode_start: Callable[[str], list[int]]) -> list[int]:
-        """Tokenizes text without its `QUOTE` marks, giving `STAND_IN` for a placeholder without a token."""
+        """Tokenizes text without its escape marks, and gives `STAND_IN` for a placeholder that has no token.
+
+        `encode_start` tokenizes the text up to the first such placeholder.
+        """
         literals = (self._literals[kind] for kind, token in self.placeholders.items() if token == STAND_IN)
         fragments = re.split("|".join(map(re.escape, literals)) or "(?!)", text)
         first, *rest = (fragment.replace(QUOTE, "") for fragment in fragments)

@@ -214,7 +214,7 @@ class Family(ABC):
 
     @property
     def tower_tensors(self) -> str:
-        """Returns a regular expression for the encoder's and projector's tensors, which stay unquantized."""
+        """Returns a regex for the encoder's and projector's tensors, which `quantization` leaves alone."""
         return self.media_tensors
 
     def current_name(self, name: str) -> str:

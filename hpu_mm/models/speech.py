@@ -33,12 +33,17 @@ class SpeechPrompter(Prompter, ABC):
 
     @abstractmethod
     def header(self, language: str, task: str, timestamps: bool, context: str) -> list[int]:
-        """Returns the prompt's token ids for a language and a task, with `context` as the preceding text."""
+        """Returns the token ids of the prompt that asks to transcribe or translate audio in `language`.
+
+        `timestamps` asks for timestamp tokens, and `context` is text that is taken to precede the audio. A
+        task that the model lacks raises `RequestError`.
+        """
 
     @abstractmethod
     def window_transcriber(self, times_words: bool, **options: Any) -> WindowTranscriber:
-        """Returns an async function that transcribes one window of audio into segments.
+        """Returns an async function that transcribes one window of audio into timed segments of text.
 
-        The function gets an `Answer`, the window and the window's request. It may run that request, or
-        variants of it, as often as it needs. `times_words` asks for word timestamps.
+        The function gets a callback that runs a request on the engine, then the window and its request. It
+        may run that request, or variants of it, as often as it needs. `times_words` asks for word timestamps,
+        and `options` are the family's own decoding settings.
         """

@@ -20,10 +20,11 @@ _STATIC_ROPE_TYPES = ("linear", "llama3", "yarn")
 
 
 class TextConfig:
-    """A text config holds a Llama-like model's sizes and options, whichever transformers release read them.
+    """A text config reads a Llama-like model's options, and builds its spec, RoPE table, norms and MLPs.
 
-    The defaults are Llama's. A family changes attributes such as `qkv_bias` or `qk_norm` after construction,
-    or overrides `norm` or `mlp`, and `LlamaLayer` follows.
+    It hides the differences between releases of transformers, and its defaults are Llama's. A family changes
+    attributes such as `qkv_bias` or `qk_norm` after construction, or overrides `norm` or `mlp`, and
+    `LlamaLayer` follows.
     """
 
     def __init__(self, config: Any, tied: bool, extra_tokens: int = 0, stacked: bool = False) -> None:
@@ -104,7 +105,10 @@ class TextConfig:
         return MediaSpec(block_size, largest, request_blocks, features) if request_blocks else None
 
     def rotary_table(self, backend: Backend, positions: int) -> RotaryTable:
-        """Returns the RoPE table for `positions` positions, with the config's RoPE scaling applied."""
+        """Returns the RoPE table for `positions` positions, with the config's RoPE scaling applied.
+
+        Any scaling but linear, llama3 and yarn raises `ModelError`.
+        """
         kind = self.rope.get("rope_type") or self.rope.get("type") or "default"
         if kind in ("default", "mrope"):
             return RotaryTable(

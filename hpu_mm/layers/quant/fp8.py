@@ -33,7 +33,7 @@ class Fp8Weight:
     """
 
     def __init__(self, backend: Backend, matrix: Tensor, scales: Scales) -> None:
-        """Quantizes `matrix`, which is on the host, and places its codes and scales on the device."""
+        """Quantizes `matrix`, which is on the host, and places its FP8 values and scales on the device."""
         self._kernels = backend.kernels
         codes, row_scales = _quantize(matrix, scales.rows, backend.kernels.fp8_max)
         self._input_scale = None
@@ -72,10 +72,10 @@ class WidenedFp8Weight(Fp8Weight):
 
 
 def _quantize(matrix: Tensor, stored_scales: Tensor | None, fp8_max: float) -> tuple[Tensor, Tensor]:
-    """Quantizes `matrix` to FP8, and returns the codes and their [outputs, 1] scales.
+    """Quantizes `matrix` row by row, and returns the FP8 values and their [outputs, 1] scales.
 
-    Given the scales that a checkpoint stored, it recovers the checkpoint's codes, rescaled to end at
-    `fp8_max`.
+    With a checkpoint's `stored_scales`, it recovers the checkpoint's FP8 values, rescaled from a largest
+    value of 448 to the device's `fp8_max`.
     """
     matrix = matrix.float()
     scales = matrix.abs().amax(1) / FP8_MAX if stored_scales is None else stored_scales

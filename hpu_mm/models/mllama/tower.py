@@ -157,7 +157,10 @@ class MllamaEncoder:
         return (by_tile + self.between(info[:1], len(by_tile))).view(x.shape)
 
     def _project(self, x: Tensor, tapped: list[Tensor], tiles: int, adapters: AdapterMask) -> Tensor:
-        """Drops the padding, joins the final and the tapped features, and projects them to the text width."""
+        """Drops the padding, and projects the last layer's output and `tapped` together to the text width.
+
+        `tapped` holds the inputs of the intermediate layers that the config selects.
+        """
         parts = [t.view(-1, self._padded_tokens, t.shape[-1])[:tiles, : self.tokens] for t in (x, *tapped)]
         return self.projector(torch.cat(parts, -1).flatten(0, 1), adapters)
 

@@ -32,7 +32,10 @@ _RULES: Rules = {"num_crops": Annotated[Integer, Field(ge=1, le=64)]}
 
 
 class PhiCrops(MediaInput):
-    """The Phi-3-Vision preprocessor cuts an image into at most `num_crops` crops, and adds a global view."""
+    """The Phi-3-Vision preprocessor cuts an image into at most `num_crops` square tiles, called crops.
+
+    One more tile, the global view, shows the whole image scaled down.
+    """
 
     def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         stored = read_preprocessor(checkpoint)

@@ -44,7 +44,11 @@ class PhiPrompter(Prompter):
         return f"<|image_{number}|>\n"
 
     def encode(self, text: str, add_start: bool) -> list[int]:
-        """Tokenizes each fragment of text between image tags with a BOS token first, as Phi was trained."""
+        """Tokenizes a prompt, with one placeholder token for each tag such as <|image_1|>.
+
+        Each fragment of text around the tags starts with a BOS token, as in Phi's training, whatever
+        `add_start` says.
+        """
         first, *rest = _TAG.split(text)[::2]
         token_ids = super().encode(first, add_start=bool(text))
         for fragment in rest:

@@ -120,7 +120,10 @@ class QwenPixels(MediaInput):
         self._max_tokens = self._most_tokens(_STILL)
 
     def largest(self, limits: Limits) -> Media:
-        """Returns the largest image, or the largest pair of frames if a frame may have more pixels."""
+        """Returns a blank prepared image with as many tokens as any image or pair of video frames can have.
+
+        It is the largest input of one encoder call, for the profile run.
+        """
         tokens = max(self._max_tokens, self._most_tokens(_PAIR) if limits.max_items["video"] else 0)
         rows, columns = _fullest_grid(min(limits.max_model_len - 1, tokens))
         frame = Image.new("RGB", (columns * self._token_side, rows * self._token_side))
@@ -183,7 +186,10 @@ class QwenPixels(MediaInput):
         return self._frames_per_patch * max(1, max_tokens // tokens)
 
     def _processor_grid(self, extent: Extent, settings: Mapping[str, Any]) -> Grid:
-        """Returns the grid that the model's processor would give this item, whatever the context's length."""
+        """Returns the rows and columns of tokens that Qwen's processor would give an image or a video frame.
+
+        The context's length plays no part. Size settings that cannot be applied raise `RequestError`.
+        """
         width, height = extent[:2]
         merged = self._settings.merged(settings)
         if len(sides := merged.keys() & {"resized_height", "resized_width"}) == 1:
@@ -213,7 +219,10 @@ class QwenPixels(MediaInput):
         return grid
 
     def _smallest_grid(self, extent: Extent, settings: Mapping[str, Any]) -> Grid | None:
-        """Returns the smallest grid to which the item may be shrunk, or None if the user chose its size."""
+        """Returns the fewest rows and columns of tokens to which the item may be shrunk to fit the context.
+
+        Returns None if the user chose the item's size, which forbids shrinking.
+        """
         if self._user_set_the_size or any(name in settings for name in _EXPLICIT_SIZE_SETTINGS):
             return None
         asked = {**self._engine_settings, **settings}.get("min_pixels", 0)
@@ -284,7 +293,10 @@ class QwenPixels(MediaInput):
         return max(math.prod(self._grid(*size, *limits)) for size in sizes)
 
     def _window_order(self, grid: Grid) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Returns the order that sorts a grid's tokens by window, and their (window, row, column) labels."""
+        """Returns the order that sorts a grid's tokens by attention window, and their labels in that order.
+
+        A token's label is its window's number, its row and its column.
+        """
         rows, columns = np.indices(grid).reshape(2, -1)
         # Windows count from 1, because 0 marks padding.
         windows = 1 + rows // self._window * grid[1] + columns // self._window

@@ -72,7 +72,7 @@ class Qwen3VlPixels(QwenPixels):
         )
 
     def _resized(self, extent: Extent, min_pixels: float, max_pixels: float) -> Grid:
-        """Returns the item's grid.
+        """Returns the rows and columns of tokens of an image or a frame, resized to within the pixel limits.
 
         Like transformers, this first enlarges a frame that is under one token across.
         """

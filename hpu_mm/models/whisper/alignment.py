@@ -46,10 +46,11 @@ class Alignment(NamedTuple):
         return cls(heads, config.median_filter_width)
 
     def token_edges(self, cross_attention: Sequence[NDArray[np.float32]], window: Audio) -> list[float]:
-        """Returns the start time of each answer token and the end of the last, in seconds into the window.
+        """Returns the start time of each generated token and the end of the last, in seconds into the audio.
 
         `cross_attention` holds the weights with which each token was predicted. As in transformers, the first
-        token's weights are left out, because they belong to the prompt's last position.
+        token's weights are left out, because they belong to the prompt's last position. So the first token
+        starts at 0. The last token, usually <|endoftext|>, ends where it starts.
         """
         positions = max(1, cdiv(len(window.samples), _SAMPLES_PER_POSITION // 2) // 2)
         if len(cross_attention) < 2:

@@ -71,9 +71,10 @@ class FallbackDecoder(NamedTuple):
     alignment: Alignment | None  # This is None if no word timestamps are wanted.
 
     async def transcribe(self, answer: Answer, window: Audio, request: Request) -> list[Segment]:
-        """Returns the segments of one window, or none if it has no speech.
+        """Returns the timed segments of text in one window of audio, or an empty list if it has no speech.
 
-        Only a greedy request falls back to higher temperatures. `answer` runs a request on the engine.
+        `answer` runs a request on the engine. Only a greedy request falls back to higher temperatures. A run
+        that fails raises `ComputeError`.
         """
         params = replace(request.params, logprobs=0)
         arguments = LogitsArguments(*request.logits_processor_args)._replace(scores_after_rules=1)

@@ -21,7 +21,7 @@ _CONTEXT_CHARS = 4096  # This many characters of context are tokenized, which is
 
 
 class WhisperPrompter(SpeechPrompter):
-    """This prompter writes Whisper's header tokens, and attaches the audio and the decoding rules."""
+    """This prompter writes Whisper's language and task tokens, and attaches the audio and decoding rules."""
 
     def __init__(
         self,
@@ -41,12 +41,18 @@ class WhisperPrompter(SpeechPrompter):
     def render(
         self, turns: Sequence[Turn], options: Mapping[str, Any], templates: Sequence[str] = ()
     ) -> tuple[str, list[Turn]]:
-        """Keeps only the chat's texts that start with a special token, as Whisper follows no instructions."""
+        """Returns the chat's texts that start with "<|", joined as the prompt, and the turns unchanged.
+
+        All other text is dropped, because Whisper reads special tokens and follows no instructions.
+        """
         texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
         return "".join(text for text in texts if text.startswith("<|")), list(turns)
 
     def encode(self, text: str, add_start: bool) -> list[int]:
-        """Tokenizes a prompt, and returns Whisper's shortest header if the prompt is empty."""
+        """Tokenizes a prompt without adding tokens, or gives <|startoftranscript|> for an empty one.
+
+        For an English-only model, <|notimestamps|> follows that token.
+        """
         tokens = self._tokens
         return self.tokenizer.encode(text) or [
             tokens.start,

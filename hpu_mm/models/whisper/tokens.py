@@ -55,7 +55,7 @@ class SpecialTokens(NamedTuple):
 
 
 class LogitsArguments(NamedTuple):
-    """This tuple holds a Whisper request's `logits_processor_args`.
+    """This tuple holds a request's inputs to the logits processor that forces Whisper's timestamps.
 
     Each field is a number on the host, and a column with one row for each sequence on the device.
     """
@@ -68,9 +68,10 @@ class LogitsArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class TranscriptRules(SelfContainedSpec):
-    """This spec holds Whisper's decoding rules for one prompt, as transformers' logits processors apply them.
+    """This spec applies Whisper's token suppression and timestamp order as token masks, like transformers.
 
-    If the prompt's header lacks the language, the answer first completes the header, which detects it.
+    If the prompt stops before its language or task token, the model is first made to generate the missing
+    ones, which detects the language, and then <|notimestamps|>. Silent audio gets an empty transcript.
     """
 
     vocab_size: int
@@ -108,7 +109,10 @@ class TranscriptRules(SelfContainedSpec):
 
     @property
     def logits_arguments(self) -> LogitsArguments:
-        """Returns the arguments for the one rule that needs the logits, and so runs on the device."""
+        """Returns the arguments of the rule that forces a timestamp when timestamps outweigh each text token.
+
+        That rule needs the logits, so it runs on the device and not as a token mask.
+        """
         return LogitsArguments(self.no_timestamps + 1 if self.has_timestamps else 0)
 
     def start(self) -> Constraint:
