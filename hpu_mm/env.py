@@ -38,7 +38,10 @@ def _flag(name: str) -> bool | None:
 
 
 def core_has_own_process() -> bool:
-    """Tells whether a serving engine runs its step loop in another process. As in vLLM, 0 turns that off."""
+    """Tells whether a serving engine runs its step loop in another process.
+
+    It does unless VLLM_ENABLE_V1_MULTIPROCESSING is 0, as in vLLM.
+    """
     return _flag("VLLM_ENABLE_V1_MULTIPROCESSING") is not False
 
 
@@ -88,7 +91,7 @@ def graph_share() -> float | None:
 
 
 def bucket_variables() -> dict[str, str]:
-    """Returns the bucket variables of vLLM's Gaudi ports that are set, even those that hpu-mm lacks."""
+    """Returns the bucket variables of vLLM's Gaudi ports that are set, including unsupported ones."""
     names = filter(_BUCKET_VARIABLE.match, os.environ)
     return {name: os.environ[name].strip() for name in sorted(names) if os.environ[name].strip()}
 
@@ -115,7 +118,10 @@ def child_environment() -> dict[str, str]:
 
 
 def rank_environment(ranks: int) -> dict[str, str]:
-    """Returns the environment for one of `ranks` local workers, which share the CPU cores equally."""
+    """Returns the environment for one of `ranks` local workers.
+
+    The workers share the CPU cores equally, unless OMP_NUM_THREADS sets each one's number of threads.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // ranks))
     return {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads, **child_environment()}

@@ -22,7 +22,7 @@ class RequestError(HpuMmError):
 
 
 class ComputeError(RequestError):
-    """The encoder or the model failed on a valid request. The engine stays usable."""
+    """A valid request failed, in the encoder, the model or a host resource. The engine stays usable."""
 
 
 class EngineError(RuntimeError):
@@ -32,7 +32,8 @@ class EngineError(RuntimeError):
 def prompt_too_long(size: str, max_model_len: int, fix: str = "shorten the prompt") -> RequestError:
     """Returns the error for a prompt that does not fit the context length.
 
-    The message ends with OpenAI's sentence, because clients search for those words.
+    `size` is the message's opening clause, such as "the prompt has 9000 tokens". The message ends with
+    OpenAI's sentence, because clients search for those words.
     """
     return RequestError(
         f"{size}, and max_model_len is {max_model_len}, which includes the answer; "

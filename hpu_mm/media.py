@@ -66,7 +66,7 @@ class Video(NamedTuple):
 
 
 class Audio(NamedTuple):
-    """An audio clip holds the decoded samples of one window of a recording."""
+    """An audio clip holds the decoded samples of a stretch of a recording that is encoded as one item."""
 
     samples: NDArray[np.float32]  # This holds mono samples at SAMPLE_RATE.
     start: float = 0.0  # This is the window's offset in the recording, in seconds.
@@ -142,7 +142,10 @@ class Media:
         return sum(piece.tiles.nbytes + piece.labels.nbytes for piece in self.pieces)
 
     def with_tiles(self, tiles: Iterable[NDArray[Any]]) -> "Media":
-        """Returns a copy of this layout with real tiles, given as one array for each piece."""
+        """Returns a copy in which decoded pixels or audio features replace the item's `blank_tiles`.
+
+        `tiles` has one array for each `MediaPiece`, with the same shape and dtype as the blank one.
+        """
         pieces = []
         for blank, real in zip(self.pieces, tiles, strict=True):
             assert (real.shape, real.dtype) == (blank.tiles.shape, blank.tiles.dtype)

@@ -85,7 +85,8 @@ class Word:
 class Segment:
     """A segment is a timed stretch of a transcript, with the fields of OpenAI's `verbose_json`.
 
-    `temperature`, `avg_logprob`, `compression_ratio` and `no_speech_prob` describe the whole window.
+    A recording is transcribed in windows, of 30 seconds for Whisper. `temperature`, `avg_logprob`,
+    `compression_ratio` and `no_speech_prob` describe the whole window that contains the segment.
     """
 
     start: float  # in seconds from the start of the recording

@@ -79,7 +79,10 @@ class SelfContainedSpec(ConstraintSpec, ABC):
 
 @dataclass(frozen=True)
 class ForcedTokens(SelfContainedSpec):
-    """This spec forces the answer to be `token_ids` (teacher forcing), so that the engine scores them."""
+    """This spec forces the generated tokens to be `token_ids` (teacher forcing), so the engine scores them.
+
+    The spec does not end the sequence, so the request's `max_tokens` must not exceed `len(token_ids)`.
+    """
 
     token_ids: tuple[int, ...]
     vocab_size: int
@@ -109,7 +112,10 @@ class StopScope(Protocol):
     undecided: int  # the character index from which it is not known yet whether stop strings count
 
     def feed(self, text: str, is_last: bool) -> list[range]:
-        """Reads the next piece of text, and returns all character ranges in which stop strings count."""
+        """Reads newly generated text, and returns the character ranges in which stop strings count.
+
+        The ranges index all the text that was fed so far, and not only `text`.
+        """
 
 
 class StopScopeSpec(Protocol):
@@ -132,9 +138,10 @@ class Positions(Protocol):
         """
 
     def version(self, length: int) -> int:
-        """Returns a number that changes when growing to `length` tokens moves the earlier tokens' positions.
+        """Returns the id, from 0 to 255, of the position encoding that a sequence of `length` tokens uses.
 
-        The scheduler then recomputes the sequence's KV cache.
+        LongRoPE, for example, rescales every position past a certain length. When the id changes, the
+        scheduler recomputes the sequence's KV cache.
         """
 
 

@@ -65,8 +65,8 @@ class ModelSpec:
     attention: tuple[AttentionSpec, ...]  # One spec for each decoder layer, in order.
     position_axes: int = 1  # The number of position ids for each token, which is 3 for M-RoPE.
     media: MediaSpec | None = None
-    # The layers repeat in groups of this many. Compile mode makes each group one region, so that all groups
-    # share one compiled recipe.
+    # The layers repeat in groups of this many. A back end that compiles makes each group one region, so that
+    # all groups share one compiled recipe.
     layers_per_region: int = 1
     # A family that overrides `Decoder.process_logits` declares how many numbers it takes from each request.
     # That hook runs only in sampler buckets with token masks, so such a model gets extra, cheaper ones.

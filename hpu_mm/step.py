@@ -19,7 +19,7 @@ NO_TOKEN = -1
 
 
 class EncodeWork(NamedTuple):
-    """An `EncodeWork` is one encoder call: a piece of a media item, and the cache blocks for its outputs."""
+    """An `EncodeWork` is one encoder call: some or all of a media item's tiles, and their cache blocks."""
 
     key: bytes  # The content hash of the whole media item.
     piece: MediaPiece

@@ -64,5 +64,5 @@ def mark_resident(tensor: Tensor) -> Tensor:
 
 
 def is_resident(tensor: Tensor) -> bool:
-    """Tells whether `mark_resident` marked the storage of `tensor`."""
+    """Tells whether `tensor` was marked as a weight or a cache, whose accesses count as memory traffic."""
     return hasattr(tensor.untyped_storage(), "is_resident")

@@ -28,14 +28,18 @@ def is_bounded(x: Tensor) -> Tensor:
 
 
 def quarantine(x: Tensor) -> Tensor:
-    """Returns the [tokens, heads, dim] tensor `x` with each token beyond `LIMIT` replaced by `POISON`."""
+    """Returns the [tokens, heads, dim] tensor `x` with each NaN or huge token overwritten by `POISON`.
+
+    A token is huge if its magnitudes add up to `LIMIT` or more. `POISON` is a finite marker that an attention
+    mask can hide, so the result is safe to store in a cache that requests share.
+    """
     return torch.where(is_bounded(x)[:, None, None], x, POISON)
 
 
 def is_poisoned(keys: Tensor, values: Tensor) -> Tensor:
-    """Tells for each token whether `quarantine` replaced its key or its value with `POISON`.
+    """Tells for each token whether its key or value is `POISON`, the marker for a NaN or huge original.
 
-    Reading one element is enough, even after FP8 rounding.
+    The marker fills the whole token, so reading one element is enough, even after FP8 rounding.
     """
     return torch.maximum(keys[:, 0, 0], values[:, 0, 0]) > 0.75 * POISON
 

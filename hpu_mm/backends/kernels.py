@@ -159,8 +159,9 @@ class Kernels:
     def top_threshold(self, weights: Tensor, masses: Tensor, target: Tensor) -> Tensor:
         """Returns each row's cut-off for top-k or top-p sampling, without sorting.
 
-        The cut-off is the largest weight w for which the `masses` of the tokens that weigh at least w add up
-        to `target`. `weights` are probabilities divided by the row's largest, so none exceeds 1.
+        `weights` are probabilities divided by the row's largest, so none exceeds 1. The cut-off is the
+        largest weight w for which the `masses` of the tokens that weigh at least w reach `target`. A token's
+        mass is 1 for top-k, and its weight for top-p.
 
         The method is a radix search over the float's exponent and then its mantissa, three bits in each pass.
         It is exact and reads the vocabulary ten times, which costs a card far less than a sort.

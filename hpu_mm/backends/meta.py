@@ -219,7 +219,11 @@ class MetaBackend(Backend):
         return self._tracker.watch_peak()
 
     def count_cost(self, function: Callable[[], object]) -> Cost:
-        """Runs `function`, and returns the FLOPs, bytes, launches and collectives that it needed."""
+        """Runs `function`, and returns the FLOPs, bytes, launches and collectives that it needed.
+
+        The count is complete only on a back end made with `graphs=False`, because a captured graph counts no
+        launch and does not run again.
+        """
         tracker = self._tracker
         tracker.cost = cost = Cost()
         tracker.counts_cost = True

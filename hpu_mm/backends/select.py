@@ -77,7 +77,11 @@ def open_backend(config: EngineConfig, rank_info: RankInfo | None = None) -> "Ba
 
 
 def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
-    """Returns a Gaudi back end. Without a card it returns None, or raises if the config demands a card."""
+    """Opens a Gaudi card, with the recipe cache enabled if there is one, and returns its back end.
+
+    Without a card it returns None, or raises `ConfigError` if the config demands one. It also raises if
+    Intel's software does not load, or if the host has too few cards for `local_rank`.
+    """
     if not set_up_stack(config):
         missing = f"Intel's Gaudi software ({_STACK}) is not installed"
     else:

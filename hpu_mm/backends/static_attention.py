@@ -27,7 +27,7 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class StaticMetadata(NamedTuple):
-    """`StaticMetadata` holds the masks that `StaticAttention` builds once for each step."""
+    """`StaticMetadata` holds one step's attention masks, which `StaticAttention.prepare` builds."""
 
     inputs: AttentionInputs
     # This is the additive [1, 1, queries, keys] mask of a prefill step, or None for plain causal attention.

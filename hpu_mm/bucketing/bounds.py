@@ -22,7 +22,9 @@ class StepBounds:
     cross_tiles_per_sequence: int = 0
     media_block_size: int = 0  # One encoder cache block has this many slots.
     attends_to_media: bool = False  # The model reads media by cross-attention, not as spliced-in embeddings.
-    masks_every_row: bool = False  # Every sampled row has a token mask, so masks get cheaper sampler buckets.
+    # The model has a logits processor, which runs only in sampler buckets with token masks. Nearly every step
+    # then needs such a bucket, so the default plan adds cheaper ones.
+    masks_every_row: bool = False
     # This is the length in tokens of a media item with bidirectional attention, or 0 if the model has none.
     # Neither a prefill chunk nor a prefix cache hit may end inside such an item.
     whole_item_tokens: int = 0

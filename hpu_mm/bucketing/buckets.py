@@ -43,7 +43,8 @@ AXES = {
 class Method(IntEnum):
     """A sampling method is a value of the sampler's `method` axis.
 
-    Each method can also serve the rows of all earlier methods with the same tokens, but costs more.
+    Each method includes the earlier ones and costs more. A row samples the same token under any method that
+    includes its own, so a batch runs the costliest method that one of its rows needs.
     """
 
     GREEDY = 0
@@ -73,7 +74,10 @@ def holds(bucket: Shape, step: Shape) -> bool:
 
 
 class BucketPlan:
-    """A bucket plan lists each phase's buckets in order. A step takes the first bucket that holds it."""
+    """A bucket plan lists each phase's buckets in order. A step takes the first bucket that holds it.
+
+    The constructor drops any bucket that an earlier one holds, because no step would reach it.
+    """
 
     def __init__(
         self, shapes: Mapping[Phase, Iterable[Shape]], hits: Mapping[Bucket, float] | None = None
@@ -95,9 +99,9 @@ class BucketPlan:
     def most_used_first(self) -> list[Bucket]:
         """Returns all buckets, ordered by how often they are expected to run.
 
-        Sampler buckets without logprobs, edits or masks come first, and the others follow by the plan's
-        `hits`. Ties put decode and sampler buckets before the other phases, and small buckets before large
-        ones.
+        Sampler buckets without logprobs, logit bias or token masks come first. The others follow by their
+        expected uses in `hits`. Ties put decode and sampler buckets before the other phases, and small
+        buckets before large ones.
         """
         often = (Phase.SAMPLER, Phase.DECODE, Phase.CROSS_DECODE)
 

@@ -10,7 +10,7 @@ from hpu_mm.errors import ConfigError
 
 @dataclass(frozen=True)
 class GivenBuckets:
-    """`GivenBuckets` holds a user's buckets as written, before they are clipped to the engine's limits."""
+    """`GivenBuckets` keeps a user's buckets as written, and turns them into a plan for given step bounds."""
 
     origin: str  # Error messages name this file or these variables as the buckets' source.
     shapes: dict[Phase, list[Shape]] = field(default_factory=dict)

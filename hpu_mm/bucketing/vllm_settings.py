@@ -27,7 +27,10 @@ _INSTEAD = "unset the variable, and fit buckets with `hpu-mm plan --trace` if th
 
 
 def parse_variables(variables: Mapping[str, str]) -> GivenBuckets | None:
-    """Returns the buckets that vLLM's environment variables describe, or None if they change nothing."""
+    """Returns the buckets that vLLM's environment variables describe, or None if they change nothing.
+
+    Raises `ConfigError` for a variable that hpu-mm does not support, or for an invalid value.
+    """
     axes: dict[str, dict[str, int]] = {}
     linear = False
     # Reverse order reads QUERY after its older spelling SEQ, so that QUERY wins.

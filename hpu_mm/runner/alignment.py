@@ -19,7 +19,10 @@ from hpu_mm.spec import ModelSpec
 
 
 class AlignmentStage:
-    """The alignment stage recomputes the attention weights of the heads in `ModelSpec.alignment_heads`."""
+    """The alignment stage recomputes the weights of the cross-attention heads that track the audio in time.
+
+    Word timestamps are derived from these weights, which a fused attention kernel does not return.
+    """
 
     def __init__(self, spec: ModelSpec, backend: Backend, caches: Caches, graphs: Graphs) -> None:
         assert spec.media is not None
@@ -65,7 +68,8 @@ class AlignmentStage:
     def __call__(self, bucket: Bucket, indices: Sequence[int], blocks: Sequence[int]) -> Tensor:
         """Returns the attention weights as [rows, alignment heads, encoder positions], on the device.
 
-        Each row is the step's token at one of `indices`, attending to the encoder cache block in `blocks`.
+        Row i is the step's token at `indices[i]`, attending to the encoder cache block `blocks[i]`. Padding
+        rows follow, up to the batch size of the sampler's `bucket`.
         """
         batch = bucket.shape[0]
         table = np.zeros((2, batch), np.int64)

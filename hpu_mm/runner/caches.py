@@ -53,7 +53,7 @@ class BlockBytes(NamedTuple):
 
 
 class Caches:
-    """`Caches` holds the device tensors behind the scheduler's KV cache and encoder cache blocks.
+    """`Caches` allocates the device tensors behind the scheduler's KV cache and encoder cache blocks.
 
     Each tensor starts with the null block. All tensors are zeroed, because padding reads unwritten slots.
     """

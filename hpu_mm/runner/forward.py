@@ -28,7 +28,7 @@ from hpu_mm.step import NO_MEDIA, StepPlan
 
 
 class _Region(NamedTuple):
-    """A region is the unit of compilation: one layer in compile mode, and otherwise a whole segment."""
+    """A region is the unit of compilation: usually one layer, or a whole segment if nothing is compiled."""
 
     layers: Sequence[DecoderLayer]
     # For each layer, this is the index of the region's first layer with an equal `AttentionSpec`. Such layers
@@ -50,7 +50,8 @@ class _Segment(NamedTuple):
 class _Sizes(NamedTuple):
     """`_Sizes` holds every size that a segment's graph depends on, and so serves as the graph's key.
 
-    Prefill buckets that differ only in their number of prompts share a graph, unless `is_one_prompt` differs.
+    The number of prompts is not among the sizes, so prefill buckets that differ only in it usually share a
+    graph.
     """
 
     is_decode: bool
@@ -262,10 +263,10 @@ class Forward:
 def _segments(
     model: Model, caches: Caches, query_buffers: Mapping[int, Tensor], compiles_regions: bool
 ) -> list[_Segment]:
-    """Splits the decoder's layers into segments, and each segment into regions.
+    """Splits the decoder's layers into segments, the units of graph capture, and those into regions.
 
-    In compile mode a region has `ModelSpec.layers_per_region` layers, usually one, so that identical regions
-    share a compiled recipe.
+    A region is the unit of compilation. With `compiles_regions` it has `ModelSpec.layers_per_region` layers,
+    usually one, so that identical regions share a compiled recipe. Otherwise it is the whole segment.
     """
     specs = model.spec.attention
     is_fused = model.spec.fuses_cross_attention

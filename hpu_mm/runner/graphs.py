@@ -29,7 +29,8 @@ class Graphs:
     def fit(self, step: Bucket) -> Bucket:
         """Returns the bucket to which a step of this true size is padded, and counts its use while serving.
 
-        On a back end that does not pad, the bucket is normally the step's exact size.
+        Inside `pinned`, the pinned bucket is used for its phase. On a back end that does not pad, the bucket
+        is normally the step's exact size, and no use is counted.
         """
         if not self._backend.pads:
             # Exact attention skips padding blocks, so one graph per batch size serves any context length.
@@ -69,6 +70,7 @@ class Graphs:
 
         Buckets of one phase share a graph if their `key` is equal. The plain function is returned if
         `captured` is False, if the bucket is in `without_graph`, or if the back end runs this size eagerly.
+        A padded bucket whose key is first seen while serving is logged and added to `late_buckets`.
         """
         if not (self._backend.pads or self._is_replayed(bucket)):
             return function

@@ -30,7 +30,8 @@ class Layout:
     """A layout says where each input of a prefill or decode step lies in the packed buffer.
 
     Every column is sized for the largest bucket, so one buffer shape serves any pair of self-attention and
-    cross-attention buckets. Unused entries are zero, which makes padding read and write the null blocks.
+    cross-attention buckets. Unused block ids and cache slots are zero, which makes padding read and write the
+    null blocks.
     """
 
     def __init__(

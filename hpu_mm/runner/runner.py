@@ -84,7 +84,10 @@ class Runner:
         self.graphs.serving = True
 
     def stats(self) -> dict[str, Any]:
-        """Returns the compilations and CPU fallbacks since warm-up, and each bucket's use and padding."""
+        """Returns the compilations and CPU fallbacks since warm-up, and each bucket's use and padding.
+
+        The two counts are maxima over the tensor-parallel ranks, so every rank must make this call.
+        """
         # The card's counter misses a capture that reuses a recipe, and a recipe that is loaded from the disk
         # cache. The count of late buckets covers both.
         late = max(len(self.graphs.late_buckets), self.backend.compilations() - self._warm_compilations)

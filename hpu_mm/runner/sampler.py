@@ -74,7 +74,7 @@ class PendingTokens(NamedTuple):
 
 
 def _sampled_token(token_id: float, logprob: float = 0.0, rank: float = 0, *top: float) -> SampledToken:
-    """Builds a `SampledToken` from one row of the result of `with_logprobs`."""
+    """Builds a `SampledToken` from a row of floats. `top` holds the likeliest ids, then their logprobs."""
     half = len(top) // 2
     return SampledToken(int(token_id), logprob, int(rank), [int(token) for token in top[:half]], top[half:])
 
@@ -114,8 +114,9 @@ class SamplerStage:
     ) -> PendingTokens:
         """Launches sampling for each row, from the hidden state at the row's entry of `indices`.
 
-        If `forced` is given, those tokens are scored and none is sampled, as for prompt logprobs. A row whose
-        hidden state or logits are NaN or overflowing gets NO_TOKEN.
+        With `forced`, those tokens are scored in place of sampled ones, as for prompt logprobs. A row whose
+        hidden state or logits are NaN or overflowing gets NO_TOKEN. On the device, the call also overwrites
+        `last_token_ids`, and updates the token counts of the rows that have penalties.
         """
         bucket = self._graphs.fit(sampler_shape(rows, self._vocab_size))
         batch, method, logprobs, edits, masked = bucket.shape
@@ -178,7 +179,11 @@ class SamplerStage:
     def _sample(
         self, method: int, logprobs: int, hidden: Tensor, table: Tensor, masks: Tensor | None
     ) -> Tensor:
-        """Runs the LM head, penalties, logit bias, token masks and sampling, as one graph on the device."""
+        """Runs the LM head, penalties, logit bias, token masks and sampling, as one graph on the device.
+
+        Returns a float32 table with each row's token id, followed by its logprob, rank and top logprobs if
+        `logprobs` is not 0. The sampled ids also go to `last_token_ids`, for the next decode step.
+        """
         settings = Settings(*table[:, :_EXTRAS_START].split(1, 1))
         extras = _Extras(*table[:, _EXTRAS_START:_ARGUMENTS_START].split(1, 1))
         adapters = self._adapters.mask(extras.adapter_slot[:, 0].long()) if self._adapters else None

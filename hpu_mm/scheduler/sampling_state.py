@@ -14,7 +14,11 @@ _MIN_TEMPERATURE = 1e-5  # A lower temperature means greedy decoding.
 
 
 class SamplingState:
-    """A sampling state holds one sequence's seed, generated tokens, constraint and current token mask."""
+    """A sampling state builds the sampler's inputs for each of one sequence's tokens.
+
+    It derives the random draws from the seed, tracks what the penalties count, and advances the constraint
+    that supplies the token masks.
+    """
 
     def __init__(self, request: Request, seed: str, constraint: Constraint | None) -> None:
         assert (constraint is None) == (request.constraint is None)
@@ -42,8 +46,8 @@ class SamplingState:
     def assign_slot(self, slot: int, vocab_size: int) -> None:
         """Builds the fixed part of the sampling row. The scheduler calls this at every admission.
 
-        The slot's token counts on the device belong to an earlier sequence, so the next row resends the
-        history for the penalties.
+        `slot` is the sequence's row in the device's token counts, which the penalties read. That row still
+        holds an earlier sequence's counts, so the next sampling row sends the whole token history.
         """
         params = self._request.params
         bias = {token: shift for token, shift in (params.logit_bias or {}).items() if token < vocab_size}
@@ -95,7 +99,11 @@ class SamplingState:
             self._mask = mask
 
     def next_row(self) -> SamplingRow:
-        """Returns the sampler's inputs for the sequence's next token."""
+        """Returns the sampler's inputs for the sequence's next token.
+
+        The row must reach the sampler: it carries tokens for the device's penalty counts, and no later row
+        repeats them.
+        """
         row = self._row
         if self._is_constant:
             return row

@@ -127,7 +127,8 @@ class Scheduler:
         """Fills in the tokens that the step sampled, and returns each sequence with its token.
 
         Each token replaces the placeholder that `schedule` appended for it. Sequences that have finished or
-        failed get their `finish_reason` and are removed.
+        failed get their `finish_reason` and are removed. A token is dropped if its sequence has already left,
+        or if its token mask was late, in which case a later step samples it again.
         """
         updated = []
         for index, token in zip(step.sampled_rows, output.tokens, strict=True):
@@ -165,9 +166,10 @@ class Scheduler:
         return updated
 
     def fail_media(self, step: StepPlan, key: bytes) -> list[Sequence]:
-        """Removes and returns the sequences that read a media item on which the encoder failed.
+        """Removes and returns the admitted sequences that read a media item on which the encoder failed.
 
-        `step` is the step that was just scheduled, and `key` is the item's content hash.
+        `step` is the step that was just scheduled, and `key` is the item's content hash. The item is evicted
+        and the whole prefix cache is reset, because the step's KV blocks may hold wrong values.
         """
         in_step = {row.sequence_id for row in step.rows}
         readers = []
@@ -219,10 +221,10 @@ class Scheduler:
         return StepPlan(is_decode=False, rows=rows, encode=encode) if rows or encode else None
 
     def _chunk_length(self, sequence: Sequence, token_budget: int) -> int:
-        """Returns how many of the sequence's remaining tokens to prefill within the token budget.
+        """Returns how many of the sequence's remaining tokens to prefill within the token budget, maybe none.
 
-        A chunk that does not finish the prompt ends at a multiple of `chunk_alignment`, normally the block
-        size, so that the next chunk's context has no partly filled block.
+        A chunk that does not finish the prompt normally ends on a block boundary, so that the next chunk's
+        context has no partly filled block. It never ends inside a media item with bidirectional attention.
         """
         start = sequence.num_computed_tokens
         if len(sequence.token_ids) - start <= token_budget:
@@ -281,9 +283,10 @@ class Scheduler:
         return None
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Starts a waiting sequence by giving it a slot, KV blocks and encoder cache blocks.
+        """Starts a waiting sequence, with its prefix cache hits, new blocks in both caches and a LoRA slot.
 
-        Returns False, and changes nothing, if any of these is not available.
+        Returns False, and changes nothing, if `max_num_seqs` sequences run already or either cache lacks
+        room. The queue policy has already checked that a LoRA slot is available.
         """
         if not self._free_slots:
             return False
@@ -327,7 +330,11 @@ class Scheduler:
         return (len(sequence.token_ids) - 1) // self._block_size
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Returns the cached KV blocks that the sequence can reuse. They split no bidirectional item."""
+        """Returns the leading KV blocks that the sequence can take from the prefix cache.
+
+        The hit is cut short if it would end inside a media item whose tokens attend to each other
+        bidirectionally, because such an item must be computed in one chunk.
+        """
         indices = range(self._cacheable_blocks(sequence))
         size = self._block_size
         blocks = self.block_pool.cached_prefix(sequence.block_hash(index, size) for index in indices)
@@ -354,7 +361,8 @@ class Scheduler:
     def _schedule_decode(self) -> StepPlan | None:
         """Plans a decode step for the running sequences that are ready, or returns None if none is.
 
-        A sequence whose last KV block is full gets a new one, which may preempt other sequences.
+        A sequence whose last KV block is full gets a new one, which may preempt it or other sequences. If no
+        bucket holds all the rows' blocks, the sequences that ran most recently sit this step out.
         """
         ready = [
             sequence
@@ -409,7 +417,9 @@ class Scheduler:
     def _advance(self, step: StepPlan) -> StepPlan:
         """Counts the step as computed, and returns it with `sampled_rows` and `load_adapters` filled in.
 
-        Each row that reaches the end of its sequence gets a placeholder for the token that it will sample.
+        Full KV blocks enter the prefix cache, and media that no later token reads is released. Each row that
+        reaches the end of its sequence gets a placeholder for the token that it will sample. A sequence whose
+        position encoding changes at that length is requeued, to be recomputed.
         """
         stats = self.stats
         stats.steps += 1
@@ -463,7 +473,10 @@ class Scheduler:
         self.encoder_cache.expect(sequence.media)
 
     def _stop_running(self, sequence: Sequence) -> None:
-        """Releases a running sequence's slot, LoRA slot, KV blocks and encoder cache entries."""
+        """Takes a sequence out of `running`, frees its slots and cache blocks, and resets its progress.
+
+        The sequence keeps its tokens, so that it can be recomputed if it is queued again.
+        """
         del self.running[sequence.id]
         self.waiting.on_stopped(sequence)
         self._free_slots.append(sequence.slot)

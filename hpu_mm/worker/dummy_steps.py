@@ -17,7 +17,8 @@ from hpu_mm.utils.numbers import cdiv
 def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
     """Runs a dummy step as serving would, and waits for the device to finish.
 
-    `size` is the size that the step was built for. A sampler size also runs the sampler with its features.
+    `size` is the size that the step was built for. Only if its phase is the sampler does the step also
+    sample, with the method, logprobs, logit bias and token masks that `size` names.
     """
     if size.phase is Phase.SAMPLER:
         runner.forward(step._replace(sampled_rows=range(len(step.rows))))
@@ -46,7 +47,7 @@ class DummySteps:
         self._limits = bounds.limits
 
     def filling(self, bucket: Bucket) -> StepPlan:
-        """Returns a step that fills the bucket as far as the limits allow, and does little else."""
+        """Returns a step that fills the bucket as far as the limits allow, and keeps other phases small."""
         builders = {
             Phase.ENCODER: self._encoder,
             Phase.PREFILL: self._prefill,

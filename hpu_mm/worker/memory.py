@@ -20,7 +20,9 @@ from hpu_mm.worker.resolved_config import ResolvedConfig
 logger = logging.getLogger(__name__)
 
 _MAX_RECIPE_SHARE = 0.02  # At most this fraction of the budget is set aside for compiled recipes.
-_MAX_GRAPH_SHARE = 0.25  # Graphs get at most this fraction of the budget; beyond it, blocks help more.
+# Unless VLLM_GRAPH_RESERVED_MEM is set, graphs get at most this fraction of the budget. Beyond that, cache
+# blocks help more.
+_MAX_GRAPH_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,8 @@ class MemoryPlanner:
     def without_profile(self) -> MemoryPlan:
         """Returns a plan made without a profile run, for a back end that does not pad.
 
-        The caches get what the limits can use, but at most half of the free memory. The other half is left
-        for activations. If even one request does not fit, the returned plan's `fits` is False.
+        The caches get what the limits can use, up to half of the free memory, which leaves the rest for
+        activations. They always hold one largest request; if that does not fit, the plan's `fits` is False.
         """
         backend = self._loaded.backend
         profile = Profile(resident=backend.group.all_max(backend.memory_in_use()))
@@ -123,7 +125,8 @@ class MemoryPlanner:
     def with_unprofiled_bytes(self, memory: MemoryPlan, size: int) -> MemoryPlan:
         """Returns a plan with smaller caches, after warm-up used `size` more bytes than `memory` expected.
 
-        If possible, twice that size is set aside, because resized caches compile new recipes.
+        If possible, twice that size is set aside, because resized caches compile new recipes. If even `size`
+        cannot be spared, the result is the smallest plan, and the caller must check its `fits`.
         """
         for margin in (2 * size, size):
             profile = replace(memory.profile, resident=memory.profile.resident + margin)
@@ -226,7 +229,8 @@ class MemoryPlanner:
         """Divides `budget` bytes between the two caches, and returns their numbers of blocks.
 
         Both caches hold the same number of largest requests, at least one and at most `max_num_seqs`. On a
-        device with dedicated memory, the KV cache also gets the rest of the budget.
+        device with dedicated memory, the KV cache also gets the rest of the budget. `num_gpu_blocks_override`
+        instead fixes the KV cache's size, and the encoder cache is sized from what remains.
         """
         sizes = self._block_bytes
         request = self._request

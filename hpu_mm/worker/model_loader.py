@@ -61,7 +61,10 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
 
 
 def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource) -> LoadedModel:
-    """Builds the model on `backend` from the tensors of `source`, with LoRA slots if they are enabled."""
+    """Builds the model on `backend` from the tensors of `source`, with LoRA slots if they are enabled.
+
+    Raises `ModelError` if the model leaves one of the checkpoint's weights unread without expecting to.
+    """
     quantizes = partial(_quantizes, resolved, backend.has_fp8 and not source.is_checkpoint)
     weights = Weights(with_merged_adapter(resolved, source), backend, quantizes)
     decoder, encoder = resolved.family.load(weights, resolved.spec, resolved.limits)

@@ -43,9 +43,10 @@ class Profile:
 
 
 def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> None:
-    """Runs the largest buckets of these phases, and records their peak memory in `profile`.
+    """Runs the largest buckets of these phases, and records their memory use in `profile`.
 
     A figure that is already in `profile` can only grow. The runner's graphs are freed after each bucket.
+    Raises `DoesNotFitError` if a bucket runs out of device memory.
     """
     backend = runner.backend
     graphs = runner.graphs

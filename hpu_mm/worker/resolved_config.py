@@ -153,7 +153,9 @@ class ResolvedConfig:
 def _open_model(config: EngineConfig) -> tuple[Checkpoint, Repository | None, Fp8Format | None]:
     """Returns the base model's checkpoint, the adapter to merge into it, and the checkpoint's FP8 format.
 
-    If `config.model` is itself an adapter, the checkpoint is the base model that the adapter names.
+    If `config.model` is itself an adapter, the checkpoint is the base model that the adapter names. Raises
+    `ConfigError` if `merge_lora` is set as well, or if it is unset for a repository that holds both a model
+    and an adapter.
     """
     given = Checkpoint(config.model, config.revision, config.download_dir, config.hf_overrides)
     if base := given.base_of_adapter():

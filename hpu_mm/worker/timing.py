@@ -38,7 +38,8 @@ def step_seconds(runner: Runner, size: Bucket) -> float:
 def bucket_seconds(runner: Runner) -> dict[Bucket, float]:
     """Returns the median seconds of every bucket of a runner that has been warmed up.
 
-    The buckets are timed in several rounds, so that a drift in the machine's speed affects all alike.
+    The buckets are timed in several rounds, so that a drift in the machine's speed affects all alike. The
+    timed steps overwrite cache blocks, so the runner must not hold any sequences.
     """
     backend = runner.backend
     steps = DummySteps(runner.spec, runner.bounds)
@@ -119,7 +120,7 @@ def _median_seconds(backend: Backend, function: Callable[[], object]) -> float:
 
 
 def _on_distinct_blocks(runner: Runner, step: StepPlan) -> StepPlan:
-    """Returns the dummy step with its null blocks replaced by distinct cache blocks.
+    """Returns the dummy step with its null blocks replaced by distinct cache blocks, which it zeroes.
 
     The null block alone would stay in the processor's caches, and make the step look faster than a real one.
     """

@@ -100,11 +100,11 @@ class Worker:
         return self._report(loaded, memory, []), rates
 
     def time_steps(self, sizes: Sequence[Bucket]) -> list[float]:
-        """Returns the seconds that a step of each size takes in that size's phase."""
+        """Returns the median seconds of each size's phase of a dummy step. This overwrites cache blocks."""
         return [step_seconds(self.runner, size) for size in sizes]
 
     def time_buckets(self) -> dict[Bucket, float]:
-        """Returns the seconds that each bucket of the plan takes."""
+        """Returns the median seconds of each bucket of the plan. This overwrites cache blocks."""
         return bucket_seconds(self.runner)
 
     def forward(self, step: StepPlan) -> dict[bytes, str]:

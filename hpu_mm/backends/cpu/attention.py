@@ -64,10 +64,7 @@ class _QueryRun:
 
 
 class ExactMetadata(NamedTuple):
-    """`ExactMetadata` says which slots a step writes and reads.
-
-    `ExactAttention` builds it once for each step.
-    """
+    """`ExactMetadata` says which cache slots a step writes and reads in the CPU's unpadded attention."""
 
     slot_mapping: Indices | None
     block_size: int

@@ -52,10 +52,11 @@ class TorchKernels(Kernels):
         )
 
     def top_threshold(self, weights: Tensor, masses: Tensor, target: Tensor) -> Tensor:
-        """Returns each row's cut-off for top-k or top-p sampling, as `Kernels.top_threshold` defines it.
+        """Returns each row's cut-off for top-k or top-p sampling.
 
-        CPU code may branch on values, so this sorts the whole vocabulary only if the likeliest few tokens do
-        not reach the target.
+        The cut-off is the weight at which `masses`, summed from the likeliest token down, reach `target`. CPU
+        code may branch on values, so this sorts the whole vocabulary only if the likeliest few tokens do not
+        reach the target.
         """
         for count in (min(_TOP_CANDIDATES, weights.shape[1]), weights.shape[1]):
             top = weights.topk(count)
@@ -112,7 +113,10 @@ class CompiledKernels(TorchKernels):
 
     @contextmanager
     def recording(self, tape: Tape) -> Iterator[None]:
-        """Appends every Numba kernel call inside the `with` block to `tape`."""
+        """Appends to `tape` the Numba kernel calls that go through `_launch` inside the `with` block.
+
+        The attention kernels for many queries bypass `_launch`, so a step that uses them cannot be replayed.
+        """
         self._tape = tape
         try:
             yield
@@ -173,7 +177,11 @@ class CompiledKernels(TorchKernels):
         return rows
 
     def read_blocks(self, query: Tensor, cache: KVCache, blocks: Any, rows: Any, block_size: int) -> Tensor:
-        """Runs paged decode attention over the cache in place. `rows` is the result of `index_rows`."""
+        """Returns the output of paged decode attention, which reads the cache in place.
+
+        `blocks` lists the whole batch's block ids. `rows` holds each sequence's first index in that list and
+        its length in slots.
+        """
         query = _dense_rows(query)
         out = query.new_empty(query.shape)
         _, kv_heads, dim = cache.keys.data.shape

@@ -73,7 +73,10 @@ def apply_rope(dtype_tag: Any, x: int, stride: int, cos: int, sin: int, out: int
 
 @compiled()
 def fast_exp(x: Any) -> Any:
-    """Returns exp(x) to six digits. Unlike the math library's exp, this one can be vectorized."""
+    """Returns exp(x) to five digits, clamped so that it is never zero or infinite.
+
+    Unlike the math library's exp, this one can be vectorized.
+    """
     twos = min(max(x * _F(1.442695041), _F(-126)), _F(126))
     whole = np.floor(twos + _F(0.5))
     r = (twos - whole) * _F(0.693147181)

@@ -24,7 +24,7 @@ _F = np.float32
 
 @compiled()
 def _score(query: Any, keys: int, blocks: Any, sizes: Any, scores: Any) -> None:
-    """Writes to `scores` the dot products of a group's query heads with one sequence's cached keys."""
+    """Writes to `scores` the dot products of one KV head's query heads with one sequence's cached keys."""
     block_size, kv_heads, group, dim = sizes
     length = scores.shape[1]
     dtype_tag, address, first = query

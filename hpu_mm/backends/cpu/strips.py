@@ -43,7 +43,11 @@ def _multiply(x: int, weight: int, bias: int, out: int, sizes: Any, counter: Any
 
 @compiled(parallel=True)
 def linear(x: int, weight: int, bias: int, out: int, sizes: Any, threads: int) -> None:
-    """Computes out = x @ weight + bias for a weight in strips. `sizes` is (rows, strips, inputs)."""
+    """Computes out = x @ weight + bias, for float32 `x` and a bfloat16 weight.
+
+    The weight is packed as [strips, inputs, STRIP], where a strip is STRIP adjacent output columns. `sizes`
+    is (rows, strips, inputs), and a `bias` address of 0 means no bias.
+    """
     counter = np.empty(1, np.int64)  # Numba would make np.zeros a parallel loop of its own
     counter[0] = 0
     for _ in prange(threads):

@@ -39,7 +39,10 @@ class BlockPool:
         return count + sum(block in self._idle for block in shared) <= self.num_free
 
     def allocate(self, count: int, shared: Sequence[int] = ()) -> tuple[int, ...]:
-        """Reserves and returns the cached blocks in `shared`, followed by `count` new blocks to write to."""
+        """Reserves and returns the cached blocks in `shared`, followed by `count` new blocks to write to.
+
+        New blocks may evict unused prefixes from the cache. Call this only if `can_allocate` is true.
+        """
         for block in shared:
             self._idle.pop(block, None)
         blocks = (*shared, *(self._empty.pop() if self._empty else self._evict() for _ in range(count)))

@@ -93,7 +93,10 @@ class EncoderCache:
         return self._entries[item.key].blocks
 
     def pending_work(self, item: Media) -> Iterator[EncodeWork]:
-        """Yields one encoder call for each piece of the item that has not been scheduled for encoding yet."""
+        """Yields the encoder calls that a held item still needs, each for one group of its tiles.
+
+        A call is yielded again until `record` counts it as done.
+        """
         entry = self._entries[item.key]
         first = 0
         for piece in item.pieces:
