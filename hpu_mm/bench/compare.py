@@ -25,6 +25,9 @@ _MIN_FAST_SOFTMAX_GAIN = 1.02
 def compare(benchmark: Benchmark, config: EngineConfig) -> dict[str, Any]:
     """Runs the benchmark in compile and lazy mode, with exact and fast softmax, and recommends the fastest.
 
+    The result has each run's metrics or error under "runs", and the winning environment and flag under
+    "best". Fast softmax wins only by a clear margin, because it is less exact.
+
     Intel's stack reads its mode only once, so each run gets a new process, and `benchmark` must be picklable.
     """
     if env.skip_warmup():

@@ -39,7 +39,11 @@ def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command line `argv`, and returns the exit status."""
+    """Runs the command line `argv`, and returns the exit status.
+
+    An expected error is printed in one line. Its status is 1 if the engine failed or the model does not fit,
+    and 2 for bad input.
+    """
     words = sys.argv[1:] if argv is None else argv
     try:
         # Only the chosen command is imported, so that `serve` and `generate` never load the planner.

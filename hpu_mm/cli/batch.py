@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 def run_batch(
     arguments: argparse.Namespace, folder: Callable[["Processor"], FolderInput] | None = None
 ) -> int:
-    """Answers the lines of a batch file, or the files that `folder` lists, and returns the exit status."""
+    """Answers each line of the batch file `--input`, or each file of a folder, and returns the exit status.
+
+    `folder` builds the folder's input from the model's processor. Rows that `--output` already answers are
+    not run again. The status is 1 if every row failed or, with `--strict`, if any did.
+    """
     config = engine_config(arguments)
     protect_files(arguments, [config], [(arguments.output, Kind.ROWS)])
     with ExitStack() as cleanup:

@@ -147,7 +147,10 @@ def _load(
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    """Raises if flags are out of range or contradict each other, and fills in the default request sizes."""
+    """Raises if flags are out of range or contradict each other, and fills in the default request sizes.
+
+    It also creates the folder of `--trace-dir`.
+    """
     for flag, conflicting in (
         ("steps", (*_LOAD_FLAGS, *_SIZES)),
         ("trace", ("images", "words", "output_tokens")),

@@ -37,7 +37,7 @@ def protect_files(
     """Raises if an output would overwrite an input, a model file, another output or another kind of file.
 
     `outputs` and `inputs` list the files specific to the command. This function adds the files that common
-    flags and `configs` name.
+    flags and `configs` name. An output that is not appended to must be writable, and its folder is created.
     """
     traces = dict.fromkeys(config.record_trace for config in configs)
     written = [(path, kind) for path, kind in (*outputs, *((path, Kind.TRACE) for path in traces)) if path]

@@ -46,7 +46,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Runs the QA cards, and returns 1 if a check failed, or else 2 if a card was invalid, or else 0."""
+    """Runs the QA cards, and returns 1 if a check failed, or else 2 if a card was invalid, or else 0.
+
+    With `--strict`, a skipped check counts as failed. `--record` runs no checks, and only writes golden
+    files.
+    """
     from hpu_mm.qa import reports
 
     overrides = engine_settings(arguments) | ({"model": arguments.model} if arguments.model else {})

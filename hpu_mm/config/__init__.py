@@ -289,7 +289,11 @@ class EngineConfig:
         return "bfloat16" if self.dtype == "auto" else self.dtype
 
     def limits(self, max_positions: int, kinds: Iterable[str]) -> Limits:
-        """Resolves the limits for a model with `max_positions` positions and the modalities in `kinds`."""
+        """Resolves the limits for a model with `max_positions` positions and the modalities in `kinds`.
+
+        A limit that no request or step could reach is lowered. It raises `ConfigError` if `max_model_len`
+        exceeds `max_positions`.
+        """
         max_model_len = self.max_model_len or min(max_positions, DEFAULT_MAX_MODEL_LEN)
         if max_model_len > max_positions:
             raise ConfigError(

@@ -111,7 +111,8 @@ HostNames = Annotated[
 def video_sampling(media_io_kwargs: Mapping[str, Any] | None, error: type[HpuMmError]) -> dict[str, Any]:
     """Translates vLLM's `media_io_kwargs` into the video sampling keys of `mm_processor_kwargs`.
 
-    When `fps` is given too, `num_frames` is only an upper bound.
+    When `fps` is given too, `num_frames` is only an upper bound. It raises `error` for any other key, and for
+    an invalid `num_frames`.
     """
     given = dict(media_io_kwargs or {})
     video = given.pop("video", None) or {}

@@ -67,7 +67,8 @@ def vllm_options() -> dict[str, VllmOption]:
 def translate_vllm_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the hpu-mm settings that the vLLM options in `given` stand for.
 
-    An option that has no effect here gets a warning, and an unsupported one raises `ConfigError`.
+    An option whose value is empty, or asks for what the engine does anyway, is dropped silently. Otherwise an
+    option that has no effect here gets a warning, and an unsupported one raises `ConfigError`.
     """
     options = vllm_options()
     effective = {name: value for name, value in given.items() if not options[name].is_noop(value)}

@@ -54,7 +54,10 @@ class Recording(OpenedMedia):
     kind = "audio"
 
     def __init__(self, source: Any, config: EngineConfig) -> None:
-        """Reads the header of `source`, which is (samples, rate), a URL, a path or a file's bytes."""
+        """Reads the header of `source`: (samples, rate), a data: or file: URL, a path or a file's bytes.
+
+        It raises `RequestError` if the recording is already known to be longer than `max_audio_seconds`.
+        """
         self._max_seconds = config.max_audio_seconds
         self._file = resolve_file(source, config)
         self._start = 0.0  # This is the time in seconds that a player shows at the first sample.

@@ -29,7 +29,8 @@ JUMP_SECONDS = 60
 def open_stream(file: FileContent, kind: str) -> Iterator[Any]:
     """Opens a file and yields the "video" or "audio" stream that a player would choose.
 
-    An FFmpeg error within the block becomes a `RequestError`.
+    It raises `RequestError` if the file has no such stream that can be decoded. An FFmpeg error within the
+    block becomes a `RequestError` too.
     """
     try:
         with (
@@ -75,7 +76,10 @@ def may_restart_its_clock(stream: Any) -> bool:
 
 
 def packets(stream: Any) -> Iterator[Any]:
-    """Yields a stream's packets. Like a player, it stops without an error where the file is truncated."""
+    """Yields a stream's packets. Like a player, it stops without an error where the file is truncated.
+
+    It raises `RequestError` for any other read error, for too many packets, or once the request has ended.
+    """
     try:
         for count, packet in enumerate(stream.container.demux(stream)):
             if count > _MAX_PACKETS:

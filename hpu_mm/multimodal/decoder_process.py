@@ -38,7 +38,7 @@ class DecoderResult(NamedTuple):
 
     @property
     def was_killed(self) -> bool:
-        """Returns whether a signal ended the decoder, which is how it ends when it exceeds a limit."""
+        """Returns whether a signal ended the decoder, as happens when it runs out of time or crashes."""
         return self.status < 0
 
 
@@ -53,9 +53,10 @@ class IsolatedDecoder:
         self._file = file
 
     def run(self, arguments: Sequence[int], cpu_seconds: int, memory_bytes: int) -> DecoderResult:
-        """Runs the script once a process slot is free, and raises `RequestError` if the request ends first.
+        """Runs the script once a process slot is free, and returns its exit status and its output.
 
-        The script may use `memory_bytes`, and enough on top of that for two copies of the file.
+        The script may use `memory_bytes`, and enough on top of that for two copies of the file. A script that
+        fails or is killed shows only in the status. If the request ends meanwhile, `RequestError` is raised.
         """
         file = self._file
         with (

@@ -69,7 +69,11 @@ class Documents:
         self._num_pages = 0
 
     def pages_of(self, source: Any) -> list[Any]:
-        """Returns a document's pages without rendering any. An ordinary image file is its own single page."""
+        """Returns a document's pages without rendering any, and counts them against the limit on images.
+
+        A PDF or a multi-page TIFF gives a `Page` for each page, and any other image gives its file, unopened.
+        It raises `RequestError` for an http: or https: URL, and once the request has too many pages.
+        """
         if self._max_images is None:
             raise RequestError("this model takes no images, and so no documents; send only text")
         if is_remote(source):
@@ -130,7 +134,11 @@ def _render_page(reader: IsolatedDecoder, index: int, size: tuple[int, int]) -> 
 
 
 def _run_pdf_reader(reader: IsolatedDecoder, max_pages: int, *page: int) -> bytearray:
-    """Runs pdf_reader.py and returns its output. `page` is the index, width and height of a page to draw."""
+    """Runs pdf_reader.py and returns its output, or raises a `RequestError` that says why it failed.
+
+    Without `page`, the output is JSON with the page count and the sizes of the first `max_pages` pages. With
+    `page`, which is an index, a width and a height, the output is that page's RGB bytes.
+    """
     result = reader.run([max_pages, *page], _CPU_SECONDS, _READER_BYTES)
     if result.status == _NEEDS_PASSWORD:
         raise RequestError("the PDF needs a password; save it without one")

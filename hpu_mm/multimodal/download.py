@@ -72,6 +72,7 @@ async def download_all(
     """Returns a request's media with each http: or https: URL replaced by its content.
 
     Each distinct URL is downloaded once, on the event loop, so a slow host occupies no worker thread.
+    `reserve_bytes` is called with the size of each chunk, and may raise. One failure cancels all downloads.
     """
     first_users = {  # This maps each URL to the first item that uses it, which an error will name.
         leaf: (kind, index)
@@ -119,7 +120,10 @@ async def download(url: str, config: EngineConfig, reserve_bytes: Callable[[int]
 
 
 async def _get_with_redirects(url: str, config: EngineConfig, reserve_bytes: Callable[[int], None]) -> bytes:
-    """Fetches a URL and checks each redirect. httpx would read a redirect's body with no size limit."""
+    """Returns a URL's content, and checks the URL and each redirect against the allowed hosts.
+
+    Redirects are followed here, because httpx would read a redirect's body with no size limit.
+    """
     hosts = {host.lower().rstrip(".") for host in config.allowed_media_domains or ()}
     public_only = config.allow_private_media_hosts is False and not hosts
     # A custom transport also makes httpx ignore proxies, behind which no address could be checked.

@@ -79,9 +79,10 @@ class OpenedImage(DecodableMedia):
     kind = "image"
 
     def __init__(self, source: Any, config: EngineConfig, page_offset: int | None = None) -> None:
-        """Reads the header of `source`, which is a URL, a path, a file's bytes, a PIL image or an array.
+        """Reads the header of `source`: a data: or file: URL, a path, bytes, a PIL image or an array.
 
         In a TIFF of several pages, `page_offset` is the file offset of the wanted page's tag directory.
+        Without it, such a file is refused.
         """
         self._max_pixels = config.max_image_pixels
         self._page_offset = page_offset
@@ -185,7 +186,10 @@ class OpenedImage(DecodableMedia):
 
 
 class ResizedImage(DecodableMedia):
-    """A resized image applies an item's pixel limits for a model family that has no such setting."""
+    """A resized image wraps an opened image, and scales it to the size that the request asks for.
+
+    It applies a low `detail`, and options such as `max_pixels` if the model's preprocessing takes none.
+    """
 
     kind = "image"
     is_resampled = True
@@ -219,7 +223,10 @@ class ResizedImage(DecodableMedia):
 
 
 def page_offsets(file: FileContent, max_pages: int) -> list[int]:
-    """Returns the `page_offset` of each page of an image file. Only a TIFF can have more than one page."""
+    """Returns the file offsets of an image's first `max_pages` pages, with 0 standing for the first page.
+
+    Only a TIFF can have more than one page.
+    """
     with _decoder_errors(), open_file(file) as reader:
         image = _read_header(reader)
         return tiff.page_offsets(image, max_pages) if image.format == "TIFF" else [0]

@@ -22,7 +22,10 @@ class OpenedMedia:
 
 
 class DecodableMedia(OpenedMedia, ABC):
-    """A decodable item is an opened item that becomes one `Media`, unlike a recording of many windows."""
+    """A decodable item is an image, a video or a short part of a recording that decodes to one model input.
+
+    A whole recording is not one, because it is split into parts that each need a request of their own.
+    """
 
     @abstractmethod
     def identity(self) -> Iterator[bytes]:

@@ -20,7 +20,8 @@ _WHITE = (255, 255, 255, 255)
 def main(max_pages: int, *wanted: int) -> int:
     """Prints the page count and the first `max_pages` page sizes in points as JSON, or renders one page.
 
-    If `wanted` gives a page's index, a width and a height, the output is that page's RGB bytes.
+    If `wanted` gives a page's index, a width and a height, the output is that page's RGB bytes. The function
+    returns the script's exit status.
     """
     try:
         document = pypdfium2.PdfDocument(sys.stdin.buffer)

@@ -38,7 +38,8 @@ def raw_strips(image: Image.Image) -> Iterator[bytes]:
 def as_rgb(image: Image.Image, info: Mapping[Any, Any] | None = None) -> Image.Image:
     """Returns the image in 8-bit sRGB, with any transparency composited over white.
 
-    `info` replaces `image.info` as the source of the colour profile.
+    An image that needs no conversion is returned itself, and not copied. `info` replaces `image.info` as the
+    source of the colour profile.
     """
     info = info or image.info
     convert = _colour_conversion(image.mode, info) if info.keys() & _PROFILE_KEYS else None

@@ -56,7 +56,11 @@ class Origin(Enum):
         return text
 
     def typed(self, source: Any) -> Any:
-        """Returns the source with each string either checked as a URL or, for a local caller, as a `Path`."""
+        """Returns the source with each string that names a local caller's file turned into a `Path`.
+
+        Every other string is taken as a URL and has its length checked. A batch file's bare path becomes a
+        file: URL.
+        """
         return map_leaves(self._typed, source)
 
     def _typed(self, leaf: Any) -> Any:
@@ -112,7 +116,7 @@ def _is_nested(source: Any) -> bool:
 
 
 def all_leaves(sources: Sources) -> list[Any]:
-    """Returns the media items of a request as one flat list, with a video's listed frames one by one."""
+    """Returns one flat list of a request's media items, their listed frames and their dicts of options."""
     return [leaf for listed in sources.values() for source in listed for leaf in leaves(source)]
 
 
@@ -210,7 +214,10 @@ def file_digest(file: FileContent) -> bytes:
 
 
 def _local_file(path: Path, max_bytes: int) -> tuple[FileContent, int]:
-    """Returns a regular file's path and size. A pipe can be read only once, so its content is returned."""
+    """Returns a regular file's path and its size, or for a pipe, its content and that content's size.
+
+    A pipe can be read only once, so it is read here, up to one byte more than `max_bytes`.
+    """
     try:
         path = path.expanduser()
         if path.is_file():

@@ -13,9 +13,9 @@ _HARMLESS_TILE_PIXELS = 2**24
 
 
 def page_offsets(image: Any, max_pages: int) -> list[int]:
-    """Returns the file offset of each page's tag directory, with 0 standing for the first page.
+    """Returns the file offsets of the first `max_pages` pages' tag directories, with 0 for the first page.
 
-    Thumbnails, masks and pyramid levels do not count as pages.
+    Thumbnails, masks and pyramid levels do not count as pages. The search moves `image` off its first page.
     """
     offsets = [0]
     last_page = 0

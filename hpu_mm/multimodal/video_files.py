@@ -84,16 +84,20 @@ class _Timeline(NamedTuple):
 
     @property
     def max_samples(self) -> int:
-        """Returns the number of moments that can be sampled, which is the frame count at a constant rate.
+        """Returns into how many equal intervals the video is divided, so that each can be sampled once.
 
-        At a variable rate, the shortest frame sets the spacing, so a long frame may be sampled repeatedly.
+        At a constant rate, that is the frame count. At a variable rate, an interval is as long as the
+        shortest frame, so a long frame may be sampled repeatedly.
         """
         typical = np.diff(self.starts, append=self.end).mean()
         is_steady = typical - self.shortest_frame <= 1
         return len(self.starts) if is_steady else (self.end - int(self.starts[0])) // self.shortest_frame
 
     def starts_at(self, indices: Sequence[int]) -> list[int]:
-        """Returns the start of the frame shown at each index, among `max_samples` evenly spaced moments."""
+        """Returns the start time, in ticks, of the frame on screen in the middle of each listed interval.
+
+        `indices` count among the `max_samples` equal intervals of the video.
+        """
         part = (self.end - int(self.starts[0])) / self.max_samples
         moments = self.starts[0] + (np.asarray(indices) + 0.5) * part
         return self.starts[np.searchsorted(self.starts, moments, side="right") - 1].tolist()

@@ -31,7 +31,9 @@ def open_video(
 ) -> "FrameList | VideoFile":
     """Opens a video file or a list of frames, and chooses which frames the model will see.
 
-    `options` belong to this video and override `settings`, which belong to its request.
+    `options` belong to this video and override `settings`, which belong to its request. Both may hold keys
+    such as `fps` and `nframes`. `family` supplies the model's defaults and its way of choosing frames, and
+    without it they are evenly spaced. No frame is decoded yet.
     """
     frame_indices: FrameIndices = family.frame_indices if family else evenly_spaced
     describes_file = any(options.get(name) is not None for name in ("total_num_frames", "frames_indices"))

@@ -63,17 +63,18 @@ def load_scenarios(predictor: Predictor) -> Scenarios:
 
 
 def _sizes_up_to(max_size: int, lowest: int = 1, unit: int = 1) -> NDArray[np.int64]:
-    """Returns geometrically spaced sizes from `lowest` to `max_size`, rounded up to multiples of `unit`."""
+    """Returns `lowest` and geometrically spaced sizes, rounded up to `unit` and capped at `max_size`."""
     points = np.geomspace(1, max(max_size, 1), 2 + int(math.log(max(max_size, 1), _GRID_RATIO)))
     sizes = np.minimum(np.ceil(np.append(points.round(), lowest) / unit) * unit, max_size)
     return np.unique(sizes).astype(np.int64)
 
 
 class _Grid:
-    """A grid holds one phase's candidate bucket sizes, their weights, and the buckets chosen so far.
+    """A grid chooses one phase's buckets among cells, each of which is a step size on two axes.
 
-    The largest cell is always a bucket, so every legal step has one. A cell's weight times its seconds is a
-    fraction of the time of all phases together, so savings can be compared between grids.
+    A cell has the seconds of such a step, and a weight for how often it occurs. Their product is a fraction
+    of the time of all phases together, so savings can be compared between grids. The largest cell is always a
+    bucket, so every legal step has one.
     """
 
     def __init__(self, phase: Phase, bounds: StepBounds, times: StepTimes, scenarios: Scenarios) -> None:
@@ -92,7 +93,7 @@ class _Grid:
         self.chosen: list[Cell] = [(len(self._axes[0]) - 1, len(self._axes[1]) - 1)]
 
     def best_addition(self) -> tuple[float, Cell]:
-        """Returns the most time that one more bucket can save, and the cell for that bucket."""
+        """Returns the largest fraction of all step time that one more bucket can save, and its cell."""
         savings = np.zeros(self._seconds.shape)
         untaken = np.array(self._weights)
         for row, column in sorted(self.chosen, key=self._seconds.__getitem__):
@@ -174,7 +175,7 @@ def _grow(grids: Sequence[_Grid], buckets: int) -> None:
 def fit_plan(
     scenarios: Scenarios, bounds: StepBounds, times: StepTimes, max_graphs: int | None
 ) -> BucketPlan:
-    """Returns the bucket plan that loses the least time to padding in the given scenarios.
+    """Returns a bucket plan that greedy search has fitted to lose little time to padding in the scenarios.
 
     `max_graphs` limits the prefill and decode buckets together. The other phases, or all phases if it is
     None, share as many buckets as they have in the default plan. The sampler keeps its default buckets.

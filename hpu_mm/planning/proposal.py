@@ -61,7 +61,7 @@ class Proposal:
         return self.estimate.bounds
 
     def padding(self, plan: BucketPlan) -> dict[str, dict[str, float]]:
-        """Returns the fraction of each padded size that is padding under `plan`, by phase and axis."""
+        """Returns the fraction that `plan` would pad in the simulated traffic's steps, by phase and axis."""
         steps = self.forecast.run.steps if self.forecast else {}
         return BucketUsage.of(plan, steps, self.bounds.limits.block_size).by_phase()
 
@@ -104,7 +104,7 @@ class Proposal:
 
 
 def budgeted_count(plan: BucketPlan) -> int:
-    """Returns the number of the plan's buckets that count toward `--max-graphs`."""
+    """Returns the number of the plan's prefill and decode buckets, which is what `--max-graphs` limits."""
     return sum(len(plan.shapes[phase]) for phase in BUDGETED_PHASES)
 
 
@@ -201,7 +201,7 @@ class _FittedBuckets(GivenBuckets):
 def _widened(shapes: Shapes, rows: int, blocks: dict[Phase, int]) -> Shapes:
     """Returns `shapes` with the last bucket of each phase in `blocks` grown to at least that many blocks.
 
-    A phase's last bucket is the one that must hold every step.
+    That bucket also gets a batch size of `rows`, because a phase's last bucket must hold every step.
     """
     last = {
         phase: (rows, max(max_blocks, shapes[phase][-1][1]))

@@ -84,8 +84,8 @@ class Search:
     def run(self) -> Deployment | None:
         """Returns the deployment with the fewest cards, or None if none meets the targets.
 
-        A first pass finds candidates with a rough memory estimate and a small sample of the traffic. The best
-        candidates are then confirmed with a full estimate and a larger sample.
+        A first pass finds likely deployments with a rough memory estimate and a small sample of the traffic.
+        The best of them are then confirmed with a full estimate and a larger sample.
         """
         resolved = self._given.resolved
         sizes = [size for size in resolved.family.parallel_sizes if size <= _MAX_RANKS]
@@ -106,9 +106,10 @@ class Search:
         return best
 
     def _try_layout(self, ranks: int, quantization: str | None, max_cards: int) -> bool:
-        """Adds the candidates with this parallel size and quantization, and returns whether there were any.
+        """Searches batch limits for this parallel size and quantization, and returns whether any worked.
 
-        A candidate may use at most `max_cards` cards.
+        Each deployment that meets the targets on at most `max_cards` cards, and on fewer than this call's
+        previous find, is appended to `_candidates`.
         """
         if ranks > max_cards:
             return False
@@ -141,10 +142,11 @@ class Search:
     def _search_max_num_seqs(
         self, estimate: MemoryEstimate, times: StepTimes, budget: int, at_most: int
     ) -> Deployment | None:
-        """Lowers `max_num_seqs` until up to `at_most` replicas meet the targets, and returns the result.
+        """Lowers `max_num_seqs` until up to `at_most` replicas meet the targets, and returns that deployment.
 
-        A smaller batch speeds up decode but lengthens the queue. So the search goes on only while the
-        per-token target is the only one missed, and otherwise returns None.
+        `budget` is the value of `max_num_batched_tokens`. A smaller batch speeds up decode but lengthens the
+        queue. So the search goes on only while the per-token target is the only one missed, and otherwise
+        returns None.
         """
         running = math.inf
         for max_num_seqs in self._choices("max_num_seqs", _MAX_NUM_SEQS):
@@ -173,10 +175,10 @@ class Search:
         return None
 
     def _confirmed(self, candidate: Deployment, at_most: int) -> Deployment | None:
-        """Checks a candidate with a full profile run and more traffic, and adds replicas if it falls short.
+        """Rechecks a roughly estimated deployment with a full profile run and more traffic, and returns it.
 
-        The result is None if the model does not fit, or if a few rounds of adding replicas, up to `at_most`,
-        do not meet the targets.
+        Replicas are added if it falls short. The result is None if the model does not fit, or if a few rounds
+        of adding replicas, up to `at_most`, do not meet the targets.
         """
         replicas = candidate.replicas
         estimate = estimate_memory(candidate.resolved, self._given.device)

@@ -109,9 +109,10 @@ def images(harness: Harness) -> str:
 
 
 def _changes(chat: Chat, other: Chat) -> Iterator[tuple[str, Chat]]:
-    """Yields a description and a variant of `chat` for each way to change, drop or swap its media items.
+    """Yields a description and a variant of `chat` for each of several changes to its media items.
 
-    The replacement items come from `other`.
+    Each item is replaced by its counterpart in `other`, dropped unless it is audio, and swapped with the
+    next.
     """
     *items, text = chat[0]["content"]
     others = other[0]["content"]
@@ -194,7 +195,7 @@ def _run_from_cache(harness: Harness, request: Request) -> RequestOutput:
 
 
 def _pad_to_full_block(harness: Harness, chat: Chat) -> Chat:
-    """Returns the chat with text appended until the KV block in which its last item starts is full.
+    """Returns the chat with text appended until the KV block in which its last media item starts is full.
 
     The prefix cache holds only full blocks. The chat is unchanged if it has audio, or if the text would not
     fit.

@@ -193,7 +193,10 @@ def _workload(content: Mapping[str, Value]) -> Workload:
 
 
 def _checks(content: Mapping[str, Value], thresholds: Thresholds) -> tuple[str, ...]:
-    """Returns the checks that the card lists, or else every check that has the threshold that it needs."""
+    """Returns the checks that the card lists, in their usual order, or else the default ones.
+
+    By default every check runs, except that accuracy, speed and fp8 each need a threshold in the card.
+    """
     if "checks" not in content:
         speed = (thresholds.tokens_per_second, thresholds.first_token_seconds) != (None, None)
         wanted = {

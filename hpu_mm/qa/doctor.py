@@ -50,7 +50,10 @@ def examine(config: EngineConfig) -> tuple[dict[str, str], list[CheckResult]]:
 
 
 def _try_device(backend: "Backend") -> tuple[dict[str, str], list[CheckResult]]:
-    """Returns the device's facts and runs every probe on it. A probe that fails on any rank is a failure."""
+    """Runs every probe on the device, and returns the device's facts and a result for each probe.
+
+    A probe that fails on any rank is a failure. Without a Gaudi card, the only result is a skipped one.
+    """
     facts = {"device": backend.name, **backend.facts(), "memory": format_bytes(backend.memory_budget(1.0))}
     if not backend.pads:
         return facts, [CheckResult("card", "skipped", "no Gaudi card is in use")]

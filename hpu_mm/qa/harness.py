@@ -58,8 +58,9 @@ class Harness:
     def tolerance(self, with_prompts: bool, factors: LogprobErrors = _NOISE_FACTORS) -> LogprobErrors:
         """Returns the largest and the mean logprob error that a check allows.
 
-        The card's thresholds win. Otherwise the tolerance is fixed in float32, and a multiple of the
-        reference's noise in bfloat16 or FP8. `with_prompts` selects the noise that includes the prompts'
+        The card's thresholds win. Otherwise the tolerance is fixed in float32. In bfloat16 or FP8, it is
+        `factors` times the noise, which is how far that rounding moves the reference's logprobs, or an
+        assumed amount without golden answers. `with_prompts` selects the noise that includes the prompts'
         tokens.
         """
         noise = _FP8_NOISE if uses_fp8(self.processor) else _BFLOAT16_NOISE
@@ -112,7 +113,8 @@ class Harness:
     def scheduling(self, prefix_caching: bool, **smaller_limits: Any) -> Iterator[None]:
         """Gives the engine a temporary scheduler with empty caches, and optionally with smaller limits.
 
-        That scheduler's steps fit the buckets that are already warm, so the engine needs no restart.
+        That scheduler's steps fit the buckets that are already warm, so the engine needs no restart. On exit,
+        all open requests are aborted, and the original scheduler returns with empty caches.
         """
         original = self.engine.core.scheduler
         bounds = replace(original.bounds, limits=replace(self.limits, **smaller_limits))

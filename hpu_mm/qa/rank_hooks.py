@@ -40,7 +40,7 @@ def watched_peak(worker: Worker) -> int:
 
 
 def run_edges(worker: Worker) -> int:
-    """Runs a dummy step at the largest and at the smallest shape of every bucket, and returns their number.
+    """Runs a dummy step at the largest and the smallest shape of every bucket, and returns how many it ran.
 
     Each step looks up its bucket as a real step would, so a bucket that was not warmed up shows as a
     compilation.

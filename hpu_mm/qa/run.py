@@ -34,6 +34,7 @@ def run_card(path: str | Path, checks: Sequence[str] | None = None, **overrides:
     """Starts the engine that the QA card at `path` describes, runs its checks, and returns their results.
 
     `checks` replaces the card's list of checks, and `overrides` are engine settings that win over the card's.
+    Only an unknown name in `checks` raises. Any other error, even an invalid card, becomes a failed check.
     """
     if unknown := [name for name in checks or () if name not in CHECKS]:
         raise ConfigError(f"there is no check {unknown[0]}; the checks are {', '.join(CHECKS)}")
@@ -82,7 +83,7 @@ def record_golden(path: str | Path, **overrides: Any) -> Path:
 
 
 def _merged(card: QaCard, adapter: LoRARequest | None) -> "Processor":
-    """Returns the front end for the model that the reference runs: the base, with any `adapter` merged in."""
+    """Returns a CPU `Processor` for the model that the reference runs: the base, with `adapter` merged in."""
     if adapter and card.config.adapter_to_merge:
         raise ConfigError("the reference takes one adapter at a time; leave out merge_lora or lora_modules")
     changes: dict[str, Any] = {"merge_lora": adapter.lora_path} if adapter else {}
@@ -127,7 +128,10 @@ def _run(card: QaCard, result: CardResult) -> None:
 
 
 def _golden(card: QaCard, path: Path, processor: "Processor") -> "Golden | Exception | None":
-    """Returns the reference's answers, the exception that prevented them, or None if no check needs any."""
+    """Returns the reference's answers, from the golden file at `path`, or computed now if there is none.
+
+    An exception is returned and not raised. The result is None if no check needs the answers.
+    """
     from hpu_mm.qa.golden import Golden, uses_fp8
     from hpu_mm.qa.workload import Prompts
 

@@ -55,9 +55,9 @@ class Prompts:
     def scored_positions(self, request: Request) -> list[int]:
         """Returns the positions of the prompt tokens whose logprobs can be compared with the reference's.
 
-        That leaves out the first token, tokens without a logit, and each spliced item's tokens with the token
-        after them. Prompts are scored because a fault near an image shows there before it shows in the
-        answer.
+        That leaves out the first token, tokens without a logit, and the placeholders that media embeddings
+        replace, with the token after them. Prompts are scored because a fault near an image shows there
+        before it shows in the answer.
         """
         spliced = {index for s in request.spans if s.positions for index in range(s.start, s.end + 1)}
         has_logit = range(self._processor.spec.vocab_size)
@@ -71,9 +71,10 @@ class Prompts:
         return [self._first_that_fits(self._mixed(index)) for index in range(self._workload.prompts)]
 
     def with_most_media(self, variant: int = 0) -> Chat:
-        """Returns a chat with as many items of one size as fit, adjacent so that the answer sees them all.
+        """Returns a chat with as many small images as fit, or with one recording for a speech model.
 
-        Different values of `variant` give the same text with different media.
+        The images are adjacent, because a cross-attention model's later tokens see only the last run of
+        images. Different values of `variant` give the same text with different media.
         """
         return self._first_that_fits(self._side_by_side(variant, _UNITS[1:]))
 
@@ -131,7 +132,11 @@ class Prompts:
                 yield synthetic.user(*parts, synthetic.words(rng, 2 + int(rng.integers(unit // 8))))
 
     def _side_by_side(self, variant: int, units: tuple[int, ...]) -> Iterator[Chat]:
-        """Yields chats of adjacent square images and a short text, from the most and largest images down."""
+        """Yields chats of adjacent square images and a short text, from the most and largest images down.
+
+        `variant` seeds the images, and `units` lists their sides in pixels. A speech model gets one chat, a
+        transcription prompt.
+        """
         text = synthetic.words(self._rng(), 3)
         if "audio" in self._items:
             (message,), (other,) = (self._speech(self._rng(v, 1), 1) for v in (0, variant))

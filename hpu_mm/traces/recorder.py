@@ -37,7 +37,11 @@ def arrival_of(sequence: Sequence, time: float) -> Arrival:
 
 
 class TraceRecorder:
-    """A trace recorder appends rows to one trace file, which several processes may share."""
+    """A trace recorder appends rows to one trace file, which several processes may share.
+
+    Constructing it creates the file, or cuts a partly written row off an existing trace. It raises
+    `ConfigError` if the file cannot be written or is not a recorded trace.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = Path(path).expanduser()

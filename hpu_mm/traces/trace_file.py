@@ -46,7 +46,10 @@ HEADER = ",".join([*Arrival._fields, "format"]) + "\n"
 
 
 def read_trace(path: str) -> list[Arrival]:
-    """Returns a trace's rows in order of arrival, and raises with the line number if a row is invalid."""
+    """Returns a trace's rows in order of arrival, and raises with the line number if a row is invalid.
+
+    A row that a crash left partly written is dropped with a warning. A trace without rows is refused.
+    """
     try:
         content = _without_torn_rows(files.read_bytes(path, "trace"), path)
         rows = list(_cells(files.decode_text(content)))
@@ -64,7 +67,7 @@ def is_torn(line: bytes) -> bool:
     """Returns whether a line of a recorded trace is the remains of an interrupted write.
 
     An interrupted write leaves the start of a row, perhaps with the next row right after it. A power cut may
-    leave zero bytes.
+    leave NUL bytes.
     """
     if _WHOLE_ROW.fullmatch(line):
         return False

@@ -23,7 +23,8 @@ _BOOTSTRAP = (
 def start_child(module: str, variables: Mapping[str, str]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Runs `module.main()` in a new process, and returns that process and a socket connected to it.
 
-    The child's stdout goes to our stderr, because our stdout may carry results.
+    `variables` is the child's whole environment, and `main` must call `connect_to_parent` to get its end of
+    the socket. The child's stdout goes to our stderr, because our stdout may carry results.
     """
     parent_end, child_end = socket.socketpair()
     for end in (parent_end, child_end):
@@ -37,7 +38,10 @@ def start_child(module: str, variables: Mapping[str, str]) -> tuple["subprocess.
 
 
 def connect_to_parent() -> socket.socket:
-    """Returns the child's end of the socket, and makes this process exit as soon as its parent does."""
+    """Returns the child's end of the socket, and makes this process exit as soon as its parent does.
+
+    From then on, the process ignores SIGINT and SIGTERM.
+    """
     # Ctrl-C and SIGTERM reach the whole process group, but the parent still needs us while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -56,6 +60,6 @@ def describe_exit(status: int) -> str:
 
 
 def _exit_with_parent() -> None:
-    """Waits for the end of stdin, which the kernel closes however the parent ends, even by `kill -9`."""
+    """Ends this process once its stdin closes, which happens however the parent ends, even by `kill -9`."""
     os.read(0, 1)
     os._exit(1)

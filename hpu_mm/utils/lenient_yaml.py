@@ -42,7 +42,11 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
         super().__init__(text)
 
     def peek(self, index: int = 0) -> str:
-        """Returns the character that the scanner sees. The contents of strings do not come from here."""
+        """Returns the character `index` places ahead, with tabs, no-break spaces and curly quotes made plain.
+
+        PyYAML's scanner finds the syntax through this method, but copies a string's content from the original
+        text.
+        """
         character = self._quotes.get(self.index + index) or super().peek(index)
         return " " if character in "\t\xa0" else character
 
@@ -72,9 +76,10 @@ _Loader.add_implicit_resolver(
 
 
 def _as_yaml(text: str) -> str:
-    """Removes a Markdown code fence and JSON's comments, and turns indenting tabs into spaces.
+    """Removes a Markdown code fence, and then the comments of JSON, or else turns YAML's tabs into spaces.
 
-    YAML allows none of the three. Every line keeps its number, for error messages.
+    YAML allows no fence, no // or /* */ comment and no indenting tab. A text counts as JSON if it starts with
+    { or [. Every line keeps its number, for error messages.
     """
     text = without_code_fence(text)
     blanked = _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)

@@ -7,9 +7,10 @@ _CONTAINERS = (dict, list, tuple)
 
 
 def levels(values: Iterable[Any], leaf_types: tuple[type, ...] = ()) -> Iterator[list[Any]]:
-    """Yields `values`, then all their keys and items, then all the keys and items of those, and so on.
+    """Walks nested dicts, lists and tuples breadth first, and yields a list of what lies at each depth.
 
-    The walk does not enter an instance of `leaf_types`. Each level is built only when the caller asks for it.
+    The first list is `values`, and a dict contributes both its keys and its values. The walk does not enter
+    an instance of `leaf_types`. Each level is built only when the caller asks for it.
     """
     level = list(values)
     while level:

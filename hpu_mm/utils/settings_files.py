@@ -39,7 +39,8 @@ def parse_json(text: str, origin: str) -> Any:
 class Value:
     """A `Value` wraps one value of a settings file, and remembers its line and how it was spelled.
 
-    Each method reads the value as one type, and raises a `ConfigError` that calls the value `name`.
+    Each method reads the value as one type. If the value has another, the method raises a `ConfigError` whose
+    message calls the value `name`.
     """
 
     origin: str  # This text names the file in error messages.
@@ -148,7 +149,11 @@ class Value:
             ) from None
 
     def nested(self, name: str) -> Any:
-        """Returns the list or dict of the setting `name`, respelled if hpu-mm defines that setting's keys."""
+        """Returns the list or dict that is the value of the setting `name`, as plain Python data.
+
+        Where hpu-mm defines the keys, as in `limit_mm_per_prompt`, they are put in lower case with
+        underscores, and quoted numbers and booleans are unquoted.
+        """
         written = self.plain(name)  # This call refuses a recursive anchor, on which _respelled would not end.
         return self._respelled(name) if name in _RESPELLED_SETTINGS else written
 

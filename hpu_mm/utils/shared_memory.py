@@ -42,9 +42,10 @@ class SharedPickle(NamedTuple):
 
 
 def dump(value: Any) -> tuple[SharedPickle, int | None]:
-    """Pickles a value, and returns the descriptor of a new file with its arrays, which the caller closes.
+    """Pickles a value, and returns the pickle and the descriptor of a new memory file that has its arrays.
 
-    A value with fewer than `MIN_SHARED_BYTES` of arrays is pickled whole, and the descriptor is None.
+    The caller closes the descriptor. A value with fewer than `MIN_SHARED_BYTES` of arrays is pickled whole,
+    and the descriptor is None.
     """
     buffers: list[pickle.PickleBuffer] = []
     _TensorPickler(data := io.BytesIO(), 5, buffer_callback=buffers.append).dump(value)
@@ -61,7 +62,11 @@ def dump(value: Any) -> tuple[SharedPickle, int | None]:
 
 
 def load(pickled: SharedPickle, descriptor: int | None) -> Any:
-    """Rebuilds the value of `dump` with arrays that are views of the shared memory, which is not copied."""
+    """Unpickles a value whose arrays lie in the shared memory file `descriptor`, without copying them.
+
+    The arrays are mapped copy-on-write, so no other process sees a write to them. The caller still owns the
+    descriptor, and may close it at once. With None, the arrays are inside the pickle.
+    """
     memory = memoryview(b"") if descriptor is None else _map(descriptor)
     return pickle.loads(pickled.data, buffers=[memory[start:end] for start, end in pickled.extents])
 

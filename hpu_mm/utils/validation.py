@@ -66,7 +66,10 @@ def validate(name: str, value: Any, annotation: Any, error: type[HpuMmError]) ->
 
 
 def validate_fields(settings: Any, error: type[HpuMmError]) -> None:
-    """Validates and converts each field of a dataclass in place. `__post_init__` calls this function."""
+    """Validates and converts a dataclass's fields in place, and raises `error` for the first invalid one.
+
+    A field that still holds its default is not checked. `__post_init__` calls this function.
+    """
     for setting in fields(settings):
         if (value := getattr(settings, setting.name)) is not setting.default:
             object.__setattr__(settings, setting.name, validate(setting.name, value, setting.type, error))

@@ -12,7 +12,7 @@ _COLLECTIVE_SECONDS = 20e-6
 
 
 class DeviceSpec(NamedTuple):
-    """A device spec holds a card's memory and peak rates, and the fractions of them reached in practice."""
+    """A device spec estimates step times from a card's peak rates and the fractions reached in practice."""
 
     name: str
     memory: int  # The device memory is in bytes.

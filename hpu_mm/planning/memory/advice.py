@@ -11,7 +11,10 @@ _MIN_TOKENS = 128  # The advice never lowers a token limit below this.
 
 
 def smallest_changes(failed: MemoryEstimate) -> dict[str, Any]:
-    """Returns, for each setting that can make the model fit alone, the nearest value that does."""
+    """Returns the smallest changes that make the model fit, as a new value for each setting's name.
+
+    The entries are alternatives: any one is enough by itself. The dict is empty if no single change helps.
+    """
     changes = {}
     for name, values in _candidates(failed):
 

@@ -61,7 +61,7 @@ class MemoryEstimate:
         )
 
     def max_concurrent(self, request: NumBlocks) -> int:
-        """Returns how many requests of the given size fit in the caches together.
+        """Returns how many requests of `request` blocks fit in the caches, or 0 if the model does not fit.
 
         The encoder cache limits only cross-attention models. Other models free a request's media blocks after
         its prefill.

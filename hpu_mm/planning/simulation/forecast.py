@@ -24,7 +24,10 @@ _IDLE_MEMORY_SHARE = 0.5  # The KV cache counts as underused if its peak use sta
 
 @dataclass(frozen=True)
 class Forecast:
-    """A forecast holds one replica's predicted throughput, latency and bottlenecks, computed on demand."""
+    """A forecast predicts one replica's throughput, latency and bottlenecks by simulating the traffic.
+
+    Each simulation runs when a property first needs it, and is then cached.
+    """
 
     replica: Replica
     traffic: Traffic

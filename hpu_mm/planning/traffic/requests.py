@@ -53,8 +53,8 @@ class SimulatedRequest(NamedTuple):
 def prompt_length(row: Arrival, bounds: StepBounds, scale: float = 1.0) -> int:
     """Returns the tokens of the row's prompt, with the text's length multiplied by `scale`.
 
-    A cross-attention model adds one token for each image. If the row lists no tiles, its image tokens are
-    taken to come from another kind of model, and each image counts as one token.
+    Media tokens are counted as the row gives them, with one exception. For a cross-attention model, a row
+    that lists no tiles is taken to come from another kind of model, and each image counts as one token.
     """
     is_from_another_model = bounds.attends_to_media and not row.image_tiles
     return round(row.text_tokens * scale) + (

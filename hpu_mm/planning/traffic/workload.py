@@ -65,7 +65,10 @@ class Traffic:
         return cls(rows, rate, is_endless=rate is not None)
 
     def per_replica(self, replicas: int) -> "Traffic":
-        """Returns the traffic that one of `replicas` replicas gets: the same rows at a lower rate."""
+        """Returns the traffic that one of `replicas` replicas gets: the same rows at a lower rate.
+
+        An offline batch has no rate, and is not divided.
+        """
         return Traffic(self.rows, self.rate and self.rate / replicas, self.is_endless)
 
     def notices(self, bounds: StepBounds) -> list[str]:

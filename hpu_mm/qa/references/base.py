@@ -129,9 +129,10 @@ class Reference:
         return self.processor(text=texts, images=images if any(images) else None, **_PADDED, **self.settings)
 
     def generate(self, conversations: Sequence[Messages], lengths: Sequence[int]) -> None:
-        """Generates answers as a user of transformers would and discards them, so a benchmark can time it.
+        """Generates text as a user of transformers would and discards it, so that a benchmark can time it.
 
-        A model that cannot be batched answers one conversation at a time.
+        `lengths` gives each conversation's output tokens, and a batch runs to the longest of them. A model
+        that cannot be batched answers one conversation at a time.
         """
         if (inputs := self.batch(list(map(SplitChat.of, conversations)))) is None:
             with torch.autocast("cpu", self.model.dtype, enabled=self.model.dtype != torch.float32):

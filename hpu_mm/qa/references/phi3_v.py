@@ -64,7 +64,10 @@ class _ImageEmbedding(nn.Module):
         return self.img_projection(torch.cat([self._lines(pixels), self.glb_GN[0], self._lines(overview)]))
 
     def _lines(self, pixels: Tensor) -> Tensor:
-        """Encodes each crop alone, merges 2 x 2 patches, and returns the picture's tokens line by line."""
+        """Encodes each crop alone, merges 2 x 2 patches, and returns the picture's embeddings row by row.
+
+        Each row ends in the learned separator `sub_GN`.
+        """
         strips = pixels.split(CROP, dim=1)
         grid = torch.cat(
             [torch.cat([self._patches(crop) for crop in strip.split(CROP, dim=2)], 1) for strip in strips]

@@ -10,7 +10,10 @@ from hpu_mm.qa.references.qwen2_5_vl import QwenReference
 
 
 class Qwen3VlReference(QwenReference):
-    """This reference is Qwen2.5-VL's, with Qwen3-VL's pixel budget and timestamps for video."""
+    """This reference is transformers' Qwen3-VL, with the prompt and its positions put together here.
+
+    Unlike in Qwen2.5-VL, a video's frames share one pixel budget, and each pair of them gets a timestamp.
+    """
 
     def video_patches(self, frames: list[Any], **limits: Any) -> tuple[Tensor, Tensor]:
         """Returns a video's patches and grid, sharing the video processor's pixel limits among the frames."""
