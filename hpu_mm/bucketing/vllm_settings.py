@@ -120,7 +120,7 @@ class _BucketFile(GivenBuckets):
 
 def is_bucket_file(text: str) -> bool:
     """Returns whether the text is a vLLM bucket file, which starts with a tuple after any comments."""
-    return bool(re.match(r"\s*(#.*\s*)*\(", text))
+    return bool(re.match(r"\s*(#.*\n\s*)*\(", text))
 
 
 def parse_bucket_file(text: str, origin: str) -> GivenBuckets:

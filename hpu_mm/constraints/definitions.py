@@ -51,7 +51,7 @@ def checked_schemas(schemas: Mapping[str, Any], config: EngineConfig) -> dict[st
 
 
 def _check_size(text: str, config: EngineConfig) -> None:
-    if len(text) > (limit := config.max_schema_bytes):
+    if len(text.encode(errors="surrogatepass")) > (limit := config.max_schema_bytes):
         raise RequestError(
             f"the schema or pattern is over {limit} bytes; shorten it, or raise max_schema_bytes"
         )

@@ -116,7 +116,8 @@ def _rewrite_property_names(schema: Schema, root: Mapping[str, Any]) -> None:
     if rules and ("properties" in schema or "patternProperties" in schema):
         return
     values = schema.get("additionalProperties", True)
-    if listed := rules.pop("enum", None) or ([rules.pop("const")] if "const" in rules else None):
+    if "enum" in rules or "const" in rules:
+        listed = rules.pop("enum") if "enum" in rules else [rules.pop("const")]
         if rules:
             return
         schema |= {"properties": dict.fromkeys(map(str, listed), values), "additionalProperties": False}
@@ -130,7 +131,7 @@ def _rewrite_property_names(schema: Schema, root: Mapping[str, Any]) -> None:
 def _key_pattern(rules: Schema) -> str | None:
     """Returns a regular expression for the keys that these `propertyNames` rules allow, or None."""
     name = rules.pop("format", None)
-    if set(rules) == {"pattern"}:
+    if set(rules) == {"pattern"} and name is None:
         return str(rules["pattern"])
     if not rules:
         return _KEY_FORMATS.get(str(name))

@@ -4,16 +4,17 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from hpu_mm.errors import RequestError
+from hpu_mm.errors import ComputeError, RequestError
 from hpu_mm.inputs.processor import Processor, ReserveBytes, no_budget
 from hpu_mm.media import Audio
 from hpu_mm.models.speech import Answer
 from hpu_mm.multimodal.audio import WINDOW_COST, Recording
 from hpu_mm.multimodal.download import download_all
 from hpu_mm.multimodal.sources import naming
-from hpu_mm.outputs import Segment, Transcript
+from hpu_mm.outputs import CompletionOutput, Segment, Transcript
 from hpu_mm.request import Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.validation import brief
@@ -77,8 +78,10 @@ class Transcription:
     ) -> AsyncGenerator[Transcript, None]:
         """Yields the transcript so far after each window of audio. `answer` runs one request on the engine.
 
-        If no language was given, it is first detected from the loudest window.
+        If no language was given, it is first detected from the loudest window. Raises `ComputeError` if the
+        engine fails any of the requests.
         """
+        answer = partial(_answer_or_raise, answer)
         if not self._language:
             self._language = self._speech.detected(await self._detect(answer))
         header = self._speech.header(self._language, *self._header_options)
@@ -131,3 +134,11 @@ class Transcription:
     def _request(self, token_ids: list[int], window: Audio, params: SamplingParams) -> Request:
         prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"audio": window}}
         return self._processor.from_prompt(prompt, params, self._request_options)
+
+
+async def _answer_or_raise(answer: Answer, request: Request) -> CompletionOutput:
+    """Runs a request, and raises if it fails, because its empty output would otherwise pass for a result."""
+    output = await answer(request)
+    if output.finish_reason == "error":
+        raise ComputeError(str(output.stop_reason))
+    return output

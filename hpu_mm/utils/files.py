@@ -75,14 +75,15 @@ def without_code_fence(text: str) -> str:
 
 def write_text(path: str | Path, text: str) -> None:
     """Writes a UTF-8 file atomically: a reader, even after a crash, finds all the old text or all the new."""
-    target = Path(path).expanduser().resolve()
+    target = Path(path).expanduser()
+    content = text.encode(errors="backslashreplace")
     try:
-        if target.exists() and not target.is_file():  # A device such as /dev/stdout must not be replaced.
-            target.write_text(text, encoding="utf-8")
+        if target.exists() and not target.is_file():  # A device or a pipe, as /dev/stdout is, stays in place.
+            target.write_bytes(content)
             return
-        target.parent.mkdir(parents=True, exist_ok=True)
+        target.resolve().parent.mkdir(parents=True, exist_ok=True)
         with replacing(target) as file:
-            file.write(text.encode(errors="backslashreplace"))
+            file.write(content)
     except OSError as error:
         raise ConfigError(f"{path} cannot be written: {error.strerror}; choose another path") from error
 

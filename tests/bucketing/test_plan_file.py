@@ -91,8 +91,9 @@ def test_any_buckets_before_the_largest_are_kept(read, shapes):
 
 
 @pytest.mark.timeout(20)
-def test_lines_of_slashes_are_comments(read):
-    ruled = b"/" * 60 + b"\n" + b"/" * 60 + b"\n"
+@pytest.mark.parametrize("mark", [b"/", b"#"])
+def test_a_ruled_line_is_a_comment(read, mark):
+    ruled = mark * 60 + b" (mine)\n" + mark * 60 + b"\n"
     assert read(ruled + json.dumps(PLAN).encode()).buckets(BOUNDS).shapes[Phase.DECODE] == [(2, 4), (4, 16)]
     with pytest.raises(ConfigError):
         read(ruled + b"format: 1")

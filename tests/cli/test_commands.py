@@ -1,6 +1,7 @@
 """Tests the output, the exit status and the error messages of the `hpu-mm` commands."""
 
 import json
+import os
 from dataclasses import fields
 
 import pytest
@@ -24,6 +25,15 @@ def test_generate(run, mllama, tmp_path):
     status, printed, _ = run(*ask, "--json")
     assert (status, json.loads(printed)["token_ids"]) == (0, wanted)
     assert run(*ask)[1] == json.loads(printed)["text"].strip() + "\n"
+
+
+def test_an_answer_goes_into_a_pipe(run, mllama):
+    ask = "generate", mllama, "--prompt=a", "--max-model-len=256", "--json-schema", '{"const": 7}'
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as pipe:
+        with os.fdopen(writing, "w"):
+            assert run(*ask, f"--output=/dev/fd/{writing}")[0] == 0
+        assert pipe.read() == "7\n"
 
 
 @pytest.mark.parametrize("name", ["mllama-tiny", "idefics3-tiny", "llama-tiny"])

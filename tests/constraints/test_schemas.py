@@ -82,7 +82,17 @@ def test_zods(llm):
     assert plain.text == "{}"
 
 
-@pytest.mark.parametrize("keys", [600, 3000])
+def test_an_empty_list_of_keys_allows_no_key(llm):
+    assert {output.text for output in answers(llm, record({"enum": []}))} == {"{}"}
+
+
+def test_the_size_limit_counts_bytes(llm):
+    wide = StructuredOutputsParams(regex="\N{GRINNING FACE}" * 2**16)
+    with pytest.raises(RequestError, match="raise max_schema_bytes"):
+        llm.generate("a", SamplingParams(structured_outputs=wide))
+
+
+@pytest.mark.parametrize("keys", [600, pytest.param(3000, marks=pytest.mark.lengthy)])
 def test_many_optional_keys(llm, keys):
     schema = {"properties": {f"k{index}": {"type": "boolean"} for index in range(keys)}}
     goes_on = {"logit_bias": {llm.get_tokenizer().convert_tokens_to_ids("}"): -30}}
@@ -96,6 +106,7 @@ def test_many_optional_keys(llm, keys):
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "object", "properties": {"a": {}}, "propertyNames": {"maxLength": 2}}, "propertyNames"),
+        (record({"format": "uuid", "pattern": "^a"}), "propertyNames"),
         ({"type": "string", "pattern": "^(?=a)b"}, "regex"),
     ],
 )

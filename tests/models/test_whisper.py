@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import zlib
@@ -9,7 +10,9 @@ import torch
 import transformers
 
 from hpu_mm import LLM, RequestError, SamplingParams
+from hpu_mm.errors import ComputeError
 from hpu_mm.multimodal.audio import split_at_pauses
+from hpu_mm.speech.transcription import Transcription
 from tests.support import chats, padded, reference
 from tests.support.parity import chosen_logprobs
 from tests.support.recordings import needs_speech, samples_of, spoken
@@ -218,6 +221,23 @@ def test_every_temperature_is_tried_unless_the_caller_chose_one(tiny):
         assert {segment.temperature for segment in heard.segments} == {last}
     first, second = tiny.transcribe(clip, short, logprob_threshold=None).segments
     assert (first.temperature, second.id, second.seek) == (0, 1, round(100 * second.start))
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2], ids=["language", "no speech", "window"])
+def test_any_failed_request_fails_the_transcript(tiny, monkeypatch, failing):
+    numbers, run = itertools.count(), Transcription.run
+
+    def run_with_one_failure(job, answer, *more):
+        async def answer_or_fail(request):
+            output = await answer(request)
+            failed = replace(output, token_ids=[], finish_reason="error", stop_reason="it computed NaN")
+            return failed if next(numbers) == failing else output
+
+        return run(job, answer_or_fail, *more)
+
+    monkeypatch.setattr(Transcription, "run", run_with_one_failure)
+    with pytest.raises(ComputeError, match="it computed NaN"):
+        tiny.transcribe((chats.sound(0, 1), 16000), SamplingParams(temperature=0, max_tokens=4))
 
 
 def test_silence_has_no_words(tiny):

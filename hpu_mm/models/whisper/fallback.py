@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpu_mm.errors import ComputeError, RequestError
+from hpu_mm.errors import RequestError
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import SAMPLE_RATE, Audio
 from hpu_mm.models.speech import Answer
@@ -73,8 +73,8 @@ class FallbackDecoder(NamedTuple):
     async def transcribe(self, answer: Answer, window: Audio, request: Request) -> list[Segment]:
         """Returns the timed segments of text in one window of audio, or an empty list if it has no speech.
 
-        `answer` runs a request on the engine. Only a greedy request falls back to higher temperatures. A run
-        that fails raises `ComputeError`.
+        `answer` runs a request on the engine, and raises if it fails. Only a greedy request falls back to
+        higher temperatures.
         """
         params = replace(request.params, logprobs=0)
         arguments = LogitsArguments(*request.logits_processor_args)._replace(scores_after_rules=1)
@@ -87,7 +87,7 @@ class FallbackDecoder(NamedTuple):
         seek = round(100 * window.start)
         # Both requests are submitted together, so that they share one run of the encoder.
         probe, output = await asyncio.gather(answer(self._no_speech_probe(request)), answer(request))
-        no_speech_prob = math.exp(_logprob_sum(probe))
+        no_speech_prob = math.exp(probe.cumulative_logprob or 0.0)
         if self.thresholds.is_silence(window, no_speech_prob, _average_logprob(output)):
             return []
 
@@ -177,14 +177,7 @@ class FallbackDecoder(NamedTuple):
 
 def _average_logprob(output: CompletionOutput) -> float:
     """Returns the answer's mean logprob. As in OpenAI's code, the divisor always counts an end token."""
-    return _logprob_sum(output) / (len(output.token_ids) + (output.finish_reason != "stop"))
-
-
-def _logprob_sum(output: CompletionOutput) -> float:
-    """Returns the answer's cumulative logprob, and raises `ComputeError` if the answer failed."""
-    if output.finish_reason == "error":
-        raise ComputeError(str(output.stop_reason))
-    return output.cumulative_logprob or 0.0
+    return (output.cumulative_logprob or 0.0) / (len(output.token_ids) + (output.finish_reason != "stop"))
 
 
 def _is_steady(window: Audio) -> bool:
