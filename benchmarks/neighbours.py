@@ -30,7 +30,7 @@ from tests.support.serving import Server, data_url, serving, wait_for
 
 Load = Callable[[Server], list[int]]  # A load sends its requests, and returns their HTTP statuses.
 
-ADDRESS_SPACE = 6 * 2**30  # Each of the server's processes may map this many bytes more than it does when idle.
+ADDRESS_SPACE = 6 * 2**30  # Each process may map this many bytes more than it does when idle.
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 FLAGS = {
     "mllama-tiny": ["--max-model-len=4096", "--max-num-seqs=8", "--allow-private-media-hosts"],

@@ -43,7 +43,7 @@ def adapter(mllama, tmp_path_factory):
 @pytest.mark.parametrize(
     "part", ["", "k_proj", "v_proj", "q_proj", "down_proj", "vision_model", "cross_attn"]
 )
-@pytest.mark.parametrize("scale", [1e9, 1e13, 1e26, 1e37])
+@pytest.mark.parametrize("scale", cases([1e9, 1e13, 1e26, 1e37], quick=lambda scale: scale == 1e26))
 def test_a_diverged_adapter_reaches_no_other_request(mllama, expected, adapter, slotted, scale, part):
     conversations, wanted = chats.mixed_chats()[:4], expected("mllama-tiny")[:4]
     slotted.reset_prefix_cache()
@@ -118,6 +118,7 @@ def test_a_diverged_adapter_on_the_card(mllama, expected, adapter, mode):
 
 
 @pytest.mark.parametrize("options", [{"kv_cache_dtype": "fp8"}, FP8], ids=["cache", "weights"])
+@pytest.mark.lengthy
 def test_fp8_answers_depend_on_neither_the_prefix_cache_nor_the_batch(checkpoint, options):
     rng = random.Random(0)
     prompts = [{"prompt_token_ids": rng.choices(range(5, 400), k=rng.randrange(20, 90))} for _ in range(16)]

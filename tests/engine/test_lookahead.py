@@ -27,6 +27,7 @@ def about(source):
     return [user({"type": "image", "image": source}, "so?")]
 
 
+@pytest.mark.lengthy
 def test_memory_does_not_follow_the_length_of_the_list(mllama, monkeypatch):
     real, alive = Runner.forward, []
 

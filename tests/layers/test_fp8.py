@@ -43,7 +43,7 @@ def assert_only_rounded(plain, conversations, results, **rounding):
     ("form", "name", "ranks"),
     [(form, "mllama-tiny", 1) for form in fp8.FORMS]
     + [("fp8-block", name, 1) for name in checkpoints.TINY.values() if name != "mllama-tiny"]
-    + [("fp8-block", "phi3v-tiny", 2)],
+    + [pytest.param("fp8-block", "phi3v-tiny", 2, marks=pytest.mark.lengthy)],
 )
 def test_the_cpu_gives_the_dequantized_models_answers(quantized, form, name, ranks):
     folder, plain = quantized(form, name)
@@ -100,6 +100,7 @@ def test_wrong_scales_would_show(quantized, tmp_path, fault):
         ({"kv_cache_dtype": "fp8_inc"}, {"cache": True}),
     ],
 )
+@pytest.mark.lengthy
 def test_rounding_takes_effect_on_the_cpu(mllama, open_llm, options, rounding):
     assert_only_rounded(
         mllama,

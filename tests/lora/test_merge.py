@@ -50,6 +50,7 @@ def test_what_peft_writes_is_merged(checkpoint, expected, tmp_path, case):
     assert_same_answers(exact_llm(checkpoint(name), merge_lora=tmp_path).chat(asked, chats.GREEDY), wanted)
 
 
+@pytest.mark.lengthy
 def test_an_adapter_with_old_names_brings_its_base_on_two_ranks(mllama, tmp_path):
     asked = chats.mixed_chats()[:2]
     wanted = adapters.answers(

@@ -54,7 +54,9 @@ def served(mllama):
         yield llm
 
 
-@pytest.mark.parametrize(("open_llm", "ranks"), [*((x, 1) for x in BOTH), (exact_llm, 2)])
+@pytest.mark.parametrize(
+    ("open_llm", "ranks"), [*((x, 1) for x in BOTH), pytest.param(exact_llm, 2, marks=pytest.mark.lengthy)]
+)
 def test_adapters_and_the_base_share_a_batch(mllama, four, open_llm, ranks):
     requests, wanted = four
     with open_llm(mllama, **LORA, max_num_batched_tokens=32, tensor_parallel_size=ranks) as llm:

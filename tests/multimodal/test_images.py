@@ -260,6 +260,7 @@ def test_every_orientation(kind, orientation):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.lengthy
 def test_our_limit_on_pixels_holds_above_pillows(kind):
     content = saved(Image.new("1", (14_200, 14_200), 1), kind, compression="group4")
     assert load_image(content, max_image_pixels=400_000_000).getpixel((14_199, 14_199)) == (255, 255, 255)

@@ -121,6 +121,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.lengthy
 def test_the_report_is_one_page_that_keeps_names_as_text(run, mllama, tmp_path):
     folder, report = tmp_path / "<script>", tmp_path / "report.html"
     folder.symlink_to(mllama)

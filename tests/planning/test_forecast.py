@@ -90,6 +90,7 @@ def test_targets_that_no_card_meets(run, checkpoint):
     assert (status, "No number of cards meets" in printed) == (1, True)
 
 
+@pytest.mark.lengthy
 def test_timings_are_measured_used_and_refused(run, mllama, checkpoint, tmp_path):
     file, trace = tmp_path / "timings.json", tmp_path / "trace.csv"
     assert run("warmup", checkpoint("llama-tiny"), *SMALL, "--timings", file)[0] == 0
@@ -176,6 +177,7 @@ def test_bench_gives_a_server_and_an_engine_the_traces_requests(run, checkpoint,
     assert "cannot be reached" in run("bench", "--url", server.url)[2]
 
 
+@pytest.mark.lengthy
 def test_a_short_trace_at_a_rate_goes_on_and_its_buckets_are_those_of_the_search(run, checkpoint, tmp_path):
     trace, plan = tmp_path / "trace.csv", tmp_path / "plan.json"
     trace.write_text(HEADER + "0,300,,5\n")

@@ -89,6 +89,7 @@ def test_every_shipped_card_reads():
     assert len({read_card(path, {}).config.model for path in CARDS.rglob("*.yaml")}) == 26
 
 
+@pytest.mark.lengthy
 def test_one_card_does_not_stop_the_others(run, mllama, tmp_path):
     good, junit = tmp_path / "good.yaml", tmp_path / "out.xml"
     good.write_text(f"model: {mllama}\nmax_model_len: 128\nchecks: [leaks, shapes]\n")

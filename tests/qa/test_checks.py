@@ -24,7 +24,7 @@ def statuses(result):
     return {check.name: check.status for check in result.checks}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.lengthy)])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_its_check(mllama, plan, monkeypatch, fault, dtype):
     fault(monkeypatch)
@@ -50,9 +50,7 @@ def test_a_noisy_prompt_does_not_hide_a_fault_in_decoding(mllama, tmp_path, monk
     assert "of the answer" in check.evidence.wrong_token
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))]
-)
+@pytest.mark.parametrize("seed", cases(range(10), usual=lambda seed: seed < 2, quick=lambda seed: seed == 0))
 def test_the_sound_engine_passes(tmp_path, seed):
     folder, card = checkpoints.build("mllama-tiny", tmp_path / "model", seed), tmp_path / "card.yaml"
     card.write_text(MLLAMA.read_text().replace("{prompts", f"{{seed: {seed}, prompts"))

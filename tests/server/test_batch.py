@@ -111,6 +111,7 @@ def test_failed_rows_run_again_and_leave_one_row_a_line(run, ask, tmp_path):
     assert written[1] == answered
 
 
+@pytest.mark.lengthy
 def test_from_a_pipe_to_a_pipe(mllama):
     files = "--input=/dev/stdin", "--output=/dev/stdout"
     command = [sys.executable, "-m", "hpu_mm", "generate", mllama, "--dtype=float32", *files]
@@ -129,6 +130,7 @@ def test_to_a_device(run, ask, tmp_path, device, status, message):
     assert (found, message in (log if status else printed)) == (status, True)
 
 
+@pytest.mark.lengthy
 def test_a_full_disk_costs_only_the_rows_that_did_not_fit(run, ask, tmp_path):
     def limit_file_size():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

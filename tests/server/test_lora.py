@@ -17,6 +17,7 @@ def logprobs(server, model):
     return pytest.approx([entry.logprob for entry in reply.choices[0].logprobs.content], abs=1e-3)
 
 
+@pytest.mark.lengthy
 def test_adapters_are_listed_loaded_and_unloaded(mllama, tmp_path, monkeypatch):
     wanted = {"m": reference.greedy(mllama, CHAT, 4).logprobs}
     for seed, name in enumerate("ab"):
