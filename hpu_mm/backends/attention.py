@@ -69,7 +69,7 @@ class KVCache(NamedTuple):
     def gather(
         self, kernels: Kernels, block_ids: Tensor, block_size: int, dtype: torch.dtype
     ) -> list[Tensor]:
-        """Returns copies of the keys and of the values in the blocks `block_ids`."""
+        """Copies the blocks' keys and values into `dtype`, each as [blocks, block size, heads, head dim]."""
         return [slots.gather(kernels, block_ids, block_size, dtype) for slots in self]
 
 

@@ -34,8 +34,9 @@ def protect_files(
     outputs: Iterable[Output] = (),
     inputs: Iterable[str | Path | None] = (),
 ) -> None:
-    """Raises if an output would overwrite an input, a model file, another output or another kind of file.
+    """Raises if an output would overwrite an input, a model file, another output or other content.
 
+    Other content is an existing file of a different `Kind`, such as a trace where a bucket plan would go.
     `outputs` and `inputs` list the files specific to the command. This function adds the files that common
     flags and `configs` name. An output that is not appended to must be writable, and its folder is created.
     """

@@ -227,7 +227,17 @@ def _experts(backend: Backend) -> None:
 def _settings() -> Tensor:
     """Returns three rows of sampling settings, with different top-k values, as the sampler's table."""
     rows = [
-        SamplingRow(0.8, top_k, 0.9, 0, uniform, 1.3, 0.5, 0.25, slot, 7)
+        SamplingRow(
+            temperature=0.8,
+            top_k=top_k,
+            top_p=0.9,
+            uniform=uniform,
+            repetition_penalty=1.3,
+            presence_penalty=0.5,
+            frequency_penalty=0.25,
+            slot=slot,
+            new_token_id=7,
+        )
         for slot, (top_k, uniform) in enumerate([(40, 0.1), (0, 0.5), (2000, 0.8)])
     ]
     return torch.tensor([row[: len(Settings._fields)] for row in rows])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.isolation import is_bounded
-from hpu_mm.bucketing.buckets import Bucket, Method, Phase, Shape
+from hpu_mm.bucketing.buckets import Bucket, Phase, Shape
 from hpu_mm.bucketing.shapes import sampler_shape
 from hpu_mm.layers.sampler import (
     IN_PROMPT,
@@ -42,6 +42,7 @@ class _Extras(NamedTuple):
 # The table has a row per sequence. Its columns hold the `Settings`, the `_Extras`, the arguments of the
 # family's logits processor, and last the logit bias: its token ids and then its shifts.
 _EXTRAS_START = len(Settings._fields)
+assert SamplingRow._fields[:_EXTRAS_START] == Settings._fields, "SamplingRow must start with Settings' fields"
 _ARGUMENTS_START = _EXTRAS_START + len(_Extras._fields)
 _PADDING = (*SamplingRow()[:_EXTRAS_START], *_Extras(0, 0, NO_TOKEN))
 
@@ -123,8 +124,7 @@ class SamplerStage:
         # Token ids up to 2**24 are exact in float32.
         table = np.zeros((batch, self._bias_start + 2 * edits), np.float32)
         table[:, :_ARGUMENTS_START] = _PADDING
-        if method != Method.GREEDY or edits:
-            table[: len(rows), :_EXTRAS_START] = [row[:_EXTRAS_START] for row in rows]
+        table[: len(rows), :_EXTRAS_START] = [row[:_EXTRAS_START] for row in rows]
         extras = _Extras(*table[: len(rows), _EXTRAS_START:_ARGUMENTS_START].T)
         extras.hidden_index[:] = indices
         extras.adapter_slot[:] = adapter_slots

@@ -116,24 +116,12 @@ class SamplingState:
             elif self._num_counted < num_generated:
                 new_token_id = self._output_ids[-1]
             self._num_counted = num_generated
-        # This runs for every row of every step, and positional arguments are much faster than `_replace`.
-        return SamplingRow(
-            row.temperature,
-            row.top_k,
-            row.top_p,
-            row.min_p,
-            0.0 if self._is_greedy else self._uniform(num_generated),
-            row.repetition_penalty,
-            row.presence_penalty,
-            row.frequency_penalty,
-            row.slot,
-            new_token_id,
-            history,
-            self._bias_with_bans if num_generated < self._request.params.min_tokens else row.bias,
-            row.logprobs,
-            self._mask,
-            row.logits_processor_args,
-            row.returns_cross_attention,
+        return row._replace(
+            uniform=0.0 if self._is_greedy else self._uniform(num_generated),
+            new_token_id=new_token_id,
+            history=history,
+            bias=self._bias_with_bans if num_generated < self._request.params.min_tokens else row.bias,
+            mask=self._mask,
         )
 
     def _uniform(self, position: int) -> float:

@@ -5,7 +5,9 @@ import logging
 import signal
 import socket
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 
 import uvicorn
 
@@ -24,6 +26,16 @@ _WATCH_SECONDS = 0.05
 _GRACE_SECONDS = 5  # After the drain, requests have this long to send their errors before uvicorn stops them.
 
 
+class _Server(uvicorn.Server):
+    """This server lets a second Ctrl-C end the drain, where uvicorn would cut the open connections."""
+
+    is_hurried = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.is_hurried |= self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+
 def serve(
     engine: EngineClient,
     settings: ServerSettings,
@@ -32,8 +44,6 @@ def serve(
     drain_seconds: int,
 ) -> None:
     """Starts the engine and serves until a signal, with a 503 in warm-up. A dead engine's error is raised."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again after it has drained.
-        signal.signal(number, lambda *_: None)
     app = create_app(engine, settings)
     config = uvicorn.Config(
         app,
@@ -46,7 +56,7 @@ def serve(
     )
     config.load()
     config.ssl = tls
-    server = uvicorn.Server(config)
+    server = _Server(config)
 
     async def watch_engine() -> None:
         while not engine.started.is_set():
@@ -65,7 +75,11 @@ def serve(
     async def end_the_drain() -> None:
         while not server.should_exit:
             await asyncio.sleep(_WATCH_SECONDS)
-        await asyncio.sleep(drain_seconds)
+        if not engine.failure:
+            logger.info("Shutting down; open requests have %d s, or until a second Ctrl-C", drain_seconds)
+        deadline = time.monotonic() + drain_seconds
+        while time.monotonic() < deadline and not server.is_hurried:
+            await asyncio.sleep(_WATCH_SECONDS)
         engine.cut_off(CUT_OFF)
         app.state.cut_off.set()
 

@@ -137,7 +137,7 @@ def require_folder(path: str) -> None:
 
 
 def require_writable(path: str | Path) -> None:
-    """Raises unless a file can be written at `path`, and creates the file's folder if it is missing."""
+    """Raises if `path` is a folder or its folder is not writable. Creates that folder if it is missing."""
     if (target := Path(path).expanduser()).is_dir():
         raise ConfigError(f"{path} is a folder; give a file")
     if target.is_file() or not target.exists():

@@ -21,7 +21,8 @@ KERNELS = st.sampled_from([Kernels(), TorchKernels()])
 
 def draw_all(logits, method, kernels, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, draws=DRAWS):
     """Samples one token for each of a series of evenly spaced uniform numbers."""
-    rows = [SamplingRow(temperature, top_k, top_p, min_p, (index + 0.5) / draws) for index in range(draws)]
+    row = SamplingRow(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    rows = [row._replace(uniform=(index + 0.5) / draws) for index in range(draws)]
     settings = Settings(*torch.tensor([row[: len(Settings._fields)] for row in rows]).split(1, 1))
     return sample(torch.as_tensor(logits).float().expand(draws, -1), settings, method, kernels)[:, 0].long()
 

@@ -1,3 +1,4 @@
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,7 +46,8 @@ def test_a_taken_port_or_an_empty_key_is_refused_first(run):
 
 
 @pytest.mark.lengthy
-def test_requests_that_outlast_the_drain_get_their_apis_errors(mllama):
+@pytest.mark.parametrize(("seconds", "presses_ctrl_c_again"), [(1, False), (600, True)])
+def test_requests_that_outlast_the_drain_get_their_apis_errors(mllama, seconds, presses_ctrl_c_again):
     endless = {"model": "m", "min_tokens": 30000}
     messages = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 30000}
     bodies = {
@@ -54,7 +56,7 @@ def test_requests_that_outlast_the_drain_get_their_apis_errors(mllama):
         "/v1/responses": {"input": "a", "max_output_tokens": 30000},
     }
     with (
-        serving(mllama, "--dtype=float32", "--max-model-len=32768", "--drain-seconds=1") as server,
+        serving(mllama, "--dtype=float32", "--max-model-len=32768", f"--drain-seconds={seconds}") as server,
         ThreadPoolExecutor(6) as pool,
         server.begin_post("/v1/completions", 100, b"{") as uploading,
     ):
@@ -64,7 +66,10 @@ def test_requests_that_outlast_the_drain_get_their_apis_errors(mllama):
             for stream in (False, True)
         }
         wait_for(lambda: server.metric("vllm:num_requests_running") == 6)
-        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: f"open requests have {seconds} s" in server.log)
+        if presses_ctrl_c_again:
+            server.process.send_signal(signal.SIGINT)
         for (path, stream), reply in replies.items():
             reply = reply.result()
             last = events(reply)[-1] if stream else reply.json()

@@ -43,7 +43,7 @@ def _multiply(x: int, weight: int, bias: int, out: int, sizes: Any, counter: Any
 
 @compiled(parallel=True)
 def linear(x: int, weight: int, bias: int, out: int, sizes: Any, threads: int) -> None:
-    """Computes out = x @ weight + bias, for float32 `x` and a bfloat16 weight.
+    """Computes out = x @ weight + bias, on the addresses of float32 `x` and `out` and of a bfloat16 weight.
 
     The weight is packed as [strips, inputs, STRIP], where a strip is STRIP adjacent output columns. `sizes`
     is (rows, strips, inputs), and a `bias` address of 0 means no bias.

@@ -44,7 +44,7 @@ def _linear_part(
 def linear(
     x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, threads: int
 ) -> None:
-    """Computes out = x @ weight.T + bias, with the output columns divided among the threads."""
+    """Computes out = x @ weight.T + bias on the tensors' addresses. The threads divide the output columns."""
     share = -(-outputs // (32 * threads)) * 32  # each thread writes whole cache lines of the result
     for thread in prange(threads):
         first = np.int64(thread) * share

@@ -24,7 +24,7 @@ _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 class AudioOptions(Body):
-    """This model has the options of a transcription, apart from the recording."""
+    """This class has the options of a transcription, apart from the recording."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         **dict.fromkeys(("length_penalty", "user"), ANY_VALUE),
@@ -58,13 +58,13 @@ class AudioOptions(Body):
 
 
 class AudioForm(AudioOptions):
-    """This model is the multipart form of an HTTP request, with the recording as its file."""
+    """This class is the multipart form of an HTTP request, with the recording as its file."""
 
     file: UploadFile
 
 
 class AudioRow(AudioOptions):
-    """This model is the body of a batch file's line, which names the recording by URL, as in vLLM."""
+    """This class validates the body of a batch file's line, which names the recording by URL, as in vLLM."""
 
     file_url: str
 

@@ -92,7 +92,7 @@ class ResponseFormat(Body):
 
 
 class Structure(Body):
-    """This model is vLLM's `structured_outputs` field."""
+    """This class is vLLM's `structured_outputs` field."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         **dict.fromkeys(("disable_any_whitespace", "disable_fallback"), ANY_VALUE),
@@ -117,7 +117,7 @@ SamplingBody: Any = create_model("SamplingBody", __base__=Body, **_SCALARS)
 
 
 class GenerationBody(SamplingBody):  # type: ignore[misc]
-    """This model has the fields that chat completions and text completions have in common."""
+    """This class has the fields that chat completions and text completions have in common."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         # These fields are only labels, or hints for caching and speed.
@@ -240,7 +240,7 @@ class Prediction(Body):
 
 
 class Conversation(Body):
-    """This model has the fields that decide how a chat becomes a prompt."""
+    """This class has the fields that decide how a chat becomes a prompt."""
 
     messages: Messages | None = None
     add_special_tokens: bool | None = None  # By default they are added to a prompt, and not to messages.
@@ -274,7 +274,7 @@ _TEMPLATE_ARGUMENTS = {"chat_template", "tools", "tokenize", "return_dict", "ret
 
 
 class ChatBody(GenerationBody, Conversation):
-    """This model is the body of a chat completion. Responses and Messages are translated into it."""
+    """This class validates the body of a chat completion. Responses and Messages are translated into it."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         **GenerationBody.NOOP_FIELDS,

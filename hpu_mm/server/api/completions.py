@@ -23,7 +23,7 @@ TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]  # `max_model_len` 
 
 
 class CompletionBody(GenerationBody):
-    """This model is the body of a text completion, whose prompts are text or token ids."""
+    """This class validates the body of a text completion, whose prompts are text or token ids."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         **GenerationBody.NOOP_FIELDS,

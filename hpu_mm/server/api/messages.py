@@ -92,7 +92,7 @@ class OutputConfig(Body):
 
 
 class MessagesBody(Body):
-    """This model is the body of a Messages request. `ChatBody` checks the fields that are passed to it."""
+    """This is the body of a Messages request. `ChatBody` checks the fields that are passed to it."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         **dict.fromkeys(("metadata", "service_tier", "speed", "cache_control", "inference_geo"), ANY_VALUE),

@@ -83,7 +83,7 @@ _VllmFields: Any = create_model("VllmFields", __base__=Body, **dict.fromkeys(_VL
 
 
 class ResponsesBody(_VllmFields):  # type: ignore[misc]
-    """This model is the body of a Responses request. `ChatBody` checks the fields that are passed to it."""
+    """This is the body of a Responses request. `ChatBody` checks the fields that are passed to it."""
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         **{name: values for name, values in GenerationBody.NOOP_FIELDS.items() if name != "metadata"},
