@@ -2,8 +2,9 @@
 
     python -m benchmarks.step_rate
 
-64 clients stream, and a 12-megapixel JPEG arrives twice a second. The back end only waits
-10 ms a step, so that two cores can show what the host's work would cost a card. Run it on an idle machine.
+64 clients stream, and a 12-megapixel JPEG arrives twice a second. In a second load, two more clients keep the
+server busy with long chats to tokenize. The back end only waits 10 ms a step, so that two cores can show what
+the host's work would cost a card. Run it on an idle machine.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from itertools import cycle
 from pathlib import Path
 
@@ -32,7 +34,8 @@ from hpu_mm.utils import gc_control
 STEP_SECONDS = 0.01
 CLIENTS = 64
 IMAGES_A_SECOND = 2
-SECONDS = 15
+SECONDS = 10
+LONG_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant")] * 200
 ROUNDS = 3
 LIMITS = {"dtype": "float32", "max_model_len": 4096, "max_num_seqs": 96, "limit_mm_per_prompt": {"image": 1}}
 STREAM = {"temperature": 0, "max_tokens": 3500, "ignore_eos": True}
@@ -103,14 +106,14 @@ def offline(model: Path, chats: list) -> float:
     return steps / elapsed
 
 
-async def load(server, chats: list) -> tuple[float, float, int]:
-    """Returns the server's steps a second, the chunks a second that arrived, and the images answered.
+async def load(server, chats: list) -> dict[str, tuple[float, float]]:
+    """Returns, for each load, the server's steps a second and the chunks a second that arrived.
 
     The clients use bare sockets and parse nothing, because they share the machine with the server.
     """
     chunks = 0
 
-    async def post(path: str, body: bytes) -> bool:
+    async def post(path: str, body: bytes, pause: float = 0.05) -> bool:
         nonlocal chunks
         reader, writer = await asyncio.open_connection("127.0.0.1", server.http.base_url.port)
         head = f"POST {path} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nConnection: close\r\n"
@@ -121,7 +124,7 @@ async def load(server, chats: list) -> tuple[float, float, int]:
             status = await reader.readline()
             while data := await reader.read(2**16):
                 chunks += data.count(b"data: {")
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(pause)
         finally:
             writer.close()
         return b" 200 " in status
@@ -137,18 +140,30 @@ async def load(server, chats: list) -> tuple[float, float, int]:
     texts = (body([{"role": "user", "content": f"a {n}"}], stream=True, **STREAM) for n in range(CLIENTS))
     streams = [asyncio.create_task(post(path, text)) for text in texts]
     bodies = cycle([body(chat, max_tokens=1, temperature=0) for chat in chats])
+
+    async def measure() -> tuple[float, float]:
+        (first, started), before, images = await steps(), chunks, []
+        for _ in range(SECONDS * IMAGES_A_SECOND):
+            images.append(asyncio.create_task(post(path, next(bodies))))
+            await asyncio.sleep(1 / IMAGES_A_SECOND)
+        (last, ended), received = await steps(), chunks - before
+        assert not any(stream.done() for stream in streams), "a stream ended early"
+        assert all(await asyncio.gather(*images)), "an image was refused"
+        return (last - first) / (ended - started), received / (ended - started)
+
+    async def tokenize_without_end(content: bytes) -> None:
+        while await post("/tokenize", content, pause=0):
+            pass
+
     await asyncio.sleep(3)
-    (first, started), chunks, images = await steps(), 0, []
-    for _ in range(SECONDS * IMAGES_A_SECOND):
-        images.append(asyncio.create_task(post(path, next(bodies))))
-        await asyncio.sleep(1 / IMAGES_A_SECOND)
-    (last, ended), received = await steps(), chunks
-    assert not any(stream.done() for stream in streams), "a stream ended early"
-    answered = sum(await asyncio.gather(*images))
-    return (last - first) / (ended - started), received / (ended - started), answered
+    rates = {"images": await measure()}
+    busy = [asyncio.create_task(tokenize_without_end(body(LONG_CHAT))) for _ in range(2)]
+    rates["images and long chats"] = await measure()
+    assert not any(client.done() for client in busy), "a long chat was refused"
+    return rates
 
 
-def served(model: Path, chats: list, own_process: bool) -> tuple[float, float, int]:
+def served(model: Path, chats: list, own_process: bool) -> dict[str, tuple[float, float]]:
     from tests.support.serving import Server
 
     flags = [
@@ -169,22 +184,17 @@ def compare() -> None:
     from tests.support.costly import with_images
 
     chats = [with_images(photo)["messages"] for photo in photos()]
-    ratios = {"its own process": [], "a thread": []}
+    ratios = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         model = checkpoints.build("phi3v-tiny", Path(folder))
         for _ in range(ROUNDS):
             print(f"Offline: {(alone := offline(model, chats)):.1f} steps/s", flush=True)
-            for place, found in ratios.items():
-                rate, chunks, answered = served(model, chats, own_process=place == "its own process")
-                found.append(rate / alone)
-                print(
-                    f"Served from {place}: {rate:.1f} steps/s, {chunks:.0f} chunks/s, {answered} images",
-                    flush=True,
-                )
-    for place, found in ratios.items():
-        print(
-            f"With the core in {place}, serving keeps a median of {statistics.median(found):.1%} of the steps"
-        )
+            for place in ("its own process", "a thread"):
+                for name, (rate, chunks) in served(model, chats, place == "its own process").items():
+                    ratios[place, name].append(rate / alone)
+                    print(f"In {place}, with {name}: {rate:.1f} steps/s, {chunks:.0f} chunks/s", flush=True)
+    for (place, name), found in ratios.items():
+        print(f"In {place}, with {name}, the loop keeps a median of {statistics.median(found):.1%}")
 
 
 def main() -> None:
