@@ -48,7 +48,7 @@ def run(model: Path, photos: list[Path], everything_first: bool) -> tuple[float,
             requests = [
                 llm._processor.from_chat(chat, PARAMS, {"add_generation_prompt": True}) for chat in asked
             ]
-            run_requests(llm._engine, ([request] for request in requests), len(requests), progress=False)
+            run_requests(llm._engine, iter(requests), len(requests), progress=False)
         else:
             llm.chat(asked, PARAMS, use_tqdm=False)
         return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
