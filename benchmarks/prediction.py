@@ -31,6 +31,7 @@ from hpu_mm.worker.resolved_config import ResolvedConfig
 from hpu_mm.worker.worker import Worker
 
 ROUNDS = 3
+DEFAULT_SIZES = {"images": (0, 0), "image_side": (100, 448), "words": (8, 32), "output_tokens": (32, 128)}
 
 
 def compare(arguments: argparse.Namespace, folder: Path) -> None:
@@ -43,7 +44,7 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
         settings["bucket_plan"] = folder / "plan.json"
     builder = EngineBuilder(EngineConfig(**settings))
     engine = builder.build()
-    sizes = (arguments.images or (0, 0), arguments.image_side, arguments.words, arguments.output_tokens)
+    sizes = [getattr(arguments, name) or default for name, default in DEFAULT_SIZES.items()]
     before = engine.core.executor.call(Worker.time_buckets)
     rate = None
     errors = defaultdict(list)
