@@ -1,4 +1,4 @@
-"""This module holds the building blocks of a vision transformer (ViT)."""
+"""This module holds what vision transformers (ViTs) share, from pixel scaling and tiling to their layers."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
@@ -60,7 +60,8 @@ def join_squares(x: Tensor, side: int, merge: int) -> Tensor:
 class PatchEmbedding:
     """The patch embedding of a ViT projects each patch of pixels to a vector.
 
-    Its convolution's stride equals the kernel's size, so it runs as a matmul.
+    Its convolution's stride equals the kernel's size, so it runs as a matmul. The call does not normalize
+    pixels, so raw tiles go through `normalize` first.
     """
 
     def __init__(self, weights: Weights, scale: PixelScale, patch: int, width: int, bias: bool) -> None:

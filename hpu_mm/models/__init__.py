@@ -6,7 +6,7 @@ two base classes: `Family` in `protocol.py`, and `Prompter` in `prompts.py`.
 To add a model:
 
 1. Write a subclass of `Family` in a module or folder here. `qwen2.py` is the smallest text model, which only
-   adjusts `llama.py`, and `gemma3/` is the smallest model with images.
+   adjusts `llama.py`, and `idefics3.py` is the smallest model with images.
 2. Add the class to `FAMILIES` below, and its module to the import contracts in `pyproject.toml`.
 3. If transformers' Auto classes cannot run the model or prepare its inputs, add a subclass of `Reference` to
    `REFERENCES` in `hpu_mm/qa/references/`. QA and the tests compare the engine with that reference.

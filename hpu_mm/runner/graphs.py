@@ -29,8 +29,9 @@ class Graphs:
     def fit(self, step: Bucket) -> Bucket:
         """Returns the bucket to which a step of this true size is padded, and counts its use while serving.
 
-        Inside `pinned`, the pinned bucket is used for its phase. On a back end that does not pad, the bucket
-        is normally the step's exact size, and no use is counted.
+        Inside `pinned`, a step of the pinned phase gets the pinned bucket, and any other step keeps its size.
+        On a back end that does not pad, every step keeps its size, except that a replayed decode step gets
+        its phase's largest number of blocks. Neither case counts a use.
         """
         if not self._backend.pads:
             # Exact attention skips padding blocks, so one graph per batch size serves any context length.
