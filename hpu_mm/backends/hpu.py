@@ -98,6 +98,9 @@ class FusedKernels(Kernels):
             x, False, weight, True, None, dtype, x_scale, weight_scale, bias, False
         )
 
+    def fp8_matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.ops.hpu.fp8_gemm_v2(a, False, b, False, None, dtype, None, None, None, False)
+
     def copy_rows(self, target: Tensor, indices: Tensor, rows: Tensor) -> None:
         target.index_copy_(0, indices, rows)
 

@@ -80,6 +80,10 @@ class Kernels:
         y = x.float() @ weight.float().T * x_scale * weight_scale
         return (y if bias is None else y + bias).to(dtype)
 
+    def fp8_matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the batched product a @ b of two tensors of FP8 codes in `dtype`, without any scales."""
+        return (a.float() @ b.float()).to(dtype)
+
     def copy_rows(self, target: Tensor, indices: Tensor, rows: Tensor) -> None:
         """Writes `rows` into `target` at `indices`, like `index_copy_` but also for FP8 tensors."""
         if target.dtype is FP8:  # torch has no `index_copy_` for FP8, so the bytes are copied
