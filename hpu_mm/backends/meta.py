@@ -3,7 +3,7 @@
 The real model code runs on meta tensors, and only memory and work are counted.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from hpu_mm.backends.base import Backend, Function, Peak
-from hpu_mm.backends.cost import Cost, mark_resident
+from hpu_mm.backends.cost import Cost, CostCounter, mark_resident
 from hpu_mm.backends.group import Group
 from hpu_mm.backends.kernels import FP8, Experts, Kernels
 from hpu_mm.backends.likeness import Likeness
@@ -29,14 +29,15 @@ class _FusedShapes(Kernels):
     counted.
     """
 
-    def __init__(self, tracker: "_ShapeTracker") -> None:
-        self._tracker = tracker
+    def __init__(self, counter: CostCounter) -> None:
+        self._counter = counter
+        self.real_tokens: int | None = None  # If this is set, the step's other tokens are padding.
 
     def to_fp8(self, x: Tensor, scale: Tensor) -> Tensor:
-        return x.new_empty(x.shape, dtype=FP8)
+        return self._counter.elementwise([x, scale], x.new_empty(x.shape, dtype=FP8))
 
     def from_fp8(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        return codes.new_empty(codes.shape, dtype=dtype)
+        return self._counter.elementwise([codes, scale], codes.new_empty(codes.shape, dtype=dtype))
 
     def fp8_linear(
         self,
@@ -47,25 +48,41 @@ class _FusedShapes(Kernels):
         bias: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        self._tracker.cost.flops += 2 * len(x) * weight.numel()
-        self._tracker.cost.fp8_flops += 2 * len(x) * weight.numel()
-        self._tracker.cost.bytes += weight.nbytes + weight_scale.nbytes
-        return x.new_empty((len(x), len(weight)), dtype=dtype)
+        y = x.new_empty((len(x), len(weight)), dtype=dtype)
+        flops = 2 * len(x) * weight.numel()
+        self._counter.kernel([x, weight, weight_scale], [y], Cost(flops, fp8_flops=flops))
+        return y
+
+    def fp8_matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        y = a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=dtype)
+        flops = 2 * y.numel() * a.shape[-1]
+        self._counter.kernel([a, b], [y], Cost(flops, fp8_flops=flops))
+        return y
 
     def mixture_of_experts(self, x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-        """Counts the experts' FLOPs and weight reads, assuming that tokens are routed evenly among them."""
-        gate_up = experts.gate_up[0]
-        down = experts.down[0]
-        local_routes = -(-routes.numel() * len(experts.down) // experts.total)
-        self._tracker.cost.flops += 2 * local_routes * (gate_up.numel() + down.numel())
-        self._tracker.cost.bytes += min(local_routes, len(experts.down)) * (gate_up.nbytes + down.nbytes)
-        return x.new_empty(x.shape)
+        """Counts the experts' expected FLOPs and weight reads, if each token picks its experts at random.
+
+        The padding tokens are all alike, so together they pick as one token.
+        """
+        matrices = experts.gate_up[0], experts.down[0]
+        tokens = len(x) if self.real_tokens is None else min(len(x), self.real_tokens + 1)
+        picked = len(experts.down) * (1 - (1 - routes.shape[1] / experts.total) ** tokens)
+        flops = 2 * routes.numel() * sum(map(torch.numel, matrices)) * len(experts.down) // experts.total
+        work = Cost(
+            flops,
+            fp8_flops=flops if matrices[0].dtype is FP8 else 0,
+            streamed_bytes=int(picked * sum(matrix.nbytes for matrix in matrices)),
+        )
+        y = x.new_empty(x.shape)
+        self._counter.kernel([x], [y], work)
+        return y
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return x.reshape(-1, x.shape[-1]).new_empty(x.shape)
+        return self._counter.elementwise([x, weight], x.reshape(-1, x.shape[-1]).new_empty(x.shape))
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return x.new_empty(x.shape)
+        return self._counter.elementwise([x, cos, sin], x.new_empty(x.shape))
 
     def float32_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return (a @ b).float()
@@ -79,32 +96,35 @@ class _FusedShapes(Kernels):
         causal: bool = False,
         float32_scores: bool = False,
     ) -> Tensor:
-        self._tracker.cost.flops += (2 if causal else 4) * query.numel() * keys.shape[2]
-        return query.new_empty(query.shape)
+        y = query.new_empty(query.shape)
+        flops = (2 if causal else 4) * query.numel() * keys.shape[2]
+        self._counter.kernel([query, keys, values, mask], [y], Cost(flops))
+        return y
 
 
 class _CountedGroup(Group):
     """This tensor-parallel group acts as rank 0, and counts its collectives and their bytes."""
 
-    def __init__(self, ranks: int, tracker: "_ShapeTracker") -> None:
+    def __init__(self, ranks: int, counter: CostCounter) -> None:
         super().__init__(0, ranks)
-        self._tracker = tracker
+        self._counter = counter
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        self._count(2 * x.nbytes)  # an all-reduce is a reduce-scatter and an all-gather
+        self._count(x, 2 * x.nbytes)  # an all-reduce is a reduce-scatter and an all-gather
         return x
 
     def _gather(self, x: Tensor) -> Tensor:
-        self._count(self.size * x.nbytes)
+        self._count(x, self.size * x.nbytes)
         return super()._gather(x)
 
-    def _count(self, size: int) -> None:
+    def _count(self, x: Tensor, size: int) -> None:
         if self.size > 1:
-            self._tracker.cost.add(Cost(collectives=1, exchanged_bytes=size))
+            self._counter.materialize([x])
+            self._counter.add(Cost(collectives=1, exchanged_bytes=size))
 
 
 class _ShapeTracker(TensorTracker):
-    """This dispatch mode tracks the memory of meta tensors, and can also count each operator's cost.
+    """This dispatch mode tracks the memory of meta tensors.
 
     The tracker caches the shape of each operator's result, because shape inference is slow and a model's
     layers repeat.
@@ -114,16 +134,8 @@ class _ShapeTracker(TensorTracker):
 
     def __init__(self) -> None:
         super().__init__(_META)
-        self.cost = Cost()
-        self.counts_cost = False
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        result = self._result(operator, args, kwargs)
-        if self.counts_cost:
-            self.cost.add_operator(operator, args, result)
-        return result
-
-    def _result(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if any(result.alias_info for result in operator._schema.returns) or operator is _UNSAFE_VIEW:
             return operator(*args, **kwargs)
         key = operator, _describe(args), _describe(list(kwargs.items()))
@@ -162,10 +174,11 @@ class MetaBackend(Backend):
         self._memory = memory
         self._graphs = graphs
         self._tracker = _ShapeTracker()
-        self.group = _CountedGroup(ranks, self._tracker)
+        self._counter = CostCounter(self._tracker.run)
+        self.group = _CountedGroup(ranks, self._counter)
+        self.kernels = self._fused = _FusedShapes(self._counter)
         self._likeness = Likeness()
-        self._counted: dict[Hashable, tuple[Cost, Any]] = {}
-        self.kernels = _FusedShapes(self._tracker)
+        self._counted: dict[Hashable, tuple[Mapping[str, Cost], Any]] = {}
         self._captured: list[Any] | None = None
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -183,9 +196,16 @@ class MetaBackend(Backend):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
     def region(self, function: Function) -> Function:
+        def launch(*args: Any) -> Any:
+            result = function(*args)
+            self._counter.materialize(x for x in tree_leaves(result) if isinstance(x, Tensor))
+            self._counter.add(Cost(launches=1))
+            return result
+
         def run(*args: Any) -> Any:
-            if self._tracker.counts_cost:
-                return self._count_once(function, args)
+            if self._counter.is_counting:
+                # Layers with the same structure and shapes cost the same, as they share a recipe on a card.
+                return self._count_once(self._likeness.of((function, args)), launch, args)
             result = function(*args)
             if self._captured is not None:
                 self._captured += tree_leaves(result)
@@ -203,11 +223,12 @@ class MetaBackend(Backend):
                 self._captured = None
             return kept[0]
 
-        def launch(*args: Any) -> Any:
-            self._tracker.cost.launches += 1
-            return function(*args)
+        def run(*args: Any) -> Any:
+            if self._counter.is_counting:
+                return self._count_once(run, function, args)  # A graph serves only one set of shapes.
+            return capture(*args) if self._graphs else function(*args)
 
-        return cast(Function, capture if self._graphs else launch)
+        return cast(Function, run)
 
     def memory_budget(self, utilization: float) -> int:
         return int(utilization * self._memory)
@@ -218,33 +239,22 @@ class MetaBackend(Backend):
     def watch_peak(self) -> AbstractContextManager[Peak]:
         return self._tracker.watch_peak()
 
-    def count_cost(self, function: Callable[[], object]) -> Cost:
-        """Runs `function`, and returns the FLOPs, bytes, launches and collectives that it needed.
+    def count_costs(self, function: Callable[[], object], real_tokens: int | None) -> Mapping[str, Cost]:
+        """Runs `function`, and returns its cost, split by the engine's functions that cause it.
 
-        The count is complete only on a back end made with `graphs=False`, because a captured graph counts no
-        launch and does not run again.
+        With `real_tokens`, the other tokens of a step are padding, which picks fewer experts of an MoE layer.
         """
-        tracker = self._tracker
-        tracker.cost = cost = Cost()
-        tracker.counts_cost = True
-        with tracker:
+        self._fused.real_tokens = real_tokens
+        with self._counter, self._counter.apart() as costs:
             function()
-        tracker.cost = Cost()
-        tracker.counts_cost = False
-        return cost
+        return costs
 
-    def _count_once(self, function: Callable[..., Any], args: Any) -> Any:
-        """Adds a region's cost to the total, and runs the region only the first time that its structure is
-        seen.
-
-        Layers with the same structure and shapes cost the same, just as they share a recipe on a card.
-        """
-        tracker = self._tracker
-        if (key := self._likeness.of((function, args))) not in self._counted:
-            outer = tracker.cost
-            tracker.cost = region_cost = Cost()
-            self._counted[key] = region_cost, function(*args)
-            tracker.cost = outer
-        cost, result = self._counted[key]
-        tracker.cost.add(cost)
+    def _count_once(self, key: Hashable, function: Callable[..., Any], args: Any) -> Any:
+        """Adds the function's cost to the count, and runs the function only the first time for each `key`."""
+        key = key, self._fused.real_tokens
+        if key not in self._counted:
+            with self._counter.apart() as costs:
+                self._counted[key] = costs, function(*args)
+        costs, result = self._counted[key]
+        self._counter.merge(costs)
         return result

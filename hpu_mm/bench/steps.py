@@ -32,9 +32,11 @@ def benchmark_steps(builder: EngineBuilder) -> dict[str, Any]:
                 "shape": size.shape,
                 "seconds": seconds,
                 "flops": cost.flops,
-                "bytes": cost.bytes,
+                "bytes": cost.streamed_bytes,
                 "floor_seconds": floor,
-                "bound_by": "bandwidth" if floor == cost.bytes / rates.bytes_per_second else "matmul",
+                "bound_by": "bandwidth"
+                if floor == cost.streamed_bytes / rates.bytes_per_second
+                else "matmul",
             }
         )
     return {"device": report.device, "dtype": report.dtype, **rates._asdict(), "steps": steps}

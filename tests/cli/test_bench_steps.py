@@ -39,11 +39,11 @@ def test_counts_for_11b_follow_from_its_sizes():
     layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
 
     decode = costs.of(Bucket(Phase.DECODE, (32, 256)))
-    assert decode.bytes == pytest.approx(2 * 32 * (layer + 256 * 128 * 2 * 1024), rel=0.005)
+    assert decode.streamed_bytes == pytest.approx(2 * 32 * (layer + 256 * 128 * 2 * 1024), rel=0.005)
     assert decode.flops == pytest.approx(32 * (2 * 32 * layer + 4 * 256 * 128 * 4096), rel=0.005)
     prefill = costs.of(Bucket(Phase.PREFILL, (1, 2048, 0)))
     assert prefill.flops == pytest.approx(32 * 2048 * (2 * layer + 2 * 2048 * 4096), rel=0.005)
-    assert costs.of(Bucket(Phase.SAMPLER, (1, 0, 0, 0, 0))).bytes == pytest.approx(
+    assert costs.of(Bucket(Phase.SAMPLER, (1, 0, 0, 0, 0))).streamed_bytes == pytest.approx(
         2 * 128256 * 4096, rel=0.005
     )
 

@@ -53,7 +53,7 @@ def test_counting_alike_layers_once_changes_no_count(checkpoint, monkeypatch, na
     )
     sizes = [Bucket(Phase.ENCODER, (1,)), Bucket(Phase.PREFILL, (2, 40, 1)), Bucket(Phase.DECODE, (3, 3))]
     once = list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9)).of, sizes))
-    monkeypatch.setattr(MetaBackend, "_count_once", lambda backend, function, args: function(*args))
+    monkeypatch.setattr(MetaBackend, "_count_once", lambda backend, key, function, args: function(*args))
     assert once == list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9)).of, sizes))
     assert min(once[2].collectives, once[2].fp8_flops, once[2].launches) > 0
 

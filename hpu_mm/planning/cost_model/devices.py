@@ -25,16 +25,17 @@ class DeviceSpec(NamedTuple):
     matmul_efficiency: float
     bandwidth_efficiency: float
 
-    def seconds(self, cost: "Cost", ranks: int) -> float:
+    def seconds(self, cost: "Cost", ranks: int, copies: bool = False) -> float:
         """Returns the estimated time of the counted work on one of `ranks` tensor-parallel cards.
 
         Matmul time and memory time are added. That fits the published results better than a roofline model,
-        which would take the larger of the two.
+        which would take the larger of the two. With `copies`, large temporaries pass through memory.
         """
         matmuls = (cost.flops - cost.fp8_flops) / self.bfloat16_flops + cost.fp8_flops / self.fp8_flops
+        moved = cost.copied_bytes if copies else cost.streamed_bytes
         return (
             matmuls / self.matmul_efficiency
-            + cost.bytes / self.bytes_per_second / self.bandwidth_efficiency
+            + moved / self.bytes_per_second / self.bandwidth_efficiency
             + cost.launches * _LAUNCH_SECONDS
             + cost.collectives * _COLLECTIVE_SECONDS
             # A rank sends a share to each peer, over all links in parallel.

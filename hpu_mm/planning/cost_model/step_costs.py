@@ -1,10 +1,13 @@
 """Counts a step's FLOPs and bytes by running the model on meta tensors, and estimates its time on a card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from hpu_mm.backends.cost import Cost
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from hpu_mm.backends.cost import Cost, mark_cache
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, Phase
@@ -13,6 +16,7 @@ from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.planning.cost_model.step_times import KNEES, StepTimes
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import Runner
+from hpu_mm.step import SamplingRow, StepPlan
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 from hpu_mm.worker.model_loader import load_model
@@ -30,12 +34,32 @@ class StepCosts:
         self._backend = MetaBackend(dtype, 0, resolved.config.tensor_parallel_size, graphs=False)
         loaded = load_model(resolved, self._backend, TensorSource())
         bounds = resolved.bounds(blocks)
+        self._has_experts = resolved.family.has_experts
         self._runner = Runner(loaded, bounds, resolved.buckets(blocks), blocks)
         self._steps = DummySteps(resolved.spec, bounds)
+        for leaf in tree_leaves(self._runner.caches.layers):
+            if isinstance(leaf, Tensor):
+                mark_cache(leaf)
 
     def of(self, size: Bucket) -> Cost:
         """Returns the counted work of one phase of a step at exactly the given size, without padding."""
-        return self._backend.count_cost(partial(dummy_run, self._runner, size, self._steps.filling(size)))
+        return Cost.total(self.of_phase(size).values())
+
+    def of_phase(self, size: Bucket) -> Mapping[str, Cost]:
+        """Returns the same work as `of`, split by the functions that cause it."""
+        run = partial(dummy_run, self._runner, size, self._steps.filling(size))
+        return self._backend.count_costs(run, None)
+
+    def of_step(self, step: StepPlan, sampling: Sequence[SamplingRow]) -> Mapping[str, Cost]:
+        """Returns the work of a whole step in its buckets, split by the functions that cause it."""
+
+        def run() -> None:
+            self._runner.forward(step)
+            self._runner.sample(sampling)
+
+        # Only experts cost less for padding, so other models can reuse a bucket's count for any step in it.
+        tokens = sum(len(row.token_ids) for row in step.rows) if self._has_experts else None
+        return self._backend.count_costs(run, tokens)
 
 
 def estimated_times(resolved: ResolvedConfig, device: DeviceSpec) -> StepTimes:
