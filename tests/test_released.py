@@ -68,6 +68,17 @@ def test_a_plan_keeps_its_buckets(stored, run):
     assert (buckets["prefill"], buckets["decode"]) == (plan["prefill"], plan["decode"])
 
 
+def test_timings_give_their_times(stored, run):
+    """A lone request's first token takes one prefill and one sampler step, as the file timed them."""
+    ask = ["plan", "model", "--bucket-plan=plan.json", "--timings=timings.json", *LIMITS, "--json"]
+    predicted = json.loads(run(*ask, "--requests=1", "--words=20", "--output-tokens=9")[1])["predicted"]
+    prefill, _, _, decode, sampler, *_ = (
+        1000 * bucket["seconds"] for bucket in json.loads(Path("timings.json").read_text())["buckets"]
+    )
+    assert predicted["first_token_ms"]["median"] == pytest.approx(prefill + sampler)
+    assert predicted["per_token_ms"]["median"] == pytest.approx(decode + sampler)
+
+
 def test_a_trace_is_continued_and_read(stored, run):
     before = Path("trace.csv").read_text()
     assert (

@@ -14,9 +14,10 @@ from hpu_mm.bench.compare import compare
 from hpu_mm.bench.load import Job, recorded_load, synthetic_load
 from hpu_mm.bench.remote import RemoteServer
 from hpu_mm.bucketing.buckets import Bucket, Method, Phase
-from hpu_mm.cli.options import engine_config, int_range
+from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
+from hpu_mm.cli.traffic import add_traffic_options, check_traffic
 from hpu_mm.config import EngineConfig, flag_name
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.errors import ConfigError
@@ -35,19 +36,14 @@ _SIZES = {"image_side": (100, 448), "words": (8, 32), "output_tokens": (32, 128)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--requests",
-        type=int,
-        metavar="N",
-        help="the number of requests to send (default: 16, or all rows of a trace)",
+    add_traffic_options(
+        parser,
+        requests="16, or all rows of a trace",
+        rate="a trace's rate, or all at once",
+        images="0 to the limit",
+        **{name: f"{low}-{high}" for name, (low, high) in _SIZES.items()},
     )
-    add("--images", type=int_range, metavar="A-B", help="images in each request (default: 0 to the limit)")
-    add("--image-side", type=int_range, metavar="A-B", help="an image's side in pixels (default: 100-448)")
-    add("--words", type=int_range, metavar="A-B", help="words in each prompt (default: 8-32)")
-    add("--output-tokens", type=int_range, metavar="A-B", help="tokens in each answer (default: 32-128)")
-    add("--rate", type=float, metavar="X", help="requests a second (default: all at once)")
-    add("--trace", metavar="CSV", help="replay this trace's arrival times, lengths and images")
+    add = parser.add_argument
     add(
         "--url",
         help="send the load to this OpenAI-compatible server; MODEL is then optional, and only sizes the "
@@ -166,10 +162,7 @@ def _check(arguments: argparse.Namespace) -> None:
         setattr(arguments, name, getattr(arguments, name) or default)
     if arguments.baseline and getattr(arguments, "load_format", None) == "dummy":
         raise ConfigError("--baseline needs the model's weights; leave out --load-format dummy")
-    lowest = {"requests": arguments.requests, "rate": arguments.rate}
-    lowest |= {"image-side": arguments.image_side[0], "output-tokens": arguments.output_tokens[0]}
-    if wrong := [name for name, value in lowest.items() if value is not None and not value > 0]:
-        raise ConfigError(f"--{wrong[0]} must be above 0")
+    check_traffic(arguments)
     if arguments.baseline == "optimum-habana" and util.find_spec("optimum") is None:
         raise ConfigError(
             "--baseline optimum-habana needs a card, and the extra: pip install '.[optimum-habana]'"

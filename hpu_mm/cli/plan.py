@@ -6,9 +6,10 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from hpu_mm.bucketing.plan_file import write_plan
-from hpu_mm.cli.options import engine_config, engine_settings, int_range
+from hpu_mm.cli.options import engine_config, engine_settings
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.cli.tables import print_json, print_table
+from hpu_mm.cli.traffic import SIZE_FLAGS, add_traffic_options, check_traffic
 from hpu_mm.config import flag_name
 from hpu_mm.errors import ConfigError
 from hpu_mm.planning.cost_model.devices import CARDS
@@ -20,33 +21,21 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SIZES = ("text_tokens", "output_tokens", "images")
+_MAX_REQUESTS = 10**6
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--card", type=str.lower, choices=CARDS, help="the card to plan for (default: gaudi2)")
     add("--memory-gib", type=float, metavar="G", help="override the card's memory, in GiB")
-    add("--trace", metavar="CSV", help="a trace of the traffic to predict for and to fit buckets to")
-    add("--rate", type=float, metavar="X", help="requests a second; overrides a trace's rate")
-    add(
-        "--text-tokens",
-        "--prompt-tokens",
-        type=int_range,
-        metavar="A-B",
-        help="text tokens in each prompt, without --trace (default: 32-256)",
-    )
-    add(
-        "--output-tokens",
-        type=int_range,
-        metavar="A-B",
-        help="tokens in each answer, without --trace (default: 64-256)",
-    )
-    add(
-        "--images",
-        type=int_range,
-        metavar="A-B",
-        help="images in each request, without --trace (default: 1, if the model takes any)",
+    add_traffic_options(
+        parser,
+        requests="a trace's rows, endless at a rate, or else 1,000",
+        rate="a trace's rate, or all at once",
+        images="1, if the model takes any",
+        image_side="a phone's photo or a page, whichever costs more",
+        words="32-256",
+        output_tokens="64-256",
     )
     add("--timings", metavar="FILE", help="use the step times from warmup --timings in place of estimates")
     add(
@@ -86,10 +75,10 @@ def run(arguments: argparse.Namespace) -> int:
     if question.traffic and not proposal.forecast:
         for notice in question.traffic.notices(estimate.bounds):
             logger.warning("%s", notice)
-    if arguments.output and (served := proposal.as_served()):
-        resolved = served.estimate.resolved
+    if arguments.output and proposal.succeeds:
+        resolved = estimate.resolved
         made_for = {"model": resolved.config.model, "card": question.device.name, **asdict(resolved.limits)}
-        write_plan(arguments.output, served.portable_plan(), {"made_for": made_for})
+        write_plan(arguments.output, proposal.portable_plan(), {"made_for": made_for})
     if arguments.report:
         from hpu_mm.planning.report.page import write_report
 
@@ -98,20 +87,25 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(summary.as_json(proposal))
     else:
         _print(proposal)
-    return int(proposal.deployment is None if any(question.targets) else not estimate.memory.fits)
+    return int(not proposal.succeeds)
 
 
 def _check(arguments: argparse.Namespace) -> None:
     """Raises if a flag's value is out of range, or if the flags contradict each other."""
+    check_traffic(arguments)
+    if (arguments.requests or 0) > _MAX_REQUESTS:
+        raise ConfigError(f"--requests must be at most {_MAX_REQUESTS:,}; leave it out for endless traffic")
     for name in ("memory_gib", "rate", "first_token_ms", "per_token_ms"):
         if (value := getattr(arguments, name)) is not None and not 1e-9 < value < 1e12:
             raise ConfigError(f"{flag_name(name)} must be above 0, and under 1e12, not {value:g}")
     if arguments.max_graphs is not None and arguments.max_graphs < 2:
         raise ConfigError("--max-graphs must be at least 2: one prefill bucket and one decode bucket")
-    if arguments.trace and (given := [name for name in _SIZES if getattr(arguments, name)]):
+    if arguments.trace and (given := [name for name in SIZE_FLAGS if getattr(arguments, name)]):
         raise ConfigError(f"--trace already gives the sizes of requests; leave out {flag_name(given[0])}")
-    if (arguments.first_token_ms or arguments.per_token_ms) and not (arguments.trace or arguments.rate):
-        raise ConfigError("a latency target needs traffic; give --trace or --rate")
+    if (arguments.first_token_ms or arguments.per_token_ms) and not (
+        arguments.trace or arguments.rate or arguments.requests
+    ):
+        raise ConfigError("a latency target needs traffic; give --trace, --rate or --requests")
 
 
 def _question(arguments: argparse.Namespace) -> "Question":
@@ -122,11 +116,12 @@ def _question(arguments: argparse.Namespace) -> "Question":
     # A config file shared with `serve` may name the trace that this command reads in `record_trace`.
     inputs = [arguments.timings, config.record_trace]
     protect_files(arguments, [replace(config, record_trace=None)], outputs, inputs)
-    trace = read_trace(arguments.trace) if arguments.trace else []
+    trace = read_trace(arguments.trace)[: arguments.requests] if arguments.trace else []
     # These modules import torch, which takes seconds, so mistakes in the flags are reported first.
     from hpu_mm.planning.cost_model.timings_file import read_timings
     from hpu_mm.planning.proposal import Question
     from hpu_mm.planning.simulation.prediction import LatencyTargets
+    from hpu_mm.planning.traffic.synthetic import RequestSizes, synthetic_traffic
     from hpu_mm.planning.traffic.workload import Traffic
     from hpu_mm.worker.resolved_config import ResolvedConfig
 
@@ -140,20 +135,15 @@ def _question(arguments: argparse.Namespace) -> "Question":
         device = device._replace(name=f"{gib:g} GiB", memory=int(gib * 2**30))
 
     traffic = None
+    sizes = {name: value for name in SIZE_FLAGS if (value := getattr(arguments, name))}
     if trace:
-        traffic = Traffic.sustained(trace, arguments.rate) if arguments.rate else Traffic(trace)
-    if not trace and (arguments.rate or timings or any(getattr(arguments, name) for name in _SIZES)):
-        max_items = max(resolved.limits.max_items.values(), default=0)
-        images = arguments.images or (min(1, max_items),) * 2
-        if images[1] > max_items:
-            raise ConfigError(
-                f"--images goes up to {images[1]}, and the limit is {max_items}; "
-                "lower --images, or raise --limit-mm-per-prompt"
-            )
-        sizes = arguments.text_tokens or (32, 256), arguments.output_tokens or (64, 256), images
-        traffic = Traffic.typical(arguments.rate, *sizes, resolved.bounds(resolved.min_blocks))
+        is_endless = arguments.rate and not arguments.requests
+        traffic = Traffic.sustained(trace, arguments.rate) if is_endless else Traffic(trace, arguments.rate)
+    elif arguments.rate or arguments.requests or timings or sizes:
+        traffic = synthetic_traffic(resolved, RequestSizes(**sizes), arguments.rate, arguments.requests)
     targets = LatencyTargets(arguments.first_token_ms, arguments.per_token_ms)
-    wants_buckets = traffic and (trace or arguments.output) and not any(targets)
+    # A launch command can use fitted buckets only if they are written to a file.
+    wants_buckets = traffic and (arguments.output or (trace and not any(targets)))
     return Question(
         resolved,
         device,
@@ -163,6 +153,7 @@ def _question(arguments: argparse.Namespace) -> "Question":
         timings=timings,
         targets=targets,
         fixed=engine_settings(arguments),
+        plan_file=arguments.output,
     )
 
 
@@ -172,6 +163,8 @@ def _print(proposal: "Proposal") -> None:
     from hpu_mm.worker.memory_report import memory_rows
 
     estimate = proposal.estimate
+    if any(proposal.question.targets):
+        print(summary.replica_line(proposal), end="\n\n")
     print_table(
         ("Each card", "Estimate", ""), memory_rows(estimate.memory, estimate.weights_bytes), figures=[1]
     )

@@ -42,11 +42,23 @@ class Question(NamedTuple):
     timings: Timings | None = None
     targets: LatencyTargets = LatencyTargets()
     fixed: Collection[str] = ()  # The user set these settings, so the search keeps them.
+    plan_file: str | None = None  # The buckets will be written to this file.
+
+
+class CardsRange(NamedTuple):
+    """A cards range holds the cards that meet the targets at the fast and the slow end of the step times."""
+
+    fewest: int
+    most: int | None  # This is None if no number of cards meets the targets at the slow end.
+    needs_other_settings: bool = False  # At the slow end, no number of the chosen replicas is enough.
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A proposal is the planner's result: the memory estimate and, given traffic, the predicted speed."""
+    """A proposal is the planner's result: one replica's memory and, given traffic, its speed.
+
+    The replica is that of the deployment if the search found one, and otherwise has the given settings.
+    """
 
     question: Question
     estimate: MemoryEstimate
@@ -55,6 +67,7 @@ class Proposal:
     forecast: Forecast | None = None
     scenarios: Scenarios = ()  # The buckets were fitted to these scenarios.
     deployment: Deployment | None = None
+    cards_range: CardsRange | None = None
 
     @property
     def bounds(self) -> StepBounds:
@@ -65,25 +78,14 @@ class Proposal:
         steps = self.forecast.run.steps if self.forecast else {}
         return BucketUsage.of(plan, steps, self.bounds.limits.block_size).by_phase()
 
-    def as_served(self) -> "Proposal | None":
-        """Returns the proposal for one replica as it would be deployed, or None if nothing can be deployed.
+    @property
+    def succeeds(self) -> bool:
+        """Returns whether a deployment meets the latency targets or, without targets, the model fits."""
+        return self.deployment is not None if any(self.question.targets) else self.estimate.memory.fits
 
-        With latency targets, this is a new proposal with the settings that the search found and one replica's
-        share of the traffic. Otherwise it is this proposal, if the model fits.
-        """
-        question = self.question
-        if not (any(question.targets) and question.traffic):
-            return self if self.estimate.memory.fits else None
-        if not (deployment := self.deployment):
-            return None
-        return propose(
-            question._replace(
-                resolved=deployment.resolved,
-                traffic=question.traffic.per_replica(deployment.replicas),
-                fits_buckets=question.fits_buckets or not deployment.resolved.given_buckets,
-                targets=LatencyTargets(),
-            )
-        )
+    @property
+    def has_fitted_buckets(self) -> bool:
+        return isinstance(self.estimate.resolved.given_buckets, _FittedBuckets)
 
     def portable_plan(self) -> BucketPlan:
         """Returns the bucket plan to write to a file, with each bucket's expected hits if there is traffic.
@@ -109,37 +111,40 @@ def budgeted_count(plan: BucketPlan) -> int:
 
 
 def propose(question: Question) -> Proposal:
-    """Estimates the memory and, if the question asks, fits buckets, predicts speed and counts cards."""
-    resolved = question.resolved
+    """Estimates the memory and, if the question asks, counts cards, fits buckets and predicts speed."""
+    given = estimate_memory(question.resolved, question.device)
+    if question.traffic and any(question.targets):
+        if deployed := _deployed(question, given, question.traffic):
+            return deployed
+        question = question._replace(fits_buckets=False)
+    timings = question.timings
+    if not ((given.memory.fits or timings) and (question.traffic or question.fits_buckets)):
+        return _describe(question, given, None)
+    times = timings.times if timings else estimated_times(question.resolved, question.device)
+    return _describe(question, given, times)
+
+
+def _describe(
+    question: Question, estimate: MemoryEstimate, times: StepTimes | None, replicas: int = 1
+) -> Proposal:
+    """Returns the proposal for one of `replicas` replicas. Without step times, it has only the memory."""
     traffic = question.traffic
     timings = question.timings
-    estimate = given = estimate_memory(resolved, question.device)
     scenarios: Scenarios = ()
     forecast = None
-    if (estimate.memory.fits or timings) and (traffic or question.fits_buckets):
-        times = timings.times if timings else estimated_times(resolved, question.device)
-        if question.fits_buckets:
-            replica = _replica(estimate, times, timings)
-            scenarios = load_scenarios(Predictor(replica, traffic)) if traffic else ()
-            fitted = _FittedBuckets(
-                "the fitted plan", fit_plan(scenarios, replica.bounds, times, question.max_graphs).shapes
-            )
-            estimate = estimate_memory(replace(resolved, given_buckets=fitted), question.device)
-        if traffic:
-            measured_on = timings.origin if timings else None
-            forecast = Forecast(
-                _replica(estimate, times, timings), traffic, question.targets, question.device, measured_on
-            )
+    if times and question.fits_buckets:
+        replica = _replica(estimate, times, timings)
+        scenarios = load_scenarios(Predictor(replica, traffic.per_replica(replicas))) if traffic else ()
+        fitted = _FittedBuckets(
+            "the fitted plan", fit_plan(scenarios, replica.bounds, times, question.max_graphs).shapes
+        )
+        estimate = estimate_memory(replace(estimate.resolved, given_buckets=fitted), question.device)
+    if times and traffic:
+        predictor = Predictor(_replica(estimate, times, timings), traffic, FULL_RUN_ROWS)
+        measured_on = timings.origin if timings else None
+        forecast = Forecast(predictor, replicas, question.targets, question.device, measured_on)
     changes = {} if estimate.memory.fits else smallest_changes(estimate)
-    return Proposal(
-        question,
-        estimate,
-        _typical_request(estimate, traffic),
-        changes,
-        forecast,
-        scenarios,
-        _deployment(question, given),
-    )
+    return Proposal(question, estimate, _typical_request(estimate, traffic), changes, forecast, scenarios)
 
 
 def _replica(estimate: MemoryEstimate, times: StepTimes, timings: Timings | None) -> Replica:
@@ -152,24 +157,59 @@ def _replica(estimate: MemoryEstimate, times: StepTimes, timings: Timings | None
     return replace(replica, bounds=bounds, buckets=buckets, overlaps_steps=timings.overlaps_steps)
 
 
-def _deployment(question: Question, given: MemoryEstimate) -> Deployment | None:
-    """Returns the deployment with the fewest cards that meets the targets, or None if there is none.
+def _deployed(question: Question, given: MemoryEstimate, traffic: Traffic) -> Proposal | None:
+    """Returns the proposal for the deployment with the fewest cards, or None if none meets the targets.
 
-    The search uses the given or default buckets and not fitted ones, as the printed launch command would.
-    Timings hold only for the settings that they were measured with, so then only the number of replicas is
-    searched.
+    The search runs in the given or default buckets. If buckets are then fitted to the replica that it chose,
+    the replicas are counted again, so that every figure is that of the launch command.
     """
-    if not (question.traffic and any(question.targets)):
+    targets = question.targets
+    if (found := _search(question, given, traffic)) is None:
         return None
+    estimate = given if found.resolved is given.resolved else estimate_memory(found.resolved, question.device)
+    proposal = _describe(question, estimate, found.times, found.replicas)
+    if question.fits_buckets:
+        assert proposal.forecast is not None
+        can_run = proposal.estimate.memory.fits or question.timings
+        if can_run and (replicas := fewest_replicas(proposal.forecast.full_predictor, targets)):
+            found = found._replace(replicas=replicas)
+        elif question.max_graphs:
+            return None
+        else:  # The fitted buckets miss a target that the search's buckets meet.
+            proposal = _describe(question._replace(fits_buckets=False), estimate, found.times, found.replicas)
+    assert proposal.forecast is not None
+    forecast = replace(proposal.forecast, replicas=found.replicas)
+    cards_range = _cards_range(question, given, found, forecast.full_predictor)
+    return replace(proposal, forecast=forecast, deployment=found, cards_range=cards_range)
+
+
+def _search(question: Question, given: MemoryEstimate, traffic: Traffic) -> Deployment | None:
+    """Returns the settings and the number of replicas that meet the targets on the fewest cards, if any do.
+
+    Timings hold only for the settings that they were measured with, so then only the number is searched.
+    """
     if (timings := question.timings) is None:
-        return Search(given, question.traffic, question.targets, question.fixed).run()
-    predictor = Predictor(_replica(given, timings.times, timings), question.traffic, FULL_RUN_ROWS)
+        return Search(given, traffic, question.targets, question.fixed).run()
+    predictor = Predictor(_replica(given, timings.times, timings), traffic, FULL_RUN_ROWS)
     replicas = fewest_replicas(predictor, question.targets)
-    return (
-        Deployment(replicas, given.resolved, timings.times, predictor.per_replica(replicas)[0])
-        if replicas
-        else None
-    )
+    return Deployment(replicas, given.resolved, timings.times) if replicas else None
+
+
+def _cards_range(
+    question: Question, given: MemoryEstimate, found: Deployment, predictor: Predictor
+) -> CardsRange:
+    """Counts the chosen replicas again at both ends of the step times. Measured times have no such ends.
+
+    If slow steps miss a target on any number of these replicas, the search runs again for other settings.
+    """
+    if not predictor.ends:
+        return CardsRange(found.cards, found.cards)
+    slow, fast = predictor.ends
+    fewest = found.ranks * (fewest_replicas(fast, question.targets, found.replicas) or found.replicas)
+    if most := fewest_replicas(slow, question.targets):
+        return CardsRange(fewest, found.ranks * max(most, found.replicas))
+    other = Search(given, predictor.traffic, question.targets, question.fixed, is_slow=True).run()
+    return CardsRange(fewest, max(other.cards, found.cards) if other else None, needs_other_settings=True)
 
 
 def _typical_request(estimate: MemoryEstimate, traffic: Traffic | None) -> NumBlocks:

@@ -23,12 +23,11 @@ _FEW_REPLICAS = 4  # Up to this many replicas are bisected directly, without a g
 
 
 class Deployment(NamedTuple):
-    """A deployment is a number of identical replicas, with their settings and predicted metrics."""
+    """A deployment is a number of identical replicas, with their settings and step times."""
 
     replicas: int
     resolved: ResolvedConfig
     times: StepTimes
-    metrics: dict[str, Any]  # The metrics describe one replica.
 
     @property
     def ranks(self) -> int:
@@ -67,12 +66,18 @@ class Search:
     """A search tries tensor parallel sizes, FP8 weights and batch limits to find the fewest cards.
 
     Settings named in `fixed` keep their values. Among deployments with equally many cards, the search prefers
-    fewer ranks, and bfloat16 weights.
+    fewer ranks, and bfloat16 weights. With `is_slow`, steps take as long as the slow end of their estimate.
     """
 
     def __init__(
-        self, given: MemoryEstimate, traffic: Traffic, targets: LatencyTargets, fixed: Collection[str]
+        self,
+        given: MemoryEstimate,
+        traffic: Traffic,
+        targets: LatencyTargets,
+        fixed: Collection[str],
+        is_slow: bool = False,
     ) -> None:
+        self._is_slow = is_slow
         self._given = given
         self._traffic = traffic
         self._targets = targets
@@ -122,9 +127,11 @@ class Search:
         if estimate.weights_bytes >= estimate.memory.budget:
             return False
         times = estimated_times(layout, estimate.device)
+        times = times.ends[0] if self._is_slow else times
         known = len(self._candidates)
         for budget in self._choices("max_num_batched_tokens", _TOKEN_BUDGETS):
-            if ranks <= max_cards and (
+            # With fewer cards to meet, the next round goes on to the smaller batches that this one skipped.
+            while ranks <= max_cards and (
                 candidate := self._search_max_num_seqs(estimate, times, budget, max_cards // ranks)
             ):
                 self._candidates.append(candidate)
@@ -160,14 +167,14 @@ class Search:
                 continue
             predictor = Predictor(replica_of(rough, times), self._traffic)
             if replicas := fewest_replicas(predictor, self._targets, at_most):
-                metrics, run = predictor.per_replica(replicas)
+                run = predictor.per_replica(replicas)[1]
                 # `max_num_seqs` shrinks to what the run needed plus a quarter, but not below 32.
                 enough = min(
                     n
                     for n in self._choices("max_num_seqs", _MAX_NUM_SEQS)
                     if n >= min(max_num_seqs, max(32, 1.25 * run.peak_running))
                 )
-                return Deployment(replicas, _with_settings(resolved, max_num_seqs=enough), times, metrics)
+                return Deployment(replicas, _with_settings(resolved, max_num_seqs=enough), times)
             metrics, run = predictor.per_replica(at_most)
             if self._targets.missed_by(metrics) != ["per_token_ms"]:
                 return None
@@ -184,9 +191,8 @@ class Search:
         estimate = estimate_memory(candidate.resolved, self._given.device)
         predictor = Predictor(replica_of(estimate, candidate.times), self._traffic, FULL_RUN_ROWS)
         for _ in range(_MAX_CONFIRMATIONS if estimate.memory.fits else 0):
-            metrics, _run = predictor.per_replica(replicas)
-            if not self._targets.missed_by(metrics):
-                return candidate._replace(replicas=replicas, metrics=metrics)
+            if not self._targets.missed_by(predictor.per_replica(replicas)[0]):
+                return candidate._replace(replicas=replicas)
             if (replicas := replicas + 1 + replicas // 8) > at_most:
                 break
         return None

@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 from hpu_mm import LLM, SamplingParams
 from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.bucketing.defaults import default_buckets
+from hpu_mm.config import EngineConfig
 from hpu_mm.planning.bucket_fitting import fit_plan, load_scenarios
 from hpu_mm.planning.simulation.prediction import Predictor, lost_to_padding
 from hpu_mm.planning.simulation.simulator import Replica
+from hpu_mm.planning.traffic.synthetic import RequestSizes, synthetic_traffic
 from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.traces.trace_file import Arrival, read_trace
+from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.bucketing.test_defaults import BOUNDS
 from tests.support import chats, published
 from tests.support.traces import ROUND_TIMES, write_trace
@@ -41,7 +44,9 @@ def test_a_fitted_plan_holds_up_on_other_traffic(tmp_path):
 
 def test_the_default_plan_suits_short_image_chats():
     replica = published.replica("llama-3.2-11b-vision", "gaudi2", max_model_len=4096)
-    predictor = Predictor(replica, Traffic.typical(1.0, (16, 64), (32, 128), (1, 2), replica.bounds))
+    resolved = ResolvedConfig.read(EngineConfig(model=published.CONFIGS / "llama-3.2-11b-vision"))
+    sizes = RequestSizes((16, 64), (32, 128), (1, 2), image_side=(200, 1400))
+    predictor = Predictor(replica, synthetic_traffic(resolved, sizes, 1.0))
     steps = predictor.simulate(0.7 * predictor.capacity).steps
     assert lost_to_padding(steps, replica.buckets, replica.times) < 0.12
 

@@ -59,38 +59,6 @@ def test_counting_alike_layers_once_changes_no_count(checkpoint, monkeypatch, na
 
 
 @pytest.mark.lengthy
-def test_the_fewest_cards(run):
-    """The proposed settings meet the targets with the proposed replicas, and miss them with one fewer."""
-    traffic = "--text-tokens=500-1500", "--output-tokens=10-30", "--first-token-ms=400", "--per-token-ms=60"
-    model = published.CONFIGS / "llama-3.1-8b"
-    found = json.loads(run("plan", model, "--rate=60", *traffic, "--json")[1])
-    deployment, cards = found["deployment"], found["cards_needed"]
-    assert (cards, deployment["quantization"], found["predicted"]["is_estimate"]) == (
-        deployment["replicas"],
-        "fp8",
-        True,
-    )
-    assert cards > 60 * 1000 * 14e9 / 865e12
-    assert "its queue grows" in found["predicted"]["notices"][0]
-    slow, fast = (end["tokens_per_second"] for end in found["predicted"]["range"].values())
-    assert slow < found["predicted"]["tokens_per_second"] < fast
-    settings = [f"--{word}" for word in shlex.split(deployment["command"])[5:]]
-    for count, meets in ((cards, True), (cards - 1, False)):
-        predicted = json.loads(
-            run("plan", model, f"--rate={60 / count}", *traffic[:2], *settings, "--json")[1]
-        )["predicted"]
-        assert (predicted["first_token_ms"]["p99"] <= 400 and predicted["per_token_ms"]["p99"] <= 60) == meets
-
-
-@pytest.mark.lengthy
-def test_targets_that_no_card_meets(run, checkpoint):
-    status, printed, _ = run(
-        "plan", checkpoint("llama-tiny"), *SMALL, "--rate=1", "--output-tokens=4", "--per-token-ms=0.001"
-    )
-    assert (status, "No number of cards meets" in printed) == (1, True)
-
-
-@pytest.mark.lengthy
 def test_timings_are_measured_used_and_refused(run, mllama, checkpoint, tmp_path):
     file, trace = tmp_path / "timings.json", tmp_path / "trace.csv"
     assert run("warmup", checkpoint("llama-tiny"), *SMALL, "--timings", file)[0] == 0
@@ -112,6 +80,7 @@ def test_timings_are_measured_used_and_refused(run, mllama, checkpoint, tmp_path
     )
     assert predicted["tokens_per_second"] == pytest.approx(33 / 21.51)
     assert (predicted["range"], predicted["measured_on"][:3], found["cards_needed"]) == (None, "CPU", 1)
+    assert found["cards_needed_range"] == [1, 1]
     served = build_parser().parse_args(shlex.split(found["deployment"]["command"])[1:])
     assert engine_config(served) == engine_config(build_parser().parse_args(list(map(str, ask))))
 

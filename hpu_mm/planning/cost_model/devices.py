@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from hpu_mm.backends.cost import Cost
 
-# The overheads of a launch and of a collective are assumed, as nobody publishes them. Together they make up a
-# few percent of a step.
+# The overheads of a launch and of a collective are assumed, as nobody publishes them. Together they make up
+# about a tenth of the shortest steps.
 _LAUNCH_SECONDS = 20e-6
 _COLLECTIVE_SECONDS = 20e-6
 
@@ -25,7 +25,7 @@ class DeviceSpec(NamedTuple):
     matmul_efficiency: float
     bandwidth_efficiency: float
 
-    def seconds(self, cost: "Cost", ranks: int, copies: bool = False) -> float:
+    def seconds(self, cost: "Cost", ranks: int, copies: bool = True) -> float:
         """Returns the estimated time of the counted work on one of `ranks` tensor-parallel cards.
 
         Matmul time and memory time are added. That fits the published results better than a roofline model,
@@ -36,7 +36,8 @@ class DeviceSpec(NamedTuple):
         return (
             matmuls / self.matmul_efficiency
             + moved / self.bytes_per_second / self.bandwidth_efficiency
-            + cost.launches * _LAUNCH_SECONDS
+            # A graph launches each of its recipes, and a collective cuts a region's recipe in two.
+            + (cost.launches + cost.collectives) * _LAUNCH_SECONDS
             + cost.collectives * _COLLECTIVE_SECONDS
             # A rank sends a share to each peer, over all links in parallel.
             + cost.exchanged_bytes / ranks / self.link_bytes_per_second

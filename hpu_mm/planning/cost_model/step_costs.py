@@ -25,6 +25,9 @@ from hpu_mm.worker.resolved_config import ResolvedConfig
 # The sample steps have up to this many sequences and tokens, whatever the configured limits are.
 _MAX_ROWS = 256
 _MAX_TOKENS = 4096
+# Estimated step times are taken to be right to within this fraction, as they are for the published results of
+# text models that were held out of the fit.
+_ESTIMATE_ERROR = 0.25
 
 
 class StepCosts:
@@ -65,7 +68,10 @@ class StepCosts:
 def estimated_times(resolved: ResolvedConfig, device: DeviceSpec) -> StepTimes:
     """Returns the model's estimated step times on `device`, which hold for any batch and token limits.
 
-    A phase's work is a polynomial of its sizes, so a few sample steps are enough to fit it.
+    The times take large temporaries to pass through memory. The slow end of their range adds the estimate's
+    error. The fast end keeps every temporary on the chip and takes that error off, within the peak rates.
+
+    A phase's work is nearly a polynomial of its sizes, so a few sample steps are enough to fit it.
     """
     config = replace(
         resolved.config, max_num_seqs=_MAX_ROWS, max_num_prefill_seqs=2, max_num_batched_tokens=_MAX_TOKENS
@@ -75,9 +81,14 @@ def estimated_times(resolved: ResolvedConfig, device: DeviceSpec) -> StepTimes:
     blocks = NumBlocks(_MAX_ROWS * request.kv, _MAX_ROWS * request.media)
     costs = StepCosts(wide, config.card_dtype, blocks)
     knees = KNEES if resolved.family.has_experts else ()
-    sizes = dict.fromkeys(_sample_sizes(wide.bounds(blocks), knees))
+    counts = {size: costs.of(size) for size in _sample_sizes(wide.bounds(blocks), knees)}
     ranks = config.tensor_parallel_size
-    return StepTimes.of({size: device.seconds(costs.of(size), ranks) for size in sizes}, knees)
+    streamed, copied = (
+        StepTimes.of({size: device.seconds(cost, ranks, copies) for size, cost in counts.items()}, knees)
+        for copies in (False, True)
+    )
+    fast = streamed.scaled(max(1 - _ESTIMATE_ERROR, device.min_time_scale))
+    return replace(copied, ends=(copied.scaled(1 + _ESTIMATE_ERROR), fast))
 
 
 def _sample_sizes(bounds: StepBounds, knees: tuple[int, ...]) -> Iterator[Bucket]:

@@ -72,6 +72,8 @@ class StepTimes:
     coefficients: Mapping[Phase, Array]
     knees: tuple[int, ...]
     scale: float = 1.0
+    # Estimated times come with the slow and the fast end of their range. Measured times have no range.
+    ends: tuple["StepTimes", ...] = ()
 
     @classmethod
     def of(cls, table: Mapping[Bucket, float], knees: tuple[int, ...] = KNEES) -> "StepTimes":

@@ -38,7 +38,8 @@ def write_report(path: str, proposal: Proposal) -> None:
         "plan.html",
         fits=estimate.memory.fits,
         verdict=summary.verdict(proposal),
-        limits=estimate.resolved.limits,
+        replica=summary.replica_line(proposal),
+        is_deployed=proposal.deployment is not None,
         caveat=summary.CAVEAT,
         facts=summary.facts(proposal),
         memory=memory_rows(estimate.memory, estimate.weights_bytes),
@@ -96,12 +97,12 @@ def _traffic(proposal: Proposal) -> Figure:
 
 
 def _latency(forecast: Forecast) -> Figure:
-    """Plots the time to first token and the time per token against the arrival rate."""
+    """Plots the time to first token and the time per token against the arrival rate, with their range."""
     rates = [load * forecast.capacity for load in _LOADS]
     predictor = forecast.quick_predictor
     if not forecast.traffic.rate:  # An offline batch has no arrival times, so it gets Poisson arrivals.
         predictor = replace(predictor, traffic=Traffic(forecast.traffic.rows, 1.0))
-    by_rate = list(map(predictor.at, rates))
+    by_rate, *ends = (list(map(x.at, rates)) for x in (predictor, *predictor.ends))
     figure = Figure((10, 3), layout="constrained")
     titles = {"first_token_ms": "Time to first token", "per_token_ms": "Time per output token"}
     for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
@@ -109,9 +110,18 @@ def _latency(forecast: Forecast) -> Figure:
             axes.plot(rates, [x[name][point] for x in by_rate], marker="o", markersize=3, label=point)
         if target := getattr(forecast.targets, name):
             axes.axhline(target, color="#b3261e", linestyle=":", label="target")
+        top = 1.5 * axes.get_ylim()[1]  # The slow end of the range may be an overload, far off the scale.
+        if ends and by_rate[0][name]:
+            slow, fast = ([x[name]["p99"] for x in end] for end in ends)
+            axes.fill_between(
+                rates, fast, slow, color="C1", alpha=0.15, linewidth=0, label="range of the p99"
+            )
+        top = min(top, axes.get_ylim()[1])
         if (rate := forecast.traffic.rate) and rate <= 1.2 * forecast.capacity:
             axes.axvline(rate, color="black", linestyle="--", label="this traffic")
-        axes.set(title=title, xlabel="requests a second", ylabel="ms", xlim=(0, None), ylim=(0, None))
+        axes.set(
+            title=title, xlabel="requests a second on one replica", ylabel="ms", xlim=(0, None), ylim=(0, top)
+        )
         if by_rate[0][name]:
             axes.legend(frameon=False)
     return figure

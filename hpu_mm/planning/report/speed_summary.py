@@ -3,13 +3,16 @@
 import json
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 from hpu_mm.config import flag_name
 from hpu_mm.planning.proposal import Proposal
-from hpu_mm.planning.search import MAX_REPLICAS, Deployment
+from hpu_mm.planning.report.traffic_summary import traffic_facts, traffic_fields
+from hpu_mm.planning.search import MAX_REPLICAS
 from hpu_mm.planning.simulation.forecast import Forecast
+from hpu_mm.utils.numbers import cdiv
 from hpu_mm.utils.validation import options_of
 
 _FIGURES = ("tokens_per_second", "requests_per_second", "first_token_ms", "per_token_ms")
@@ -27,6 +30,7 @@ def predicted_fields(forecast: Forecast) -> dict[str, Any]:
         "is_estimate": forecast.measured_on is None,
         "basis": basis(forecast),
         "range": dict(zip(("slow", "fast"), map(rates, forecast.error_range), strict=False)) or None,
+        "traffic": traffic_fields(forecast.traffic),
         "arrivals_per_second": forecast.traffic.rate,
         "capacity_per_second": forecast.capacity,
         "most_load_per_second": forecast.max_rate,
@@ -38,18 +42,22 @@ def predicted_fields(forecast: Forecast) -> dict[str, Any]:
 
 
 def deployment_fields(proposal: Proposal) -> dict[str, Any]:
-    """Returns the `cards_needed` and `deployment` fields of the JSON output, if there are latency targets."""
+    """Returns the JSON output's fields on the cards and the deployment, if there are latency targets."""
     if not any(proposal.question.targets):
         return {}
-    if (deployment := proposal.deployment) is None:
-        return {"cards_needed": None, "deployment": None}
+    deployment, cards, forecast = proposal.deployment, proposal.cards_range, proposal.forecast
+    if not (deployment and cards and forecast):
+        return dict.fromkeys(("cards_needed", "cards_needed_range", "deployment"))
     config = deployment.resolved.config
-    details = {name: getattr(config, name) for name in _SEARCHED} | {
-        name: deployment.metrics[name] for name in _FIGURES
-    }
     return {
         "cards_needed": deployment.cards,
-        "deployment": {"replicas": deployment.replicas, **details, "command": launch_command(deployment)},
+        "cards_needed_range": [cards.fewest, cards.most],
+        "deployment": {
+            "replicas": deployment.replicas,
+            **{name: getattr(config, name) for name in _SEARCHED},
+            **{name: forecast.metrics[name] for name in _FIGURES},
+            "command": launch_command(proposal, deployment.replicas),
+        },
     }
 
 
@@ -59,7 +67,8 @@ def basis(forecast: Forecast) -> str:
         return f"The speed is simulated, with step times measured on {forecast.measured_on}."
     return (
         f"The speed is an estimate from published rates ({forecast.device.name}), not measured on a card. "
-        "The range shows the effect of slower and faster steps."
+        "It takes large temporaries to pass through memory. The range reaches from steps that keep them on "
+        "the chip and beat the estimate, to steps that take a quarter longer."
     )
 
 
@@ -84,13 +93,12 @@ def speed_facts(forecast: Forecast) -> list[tuple[str, str]]:
     """Returns labelled lines about the load, the replica's capacity and its time by phase."""
     rate = forecast.traffic.rate
     shares = sorted(forecast.time_by_phase.items(), key=itemgetter(1), reverse=True)
+    replicas = forecast.replicas
+    requests = cdiv(len(forecast.traffic.rows), replicas)
+    load = f"{_number(rate)} requests a second" if rate else f"{requests:,} requests at once"
     facts = [
-        (
-            "Traffic",
-            f"{_number(rate)} requests a second"
-            if rate
-            else f"{len(forecast.traffic.rows):,} requests at once",
-        ),
+        ("Traffic", load + f", for each of {replicas:,} replicas" * (replicas > 1)),
+        *traffic_facts(forecast.traffic),
         ("Capacity", f"{_number(forecast.capacity)} requests a second, with no limit on latency"),
         ("Time by phase", ", ".join(f"{phase} {share:.0%}" for phase, share in shares)),
     ]
@@ -108,34 +116,52 @@ def speed_facts(forecast: Forecast) -> list[tuple[str, str]]:
 
 
 def deployment_lines(proposal: Proposal) -> list[str]:
-    """Returns a sentence on the cards needed and then the launch command, or why no deployment works.
+    """Returns sentences on the cards needed and last the launch command, or only why no deployment works.
 
     The list is empty if there are no latency targets.
     """
     targets = proposal.question.targets
     if not any(targets):
         return []
-    if (deployment := proposal.deployment) is None:
+    deployment, cards, forecast = proposal.deployment, proposal.cards_range, proposal.forecast
+    if not (deployment and cards and forecast):
         return [
             "No number of cards meets the targets: a request misses them even when it runs alone, "
-            f"the model never fits, or the load needs over {MAX_REPLICAS:,} replicas."
+            f"the model never fits, or the load needs over {MAX_REPLICAS:,} replicas. "
+            "The other figures are for one replica with the given settings."
         ]
-    p99 = {name: deployment.metrics[name]["p99"] for name in targets._fields if deployment.metrics[name]}
+    p99 = {name: forecast.metrics[name]["p99"] for name in targets._fields if forecast.metrics[name]}
     waits = " and ".join(
         f"{_number(ms)} ms {'for the first token' if 'first' in name else 'per token'}"
         for name, ms in p99.items()
     )
-    return [
+    lines = [
         f"Cards needed: {deployment.cards}, "
         f"as {deployment.replicas} x tensor parallel size {deployment.ranks}, "
-        f"with a p99 of {waits}.",
-        launch_command(deployment),
+        f"with a p99 of {waits}."
     ]
+    if cards.most is None:
+        lines.append(
+            f"Range of cards: {cards.fewest} at the fast end of the estimate. "
+            "At its slow end, no number of cards meets the targets."
+        )
+    elif forecast.error_range:
+        lines.append(
+            f"Range of cards: {cards.fewest} at the fast end of the estimate, to {cards.most} at its slow end"
+            + (", which needs other settings." if cards.needs_other_settings else ".")
+        )
+    if proposal.has_fitted_buckets and not proposal.question.plan_file:
+        lines.append("These figures need the fitted buckets. Give --output, and the command will use them.")
+    return [*lines, launch_command(proposal, deployment.replicas)]
 
 
-def launch_command(deployment: Deployment) -> str:
-    """Returns the shell command that starts the deployment: `hpu-mm serve`, or Ray Serve for replicas."""
-    config = deployment.resolved.config
+def launch_command(proposal: Proposal, replicas: int) -> str:
+    """Returns the shell command that starts the replicas: `hpu-mm serve` for one, or else Ray Serve."""
+    resolved = proposal.estimate.resolved
+    config = resolved.config
+    # Buckets that the user gave, and that the planner kept, stay where they are.
+    if proposal.question.plan_file and (proposal.has_fitted_buckets or not resolved.given_buckets):
+        config = replace(config, bucket_plan=proposal.question.plan_file)
     changed = {
         name: json.dumps(value, separators=(",", ":"))
         if isinstance(value, dict | list | bool)
@@ -143,8 +169,8 @@ def launch_command(deployment: Deployment) -> str:
         for name, option in options_of(config).items()
         if (value := getattr(config, name)) != option.default
     }
-    if deployment.replicas > 1:
-        settings = {"model": config.model, "replicas": deployment.replicas, **changed}
+    if replicas > 1:
+        settings = {"model": config.model, "replicas": replicas, **changed}
         return shlex.join(
             ["serve", "run", "hpu_mm.server.replicas:application", *(f"{k}={v}" for k, v in settings.items())]
         )

@@ -41,6 +41,7 @@ def as_json(proposal: Proposal) -> dict[str, Any]:
         "limits": asdict(estimate.resolved.limits),
         "card": estimate.device.name,
         "tensor_parallel_size": estimate.resolved.config.tensor_parallel_size,
+        "quantization": "fp8" if estimate.resolved.has_fp8_weights else None,
         "changes_that_fit": proposal.changes,
         "worst_case_requests": estimate.max_concurrent(estimate.resolved.largest_request),
         "typical_requests": estimate.max_concurrent(proposal.typical),
@@ -58,7 +59,8 @@ def verdict(proposal: Proposal) -> str:
     config = estimate.resolved.config
     cards = f"{config.tensor_parallel_size} x {estimate.device.name}"
     if estimate.memory.fits:
-        return f"{config.model} fits on {cards}."
+        subject = f"Each replica of {config.model}" if proposal.deployment else config.model
+        return f"{subject} fits on {cards}{', with FP8 weights' * estimate.resolved.has_fp8_weights}."
     flags = [_flag(name, value) for name, value in proposal.changes.items()]
     fix = (
         f"The model would fit with {', or with '.join(flags)}."
@@ -66,6 +68,22 @@ def verdict(proposal: Proposal) -> str:
         else "No change of a single setting makes it fit."
     )
     return f"{config.model} does not fit on {cards}. {fix}"
+
+
+def replica_line(proposal: Proposal) -> str:
+    """Returns a sentence with the settings of the replica that every table and plot describes."""
+    resolved = proposal.estimate.resolved
+    config, limits = resolved.config, resolved.limits
+    timings = proposal.question.timings
+    cards = f"{config.tensor_parallel_size} x {timings.device if timings else proposal.estimate.device.name}"
+    weights = "FP8" if resolved.has_fp8_weights else config.card_dtype
+    cache = "FP8" if config.kv_cache_dtype == "fp8" else config.card_dtype
+    buckets = "fitted" if proposal.has_fitted_buckets else "given" if resolved.given_buckets else "default"
+    return (
+        f"The {'chosen' if proposal.deployment else 'given'} replica has {cards}, {weights} weights, "
+        f"{cache} caches, up to {limits.max_num_seqs:,} sequences and {limits.max_num_batched_tokens:,} "
+        f"prompt tokens in a step, a context of {limits.max_model_len:,} tokens, and the {buckets} buckets."
+    )
 
 
 def _flag(name: str, value: Any) -> str:

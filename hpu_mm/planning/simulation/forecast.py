@@ -1,13 +1,12 @@
-"""Collects the speed predictions that `hpu-mm plan` reports for one replica with the given settings."""
+"""Collects the speed predictions that `hpu-mm plan` reports for one replica of a deployment."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from hpu_mm.bucketing.buckets import BucketPlan
 from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.planning.simulation.prediction import (
-    FULL_RUN_ROWS,
     LatencyTargets,
     Predictor,
     lost_to_padding,
@@ -16,9 +15,6 @@ from hpu_mm.planning.simulation.prediction import (
 from hpu_mm.planning.simulation.simulator import Replica, Simulation
 from hpu_mm.planning.traffic.workload import Traffic
 
-# Estimated step times are taken to be right to within this fraction, as they are for the published results of
-# text models that were held out of the fit.
-ESTIMATE_ERROR = 0.25
 _IDLE_MEMORY_SHARE = 0.5  # The KV cache counts as underused if its peak use stays below this fraction.
 
 
@@ -29,29 +25,33 @@ class Forecast:
     Each simulation runs when a property first needs it, and is then cached.
     """
 
-    replica: Replica
-    traffic: Traffic
+    full_predictor: Predictor  # This has a large sample of the traffic, for the reported metrics.
+    replicas: int  # This many replicas share the traffic.
     targets: LatencyTargets
     device: DeviceSpec
     measured_on: str | None  # This names where and when the times were measured; None means estimated.
+
+    @property
+    def replica(self) -> Replica:
+        return self.full_predictor.replica
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """Returns this replica's share of the traffic."""
+        return self.full_predictor.traffic.per_replica(self.replicas)
 
     @cached_property
     def quick_predictor(self) -> Predictor:
         """Returns a predictor on a small sample of the traffic, for results that take many simulations."""
         return Predictor(self.replica, self.traffic)
 
-    @cached_property
-    def full_predictor(self) -> Predictor:
-        """Returns a predictor on a large sample of the traffic, for the reported metrics."""
-        return Predictor(self.replica, self.traffic, FULL_RUN_ROWS)
-
     @property
     def metrics(self) -> dict[str, Any]:
-        return self.full_predictor.per_replica(1)[0]
+        return self.full_predictor.per_replica(self.replicas)[0]
 
     @property
     def run(self) -> Simulation:
-        return self.full_predictor.per_replica(1)[1]
+        return self.full_predictor.per_replica(self.replicas)[1]
 
     @property
     def capacity(self) -> float:
@@ -63,14 +63,8 @@ class Forecast:
 
     @cached_property
     def error_range(self) -> tuple[dict[str, Any], ...]:
-        """Returns the metrics for slower and faster steps than estimated, or () if times were measured."""
-        scales = (1 + ESTIMATE_ERROR, max(1 - ESTIMATE_ERROR, self.device.min_time_scale))
-        replicas = (replace(self.replica, times=self.replica.times.scaled(scale)) for scale in scales)
-        return (
-            ()
-            if self.measured_on
-            else tuple(replace(self.full_predictor, replica=x).per_replica(1)[0] for x in replicas)
-        )
+        """Returns the metrics at the slow and the fast end of estimated times, or () for measured ones."""
+        return tuple(end.per_replica(self.replicas)[0] for end in self.full_predictor.ends)
 
     @cached_property
     def max_rate(self) -> float | None:
@@ -105,7 +99,9 @@ class Forecast:
                 f"{self.capacity:,.2f}, so its queue grows for as long as the traffic lasts."
             )
         used = run.peak_kv_blocks / bounds.kv_blocks
-        if run.peak_running == limits.max_num_seqs and run.backlog_steps and used < _IDLE_MEMORY_SHARE:
+        waits_for_slots = run.peak_running == limits.max_num_seqs and run.backlog_steps
+        # A target for the time per token is a reason to keep batches small.
+        if waits_for_slots and used < _IDLE_MEMORY_SHARE and not self.targets.per_token_ms:
             notices.append(
                 f"Memory is idle: requests wait for one of {limits.max_num_seqs} sequence slots "
                 f"while at most {used:.0%} of the KV cache is in use. Raise --max-num-seqs."

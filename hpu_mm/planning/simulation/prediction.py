@@ -48,6 +48,11 @@ class Predictor:
     def _requests(self) -> list[SimulatedRequest]:
         return self.traffic.sample(self.replica.bounds, self.max_rows)
 
+    @cached_property
+    def ends(self) -> tuple["Predictor", ...]:
+        """Returns predictors for the slow and the fast end of estimated times, or () for measured ones."""
+        return tuple(replace(self, replica=replace(self.replica, times=x)) for x in self.replica.times.ends)
+
     def at(self, rate: float) -> dict[str, Any]:
         """Returns the predicted metrics at `rate` requests a second."""
         return metrics_of(self.simulate(rate))

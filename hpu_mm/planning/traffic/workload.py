@@ -1,6 +1,7 @@
-"""Describes the load to plan for, from a recorded trace or from ranges of sizes, and draws samples of it."""
+"""Describes the load to plan for, as a list of requests with a rate, and draws samples of it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,27 @@ from hpu_mm.utils.numbers import cdiv
 IntRange = tuple[int, int]  # A range holds its minimum and its maximum, both included.
 
 _STRETCH_ROWS = 250  # A sampled stretch has about this many rows, enough to keep a trace's bursts.
-_MIN_ENDLESS_ROWS = 1000  # Endless traffic has at least this many rows.
+MIN_ENDLESS_ROWS = 1000  # Endless traffic has at least this many rows.
+
+
+class ImageSizes(NamedTuple):
+    """Image sizes are the ranges of the widths and heights of synthetic traffic's images, in pixels."""
+
+    width: IntRange
+    height: IntRange
+    assumed: str | None = None  # If the user gave no size, this names the kind of image that was assumed.
 
 
 class Traffic:
     """Traffic is a list of requests with an arrival rate. Without a rate, it is an offline batch."""
 
-    def __init__(self, rows: Sequence[Arrival], rate: float | None = None, is_endless: bool = False) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Arrival],
+        rate: float | None = None,
+        is_endless: bool = False,
+        images: ImageSizes | None = None,
+    ) -> None:
         """Wraps trace rows that are sorted by arrival.
 
         `rate`, in requests a second, replaces the rate of the rows. Rows that all arrive together then get
@@ -31,6 +46,7 @@ class Traffic:
             span = times[-1]
         self.rows = rows
         self.is_endless = is_endless
+        self.images = images
         # The rate is in requests a second, and is None for an offline batch.
         self.rate = (rate or (len(rows) - 1) / span) if span else None
 
@@ -38,38 +54,17 @@ class Traffic:
     def sustained(cls, rows: Sequence[Arrival], rate: float) -> "Traffic":
         """Returns endless traffic at `rate`, and repeats a short trace so that a queue can build up."""
         period = (rows[-1].arrival_s - rows[0].arrival_s) * len(rows) / max(len(rows) - 1, 1)
-        if len(rows) < _MIN_ENDLESS_ROWS:
-            turns = range(cdiv(_MIN_ENDLESS_ROWS, len(rows)))
+        if len(rows) < MIN_ENDLESS_ROWS:
+            turns = range(cdiv(MIN_ENDLESS_ROWS, len(rows)))
             rows = [row._replace(arrival_s=row.arrival_s + turn * period) for turn in turns for row in rows]
         return cls(rows, rate, is_endless=True)
-
-    @classmethod
-    def typical(
-        cls, rate: float | None, text: IntRange, output: IntRange, images: IntRange, bounds: StepBounds
-    ) -> "Traffic":
-        """Returns synthetic traffic with Poisson arrivals, and sizes drawn uniformly from the given ranges.
-
-        Each image has between one tile and the model's maximum. Without a `rate`, all requests arrive
-        together.
-        """
-        rng = np.random.default_rng(0)
-
-        def draw(span: IntRange) -> int:
-            return int(rng.integers(span[0], span[1] + 1))
-
-        rows = []
-        for _ in range(_MIN_ENDLESS_ROWS):
-            tiles = tuple(draw((1, bounds.item_tiles)) for _ in range(draw(images)))
-            tokens = tuple(1 if bounds.attends_to_media else n * bounds.media_block_size for n in tiles)
-            rows.append(Arrival(0.0, draw(text), tokens, draw(output), tiles))
-        return cls(rows, rate, is_endless=rate is not None)
 
     def per_replica(self, replicas: int) -> "Traffic":
         """Returns the traffic that one of `replicas` replicas gets: the same rows at a lower rate.
 
         An offline batch has no rate, and is not divided.
         """
-        return Traffic(self.rows, self.rate and self.rate / replicas, self.is_endless)
+        return Traffic(self.rows, self.rate and self.rate / replicas, self.is_endless, self.images)
 
     def notices(self, bounds: StepBounds) -> list[str]:
         """Returns a warning if any requests exceed `max_model_len`, and otherwise an empty list."""
