@@ -4,10 +4,22 @@ The caches, the buckets and the memory plan all follow from the spec, so they ne
 """
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from hpu_mm.media import Media
 from hpu_mm.utils.numbers import cdiv
+
+
+class CacheKind(IntEnum):
+    """A cache kind names a group of layers whose entries live equally long, and so share one set of blocks.
+
+    Each kind has its own manager in the scheduler, its own tensors in the runner and its own block table.
+    """
+
+    KV = 0  # The KV cache serves the self-attention layers that see furthest back.
+    MEDIA = 1  # The encoder cache holds the encoder's outputs for media.
+    WINDOW = 2  # The window cache serves the sliding-window layers of a model that also has full layers.
 
 
 @dataclass(frozen=True)
@@ -23,8 +35,7 @@ class AttentionSpec:
     rope_table: int | None = None
     # This keeps attention scores in float32, for a model whose scores need more than bfloat16's 8 bits.
     float32_scores: bool = False
-    # A query sees this many of the latest tokens, itself included. The sliding window is only a mask, so the
-    # KV cache still keeps every token.
+    # A query sees this many of the latest tokens, itself included. Blocks that leave the window are freed.
     window: int | None = None
     # The tokens of one media item all attend to each other, so chunked prefill must not split an item.
     bidirectional_media: bool = False
@@ -83,8 +94,21 @@ class ModelSpec:
         return any(layer.source == "media" for layer in self.attention)
 
     @property
-    def has_windows(self) -> bool:
-        return any(layer.window for layer in self.attention)
+    def windows(self) -> dict[CacheKind, int | None]:
+        """Returns how many of a sequence's latest tokens each self-attention cache keeps, or None for all.
+
+        If the layers have windows of several lengths, they share one cache that keeps the longest.
+        """
+        windows = [layer.window for layer in self.self_attention if layer.window]
+        if len(windows) == len(self.self_attention):
+            return {CacheKind.KV: max(windows)}
+        return {CacheKind.KV: None} | ({CacheKind.WINDOW: max(windows)} if windows else {})
+
+    def cache_of(self, layer: AttentionSpec) -> CacheKind:
+        """Returns the kind of cache that one of this model's layers attends to."""
+        if layer.source == "media":
+            return CacheKind.MEDIA
+        return CacheKind.WINDOW if layer.window and CacheKind.WINDOW in self.windows else CacheKind.KV
 
     @property
     def has_bidirectional_media(self) -> bool:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hpu_mm.media import MediaPiece
 from hpu_mm.request import Adapter, TokenMask
+from hpu_mm.spec import CacheKind
 
 NULL_BLOCK = 0  # This cache block is never allocated, so padding can read and write it.
 NO_MEDIA = 0  # This encoder cache slot, in the null block, marks a token that no media embedding replaces.
@@ -25,6 +26,14 @@ class EncodeWork(NamedTuple):
     piece: MediaPiece
     blocks: Sequence[int]  # The encoder cache block for each tile of the piece.
     adapter_slot: int = NO_ADAPTER
+
+
+class BlockCopy(NamedTuple):
+    """A `BlockCopy` duplicates one block of a cache, for a sequence that cannot share it with another."""
+
+    cache: CacheKind
+    source: int
+    target: int
 
 
 class CrossView(NamedTuple):
@@ -44,7 +53,8 @@ class Row(NamedTuple):
     sequence_id: int
     token_ids: Sequence[int]
     start: int  # The number of the sequence's tokens that are already in the KV cache.
-    block_table: Sequence[int]  # The ids of the sequence's KV blocks, in token order.
+    # The ids of the sequence's KV blocks, in token order. A block that has left a window is the null block.
+    block_table: Sequence[int]
     # If the host has not read the row's token yet, this is the token's index in the device's
     # `last_token_ids`, and `token_ids` holds a placeholder. The index is 0 if the token is known.
     pending_token_index: int = 0
@@ -56,6 +66,9 @@ class Row(NamedTuple):
     media_slots: Sequence[int] = ()
     next_token_ids: Sequence[int] = ()  # For prompt logprobs, this holds the token that follows each token.
     num_prompt_logprobs: int = 0  # How many top logprobs to return for each prompt token.
+    window_table: Sequence[
+        int
+    ] = ()  # This is like `block_table`, for the model's window cache if it has one.
 
     @property
     def cross_start(self) -> int:
@@ -75,6 +88,7 @@ class StepPlan(NamedTuple):
     # These are the indices of the rows that reach the end of their sequence, and so sample a token.
     sampled_rows: Sequence[int] = ()
     load_adapters: Sequence[tuple[int, Adapter]] = ()  # These (LoRA slot, adapter) pairs are loaded first.
+    block_copies: Sequence[BlockCopy] = ()  # These copies run before the step writes to any cache.
 
 
 class LogitBias(NamedTuple):

@@ -42,13 +42,30 @@ class Slots(NamedTuple):
             return self.data.to(dtype)
         return kernels.from_fp8(self.data.flatten(1), self.scales.float(), dtype).view(self.data.shape)
 
+    def select(self, block_ids: Tensor, block_size: int) -> "Slots":
+        """Returns a copy of the slots of the blocks `block_ids`, stored as the cache stores them."""
+
+        def copy(x: Tensor) -> Tensor:
+            return x.unflatten(0, (-1, block_size)).index_select(0, block_ids).flatten(0, 1)
+
+        return Slots(copy(self.data), None if self.scales is None else copy(self.scales))
+
+    def leading(self, num_blocks: int, block_size: int) -> "Slots":
+        """Returns a view of the slots of the `num_blocks` blocks that follow the null block."""
+        part = slice(block_size, (1 + num_blocks) * block_size)
+        return Slots(self.data[part], None if self.scales is None else self.scales[part])
+
     def gather(self, kernels: Kernels, block_ids: Tensor, block_size: int, dtype: torch.dtype) -> Tensor:
         """Returns a copy of the blocks `block_ids` in `dtype`, as [blocks, block size, *slot shape]."""
-        blocks = self.data.unflatten(0, (-1, block_size)).index_select(0, block_ids)
-        scales = self.scales
-        if scales is not None:
-            scales = scales.view(-1, block_size).index_select(0, block_ids).view(-1, 1)
-        return Slots(blocks.flatten(0, 1), scales).read(kernels, dtype).view(blocks.shape)
+        return self.select(block_ids, block_size).read(kernels, dtype).unflatten(0, (-1, block_size))
+
+    def copy_blocks(self, kernels: Kernels, sources: Tensor, targets: Tensor, block_size: int) -> None:
+        """Copies the blocks `sources` to `targets`. All are read before any is written, so blocks can swap."""
+        offsets = torch.arange(block_size, device=targets.device)
+        slots = (targets[:, None] * block_size + offsets).flatten()
+        for tensor, rows in zip(self, self.select(sources, block_size), strict=True):
+            if tensor is not None and rows is not None:
+                kernels.copy_rows(tensor, slots, rows)
 
 
 class KVCache(NamedTuple):
@@ -111,6 +128,9 @@ class AttentionInputs(NamedTuple):
     # This gives, for each token of a media item, the index in the packed batch just past that item. Only
     # layers whose media tokens attend to each other in both directions need it.
     item_ends: Tensor | None = None
+    # If this is true, the block table has an entry for each of the cache's first blocks after the null block,
+    # and its `block_ids` are not used. A block that no query reads has a padding entry.
+    in_place: bool = False
 
 
 class Attention(ABC):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hpu_mm.backends.attention import Attention, AttentionInputs, KVCache
+from hpu_mm.backends.block_products import block_outputs, block_scores
 from hpu_mm.backends.isolation import fail_rows, is_bounded, is_poisoned, quarantine
 from hpu_mm.backends.kernels import MASKED, Kernels
 from hpu_mm.spec import AttentionSpec
@@ -42,7 +43,7 @@ class StaticAttention(Attention):
     """`StaticAttention` computes paged attention in tensor shapes that depend only on the step's bucket.
 
     Prefill runs one masked attention over the whole packed batch. Decode runs flat paged attention over the
-    batch's list of blocks.
+    first blocks of the cache, in place, or else over a gathered copy of the batch's blocks.
     """
 
     def __init__(self, spec: AttentionSpec, kernels: Kernels, dtype: torch.dtype) -> None:
@@ -131,21 +132,20 @@ class StaticAttention(Attention):
         inputs, _, is_visible, block_mapping = metadata
         assert is_visible is not None
         assert block_mapping is not None
-        keys, values = cache.gather(
-            self._kernels, inputs.block_table.block_ids, inputs.block_size, query.dtype
-        )
-        num_blocks, _, kv_heads, dim = keys.shape
-        rows = inputs.block_table.query_start
-        by_block = query.index_select(0, rows).view(num_blocks, kv_heads, -1, dim)
-        matmul = self._kernels.float32_matmul if self.spec.float32_scores else torch.matmul
-        scores = matmul(by_block, keys.permute(0, 2, 3, 1)) * dim**-0.5
+        block_ids, _, rows, _ = inputs.block_table
+        size = inputs.block_size
+        keys, values = [
+            x.leading(len(rows), size) if inputs.in_place else x.select(block_ids, size) for x in cache
+        ]
+        scores = block_scores(self._kernels, query, rows, keys, self.spec.float32_scores)
+        scores = scores * query.shape[-1] ** -0.5
         scores = torch.where(is_visible[:, None, None], scores, MASKED)
 
         # One softmax spans all the blocks of a sequence, so they all subtract the same maximum.
         row_max = scores.new_zeros(query.shape[:2]) + MASKED
         row_max.index_reduce_(0, rows, scores.amax(-1).flatten(1), "amax")
-        weights = (scores - row_max.index_select(0, rows).view(num_blocks, kv_heads, -1, 1)).exp()
-        weights = weights.to(values.dtype)
+        weights = (scores - row_max.index_select(0, rows).view(*scores.shape[:-1], 1)).exp()
+        weights = weights.to(query.dtype)
 
         def sum_by_row(x: Tensor) -> Tensor:
             """Sums the blocks' values for each query, by a matmul with the 0/1 block mapping.
@@ -156,7 +156,9 @@ class StaticAttention(Attention):
 
         # A padding row has no blocks, and the clamp keeps it from dividing by zero.
         row_sum = sum_by_row(weights.sum(-1)).clamp(min=1)
-        return sum_by_row(weights @ values.transpose(1, 2)).view(query.shape) / row_sum[:, :, None]
+        return (
+            sum_by_row(block_outputs(self._kernels, weights, values)).view(query.shape) / row_sum[:, :, None]
+        )
 
 
 def _sees_any(is_marked: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,10 +1,11 @@
 """This module works out the largest steps that the scheduler may ask for, which a bucket plan must cover."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
 from hpu_mm.config import Limits
+from hpu_mm.spec import CacheKind
 from hpu_mm.utils.numbers import cdiv
 
 
@@ -28,15 +29,68 @@ class StepBounds:
     # This is the length in tokens of a media item with bidirectional attention, or 0 if the model has none.
     # Neither a prefill chunk nor a prefix cache hit may end inside such an item.
     whole_item_tokens: int = 0
+    window_blocks: int = 0  # The window cache has this many blocks.
+    # This says how many of a sequence's latest tokens each self-attention cache keeps, or None for all.
+    windows: Mapping[CacheKind, int | None] = field(default_factory=lambda: {CacheKind.KV: None})
+    # Decode attention reads the start of each cache as it lies, and does not gather its blocks first.
+    decodes_in_place: bool = False
+
+    def cache_size(self, cache: CacheKind) -> int:
+        """Returns the number of blocks that the cache has, without its null block."""
+        return (self.kv_blocks, self.media_blocks, self.window_blocks)[cache]
+
+    def is_private(self, cache: CacheKind) -> bool:
+        """Returns whether running sequences get copies of this cache's blocks instead of sharing them.
+
+        In-place decode pairs each block with one query. A sequence with a sliding window must own its blocks,
+        so that freeing an old one always makes room for the next.
+        """
+        if cache is CacheKind.MEDIA:
+            return self.decodes_in_place and self.attends_to_media
+        return cache in self.windows and (self.decodes_in_place or bool(self.windows[cache]))
+
+    def first_visible_block(self, cache: CacheKind, position: int) -> int:
+        """Returns the index, in a sequence's block table, of the first block that a token attends to."""
+        window = self.windows[cache]
+        return max(0, position + 1 - window) // self.limits.block_size if window else 0
+
+    def blocks_read(self, cache: CacheKind) -> int:
+        """Returns the most blocks of a self-attention cache that one token attends to."""
+        return self._blocks_spanned(cache, 1)
+
+    def blocks_held(self, cache: CacheKind) -> int:
+        """Returns the most blocks of a self-attention cache that one sequence holds at any time.
+
+        With a sliding window, that is the window before a prefill chunk together with the chunk.
+        """
+        return self._blocks_spanned(cache, self.limits.max_num_batched_tokens + 1)
+
+    def _blocks_spanned(self, cache: CacheKind, tokens: int) -> int:
+        """Returns the most blocks that `tokens` consecutive tokens and the window before them can touch."""
+        size = self.limits.block_size
+        whole = cdiv(self.limits.max_model_len, size)
+        window = self.windows[cache]
+        return min(whole, cdiv(window + tokens - 2, size) + 1) if window else whole
 
     @property
     def blocks_per_sequence(self) -> int:
-        return cdiv(self.limits.max_model_len, self.limits.block_size)
+        """Returns the most KV blocks that one row of a decode step reads."""
+        return self.blocks_read(CacheKind.KV)
 
     @property
     def context_blocks(self) -> int:
-        """Returns the largest number of cached KV blocks that can precede a prefill chunk."""
-        return cdiv(self._last_chunk_start, self.limits.block_size)
+        """Returns the largest number of cached KV blocks that a prefill chunk can attend to."""
+        return min(cdiv(self._last_chunk_start, self.limits.block_size), self.blocks_per_sequence)
+
+    def window_blocks_in(self, bucket: Bucket) -> int:
+        """Returns how many blocks of the window cache a prefill or decode bucket reads.
+
+        The number follows from the bucket's rows, so the window cache adds no axis to the buckets.
+        """
+        if CacheKind.WINDOW not in self.windows:
+            return 0
+        blocks = min(bucket.shape[-1], bucket.shape[0] * self.blocks_read(CacheKind.WINDOW))
+        return min(blocks, self.window_blocks) if bucket.phase is Phase.DECODE else blocks
 
     @property
     def _last_chunk_start(self) -> int:

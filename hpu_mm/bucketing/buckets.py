@@ -24,6 +24,7 @@ class Phase(str, Enum):
     CROSS_PREFILL = "cross_prefill"
     CROSS_DECODE = "cross_decode"
     SAMPLER = "sampler"
+    COPY = "copy"  # This phase copies or swaps cache blocks.
 
 
 DECODE_PHASES = (Phase.DECODE, Phase.CROSS_DECODE)
@@ -37,6 +38,7 @@ AXES = {
     Phase.CROSS_PREFILL: ("tokens", "tiles"),
     Phase.CROSS_DECODE: ("batch", "tiles"),
     Phase.SAMPLER: ("batch", "method", "logprobs", "edits", "masked"),
+    Phase.COPY: ("kv_blocks", "media_blocks", "window_blocks"),  # A bucket copies in only one `CacheKind`.
 }
 
 

@@ -11,7 +11,9 @@ from operator import itemgetter
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Method, Phase, Shape
+from hpu_mm.bucketing.shapes import copy_shape
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS
+from hpu_mm.spec import CacheKind
 from hpu_mm.utils.numbers import cdiv
 
 # Each of these amounts of work takes as long as one read of the weights, according to the cost model for
@@ -19,15 +21,18 @@ from hpu_mm.utils.numbers import cdiv
 _ROWS_PER_READ = 176  # This counts rows of a decode step, or tokens of a prefill step.
 _CACHED_TOKENS_PER_READ = 114_000  # This counts tokens that a decode step reads from the KV cache.
 _TILES_PER_READ = 290  # This counts tiles that a decode step cross-attends to.
+# A prefill token's attention to this many keys takes as long as its pass through the linear layers.
+_KEYS_PER_TOKEN = 26_600
 
 # A step's time grows by these factors from one bucket to the next. They are smallest for the commonest steps.
 _WHOLE_PROMPTS = 1.2  # This applies to prefill steps without cached context.
 _CHUNKS_WITH_CONTEXT = 1.6  # This applies to prefill steps with cached context.
+_FULL_CHUNKS = 1.2  # This applies to the context of the largest chunks, of which a long prompt consists.
 _DECODE_GROWTH = 1.05  # This applies to decode rows, and to blocks up to `_USUAL_ROW_TOKENS` a row.
 # This is added to `_DECODE_GROWTH` once for each sequence in `max_num_seqs`.
 _DECODE_GROWTH_PER_SLOT = 0.0006
-_USUAL_TILES = 1.4  # This applies to the tiles of a cross-attention decode step.
-_RARE_BLOCKS = 1.6  # This applies to decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
+_USUAL_TILES = 1.2  # This applies to the tiles of a cross-attention decode step.
+_RARE_BLOCKS = 1.3  # This applies to decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
 _USUAL_ROW_TOKENS = 2048  # Most sequences are assumed to be at most this many tokens long.
 
 _MIN_CHUNK_TOKENS = 128
@@ -37,6 +42,9 @@ _MIN_DECODE_TOKENS = 1024
 # scores.
 _MIN_CAUSAL_TOKENS = 1536
 _TOKEN_ALIGNMENT = 32
+# One call copies this many blocks of self-attention, or of cross-attention, whose blocks are far larger.
+_COPIED_BLOCKS = (2, 16)
+_COPIED_TILES = (2, 8)
 _FEW_EDITS = 32  # The cheaper sampler buckets hold this many biased tokens for each row.
 _SCORED_AT_ONCE = 32  # Some sampler bucket computes prompt logprobs for at least this many tokens per call.
 
@@ -44,6 +52,7 @@ _SCORED_AT_ONCE = 32  # Some sampler bucket computes prompt logprobs for at leas
 def default_buckets(bounds: StepBounds) -> BucketPlan:
     """Returns the default bucket plan, which covers every step that the bounds allow."""
     shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.SAMPLER: _sampler(bounds)}
+    shapes[Phase.COPY] = _copy(bounds)
     if bounds.piece_tiles:
         shapes[Phase.ENCODER] = (
             (n,)
@@ -100,12 +109,24 @@ def _prefill(bounds: StepBounds) -> Iterator[Shape]:
     # Packed prompts attend under one dense mask, whose cost grows with their total context. So all the
     # prompts of a step together get only as much context as one prompt can have.
     coarse = _timed_ladder(*span, _CHUNKS_WITH_CONTEXT, _MIN_CHUNK_TOKENS)
-    min_blocks = 1
-    for context in ladder(cdiv(_MIN_CONTEXT_TOKENS, limits.block_size), bounds.context_blocks, ratio=4):
-        longest = bounds.longest_chunk(min_blocks) + (batch - 1) * limits.max_model_len
-        if context:
-            yield from ((batch, min(tokens, longest), context) for tokens in coarse)
-        min_blocks = context + 1
+    least = cdiv(_MIN_CONTEXT_TOKENS, limits.block_size)
+    for tokens in coarse:
+        is_full = tokens == limits.max_num_batched_tokens
+        fixed = (1 + _ROWS_PER_READ / tokens) * _KEYS_PER_TOKEN / limits.block_size
+        growth = _FULL_CHUNKS if is_full else _CHUNKS_WITH_CONTEXT
+        # A long prompt's context grows by whole chunks, so its buckets are multiples of a chunk.
+        unit = cdiv(tokens, limits.block_size) if is_full else 1
+        contexts = _timed_ladder(least, bounds.context_blocks, fixed, growth, unit, max_ratio=4)
+        for smaller, context in zip([0, *contexts], filter(None, contexts), strict=False):
+            longest = bounds.longest_chunk(smaller + 1)
+            yield batch, min(tokens, longest + (batch - 1) * limits.max_model_len), context
+            # A bucket reads a window for each of its prompts, so a long prompt gets buckets for one.
+            if (
+                is_full
+                and CacheKind.WINDOW in bounds.windows
+                and context > bounds.blocks_read(CacheKind.WINDOW)
+            ):
+                yield 1, min(tokens, longest), context
 
 
 def _decode(bounds: StepBounds) -> Iterator[Shape]:
@@ -142,6 +163,13 @@ def _cross_decode(bounds: StepBounds) -> Iterator[Shape]:
         most = bounds.max_cross_decode_tiles(batch)
         rungs = _timed_ladder(max(4, batch), most, _TILES_PER_READ, _USUAL_TILES)
         yield from ((batch, tiles) for tiles in rungs if tiles > smaller or batch == batches[-1])
+
+
+def _copy(bounds: StepBounds) -> Iterator[Shape]:
+    """Yields the shapes that copy blocks. Any number of blocks can be copied by repeating them."""
+    for cache in filter(bounds.is_private, CacheKind):
+        counts = _COPIED_TILES if cache is CacheKind.MEDIA else _COPIED_BLOCKS
+        yield from (copy_shape(cache, count).shape for count in counts)
 
 
 def _sampler(bounds: StepBounds) -> Iterator[Shape]:

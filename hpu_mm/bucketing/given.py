@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase, Shape
+from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase, Shape, holds
 from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.errors import ConfigError
 
@@ -17,11 +17,22 @@ class GivenBuckets:
     hits: dict[Bucket, float] = field(default_factory=dict)  # The buckets are ranked by these expected uses.
 
     def buckets(self, bounds: StepBounds) -> BucketPlan:
-        """Returns the plan with each bucket clipped to the bounds. Omitted phases get the default buckets."""
+        """Returns the plan with each bucket clipped to the bounds. Omitted phases get the default buckets.
+
+        The caches' sizes depend on the card and on the release, so no plan can foresee them. A decode phase
+        that holds the longest request in a full batch is therefore extended to hold the whole cache.
+        """
         shapes = default_buckets(bounds).shapes
         for phase, listed in self._listed(bounds).items():
             if shapes[phase]:  # Buckets for a phase that the model lacks are ignored.
                 shapes[phase] = [_within_limits(Bucket(phase, shape), bounds).shape for shape in listed]
+        batch = bounds.limits.max_num_seqs
+        for phase, longest, widest in (
+            (Phase.DECODE, bounds.blocks_per_sequence, bounds.max_decode_blocks(batch)),
+            (Phase.CROSS_DECODE, bounds.cross_tiles_per_sequence, bounds.max_cross_decode_tiles(batch)),
+        ):
+            if any(holds(shape, (batch, longest)) for shape in shapes[phase]):
+                shapes[phase].append((batch, widest))
         hits = {_within_limits(bucket, bounds): count for bucket, count in self.hits.items()}
         return BucketPlan(shapes, hits)
 

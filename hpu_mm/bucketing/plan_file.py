@@ -22,8 +22,8 @@ _STORED = (*_REQUIRED, Phase.ENCODER, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
 def write_plan(path: str, plan: BucketPlan, notes: Mapping[str, Any]) -> None:
     """Writes the plan as JSON with one bucket on each line, so that it is easy to edit by hand.
 
-    The sampler's buckets are left out, because they are always the defaults. `notes` become extra keys for
-    human readers, and are never read back.
+    The buckets for sampling and copying are left out, because they are always the defaults. `notes`
+    become extra keys for human readers, and are never read back.
     """
     phases = [phase for phase in _STORED if plan.shapes[phase]]
     entries = {"format": json.dumps(FORMAT)} | {key: json.dumps(note) for key, note in notes.items()}

@@ -6,17 +6,28 @@ The scheduler and the runner both measure with them, so the two always agree on 
 from collections.abc import Sequence
 from typing import Any
 
-from hpu_mm.bucketing.buckets import Bucket, Method, Phase
+from hpu_mm.bucketing.bounds import StepBounds
+from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Method, Phase
+from hpu_mm.spec import CacheKind
 from hpu_mm.step import Row, SamplingRow
 from hpu_mm.utils.numbers import cdiv
 
+# The next two numbers estimate the time of a cross-attention prefill call, in units of one token's pass
+# through the linear layers. They come from the cost model for Llama 3.2 11B Vision on a Gaudi 2.
+_TOKENS_PER_CALL = 176  # Each call reads the layers' weights, which takes as long as this many tokens.
+_TOKENS_PER_TILE = 0.06  # A token's attention to one tile takes this long.
 
-def self_attention_shape(rows: Sequence[Row], is_decode: bool, block_size: int) -> Bucket:
+
+def self_attention_shape(rows: Sequence[Row], is_decode: bool, bounds: StepBounds) -> Bucket:
     """Returns the size of the rows in the prefill phase, or in the decode phase if `is_decode`."""
-    if is_decode:  # A decode row writes its token to the cache first, so that token's block counts too.
-        return Bucket(Phase.DECODE, (len(rows), sum([row.start // block_size + 1 for row in rows])))
-    tokens = sum(len(row.token_ids) for row in rows)
-    return Bucket(Phase.PREFILL, (len(rows), tokens, sum(cdiv(row.start, block_size) for row in rows)))
+    size = bounds.limits.block_size
+    # A decode row writes its token to the cache first, so that token's block counts too.
+    blocks = sum([row.start // size + 1 if is_decode else cdiv(row.start, size) for row in rows])
+    if bounds.windows[CacheKind.KV]:
+        blocks -= sum([bounds.first_visible_block(CacheKind.KV, row.start) for row in rows])
+    if is_decode:
+        return Bucket(Phase.DECODE, (len(rows), blocks))
+    return Bucket(Phase.PREFILL, (len(rows), sum(len(row.token_ids) for row in rows), blocks))
 
 
 def cross_attention_shape(rows: Sequence[Row], is_decode: bool) -> Bucket | None:
@@ -27,6 +38,31 @@ def cross_attention_shape(rows: Sequence[Row], is_decode: bool) -> Bucket | None
     tokens = len(with_media) if is_decode else sum(len(row.token_ids) - row.cross_start for row in with_media)
     blocks = sum([len(view.blocks) for row in with_media for view in row.cross])
     return Bucket(Phase.CROSS_DECODE if is_decode else Phase.CROSS_PREFILL, (tokens, blocks))
+
+
+def cross_attention_calls(
+    rows: Sequence[Row], is_decode: bool, buckets: BucketPlan
+) -> dict[int | None, Bucket]:
+    """Returns the size of each call of the cross-attention layers, by the index of the row that it serves.
+
+    The key None stands for one call that serves all rows. In such a call every prefill token is multiplied
+    with every prompt's tiles, so long prompts are cheaper with a call each, although each reads the weights.
+    """
+    if (together := cross_attention_shape(rows, is_decode)) is None:
+        return {}
+    sizes = () if is_decode else (cross_attention_shape([row], is_decode) for row in rows)
+    apart: dict[int | None, Bucket] = {index: size for index, size in enumerate(sizes) if size}
+
+    def time(size: Bucket) -> float:
+        tokens, tiles = buckets.find(*size) or size.shape
+        return _TOKENS_PER_CALL + tokens * (1 + tiles * _TOKENS_PER_TILE)
+
+    return apart if len(apart) > 1 and sum(map(time, apart.values())) < time(together) else {None: together}
+
+
+def copy_shape(cache: CacheKind, blocks: int) -> Bucket:
+    """Returns the size of a call that copies this many blocks within one cache."""
+    return Bucket(Phase.COPY, tuple(blocks * (kind is cache) for kind in CacheKind))
 
 
 def sampler_shape(rows: Sequence[SamplingRow], vocab_size: int) -> Bucket:

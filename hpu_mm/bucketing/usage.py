@@ -67,4 +67,5 @@ class BucketUsage:
         if phase is Phase.PREFILL:
             for sizes in (padded, used):
                 sizes["context_blocks"] = sizes["context_blocks"] * self._block_size + used["tokens"]
-        return {axis: 1 - used[axis] / padded[axis] for axis in _PADDED_AXES.get(phase, AXES[phase])}
+        axes = _PADDED_AXES.get(phase, AXES[phase])
+        return {axis: 1 - used[axis] / padded[axis] for axis in axes if padded[axis]}

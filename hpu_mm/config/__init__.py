@@ -161,6 +161,10 @@ class EngineConfig:
     disabled_kernels: KernelNames | None = option(
         None, f"the fused Gaudi kernels to replace with plain operators: any of {','.join(KERNELS)}"
     )
+    decode_attention: Literal["in_place", "gather"] = option(
+        "in_place",
+        "how a card's decode step reads the caches: in_place, or gather to copy the blocks that it needs",
+    )
     fast_softmax: StrictBool = option(False, "use Gaudi's faster and less exact softmax in fused attention")
     enable_prefix_caching: StrictBool = option(
         True, "reuse the KV cache blocks of a prefix that prompts share"

@@ -1,7 +1,7 @@
-"""This module allocates the device tensors of the KV cache and the encoder cache, and sizes their blocks."""
+"""This module allocates the device tensors of each kind of cache, and sizes their blocks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,21 +9,51 @@ from torch import Tensor
 from hpu_mm.backends.attention import KVCache, Slots
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.kernels import FP8
-from hpu_mm.spec import ModelSpec
+from hpu_mm.runner.placement import Placement
+from hpu_mm.spec import CacheKind, ModelSpec
 
 
 class NumBlocks(NamedTuple):
-    """A `NumBlocks` counts the blocks of the KV cache and of the encoder cache, without their null blocks."""
+    """A `NumBlocks` counts the blocks of each `CacheKind`, in that order, without their null blocks."""
 
     kv: int
     media: int
+    window: int = 0
+
+
+class _TensorSpec(NamedTuple):
+    """This tuple describes one tensor of a cache, such as a layer's keys."""
+
+    layer: int
+    slot_shape: tuple[int, ...]
+    is_fp8: bool
+
+
+def _tensor_specs(spec: ModelSpec, cache: CacheKind) -> list[_TensorSpec]:
+    """Returns the tensors of a cache: one for each media feature, or each layer's keys and then values."""
+    if cache is CacheKind.MEDIA:
+        features = spec.media.features if spec.media else ()
+        return [_TensorSpec(feature.layer, feature.shape, spec.is_fp8(feature)) for feature in features]
+    return [
+        _TensorSpec(index, (layer.num_kv_heads, layer.head_dim), layer.fp8_cache)
+        for index, layer in enumerate(spec.attention)
+        if spec.cache_of(layer) is cache
+        for _ in KVCache._fields
+    ]
+
+
+def _block_sizes(spec: ModelSpec, block_size: int) -> list[int]:
+    """Returns the number of slots in a block of each `CacheKind`."""
+    media = spec.media.block_size if spec.media else 0
+    return [media if cache is CacheKind.MEDIA else block_size for cache in CacheKind]
 
 
 class BlockBytes(NamedTuple):
-    """A `BlockBytes` gives the bytes that one block takes in the KV cache and in the encoder cache."""
+    """A `BlockBytes` gives the bytes that one block takes in each `CacheKind`, in that order."""
 
     kv: int
     media: int
+    window: int = 0
 
     @classmethod
     def of(
@@ -33,71 +63,67 @@ class BlockBytes(NamedTuple):
 
         With `combine=max`, returns the bytes that one block takes in each cache's largest tensor instead.
         """
-
-        def tensor_bytes(slots: int, shape: tuple[int, ...], is_fp8: bool) -> list[int]:
-            """Returns a block's bytes in the data tensor and, for FP8, in the tensor of scales."""
-            return (
-                [slots * math.prod(shape), slots * itemsize]
-                if is_fp8
-                else [slots * math.prod(shape) * itemsize]
-            )
-
-        keys = []
-        for layer in spec.self_attention:
-            keys += tensor_bytes(block_size, (layer.num_kv_heads, layer.head_dim), layer.fp8_cache)
-        features = [0]
-        if spec.media:
-            for feature in spec.media.features:
-                features += tensor_bytes(spec.media.block_size, feature.shape, spec.is_fp8(feature))
-        return cls(combine(2 * keys), combine(features))
+        totals = []
+        for cache, slots in zip(CacheKind, _block_sizes(spec, block_size), strict=True):
+            slot_bytes = [0]
+            for _, shape, is_fp8 in _tensor_specs(spec, cache):
+                # An FP8 cache has one byte for each value, and a second tensor with a scale for each slot.
+                slot_bytes += [math.prod(shape), itemsize] if is_fp8 else [math.prod(shape) * itemsize]
+            totals.append(slots * combine(slot_bytes))
+        return cls(*totals)
 
 
 class Caches:
-    """`Caches` allocates the device tensors behind the scheduler's KV cache and encoder cache blocks.
+    """`Caches` allocates the device tensors behind the scheduler's blocks.
 
     Each tensor starts with the null block. All tensors are zeroed, because padding reads unwritten slots.
+
+    With `is_stand_in`, all layers of a kind share one pair of tensors. That gives wrong answers, but lets the
+    profile run read caches of their full size before it knows that they fit.
     """
 
-    def __init__(self, spec: ModelSpec, backend: Backend, block_size: int, blocks: NumBlocks) -> None:
-        self._spec = spec
-        self._block_size = block_size
-        self.features: list[Slots] = []  # The encoder cache has one tensor for each `FeatureSpec`.
+    def __init__(
+        self, spec: ModelSpec, backend: Backend, block_size: int, blocks: NumBlocks, is_stand_in: bool = False
+    ) -> None:
+        self.block_sizes = _block_sizes(spec, block_size)
+        self.placements = [Placement(count) for count in blocks]
+        self.tensors: list[list[Slots]] = []  # Like the two lists above, this is indexed by `CacheKind`.
+        self.stand_in_bytes = 0
+        by_layer: dict[int, list[Slots]] = {}
+        for cache in CacheKind:
+            count = (1 + blocks[cache]) * self.block_sizes[cache]
+            allocated: dict[Hashable, Slots] = {}
+            self.tensors.append([])
+            for index, (layer, shape, is_fp8) in enumerate(_tensor_specs(spec, cache)):
+                key = (shape, is_fp8, index % len(KVCache._fields)) if is_stand_in else index
+                if key not in allocated:
+                    allocated[key] = _empty(backend, count, shape, is_fp8)
+                self.tensors[cache].append(allocated[key])
+                if spec.cache_of(spec.attention[layer]) is cache:
+                    by_layer.setdefault(layer, []).append(allocated[key])
+            if is_stand_in:
+                self.stand_in_bytes += sum(x.nbytes for s in allocated.values() for x in s if x is not None)
+        # Each layer attends to its part of a self-attention cache or of the encoder cache.
+        self.layers = [KVCache(*by_layer[index]) for index in range(len(spec.attention))]
+
+        self.features = self.tensors[CacheKind.MEDIA]  # The encoder cache has one for each `FeatureSpec`.
         self.embeddings: Tensor | None = None  # This feature replaces the placeholder tokens' embeddings.
         self.additions: dict[int, Tensor] = {}  # These features are added to hidden states, by layer.
-        cross_kv: dict[int, list[Slots]] = {}
-        if spec.media:
-            count = (1 + blocks.media) * spec.media.block_size
-            for feature in spec.media.features:
-                slots = _empty(backend, count, feature.shape, spec.is_fp8(feature))
-                self.features.append(slots)
-                if feature.use == "replace":
-                    self.embeddings = slots.data
-                elif feature.use == "add":
-                    self.additions[feature.layer] = slots.data
-                else:
-                    cross_kv.setdefault(feature.layer, []).append(slots)
+        for feature, slots in zip(spec.media.features if spec.media else (), self.features, strict=True):
+            if feature.use == "replace":
+                self.embeddings = slots.data
+            elif feature.use == "add":
+                self.additions[feature.layer] = slots.data
 
-        # Each layer attends to its part of the KV cache or, for cross-attention, of the encoder cache.
-        self.layers: list[KVCache] = []
-        for index, layer in enumerate(spec.attention):
-            shape = (layer.num_kv_heads, layer.head_dim)
-            kv = (
-                _empty(backend, (1 + blocks.kv) * block_size, shape, layer.fp8_cache) for _ in KVCache._fields
-            )
-            self.layers.append(KVCache(*cross_kv.get(index, kv)))
-
-    def touch(self, kv_blocks: int, media_blocks: int) -> None:
-        """Writes zeros to the first blocks of both caches, so that host memory really backs them.
+    def touch(self, blocks: NumBlocks) -> None:
+        """Writes zeros to the first blocks of each cache, so that host memory really backs them.
 
         The operating system maps all unwritten pages to one page of zeros, which would make timed reads too
         fast.
         """
-        for layer, cache in zip(self._spec.attention, self.layers, strict=True):
-            for slots in cache if layer.source == "self" else ():
-                slots.data[: (1 + kv_blocks) * self._block_size].zero_()
-        for slots in self.features:
-            assert self._spec.media is not None
-            slots.data[: (1 + media_blocks) * self._spec.media.block_size].zero_()
+        for tensors, count, size in zip(self.tensors, blocks, self.block_sizes, strict=True):
+            for slots in tensors:
+                slots.data[: (1 + count) * size].zero_()
 
 
 def _empty(backend: Backend, count: int, shape: tuple[int, ...], is_fp8: bool) -> Slots:

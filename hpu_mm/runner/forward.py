@@ -16,14 +16,18 @@ from torch import Tensor
 
 from hpu_mm.backends.attention import Attention, AttentionInputs, BlockTable, KVCache
 from hpu_mm.backends.base import Backend
+from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket
-from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
+from hpu_mm.bucketing.shapes import cross_attention_calls, self_attention_shape
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.models.protocol import DecoderLayer, Model
-from hpu_mm.runner.caches import Caches
+from hpu_mm.runner.caches import Caches, NumBlocks
+from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.graphs import Graphs
-from hpu_mm.runner.packer import Layout, Packer
+from hpu_mm.runner.layout import Layout
+from hpu_mm.runner.packer import Packer
+from hpu_mm.spec import CacheKind
 from hpu_mm.step import NO_MEDIA, StepPlan
 
 
@@ -34,6 +38,7 @@ class _Region(NamedTuple):
     # For each layer, this is the index of the region's first layer with an equal `AttentionSpec`. Such layers
     # share their attention masks and rotary embeddings.
     batch_indices: Sequence[int]
+    cache_kinds: Sequence[CacheKind]  # Each layer attends to this kind of cache.
 
 
 class _Segment(NamedTuple):
@@ -57,9 +62,16 @@ class _Sizes(NamedTuple):
     is_decode: bool
     is_cross: bool
     tokens: int
-    kv_blocks: int = 0
-    media_blocks: int = 0
+    blocks: NumBlocks  # The segment reads this many blocks of each cache.
     is_one_prompt: bool = False  # The step has one prompt and no context, so plain causal attention will do.
+
+
+class _Call(NamedTuple):
+    """A call is one run of every self-attention segment, or of every cross-attention segment."""
+
+    bucket: Bucket
+    sizes: _Sizes
+    packed_inputs: Tensor
 
 
 class Forward:
@@ -71,7 +83,8 @@ class Forward:
         backend: Backend,
         caches: Caches,
         graphs: Graphs,
-        block_size: int,
+        copier: CopyStage,
+        bounds: StepBounds,
         last_token_ids: Tensor,
         query_buffers: Mapping[int, Tensor],
     ) -> None:
@@ -82,14 +95,18 @@ class Forward:
         self._graphs = graphs
         self._media_embeddings = caches.embeddings
         self._last_token_ids = last_token_ids
-        self._block_size = block_size
-        self._media_block_size = spec.media.block_size if spec.media else 0
+        self._bounds = bounds
+        self._block_sizes = caches.block_sizes
+        self._decodes_in_place = bounds.decodes_in_place and backend.pads
         self._fuses_cross_attention = spec.fuses_cross_attention
         self._segments = _segments(model, caches, query_buffers, backend.compiles_regions)
         # The layouts and packers are indexed by `is_decode`: prefill first, then decode.
-        self._layouts = [Layout.of(graphs.buckets, is_decode, spec) for is_decode in (False, True)]
+        self._layouts = [Layout.of(graphs.buckets, is_decode, spec, bounds) for is_decode in (False, True)]
         max_tokens = max(layout.token_ids.capacity for layout in self._layouts)
-        self._packers = [Packer(x, block_size, self._media_block_size, max_tokens) for x in self._layouts]
+        self._packers = [
+            Packer(layout, bounds.windows, caches.block_sizes, caches.placements, copier.compact, max_tokens)
+            for layout in self._layouts
+        ]
         # The buffer has a spare last row, which the padding of a cross-attention segment reads and writes.
         self._hidden_buffer = backend.zeros(max_tokens + 1, spec.hidden_size, dtype=backend.activation_dtype)
         self._embed_region = backend.region(self._embed)
@@ -100,14 +117,11 @@ class Forward:
 
         The result is the shared buffer, so the next step overwrites it.
         """
-        packed_inputs = self._backend.upload(self._packers[step.is_decode].pack(step))
-        self_bucket = self._graphs.fit(self_attention_shape(step.rows, step.is_decode, self._block_size))
-        cross_size = None if self._fuses_cross_attention else cross_attention_shape(step.rows, step.is_decode)
-        cross_bucket = cross_size and self._graphs.fit(cross_size)
+        self_call, *cross_calls = self._calls(step)
         for index, segment in enumerate(self._segments):
-            bucket = cross_bucket if segment.is_cross else self_bucket
-            if bucket and self._graphs.runs(bucket.phase):
-                sizes = self._sizes(bucket, segment.is_cross)
+            for bucket, sizes, packed_inputs in cross_calls if segment.is_cross else [self_call]:
+                if not self._graphs.runs(bucket.phase):
+                    continue
                 # A graph replay would copy any argument that the graph does not read, so those are None.
                 media_embeddings = self._media_embeddings if index == 0 and not step.is_decode else None
                 additions = None if step.is_decode else segment.additions
@@ -122,15 +136,45 @@ class Forward:
                 )
         return self._hidden_buffer
 
+    def _calls(self, step: StepPlan) -> list[_Call]:
+        """Picks the step's buckets and uploads its inputs. The first call is that of self-attention.
+
+        For in-place decode, packing also launches the swaps that bring the step's blocks into its buckets.
+        """
+        rows, is_decode = step.rows, step.is_decode
+        cross = (
+            {}
+            if self._fuses_cross_attention
+            else cross_attention_calls(rows, is_decode, self._graphs.buckets)
+        )
+        shapes = [self_attention_shape(rows, is_decode, self._bounds), *cross.values()]
+        buckets = list(map(self._graphs.fit, shapes))
+        sizes = [self._sizes(bucket, is_cross=index > 0) for index, bucket in enumerate(buckets)]
+        extents = {}
+        if is_decode and self._decodes_in_place:
+            extents = {cache: max(x.blocks[cache] for x in sizes) for cache in CacheKind}
+
+        packer = self._packers[is_decode]
+        buffer = packer.pack(step, extents)
+        inputs = [self._backend.upload(buffer)]
+        for row in cross:
+            inputs.append(
+                inputs[0] if row is None else self._backend.upload(packer.for_cross_row(buffer, step, row))
+            )
+        return list(map(_Call, buckets, sizes, inputs))
+
     def _sizes(self, bucket: Bucket, is_cross: bool) -> _Sizes:
         """Returns the sizes of a self-attention or cross-attention segment's graph for this bucket."""
         is_decode = bucket.phase in DECODE_PHASES
         tokens, blocks = bucket.shape[-2:]  # A prefill bucket's first axis is its number of prompts.
         if is_cross:
-            return _Sizes(is_decode, True, tokens, media_blocks=blocks)
+            return _Sizes(is_decode, True, tokens, NumBlocks(0, blocks))
         rows = bucket.shape[0]
         media_blocks = rows if self._fuses_cross_attention else 0
-        return _Sizes(is_decode, False, tokens, blocks, media_blocks, is_one_prompt=rows == 1 and not blocks)
+        if is_decode and self._decodes_in_place:
+            media_blocks = min(media_blocks, self._bounds.media_blocks)
+        read = NumBlocks(blocks, media_blocks, self._bounds.window_blocks_in(bucket))
+        return _Sizes(is_decode, False, tokens, read, is_one_prompt=rows == 1 and not blocks)
 
     def _run_segment(
         self,
@@ -205,11 +249,11 @@ class Forward:
         hidden = hidden_buffer.index_select(0, token_indices)
         adapters = self._adapter_mask(sizes, packed_inputs, token_indices)
         batches: dict[int, ForwardBatch] = {}
-        for layer, index, cache, queries, added in zip(
+        for layer, index, kind, cache, queries, added in zip(
             *region, caches, query_buffers, additions, strict=True
         ):
             if index not in batches:
-                batches[index] = self._batch(layer.attn, sizes, packed_inputs)
+                batches[index] = self._batch(layer.attn, kind, sizes, packed_inputs)
             batch = batches[index]
             hidden = layer.forward(
                 hidden, ForwardBatch(batch.rope, batch.attention, adapters, queries), cache
@@ -229,29 +273,29 @@ class Forward:
         indices = token_indices.clamp(max=column.capacity - 1)  # The padding row is past the column's end.
         return self._adapters.mask(column.of(packed_inputs, column.capacity).index_select(0, indices))
 
-    def _batch(self, attention: Attention, sizes: _Sizes, packed_inputs: Tensor) -> ForwardBatch:
+    def _batch(
+        self, attention: Attention, cache: CacheKind, sizes: _Sizes, packed_inputs: Tensor
+    ) -> ForwardBatch:
         """Builds a layer's attention metadata and rotary embeddings from the packed inputs."""
         layout = self._layouts[sizes.is_decode]
         tokens = sizes.tokens
-        if attention.spec.source == "media":
-            table = BlockTable(
-                *[column.of(packed_inputs, sizes.media_blocks) for column in layout.cross_block_table]
-            )
-            inputs = AttentionInputs(sizes.is_decode, tokens, self._media_block_size, table)
-        else:
-            inputs = AttentionInputs(
-                is_decode=sizes.is_decode,
-                num_queries=tokens,
-                block_size=self._block_size,
-                block_table=BlockTable(
-                    *[column.of(packed_inputs, sizes.kv_blocks) for column in layout.block_table]
-                ),
-                slot_mapping=layout.slot_mapping.of(packed_inputs, tokens),
-                chunk_start=None if sizes.is_decode else layout.chunk_start.of(packed_inputs, tokens),
-                is_one_prompt=sizes.is_one_prompt,
-                block_starts=layout.block_starts and layout.block_starts.of(packed_inputs, sizes.kv_blocks),
-                item_ends=layout.item_ends and layout.item_ends.of(packed_inputs, tokens),
-            )
+        columns = layout.caches[cache]
+        blocks = sizes.blocks[cache]
+        is_self = cache is not CacheKind.MEDIA
+        inputs = AttentionInputs(
+            is_decode=sizes.is_decode,
+            num_queries=tokens,
+            block_size=self._block_sizes[cache],
+            block_table=BlockTable(*[column.of(packed_inputs, blocks) for column in columns.block_table]),
+            slot_mapping=columns.slot_mapping and columns.slot_mapping.of(packed_inputs, tokens),
+            chunk_start=layout.chunk_start.of(packed_inputs, tokens)
+            if is_self and not sizes.is_decode
+            else None,
+            is_one_prompt=is_self and sizes.is_one_prompt,
+            block_starts=columns.block_starts and columns.block_starts.of(packed_inputs, blocks),
+            item_ends=layout.item_ends.of(packed_inputs, tokens) if is_self and layout.item_ends else None,
+            in_place=sizes.is_decode and self._decodes_in_place,
+        )
         rope = None
         if attention.spec.rope_table is not None:
             rope = self._decoder.rotary_tables[attention.spec.rope_table](
@@ -279,7 +323,8 @@ def _segments(
         for start in indices[::size]:
             part = slice(start, start + size)
             batch_indices = [specs[part].index(spec) for spec in specs[part]]
-            segments[-1].regions.append(_Region(model.decoder.layers[part], batch_indices))
+            kinds = list(map(model.spec.cache_of, specs[part]))
+            segments[-1].regions.append(_Region(model.decoder.layers[part], batch_indices, kinds))
             segments[-1].caches.append(caches.layers[part])
             segments[-1].additions.append([caches.additions.get(index) for index in range(len(specs))[part]])
             segments[-1].query_buffers.append([query_buffers.get(index) for index in range(len(specs))[part]])

@@ -1,87 +1,28 @@
 """The packer flattens a step's rows into one buffer of integers, so that the step needs a single upload."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpu_mm.backends.attention import BlockTable
-from hpu_mm.bucketing.buckets import AXES, DECODE_PHASES, BucketPlan, Phase
-from hpu_mm.spec import ModelSpec
-from hpu_mm.step import NO_MEDIA, CrossView, Row, StepPlan
-
-Indices = NDArray[np.int64]
+from hpu_mm.runner.layout import Column, Layout
+from hpu_mm.runner.placement import Indices, Placement
+from hpu_mm.spec import CacheKind
+from hpu_mm.step import NO_MEDIA, NULL_BLOCK, CrossView, Row, StepPlan
 
 
-class Column(NamedTuple):
-    """A column is the range of the packed buffer that holds one input, such as the token ids."""
+class _Tokens(NamedTuple):
+    """`_Tokens` locates a step's packed tokens."""
 
-    start: int
-    capacity: int
-
-    def of(self, buffer: Any, length: int) -> Any:
-        """Returns a view of the column's first `length` entries in `buffer`, a NumPy array or a tensor."""
-        return buffer[self.start : self.start + length]
-
-
-class Layout:
-    """A layout says where each input of a prefill or decode step lies in the packed buffer.
-
-    Every column is sized for the largest bucket, so one buffer shape serves any pair of self-attention and
-    cross-attention buckets. Unused block ids and cache slots are zero, which makes padding read and write the
-    null blocks.
-    """
-
-    def __init__(
-        self,
-        tokens: int,
-        blocks: int,
-        cross_tokens: int,
-        cross_blocks: int,
-        position_axes: int,
-        has_windows: bool = False,
-        has_item_ends: bool = False,
-    ) -> None:
-        self.size = 0
-        self.token_ids = self._column(tokens)
-        self.pending_token_index = self._column(tokens)
-        self.media_slots = self._column(tokens)
-        self.adapter_slots = self._column(tokens)
-        self.slot_mapping = self._column(tokens)
-        self.chunk_start = self._column(tokens)
-        self.positions = self._column(position_axes * tokens)
-        self.position_axes = position_axes
-        self.block_table = [self._column(blocks) for _ in BlockTable._fields]
-        self.block_starts = self._column(blocks) if has_windows else None
-        self.item_ends = self._column(tokens) if has_item_ends else None
-        self.cross_token_indices = self._column(cross_tokens)  # This lists the tokens that attend to media.
-        self.cross_block_table = [self._column(cross_blocks) for _ in BlockTable._fields]
-
-    @classmethod
-    def of(cls, buckets: BucketPlan, is_decode: bool, spec: ModelSpec) -> "Layout":
-        """Returns the layout that holds the plan's largest decode buckets, or its largest prefill buckets."""
-        phases = DECODE_PHASES if is_decode else (Phase.PREFILL, Phase.CROSS_PREFILL)
-        tokens, blocks, cross_tokens, cross_blocks = (
-            buckets.max_size(phase, axis) for phase in phases for axis in AXES[phase][-2:]
-        )
-        if spec.fuses_cross_attention:
-            cross_tokens = tokens
-            cross_blocks = buckets.max_size(phases[0], "batch")
-        has_item_ends = spec.has_bidirectional_media and not is_decode
-        return cls(
-            tokens, blocks, cross_tokens, cross_blocks, spec.position_axes, spec.has_windows, has_item_ends
-        )
-
-    def positions_of(self, buffer: Any, tokens: int) -> Any:
-        """Returns a view of the first `tokens` position ids in `buffer`, as [axes, tokens]."""
-        return self.positions.of(buffer, self.positions.capacity).reshape(self.position_axes, -1)[:, :tokens]
-
-    def _column(self, capacity: int) -> Column:
-        """Appends a column of `capacity` entries to the layout, and returns the column."""
-        self.size += capacity
-        return Column(self.size - capacity, capacity)
+    # The first three fields have an entry for each row.
+    query_starts: Indices
+    query_lens: Indices
+    context_lens: Indices
+    # The last two have an entry for each token: its row, and its index in the row's whole sequence.
+    row_of: Indices
+    indices: Indices
 
 
 class Packer(NamedTuple):
@@ -91,34 +32,32 @@ class Packer(NamedTuple):
     """
 
     layout: Layout
-    block_size: int
-    media_block_size: int
+    # This says how many of a sequence's latest tokens each self-attention cache keeps, or None for all.
+    windows: Mapping[CacheKind, int | None]
+    block_sizes: Sequence[int]  # This list and the next are indexed by `CacheKind`.
+    placements: Sequence[Placement]
+    compact: Callable[[CacheKind, Indices, int], None]  # This is `CopyStage.compact`.
     padding_row: int  # Cross-attention's padding reads and writes this spare row of the hidden buffer.
 
-    def pack(self, step: StepPlan) -> Indices:
-        """Returns the buffer with the step's tokens, positions, slot mapping and block tables."""
+    def pack(self, step: StepPlan, extents: Mapping[CacheKind, int]) -> Indices:
+        """Returns the buffer with the step's tokens, positions, slot mappings and block tables.
+
+        For each cache that the step reads in place, `extents` has the number of blocks that it reads. The
+        step's blocks are first moved into that range, and the block table lists every place of the range.
+        """
         layout = self.layout
-        size = self.block_size
         buffer = np.zeros(layout.size, np.int64)
         # This transposes the rows, so that each field holds a tuple of all the rows' values.
         rows: Any = Row._make(zip(*step.rows, strict=True))
         query_lens = _lengths(rows.token_ids)
         query_starts = query_lens.cumsum() - query_lens
         context_lens = np.array(rows.start)
-        table_lens = _lengths(rows.block_table)
-        table_starts = table_lens.cumsum() - table_lens
-        block_ids = _flatten(rows.block_table, table_lens)
-
         row_of, offsets = _unroll(query_lens)
-        indices = context_lens[row_of] + offsets
+        tokens = _Tokens(query_starts, query_lens, context_lens, row_of, context_lens[row_of] + offsets)
+
         _fill(buffer, layout.token_ids, _flatten(rows.token_ids, query_lens))
-        _fill(
-            buffer,
-            layout.slot_mapping,
-            block_ids[table_starts[row_of] + indices // size] * size + indices % size,
-        )
-        layout.positions_of(buffer, len(indices))[:] = (
-            _positions(step.rows, layout.position_axes) if any(rows.positions) else indices
+        layout.positions_of(buffer, len(row_of))[:] = (
+            _positions(step.rows, layout.position_axes) if any(rows.positions) else tokens.indices
         )
         if any(rows.adapter_slot):
             _fill(buffer, layout.adapter_slots, np.array(rows.adapter_slot)[row_of])
@@ -127,27 +66,62 @@ class Packer(NamedTuple):
         else:
             _fill(buffer, layout.chunk_start, query_starts[row_of])
             slots = (row.media_slots or [NO_MEDIA] * len(row.token_ids) for row in step.rows)
-            media_slots = np.fromiter(chain.from_iterable(slots), np.int64, len(indices))
+            media_slots = np.fromiter(chain.from_iterable(slots), np.int64, len(row_of))
             _fill(buffer, layout.media_slots, media_slots)
             if layout.item_ends:
                 _fill(buffer, layout.item_ends, _item_ends(media_slots != NO_MEDIA, offsets == 0))
+        for cache in self.windows:
+            tables = rows.block_table if cache is CacheKind.KV else rows.window_table
+            self._pack_self(buffer, cache, tables, tokens, step.is_decode, extents.get(cache))
+        if any(rows.cross):
+            self._pack_cross(buffer, rows.cross, query_starts, query_lens, extents.get(CacheKind.MEDIA))
+        return buffer
+
+    def for_cross_row(self, buffer: Indices, step: StepPlan, index: int) -> Indices:
+        """Returns a copy of a prefill step's buffer in which only one row attends to media."""
+        buffer = buffer.copy()
+        for column in self.layout.caches[CacheKind.MEDIA].block_table:
+            column.of(buffer, column.capacity)[:] = 0
+        query_lens = _lengths([row.token_ids for row in step.rows])
+        views = [row.cross if number == index else () for number, row in enumerate(step.rows)]
+        self._pack_cross(buffer, views, query_lens.cumsum() - query_lens, query_lens, None)
+        return buffer
+
+    def _pack_self(
+        self,
+        buffer: Indices,
+        cache: CacheKind,
+        tables: Sequence[Sequence[int]],
+        tokens: _Tokens,
+        is_decode: bool,
+        extent: int | None,
+    ) -> None:
+        """Writes the block table and the slot mapping of one self-attention cache."""
+        columns = self.layout.caches[cache]
+        size = self.block_sizes[cache]
+        query_starts, query_lens, context_lens, _, indices = tokens
+        table_lens = _lengths(tables)
+        table_starts = table_lens.cumsum() - table_lens
+        block_ids = _flatten(tables, table_lens)
 
         # The block table covers a prefill chunk's context only, but a decode row also reads its new token.
-        cached_lens = context_lens + step.is_decode
-        row_of, offsets = _unroll(-(-cached_lens // size))
-        table = (
-            block_ids[table_starts[row_of] + offsets],
+        cached_lens = context_lens + is_decode
+        window = self.windows[cache]
+        firsts = np.maximum(context_lens + 1 - window, 0) // size if window else np.zeros_like(context_lens)
+        row_of, offsets = _unroll(-(-cached_lens // size) - firsts)
+        offsets += firsts[row_of]
+        entries = [
             np.minimum(size, cached_lens[row_of] - offsets * size),
             query_starts[row_of],
             (query_starts + query_lens)[row_of],
-        )
-        for column, values in zip(layout.block_table, table, strict=True):
-            _fill(buffer, column, values)
-        if layout.block_starts:
-            _fill(buffer, layout.block_starts, (query_starts - context_lens)[row_of] + offsets * size)
-        if any(rows.cross):
-            self._pack_cross(buffer, rows.cross, query_starts, query_lens)
-        return buffer
+        ]
+        if columns.block_starts:
+            entries.append((query_starts - context_lens)[row_of] + offsets * size)
+        self._pack_table(buffer, cache, block_ids[table_starts[row_of] + offsets], entries, extent)
+
+        written = self.placements[cache].places(block_ids[table_starts[tokens.row_of] + indices // size])
+        assert columns.slot_mapping is not None
+        _fill(buffer, columns.slot_mapping, written * size + indices % size)
 
     def _pack_cross(
         self,
@@ -155,6 +129,7 @@ class Packer(NamedTuple):
         views: Sequence[Sequence[CrossView]],
         query_starts: Indices,
         query_lens: Indices,
+        extent: int | None,
     ) -> None:
         """Writes the indices of the tokens that attend to media, and the cross-attention block table.
 
@@ -174,9 +149,29 @@ class Packer(NamedTuple):
 
         view_lens = _lengths(blocks)
         spans = (spans + (query_starts - text_only.cumsum())[row_of_view]).repeat(view_lens, 1)
-        table = (_flatten(blocks, view_lens), np.full(spans.shape[1], self.media_block_size), *spans)
-        for column, values in zip(self.layout.cross_block_table, table, strict=True):
-            _fill(buffer, column, values)
+        entries = [np.full(spans.shape[1], self.block_sizes[CacheKind.MEDIA]), *spans]
+        self._pack_table(buffer, CacheKind.MEDIA, _flatten(blocks, view_lens), entries, extent)
+
+    def _pack_table(
+        self, buffer: Indices, cache: CacheKind, blocks: Indices, entries: list[Indices], extent: int | None
+    ) -> None:
+        """Writes a block table of `blocks`. `entries` holds the table's other columns, and any block starts.
+
+        The table is a list if `extent` is None. Otherwise each block's entry is at the block's place.
+        """
+        table, _, block_starts = self.layout.caches[cache]
+        columns = [*table, block_starts] if block_starts else table
+        if extent is None:
+            for column, values in zip(
+                columns, (self.placements[cache].places(blocks), *entries), strict=True
+            ):
+                _fill(buffer, column, values)
+            return
+        self.compact(cache, blocks, extent)
+        is_real = blocks != NULL_BLOCK  # Only a dummy step reads the null block, which no range includes.
+        places = self.placements[cache].places(blocks)[is_real]
+        for column, values in zip(columns[1:], entries, strict=True):
+            column.of(buffer, extent)[places - 1] = values[is_real]
 
 
 def query_starts(rows: Sequence[Row]) -> list[int]:

@@ -21,11 +21,13 @@ from hpu_mm.bucketing.buckets import BucketPlan, Phase
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.alignment import AlignmentStage
 from hpu_mm.runner.caches import Caches, NumBlocks
+from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.encoder import EncoderStage
 from hpu_mm.runner.forward import Forward
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.runner.packer import query_starts
 from hpu_mm.runner.sampler import PendingTokens, SamplerStage
+from hpu_mm.spec import CacheKind
 from hpu_mm.step import EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
 
 logger = logging.getLogger(__name__)
@@ -44,7 +46,12 @@ class Runner:
     """A runner owns one rank's caches and graphs, and runs the scheduler's steps on them."""
 
     def __init__(
-        self, loaded: LoadedModel, bounds: StepBounds, buckets: BucketPlan, blocks: NumBlocks
+        self,
+        loaded: LoadedModel,
+        bounds: StepBounds,
+        buckets: BucketPlan,
+        blocks: NumBlocks,
+        stand_in_caches: bool = False,
     ) -> None:
         model = loaded.model
         backend = loaded.backend
@@ -54,7 +61,8 @@ class Runner:
         self.adapters = model.adapters
         self.bounds = bounds
         self.graphs = graphs = Graphs(backend, buckets, block_size)
-        self.caches = caches = Caches(model.spec, backend, block_size, blocks)
+        self.caches = caches = Caches(model.spec, backend, block_size, blocks, stand_in_caches)
+        self._copier = copier = CopyStage(backend, caches, graphs)
         self._encoder = None
         if model.encoder:
             self._encoder = EncoderStage(model, backend, caches, graphs, loaded.encoder_graphs)
@@ -67,7 +75,7 @@ class Runner:
             self.max_pending_bytes += self._alignment.max_pending_bytes
             query_buffers = self._alignment.query_buffers
         self._forward = Forward(
-            model, backend, caches, graphs, block_size, self._sampler.last_token_ids, query_buffers
+            model, backend, caches, graphs, copier, bounds, self._sampler.last_token_ids, query_buffers
         )
         # This holds the last forwarded step and its hidden states, for `sample`.
         self._forwarded: tuple[StepPlan, Tensor] | None = None
@@ -102,14 +110,15 @@ class Runner:
 
     @torch.inference_mode()
     def forward(self, step: StepPlan) -> dict[bytes, str]:
-        """Loads the step's adapters, encodes its media and launches the language model's forward pass.
+        """Loads the step's adapters, copies its blocks, encodes its media and launches the forward pass.
 
         Returns an error message for each media item on which the encoder failed, by the item's key.
         """
         for slot, adapter in step.load_adapters:
             assert self.adapters is not None
             self.adapters.load(slot, adapter.factors)
-        failed_media = self._encode(step.encode)
+        self._copier.duplicate(step.block_copies)
+        failed_media = self._encode([w._replace(blocks=self._media_places(w.blocks)) for w in step.encode])
         self._forwarded = (step, self._forward(step)) if step.rows else None
         return failed_media
 
@@ -136,7 +145,9 @@ class Runner:
                 asking := [i for i, row in enumerate(rows) if row.returns_cross_attention]
             ):
                 blocks = [step.rows[step.sampled_rows[i]].cross[0].blocks[0] for i in asking]
-                weights = self._alignment(pending.bucket, [last_tokens[i] for i in asking], blocks)
+                weights = self._alignment(
+                    pending.bucket, [last_tokens[i] for i in asking], self._media_places(blocks)
+                )
                 pending = pending._replace(cross_attention=(asking, weights))
             self._pending_tokens = pending
 
@@ -145,6 +156,10 @@ class Runner:
         pending = self._pending_tokens
         self._pending_tokens = None
         return StepOutput(pending.download() if pending else [], self._prompt_logprobs)
+
+    def _media_places(self, blocks: Sequence[int]) -> list[int]:
+        """Returns where these blocks lie in the encoder cache now, as in-place decode moves them about."""
+        return self.caches.placements[CacheKind.MEDIA].places(blocks).tolist()
 
     def _encode(self, works: Sequence[EncodeWork]) -> dict[bytes, str]:
         """Runs the encoder calls, and returns an error message for each failed media item, by key.

@@ -2,30 +2,29 @@
 
 from bisect import bisect_left
 
-from hpu_mm.scheduler.caches.encoder_cache import EncoderCache
+from hpu_mm.scheduler.caches.coordinator import CacheCoordinator
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.step import NO_MEDIA, CrossView, Row
 
 
-def decode_row(sequence: Sequence, cache: EncoderCache) -> Row:
+def decode_row(sequence: Sequence, caches: CacheCoordinator) -> Row:
     """Returns the row that computes the sequence's last token in a decode step."""
-    if sequence.decode_views is None:
-        sequence.decode_views = [CrossView(cache.blocks(span.media), 0, 1) for span in sequence.active_spans]
     start = sequence.num_computed_tokens
     positions = sequence.request.positions
     return Row(
         sequence.id,
         sequence.token_ids[start:],
         start,
-        sequence.block_table,
+        caches.kv.block_table(sequence),
         sequence.pending_token_index,
-        sequence.decode_views,
+        caches.media.decode_views(sequence) if sequence.active_spans else (),
         positions.get(start, start + 1, start + 1) if positions else (),
         sequence.adapter_slot,
+        window_table=caches.window.block_table(sequence) if caches.window else (),
     )
 
 
-def prefill_row(sequence: Sequence, num_tokens: int, cache: EncoderCache, media_block_size: int) -> Row:
+def prefill_row(sequence: Sequence, num_tokens: int, caches: CacheCoordinator, media_block_size: int) -> Row:
     """Returns the row that computes the sequence's next `num_tokens` tokens in a prefill step.
 
     The row also says where in the encoder cache the chunk's media is: as blocks to cross-attend to, or as the
@@ -38,7 +37,7 @@ def prefill_row(sequence: Sequence, num_tokens: int, cache: EncoderCache, media_
     for span in sequence.active_spans:
         if span.start >= end:
             break
-        blocks = cache.blocks(span.media)
+        blocks = caches.media.cache.blocks(span.media)
         if not span.positions:
             cross.append(CrossView(blocks, max(span.start, start) - start, min(span.end, end) - start))
             continue
@@ -51,7 +50,8 @@ def prefill_row(sequence: Sequence, num_tokens: int, cache: EncoderCache, media_
         sequence_id=sequence.id,
         token_ids=sequence.token_ids[start:end],
         start=start,
-        block_table=sequence.block_table,
+        block_table=caches.kv.block_table(sequence),
+        window_table=caches.window.block_table(sequence) if caches.window else (),
         cross=cross,
         positions=positions.get(start, end, len(sequence.token_ids)) if positions else (),
         adapter_slot=sequence.adapter_slot,

@@ -7,9 +7,9 @@ Scheduling is asynchronous. `schedule` plans a step and counts it as computed at
 each token that the step will sample. The next step can therefore be planned while this one runs. `update`
 later replaces the placeholders with the sampled tokens.
 
-A sequence is admitted with cache blocks for all its known tokens and media, so only decoding can run out of
+A sequence is admitted with all the cache blocks that its prefill needs, so only decoding can run out of
 blocks. When it does, a sequence is preempted and later recomputed. `policy.py` chooses which sequence is
-admitted next and which is preempted.
+admitted next and which is preempted, and `caches/` has a manager for each kind of cache.
 """
 
 from dataclasses import dataclass
@@ -19,13 +19,12 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
 from hpu_mm.scheduler.caches.adapter_slots import AdapterSlots
-from hpu_mm.scheduler.caches.block_pool import BlockPool
-from hpu_mm.scheduler.caches.encoder_cache import EncoderCache
+from hpu_mm.scheduler.caches.coordinator import CacheCoordinator
 from hpu_mm.scheduler.policy import QueuePolicy
 from hpu_mm.scheduler.rows import decode_row, prefill_row
 from hpu_mm.scheduler.sequence import Sequence
+from hpu_mm.spec import CacheKind
 from hpu_mm.step import NO_TOKEN, EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
-from hpu_mm.utils.numbers import cdiv
 
 # While other sequences decode, a step computes prompt logprobs for at most this many tokens. Each such token
 # takes a row of the sampler, so a longer chunk would stall the decoding sequences.
@@ -69,8 +68,9 @@ class Scheduler:
 
     def clear(self) -> None:
         """Drops every sequence, and empties the prefix cache, the encoder cache and the LoRA slots."""
-        self.block_pool = BlockPool(self.bounds.kv_blocks)
-        self.encoder_cache = EncoderCache(self.bounds.media_blocks)
+        self.caches = CacheCoordinator(self.bounds, self._prefix_caching)
+        self.block_pool = self.caches.kv.pool
+        self.encoder_cache = self.caches.media.cache
         self.adapter_slots = AdapterSlots(self._limits.max_loras)
         self.waiting = QueuePolicy(self._limits.max_num_seqs, self.adapter_slots)
         self.running: dict[int, Sequence] = {}  # The keys are sequence ids, in order of admission.
@@ -140,7 +140,7 @@ class Scheduler:
                 self.remove(sequence)
                 updated.append((sequence, token))
                 continue
-            position = len(sequence.token_ids) - sequence.num_placeholders
+            position = sequence.num_known_tokens
             sequence.num_placeholders -= 1
             if not sequence.num_placeholders:
                 sequence.pending_token_index = 0
@@ -152,8 +152,8 @@ class Scheduler:
 
             sequence.token_ids[position] = token.token_id
             updated.append((sequence, token))
-            if (position + 1) % self._block_size == 0:
-                self._cache_full_blocks(sequence)
+            if (position + 1) % self._block_size == 0 and sequence.id in self.running:
+                self.caches.commit(sequence)  # The token completes a block, which can now be hashed.
             if token.token_id in sequence.request.stop_ids:
                 sequence.finish_reason = "stop"
             elif position + 1 == sequence.max_length:
@@ -182,7 +182,7 @@ class Scheduler:
             self.remove(sequence)
         self.encoder_cache.discard(key)
         # The step's KV blocks entered the prefix cache when it was scheduled, and may hold wrong values.
-        self.block_pool.reset_prefix_cache()
+        self.caches.reset_prefix_cache()
         return readers
 
     def preempt(self, sequence: Sequence) -> None:
@@ -211,7 +211,7 @@ class Scheduler:
             if sequence.scores_prompt and others_decode:
                 token_budget = min(token_budget, self._max_scored_tokens)
             num_tokens = self._chunk_length(sequence, token_budget)
-            row = prefill_row(sequence, num_tokens, self.encoder_cache, self.bounds.media_block_size)
+            row = prefill_row(sequence, num_tokens, self.caches, self.bounds.media_block_size)
             if not num_tokens or not self._has_buckets([*rows, row]):
                 break
             if not self._schedule_encoder(sequence, encode):
@@ -243,7 +243,7 @@ class Scheduler:
     def _has_buckets(self, rows: list[Row]) -> bool:
         """Returns whether a prefill step of these rows fits a bucket in each phase that it runs."""
         shapes = (
-            self_attention_shape(rows, is_decode=False, block_size=self._block_size),
+            self_attention_shape(rows, is_decode=False, bounds=self.bounds),
             cross_attention_shape(rows, is_decode=False) if self._has_cross_phases else None,
         )
         return all(shape is None or self.buckets.find(*shape) for shape in shapes)
@@ -283,21 +283,15 @@ class Scheduler:
         return None
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Starts a waiting sequence, with its prefix cache hits, new blocks in both caches and a LoRA slot.
+        """Starts a waiting sequence, with its prefix cache hits, new blocks in every cache and a LoRA slot.
 
-        Returns False, and changes nothing, if `max_num_seqs` sequences run already or either cache lacks
+        Returns False, and changes nothing, if `max_num_seqs` sequences run already or any cache lacks
         room. The queue policy has already checked that a LoRA slot is available.
         """
         if not self._free_slots:
             return False
-        cached_blocks = self._cached_prefix(sequence)
-        num_cached_tokens = len(cached_blocks) * self._block_size
-        spans = [span for span in sequence.request.spans if span.end > num_cached_tokens]
-        media = [span.media for span in spans]
-        num_new_blocks = cdiv(len(sequence.token_ids), self._block_size) - len(cached_blocks)
-        if not (
-            self.block_pool.can_allocate(num_new_blocks, cached_blocks) and self.encoder_cache.can_hold(media)
-        ):
+        hit_blocks = self._longest_hit(sequence)
+        if not self.caches.can_allocate(sequence, hit_blocks):
             return False
 
         self.waiting.on_admitted(sequence)
@@ -306,11 +300,9 @@ class Scheduler:
         sequence.adapter_slot = self.adapter_slots.hold(sequence.request.adapter)
         sequence.sampling.assign_slot(sequence.slot, self.bounds.vocab_size)
         self.encoder_cache.stop_expecting(sequence.media)
-        num_new_items = self.encoder_cache.hold(media)
-        sequence.active_spans = spans
-        sequence.block_table = self.block_pool.allocate(num_new_blocks, cached_blocks)
-        sequence.num_hashed_blocks = len(cached_blocks)
-        sequence.num_computed_tokens = num_cached_tokens
+        num_new_items = self.caches.media.num_missing(sequence, hit_blocks)
+        self.caches.allocate(sequence, hit_blocks)
+        sequence.num_computed_tokens = num_cached_tokens = hit_blocks * self._block_size
         if sequence.num_cached_tokens is None:  # A readmission after preemption is not counted again.
             sequence.num_cached_tokens = num_cached_tokens
             self.stats.cached_tokens += num_cached_tokens
@@ -329,17 +321,16 @@ class Scheduler:
         # The last token is always computed, because its logits give the next token.
         return (len(sequence.token_ids) - 1) // self._block_size
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Returns the leading KV blocks that the sequence can take from the prefix cache.
+    def _longest_hit(self, sequence: Sequence) -> int:
+        """Returns how many leading blocks of its tokens the prefix cache lets the sequence skip.
 
         The hit is cut short if it would end inside a media item whose tokens attend to each other
         bidirectionally, because such an item must be computed in one chunk.
         """
-        indices = range(self._cacheable_blocks(sequence))
         size = self._block_size
-        blocks = self.block_pool.cached_prefix(sequence.block_hash(index, size) for index in indices)
-        while (end := self._cut_before_item(sequence, len(blocks) * size)) < len(blocks) * size:
-            del blocks[end // size :]
+        blocks = self.caches.longest_hit(sequence, self._cacheable_blocks(sequence))
+        while (end := self._cut_before_item(sequence, blocks * size)) < blocks * size:
+            blocks = self.caches.longest_hit(sequence, end // size)
         return blocks
 
     def _awaits_prefix(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
@@ -347,9 +338,7 @@ class Scheduler:
 
         If so, the sequence waits and then takes the block from the prefix cache instead of computing it too.
         """
-        if not prefilling or (index := len(self._cached_prefix(sequence))) == self._cacheable_blocks(
-            sequence
-        ):
+        if not prefilling or (index := self._longest_hit(sequence)) == self._cacheable_blocks(sequence):
             return False
         wanted = sequence.block_hash(index, self._block_size)
         return any(
@@ -372,23 +361,21 @@ class Scheduler:
             and len(sequence.token_ids) < sequence.max_length
         ]
         for sequence in ready:
-            if (
-                sequence.is_decoding
-                and sequence.num_computed_tokens == len(sequence.block_table) * self._block_size
-            ):
+            if sequence.num_computed_tokens % self._block_size == 0:
                 self._append_block(sequence)
         # Some sequences may have been preempted.
         ready = [sequence for sequence in ready if sequence.is_decoding]
 
-        # A block that is shared through the prefix cache is listed once for each row, so the rows together
-        # can list more blocks than any bucket holds. The rows that ran longest ago then go first.
+        # The gather lists a shared block once for each row, so the rows together can list more blocks than
+        # any bucket holds. The rows that ran longest ago then go first.
         ready.sort(key=attrgetter("last_step"))
         block_budget = self._block_budget(Phase.DECODE, len(ready))
         tile_budget = self._block_budget(Phase.CROSS_DECODE, len(ready))
         rows = []
         for sequence in ready:
-            row = decode_row(sequence, self.encoder_cache)
-            block_budget -= len(row.block_table)
+            row = decode_row(sequence, self.caches)
+            block_budget -= row.start // self._block_size + 1
+            block_budget += self.bounds.first_visible_block(CacheKind.KV, row.start)
             for view in row.cross if self._has_cross_phases else ():
                 tile_budget -= len(view.blocks)
             if block_budget < 0 or tile_budget < 0:
@@ -406,18 +393,21 @@ class Scheduler:
         return budget
 
     def _append_block(self, sequence: Sequence) -> None:
-        """Gives the sequence one more KV block. If none is free, preempts others or the sequence itself."""
-        while not self.block_pool.num_free:
-            victim = self.waiting.victim_for_decode(self.running.values())
-            self.preempt(victim)
-            if victim is sequence:
-                return
-        sequence.block_table += self.block_pool.allocate(1)
+        """Gives a sequence one more block in each cache where its last is full.
+
+        If a cache has no free block, this preempts other sequences or the sequence itself.
+        """
+        for manager in self.caches.paged.values():
+            while sequence.is_decoding and manager.is_full(sequence):
+                if manager.pool.num_free:
+                    manager.append_block(sequence)
+                else:
+                    self.preempt(self.waiting.victim_for_decode(self.running.values()))
 
     def _advance(self, step: StepPlan) -> StepPlan:
-        """Counts the step as computed, and returns it with `sampled_rows` and `load_adapters` filled in.
+        """Counts the step as computed, and returns it with its sampled rows, adapters and block copies.
 
-        Full KV blocks enter the prefix cache, and media that no later token reads is released. Each row that
+        Full KV blocks enter the prefix cache, and blocks that no later token reads are freed. Each row that
         reaches the end of its sequence gets a placeholder for the token that it will sample. A sequence whose
         position encoding changes at that length is requeued, to be recomputed.
         """
@@ -428,16 +418,13 @@ class Scheduler:
             stats.peak_prefill_seqs = max(stats.peak_prefill_seqs, len(step.rows))
             stats.prefill_tokens += sum(len(row.token_ids) for row in step.rows)
 
+        block_copies = self.caches.take_copies()
         sampled_rows = []
         for index, row in enumerate(step.rows):
             sequence = self.running[row.sequence_id]
             sequence.num_computed_tokens = computed = row.start + len(row.token_ids)
             sequence.last_step = stats.steps
-            if computed // self._block_size > sequence.num_hashed_blocks:
-                self._cache_full_blocks(sequence)
-            while sequence.active_spans and sequence.active_spans[0].end <= computed:
-                self.encoder_cache.release(sequence.active_spans.pop(0).media)
-                sequence.decode_views = None
+            self.caches.commit(sequence)
             if computed < len(sequence.token_ids):
                 continue
 
@@ -451,20 +438,8 @@ class Scheduler:
             if positions and positions.version(computed + 1) != positions.version(computed):
                 # Every cached key of the sequence is stale, as when LongRoPE switches to its long factors.
                 self._requeue(sequence)
-        return step._replace(sampled_rows=sampled_rows, load_adapters=self.adapter_slots.take_loads())
-
-    def _cache_full_blocks(self, sequence: Sequence) -> None:
-        """Adds the sequence's newly full blocks to the prefix cache, if prefix caching is on.
-
-        A block waits while any of its tokens is still being sampled, because its hash needs the token ids.
-        """
-        known = min(sequence.num_computed_tokens, len(sequence.token_ids) - sequence.num_placeholders)
-        for index in range(sequence.num_hashed_blocks, known // self._block_size):
-            if self._prefix_caching:
-                self.block_pool.cache_block(
-                    sequence.block_table[index], sequence.block_hash(index, self._block_size)
-                )
-            sequence.num_hashed_blocks += 1
+        loads = self.adapter_slots.take_loads()
+        return step._replace(sampled_rows=sampled_rows, load_adapters=loads, block_copies=block_copies)
 
     def _requeue(self, sequence: Sequence) -> None:
         """Moves a running sequence back to the waiting queue, to be recomputed."""
@@ -481,11 +456,6 @@ class Scheduler:
         self.waiting.on_stopped(sequence)
         self._free_slots.append(sequence.slot)
         self.adapter_slots.release(sequence.adapter_slot)
-        self.block_pool.free(sequence.block_table)
-        for span in sequence.active_spans:
-            self.encoder_cache.release(span.media)
-        sequence.block_table = ()
-        sequence.active_spans = []
-        sequence.decode_views = None
+        self.caches.free(sequence)
         sequence.num_computed_tokens = 0
         sequence.is_decoding = False

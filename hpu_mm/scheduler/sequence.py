@@ -7,11 +7,11 @@ from hpu_mm.media import Media
 from hpu_mm.outputs import FinishReason
 from hpu_mm.request import Constraint, MediaSpan, Request
 from hpu_mm.scheduler.sampling_state import SamplingState
-from hpu_mm.step import NO_ADAPTER, CrossView
+from hpu_mm.step import NO_ADAPTER
 
 
 class Sequence:
-    """A sequence is one completion of a request, with its tokens so far and the cache blocks that it holds.
+    """A sequence is one completion of a request, with its tokens so far and how many of them are computed.
 
     A request with `n` completions has `n` sequences. Only the scheduler advances a sequence.
     """
@@ -54,13 +54,8 @@ class Sequence:
         # This counts the requests with other adapters that overtook the sequence while it lacked a LoRA slot.
         self.times_overtaken = 0
 
-        # These are the ids of the sequence's KV blocks, in token order.
-        self.block_table: tuple[int, ...] = ()
-        self.num_hashed_blocks = 0  # This many leading blocks were already offered to the prefix cache.
         # Tokens that are not computed yet still read these media spans.
         self.active_spans: list[MediaSpan] = []
-        # Every decode step cross-attends to the same blocks of `active_spans`, so the views are built once.
-        self.decode_views: list[CrossView] | None = None
         self._block_hashes: list[bytes] = []
         self._hashed_version = 0
 
@@ -69,8 +64,13 @@ class Sequence:
         return [span.media for span in self.request.spans]
 
     @property
+    def num_known_tokens(self) -> int:
+        """Returns the number of tokens whose ids are known, which leaves out the placeholders."""
+        return len(self.token_ids) - self.num_placeholders
+
+    @property
     def num_output_tokens(self) -> int:
-        return len(self.token_ids) - self.num_placeholders - len(self.request.token_ids)
+        return self.num_known_tokens - len(self.request.token_ids)
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Returns the prefix cache key of the sequence's block at `index`.

@@ -9,8 +9,18 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, Method, Phase
 from hpu_mm.request import Adapter, TokenMask
 from hpu_mm.runner.runner import Runner
-from hpu_mm.spec import ModelSpec
-from hpu_mm.step import NULL_BLOCK, CrossView, EncodeWork, History, LogitBias, Row, SamplingRow, StepPlan
+from hpu_mm.spec import CacheKind, ModelSpec
+from hpu_mm.step import (
+    NULL_BLOCK,
+    BlockCopy,
+    CrossView,
+    EncodeWork,
+    History,
+    LogitBias,
+    Row,
+    SamplingRow,
+    StepPlan,
+)
 from hpu_mm.utils.numbers import cdiv
 
 
@@ -55,6 +65,7 @@ class DummySteps:
             Phase.CROSS_PREFILL: self._cross_prefill,
             Phase.CROSS_DECODE: self._cross_decode,
             Phase.SAMPLER: self._sampler,
+            Phase.COPY: self._copy,
         }
         return builders[bucket.phase](*bucket.shape)  # type: ignore[operator]
 
@@ -109,6 +120,12 @@ class DummySteps:
     def _sampler(self, batch: int, *features: int) -> StepPlan:
         return StepPlan(True, self._short_rows(batch))
 
+    def _copy(self, *counts: int) -> StepPlan:
+        copies = [
+            BlockCopy(cache, NULL_BLOCK, NULL_BLOCK) for cache in CacheKind for _ in range(counts[cache])
+        ]
+        return StepPlan(False, [], block_copies=copies)
+
     def _short_rows(self, max_rows: int) -> list[Row]:
         """Returns up to `max_rows` decode rows without context, as many as the limits allow."""
         count = min(max_rows, self._limits.max_num_seqs, self._bounds.kv_blocks)
@@ -116,7 +133,8 @@ class DummySteps:
 
     def _row(self, index: int, count: int, start: int) -> Row:
         """Returns a row of `count` tokens that follow `start` cached tokens, all in the null block."""
-        row = Row(index, [0] * count, start, [NULL_BLOCK] * cdiv(start + count, self._limits.block_size))
+        table = [NULL_BLOCK] * cdiv(start + count, self._limits.block_size)
+        row = Row(index, [0] * count, start, table, window_table=table)
         return _with_media(row, 1) if self._spec.fuses_cross_attention else row
 
 

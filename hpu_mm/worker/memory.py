@@ -6,6 +6,8 @@ import logging
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import groupby
 
 from hpu_mm import env
 from hpu_mm.backends.kernels import MAX_TENSOR_BYTES
@@ -13,6 +15,7 @@ from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket, Phase
 from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.caches import BlockBytes, NumBlocks
 from hpu_mm.runner.runner import LoadedModel, Runner
+from hpu_mm.spec import CacheKind
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.worker.profile import LIMITS_BY_PHASE, Profile, run_profile
 from hpu_mm.worker.resolved_config import ResolvedConfig
@@ -23,6 +26,9 @@ _MAX_RECIPE_SHARE = 0.02  # At most this fraction of the budget is set aside for
 # Unless VLLM_GRAPH_RESERVED_MEM is set, graphs get at most this fraction of the budget. Beyond that, cache
 # blocks help more.
 _MAX_GRAPH_SHARE = 0.25
+# The window cache has room for this many sequences for each longest request that the KV cache holds. Most
+# requests are far shorter than the limit, but still fill their window.
+_WINDOWS_PER_REQUEST = 2
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,8 @@ class MemoryPlan:
 
     @property
     def cache_bytes(self) -> NumBlocks:
-        """Returns the total bytes of the KV cache and of the encoder cache."""
-        return NumBlocks(self.blocks.kv * self.block_bytes.kv, self.blocks.media * self.block_bytes.media)
+        """Returns the total bytes of each cache."""
+        return NumBlocks(*map(operator.mul, self.blocks, self.block_bytes))
 
     @property
     def peak(self) -> int:
@@ -51,7 +57,7 @@ class MemoryPlan:
 
     @property
     def cache_budget(self) -> int:
-        """Returns the bytes left for both caches after weights, activations, recipes and graphs."""
+        """Returns the bytes left for the caches after weights, activations, recipes and graphs."""
         return self.budget - self.peak + sum(self.cache_bytes)
 
     @property
@@ -98,7 +104,7 @@ class MemoryPlanner:
     def with_profile(self) -> MemoryPlan:
         """Runs the profile, and returns the plan with the largest caches that fit, or else the smallest plan.
 
-        A decode step gathers the blocks that it reads, so its peak memory grows with the caches. The decode
+        A decode step's peak memory grows with the blocks that it reads, and so with the caches. The decode
         phases are therefore profiled a second time, at the cache sizes that the first pass allows.
         """
         addressable = self._addressable_blocks()
@@ -106,14 +112,14 @@ class MemoryPlanner:
             logger.warning(
                 "Past %d KV blocks or %d media blocks, a cache is too large for a card's 32-bit offsets; "
                 "lower num_gpu_blocks_override, max_model_len or limit_mm_per_prompt",
-                *addressable,
+                *addressable[:2],
             )
         minimum = self.for_one_request()
         if not minimum.fits:
             return minimum
         max_blocks = self._num_blocks(minimum.cache_budget)
         profile = copy.deepcopy(minimum.profile)
-        if self._resolved.buckets(max_blocks).shapes != self._resolved.buckets(self._min_blocks).shapes:
+        if self._decode_sizes(max_blocks) != self._decode_sizes(self._min_blocks):
             self._profile(max_blocks, DECODE_PHASES, profile)
         memory = self._refitted(max_blocks, profile)
         return memory if memory.fits else minimum
@@ -166,6 +172,7 @@ class MemoryPlanner:
                 f"{blocks.kv} KV blocks",
                 "num_gpu_blocks_override" if self._override else "max_model_len",
             ),
+            (caches.window, f"{blocks.window} window blocks", "max_num_batched_tokens"),
             (caches.media, f"{blocks.media} media blocks", "limit_mm_per_prompt"),
         ]
         if profile.step_peaks:
@@ -181,16 +188,31 @@ class MemoryPlanner:
     def _profile(self, blocks: NumBlocks, phases: Iterable[Phase], profile: Profile) -> Profile:
         """Profiles the buckets that caches of `blocks` would have, and returns the updated `profile`.
 
-        The runner allocates only the null blocks, so profiling needs no memory for the caches themselves.
+        Profiling needs little memory for the caches themselves. Most phases run on the null blocks alone.
+        In-place decode reads a stand-in for the caches, which is as large as one layer's part of them.
         """
         resolved = self._resolved
-        run_profile(
-            Runner(self._loaded, resolved.bounds(blocks), resolved.buckets(blocks), NumBlocks(0, 0)),
-            phases,
-            profile,
-        )
-        gc.collect()  # The runner's stages are in reference cycles, which keep their tensors alive.
+        bounds = resolved.bounds(blocks)
+        in_place = DECODE_PHASES if bounds.decodes_in_place and self._loaded.backend.pads else ()
+        for is_in_place, run in groupby(phases, in_place.__contains__):
+            read = self._decode_sizes(blocks)[1] if is_in_place else NumBlocks(0, 0)
+            runner = Runner(self._loaded, bounds, resolved.buckets(blocks), read, stand_in_caches=is_in_place)
+            run_profile(runner, run, profile)
+            del runner
+            gc.collect()  # The runner's stages are in reference cycles, which keep their tensors alive.
         return profile
+
+    def _decode_sizes(self, blocks: NumBlocks) -> tuple[list[Bucket], NumBlocks]:
+        """Returns the largest decode buckets for caches of `blocks`, and the most blocks that one reads."""
+        bounds = self._resolved.bounds(blocks)
+        buckets = self._resolved.buckets(blocks)
+        largest = buckets.largest(Phase.DECODE)
+        read = NumBlocks(
+            buckets.max_size(Phase.DECODE, "blocks"),
+            blocks.media if bounds.attends_to_media else 0,
+            max(map(bounds.window_blocks_in, largest)),
+        )
+        return largest + buckets.largest(Phase.CROSS_DECODE), read
 
     def _refitted(self, blocks: NumBlocks, profile: Profile) -> MemoryPlan:
         """Returns a plan whose caches fill the memory left by the recipes and graphs that `blocks` needs."""
@@ -226,26 +248,38 @@ class MemoryPlanner:
         return replace(minimum, blocks=blocks, graph_bytes=used, without_graph=frozenset(without_graph))
 
     def _num_blocks(self, budget: int) -> NumBlocks:
-        """Divides `budget` bytes between the two caches, and returns their numbers of blocks.
+        """Divides `budget` bytes among the caches, and returns their numbers of blocks.
 
-        Both caches hold the same number of largest requests, at least one and at most `max_num_seqs`. On a
-        device with dedicated memory, the KV cache also gets the rest of the budget. `num_gpu_blocks_override`
-        instead fixes the KV cache's size, and the encoder cache is sized from what remains.
+        The caches hold the same number of largest requests, at least one and at most `max_num_seqs`. On a
+        device with dedicated memory, the self-attention caches also get the rest of the budget.
+        `num_gpu_blocks_override` instead fixes their sizes, and the encoder cache is sized from what remains.
         """
         sizes = self._block_bytes
-        request = self._request
-        sequences = self._limits.max_num_seqs
-        if self._override:
-            media = (budget - self._override * sizes.kv) // max(sizes.media, 1)
-        else:
-            media = budget * request.media // (request.kv * sizes.kv + request.media * sizes.media)
-        max_blocks = NumBlocks(sequences * request.kv, sequences * request.media)
-        if self._loaded.backend.has_dedicated_memory:  # The extra KV blocks serve the prefix cache.
+        least = self._min_blocks
+        most = NumBlocks(*(self._limits.max_num_seqs * count for count in self._request))
+        if self._loaded.backend.has_dedicated_memory:  # The extra blocks serve the prefix cache.
             addressable = self._addressable_blocks()
-            max_blocks = NumBlocks(addressable.kv, min(max_blocks.media, addressable.media))
-        media = max(request.media, min(media, max_blocks.media))
-        kv = min((budget - media * sizes.media) // sizes.kv, max_blocks.kv)
-        return NumBlocks(self._override or max(request.kv, kv), media)
+            most = addressable._replace(media=min(most.media, addressable.media))
+
+        def fitted(cache: CacheKind, available: int | Fraction) -> int:
+            return max(least[cache], min(int(available // max(sizes[cache], 1)), most[cache]))
+
+        if self._override:
+            rest = budget - least.kv * sizes.kv - least.window * sizes.window
+            return least._replace(media=fitted(CacheKind.MEDIA, rest))
+        # Only the prompt in prefill holds a chunk beside its window, so the chunk's blocks are counted once.
+        window = self._resolved.bounds(least).blocks_read(CacheKind.WINDOW) if least.window else 0
+        chunk_bytes = (least.window - window) * sizes.window
+        share = least._replace(window=min(_WINDOWS_PER_REQUEST * window, least.kv))
+        requests = Fraction(budget - chunk_bytes, sum(map(operator.mul, share, sizes)))
+        media = fitted(CacheKind.MEDIA, requests * share.media * sizes.media)
+        budget -= media * sizes.media
+        window = fitted(CacheKind.WINDOW, chunk_bytes + requests * share.window * sizes.window)
+        kv = fitted(CacheKind.KV, budget - window * sizes.window)
+        # The window cache takes what the KV cache leaves, but could never use more blocks than that has.
+        return NumBlocks(
+            kv, media, least.window and min(kv, fitted(CacheKind.WINDOW, budget - kv * sizes.kv))
+        )
 
     def _addressable_blocks(self) -> NumBlocks:
         """Returns how many blocks of each cache a card's 32-bit offsets reach, less the null block."""

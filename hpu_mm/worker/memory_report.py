@@ -27,6 +27,8 @@ def memory_fields(memory: MemoryPlan, weights_bytes: int) -> dict[str, Any]:
         "buckets_without_graph": len(memory.without_graph),
         "kv_blocks": memory.blocks.kv,
         "kv_bytes": memory.cache_bytes.kv,
+        "window_blocks": memory.blocks.window,
+        "window_bytes": memory.cache_bytes.window,
         "media_blocks": memory.blocks.media,
         "media_bytes": memory.cache_bytes.media,
         "prefill_seqs": memory.profile.prefill_seqs,
@@ -37,6 +39,9 @@ def memory_shares(memory: MemoryPlan, weights_bytes: int) -> list[Share]:
     """Returns the uses of device memory, whose sizes add up to the plan's peak."""
     profile = memory.profile
     left_out = len(memory.without_graph)
+    window = Share(
+        "Window cache", memory.cache_bytes.window, f"{memory.blocks.window:,} blocks of sliding windows"
+    )
     return [
         Share("Weights", weights_bytes),
         *([Share("Adapter slots", memory.lora_bytes)] if memory.lora_bytes else []),
@@ -53,6 +58,7 @@ def memory_shares(memory: MemoryPlan, weights_bytes: int) -> list[Share]:
             f"{memory.blocks.media:,} blocks of embeddings or cross-attention",
         ),
         Share("KV cache", memory.cache_bytes.kv, f"{memory.blocks.kv:,} blocks of self-attention"),
+        *([window] if window.size else []),
         Share("Largest step", profile.activations, f"prompts in a step: {profile.prefill_seqs}"),
     ]
 

@@ -19,6 +19,7 @@ LIMITS_BY_PHASE = {
     Phase.CROSS_PREFILL: "max_num_batched_tokens or limit_mm_per_prompt",
     Phase.CROSS_DECODE: "max_num_seqs or limit_mm_per_prompt",
     Phase.SAMPLER: "max_num_seqs",
+    Phase.COPY: "block_size",
 }
 
 
@@ -53,7 +54,8 @@ def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> No
     steps = DummySteps(runner.spec, runner.bounds)
     resident = backend.memory_in_use()
     all_max = backend.group.all_max  # Taking the maximum over ranks gives every rank the same plan.
-    profile.resident = max(profile.resident, all_max(resident) + runner.max_pending_bytes)
+    held = all_max(resident - runner.caches.stand_in_bytes) + runner.max_pending_bytes
+    profile.resident = max(profile.resident, held)
     for phase in phases:
         for bucket in graphs.buckets.largest(phase):
             step = steps.filling(bucket)
@@ -88,11 +90,13 @@ def _output_bytes(bucket: Bucket) -> int:
     """Returns the size to which the memory that a bucket's graphs keep is assumed to be proportional.
 
     For the sampler, this is the bytes of its output. The other phases write to shared buffers, so their
-    graphs should keep nothing; anything that they do keep is assumed to grow with their tokens, rows or
-    tiles.
+    graphs should keep nothing; anything that they do keep is assumed to grow with their tokens, rows,
+    tiles or blocks.
     """
     if bucket.phase is Phase.SAMPLER:
         return output_bytes(bucket.shape)
+    if bucket.phase is Phase.COPY:
+        return sum(bucket.shape)
     return bucket.shape[1] if bucket.phase is Phase.PREFILL else bucket.shape[0]
 
 

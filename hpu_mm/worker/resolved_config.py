@@ -20,8 +20,7 @@ from hpu_mm.lora.peft_files import PeftAdapter
 from hpu_mm.models import open_family
 from hpu_mm.models.protocol import Family
 from hpu_mm.runner.caches import NumBlocks
-from hpu_mm.spec import ModelSpec
-from hpu_mm.utils.numbers import cdiv
+from hpu_mm.spec import CacheKind, ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -112,25 +111,35 @@ class ResolvedConfig:
     @property
     def largest_request(self) -> NumBlocks:
         """Returns the blocks of each cache that the largest allowed request needs."""
-        kv_blocks = cdiv(self.limits.max_model_len, self.limits.block_size)
-        return NumBlocks(kv_blocks, self.spec.media.request_blocks if self.spec.media else 0)
+        bounds = self.bounds(NumBlocks(0, 0))
+        held = {cache: bounds.blocks_held(cache) for cache in bounds.windows}
+        media = self.spec.media.request_blocks if self.spec.media else 0
+        return NumBlocks(held[CacheKind.KV], media, held.get(CacheKind.WINDOW, 0))
 
     @property
     def min_blocks(self) -> NumBlocks:
-        """Returns the smallest cache sizes: one largest request, or `num_gpu_blocks_override` KV blocks."""
+        """Returns the smallest cache sizes: one largest request, or `num_gpu_blocks_override` in each layer."""
         request = self.largest_request
-        return request._replace(kv=self.config.num_gpu_blocks_override or request.kv)
+        if override := self.config.num_gpu_blocks_override:
+            return NumBlocks(override, request.media, override if request.window else 0)
+        return request
 
     def bounds(self, blocks: NumBlocks) -> StepBounds:
         """Returns the bounds on a step's size when the caches have these numbers of blocks."""
-        if not (media := self.spec.media):
-            return StepBounds(self.limits, self.spec.vocab_size, blocks.kv)
-        has_cross_phases = self.spec.has_cross_attention and not self.spec.fuses_cross_attention
-        return StepBounds(
+        bounds = StepBounds(
             self.limits,
             self.spec.vocab_size,
             blocks.kv,
-            blocks.media,
+            window_blocks=blocks.window,
+            windows=self.spec.windows,
+            decodes_in_place=self.config.decode_attention == "in_place",
+        )
+        if not (media := self.spec.media):
+            return bounds
+        has_cross_phases = self.spec.has_cross_attention and not self.spec.fuses_cross_attention
+        return replace(
+            bounds,
+            media_blocks=blocks.media,
             piece_tiles=min(media.request_blocks, max(len(piece.tiles) for piece in media.largest.pieces)),
             item_tiles=min(media.request_blocks, media.largest.num_blocks),
             cross_tiles_per_sequence=media.request_blocks if has_cross_phases else 0,

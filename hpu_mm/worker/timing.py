@@ -11,8 +11,10 @@ import torch
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.cost import Rates
 from hpu_mm.bucketing.buckets import Bucket
+from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import Runner
-from hpu_mm.step import Row, StepPlan
+from hpu_mm.spec import CacheKind
+from hpu_mm.step import NULL_BLOCK, BlockCopy, Row, StepPlan
 from hpu_mm.utils.logs import Progress
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 
@@ -124,15 +126,28 @@ def _on_distinct_blocks(runner: Runner, step: StepPlan) -> StepPlan:
 
     The null block alone would stay in the processor's caches, and make the step look faster than a real one.
     """
-    kv_blocks = cycle(range(1, 1 + runner.bounds.kv_blocks))
-    media_blocks = cycle(range(1, 1 + runner.bounds.media_blocks))
+    bounds = runner.bounds
+    ids = [cycle(range(1, 1 + bounds.cache_size(cache))) for cache in CacheKind]
+    used = [0 for _ in CacheKind]
 
-    def moved(row: Row) -> Row:
-        views = [view._replace(blocks=list(islice(media_blocks, len(view.blocks)))) for view in row.cross]
-        return row._replace(block_table=list(islice(kv_blocks, len(row.block_table))), cross=views)
+    def take(cache: CacheKind, count: int) -> list[int]:
+        used[cache] += count
+        return list(islice(ids[cache], count))
 
-    runner.caches.touch(
-        sum(len(row.block_table) for row in step.rows),
-        sum(len(view.blocks) for row in step.rows for view in row.cross),
-    )
-    return step._replace(rows=list(map(moved, step.rows)))
+    def table(cache: CacheKind, row: Row) -> list[int]:
+        if cache not in bounds.windows:
+            return []
+        first = bounds.first_visible_block(cache, row.start)
+        return [NULL_BLOCK] * first + take(cache, len(row.block_table) - first)
+
+    rows = [
+        row._replace(
+            block_table=table(CacheKind.KV, row),
+            window_table=table(CacheKind.WINDOW, row),
+            cross=[view._replace(blocks=take(CacheKind.MEDIA, len(view.blocks))) for view in row.cross],
+        )
+        for row in step.rows
+    ]
+    copies = [BlockCopy(copy.cache, *take(copy.cache, 2)) for copy in step.block_copies]
+    runner.caches.touch(NumBlocks(*used))
+    return step._replace(rows=rows, block_copies=copies)

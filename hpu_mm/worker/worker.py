@@ -6,6 +6,7 @@ Start-up loads the weights, profiles the largest steps, sizes the caches and war
 import gc
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -141,6 +142,7 @@ class Worker:
 
     def _report(self, loaded: LoadedModel, memory: MemoryPlan, warmed: list[WarmedBucket]) -> StartupReport:
         backend = self._backend
+        bounds = self._resolved.bounds(memory.blocks)
         return StartupReport(
             device=backend.name,
             dtype=str(backend.dtype).removeprefix("torch."),
@@ -149,7 +151,8 @@ class Worker:
             overlaps_steps=backend.overlaps_steps,
             weights_bytes=loaded.weights_bytes,
             memory=memory,
-            bounds=self._resolved.bounds(memory.blocks),
+            # Unpadded attention follows each row's block table, so its sequences can share blocks.
+            bounds=bounds if backend.pads else replace(bounds, decodes_in_place=False),
             buckets=self._resolved.buckets(memory.blocks),
             warmed=warmed,
         )
@@ -165,8 +168,9 @@ class Worker:
         if not memory.fits:
             raise planner.does_not_fit_error(memory)
         memory = planner.with_cached_recipes(memory)
-        self._resolved.require_coverage(memory.blocks)
-        logger.info("The caches have %d KV blocks and %d media blocks", *memory.blocks)
+        kv, media, window = memory.blocks
+        windows = f", {window} window blocks" if window else ""
+        logger.info("The caches have %d KV blocks%s and %d media blocks", kv, windows, media)
         if memory.without_graph:
             logger.warning(
                 "The graphs of %d buckets do not fit in memory. These buckets are the least used; they are "
@@ -206,7 +210,6 @@ class Worker:
             memory = planner.with_unprofiled_bytes(memory, peak - memory.peak)
             if not memory.fits:
                 raise planner.does_not_fit_error(memory)
-            self._resolved.require_coverage(memory.blocks)
             logger.warning(
                 "Peak memory after warm-up is %s over the budget, so the caches shrink and warm up again",
                 excess,

@@ -1,1 +1,1 @@
-"""These modules allocate the blocks of the KV cache and of the encoder cache, and the LoRA slots."""
+"""These modules allocate the blocks of each kind of cache, and the LoRA slots."""

@@ -1,7 +1,7 @@
-"""The block pool allocates the blocks of the paged KV cache, and keeps the prefix cache over them."""
+"""The block pool allocates the blocks of one self-attention cache, and keeps the prefix cache over them."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from hpu_mm.step import NULL_BLOCK
 
@@ -25,14 +25,12 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def cached_prefix(self, keys: Iterable[bytes]) -> list[int]:
-        """Returns the cached blocks for the leading block hashes in `keys`, up to the first miss."""
-        blocks = []
-        for key in keys:
-            if key not in self._block_of:
-                break
-            blocks.append(self._block_of[key])
-        return blocks
+    def lookup(self, key: bytes) -> int | None:
+        """Returns the cached block that has this hash, or None."""
+        return self._block_of.get(key)
+
+    def is_in_use(self, block: int) -> bool:
+        return block in self._users
 
     def can_allocate(self, count: int, shared: Sequence[int] = ()) -> bool:
         """Returns whether `count` new blocks are available beside the prefix cache hits in `shared`."""

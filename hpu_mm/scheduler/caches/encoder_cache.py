@@ -38,6 +38,9 @@ class EncoderCache:
         # This counts how often each item occurs in the waiting sequences.
         self._expected: Counter[bytes] = Counter()
 
+    def __contains__(self, item: Media) -> bool:
+        return item.key in self._entries
+
     def expect(self, items: Iterable[Media]) -> None:
         """Marks the items as needed by a waiting sequence, so that other idle items are evicted first."""
         self._expected.update(item.key for item in items)
@@ -52,14 +55,13 @@ class EncoderCache:
             if not self._expected[item.key]:
                 del self._expected[item.key]
 
-    def can_hold(self, items: Iterable[Media]) -> bool:
-        """Returns whether all these items fit in the cache beside the items that are in use."""
+    def can_hold(self, items: Iterable[Media], spare_blocks: int = 0) -> bool:
+        """Returns whether these items and `spare_blocks` more blocks fit beside the items that are in use."""
         unheld = {i.key: i.num_blocks for i in items if i.key in self._idle or i.key not in self._entries}
-        return sum(unheld.values()) <= self.num_free
+        return sum(unheld.values()) + spare_blocks <= self.num_free
 
-    def hold(self, items: list[Media]) -> int:
-        """Reserves blocks for the items until `release`, and returns how many items were not yet cached."""
-        missing = len({item.key for item in items} - self._entries.keys())
+    def hold(self, items: list[Media]) -> None:
+        """Reserves blocks for the items until `release`."""
         # Cached items are reserved first, so that making room for the new items cannot evict them.
         for item in sorted(items, key=lambda item: item.key not in self._entries):
             if item.key not in self._entries:
@@ -69,7 +71,6 @@ class EncoderCache:
                 self._idle.pop(item.key, None)
                 self.num_free -= len(entry.blocks)
             entry.users += 1
-        return missing
 
     def release(self, item: Media) -> None:
         """Drops one reference to the item. An unused item stays cached only if it was fully encoded."""
@@ -82,6 +83,15 @@ class EncoderCache:
             self._idle[item.key] = None
         else:
             self._empty += self._entries.pop(item.key).blocks
+
+    def allocate(self, count: int) -> tuple[int, ...]:
+        """Reserves blocks that belong to no item, such as those for a copy of one, until `free`."""
+        self.num_free -= count
+        return self._take(count)
+
+    def free(self, blocks: tuple[int, ...]) -> None:
+        self.num_free += len(blocks)
+        self._empty += blocks
 
     def discard(self, key: bytes) -> None:
         """Evicts an idle item whose encoder outputs are invalid, so that no later request reuses them."""
