@@ -60,7 +60,7 @@ class Slots(NamedTuple):
         return self.select(block_ids, block_size).read(kernels, dtype).unflatten(0, (-1, block_size))
 
     def copy_blocks(self, kernels: Kernels, sources: Tensor, targets: Tensor, block_size: int) -> None:
-        """Copies the blocks `sources` to `targets`. All are read before any is written, so blocks can swap."""
+        """Copies the blocks `sources` to `targets`. Reads precede writes, so two blocks can swap."""
         offsets = torch.arange(block_size, device=targets.device)
         slots = (targets[:, None] * block_size + offsets).flatten()
         for tensor, rows in zip(self, self.select(sources, block_size), strict=True):

@@ -33,8 +33,8 @@ class StaticMetadata(NamedTuple):
     inputs: AttentionInputs
     # This is the additive [1, 1, queries, keys] mask of a prefill step, or None for plain causal attention.
     mask: Tensor | None = None
-    # Only a decode step has the next two fields. `is_visible` is [blocks, block size], and is true for the
-    # slots that the block's query sees.
+    # Only a step with a block table has the next two fields. `is_visible` is [blocks, block size], and is
+    # true for the slots that the block's queries may see.
     is_visible: Tensor | None = None
     block_mapping: Tensor | None = None  # This [queries, blocks] matrix is 1 where a query reads a block.
 
@@ -64,9 +64,11 @@ class StaticAttention(Attention):
         index = torch.arange(inputs.num_queries, device=device)
         visible = []
         key_indices = []
+        is_visible = block_mapping = None
         if len(table.block_ids):
             offsets = torch.arange(inputs.block_size, device=device)
             reads_block = (index[:, None] >= table.query_start) & (index[:, None] < table.query_end)
+            block_mapping = reads_block.to(self._dtype)
             is_visible = offsets < table.num_slots[:, None]
             if window:
                 assert inputs.block_starts is not None
@@ -74,7 +76,7 @@ class StaticAttention(Attention):
             if inputs.is_decode:
                 if window:
                     is_visible = is_visible & (key_indices[0] > table.query_start[:, None] - window)
-                return StaticMetadata(inputs, None, is_visible, reads_block.to(self._dtype))
+                return StaticMetadata(inputs, None, is_visible, block_mapping)
             visible.append((reads_block[:, :, None] & is_visible).flatten(1))
         if inputs.chunk_start is not None:  # self-attention is causal within each chunk
             is_not_ahead = index <= index[:, None]
@@ -86,7 +88,7 @@ class StaticAttention(Attention):
         mask = _concat(visible, 1)
         if window:
             mask = mask & (_concat([x.flatten() for x in key_indices], 0) > index[:, None] - window)
-        return StaticMetadata(inputs, additive_mask(mask, self._dtype)[None, None])
+        return StaticMetadata(inputs, additive_mask(mask, self._dtype)[None, None], is_visible, block_mapping)
 
     def __call__(
         self,
@@ -121,7 +123,7 @@ class StaticAttention(Attention):
         q, k, v = (x.transpose(0, 1)[None] for x in (query, keys, values))
         is_causal = metadata.mask is None
         output = self._kernels.attention(q, k, v, metadata.mask, is_causal, self.spec.float32_scores)
-        is_failed = is_failed | _sees_any(is_poisoned(keys, values), metadata.mask)
+        is_failed = is_failed | _sees_any(is_poisoned(keys, values), metadata)
         return fail_rows(output[0].transpose(0, 1), is_failed)
 
     def _flat_paged_attention(self, query: Tensor, cache: KVCache, metadata: StaticMetadata) -> Tensor:
@@ -161,11 +163,24 @@ class StaticAttention(Attention):
         )
 
 
-def _sees_any(is_marked: Tensor, mask: Tensor | None) -> Tensor:
-    """Tells for each query whether `mask` lets it see a marked key. A mask of None means causal attention."""
-    if mask is None:
-        return torch.where(is_marked, 1.0, 0.0).cumsum(0) > 0
-    return torch.where(is_marked, mask[0, 0], MASKED).amax(-1) > MASKED / 2
+def _sees_any(is_marked: Tensor, metadata: StaticMetadata) -> Tensor:
+    """Tells for each query of a prefill step whether it may see a marked key.
+
+    Cached keys are checked block by block, which saves reading their part of the large mask a second time.
+    """
+    inputs, mask, is_visible, block_mapping = metadata
+    marks = torch.where(is_marked, 1.0, 0.0)
+    if mask is None:  # The attention is causal, over the new tokens alone.
+        return marks.cumsum(0) > 0
+    seen = []
+    num_cached = 0
+    if is_visible is not None and block_mapping is not None:
+        num_cached = is_visible.numel()
+        by_block = torch.where(is_visible, marks[:num_cached].view(is_visible.shape), 0.0).amax(-1)
+        seen.append(block_mapping * by_block)
+    if inputs.chunk_start is not None:
+        seen.append(torch.where(mask[0, 0, :, num_cached:] > MASKED / 2, marks[num_cached:], 0.0))
+    return _concat(seen, 1).amax(-1) > 0
 
 
 def _concat(tensors: list[Tensor], dim: int) -> Tensor:

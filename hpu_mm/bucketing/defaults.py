@@ -32,7 +32,7 @@ _DECODE_GROWTH = 1.05  # This applies to decode rows, and to blocks up to `_USUA
 # This is added to `_DECODE_GROWTH` once for each sequence in `max_num_seqs`.
 _DECODE_GROWTH_PER_SLOT = 0.0006
 _USUAL_TILES = 1.2  # This applies to the tiles of a cross-attention decode step.
-_RARE_BLOCKS = 1.3  # This applies to decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
+_RARE_BLOCKS = 1.22  # This applies to decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
 _USUAL_ROW_TOKENS = 2048  # Most sequences are assumed to be at most this many tokens long.
 
 _MIN_CHUNK_TOKENS = 128

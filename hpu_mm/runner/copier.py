@@ -1,4 +1,4 @@
-"""The copy stage duplicates and swaps cache blocks on the device, in calls that are warmed up like any step."""
+"""The copy stage duplicates and swaps cache blocks on the device, in calls that have buckets too."""
 
 from collections.abc import Sequence
 from functools import partial

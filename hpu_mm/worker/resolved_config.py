@@ -118,7 +118,7 @@ class ResolvedConfig:
 
     @property
     def min_blocks(self) -> NumBlocks:
-        """Returns the smallest cache sizes: one largest request, or `num_gpu_blocks_override` in each layer."""
+        """Returns the smallest cache sizes: one largest request, or else `num_gpu_blocks_override`."""
         request = self.largest_request
         if override := self.config.num_gpu_blocks_override:
             return NumBlocks(override, request.media, override if request.window else 0)

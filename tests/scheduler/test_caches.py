@@ -1,3 +1,5 @@
+from itertools import takewhile
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,10 @@ from hpu_mm.scheduler.caches.encoder_cache import EncoderCache
 
 def item(key, tiles):
     return Media((MediaPiece(np.zeros((tiles, 1), np.uint8)),), key=bytes([key]))
+
+
+def cached_prefix(pool, keys):
+    return list(takewhile(bool, map(pool.lookup, keys)))
 
 
 def encode(cache, media):
@@ -26,7 +32,7 @@ def test_a_cached_block_holds_what_its_key_says(prompts):
     pool, held, content = BlockPool(8), [], {}
     for prompt in prompts:
         keys = [prompt[: end + 1] for end in range(len(prompt))]
-        shared = pool.cached_prefix(keys)
+        shared = cached_prefix(pool, keys)
         assert [content[block] for block in shared] == keys[: len(shared)]
         if not prompt and held:
             pool.free(held.pop(0))
@@ -48,7 +54,7 @@ def test_the_end_of_the_oldest_prefix_is_evicted_first():
             pool.cache_block(block, key)
         pool.free(blocks)
     pool.allocate(1)
-    assert [len(pool.cached_prefix(keys)) for keys in ([b"a", b"ab"], [b"x", b"xy"])] == [1, 2]
+    assert [len(cached_prefix(pool, keys)) for keys in ([b"a", b"ab"], [b"x", b"xy"])] == [1, 2]
 
 
 @given(st.lists(st.none() | st.integers(0, 5), max_size=40))

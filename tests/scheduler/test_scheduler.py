@@ -1,131 +1,24 @@
 """These tests run the scheduler against a fake device that remembers what was written to each block."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpu_mm import SamplingParams
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.bucketing.shapes import cross_attention_shape, sampler_shape, self_attention_shape
 from hpu_mm.config import EngineConfig
-from hpu_mm.media import Media, MediaPiece
-from hpu_mm.request import UNTIL_THE_END, Adapter, MediaSpan, Request
+from hpu_mm.request import Adapter
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
-from hpu_mm.step import NO_MEDIA, NULL_BLOCK, SampledToken, SamplingRow, StepOutput
-from hpu_mm.utils.numbers import cdiv
-
-LENGTH, IMAGE_TOKEN, MEDIA_BLOCK = 40, 9, 2
-ITEMS = [
-    Media(
-        tuple(MediaPiece(np.zeros((tiles, 1), np.uint8)) for tiles in pieces),
-        slots=range(MEDIA_BLOCK * sum(pieces)),
-        key=bytes([key]),
-    )
-    for key, pieces in enumerate([(1,), (1,), (2,), (2, 1), (2, 1)])
-]
-
-
-ADAPTERS = [None, *(Adapter(bytes([key]), {}) for key in range(3))]
-
-
-def make_request(parts, cross, adapter=None):
-    """Builds a request from `parts`, which are token ids and media items.
-
-    With `cross`, tokens cross-attend to an item until the next item. Otherwise the item is spliced in.
-    """
-    tokens, spans = [], []
-    for part in parts:
-        start = len(tokens)
-        if not isinstance(part, Media):
-            tokens.append(part)
-        elif len(spans) < 2 and cross:
-            spans = [
-                *(MediaSpan(s.media, s.start, start) for s in spans),
-                MediaSpan(part, start, UNTIL_THE_END),
-            ]
-            tokens.append(IMAGE_TOKEN)
-        elif len(spans) < 2:
-            tokens += [IMAGE_TOKEN] * part.num_blocks * MEDIA_BLOCK
-            spans.append(MediaSpan(part, start, len(tokens), tuple(range(start, len(tokens)))))
-    return Request(tuple(tokens), SamplingParams(), tuple(spans), adapter=adapter)
-
-
-def answer_alone(request, count):
-    """Returns the prompt and the `count` tokens that the fake model generates without a scheduler.
-
-    Each token is a hash of all tokens before it, and of the media that each of those tokens saw.
-    """
-    tokens, states = list(request.token_ids), []
-    while len(tokens) < len(request.token_ids) + count:
-        for position in range(len(states), len(tokens)):
-            seen = []
-            for span in (span for span in request.spans if span.start <= position < span.end):
-                tiles = (
-                    [(position - span.start) // MEDIA_BLOCK]
-                    if span.positions
-                    else range(span.media.num_blocks)
-                )
-                seen += [(span.media.key[0], tile) for tile in tiles]
-            states.append(hash((*states, tokens[position], *seen, *request.adapter_key)))
-        tokens.append(states[-1] % 3)
-    return tokens
-
-
-class Device:
-    def __init__(self, block_size):
-        self.block_size, self.slots, self.tiles, self.in_flight = block_size, {}, {}, None
-        self.adapters = {0: b""}
-
-    def run(self, step):
-        self.adapters |= {slot: adapter.key for slot, adapter in step.load_adapters}
-        for work in step.encode:
-            pieces = ITEMS[work.key[0]].pieces
-            first = sum(len(piece.tiles) for piece in pieces[: pieces.index(work.piece)])
-            self.tiles |= {block: (work.key[0], first + index) for index, block in enumerate(work.blocks)}
-        picks = {}
-        for row in step.rows:
-            assert NULL_BLOCK not in row.block_table
-            slots = [(block, offset) for block in row.block_table for offset in range(self.block_size)]
-            for index, token in enumerate(
-                [self.tokens[row.pending_token_index - 1].token_id]
-                if row.pending_token_index
-                else row.token_ids
-            ):
-                blocks = [
-                    block for view in row.cross if view.start <= index < view.end for block in view.blocks
-                ]
-                if row.media_slots and row.media_slots[index] != NO_MEDIA:
-                    blocks = [row.media_slots[index] // MEDIA_BLOCK]
-                before = [self.slots[slot] for slot in slots[: row.start + index]]
-                state = self.slots[slots[row.start + index]] = hash(
-                    (*before, token, *(self.tiles[p] for p in blocks), *self.adapters[row.adapter_slot])
-                )
-            picks[row.sequence_id] = state % 3
-        return picks
-
-    def step(self, scheduler, step, overlaps, await_masks=lambda: None):
-        """Runs a step in the engine's order. With `overlaps`, it runs before the previous tokens are read."""
-        picks = self.run(step) if step else {}
-        self.collect(scheduler)
-        await_masks()
-        self.tokens = (
-            [SampledToken(picks[step.rows[i].sequence_id]) for i in step.sampled_rows] if step else []
-        )
-        self.in_flight = step
-        if not overlaps:
-            self.collect(scheduler)
-
-    def collect(self, scheduler):
-        if self.in_flight:
-            scheduler.update(self.in_flight, StepOutput(self.tokens, {}))
-        self.in_flight = None
+from hpu_mm.spec import CacheKind
+from hpu_mm.step import SamplingRow
+from tests.support.fake_device import ADAPTERS, ITEMS, LENGTH, MEDIA_BLOCK, Device, answer_alone, make_request
 
 
 class Job(NamedTuple):
@@ -164,18 +57,23 @@ def all_bounds(draw):
     config = EngineConfig(
         model="m", max_model_len=LENGTH, enable_lora=True, limit_mm_per_prompt={"image": 2}, **options
     )
-    kv_blocks = cdiv(LENGTH, config.block_size) + draw(st.sampled_from([0, 0, 2, 50]))
-    media_blocks = draw(st.sampled_from([6, 8, 30]))
-    return StepBounds(
+    window, is_cross = draw(st.integers(1, 12)), draw(st.booleans())
+    kinds = [{CacheKind.KV: None}, {CacheKind.KV: window}, {CacheKind.KV: None, CacheKind.WINDOW: window}]
+    bounds = StepBounds(
         config.limits(LENGTH, ["image"]),
-        3,
-        kv_blocks,
-        media_blocks,
-        2,
-        3,
-        6 * draw(st.booleans()),
-        MEDIA_BLOCK,
+        vocab_size=3,
+        kv_blocks=0,
+        media_blocks=draw(st.sampled_from([6, 8, 30])),
+        piece_tiles=2,
+        item_tiles=3,
+        cross_tiles_per_sequence=6 * is_cross,
+        media_block_size=MEDIA_BLOCK,
+        attends_to_media=is_cross,
+        windows=draw(st.sampled_from(kinds)),
+        decodes_in_place=draw(st.booleans()),
     )
+    sizes = {x: bounds.blocks_held(x) + draw(st.sampled_from([0, 2, 9, 50])) for x in bounds.windows}
+    return replace(bounds, kv_blocks=sizes[CacheKind.KV], window_blocks=sizes.get(CacheKind.WINDOW, 0))
 
 
 def assert_legal(step, bounds, buckets):
@@ -184,17 +82,24 @@ def assert_legal(step, bounds, buckets):
     assert step.is_decode or sum(len(row.token_ids) for row in step.rows) <= limits.max_num_batched_tokens
     assert sum(len(work.blocks) for work in step.encode) <= limits.max_num_prefill_seqs * bounds.item_tiles
     shapes = [
-        self_attention_shape(step.rows, step.is_decode, limits.block_size),
+        self_attention_shape(step.rows, step.is_decode, bounds),
         cross_attention_shape(step.rows, step.is_decode),
     ]
     assert all(buckets.find(*shape) for shape in [*shapes, draws and sampler_shape(draws, 3)] if shape)
 
 
-@settings(max_examples=400)
-@given(all_bounds(), st.lists(JOBS, min_size=1, max_size=10), st.booleans(), st.booleans())
-def test_every_job_gets_the_right_answer_and_frees_its_blocks(bounds, jobs, prefix_caching, overlaps):
-    buckets, device = default_buckets(bounds), Device(bounds.limits.block_size)
+@pytest.mark.parametrize("examples", [100, pytest.param(1000, marks=pytest.mark.lengthy)])
+def test_every_job_gets_the_right_answer_and_frees_its_blocks(examples):
+    """A block that is lost, read after it is freed, or moved too early shows as a leak or a wrong answer."""
+    mostly = st.sampled_from([True, True, False])
+    cases = given(all_bounds(), st.lists(JOBS, min_size=1, max_size=10), mostly, mostly)
+    settings(max_examples=examples)(cases(run_jobs))()
+
+
+def run_jobs(bounds, jobs, prefix_caching, overlaps):
+    buckets = default_buckets(bounds)
     scheduler = Scheduler(bounds, buckets, prefix_caching)
+    device = Device(scheduler)
     sequences = [
         Sequence(
             i,
@@ -217,26 +122,65 @@ def test_every_job_gets_the_right_answer_and_frees_its_blocks(bounds, jobs, pref
                 scheduler.add(sequence)
             done = sequence.finish_reason
             if done:
-                assert sequence.token_ids == answer_alone(sequence.request, job.tokens)
+                assert sequence.token_ids == answer_alone(
+                    sequence.request, job.tokens, bounds.windows.values()
+                )
             if done or (job.aborted is not None and now == job.arrives + job.aborted):
                 scheduler.remove(sequence)
                 del unfinished[sequence]
-        if scheduler.has_work:
-            step = scheduler.schedule()
-            if step:
-                assert_legal(step, bounds, buckets)
-            device.step(scheduler, step, overlaps, partial(await_masks, now))
+        if scheduler.has_work and (step := device.step(overlaps, partial(await_masks, now))):
+            assert_legal(step, bounds, buckets)
     assert not unfinished
-    assert (scheduler.block_pool.num_free, scheduler.encoder_cache.num_free) == (
-        bounds.kv_blocks,
-        bounds.media_blocks,
-    )
+    counts = scheduler.caches.block_counts()
+    assert all(counts[name.replace("total", "free")] == count for name, count in counts.items())
+
+
+def scheduler_for(kv_blocks, prefix_caching=False, **options):
+    """Returns a scheduler with blocks of four tokens, and its device. `options` are limits or bounds."""
+    settings = {name: options.pop(name) for name in list(options) if name.startswith(("max_", "enable_"))}
+    limits = EngineConfig(model="m", block_size=4, **settings).limits(LENGTH, [])
+    bounds = StepBounds(limits, 3, kv_blocks, **options)
+    scheduler = Scheduler(bounds, default_buckets(bounds), prefix_caching)
+    return scheduler, Device(scheduler)
+
+
+def run_to_the_end(device, *sequences):
+    for sequence in sequences:
+        device.scheduler.add(sequence)
+    steps = []
+    while device.scheduler.has_work:
+        steps.append(device.step())
+    windows = device.bounds.windows.values()
+    assert all(s.token_ids == answer_alone(s.request, s.num_output_tokens, windows) for s in sequences)
+    return steps
+
+
+def test_a_window_frees_its_old_blocks_and_still_hits_the_prefix_cache():
+    """The 9 blocks of the first answer pass through a window cache of 5, which keeps the last of them."""
+    windows = {CacheKind.KV: None, CacheKind.WINDOW: 6}
+    scheduler, device = scheduler_for(20, True, max_num_batched_tokens=8, windows=windows, window_blocks=5)
+    first = Sequence(0, make_request([0, 1, 2] * 9, False), "", 7)
+    run_to_the_end(device, first)
+    next_turn = Sequence(1, make_request([*first.token_ids, 1], False), "", 2)
+    run_to_the_end(device, next_turn)
+    other_question = Sequence(2, make_request([*first.token_ids[:9], 2], False), "", 2)
+    run_to_the_end(device, other_question)
+    assert (next_turn.num_cached_tokens, other_question.num_cached_tokens) == (32, 0)
+    assert scheduler.stats.preemptions == 0
+
+
+@pytest.mark.parametrize(("in_place", "copies"), [(True, 2 * 3), (False, 0)])
+def test_a_shared_prefix_is_computed_once_and_copied_only_for_in_place_decode(in_place, copies):
+    scheduler, device = scheduler_for(30, True, decodes_in_place=in_place)
+    sequences = [Sequence(i, make_request([1] * 12 + [i], False), "", 9) for i in range(3)]
+    steps = run_to_the_end(device, *sequences)
+    assert scheduler.stats.prefill_tokens == 12 + 3
+    assert sum(len(step.block_copies) for step in steps) == copies
+    assert max(len(step.rows) for step in steps if step.is_decode) == 3
 
 
 def test_neither_a_long_prompt_nor_a_running_answer_starves():
-    limits = EngineConfig(model="m", max_num_batched_tokens=4, block_size=4).limits(LENGTH, [])
-    bounds, device = StepBounds(limits, 3, 14), Device(4)
-    scheduler = Scheduler(bounds, default_buckets(bounds), False)
+    scheduler, device = scheduler_for(14, max_num_batched_tokens=4)
     running, long = (
         Sequence(i, make_request([1] * count, False), "", LENGTH - count) for i, count in enumerate((2, 36))
     )
@@ -244,7 +188,7 @@ def test_neither_a_long_prompt_nor_a_running_answer_starves():
     scheduler.add(long)
     for index in range(20):
         scheduler.add(Sequence(2 + index, make_request([2], False), "", 30))
-        device.step(scheduler, scheduler.schedule(), overlaps=False)
+        device.step()
     assert len(long.token_ids) > 36
     assert len(running.token_ids) >= 2 + 10
 
@@ -252,9 +196,7 @@ def test_neither_a_long_prompt_nor_a_running_answer_starves():
 @pytest.mark.parametrize(("slots", "blocks"), [(1, 99), (2, 99), (6, 99), (16, 10)])
 @pytest.mark.parametrize("crowds", [1, 2])
 def test_clients_with_many_answers_make_room_for_a_newcomer(slots, blocks, crowds):
-    limits = EngineConfig(model="m", max_num_seqs=slots, block_size=4).limits(LENGTH, [])
-    bounds, device = StepBounds(limits, 3, blocks), Device(4)
-    scheduler = Scheduler(bounds, default_buckets(bounds), False)
+    scheduler, device = scheduler_for(blocks, max_num_seqs=slots)
     crowd = [Sequence(i, make_request([1], False), "", 29, i % crowds) for i in range(128)]
     for sequence in sorted(crowd, key=lambda sequence: sequence.client):
         scheduler.add(sequence)
@@ -264,7 +206,7 @@ def test_clients_with_many_answers_make_room_for_a_newcomer(slots, blocks, crowd
             # One client may fill every slot as long as no other client waits.
             assert len(scheduler.running) == slots or blocks == 10
             scheduler.add(newcomer)
-        device.step(scheduler, scheduler.schedule(), overlaps=False)
+        device.step()
         if len(newcomer.token_ids) > 9:
             break
         for sequence in [sequence for sequence in crowd if sequence.finish_reason]:
@@ -276,16 +218,14 @@ def test_clients_with_many_answers_make_room_for_a_newcomer(slots, blocks, crowd
 
 
 def test_adapters_take_turns_in_full_batches_and_the_base_model_never_waits():
-    limits = EngineConfig(model="m", max_num_seqs=8, block_size=4, enable_lora=True).limits(LENGTH, [])
-    bounds, device = StepBounds(limits, 3, 99), Device(4)
-    scheduler = Scheduler(bounds, default_buckets(bounds), False)
+    scheduler, device = scheduler_for(99, max_num_seqs=8, enable_lora=True)
     users = [ADAPTERS[1], ADAPTERS[2], *[ADAPTERS[1]] * 4, None, *[ADAPTERS[1]] * 40]
     sequences = [Sequence(i, make_request([1], False, x), "", 5 + i % 7, i) for i, x in enumerate(users)]
     for sequence in sequences:
         scheduler.add(sequence)
     for _ in range(4):
-        device.step(scheduler, scheduler.schedule(), overlaps=False)
+        device.step()
     assert (len(scheduler.running), 6 in scheduler.running) == (8, True)
     while not sequences[1].finish_reason:
-        device.step(scheduler, scheduler.schedule(), overlaps=False)
+        device.step()
     assert sum(bool(sequence.finish_reason) for sequence in sequences) == 1 + 8 + 2

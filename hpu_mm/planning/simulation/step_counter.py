@@ -16,6 +16,7 @@ from hpu_mm.planning.cost_model.devices import CARDS
 from hpu_mm.planning.cost_model.step_costs import StepCosts
 from hpu_mm.planning.memory.estimate import estimate_memory
 from hpu_mm.runner.caches import NumBlocks
+from hpu_mm.spec import CacheKind
 from hpu_mm.step import NULL_BLOCK, CrossView, Row, SamplingRow, StepPlan
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.resolved_config import ResolvedConfig
@@ -47,6 +48,7 @@ class StepCounter:
         self.resolved = resolved = ResolvedConfig.read(config)
         self.blocks = blocks or estimate_memory(resolved, CARDS[card]).memory.blocks
         self.buckets = resolved.buckets(self.blocks)
+        self._bounds = resolved.bounds(self.blocks)
         self._costs = StepCosts(resolved, config.card_dtype, self.blocks)
         self._block_size = resolved.limits.block_size
         self._tile_slots = resolved.spec.media.block_size if resolved.spec.media else 0
@@ -95,15 +97,32 @@ class StepCounter:
     def _synthetic(
         self, is_decode: bool, batch: int, tokens: int, start: int, tiles: int, shared: bool
     ) -> StepPlan:
-        """Returns a step of like rows, whose blocks are the first ones of each cache."""
-        kv_ids, media_ids = count(1), count(1)
-        prefix = list(islice(kv_ids, start // self._block_size * shared))
-        common_media = list(islice(media_ids, tiles * shared))
-        rows = []
-        for index in range(batch):
-            table = [*prefix, *islice(kv_ids, cdiv(start + tokens, self._block_size) - len(prefix))]
-            cross = [CrossView(common_media or list(islice(media_ids, tiles)), 0, tokens)] if tiles else []
-            rows.append(Row(index, [0] * tokens, start, table, cross=cross))
+        """Returns a step of like rows, whose blocks are the first ones of each cache.
+
+        As under the scheduler, rows get copies of shared blocks in a cache that is private.
+        """
+        bounds = self._bounds
+        ids = {cache: count(1) for cache in CacheKind}
+
+        def tables(cache: CacheKind, skipped: int, common: int, length: int) -> list[list[int]]:
+            """Returns a table for each row, in which the blocks before `common` may be shared."""
+            is_shared = shared and not bounds.is_private(cache)
+            prefix = [*[NULL_BLOCK] * skipped, *islice(ids[cache], (common - skipped) * is_shared)]
+            return [[*prefix, *islice(ids[cache], length - len(prefix))] for _ in range(batch)]
+
+        lengths = start // self._block_size, cdiv(start + tokens, self._block_size)
+        kv, *window = (tables(x, bounds.first_visible_block(x, start), *lengths) for x in bounds.windows)
+        rows = [
+            Row(
+                index,
+                [0] * tokens,
+                start,
+                kv[index],
+                cross=[CrossView(media, 0, tokens)] if tiles else [],
+                window_table=window[0][index] if window else (),
+            )
+            for index, media in enumerate(tables(CacheKind.MEDIA, 0, tiles, tiles))
+        ]
         return StepPlan(is_decode, rows, sampled_rows=range(batch))
 
     def _live_bytes(self, rows: Sequence[Row]) -> int:

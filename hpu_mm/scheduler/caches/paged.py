@@ -100,7 +100,7 @@ class PagedManager:
         return [BlockCopy(self._cache, source, target) for target, source in copies.items()]
 
     def _slide(self, sequence: Sequence, table: _Table) -> None:
-        """Frees the blocks that have left the window. A prompt in prefill gets as many for its next chunks."""
+        """Frees the blocks that have left the window, and gives a prompt as many for its next chunks."""
         # The last known token is computed again if its successor's token mask is late, so its window stays.
         first = self._first_visible(min(sequence.num_computed_tokens, sequence.num_known_tokens - 1))
         if first <= table.first:

@@ -1,0 +1,202 @@
+"""Provides a fake model and device for the scheduler, whose answers depend on every cache slot that is read.
+
+The device works from the real packer's buffer, and knows nothing of block ids or sequences. Like a card, it
+runs its launches in order, and only when the host waits for them.
+"""
+
+from collections import deque
+from functools import partial
+
+import numpy as np
+
+from hpu_mm import SamplingParams
+from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
+from hpu_mm.media import Media, MediaPiece
+from hpu_mm.request import UNTIL_THE_END, Adapter, MediaSpan, Request
+from hpu_mm.runner.layout import Layout
+from hpu_mm.runner.packer import Packer, query_starts
+from hpu_mm.runner.placement import Placement
+from hpu_mm.spec import CacheKind
+from hpu_mm.step import NO_MEDIA, SampledToken, StepOutput
+
+LENGTH, IMAGE_TOKEN, MEDIA_BLOCK = 40, 9, 2
+ITEMS = [
+    Media(
+        tuple(MediaPiece(np.zeros((tiles, 1), np.uint8)) for tiles in pieces),
+        slots=range(MEDIA_BLOCK * sum(pieces)),
+        key=bytes([key]),
+    )
+    for key, pieces in enumerate([(1,), (1,), (2,), (2, 1), (2, 1)])
+]
+
+
+ADAPTERS = [None, *(Adapter(bytes([key]), {}) for key in range(3))]
+
+
+def make_request(parts, cross, adapter=None):
+    """Builds a request from `parts`, which are token ids and media items.
+
+    With `cross`, tokens cross-attend to an item until the next item. Otherwise the item is spliced in.
+    """
+    tokens, spans = [], []
+    for part in parts:
+        start = len(tokens)
+        if not isinstance(part, Media):
+            tokens.append(part)
+        elif len(spans) < 2 and cross:
+            spans = [
+                *(MediaSpan(s.media, s.start, start) for s in spans),
+                MediaSpan(part, start, UNTIL_THE_END),
+            ]
+            tokens.append(IMAGE_TOKEN)
+        elif len(spans) < 2:
+            tokens += [IMAGE_TOKEN] * part.num_blocks * MEDIA_BLOCK
+            spans.append(MediaSpan(part, start, len(tokens), tuple(range(start, len(tokens)))))
+    return Request(tuple(tokens), SamplingParams(), tuple(spans), adapter=adapter)
+
+
+def state_of(position, token, contexts, tiles, adapter):
+    """Returns what the fake model caches for a token, given the states that it sees in each cache."""
+    return position, hash((token, *map(tuple, contexts), tuple(sorted(tiles)), adapter))
+
+
+def answer_alone(request, count, windows=(None,)):
+    """Returns the prompt and the `count` tokens that the fake model generates without a scheduler."""
+    tokens, states = list(request.token_ids), []
+    while len(tokens) < len(request.token_ids) + count:
+        for position in range(len(states), len(tokens)):
+            seen = []
+            for span in (span for span in request.spans if span.start <= position < span.end):
+                tiles = (
+                    [(position - span.start) // MEDIA_BLOCK]
+                    if span.positions
+                    else range(span.media.num_blocks)
+                )
+                seen += [(span.media.key[0], tile) for tile in tiles]
+            contexts = [states[max(0, position + 1 - window) if window else 0 :] for window in windows]
+            states.append(state_of(position, tokens[position], contexts, seen, request.adapter_key))
+        tokens.append(states[-1][1] % 3)
+    return tokens
+
+
+class Device:
+    def __init__(self, scheduler):
+        self.scheduler, self.bounds = scheduler, scheduler.bounds
+        self.size = self.bounds.limits.block_size
+        self.memory = [{} for _ in CacheKind]  # Each place holds a block's states by offset, or a tile.
+        self.placements = [Placement(self.bounds.cache_size(cache)) for cache in CacheKind]
+        self.layout = Layout(4 * LENGTH, 4 * LENGTH, dict.fromkeys(CacheKind, 6 * LENGTH), 1)
+        sizes = [MEDIA_BLOCK if cache is CacheKind.MEDIA else self.size for cache in CacheKind]
+        self.packer = Packer(self.layout, self.bounds.windows, sizes, self.placements, self.compact, 0)
+        self.adapters, self.launches, self.tokens, self.in_flight = {0: b""}, deque(), [], None
+        self.swaps = 0
+
+    def step(self, overlaps=False, await_masks=lambda: None):
+        """Schedules and runs a step in the engine's order, and returns it.
+
+        With `overlaps`, the step is launched while the one before it has not run yet.
+        """
+        earlier = len(self.launches)
+        if step := self.scheduler.schedule():
+            self.launch(step)
+        self.collect(earlier)
+        await_masks()
+        self.in_flight = step
+        if not overlaps:
+            self.collect(len(self.launches))
+        return step
+
+    def collect(self, launches):
+        for _ in range(launches):
+            self.launches.popleft()()
+        if self.in_flight:
+            self.scheduler.update(self.in_flight, StepOutput(list(map(SampledToken, self.tokens)), {}))
+        self.in_flight = None
+
+    def launch(self, step):
+        later = self.launches.append
+        later(partial(self.adapters.update, {slot: adapter.key for slot, adapter in step.load_adapters}))
+        for cache, *blocks in step.block_copies:
+            later(partial(self.copy, cache, [self.placements[cache].places(blocks)]))
+        for work in step.encode:
+            pieces = ITEMS[work.key[0]].pieces
+            first = sum(len(piece.tiles) for piece in pieces[: pieces.index(work.piece)])
+            places = self.placements[CacheKind.MEDIA].places(work.blocks)
+            tiles = {place: {0: (work.key[0], first + index)} for index, place in enumerate(places)}
+            later(partial(self.memory[CacheKind.MEDIA].update, tiles))
+        extents = self.extents(step)
+        later(partial(self.forward, step, step.rows and self.packer.pack(step, extents), extents))
+
+        # Whatever is free after this step is wiped, so that a later read of it cannot give the right answer.
+        caches = self.scheduler.caches
+        pools = {cache: manager.pool for cache, manager in caches.paged.items()}
+        for cache, pool in (pools | {CacheKind.MEDIA: caches.media.cache}).items():
+            wiped = {place: {} for place in self.placements[cache].places(pool._empty).tolist()}
+            later(partial(self.memory[cache].update, wiped))
+
+    def extents(self, step):
+        if not (step.is_decode and self.bounds.decodes_in_place):
+            return {}
+        find, size = self.scheduler.buckets.find, self_attention_shape(step.rows, True, self.bounds)
+        bucket, cross = size._replace(shape=find(*size)), cross_attention_shape(step.rows, True)
+        extents = bucket.shape[1], find(*cross)[1] if cross else 0, self.bounds.window_blocks_in(bucket)
+        assert all(extents[cache] <= self.bounds.cache_size(cache) for cache in CacheKind)
+        return dict(zip(CacheKind, extents, strict=True))
+
+    def compact(self, cache, blocks, extent):
+        for swap in self.placements[cache].compact(blocks, extent):
+            self.swaps += 1
+            self.launches.append(partial(self.copy, cache, [swap, swap[::-1]]))
+
+    def copy(self, cache, pairs):
+        memory = self.memory[cache]
+        memory |= {target: dict(memory.get(source, {})) for source, target in pairs}
+
+    def forward(self, step, buffer, extents):
+        def column(column):
+            return column.of(buffer, column.capacity).tolist()
+
+        def table(cache):
+            ids, *columns = map(column, self.layout.caches[cache].block_table)
+            places = range(1, 1 + extents[cache]) if extents else ids
+            return [entry for entry in zip(places, *columns, strict=False) if entry[1]]
+
+        if not step.rows:
+            self.tokens = []
+            return
+        layout, starts = self.layout, query_starts(step.rows)
+        tables = {cache: table(cache) for cache in (*self.bounds.windows, CacheKind.MEDIA)}
+        slot_mappings = {cache: column(layout.caches[cache].slot_mapping) for cache in self.bounds.windows}
+        crossing = column(layout.cross_token_indices)[
+            : max((e[3] for e in tables[CacheKind.MEDIA]), default=0)
+        ]
+        inputs = layout.token_ids, layout.pending_token_index, layout.positions, layout.chunk_start
+        states = []
+        for index, token, pending, position, chunk_start, media_slot, adapter_slot in zip(
+            range(starts[-1]), *map(column, (*inputs, layout.media_slots, layout.adapter_slots)), strict=False
+        ):
+            contexts = []
+            for cache, window in self.bounds.windows.items():
+                written = divmod(slot_mappings[cache][index], self.size)
+                seen = [
+                    self.memory[cache][place][offset]
+                    for place, slots, start, end in tables[cache]
+                    if start <= index < end
+                    for offset in range(slots)
+                    if (place, offset) != written
+                ]
+                seen += [] if step.is_decode else states[chunk_start:]
+                contexts.append(sorted(x for x in seen if not window or x[0] > position - window))
+            places = [media_slot // MEDIA_BLOCK] if media_slot != NO_MEDIA else []
+            if index in crossing:
+                places = [
+                    p for p, _, start, end in tables[CacheKind.MEDIA] if start <= crossing.index(index) < end
+                ]
+            tiles = [self.memory[CacheKind.MEDIA][place][0] for place in places]
+            token = self.tokens[pending - 1] if pending else token
+            states.append(state_of(position, token, contexts, tiles, self.adapters[adapter_slot]))
+            for cache, slots in slot_mappings.items():
+                place, offset = divmod(slots[index], self.size)
+                assert place, "a token was written to the null block"
+                self.memory[cache].setdefault(place, {})[offset] = states[-1]
+        self.tokens = [states[starts[row + 1] - 1][1] % 3 for row in step.sampled_rows]
