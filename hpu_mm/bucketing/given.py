@@ -19,8 +19,8 @@ class GivenBuckets:
     def buckets(self, bounds: StepBounds) -> BucketPlan:
         """Returns the plan with each bucket clipped to the bounds. Omitted phases get the default buckets.
 
-        The caches' sizes depend on the card and on the release, so no plan can foresee them. A decode phase
-        that holds the longest request in a full batch is therefore extended to hold the whole cache.
+        The caches' sizes depend on the card and on the release, so no plan can foresee them. Where a cache
+        and not the limits bounds the largest decode step, the plan is therefore extended to hold that cache.
         """
         shapes = default_buckets(bounds).shapes
         for phase, listed in self._listed(bounds).items():
@@ -31,7 +31,7 @@ class GivenBuckets:
             (Phase.DECODE, bounds.blocks_per_sequence, bounds.max_decode_blocks(batch)),
             (Phase.CROSS_DECODE, bounds.cross_tiles_per_sequence, bounds.max_cross_decode_tiles(batch)),
         ):
-            if any(holds(shape, (batch, longest)) for shape in shapes[phase]):
+            if widest < batch * longest and any(holds(shape, (batch, longest)) for shape in shapes[phase]):
                 shapes[phase].append((batch, widest))
         hits = {_within_limits(bucket, bounds): count for bucket, count in self.hits.items()}
         return BucketPlan(shapes, hits)

@@ -168,6 +168,7 @@ class Worker:
         if not memory.fits:
             raise planner.does_not_fit_error(memory)
         memory = planner.with_cached_recipes(memory)
+        self._resolved.require_coverage(memory.blocks)
         kv, media, window = memory.blocks
         windows = f", {window} window blocks" if window else ""
         logger.info("The caches have %d KV blocks%s and %d media blocks", kv, windows, media)
@@ -210,6 +211,7 @@ class Worker:
             memory = planner.with_unprofiled_bytes(memory, peak - memory.peak)
             if not memory.fits:
                 raise planner.does_not_fit_error(memory)
+            self._resolved.require_coverage(memory.blocks)
             logger.warning(
                 "Peak memory after warm-up is %s over the budget, so the caches shrink and warm up again",
                 excess,

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -33,11 +34,12 @@ def test_phases_that_are_left_out_get_the_defaults(read):
 
 def test_an_uncovered_step_is_named(read):
     with pytest.raises(ConfigError, match=r"decode\(batch=4, blocks=16\); add \[4, 16\]"):
-        read(PLAN | {"decode": [[4, 3], [3, 16]]}).require_coverage(BOUNDS)
+        read(PLAN | {"decode": [[4, 15]]}).require_coverage(BOUNDS)
 
 
 def test_a_plan_that_was_made_for_a_smaller_cache_is_extended_to_the_whole_cache(read):
-    assert read(PLAN | {"decode": [[4, 15]]}).buckets(BOUNDS).shapes[Phase.DECODE] == [(4, 15), (4, 16)]
+    plan = read(PLAN | {"decode": [[4, 9]]}).buckets(replace(BOUNDS, kv_blocks=12))
+    assert plan.shapes[Phase.DECODE] == [(4, 9), (4, 12)]
 
 
 TEXT = json.dumps(PLAN, indent="\t")
