@@ -132,7 +132,7 @@ def qwen3vl() -> None:
 
 def gemma() -> None:
     table = Table("gemma-3-27b", max_model_len=32768)
-    for batch, context in ((1, 32000), (2, 32000), (8, 8000), (32, 2000)):
+    for batch, context in ((1, 32000), (2, 32000), (8, 8000), (16, 2000)):
         table.decode(batch, context)
     for context in (0, 28672):
         table.prefill(2048, context)

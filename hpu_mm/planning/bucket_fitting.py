@@ -20,6 +20,8 @@ from hpu_mm.planning.cost_model.step_times import Array, StepTimes
 from hpu_mm.planning.simulation.prediction import Predictor
 from hpu_mm.planning.simulation.simulator import StepCounts
 
+# The other phases, sampling and block copies, keep their default buckets.
+FITTED_PHASES = (Phase.ENCODER, Phase.PREFILL, Phase.DECODE, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
 # `--max-graphs` limits the number of buckets in these phases.
 BUDGETED_PHASES = (Phase.PREFILL, Phase.DECODE)
 
@@ -183,11 +185,7 @@ def fit_plan(
     shapes = default_buckets(bounds).shapes
     total = sum(weight for _, weight in scenarios)
     scenarios = [(steps, weight / total / _unpadded_seconds(steps, times)) for steps, weight in scenarios]
-    grids = [
-        _Grid(phase, bounds, times, scenarios)
-        for phase in Phase
-        if shapes[phase] and phase is not Phase.SAMPLER
-    ]
+    grids = [_Grid(phase, bounds, times, scenarios) for phase in FITTED_PHASES if shapes[phase]]
     shared = [grid for grid in grids if max_graphs is None or grid.phase not in BUDGETED_PHASES]
     _grow(shared, sum(len(shapes[grid.phase]) for grid in shared))
     _grow([grid for grid in grids if grid not in shared], max_graphs or 0)

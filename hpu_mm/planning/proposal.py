@@ -9,7 +9,7 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase, Shape
 from hpu_mm.bucketing.given import GivenBuckets
 from hpu_mm.bucketing.usage import BucketUsage
-from hpu_mm.planning.bucket_fitting import BUDGETED_PHASES, Scenarios, fit_plan, load_scenarios
+from hpu_mm.planning.bucket_fitting import BUDGETED_PHASES, FITTED_PHASES, Scenarios, fit_plan, load_scenarios
 from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.planning.cost_model.step_costs import estimated_times
 from hpu_mm.planning.cost_model.step_times import StepTimes
@@ -53,6 +53,13 @@ class CardsRange(NamedTuple):
     needs_other_settings: bool = False  # At the slow end, no number of the chosen replicas is enough.
 
 
+class TypicalRequest(NamedTuple):
+    """A typical request has up to this many tokens, and takes these blocks of each cache."""
+
+    tokens: int
+    blocks: NumBlocks
+
+
 @dataclass(frozen=True)
 class Proposal:
     """A proposal is the planner's result: one replica's memory and, given traffic, its speed.
@@ -62,7 +69,7 @@ class Proposal:
 
     question: Question
     estimate: MemoryEstimate
-    typical: NumBlocks  # A typical request takes this many blocks of each cache.
+    typical: TypicalRequest
     changes: dict[str, Any]  # If the model does not fit, any one of these settings makes it fit.
     forecast: Forecast | None = None
     scenarios: Scenarios = ()  # The buckets were fitted to these scenarios.
@@ -97,7 +104,9 @@ class Proposal:
         rows = self.bounds.limits.max_num_seqs
         plan = self.estimate.buckets
         request = resolved.largest_request
-        widest = {Phase.DECODE: resolved.config.num_gpu_blocks_override or rows * request.kv}
+        widest = {
+            Phase.DECODE: resolved.config.num_gpu_blocks_override or rows * self.bounds.blocks_per_sequence
+        }
         widest[Phase.CROSS_DECODE] = rows * request.media
         shapes = _widened(plan.shapes, rows, widest)
         if not self.forecast:
@@ -212,8 +221,8 @@ def _cards_range(
     return CardsRange(fewest, max(other.cards, found.cards) if other else None, needs_other_settings=True)
 
 
-def _typical_request(estimate: MemoryEstimate, traffic: Traffic | None) -> NumBlocks:
-    """Returns the cache blocks of a typical request: the traffic's median, or a default size."""
+def _typical_request(estimate: MemoryEstimate, traffic: Traffic | None) -> TypicalRequest:
+    """Returns the traffic's median request, or else one of a default size."""
     limits = estimate.resolved.limits
     tokens = min(_TYPICAL_TOKENS, limits.max_model_len)
     tiles = estimate.bounds.item_tiles
@@ -221,7 +230,10 @@ def _typical_request(estimate: MemoryEstimate, traffic: Traffic | None) -> NumBl
         requests = traffic.sample(estimate.bounds, FULL_RUN_ROWS)
         tokens = statistics.median_high(sizes.prompt + sizes.output for sizes in requests)
         tiles = statistics.median_high(sizes.cross_tiles for sizes in requests)
-    return NumBlocks(cdiv(tokens, limits.block_size), tiles)
+    blocks = cdiv(tokens, limits.block_size)
+    most = estimate.resolved.largest_request
+    held = NumBlocks(min(blocks, most.kv), tiles, min(blocks, most.window))
+    return TypicalRequest(blocks * limits.block_size, held)
 
 
 class _FittedBuckets(GivenBuckets):
@@ -234,8 +246,7 @@ class _FittedBuckets(GivenBuckets):
         """
         unbounded = dict.fromkeys((Phase.DECODE, Phase.CROSS_DECODE), 2**31)
         listed = _widened(self.shapes, bounds.limits.max_num_seqs, unbounded)
-        del listed[Phase.SAMPLER]  # The sampler's buckets are not fitted.
-        return listed
+        return {phase: listed[phase] for phase in FITTED_PHASES}
 
 
 def _widened(shapes: Shapes, rows: int, blocks: dict[Phase, int]) -> Shapes:

@@ -5,6 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from hpu_mm.bucketing.buckets import Phase
+from hpu_mm.config import EngineConfig
+from hpu_mm.planning.simulation.simulator import Replica
+from hpu_mm.planning.traffic.requests import SimulatedRequest
+from hpu_mm.runner.caches import NumBlocks
+from hpu_mm.worker.resolved_config import ResolvedConfig
+from tests.support.traces import ROUND_TIMES
+
 CONFIGS = Path(__file__).parents[1] / "support" / "configs"
 
 
@@ -40,6 +48,20 @@ def test_each_advised_change_fits_and_a_milder_one_does_not(run, mllama):
     for name in ("max_model_len", "max_num_batched_tokens"):
         assert run(*ask, f"--{name}={changes[name]}")[0] == 0
         assert run(*ask, f"--{name}={2 * changes[name]}")[0] == 1
+
+
+@pytest.mark.lengthy
+def test_nine_requests_of_32k_fit_beside_gemma_27b(run):
+    """The scheduler, given the caches of the plan, really runs as many longest requests as the plan says."""
+    model = CONFIGS / "gemma-3-27b"
+    found = json.loads(run("plan", model, "--max-model-len=32768", "--json")[1])
+    assert found["worst_case_requests"] >= 9
+    resolved = ResolvedConfig.read(EngineConfig(model=model, max_model_len=32768))
+    blocks = NumBlocks(found["kv_blocks"], found["media_blocks"], found["window_blocks"])
+    replica = Replica(resolved.bounds(blocks), resolved.buckets(blocks), ROUND_TIMES)
+    served = replica.run([SimulatedRequest(0.0, 32468, 0, 300, (), 0)] * 12, None)
+    assert max(rows for rows, _ in served.steps[Phase.DECODE]) == found["worst_case_requests"]
+    assert served.scheduler.stats.preemptions == 0
 
 
 @pytest.mark.parametrize(

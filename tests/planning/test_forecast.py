@@ -46,15 +46,29 @@ def test_no_estimate_passes_the_cards_limits():
             assert floor < step < 3 * floor
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("name", ["gemma-3-27b", "llama-3.2-11b-vision"])
+def test_the_fitted_times_are_those_that_each_bucket_counts(name):
+    """The fit smooths over the jump at which a temporary outgrows the chip, so it cannot be exact."""
+    resolved = ResolvedConfig.read(EngineConfig(model=published.CONFIGS / name, max_model_len=16384))
+    card, blocks = CARDS["gaudi2"], NumBlocks(2000, 200, 300)
+    times, costs = estimated_times(resolved, card), StepCosts(resolved, "bfloat16", blocks)
+    for bucket in [x for x in resolved.buckets(blocks) if x.phase is not Phase.SAMPLER][::3]:
+        cost = costs.of(bucket)
+        assert times.seconds(bucket) == pytest.approx(card.seconds(cost, 1, copies=True), rel=0.15), bucket
+        slow, fast = (end.seconds(bucket) for end in times.ends)
+        assert fast < card.seconds(cost, 1, copies=False) <= card.seconds(cost, 1, copies=True) < slow
+
+
 @pytest.mark.parametrize("name", ["gemma3-tiny", "qwen3-vl-moe-tiny", "whisper-tiny"])
 def test_counting_alike_layers_once_changes_no_count(checkpoint, monkeypatch, name):
     resolved = ResolvedConfig.read(
         EngineConfig(model=checkpoint(name), tensor_parallel_size=2, quantization="fp8")
     )
     sizes = [Bucket(Phase.ENCODER, (1,)), Bucket(Phase.PREFILL, (2, 40, 1)), Bucket(Phase.DECODE, (3, 3))]
-    once = list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9)).of, sizes))
+    once = list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9, 9)).of, sizes))
     monkeypatch.setattr(MetaBackend, "_count_once", lambda backend, key, function, args: function(*args))
-    assert once == list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9)).of, sizes))
+    assert once == list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9, 9)).of, sizes))
     assert min(once[2].collectives, once[2].fp8_flops, once[2].launches) > 0
 
 
@@ -69,7 +83,7 @@ def test_timings_are_measured_used_and_refused(run, mllama, checkpoint, tmp_path
         True,
     )
     for entry in stored["buckets"]:
-        entry["seconds"] = {"prefill": 0.5, "decode": 0.09, "sampler": 0.01}[entry["phase"]]
+        entry["seconds"] = {"prefill": 0.5, "decode": 0.09, "sampler": 0.01, "copy": 1}[entry["phase"]]
     file.write_text(json.dumps(stored), "utf-16")
     trace.write_text(HEADER + "".join(f"{10 * index},20,,11\n" for index in range(3)))
     ask = ["plan", checkpoint("llama-tiny"), *SMALL, "--timings", file, "--trace", trace, "--json"]
@@ -91,15 +105,36 @@ def test_timings_are_measured_used_and_refused(run, mllama, checkpoint, tmp_path
 
     assert "--max-num-seqs 2, not 4" in refusal("--max-num-seqs=4")
     assert "quantization None" in refusal("--quantization=fp8")
+    assert "--decode-attention 'in_place', not 'gather'" in refusal("--decode-attention=gather")
     assert "measured on CPU" in refusal("--card=gaudi3")
     assert "another model" in run("plan", mllama, *ask[2:])[2]
     for change, words in (
         ({"format": 2}, "upgrade"),
         ({"buckets": []}, "not complete"),
+        ({"buckets": [x for x in stored["buckets"] if x["phase"] != "copy"]}, "not complete"),
         ({"kv_blocks": "a"}, "kv_blocks"),
     ):
         file.write_text(json.dumps(stored | change))
         assert words in refusal()
+
+
+@pytest.mark.lengthy
+def test_timings_without_windows_and_copies_serve_a_model_with_both(run, checkpoint, tmp_path):
+    """The first release wrote such files. The trace's requests run together, so they copy their prefix."""
+    file, trace = tmp_path / "timings.json", tmp_path / "trace.csv"
+    model = [checkpoint("gemma3-text-tiny"), *SMALL, "--block-size=16", "--timings", file]
+    assert run("warmup", *model)[0] == 0
+    trace.write_text("arrival_s,text_tokens,output_tokens,cached_tokens\n" + "0,60,9,48\n" * 4)
+
+    def predicted():
+        return json.loads(run("plan", *model, "--trace", trace, "--json")[1])["predicted"]
+
+    assert predicted()["time_by_phase"]["copy"] > 0
+    stored = json.loads(file.read_text())
+    del stored["window_blocks"], stored["settings"]["decode_attention"]
+    file.write_text(json.dumps(stored | {"buckets": [x for x in stored["buckets"] if x["phase"] != "copy"]}))
+    earlier = predicted()
+    assert (earlier["time_by_phase"]["copy"], "gathered the cache" in earlier["basis"]) == (0, True)
 
 
 @pytest.mark.lengthy

@@ -1,6 +1,7 @@
 """Tests the simulation's steps against the real engine's, and its times against queueing theory."""
 
 import random
+import traceback
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,7 @@ from hpu_mm.planning.traffic.requests import SimulatedRequest, simulated_request
 from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.scheduler.scheduler import Scheduler
+from hpu_mm.spec import CacheKind
 from hpu_mm.traces.recorder import arrival_of
 from hpu_mm.traces.trace_file import Arrival
 from tests.bucketing.test_defaults import bounds_of
@@ -29,7 +31,14 @@ def sizes_of(run):
     return [size for sizes, count in run.history for size in sizes * count]
 
 
-@pytest.mark.parametrize(("name", "overlaps"), [("mllama-tiny", True), ("idefics3-tiny", False)])
+@pytest.mark.parametrize(
+    ("name", "overlaps"),
+    [
+        ("mllama-tiny", True),
+        ("idefics3-tiny", False),
+        pytest.param("gemma3-tiny", True, marks=pytest.mark.lengthy),
+    ],
+)
 def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overlaps):
     limits = {"max_model_len": 256, "block_size": 16, "max_num_seqs": 6, "max_num_batched_tokens": 48}
     engine = padded_llm(checkpoint(name), num_gpu_blocks_override=30, **limits)._engine
@@ -37,7 +46,16 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
     monkeypatch.setattr(engine.core.executor.worker.runner.backend, "overlaps_steps", overlaps)
     replica = Replica(report.bounds, report.buckets, ROUND_TIMES, overlaps)
     taken, fit, rng = [], Graphs.fit, random.Random(0)
-    monkeypatch.setattr(Graphs, "fit", lambda graphs, size: taken.append(size) or fit(graphs, size))
+
+    def recorded_fit(graphs, size):
+        """Records every call but the swaps that keep a cache dense, which the simulation leaves out."""
+        if size.phase is not Phase.COPY or "compact" not in [
+            x.name for x in traceback.extract_stack(limit=4)
+        ]:
+            taken.append(size)
+        return fit(graphs, size)
+
+    monkeypatch.setattr(Graphs, "fit", recorded_fit)
 
     def served(conversations):
         taken.clear()
@@ -58,11 +76,20 @@ def test_it_takes_exactly_the_engines_steps(checkpoint, monkeypatch, name, overl
 
     requests, lengths, _ = served(chats.mixed_chats() * 2)
     run = Simulation(replica, map(TimedRequest, [0.0] * len(requests), requests, lengths))
-    assert sizes_of(run) == taken
+    for is_copy in (
+        False,
+        True,
+    ):  # The engine launches a step's copies first, and the simulation lists them last.
+        ours, theirs = (
+            [x for x in sizes if (x.phase is Phase.COPY) == is_copy] for sizes in (sizes_of(run), taken)
+        )
+        assert ours == theirs != []
     stats = run.scheduler.stats
     assert stats == engine.core.scheduler.stats
     assert min(stats.preemptions, stats.cached_tokens, stats.cached_items, len(run.history) < stats.steps) > 0
 
+    if report.bounds.whole_item_tokens:  # Chunks end before images, whose places a trace does not give.
+        return
     # Requests rebuilt from trace rows take the same steps too, if the prefix cache shares nothing.
     replica = replace(replica, prefix_caching=False)
     engine.core.scheduler = Scheduler(report.bounds, report.buckets, prefix_caching=False)
@@ -86,18 +113,34 @@ JOBS = st.builds(
     st.just(()),
     st.just(0),
 )
+WINDOWS = st.integers(1, 70).flatmap(
+    lambda n: st.sampled_from(
+        [{CacheKind.KV: None}, {CacheKind.KV: n}, {CacheKind.KV: None, CacheKind.WINDOW: n}]
+    )
+)
 
 
 @given(
-    st.lists(JOBS, min_size=1, max_size=8).map(sorted), st.integers(1, 5), st.integers(0, 20), st.booleans()
+    st.lists(JOBS, min_size=1, max_size=8).map(sorted),
+    st.integers(1, 5),
+    st.integers(0, 20),
+    st.booleans(),
+    WINDOWS,
 )
 @example(
-    [SimulatedRequest(0.0, 1, 0, 2, (), 0), SimulatedRequest(0.0, 64, 0, 17, (), 0)], 2, 0, False
+    [SimulatedRequest(0.0, 1, 0, 2, (), 0), SimulatedRequest(0.0, 64, 0, 17, (), 0)],
+    2,
+    0,
+    False,
+    {CacheKind.KV: None},
 )  # In this example, one request ends between two prefill chunks of the other.
-def test_fast_forward_changes_nothing(jobs, max_num_seqs, spare_blocks, overlaps):
+def test_fast_forward_changes_nothing(jobs, max_num_seqs, spare_blocks, overlaps, windows):
     bounds = bounds_of(
         spare_blocks, max_model_len=256, block_size=16, max_num_seqs=max_num_seqs, max_num_batched_tokens=64
     )
+    bounds = replace(bounds, windows=windows)
+    sizes = {cache: bounds.blocks_held(cache) + spare_blocks for cache in windows}
+    bounds = replace(bounds, kv_blocks=sizes[CacheKind.KV], window_blocks=sizes.get(CacheKind.WINDOW, 0))
     replica = Replica(bounds, default_buckets(bounds), ROUND_TIMES, overlaps)
     quick = replica.run(jobs, 3.1416)
     with pytest.MonkeyPatch.context() as patch:

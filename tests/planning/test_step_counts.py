@@ -60,10 +60,10 @@ def test_experts_are_read_in_their_dtype_and_only_if_picked(card, dtype, real_to
 def test_a_step_needs_its_weights_and_its_live_cache_once():
     """Gemma 3 27B has 27.0 billion weights for text, and 10 full layers beside 52 with windows of 1,024."""
     config = EngineConfig(model=CONFIGS / "gemma-3-27b", max_model_len=8192, limit_mm_per_prompt={"image": 0})
-    counter = StepCounter(config, blocks=NumBlocks(600, 0))
+    counter = StepCounter(config, blocks=NumBlocks(600, 0, 100))
     weights, token = 2 * 27.01e9, 2 * 16 * 128 * 2
     live = token * (10 * 8000 + 52 * 1024)
     apart, shared = counter.decode(8, 8000), counter.decode(8, 8000, shared=True)
     assert apart.needed_bytes == shared.needed_bytes_unshared == pytest.approx(weights + 8 * live, rel=1e-3)
-    assert apart.needed_bytes - shared.needed_bytes == 7 * (live - 62 * token * (8000 % 128))
+    assert apart.needed_bytes - shared.needed_bytes == 7 * live
     assert apart.cost.launches == 62 + 2  # The embedding and the sampler are regions too.

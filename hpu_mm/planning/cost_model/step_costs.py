@@ -11,6 +11,7 @@ from hpu_mm.backends.cost import Cost, mark_cache
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, Phase
+from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.planning.cost_model.step_times import KNEES, StepTimes
@@ -22,9 +23,14 @@ from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
-# The sample steps have up to this many sequences and tokens, whatever the configured limits are.
+# The sample steps have up to this many sequences, tokens and blocks, whatever the configured limits are.
 _MAX_ROWS = 256
 _MAX_TOKENS = 4096
+_MAX_BLOCKS = 8192
+# Temporaries outgrow the chip somewhere between the smallest and the largest steps, so usual decode steps are
+# sampled too.
+_USUAL_ROWS = 32
+_USUAL_BLOCKS = 8
 # Estimated step times are taken to be right to within this fraction, as they are for the published results of
 # text models that were held out of the fit.
 _ESTIMATE_ERROR = 0.25
@@ -77,14 +83,16 @@ def estimated_times(resolved: ResolvedConfig, device: DeviceSpec) -> StepTimes:
         resolved.config, max_num_seqs=_MAX_ROWS, max_num_prefill_seqs=2, max_num_batched_tokens=_MAX_TOKENS
     )
     wide = replace(resolved, config=config, given_buckets=None)
-    request = wide.largest_request
-    blocks = NumBlocks(_MAX_ROWS * request.kv, _MAX_ROWS * request.media)
+    blocks = NumBlocks(*(_MAX_ROWS * count for count in wide.largest_request))
+    bounds = wide.bounds(blocks)
     costs = StepCosts(wide, config.card_dtype, blocks)
     knees = KNEES if resolved.family.has_experts else ()
-    counts = {size: costs.of(size) for size in _sample_sizes(wide.bounds(blocks), knees)}
+    counts = {size: costs.of(size) for size in _sample_sizes(bounds, knees)}
     ranks = config.tensor_parallel_size
     streamed, copied = (
-        StepTimes.of({size: device.seconds(cost, ranks, copies) for size, cost in counts.items()}, knees)
+        StepTimes.of(
+            {size: device.seconds(cost, ranks, copies) for size, cost in counts.items()}, knees, bounds
+        )
         for copies in (False, True)
     )
     fast = streamed.scaled(max(1 - _ESTIMATE_ERROR, device.min_time_scale))
@@ -94,18 +102,19 @@ def estimated_times(resolved: ResolvedConfig, device: DeviceSpec) -> StepTimes:
 def _sample_sizes(bounds: StepBounds, knees: tuple[int, ...]) -> Iterator[Bucket]:
     """Yields step sizes of every phase that together determine each term of the step-time polynomial."""
     max_tokens = bounds.limits.max_num_batched_tokens
-    batches = (1, *knees, _MAX_ROWS)
     context = bounds.context_blocks
-    for tokens in (1, *knees, cdiv(max_tokens, 4), max_tokens):
+    for tokens in (1, *knees, cdiv(max_tokens, 8), cdiv(max_tokens, 2), max_tokens):
         yield Bucket(Phase.PREFILL, (1, min(tokens, bounds.longest_chunk(0)), 0))
-    for tokens in (2, max_tokens):
-        yield from (Bucket(Phase.PREFILL, (2, tokens, blocks)) for blocks in (0, context))
-    for rows in batches:
+    for tokens in (2, cdiv(max_tokens, 2)):
+        yield from (Bucket(Phase.PREFILL, (2, tokens, blocks)) for blocks in (0, cdiv(context, 4), context))
+    for rows in sorted({1, *knees, _USUAL_ROWS, _MAX_ROWS}):
         yield Bucket(Phase.SAMPLER, (rows, 0, 0, 0, int(bounds.masks_every_row)))
-        yield from (Bucket(Phase.DECODE, (rows, rows * n)) for n in (1, bounds.blocks_per_sequence))
-    if tiles := bounds.piece_tiles:
-        yield from (Bucket(Phase.ENCODER, (count,)) for count in (1, cdiv(tiles, 2), tiles))
+        longest = min(bounds.blocks_per_sequence, _MAX_BLOCKS // rows)
+        yield from (Bucket(Phase.DECODE, (rows, rows * n)) for n in (1, min(_USUAL_BLOCKS, longest), longest))
+    defaults = default_buckets(bounds).shapes
+    for phase in (Phase.ENCODER, Phase.COPY):  # These phases have few buckets, so each is counted.
+        yield from (Bucket(phase, shape) for shape in defaults[phase])
     if tiles := bounds.cross_tiles_per_sequence:
-        for count in (1, tiles):
-            yield from (Bucket(Phase.CROSS_PREFILL, (tokens, count)) for tokens in (1, max_tokens))
-            yield from (Bucket(Phase.CROSS_DECODE, (rows, rows * count)) for rows in (1, _MAX_ROWS))
+        for count in (1, bounds.item_tiles, tiles):
+            yield from (Bucket(Phase.CROSS_PREFILL, (n, count)) for n in (1, cdiv(max_tokens, 8), max_tokens))
+            yield from (Bucket(Phase.CROSS_DECODE, (n, n * count)) for n in (1, _USUAL_ROWS, _MAX_ROWS))

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket, Phase, Shape
+from hpu_mm.bucketing.bounds import StepBounds
+from hpu_mm.bucketing.buckets import Bucket, Phase, Shape
+from hpu_mm.spec import CacheKind
 
 Array = NDArray[np.float64]
 
@@ -16,20 +18,25 @@ Array = NDArray[np.float64]
 KNEES = (4, 16, 64)
 
 
-def _terms(phase: Phase, shape: Any, knees: tuple[int, ...]) -> list[Any]:
+def _terms(phase: Phase, shape: Any, knees: tuple[int, ...], window_blocks: int) -> list[Any]:
     """Returns the terms of the polynomial that models a phase's time. The sizes in `shape` may be arrays."""
     if phase is Phase.ENCODER:
         return [1, shape[0], shape[0] ** 2]
+    if phase is Phase.COPY:
+        return [1, *shape]
     rows = shape[1] if phase is Phase.PREFILL else shape[0]
-    by_rows = [1, rows, *(np.minimum(rows, knee) for knee in knees)]
+    terms = [1, rows, *(np.minimum(rows, knee) for knee in knees)]
     if phase is Phase.SAMPLER:
-        return by_rows
+        return terms
     blocks = shape[-1]
-    if phase in DECODE_PHASES or phase is Phase.CROSS_PREFILL:
-        return [*by_rows, blocks, rows * blocks]
-    # A single prompt without context needs no mask, and the causal kernel skips half of its scores.
-    is_masked = (shape[0] > 1) | (blocks > 0)
-    return [*by_rows, blocks, rows * blocks, rows**2, rows**2 * is_masked]
+    terms += [blocks, rows * blocks]
+    if window_blocks and phase in (Phase.PREFILL, Phase.DECODE):
+        in_windows = np.minimum(blocks, shape[0] * window_blocks)
+        terms += [in_windows, rows * in_windows]
+    if phase is Phase.PREFILL:
+        # A single prompt without context needs no mask, and the causal kernel skips half of its scores.
+        terms += [rows**2, rows**2 * ((shape[0] > 1) | (blocks > 0))]
+    return terms
 
 
 def _fit(terms: Array, seconds: Array) -> Array:
@@ -71,22 +78,29 @@ class StepTimes:
     table: Mapping[Bucket, float]
     coefficients: Mapping[Phase, Array]
     knees: tuple[int, ...]
+    window_blocks: int  # A sequence reads at most this many blocks of the window cache, if there is one.
     scale: float = 1.0
     # Estimated times come with the slow and the fast end of their range. Measured times have no range.
     ends: tuple["StepTimes", ...] = ()
 
     @classmethod
-    def of(cls, table: Mapping[Bucket, float], knees: tuple[int, ...] = KNEES) -> "StepTimes":
-        """Fits a polynomial to each phase of `table`, which maps step sizes to seconds."""
-        coefficients = {}
+    def of(
+        cls, table: Mapping[Bucket, float], knees: tuple[int, ...] = KNEES, bounds: StepBounds | None = None
+    ) -> "StepTimes":
+        """Fits a polynomial to each phase of `table`, which maps step sizes to seconds.
+
+        A model with a window cache needs its `bounds`, because its times bend where the windows are full.
+        """
+        window = bounds.blocks_read(CacheKind.WINDOW) if bounds and CacheKind.WINDOW in bounds.windows else 0
+        coefficients = {Phase.COPY: np.zeros(1 + len(CacheKind))}  # Copies are free unless they were timed.
         for phase in {bucket.phase for bucket in table}:
             known = {b.shape: seconds for b, seconds in table.items() if b.phase is phase}
             # The simulation samples greedily, so only plain greedy buckets are fitted.
             if phase is Phase.SAMPLER:
                 known = {shape: x for shape, x in known.items() if not any(shape[1:4])} or known
-            terms = np.array([_terms(phase, shape, knees) for shape in known], np.float64)
+            terms = np.array([_terms(phase, shape, knees, window) for shape in known], np.float64)
             coefficients[phase] = _fit(terms, np.array(list(known.values())))
-        return cls(table, coefficients, knees)
+        return cls(table, coefficients, knees, window)
 
     def scaled(self, scale: float) -> "StepTimes":
         """Returns a copy whose times are `scale` times the unscaled ones."""
@@ -99,7 +113,7 @@ class StepTimes:
 
     def fitted(self, phase: Phase, shape: Shape | tuple[Any, ...]) -> Any:
         """Returns the seconds that the fit predicts, ignoring the table. `shape` may hold arrays of sizes."""
-        terms = _terms(phase, shape, self.knees)
+        terms = _terms(phase, shape, self.knees, self.window_blocks)
         return self.scale * sum(
             coefficient * term for coefficient, term in zip(self.coefficients[phase], terms, strict=True)
         )

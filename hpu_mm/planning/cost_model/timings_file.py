@@ -38,6 +38,7 @@ _SETTINGS = (
     "enforce_eager",
     "encoder_graphs",
     "fast_softmax",
+    "decode_attention",
 )
 
 
@@ -56,6 +57,8 @@ class _Content(BaseModel):
     overlaps_steps: bool
     kv_blocks: Annotated[int, Field(gt=0, le=_MAX_BLOCKS)]
     media_blocks: Annotated[int, Field(ge=0, le=_MAX_BLOCKS)]
+    # Before there was a window cache, the KV cache's blocks served the sliding-window layers too.
+    window_blocks: Annotated[int, Field(ge=0, le=_MAX_BLOCKS)] | None = None
     buckets: list[_Entry]
 
 
@@ -82,6 +85,7 @@ def write_timings(
         overlaps_steps=report.overlaps_steps,
         kv_blocks=report.memory.blocks.kv,
         media_blocks=report.memory.blocks.media,
+        window_blocks=report.memory.blocks.window,
         buckets=[_Entry(phase=phase, shape=shape, seconds=time) for (phase, shape), time in seconds.items()],
     ).model_dump(mode="json")
     buckets = ",\n".join(f"    {json.dumps(entry)}" for entry in content.pop("buckets"))
@@ -100,13 +104,19 @@ def require_same_model(path: str, resolved: ResolvedConfig) -> None:
 def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
     """Reads a timings file, and raises if it is incomplete or is for another model or other settings.
 
-    The file may have been measured with other buckets, whose times then come from the fit.
+    The file may have been measured with other buckets, whose times then come from the fit. A file without
+    `decode_attention` is from a release that always gathered the cache. Its times serve for either form, and
+    block copies then take no time, because each of its decode steps includes a copy of all that it reads.
     """
     content = _parse(path)
     remedy = "measure again with `hpu-mm warmup --timings`"
     if content.model_hash != _model_hash(resolved):
         raise ConfigError(f"timings {path} are for another model, {brief(content.model)}; {remedy}")
-    for name, value in _settings(resolved).items():
+    settings = _settings(resolved)
+    predates_copies = "decode_attention" not in content.settings
+    if predates_copies:
+        del settings["decode_attention"]
+    for name, value in settings.items():
         if (measured_with := content.settings.get(name)) != value:
             raise ConfigError(
                 f"timings {path} were measured with {name} {brief(measured_with)}, not {brief(value)}; "
@@ -115,13 +125,19 @@ def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
     table = {
         Bucket(x.phase, x.shape): x.seconds for x in content.buckets if len(x.shape) == len(AXES[x.phase])
     }
-    blocks = NumBlocks(content.kv_blocks, content.media_blocks)
+    window_blocks = content.kv_blocks if content.window_blocks is None else content.window_blocks
+    blocks = NumBlocks(content.kv_blocks, content.media_blocks, resolved.min_blocks.window and window_blocks)
     missing = {bucket.phase for bucket in resolved.buckets(blocks)} - {bucket.phase for bucket in table}
+    if predates_copies:
+        missing.discard(Phase.COPY)
     if missing or len(table) < len(content.buckets) or any(map(operator.lt, blocks, resolved.min_blocks)):
         raise ConfigError(f"timings {path} are not complete: buckets or cache blocks are missing; {remedy}")
     resolved.require_coverage(blocks)
-    origin = f"{content.device} on {content.date[:10]}"
-    return Timings(origin, content.device, StepTimes.of(table), blocks, content.overlaps_steps)
+    origin = (
+        f"{content.device} on {content.date[:10]}" + ", where decode gathered the cache" * predates_copies
+    )
+    times = StepTimes.of(table, bounds=resolved.bounds(blocks))
+    return Timings(origin, content.device, times, blocks, content.overlaps_steps)
 
 
 def _parse(path: str) -> _Content:

@@ -63,11 +63,15 @@ class MemoryEstimate:
     def max_concurrent(self, request: NumBlocks) -> int:
         """Returns how many requests of `request` blocks fit in the caches, or 0 if the model does not fit.
 
-        The encoder cache limits only cross-attention models. Other models free a request's media blocks after
-        its prefill.
+        A sliding window holds a prefill chunk's blocks for only one request at a time. The encoder cache
+        limits only cross-attention models, because other models free a request's media after its prefill.
         """
         blocks = self.memory.blocks
-        counts = [blocks.kv // request.kv]
+        bounds = self.bounds
+        counts = [
+            1 + (blocks[cache] - request[cache]) // min(request[cache], bounds.blocks_read(cache))
+            for cache in bounds.windows
+        ]
         if self.resolved.spec.has_cross_attention and request.media:
             counts.append(blocks.media // request.media)
         return min(counts) if self.memory.fits else 0

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from hpu_mm.bucketing.buckets import AXES, Phase
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning.bucket_fitting import fit_plan, load_scenarios
+from hpu_mm.planning.bucket_fitting import FITTED_PHASES, fit_plan, load_scenarios
 from hpu_mm.planning.proposal import Proposal, budgeted_count
 from hpu_mm.planning.report import speed_summary, summary
 from hpu_mm.planning.simulation.forecast import Forecast
@@ -75,14 +75,14 @@ def _memory(proposal: Proposal) -> Figure:
         start += share.size / 2**30
     axes.axvline(estimate.memory.budget / 2**30, color="black", linestyle="--", label="Budget")
     axes.set(yticks=[], xlabel="GiB", xlim=(0, 1.01 * max(start, estimate.device.memory / 2**30)))
-    figure.legend(loc="outside upper center", ncols=8, frameon=False)
+    figure.legend(loc="outside upper center", ncols=10, frameon=False)
     return figure
 
 
 def _traffic(proposal: Proposal) -> Figure:
     """Plots each prefill and decode phase's buckets over the sizes of its simulated steps."""
     shapes = proposal.estimate.buckets.shapes
-    phases = [phase for phase in Phase if shapes[phase] and phase not in (Phase.ENCODER, Phase.SAMPLER)]
+    phases = [phase for phase in FITTED_PHASES if shapes[phase] and phase is not Phase.ENCODER]
     figure = Figure((10, 1.6 * len(phases)), layout="constrained")
     for axes, phase in zip(figure.subplots(len(phases) // 2, 2).flat, phases, strict=True):
         if steps := proposal.forecast and proposal.forecast.run.steps[phase]:

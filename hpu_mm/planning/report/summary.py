@@ -32,7 +32,7 @@ def as_json(proposal: Proposal) -> dict[str, Any]:
     estimate = proposal.estimate
     fields = memory_fields(estimate.memory, estimate.weights_bytes)
     if not estimate.memory.fits:
-        fields |= {"kv_blocks": 0, "media_blocks": 0}
+        fields |= {"kv_blocks": 0, "media_blocks": 0, "window_blocks": 0}
     return fields | {
         "fits": estimate.memory.fits,
         "estimate": CAVEAT,
@@ -44,7 +44,7 @@ def as_json(proposal: Proposal) -> dict[str, Any]:
         "quantization": "fp8" if estimate.resolved.has_fp8_weights else None,
         "changes_that_fit": proposal.changes,
         "worst_case_requests": estimate.max_concurrent(estimate.resolved.largest_request),
-        "typical_requests": estimate.max_concurrent(proposal.typical),
+        "typical_requests": estimate.max_concurrent(proposal.typical.blocks),
         "buckets": {phase.value: shapes for phase, shapes in estimate.buckets.shapes.items() if shapes},
         "warmup_seconds": round(estimate.warmup_seconds),
         "padding": proposal.padding(estimate.buckets),
@@ -100,7 +100,7 @@ def facts(proposal: Proposal) -> list[tuple[str, str]]:
     limits = proposal.bounds.limits
     counts = [f"{len(estimate.buckets.shapes[p])} {p.value}" for p in Phase if estimate.buckets.shapes[p]]
     seconds = estimate.warmup_seconds
-    typical = proposal.typical.kv * limits.block_size
+    tokens, blocks = proposal.typical
     return [
         (
             "Worst-case requests",
@@ -108,7 +108,7 @@ def facts(proposal: Proposal) -> list[tuple[str, str]]:
         ),
         (
             "Typical requests",
-            f"{estimate.max_concurrent(proposal.typical):,} fit at once, with up to {typical:,} tokens each",
+            f"{estimate.max_concurrent(blocks):,} fit at once, with up to {tokens:,} tokens each",
         ),
         ("Running at once", f"at most {limits.max_num_seqs:,}, as set by --max-num-seqs"),
         ("Buckets", ", ".join(counts)),

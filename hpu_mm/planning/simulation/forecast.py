@@ -98,7 +98,7 @@ class Forecast:
                 f"The traffic brings {self.traffic.rate:,.2f} requests a second, and one replica serves "
                 f"{self.capacity:,.2f}, so its queue grows for as long as the traffic lasts."
             )
-        used = run.peak_kv_blocks / bounds.kv_blocks
+        used = run.peak_cache_use
         waits_for_slots = run.peak_running == limits.max_num_seqs and run.backlog_steps
         # A target for the time per token is a reason to keep batches small.
         if waits_for_slots and used < _IDLE_MEMORY_SHARE and not self.targets.per_token_ms:

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase, Shape
-from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
+from hpu_mm.bucketing.buckets import AXES, Bucket, BucketPlan, Phase, Shape
+from hpu_mm.bucketing.shapes import copy_shape, cross_attention_calls, self_attention_shape
 from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.planning.traffic.requests import SimulatedRequest
 from hpu_mm.request import Request
@@ -22,6 +22,7 @@ from hpu_mm.utils import gc_control
 StepCounts = dict[Phase, Counter[Shape]]
 
 _TOKEN = SampledToken(0)
+_STEPS_TO_FREE = 4
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Simulation:
         self.timelines: list[Timeline] = []
         self.now = 0.0
         self.peak_running = 0
-        self.peak_kv_blocks = 0
+        self.peak_cache_use = 0.0  # At most this fraction of any self-attention cache was in use.
         # This counts the entries of `history` up to the last one at which a request was waiting.
         self.backlog_steps = 0
         self._future_arrivals = deque(arrivals)
@@ -136,9 +137,8 @@ class Simulation:
         is_steady = step and step.is_decode and scheduler.stats.preemptions == preemptions
         self._steady_steps = self._steady_steps + 1 if is_steady else 0
         self.peak_running = max(self.peak_running, len(scheduler.running))
-        self.peak_kv_blocks = max(
-            self.peak_kv_blocks, scheduler.block_pool.size - scheduler.block_pool.num_free
-        )
+        for cache in scheduler.caches.paged.values():
+            self.peak_cache_use = max(self.peak_cache_use, 1 - cache.pool.num_free / cache.pool.size)
         self._collect()
         if step is None:
             return
@@ -172,7 +172,7 @@ class Simulation:
         at the next arrival. While requests wait, it starts only after two steady steps, which show that the
         scheduler cannot admit any of them.
         """
-        if not step.is_decode or (self.scheduler.waiting and self._steady_steps < 2):
+        if not step.is_decode or step.block_copies or (self.scheduler.waiting and self._steady_steps < 2):
             return 0
         until_arrival = (
             (self._future_arrivals[0].time - self.now) / seconds if self._future_arrivals else math.inf
@@ -185,15 +185,14 @@ class Simulation:
     def _repeat_decode(self, step: StepPlan, max_times: int) -> int:
         """Advances the scheduler as if the decode step ran up to `max_times` more, and returns that count.
 
-        The repeats stop before any sequence needs a new KV block or reaches its last token. The caller must
-        know that the scheduler would choose no other step in the meantime.
+        The repeats stop before any sequence takes or frees a block, or reaches its last token. The caller
+        must know that the scheduler would choose no other step in the meantime.
         """
         running = self.scheduler.running
         stats = self.scheduler.stats
-        block_size = self.replica.bounds.limits.block_size
         times = max_times if running.keys() == {row.sequence_id for row in step.rows} else 0
         for sequence in running.values():
-            room = len(sequence.block_table) * block_size - sequence.num_computed_tokens - 2
+            room = self._tokens_in_same_blocks(sequence.num_computed_tokens)
             if (times := min(times, room, sequence.max_length - len(sequence.token_ids) - 1)) <= 0:
                 return 0
         stats.steps += times
@@ -204,16 +203,36 @@ class Simulation:
             sequence.last_step = stats.steps
         return times
 
+    def _tokens_in_same_blocks(self, position: int) -> int:
+        """Returns how many tokens from `position` on can be decoded well before a block is taken or freed."""
+        bounds = self.replica.bounds
+        size = bounds.limits.block_size
+        room = -position % size
+        for cache, window in bounds.windows.items():
+            if window:  # The scheduler frees a block a few steps after it has left the window.
+                first = bounds.first_visible_block(cache, position - _STEPS_TO_FREE)
+                room = min(room, (first + 1) * size + window - 1 - position)
+        return room - 2
+
     def _sizes_of(self, step: StepPlan) -> tuple[Bucket, ...]:
         """Returns the unpadded size of each phase that the step runs."""
         bounds = self.replica.bounds
         sizes = [Bucket(Phase.ENCODER, (len(work.piece.tiles),)) for work in step.encode]
         if step.rows:
-            sizes.append(self_attention_shape(step.rows, step.is_decode, bounds.limits.block_size))
-        if bounds.cross_tiles_per_sequence and (cross := cross_attention_shape(step.rows, step.is_decode)):
-            sizes.append(cross)
+            sizes.append(self_attention_shape(step.rows, step.is_decode, bounds))
+        if bounds.cross_tiles_per_sequence:
+            sizes += cross_attention_calls(step.rows, step.is_decode, self.replica.buckets).values()
         if step.sampled_rows:
             sizes.append(
                 Bucket(Phase.SAMPLER, (len(step.sampled_rows), 0, 0, 0, int(bounds.masks_every_row)))
             )
-        return tuple(sizes)
+        return (*sizes, *self._copy_sizes(step)) if step.block_copies else tuple(sizes)
+
+    def _copy_sizes(self, step: StepPlan) -> Iterator[Bucket]:
+        """Yields the size of each call that copies the step's shared blocks.
+
+        The swaps with which the runner keeps a cache dense are left out. They move about 1% of the bytes.
+        """
+        for cache, count in Counter(copy.cache for copy in step.block_copies).items():
+            most = self.replica.buckets.max_size(Phase.COPY, AXES[Phase.COPY][cache])
+            yield from (copy_shape(cache, min(most, count - done)) for done in range(0, count, most))

@@ -5,9 +5,9 @@ The steps run at the model's true size on meta tensors, in the buckets that the 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count, islice
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from hpu_mm.backends.cost import Cost
 from hpu_mm.bucketing.buckets import Bucket, Phase
@@ -30,9 +30,10 @@ class StepCount:
 
     by_function: Mapping[str, Cost]
     cost: Cost
-    # A step needs its weights and its live cache once. A block that several rows share counts only once.
-    needed_bytes: int
-    needed_bytes_unshared: int  # This counts a shared block once for each row that attends to it.
+    needed_bytes: int  # A step needs its weights and its live cache once.
+    # This counts a prefix or an image once for each row that attends to it. A step does not say what its rows
+    # have in common, so the two counts differ only for a synthetic step with `shared` rows.
+    needed_bytes_unshared: int
 
     @property
     def excess(self) -> float:
@@ -50,7 +51,6 @@ class StepCounter:
         self.buckets = resolved.buckets(self.blocks)
         self._bounds = resolved.bounds(self.blocks)
         self._costs = StepCosts(resolved, config.card_dtype, self.blocks)
-        self._block_size = resolved.limits.block_size
         self._tile_slots = resolved.spec.media.block_size if resolved.spec.media else 0
         # These are the bytes of one token's keys and values in the layers of each window, and in the
         # cross-attention layers.
@@ -71,20 +71,22 @@ class StepCounter:
         cost = Cost.total(by_function.values())
         encoded = sum(len(work.blocks) for work in step.encode) * self._tile_slots * self._media_slot_bytes
         # All that the code does to the caches is left out, and the live cache takes its place.
-        rest = cost.streamed_bytes - cost.cache_bytes + encoded
-        unshared = sum(self._live_bytes([row]) for row in step.rows)
-        return StepCount(by_function, cost, rest + self._live_bytes(step.rows), rest + unshared)
+        needed = cost.streamed_bytes - cost.cache_bytes + encoded + sum(map(self._live_bytes, step.rows))
+        return StepCount(by_function, cost, needed, needed)
 
     def decode(self, batch: int, context: int, tiles: int = 0, shared: bool = False) -> StepCount:
         """Counts a decode step whose rows each attend to `context` tokens and to `tiles` tiles of media.
 
-        With `shared`, the rows have the same media, and the same blocks for all but their last tokens.
+        With `shared`, all rows have the same context and media, so the step needs only one row's cache.
         """
-        return self.step(self._synthetic(True, batch, 1, context - 1, tiles, shared))
+        step = self._synthetic(True, batch, 1, context - 1, tiles)
+        counted = self.step(step)
+        repeated = sum(map(self._live_bytes, step.rows[1:])) if shared else 0
+        return replace(counted, needed_bytes=counted.needed_bytes - repeated)
 
     def prefill(self, tokens: int, context: int = 0, tiles: int = 0, prompts: int = 1) -> StepCount:
         """Counts a prefill step of `tokens` in all, whose prompts each follow `context` cached tokens."""
-        return self.step(self._synthetic(False, prompts, tokens // prompts, context, tiles, False))
+        return self.step(self._synthetic(False, prompts, tokens // prompts, context, tiles))
 
     def phase(self, phase: Phase, *shape: int) -> StepCount:
         """Counts one phase alone, in the bucket that holds `shape`. It needs the bytes that it streams."""
@@ -94,77 +96,39 @@ class StepCounter:
         cost = Cost.total(by_function.values())
         return StepCount(by_function, cost, cost.streamed_bytes, cost.streamed_bytes)
 
-    def _synthetic(
-        self, is_decode: bool, batch: int, tokens: int, start: int, tiles: int, shared: bool
-    ) -> StepPlan:
-        """Returns a step of like rows, whose blocks are the first ones of each cache.
-
-        As under the scheduler, rows get copies of shared blocks in a cache that is private.
-        """
+    def _synthetic(self, is_decode: bool, batch: int, tokens: int, start: int, tiles: int) -> StepPlan:
+        """Returns a step of like rows, whose blocks are the first ones of each cache."""
         bounds = self._bounds
-        ids = {cache: count(1) for cache in CacheKind}
+        ids = {cache: iter(range(1, 1 + bounds.cache_size(cache))) for cache in CacheKind}
 
-        def tables(cache: CacheKind, skipped: int, common: int, length: int) -> list[list[int]]:
-            """Returns a table for each row, in which the blocks before `common` may be shared."""
-            is_shared = shared and not bounds.is_private(cache)
-            prefix = [*[NULL_BLOCK] * skipped, *islice(ids[cache], (common - skipped) * is_shared)]
-            return [[*prefix, *islice(ids[cache], length - len(prefix))] for _ in range(batch)]
+        def take(cache: CacheKind, count: int) -> list[int]:
+            if len(blocks := list(islice(ids[cache], count))) < count:
+                raise ValueError(f"the step does not fit in the {cache.name} cache of {self.blocks}")
+            return blocks
 
-        lengths = start // self._block_size, cdiv(start + tokens, self._block_size)
-        kv, *window = (tables(x, bounds.first_visible_block(x, start), *lengths) for x in bounds.windows)
+        def table(cache: CacheKind) -> list[int]:
+            if cache not in bounds.windows:
+                return []
+            first = bounds.first_visible_block(cache, start)
+            return [NULL_BLOCK] * first + take(cache, cdiv(start + tokens, bounds.limits.block_size) - first)
+
         rows = [
             Row(
                 index,
                 [0] * tokens,
                 start,
-                kv[index],
-                cross=[CrossView(media, 0, tokens)] if tiles else [],
-                window_table=window[0][index] if window else (),
+                table(CacheKind.KV),
+                cross=[CrossView(take(CacheKind.MEDIA, tiles), 0, tokens)] if tiles else [],
+                window_table=table(CacheKind.WINDOW),
             )
-            for index, media in enumerate(tables(CacheKind.MEDIA, 0, tiles, tiles))
+            for index in range(batch)
         ]
         return StepPlan(is_decode, rows, sampled_rows=range(batch))
 
-    def _live_bytes(self, rows: Sequence[Row]) -> int:
-        """Returns the bytes of the keys and values that the rows attend to, their new tokens' included."""
-        tiles = {block for row in rows for view in row.cross for block in view.blocks}
+    def _live_bytes(self, row: Row) -> int:
+        """Returns the bytes of the keys and values that the row attends to, its new tokens' included."""
+        tiles = {block for view in row.cross for block in view.blocks}
         return len(tiles) * self._tile_slots * self._media_slot_bytes + sum(
-            size * self._live_tokens(rows, window) for window, size in self._token_bytes.items()
+            size * (min(row.start, window - 1 if window else row.start) + len(row.token_ids))
+            for window, size in self._token_bytes.items()
         )
-
-    def _live_tokens(self, rows: Sequence[Row], window: int | None) -> int:
-        """Returns how many distinct tokens the rows see through `window`.
-
-        Rows share tokens only in a common prefix, so they are grouped by their first block.
-        """
-        groups: dict[object, list[Row]] = {}
-        for index, row in enumerate(rows):
-            first = row.block_table[0] if row.block_table else NULL_BLOCK
-            groups.setdefault((index,) if first == NULL_BLOCK else first, []).append(row)
-        return sum(
-            len(_seen(group[0], window)) if len(group) == 1 else _covered(self._slots(group, window))
-            for group in groups.values()
-        )
-
-    def _slots(self, rows: Sequence[Row], window: int | None) -> Iterator[tuple[int, int]]:
-        """Yields the start and the end of each run of KV cache slots that a row sees through `window`."""
-        size = self._block_size
-        for row in rows:
-            seen = _seen(row, window)
-            for index in range(seen.start // size, cdiv(seen.stop, size)):
-                shift = (row.block_table[index] - index) * size
-                yield shift + max(seen.start, index * size), shift + min(seen.stop, (index + 1) * size)
-
-
-def _seen(row: Row, window: int | None) -> range:
-    """Returns the positions of the tokens that any of the row's queries sees through `window`."""
-    return range(max(0, row.start + 1 - window) if window else 0, row.start + len(row.token_ids))
-
-
-def _covered(intervals: Iterable[tuple[int, int]]) -> int:
-    """Returns the length of the union of half-open intervals."""
-    total = reached = 0
-    for start, end in sorted(set(intervals)):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
