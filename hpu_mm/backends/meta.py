@@ -215,6 +215,7 @@ class MetaBackend(Backend):
 
     def graph(self, function: Function) -> Function:
         kept: list[Any] = []
+        key = object()  # A graph serves only one set of shapes, so it is counted once.
 
         def capture(*args: Any) -> Any:
             if not kept:
@@ -225,7 +226,7 @@ class MetaBackend(Backend):
 
         def run(*args: Any) -> Any:
             if self._counter.is_counting:
-                return self._count_once(run, function, args)  # A graph serves only one set of shapes.
+                return self._count_once(key, function, args)
             return capture(*args) if self._graphs else function(*args)
 
         return cast(Function, run)

@@ -24,6 +24,7 @@ def test_11b_fits_one_card_and_90b_needs_four(run):
 
     status, small = plan("11b", "--card=gaudi2")
     assert (status, small["fits"], round(small["weights_bytes"] / 2e9, 2)) == (0, True, 10.67)
+    assert small["graph_bytes"] > 0  # The sampler's graphs keep their results.
     status, large = plan("90b", "--card=gaudi2")
     assert (status, large["fits"], round(large["weights_bytes"] / 2e9, 2)) == (1, False, 88.59)
     assert large["changes_that_fit"] == {"tensor_parallel_size": 4}

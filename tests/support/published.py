@@ -1,7 +1,8 @@
 """Lists published throughput results, and computes the planner's estimate of each.
 
-`python -m tests.support.published` prints both. The results for batch size 1 are from optimum-habana's
-baselines, and the others from Intel's "Model Performance Data" for software 1.18.
+`python -m tests.support.published` prints each result beside the estimates for streamed and for copied
+bytes. The results for batch size 1 are from optimum-habana's baselines, and the others from Intel's "Model
+Performance Data" for software 1.18.
 """
 
 from dataclasses import replace
@@ -56,10 +57,11 @@ def replica(model, card, **settings):
     return replica_of(estimate_memory(resolved, CARDS[card]), estimated_times(resolved, CARDS[card]))
 
 
-def estimated(result):
+def estimated(result, copies=False):
     """Returns the estimated tokens a second for one batch of the result's sizes.
 
-    The buckets are fitted to that batch, because the published runs have no padding either.
+    The buckets are fitted to that batch, because the published runs have no padding either. Those runs
+    are of other code, whose temporaries are unknown, so ours pass through memory only with `copies`.
     """
     fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if result.batch > 1 else {}
     engine = replica(
@@ -71,6 +73,8 @@ def estimated(result):
         max_num_prefill_seqs=16,
         **fp8,
     )
+    if not copies:
+        engine = replace(engine, times=engine.times.ends[1].scaled(1))
     items, tiles = (((1, 4),), 4) if "vision" in result.model else ((), 0)
     jobs = [SimulatedRequest(0.0, result.prompt, 0, result.output, items, tiles)] * result.batch
     buckets = fit_plan([(engine.run(jobs, None).steps, 1)], engine.bounds, engine.times, None)
@@ -79,5 +83,6 @@ def estimated(result):
 
 if __name__ == "__main__":
     for listed in RESULTS:
-        found = estimated(listed)
-        print(*listed, f"{found:,.0f}", f"{found / listed.tokens_per_second - 1:+.0%}", sep=" | ", flush=True)
+        found = [estimated(listed, copies) for copies in (False, True)]
+        errors = [f"{x:,.0f} ({x / listed.tokens_per_second - 1:+.0%})" for x in found]
+        print(*listed, *errors, sep=" | ", flush=True)

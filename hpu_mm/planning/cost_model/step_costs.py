@@ -31,8 +31,8 @@ _MAX_BLOCKS = 8192
 # sampled too.
 _USUAL_ROWS = 32
 _USUAL_BLOCKS = 8
-# Estimated step times are taken to be right to within this fraction, as they are for the published results of
-# text models that were held out of the fit.
+# Estimated step times are taken to be right to within this fraction, as those for the streamed bytes are
+# for the published results of text models that were held out of the fit.
 _ESTIMATE_ERROR = 0.25
 
 
