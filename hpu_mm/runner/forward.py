@@ -38,7 +38,8 @@ class _Region(NamedTuple):
     # For each layer, this is the index of the region's first layer with an equal `AttentionSpec`. Such layers
     # share their attention masks and rotary embeddings.
     batch_indices: Sequence[int]
-    cache_kinds: Sequence[CacheKind]  # Each layer attends to this kind of cache.
+    # Each layer attends to this `CacheKind`, as a plain number because Dynamo cannot index with an enum.
+    cache_kinds: Sequence[int]
 
 
 class _Segment(NamedTuple):
@@ -273,27 +274,23 @@ class Forward:
         indices = token_indices.clamp(max=column.capacity - 1)  # The padding row is past the column's end.
         return self._adapters.mask(column.of(packed_inputs, column.capacity).index_select(0, indices))
 
-    def _batch(
-        self, attention: Attention, cache: CacheKind, sizes: _Sizes, packed_inputs: Tensor
-    ) -> ForwardBatch:
+    def _batch(self, attention: Attention, cache: int, sizes: _Sizes, packed_inputs: Tensor) -> ForwardBatch:
         """Builds a layer's attention metadata and rotary embeddings from the packed inputs."""
         layout = self._layouts[sizes.is_decode]
         tokens = sizes.tokens
         columns = layout.caches[cache]
         blocks = sizes.blocks[cache]
-        is_self = cache is not CacheKind.MEDIA
+        has_chunks = attention.spec.source == "self" and not sizes.is_decode
         inputs = AttentionInputs(
             is_decode=sizes.is_decode,
             num_queries=tokens,
             block_size=self._block_sizes[cache],
             block_table=BlockTable(*[column.of(packed_inputs, blocks) for column in columns.block_table]),
             slot_mapping=columns.slot_mapping and columns.slot_mapping.of(packed_inputs, tokens),
-            chunk_start=layout.chunk_start.of(packed_inputs, tokens)
-            if is_self and not sizes.is_decode
-            else None,
-            is_one_prompt=is_self and sizes.is_one_prompt,
+            chunk_start=layout.chunk_start.of(packed_inputs, tokens) if has_chunks else None,
+            is_one_prompt=has_chunks and sizes.is_one_prompt,
             block_starts=columns.block_starts and columns.block_starts.of(packed_inputs, blocks),
-            item_ends=layout.item_ends.of(packed_inputs, tokens) if is_self and layout.item_ends else None,
+            item_ends=layout.item_ends.of(packed_inputs, tokens) if has_chunks and layout.item_ends else None,
             in_place=sizes.is_decode and self._decodes_in_place,
         )
         rope = None
@@ -323,7 +320,7 @@ def _segments(
         for start in indices[::size]:
             part = slice(start, start + size)
             batch_indices = [specs[part].index(spec) for spec in specs[part]]
-            kinds = list(map(model.spec.cache_of, specs[part]))
+            kinds = [int(model.spec.cache_of(spec)) for spec in specs[part]]
             segments[-1].regions.append(_Region(model.decoder.layers[part], batch_indices, kinds))
             segments[-1].caches.append(caches.layers[part])
             segments[-1].additions.append([caches.additions.get(index) for index in range(len(specs))[part]])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from hpu_mm.backends.attention import BlockTable
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import AXES, DECODE_PHASES, Bucket, BucketPlan, Phase
+from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.spec import CacheKind, ModelSpec
 
 
@@ -39,7 +40,7 @@ class Layout:
         self,
         tokens: int,
         cross_tokens: int,
-        blocks: dict[CacheKind, int],
+        blocks: NumBlocks,
         position_axes: int,
         windowed: frozenset[CacheKind] = frozenset(),
         has_item_ends: bool = False,
@@ -54,14 +55,14 @@ class Layout:
         self.position_axes = position_axes
         self.item_ends = self._column(tokens) if has_item_ends else None
         self.cross_token_indices = self._column(cross_tokens)  # This lists the tokens that attend to media.
-        self.caches = {
-            cache: CacheColumns(
+        self.caches = [  # This list is indexed by `CacheKind`.
+            CacheColumns(
                 [self._column(count) for _ in BlockTable._fields],
                 None if cache is CacheKind.MEDIA else self._column(tokens),
                 self._column(count) if cache in windowed else None,
             )
-            for cache, count in blocks.items()
-        }
+            for cache, count in zip(CacheKind, blocks, strict=True)
+        ]
 
     @classmethod
     def of(cls, buckets: BucketPlan, is_decode: bool, spec: ModelSpec, bounds: StepBounds) -> "Layout":
@@ -73,9 +74,8 @@ class Layout:
         rows = buckets.max_size(phases[0], "batch")
         if spec.fuses_cross_attention:
             cross_tokens, cross_blocks = tokens, rows
-        blocks = {CacheKind.KV: kv_blocks, CacheKind.MEDIA: cross_blocks}
-        if CacheKind.WINDOW in bounds.windows:
-            blocks[CacheKind.WINDOW] = bounds.window_blocks_in(Bucket(phases[0], (rows, kv_blocks)))
+        window_blocks = bounds.window_blocks_in(Bucket(phases[0], (rows, kv_blocks)))
+        blocks = NumBlocks(kv_blocks, cross_blocks, window_blocks)
         windowed = frozenset(cache for cache, window in bounds.windows.items() if window)
         has_item_ends = spec.has_bidirectional_media and not is_decode
         return cls(tokens, cross_tokens, blocks, spec.position_axes, windowed, has_item_ends)

@@ -106,7 +106,11 @@ class DummySteps:
     def _decode(self, batch: int, blocks: int) -> StepPlan:
         size = self._limits.block_size
         longest = self._limits.max_model_len - 1
-        lengths = [min(share * size, longest) for share in _shares(blocks, min(batch, blocks))]
+        bounds = self._bounds
+        rows = min(batch, blocks)
+        if 0 < bounds.window_blocks < blocks:  # The window cache must hold every row's window.
+            rows = min(rows, bounds.window_blocks // bounds.blocks_read(CacheKind.WINDOW))
+        lengths = [min(share * size, longest) for share in _shares(blocks, rows)]
         return StepPlan(True, [self._row(index, 1, length - 1) for index, length in enumerate(lengths)])
 
     def _cross_prefill(self, tokens: int, tiles: int) -> StepPlan:
@@ -128,7 +132,7 @@ class DummySteps:
 
     def _short_rows(self, max_rows: int) -> list[Row]:
         """Returns up to `max_rows` decode rows without context, as many as the limits allow."""
-        count = min(max_rows, self._limits.max_num_seqs, self._bounds.kv_blocks)
+        count = min(max_rows, self._limits.max_num_seqs, *map(self._bounds.cache_size, self._bounds.windows))
         return [self._row(index, 1, 0) for index in range(count)]
 
     def _row(self, index: int, count: int, start: int) -> Row:

@@ -28,6 +28,9 @@ CARD_MB = 64
 NAMES = [checkpoints.TINY[family] for family in FAMILIES]
 # Together with Mllama's tests, these checkpoints cover every kind of layer in compile mode.
 COMPILED = ("gemma3-tiny", "qwen3-vl-moe-tiny", "whisper-tiny")
+DECODE_FORMS = ("in_place", "gather")
+# Between them, these checkpoints have every kind of cache: for cross-attention, for windows, and both.
+CACHE_KINDS = ("mllama-tiny", "gemma3-tiny", "mistral-tiny", "whisper-tiny")
 CHUNKINGS = [
     (1, 16, 11, True),
     (3, 16, 2, False),
@@ -116,6 +119,25 @@ def test_under_preemption(checkpoint, expected, name, way):
         assert_idle(llm.stats())
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("name", "form"), cases(NAMES, DECODE_FORMS, usual=lambda name, _: name in CACHE_KINDS)
+)
+def test_requests_that_share_their_prompts_and_media(checkpoint, expected, name, form):
+    """Each chat comes three times in a row, so its blocks and media are hit while another copy decodes."""
+    options = limits(name, block_size=4, max_num_seqs=5, max_num_batched_tokens=scaled(name, 32))
+    asked, answers = ([x for x in each for _ in range(3)] for each in (chats.standard(name), expected(name)))
+    with padded_llm(checkpoint(name), decode_attention=form, **options) as llm:
+        assert_same_answers(llm.chat(asked, chats.GREEDY), answers)
+        stats = llm.stats()
+    assert (stats["cached_tokens"] > 0 or name == "whisper-tiny", stats["late_compilations"]) == (True, 0)
+    has_windows = any(
+        ResolvedConfig.read(EngineConfig(model=checkpoint(name), **options)).spec.windows.values()
+    )
+    assert ("copy" in stats["padding"]) == (form == "in_place" or has_windows)
+    assert_idle(stats)
+
+
 @pytest.mark.parametrize("name", cases(NAMES, quick=is_main))
 def test_bfloat16(checkpoint, name):
     with LLM(checkpoint(name), device="cpu", **limits(name, dtype="bfloat16")) as llm:
@@ -123,29 +145,33 @@ def test_bfloat16(checkpoint, name):
     assert_close_in_bfloat16(checkpoint(name), chats.standard(name), results)
 
 
-@pytest.mark.card
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    cases(
-        NAMES,
-        on_card.MODES,
-        usual=lambda name, mode: (
-            name in COMPILED if mode == "compile" else is_main(name) and name not in COMPILED
-        ),
-    ),
-)
-def test_on_the_card(checkpoint, expected, tmp_path, name, mode):
+def card_options(name, form, folder):
     length, chunk = chats.context(name), scaled(name, 24)
     # Few buckets keep the warm-up short.
     plan = {"format": 1, "prefill": [[2, chunk, length]], "decode": [[1, 4], [2, length]]}
-    (tmp_path / "plan.json").write_text(json.dumps(plan))
-    options = limits(
+    (folder / "plan.json").write_text(json.dumps(plan))
+    return limits(
         name,
         max_num_seqs=2,
         block_size=32,
         max_num_batched_tokens=chunk,
-        bucket_plan=str(tmp_path / "plan.json"),
+        bucket_plan=str(folder / "plan.json"),
+        decode_attention=form,
     )
+
+
+def is_usual_on_the_card(name, mode, form):
+    if form == "gather":
+        return (name, mode) == ("mllama-tiny", "lazy")
+    return name in COMPILED if mode == "compile" else is_main(name) and name not in COMPILED
+
+
+@pytest.mark.card
+@pytest.mark.parametrize(
+    ("name", "mode", "form"), cases(NAMES, on_card.MODES, DECODE_FORMS, usual=is_usual_on_the_card)
+)
+def test_on_the_card(checkpoint, expected, tmp_path, name, mode, form):
+    options = card_options(name, form, tmp_path)
     seen = on_card.scenario(
         "traffic", on_card.environment(mode, CARD_MB), checkpoint(name), name, 12, **options
     )
@@ -222,3 +248,18 @@ def test_the_dummy_data_is_the_largest_that_media_can_be(checkpoint, name, lengt
 def test_on_two_ranks(checkpoint, expected, name):
     with LLM(checkpoint(name), device="cpu", tensor_parallel_size=2, **limits(name)) as llm:
         assert_same_answers(llm.chat(chats.standard(name), chats.GREEDY), expected(name))
+
+
+@pytest.mark.card
+@pytest.mark.parametrize(
+    ("name", "mode", "form"),
+    cases(
+        NAMES, on_card.MODES, DECODE_FORMS, usual=lambda *case: case == ("gemma3-tiny", "lazy", "in_place")
+    ),
+)
+def test_on_two_cards(checkpoint, expected, tmp_path, name, mode, form):
+    options = card_options(name, form, tmp_path) | {"tensor_parallel_size": 2}
+    env = on_card.environment(mode, CARD_MB)
+    seen = on_card.scenario("answers_on_ranks", env, checkpoint(name), chats.standard(name), **options)
+    assert_same_answers(seen["results"], expected(name))
+    assert (seen["stats"]["late_compilations"], seen["stats"]["cpu_fallbacks"]) == (0, 0)

@@ -14,8 +14,7 @@ class Packed:
     """This helper packs a step, with 4 slots in a KV block and 10 slots in an encoder cache block."""
 
     def __init__(self, step, position_axes=1, window=None, extent=None, cross_row=None):
-        blocks = {CacheKind.KV: 4, CacheKind.MEDIA: 4}
-        self._layout = layout = Layout(6, 4, blocks, position_axes, {CacheKind.KV} if window else ())
+        self._layout = layout = Layout(6, 4, (4, 4, 0), position_axes, {CacheKind.KV} if window else ())
         placements, self.swaps = [Placement(9), Placement(9)], []
 
         def compact(cache, blocks, extent):
@@ -27,8 +26,7 @@ class Packed:
             self._buffer = packer.for_cross_row(self._buffer, step, cross_row)
         self.positions = layout.positions_of(self._buffer, 6).tolist()
         self.block_table, self.cross_block_table = (
-            list(zip(*map(self._values, columns.block_table), strict=True))
-            for columns in layout.caches.values()
+            list(zip(*map(self._values, columns.block_table), strict=True)) for columns in layout.caches[:2]
         )
 
     def __getattr__(self, name):

@@ -85,7 +85,7 @@ class Device:
         self.size = self.bounds.limits.block_size
         self.memory = [{} for _ in CacheKind]  # Each place holds a block's states by offset, or a tile.
         self.placements = [Placement(self.bounds.cache_size(cache)) for cache in CacheKind]
-        self.layout = Layout(4 * LENGTH, 4 * LENGTH, dict.fromkeys(CacheKind, 6 * LENGTH), 1)
+        self.layout = Layout(4 * LENGTH, 4 * LENGTH, [6 * LENGTH] * len(CacheKind), 1)
         sizes = [MEDIA_BLOCK if cache is CacheKind.MEDIA else self.size for cache in CacheKind]
         self.packer = Packer(self.layout, self.bounds.windows, sizes, self.placements, self.compact, 0)
         self.adapters, self.launches, self.tokens, self.in_flight = {0: b""}, deque(), [], None

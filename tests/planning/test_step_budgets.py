@@ -1,0 +1,77 @@
+"""These budgets hold what a step moves on a Gaudi 2, counted at true size in the default buckets.
+
+Temporaries that are too large for the chip count as passing through memory.
+"""
+
+import functools
+
+import pytest
+
+from benchmarks.mixed_traffic import mixed_run
+from hpu_mm.config import EngineConfig
+from hpu_mm.planning.simulation.step_counter import StepCounter
+from tests.support.published import CONFIGS
+
+pytestmark = pytest.mark.lengthy
+
+MLLAMA = "llama-3.2-11b-vision"
+
+
+@functools.cache
+def counter(name, **settings):
+    return StepCounter(EngineConfig(model=CONFIGS / name, **settings))
+
+
+@pytest.mark.parametrize("batch", [1, 32, 128])
+def test_decode_with_pictures(batch):
+    assert counter(MLLAMA, max_num_seqs=128).decode(batch, 1024, tiles=4).excess <= 1.2
+
+
+def test_the_gather_is_what_in_place_decode_saves():
+    assert counter(MLLAMA, decode_attention="gather").decode(32, 1024, tiles=4).excess > 1.7
+
+
+def test_decode_in_fp8():
+    fp8 = counter(MLLAMA, max_num_seqs=128, quantization="fp8", kv_cache_dtype="fp8")
+    step = fp8.decode(128, 1024, tiles=4)
+    assert step.excess <= 1.3
+    assert step.needed_bytes < 32e9
+
+
+@pytest.mark.parametrize("context", [8200, 33000, 66000, 131000])
+def test_decode_of_one_long_row(context):
+    assert counter("llama-3.1-8b", max_model_len=131072).decode(1, context).excess <= 1.3
+
+
+def test_windows_are_read_and_held_only_as_far_as_they_reach():
+    gemma = counter("gemma-3-27b", max_model_len=32768)
+    assert gemma.decode(8, 8000).excess <= 1.15
+    assert gemma.decode(9, 32767).excess <= 1.15  # The step would raise if the caches could not hold it.
+    # A chunk needs 105 TFLOP in the linear layers, 10 for 29k keys in 10 layers, and 2 for the 52 windows.
+    assert gemma.prefill(2048, 28672).cost.flops <= 1.05 * 117e12
+
+
+def test_a_long_prompt():
+    llama, tokens = counter("llama-3.1-8b", max_model_len=131072), 32768
+    flops = sum(llama.prefill(2048, start).cost.flops for start in range(0, tokens, 2048))
+    assert flops <= 1.15 * tokens * (2 * 6.98e9 + 4 * 32 * 4096 * tokens / 2)
+
+
+def test_long_prompts_attend_only_to_their_own_pictures_and_short_ones_share_a_call():
+    mllama = counter(MLLAMA)
+    alone, packed = (mllama.prefill(2048, tiles=4, prompts=prompts).cost for prompts in (1, 4))
+    assert packed.flops <= 1.04 * alone.flops
+    short = [mllama.prefill(128, tiles=4, prompts=prompts).cost.launches for prompts in (1, 4)]
+    assert short[0] == short[1]
+
+
+def test_the_default_plan_stays_small():
+    assert len(counter(MLLAMA).buckets) <= 139
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_num_seqs": 64, "num_gpu_blocks_override": 400}])
+def test_a_long_run_of_mixed_traffic_stays_dense(settings):
+    run = mixed_run(counter(MLLAMA, **settings), steps=3000)
+    assert run.excess <= 1.3
+    assert (run.aborts > 50, run.cached_share > 0.4, run.repeated > 0) == (True, True, True)
+    assert (run.preemptions > 0) == bool(settings)
