@@ -21,7 +21,7 @@ class DeviceSpec(NamedTuple):
     bytes_per_second: float  # This is the bandwidth of the device memory.
     link_bytes_per_second: float  # A link between two cards of a host carries this in each direction.
     # The efficiencies are fractions of the peak rates, fitted to two published results for Llama 8B with the
-    # streamed bytes and no overhead for launches. docs/capacity.md lists those results, and the held-out ones.
+    # streamed bytes and no overhead for launches. docs/capacity.md lists those and the held-out results.
     matmul_efficiency: float
     bandwidth_efficiency: float
 
