@@ -51,7 +51,7 @@ def test_no_estimate_passes_the_cards_limits():
 def test_the_fitted_times_are_those_that_each_bucket_counts(name):
     """The fit smooths over the jump at which a temporary outgrows the chip, so it cannot be exact."""
     resolved = ResolvedConfig.read(EngineConfig(model=published.CONFIGS / name, max_model_len=16384))
-    card, blocks = CARDS["gaudi2"], NumBlocks(2000, 200, 300)
+    card, blocks = CARDS["gaudi2"], NumBlocks(2000, 200, resolved.min_blocks.window and 300)
     times, costs = estimated_times(resolved, card), StepCosts(resolved, "bfloat16", blocks)
     for bucket in [x for x in resolved.buckets(blocks) if x.phase is not Phase.SAMPLER][::3]:
         cost = costs.of(bucket)
@@ -66,9 +66,10 @@ def test_counting_alike_layers_once_changes_no_count(checkpoint, monkeypatch, na
         EngineConfig(model=checkpoint(name), tensor_parallel_size=2, quantization="fp8")
     )
     sizes = [Bucket(Phase.ENCODER, (1,)), Bucket(Phase.PREFILL, (2, 40, 1)), Bucket(Phase.DECODE, (3, 3))]
-    once = list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9, 9)).of, sizes))
+    blocks = NumBlocks(9, 9, resolved.min_blocks.window and 9)
+    once = list(map(StepCosts(resolved, "bfloat16", blocks).of, sizes))
     monkeypatch.setattr(MetaBackend, "_count_once", lambda backend, key, function, args: function(*args))
-    assert once == list(map(StepCosts(resolved, "bfloat16", NumBlocks(9, 9, 9)).of, sizes))
+    assert once == list(map(StepCosts(resolved, "bfloat16", blocks).of, sizes))
     assert min(once[2].collectives, once[2].fp8_flops, once[2].launches) > 0
 
 
