@@ -1,11 +1,16 @@
 """These tests compare the products of FP8 codes with float64 products of the widened cache."""
 
+import json
+from dataclasses import replace
+
 import pytest
 import torch
 
 from hpu_mm.backends.attention import Slots
 from hpu_mm.backends.block_products import block_outputs, block_scores
 from hpu_mm.backends.kernels import FP8, Kernels
+from tests.support import chats, fp8, on_card
+from tests.support.marks import cases
 
 BLOCKS, BLOCK, KV_HEADS, GROUP, DIM = 3, 16, 2, 4, 32
 
@@ -56,3 +61,23 @@ def test_the_weights_lose_none_of_their_precision(kernels, dtype, most):
     weights = (4 * torch.randn(BLOCKS, KV_HEADS, GROUP, BLOCK)).softmax(-1).to(dtype)
     weights[1] = 0  # No query reads this block.
     assert error(block_outputs(kernels, weights, slots), weights.double() @ values.transpose(1, 2)) < most
+
+
+@pytest.mark.card
+@pytest.mark.parametrize(
+    ("mode", "form"), cases(on_card.MODES, ("in_place", "gather"), usual=lambda _, form: form == "in_place")
+)
+def test_an_fp8_cache_on_the_card_only_rounds(mllama, tmp_path, mode, form):
+    """Each chat comes twice, so in-place decode also copies and swaps FP8 blocks."""
+    plan = {"prefill": [[2, 32, 99]], "decode": [[2, 6], [2, 99]], "cross_prefill": [[32, 32]]}
+    plan |= {"format": 1, "encoder": [4], "cross_decode": [[2, 8], [2, 32]]}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    options = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 32, "block_size": 16}
+    options |= {"dtype": "float32", "kv_cache_dtype": "fp8", "bucket_plan": tmp_path / "plan.json"}
+    asked = [chats.mixed_chats()[index] for index in (1, 1, 7, 7, 2)]
+    env, params = on_card.environment(mode), replace(chats.GREEDY, logprobs=20)
+    seen = on_card.scenario("answers", env, mllama, asked, params, decode_attention=form, **options)
+    ours, theirs = fp8.errors(mllama, asked, seen["results"], cache=True)
+    assert 0.2 * theirs < ours <= 1.5 * theirs
+    assert [seen["card"][name] for name in ("compilations", "captures", "cpu_fallbacks")] == [0, 0, 0]
+    assert ("copy" in seen["stats"]["padding"]) == (form == "in_place")
