@@ -60,6 +60,11 @@ def open_card(config: EngineConfig) -> Backend:
     Each kernel that `kernels_off` names is replaced by its plain torch implementation.
     """
     dtype = getattr(torch, config.card_dtype)
+    if config.compiler_inference_mode:
+        # Intel's `hpu_inference_initialize` sets these two switches. It also marks a module's scales as
+        # constants, which would stop layers from sharing a recipe, and it prints to stdout.
+        hpu.enable_inference_mode()
+        hpu.enable_matmul3d_2d_reshape()
     kernels = FusedKernels(config.fast_softmax)
     if is_lazy():
         kind: type[HpuBackend] = LazyBackend if config.enforce_eager else GraphBackend
@@ -78,6 +83,8 @@ class FusedKernels(Kernels):
         self._softmax_mode = "fast" if fast_softmax else "None"
         if "GAUDI2" in card_name().upper():
             self.fp8_max = _GAUDI2_FP8_MAX
+        operator = getattr(torch.ops.hpu, "mixture_of_experts", None)
+        self.has_fp8_experts = operator is not None and "fp8_fused_weights_dynamic" in operator.overloads()
 
     def to_fp8(self, x: Tensor, scale: Tensor) -> Tensor:
         return torch.ops.hpu.cast_to_fp8_v2(x, 1 / scale, False, False, FP8)[0]
@@ -106,17 +113,18 @@ class FusedKernels(Kernels):
 
     def mixture_of_experts(self, x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
         """Runs Gaudi's fused MoE operator, which takes the routing as data and so keeps shapes fixed."""
+        x_scale = None
+        if experts.down_scales:
+            x_scale = self.fp8_scales(x)
+            x = self.to_fp8(x, x_scale)
         if not (self._is_lazy or torch.compiler.is_compiling()):
-            return _eager_experts(x, routes, shares, experts)
-        parts = []
-        for start in range(0, len(experts.down), _MAX_EXPERTS):
-            gate_up = experts.gate_up[start : start + _MAX_EXPERTS]
-            down = experts.down[start : start + _MAX_EXPERTS]
-            first = experts.first + start
-            last = first + len(down) - 1
-            parts.append(
-                torch.ops.hpu.mixture_of_experts(x, routes, shares, gate_up, down, True, "silu", first, last)
+            return _fused_experts(
+                x, x_scale, *_local_routes(routes, shares, experts), experts._replace(first=0)
             )
+        parts = [
+            _fused_experts(x, x_scale, routes, shares, experts.part(start, start + _MAX_EXPERTS))
+            for start in range(0, len(experts.down), _MAX_EXPERTS)
+        ]
         return sum(parts[1:], parts[0])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -154,18 +162,30 @@ class FusedKernels(Kernels):
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
 
-def _eager_experts(x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-    """Runs the fused MoE operator in eager mode, with the routes renumbered to this rank's experts.
+def _fused_experts(
+    x: Tensor, x_scale: Tensor | None, routes: Tensor, shares: Tensor, experts: Experts
+) -> Tensor:
+    """Makes one call of the fused MoE operator. With FP8 experts, `x` is FP8 with the scales `x_scale`.
 
-    In eager mode the operator ignores its range of experts, and takes each route as an index into the lists.
+    The FP8 overload scales the input of the down projection itself, per token, so it needs no calibration.
+    """
+    inputs = (x, routes, shares, experts.gate_up, experts.down)
+    settings = (True, "silu", experts.first, experts.first + len(experts.down) - 1)
+    if x_scale is None:
+        return torch.ops.hpu.mixture_of_experts(*inputs, *settings)
+    scales = (x_scale, experts.gate_up_scales, experts.down_scales)
+    return torch.ops.hpu.mixture_of_experts.fp8_fused_weights_dynamic(*inputs, *scales, *settings)
+
+
+def _local_routes(routes: Tensor, shares: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Returns the routes renumbered to this rank's experts, and their routing weights.
+
+    In eager mode the fused MoE operator ignores its range of experts, and takes each route as an index into
+    the lists. An expert that another rank holds gets a routing weight of zero here.
     """
     last = len(experts.down) - 1
     indices = routes - experts.first
-    # An expert that another rank holds gets a routing weight of zero here.
-    shares = torch.where((indices >= 0) & (indices <= last), shares, 0.0)
-    return torch.ops.hpu.mixture_of_experts(
-        x, indices.clamp(0, last), shares, experts.gate_up, experts.down, True, "silu", 0, last
-    )
+    return indices.clamp(0, last), torch.where((indices >= 0) & (indices <= last), shares, 0.0)
 
 
 class HpuBackend(Backend):

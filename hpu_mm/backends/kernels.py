@@ -1,6 +1,6 @@
 """This module implements the kernels that layers call, in plain torch operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,13 +34,27 @@ def tanh_gelu(x: Tensor) -> Tensor:
 class Experts(NamedTuple):
     """`Experts` holds one rank's share of the experts of an MoE layer.
 
-    Each expert is a gated MLP with SiLU.
+    Each expert is a gated MLP with SiLU. The matrices of FP8 experts are [outputs, inputs] tensors of FP8
+    codes, and each has a float32 vector with the scale of every output channel.
     """
 
     gate_up: list[Matrix]
     down: list[Matrix]
     first: int  # This is the index of this rank's first expert.
     total: int  # This is the number of experts on all ranks together.
+    gate_up_scales: Sequence[Tensor] = ()  # The lists of scales are empty unless the experts are FP8.
+    down_scales: Sequence[Tensor] = ()
+
+    def part(self, start: int, stop: int) -> "Experts":
+        """Returns the experts from position `start` in this rank's lists up to position `stop`."""
+        return Experts(
+            self.gate_up[start:stop],
+            self.down[start:stop],
+            self.first + start,
+            self.total,
+            self.gate_up_scales[start:stop],
+            self.down_scales[start:stop],
+        )
 
 
 class Kernels:
@@ -50,6 +64,7 @@ class Kernels:
     """
 
     fp8_max = FP8_MAX  # This is the largest FP8 value that quantization produces on this device.
+    has_fp8_experts = True  # If true, `mixture_of_experts` accepts FP8 experts.
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
@@ -105,17 +120,25 @@ class Kernels:
     def mixture_of_experts(self, x: Tensor, routes: Tensor, shares: Tensor, experts: Experts) -> Tensor:
         """Returns for each token the weighted sum of the outputs of its experts on this rank.
 
-        `routes` holds the chosen experts and `shares` their routing weights, both as [tokens, k]. This
+        `routes` holds the chosen experts and `shares` their routing weights, both as [tokens, k]. FP8 experts
+        round the inputs of both their matmuls to FP8, with a dynamic scale for each token. This
         implementation runs only the experts that some token chose.
         """
-        y = torch.zeros_like(x, dtype=torch.float32)
+
+        def project(x: Tensor, matrices: list[Matrix], scales: Sequence[Tensor], index: int) -> Tensor:
+            if not scales:
+                return self.linear(x, matrices[index], None)
+            x_scale = self.fp8_scales(x)
+            x = self.from_fp8(self.to_fp8(x, x_scale), x_scale, x.dtype)
+            return functional.linear(x, self.from_fp8(matrices[index], scales[index][:, None], x.dtype))
+
+        y = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
         for expert in routes.unique().tolist():
             if 0 <= (index := expert - experts.first) < len(experts.down):
                 tokens, choices = torch.where(routes == expert)
-                inner = self.act_and_mul(
-                    self.linear(x[tokens], experts.gate_up[index], None), functional.silu
-                )
-                answers = self.linear(inner, experts.down[index], None).float()
+                gate_up = project(x[tokens], experts.gate_up, experts.gate_up_scales, index)
+                inner = self.act_and_mul(gate_up, functional.silu)
+                answers = project(inner, experts.down, experts.down_scales, index).to(y.dtype)
                 y.index_add_(0, tokens, answers * shares[tokens, choices, None])
         return y.to(x.dtype)
 

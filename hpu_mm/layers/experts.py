@@ -3,21 +3,27 @@
 Each rank holds some whole experts and the router.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpu_mm.backends.kernels import Experts
+from hpu_mm.backends.kernels import FP8, Experts, Matrix
+from hpu_mm.errors import ConfigError
 from hpu_mm.layers.linear import Linear
-from hpu_mm.layers.lora import AdapterMask
+from hpu_mm.layers.lora import AdapterMask, Part
+from hpu_mm.layers.quant.fp8 import quantize
+from hpu_mm.layers.quant.method import stored_scales, takes_fp8
 from hpu_mm.layers.weights import Split, Weights
 
 
 class SparseMlp:
     """This mixture-of-experts MLP routes each token to its `top_k` experts.
 
-    The experts are never FP8, because Gaudi's fused MoE operator takes one dtype for all its inputs.
+    The experts are either all FP8 or all unquantized, because one operator multiplies them. The router is
+    never FP8, because a small error in its scores would choose another expert.
     """
 
     def __init__(
@@ -29,11 +35,16 @@ class SparseMlp:
         self.top_k = top_k
         self.renormalizes = renormalizes
         self.router = Linear.of(weights.at("gate"), weights.read("gate.weight", count, width))
-        local_experts = Split(count).share(self.group.rank, self.group.size)
-        self.experts = Experts([], [], local_experts.start, count)
-        for gate_up, down in _expert_matrices(weights.at("experts"), local_experts, count, width, inner):
-            self.experts.gate_up.append(backend.pack_weight(backend.place(gate_up, backend.dtype)))
-            self.experts.down.append(backend.pack_weight(backend.place(down, backend.dtype)))
+        reader = _ExpertReader(weights.at("experts"), count, width, inner)
+        gate_up, gate_up_scales = reader.load("gate_up_proj")
+        down, down_scales = reader.load("down_proj")
+        self.experts = Experts(gate_up, down, reader.local_experts.start, count, gate_up_scales, down_scales)
+        # The experts hold this many weights, which take this many bytes together with any scales.
+        self.parameters = len(down) * 3 * width * inner
+        self.nbytes = self.parameters * backend.dtype.itemsize
+        if reader.is_fp8:
+            self.nbytes = sum(tensor.nbytes for tensor in (*gate_up, *down, *gate_up_scales, *down_scales))
+        weights.built_layers.append(self)
 
     def __call__(self, x: Tensor, adapters: AdapterMask) -> Tensor:
         shares, routes = self.router(x, adapters).float().softmax(-1).topk(self.top_k)
@@ -43,31 +54,86 @@ class SparseMlp:
         return y if self.group.size == 1 else self.group.all_reduce(y)
 
 
-def _expert_matrices(
-    weights: Weights, local_experts: range, count: int, width: int, inner: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields the fused gate-and-up matrix and the down matrix of each expert that this rank holds.
+def built_experts(weights: Weights) -> list[SparseMlp]:
+    """Returns every mixture-of-experts layer that was built from `weights` or from a view of it."""
+    return [layer for layer in weights.built_layers if isinstance(layer, SparseMlp)]
+
+
+class _Projection(NamedTuple):
+    """A projection is one of an expert's two matmuls."""
+
+    # A checkpoint that stores the experts one by one has these modules for it, whose outputs are fused.
+    modules: tuple[str, ...]
+    outputs: int
+    inputs: int
+
+
+class _ExpertReader:
+    """This reader loads the experts of one layer that this rank holds.
 
     A checkpoint may store the experts one by one, stacked in one tensor, or stacked and transposed.
     """
-    source = weights.source
-    stacked = (
-        source.shape_of(f"{weights.prefix}gate_up_proj"),
-        source.shape_of(f"{weights.prefix}down_proj"),
-    )
-    if stacked == ((count, width, 2 * inner), (count, inner, width)):
-        gate_up = weights.read("gate_up_proj", Split(count), width, 2 * inner)
-        yield from zip(gate_up.mT, weights.read("down_proj", Split(count), inner, width).mT, strict=True)
-    elif any(stacked) or not source.is_checkpoint:
-        gate_up = weights.read("gate_up_proj", Split(count), 2 * inner, width)
-        yield from zip(gate_up, weights.read("down_proj", Split(count), width, inner), strict=True)
-    else:
-        for index in local_experts:
-            halves = [weights.read(f"{index}.{name}_proj.weight", inner, width) for name in ("gate", "up")]
-            yield torch.cat(halves), weights.read(f"{index}.down_proj.weight", width, inner)
-        others = (index for index in range(count) if index not in local_experts)
-        source.leave_to_other_ranks(
-            f"{weights.prefix}{index}.{name}_proj.weight"
-            for index in others
-            for name in ("gate", "up", "down")
-        )
+
+    def __init__(self, weights: Weights, count: int, width: int, inner: int) -> None:
+        """Finds the checkpoint's layout, and raises if the experts are FP8 and the device cannot run them."""
+        group = weights.backend.group
+        self._weights = weights
+        self._count = count
+        self.local_experts = Split(count).share(group.rank, group.size)
+        self._projections: Mapping[str, _Projection] = {
+            "gate_up_proj": _Projection(("gate_proj", "up_proj"), 2 * inner, width),
+            "down_proj": _Projection(("down_proj",), width, inner),
+        }
+        names = [weights.prefix + name for name in self._projections]
+        shapes = [weights.source.shape_of(name) for name in names]
+        self._is_stacked = any(shapes) or not weights.source.is_checkpoint
+        self._is_transposed = shapes == [(count, width, 2 * inner), (count, inner, width)]
+        if not self._is_stacked:
+            modules = product(range(count), ("gate_proj", "up_proj", "down_proj"))
+            owners = {f"{weights.prefix}{index}.{module}.weight": index for index, module in modules}
+            names = list(owners)
+            weights.source.leave_to_other_ranks(n for n in names if owners[n] not in self.local_experts)
+        self.is_fp8 = takes_fp8(weights, names)
+        if self.is_fp8 and not weights.backend.kernels.has_fp8_experts:
+            raise ConfigError(
+                "this release of Intel's Gaudi software lacks the operator for FP8 experts "
+                "(mixture_of_experts.fp8_fused_weights_dynamic); install release 1.22 or later, "
+                "or use the model's bfloat16 checkpoint without quantization"
+            )
+
+    def load(self, name: str) -> tuple[list[Matrix], list[Tensor]]:
+        """Returns each local expert's matrix of one projection on the device, and its scales if it is FP8."""
+        backend = self._weights.backend
+        matrices = []
+        scales = []
+        for matrix, stored in self._read_stack(name) if self._is_stacked else self._read_one_by_one(name):
+            if self.is_fp8:
+                codes, row_scales = quantize(matrix, stored, backend.kernels.fp8_max)
+                matrices.append(backend.place(codes, FP8))
+                scales.append(backend.place(row_scales[:, 0], torch.float32))
+            else:
+                matrices.append(backend.pack_weight(backend.place(matrix, backend.dtype)))
+        return matrices, scales
+
+    def _read_stack(self, name: str) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yields each local expert's [outputs, inputs] matrix, and the checkpoint's scale for each output."""
+        weights = self._weights
+        _, outputs, inputs = self._projections[name]
+        if self._is_transposed:
+            stack = weights.read(name, Split(self._count), inputs, outputs).mT
+            scales = weights.source.column_scales(weights.prefix + name)
+        else:
+            stack = weights.read(name, Split(self._count), outputs, inputs)
+            scales = weights.source.row_scales(weights.prefix + name)
+        for index, matrix in zip(self.local_experts, stack, strict=True):
+            yield matrix, None if scales is None else scales[index]
+
+    def _read_one_by_one(self, name: str) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yields the same as `_read_stack`, from a checkpoint that has separate modules for each expert."""
+        modules, outputs, inputs = self._projections[name]
+        each = outputs // len(modules)
+        for index in self.local_experts:
+            expert = self._weights.at(str(index))
+            matrix = torch.cat([expert.read(f"{module}.weight", each, inputs) for module in modules])
+            parts = [Part(expert.prefix + module, each, inputs) for module in modules]
+            yield matrix, stored_scales(expert, parts).rows if self.is_fp8 else None

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hpu_mm.layers.lora import AdapterMask, LoraSlots, Part
 from hpu_mm.layers.quant.base import DenseWeight, Weight
-from hpu_mm.layers.quant.fp8 import Fp8Weight, Scales, WidenedFp8Weight
-from hpu_mm.layers.weights import Axis, Split, Weights, read_shard
+from hpu_mm.layers.quant.method import make_weight
+from hpu_mm.layers.weights import Axis, Split, Weights
 
 
 class Linear:
@@ -59,7 +59,7 @@ class Linear:
             weights,
             parts,
             merged.shape,
-            _make_weight(weights, parts, merged),
+            make_weight(weights, parts, merged),
             torch.cat(biases) if bias else None,
         )
 
@@ -87,36 +87,3 @@ class Linear:
 def built_linears(weights: Weights) -> list[Linear]:
     """Returns every linear layer that was built from `weights` or from a view of it, in order."""
     return [layer for layer in weights.built_layers if isinstance(layer, Linear)]
-
-
-def _make_weight(weights: Weights, parts: Sequence[Part], matrix: Tensor) -> Weight:
-    """Returns a fused layer's `matrix` as an FP8 or an unquantized weight on the device.
-
-    The weight is FP8 only if every fused module qualifies: `weights.quantizes` selects it, or the checkpoint
-    stores it in FP8 and the device has FP8 matmuls. A device without them emulates the FP8 rounding.
-    """
-    backend = weights.backend
-    names = [f"{part.name}.weight" for part in parts]
-    if all(weights.quantizes(name) or (backend.has_fp8 and weights.source.is_fp8(name)) for name in names):
-        kind = Fp8Weight if backend.has_fp8 else WidenedFp8Weight
-        return kind(backend, matrix, _stored_scales(weights, parts))
-    return DenseWeight(backend, backend.place(matrix, backend.dtype))
-
-
-def _stored_scales(weights: Weights, parts: Sequence[Part]) -> Scales:
-    """Returns the checkpoint's FP8 scales for a fused layer.
-
-    Each fused module keeps its per-row weight scales, and all share the largest of their input scales. Either
-    kind of scale is None unless every module has it.
-    """
-    rows = []
-    inputs = []
-    for part in parts:
-        if (scales := weights.source.row_scales(f"{part.name}.weight")) is not None:
-            rows.append(read_shard(scales.__getitem__, [part.outputs], weights.backend.group))
-        if scale := weights.source.input_scale(f"{part.name}.weight"):
-            inputs.append(scale)
-    return Scales(
-        torch.cat(rows) if len(rows) == len(parts) else None,
-        max(inputs) if len(inputs) == len(parts) else None,
-    )

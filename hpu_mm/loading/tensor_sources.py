@@ -65,10 +65,14 @@ class TensorSource:
         return False
 
     def row_scales(self, name: str) -> Tensor | None:
-        """Returns the scale of each row of an FP8 matrix.
+        """Returns the scale of each row of an FP8 matrix, or of every matrix in a stack.
 
         Returns None if the matrix is not FP8, or if its scales vary within a row.
         """
+        return None
+
+    def column_scales(self, name: str) -> Tensor | None:
+        """Returns the same as `row_scales` for the columns, which are the outputs of a transposed matrix."""
         return None
 
     def input_scale(self, name: str) -> float | None:
@@ -172,9 +176,15 @@ class TensorFiles(TensorSource):
         return name in self._accounted or bool(_NOT_NEEDED.search(name))
 
     def row_scales(self, name: str) -> Tensor | None:
-        if not self.is_fp8(name) or (scales := self._scales(name, ())).shape[1] > 1:
+        if not self.is_fp8(name) or self._scale_grid(name)[0].shape[-1] > 1:
             return None
-        return scales[:, 0].expand(self.shapes[name][0])
+        return self._scales(name, ())[..., 0].expand(self.shapes[name][:-1])
+
+    def column_scales(self, name: str) -> Tensor | None:
+        if not self.is_fp8(name) or self._scale_grid(name)[0].shape[-2] > 1:
+            return None
+        *stack, _, columns = self.shapes[name]
+        return self._scales(name, ())[..., 0, :].expand(*stack, columns)
 
     def input_scale(self, name: str) -> float | None:
         scale_name = f"{name.removesuffix('weight')}input_scale"
@@ -244,20 +254,33 @@ class TensorFiles(TensorSource):
         return scales
 
     def _scales(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        """Returns the scales of an FP8 matrix, shaped to broadcast over its slice `part`.
+        """Returns the scales of an FP8 matrix, shaped to broadcast over its slice `part`."""
+        scales, block = self._scale_grid(name)
+        shape = self.shapes[name]
+        part = (*part, *[slice(None)] * (len(shape) - len(part)))
+        scales = scales[part[:-2]]
+        for axis in (-2, -1):
+            if scales.shape[axis] > 1:
+                scales = scales.index_select(axis, torch.arange(shape[axis])[part[axis]] // block[axis])
+        return scales
 
-        A checkpoint may store one scale for the tensor, one for each row, or one for each block.
+    def _scale_grid(self, name: str) -> tuple[Tensor, tuple[int, int]]:
+        """Returns the scales of an FP8 matrix as a grid, and the (rows, columns) that one scale covers.
+
+        A checkpoint may store one scale for the tensor, one for each row, or one for each block. A stack of
+        experts may also have one for each expert or each column, and its grid keeps the axis of experts.
         """
         scale_name = next((name + ending for ending in _WEIGHT_SCALES if name + ending in self.shapes), None)
         if scale_name is None or len(self.shapes[name]) < 2:
             raise unsupported_format(f"tensor {name} is float8, but is no matrix with a weight_scale")
         scales = self._scale_tensor(scale_name)
         *stack, rows, columns = self.shapes[name]
-        *stack_part, row_part, column_part = (*part, *[slice(None)] * (2 + len(stack) - len(part)))
-        if scales.numel() == 1:
-            return scales.view(1, 1)
+        if scales.numel() in (1, math.prod(stack)):
+            return scales.view(-1).expand(math.prod(stack)).view(*stack, 1, 1), (rows, columns)
         if scales.shape in ((*stack, rows), (*stack, rows, 1)):
-            return scales.view(*stack, rows, 1)[(*stack_part, row_part)]
+            return scales.view(*stack, rows, 1), (1, columns)
+        if stack and scales.shape in ((*stack, columns), (*stack, 1, columns)):
+            return scales.view(*stack, 1, columns), (rows, 1)
         height, width = self._scale_block
         # The last blocks of a matrix may be smaller.
         if scales.shape != (*stack, cdiv(rows, height), cdiv(columns, width)):
@@ -265,8 +288,7 @@ class TensorFiles(TensorSource):
                 f"the scale {scale_name} is {list(scales.shape)}, which is not one for each "
                 f"{height} x {width} block of {[rows, columns]}; check the quantization_config in config.json"
             )
-        by_row = scales[tuple(stack_part)][..., torch.arange(rows)[row_part] // height, :]
-        return by_row if scales.shape[-1] == 1 else by_row[..., torch.arange(columns)[column_part] // width]
+        return scales, self._scale_block
 
 
 def _open(path: Path) -> Any:

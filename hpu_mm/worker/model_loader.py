@@ -10,6 +10,7 @@ from torch import Tensor
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.errors import DoesNotFitError
+from hpu_mm.layers.experts import built_experts
 from hpu_mm.layers.linear import Linear, built_linears
 from hpu_mm.layers.lora import Adapters, LoraSlots
 from hpu_mm.layers.weights import Weights, full_shape
@@ -33,6 +34,8 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
     """
     config = resolved.config
     itemsize = backend.dtype.itemsize
+    if resolved.family.has_experts and not backend.kernels.has_fp8_experts:
+        _estimated_bytes(resolved, backend)  # This dry run refuses FP8 experts before any weight is fetched.
     source: TensorSource
     if config.load_format == "dummy":
         logger.warning("The weights are random, as load_format is dummy")
@@ -42,9 +45,7 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
     if isinstance(source, TensorFiles) and not config.quantization:
         share = source.nbytes(itemsize, 1 if backend.has_fp8 else itemsize) // backend.group.size
     else:
-        meta = _meta_backend(resolved)
-        meta.has_fp8 = backend.has_fp8
-        share = load_model(resolved, meta, TensorSource()).weights_bytes
+        share = _estimated_bytes(resolved, backend)
     budget = backend.memory_budget(config.gpu_memory_utilization) - backend.memory_in_use()
     too_large = DoesNotFitError(
         f"the weights of {resolved.checkpoint.name} take {format_bytes(share)} a device, and the budget "
@@ -71,6 +72,7 @@ def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource)
     weights.source.require_all_read(resolved.unused_tensors)
     itemsize = backend.dtype.itemsize
     saved_by_fp8 = sum(x.shape[0] * x.shape[1] * itemsize - x.weight.nbytes for x in built_linears(weights))
+    saved_by_fp8 += sum(mlp.parameters * itemsize - mlp.nbytes for mlp in built_experts(weights))
     weights_bytes = sum(source.elements_read.values()) * itemsize - saved_by_fp8
     adapters = _add_slots(resolved, backend, built_linears(weights)) if resolved.config.enable_lora else None
     model = Model(resolved.spec, decoder, encoder, adapters)
@@ -99,8 +101,16 @@ def adapter_targets(resolved: ResolvedConfig) -> AdaptableModel:
     )
 
 
+def _estimated_bytes(resolved: ResolvedConfig, backend: Backend) -> int:
+    """Returns the size of one rank's weights on `backend`, from a dry run that needs only the config."""
+    meta = _meta_backend(resolved)
+    meta.has_fp8 = backend.has_fp8
+    meta.kernels.has_fp8_experts = backend.kernels.has_fp8_experts
+    return load_model(resolved, meta, TensorSource()).weights_bytes
+
+
 def _quantizes(resolved: ResolvedConfig, by_config: bool, name: str) -> bool:
-    """Returns whether the linear layer with the weight `name` should be quantized to FP8.
+    """Returns whether the weight `name`, of a linear layer or of experts, should be quantized to FP8.
 
     `quantization` covers every layer outside the media tower. `by_config` is for a model built without its
     checkpoint's tensors, which takes its FP8 layers from the quantization config.

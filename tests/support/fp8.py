@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import torch
 from compressed_tensors.compressors import ModelCompressor
@@ -58,6 +59,15 @@ def write(form, source, folder):
             rows, columns = matrices[name].shape
             scale = quantized[f"{name}_scale_inv"].kron(torch.ones(BLOCK))[:rows, :columns]
         plain[name] = quantized[name].float() * scale.float()
+    # Qwen publishes the stacked experts of Qwen3-VL with block scales.
+    for name in [name for name in tensors if form == "fp8-block" and re.search(r"experts\.\w+_proj$", name)]:
+        experts, _ = _by_hand(form, {str(index): matrix for index, matrix in enumerate(tensors[name])})
+        indices = range(len(tensors[name]))
+        codes, scales = (torch.stack([experts[f"{i}{end}"] for i in indices]) for end in ("", "_scale_inv"))
+        quantized |= {name: codes, f"{name}_scale_inv": scales}
+        plain[name] = (
+            codes.float() * scales.kron(torch.ones(1, *BLOCK))[:, : codes.shape[1], : codes.shape[2]]
+        )
     save(
         source,
         folder / "fp8",
@@ -124,6 +134,13 @@ def rounded(x, scale=None):
     return (x / scale).clamp(-448, 448).to(FP8).float() * scale
 
 
+def _rounded_experts(experts, rounds_weights, x, routes, shares):
+    """Stands in for the forward pass of transformers' stacked experts, and rounds each matmul's input."""
+    gate_up, down = (rounded(t) if rounds_weights else t for t in (experts.gate_up_proj, experts.down_proj))
+    gate, up = torch.einsum("th,tkoh->tko", rounded(x), gate_up[routes]).chunk(2, -1)
+    return torch.einsum("tki,tkhi,tk->th", rounded(torch.nn.functional.silu(gate) * up), down[routes], shares)
+
+
 def with_rounding(plain, weights=False, inputs=None, cache=False):
     """Returns the float32 transformers model with FP8 rounding. `inputs` is "token" or "static"."""
     model = reference.fresh(plain)
@@ -136,6 +153,8 @@ def with_rounding(plain, weights=False, inputs=None, cache=False):
                 module.register_forward_pre_hook(lambda _, args, scale=scale: rounded(args[0], scale))
             if cache and name.endswith(("k_proj", "v_proj")):
                 module.register_forward_hook(lambda _, args, output: rounded(output))
+        if name.endswith(".experts") and hasattr(module, "down_proj") and inputs:
+            module.forward = partial(_rounded_experts, module, weights)
     return model
 
 

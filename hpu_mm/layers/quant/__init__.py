@@ -1,1 +1,1 @@
-"""This package holds the forms of a linear layer's weight: unquantized, or quantized to FP8."""
+"""This package holds the forms of the weights of linear layers and experts: unquantized, or FP8."""

@@ -1,4 +1,4 @@
-"""This module implements FP8 (E4M3) weights for linear layers.
+"""This module implements FP8 (E4M3) weights for linear layers, and the quantization that experts share.
 
 A code is a stored FP8 value, which a scale turns into the real one.
 """
@@ -35,7 +35,7 @@ class Fp8Weight:
     def __init__(self, backend: Backend, matrix: Tensor, scales: Scales) -> None:
         """Quantizes `matrix`, which is on the host, and places its FP8 values and scales on the device."""
         self._kernels = backend.kernels
-        codes, row_scales = _quantize(matrix, scales.rows, backend.kernels.fp8_max)
+        codes, row_scales = quantize(matrix, scales.rows, backend.kernels.fp8_max)
         self._input_scale = None
         if scales.inputs:
             scale = torch.tensor(scales.inputs * FP8_MAX / backend.kernels.fp8_max)
@@ -71,12 +71,14 @@ class WidenedFp8Weight(Fp8Weight):
         return self._dense.multiply(self._kernels.from_fp8(x, scale, dtype), bias)
 
 
-def _quantize(matrix: Tensor, stored_scales: Tensor | None, fp8_max: float) -> tuple[Tensor, Tensor]:
+def quantize(matrix: Tensor, stored_scales: Tensor | None, fp8_max: float) -> tuple[Tensor, Tensor]:
     """Quantizes `matrix` row by row, and returns the FP8 values and their [outputs, 1] scales.
 
     With a checkpoint's `stored_scales`, it recovers the checkpoint's FP8 values, rescaled from a largest
     value of 448 to the device's `fp8_max`.
     """
+    if matrix.is_meta:  # Shape inference for the arithmetic would slow the planning of thousands of experts.
+        return torch.empty(matrix.shape, dtype=FP8, device="meta"), torch.empty(len(matrix), 1, device="meta")
     matrix = matrix.float()
     scales = matrix.abs().amax(1) / FP8_MAX if stored_scales is None else stored_scales
     scales = scales.clamp(min=MIN_SCALE)[:, None] * (FP8_MAX / fp8_max)

@@ -78,6 +78,17 @@ def fp8_rounded(x: Tensor) -> Tensor:
     return ((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
 
 
+def round_stacked_experts(experts: Any) -> None:
+    """Rounds the weights and the input of transformers' stacked experts to FP8.
+
+    The input of their down projection is not rounded, because no hook can reach it.
+    """
+    is_transposed = experts.gate_up_proj.shape[2] != experts.down_proj.shape[1]  # as in transformers 4
+    for stack in (experts.gate_up_proj, experts.down_proj):
+        stack.data = fp8_rounded(stack.data.mT).mT if is_transposed else fp8_rounded(stack.data)
+    experts.register_forward_pre_hook(lambda _, args: (fp8_rounded(args[0]), *args[1:]))
+
+
 class Reference:
     """A reference runs a model in transformers in float32, to generate or score tokens.
 
@@ -157,13 +168,21 @@ class Reference:
     ) -> None:
         """Makes the model round as FP8 inference does: weights by channel, and activations by token.
 
-        The two predicates select linear layers by name. The KV cache is imitated by rounding the outputs of
-        the key and value projections, which is before RoPE. The change is permanent.
+        The two predicates select weights and layers by name. The KV cache is imitated by rounding the outputs
+        of the key and value projections, which is before RoPE. The change is permanent.
         """
         for name, module in self.model.named_modules():
             if isinstance(module, torch.nn.Linear) and has_fp8_weight(f"{name}.weight"):
                 module.weight.data = fp8_rounded(module.weight.data)
                 module.register_forward_pre_hook(lambda _, args: fp8_rounded(args[0]))
+            # A checkpoint may store the experts one by one, although transformers stacks them.
+            stored_names = (f"{name}.down_proj", f"{name}.0.down_proj.weight")
+            if (
+                name.endswith(".experts")
+                and hasattr(module, "down_proj")
+                and any(map(has_fp8_weight, stored_names))
+            ):
+                round_stacked_experts(module)
             if name.endswith(("k_proj", "v_proj")) and has_fp8_cache(name):
                 module.register_forward_hook(lambda _, args, output: fp8_rounded(output))
 
