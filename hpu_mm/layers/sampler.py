@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.backends.kernels import Kernels
-from hpu_mm.bucketing.buckets import Method
+from hpu_mm.bucketing.buckets import MAX_SMALL_K, Method
 
 # In the token counts, this fraction marks a token of the prompt. The integer part counts output tokens.
 IN_PROMPT = 0.5
@@ -65,21 +65,28 @@ def apply_bias(logits: Tensor, token_ids: Tensor, shifts: Tensor) -> Tensor:
 def sample(logits: Tensor, settings: Settings, method: int, kernels: Kernels) -> Tensor:
     """Samples one token per row with temperature, min-p, top-k and top-p, as float32 [batch, 1].
 
-    `method` is the costliest `Method` that any row needs. The vocabulary is never reordered, so a row gets
-    the same token whichever method its batch uses.
+    `method` is a `Method` that includes every row's own. The vocabulary is never reordered, and a row's own
+    settings decide how its cut-off is found, so the row gets the same token whichever method its batch uses.
     """
     greedy = logits.argmax(-1, keepdim=True).float()
     if method == Method.GREEDY:
         return greedy
     weights = (_below_top(logits) / settings.temperature.clamp(min=1e-5)).exp()
     weights = torch.where(weights >= settings.min_p, weights, 0.0)  # The likeliest token has weight 1.
-    if method >= Method.TOP_K:
-        is_kept = _is_top(weights, weights.new_zeros(1, 1) + 1, settings.top_k, kernels)
-        weights = torch.where(is_kept | (settings.top_k == 0), weights, 0.0)
-    if method >= Method.TOP_P:
-        nucleus = torch.where(settings.top_p < 1, settings.top_p * _total(weights), 0.0)
+    top_k, top_p = settings.top_k, settings.top_p
+    if method in (Method.SMALL_K, Method.TOP_P_AND_SMALL_K, Method.TOP_K):
+        is_small = (top_k > 0) & (top_k <= MAX_SMALL_K)
+        weights = torch.where(_is_in_small_top(weights, top_k, top_p) | ~is_small, weights, 0.0)
+        # The searches below leave these rows as they are.
+        top_k = torch.where(is_small, 0.0, top_k)
+        top_p = torch.where(is_small, 1.0, top_p)
+    if method == Method.TOP_K:
+        is_kept = _is_top(weights, weights.new_zeros(1, 1) + 1, top_k, kernels)
+        weights = torch.where(is_kept | (top_k == 0), weights, 0.0)
+    if method in (Method.TOP_P, Method.TOP_P_AND_SMALL_K, Method.TOP_K):
+        nucleus = torch.where(top_p < 1, top_p * _total(weights), 0.0)
         is_kept = _is_top(weights, weights, nucleus, kernels)
-        weights = torch.where(is_kept | (settings.top_p >= 1), weights, 0.0)
+        weights = torch.where(is_kept | (top_p >= 1), weights, 0.0)
     sampled = _inverse_cdf(weights, settings.uniform * _total(weights))
     return torch.where(settings.temperature > 0, sampled, greedy)
 
@@ -98,18 +105,40 @@ def with_logprobs(tokens: Tensor, logits: Tensor, top: int) -> Tensor:
     return torch.cat(columns, 1)
 
 
+def _is_in_small_top(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Marks the tokens that pass both top-k and top-p, in the rows whose `top_k` is at most `MAX_SMALL_K`.
+
+    The nucleus lies within the top k, so one `topk` of fixed size gives both cut-offs exactly. Only its
+    values are used, because it may return any of the tokens that tie.
+    """
+    top = weights.topk(min(MAX_SMALL_K, weights.shape[1])).values
+    ranks = _indices(top)
+    sums = torch.where(ranks < top_k, top, 0.0).cumsum(-1)
+    nucleus_size = 1 + _total(_ones(sums < top_p * sums[:, -1:]))
+    is_kept = (ranks < top_k) & ((ranks < nucleus_size) | (top_p >= 1))
+    threshold = torch.where(is_kept, top, 1.0).amin(-1, keepdim=True)
+    num_tied = _total(_ones(is_kept & (top == threshold)))
+    return _is_within(weights, threshold, weights.new_zeros(1, 1) + 1, num_tied)
+
+
 def _is_top(weights: Tensor, masses: Tensor, target: Tensor, kernels: Kernels) -> Tensor:
     """Marks the tokens with the highest `weights`, until the sum of their `masses` reaches `target`.
 
-    This is top-k if every mass is 1, and top-p if the masses are the weights. Ties go to the lower token id,
-    as in a stable sort.
+    This is top-k if every mass is 1, and top-p if the masses are the weights.
     """
     threshold = kernels.top_threshold(weights, masses, target)
-    is_above = weights > threshold
+    missing = target - _total(torch.where(weights > threshold, masses, 0.0))
+    return _is_within(weights, threshold, masses, missing)
+
+
+def _is_within(weights: Tensor, threshold: Tensor, masses: Tensor, tied_mass: Tensor) -> Tensor:
+    """Marks the tokens that weigh more than `threshold`, and those at it until they reach `tied_mass`.
+
+    Ties go to the lower token id, as in a stable sort.
+    """
     is_tied = weights == threshold
-    missing = target - _total(torch.where(is_above, masses, 0.0))
-    last_tied = _inverse_cdf(torch.where(is_tied, masses, 0.0), missing)
-    return is_above | (is_tied & (_indices(weights) <= last_tied))
+    last_tied = _inverse_cdf(torch.where(is_tied, masses, 0.0), tied_mass)
+    return (weights > threshold) | (is_tied & (_indices(weights) <= last_tied))
 
 
 def _inverse_cdf(masses: Tensor, target: Tensor) -> Tensor:

@@ -8,11 +8,17 @@ from hypothesis import strategies as st
 
 from hpu_mm.backends.cpu.kernels import TorchKernels
 from hpu_mm.backends.kernels import Kernels
-from hpu_mm.bucketing.buckets import Method
+from hpu_mm.bucketing.buckets import MAX_SMALL_K, Method, Phase
+from hpu_mm.bucketing.shapes import sampler_shape
+from hpu_mm.config import EngineConfig
 from hpu_mm.layers.sampler import Settings, sample
+from hpu_mm.planning.simulation.step_counter import StepCounter
 from hpu_mm.step import SamplingRow
+from hpu_mm.worker.resolved_config import ResolvedConfig
+from tests.support.published import CONFIGS
 
 DRAWS = 2000
+MLLAMA = CONFIGS / "llama-3.2-11b-vision"
 
 
 # These are the card's threshold search and the CPU's top-k.
@@ -70,7 +76,7 @@ def test_a_costlier_method_gives_the_same_tokens(logits, kernels):
 
 
 @pytest.mark.parametrize("kernels", [Kernels(), TorchKernels()], ids=["search", "top-k"])
-@pytest.mark.parametrize(("top_k", "top_p"), [(20, 1.0), (0, 0.9), (3000, 0.95)])
+@pytest.mark.parametrize(("top_k", "top_p"), [(20, 1.0), (64, 0.8), (65, 0.8), (0, 0.9), (3000, 0.95)])
 @pytest.mark.parametrize(
     ("spread", "dtype"), [(4, torch.float32), (1, torch.bfloat16), (1e-4, torch.float32)], ids=str
 )
@@ -90,3 +96,52 @@ def test_a_batch_too_large_for_one_search_is_split(monkeypatch):
     whole = Kernels().top_threshold(weights, weights, target)
     monkeypatch.setattr("hpu_mm.backends.kernels.MAX_TENSOR_BYTES", 2 * 7 * 4 * 300)
     assert Kernels().top_threshold(weights, weights, target).equal(whole)
+
+
+SETTINGS = [
+    SamplingRow(),
+    SamplingRow(temperature=0.7, min_p=0.05),
+    SamplingRow(temperature=0.7, top_p=0.9),
+    SamplingRow(temperature=0.7, top_p=0.5, slot=1),
+    SamplingRow(temperature=1.0, top_k=20),
+    SamplingRow(temperature=1.0, top_k=MAX_SMALL_K, top_p=0.95, min_p=0.2),
+    SamplingRow(temperature=2.0, top_k=MAX_SMALL_K + 1, top_p=0.8),
+]
+
+
+def test_a_row_gets_the_same_token_in_the_bucket_of_any_batch():
+    """More tokens tie than the fixed `topk` returns, so its choice among them must not matter."""
+    resolved = ResolvedConfig.read(EngineConfig(model=MLLAMA))
+    buckets = resolved.buckets(resolved.min_blocks)
+    logits = torch.randint(4, (400,), generator=torch.Generator().manual_seed(0)).float()
+    logits[::37] = 5
+
+    def tokens(row, beside):
+        _, method, *_ = buckets.find(*sampler_shape([row, beside], len(logits)))
+        return method, draw_all(logits, method, Kernels(), *row[:4], draws=20).tolist()
+
+    methods = set()
+    for row in SETTINGS:
+        by_method = dict(tokens(row, beside) for beside in SETTINGS)
+        methods |= by_method.keys()
+        assert len(set(map(tuple, by_method.values()))) == 1
+        if row.temperature:
+            wanted = np.cumsum(distribution(logits.tolist(), *row[:4]))
+            assert by_method[Method.TOP_K] == np.searchsorted(wanted, (np.arange(20) + 0.5) / 20).tolist()
+    assert methods == set(Method)
+
+
+@pytest.mark.lengthy
+def test_the_samplers_traffic_and_buckets_stay_within_their_budgets():
+    resolved = ResolvedConfig.read(EngineConfig(model=MLLAMA))
+    assert len(resolved.buckets(resolved.min_blocks).shapes[Phase.SAMPLER]) <= 31
+    counter = StepCounter(EngineConfig(model=MLLAMA, max_num_seqs=128), blocks=resolved.min_blocks)
+
+    def gigabytes(rows, **settings):
+        _, shape = sampler_shape([SamplingRow(temperature=0.7, **settings)] * rows, 128256)
+        return counter.phase(Phase.SAMPLER, *shape).cost.copied_bytes / 1e9
+
+    # The LM head alone takes 1.05 GB.
+    assert gigabytes(128, top_k=20, top_p=0.95) < 1.35
+    assert gigabytes(128, top_p=0.9, slot=1) < 3.0
+    assert gigabytes(33, top_p=0.9) < 1.1
