@@ -17,7 +17,7 @@ from hpu_mm.outputs import FinishReason
 from hpu_mm.request import Request
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
-from hpu_mm.step import NO_TOKEN, SampledToken, StepPlan
+from hpu_mm.step import NO_TOKEN, SampledToken, StepOutput, StepPlan
 from hpu_mm.traces.recorder import TraceRecorder, arrival_of
 from hpu_mm.utils import files
 from hpu_mm.worker.worker import Worker
@@ -125,15 +125,16 @@ class EngineCore:
         """Launches one step, and returns an update for each new token, chunk of prompt logprobs or failure.
 
         On a back end that overlaps steps, the tokens are those of the previous step, which the host reads
-        while the device runs this one.
+        while the device runs this one. Ranks in other processes then get one message a step: the previous
+        step's `sample`, this step's `forward` and the previous step's `collect`. That `sample` comes in time,
+        because the device is still running the forward pass before it.
         """
         started = time.time()
         step = self.scheduler.schedule() if self.scheduler.has_work else None
-        updates = self._forward(step, started) if step else []
-        updates += self._collect()
+        updates = self._forward_and_collect(step, started) if step else self._collect()
         updates += self._await_masks(is_idle=step is None)
         if step and self.has_work:
-            self.executor.call(Worker.sample, self.scheduler.sampling_rows(step))
+            self.executor.submit(Worker.sample, self.scheduler.sampling_rows(step))
             self._in_flight = step
         return updates if self.report.overlaps_steps else updates + self._collect()
 
@@ -172,23 +173,34 @@ class EngineCore:
     def close(self) -> None:
         self.executor.close()
 
-    def _forward(self, step: StepPlan, started: float) -> list[SequenceUpdate]:
-        """Launches the encoder and forward pass, and returns error updates for sequences with bad media."""
+    def _forward_and_collect(self, step: StepPlan, started: float) -> list[SequenceUpdate]:
+        """Launches the encoder and forward pass, and then collects the step in flight in the same message.
+
+        Returns error updates for the sequences with bad media, and the updates of the collected step.
+        """
         for row in () if step.is_decode else step.rows:
             tracked = self._tracked[row.sequence_id]
             tracked.scheduled_time = tracked.scheduled_time or started
-        return [
+        media_errors = self.executor.submit(Worker.forward, step)
+        output = self.executor.submit(Worker.collect) if self._in_flight else None
+        # Without media, a forward pass has no errors to report, so it may travel with later calls. It does
+        # not wait for them if token masks are due, which the host computes meanwhile.
+        errors = media_errors() if step.encode or self._awaiting_masks else {}
+        failures = [
             self._fail(self._tracked[sequence.id], ComputeError(cause))
-            for key, cause in self.executor.call(Worker.forward, step).items()
+            for key, cause in errors.items()
             for sequence in self.scheduler.fail_media(step, key)
         ]
+        return failures + (self._update(output()) if output else [])
 
     def _collect(self) -> list[SequenceUpdate]:
-        """Waits for the step in flight, hands its tokens to the scheduler, and returns its updates."""
-        if (step := self._in_flight) is None:
-            return []
-        self._in_flight = None
-        output = self.executor.call(Worker.collect)
+        """Waits for the step in flight if there is one, and returns its updates."""
+        return self._update(self.executor.call(Worker.collect)) if self._in_flight else []
+
+    def _update(self, output: StepOutput) -> list[SequenceUpdate]:
+        """Hands the tokens of the step in flight to the scheduler, and returns that step's updates."""
+        step, self._in_flight = self._in_flight, None
+        assert step is not None
         updates = [
             self._prompt_update(tracked, step.rows[index].start + 1, tokens)
             for index, tokens in output.prompt_logprobs.items()

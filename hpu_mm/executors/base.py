@@ -16,13 +16,20 @@ class Executor(ABC):
     """An executor is the engine's only way to reach its workers, wherever they run."""
 
     @abstractmethod
+    def submit(
+        self, function: Callable[Concatenate["Worker", P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], T]:
+        """Queues `function(worker, *args, **kwargs)` for every rank, and returns a getter of rank 0's result.
+
+        Calls run in the order of their submission. They may wait until any result is asked for, so that they
+        reach the ranks in one message. The function, its arguments and its result must be picklable.
+        """
+
     def call(
         self, function: Callable[Concatenate["Worker", P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Calls `function(worker, *args, **kwargs)` on every rank, and returns the result of rank 0.
-
-        The function, its arguments and its result must be picklable.
-        """
+        """Calls `function(worker, *args, **kwargs)` on every rank, and returns the result of rank 0."""
+        return self.submit(function, *args, **kwargs)()
 
     def start(self, force_warm_up: bool = False) -> "StartupReport":
         """Starts every worker, from loading the weights to warm-up, and returns the report of rank 0."""
@@ -39,15 +46,16 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    """The local executor calls a single worker directly, in this process."""
+    """The local executor calls a single worker directly and at once, in this process."""
 
     def __init__(self, worker: "Worker") -> None:
         self.worker = worker
 
-    def call(
+    def submit(
         self, function: Callable[Concatenate["Worker", P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        return function(self.worker, *args, **kwargs)
+    ) -> Callable[[], T]:
+        result = function(self.worker, *args, **kwargs)
+        return lambda: result
 
     def close(self) -> None:
         self.__dict__.pop("worker", None)

@@ -2,11 +2,12 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hpu_mm import env
@@ -17,10 +18,16 @@ from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
 from hpu_mm.utils.logs import LogSettings
 
 _PLACEMENT_SECONDS = 60
+# Ray would put an argument of this size into its object store by itself, but once for each rank.
+_MIN_STORED_BYTES = 100 * 2**10
 
 
 class _RayRank(Rank):
     """A `_RayRank` is the Ray actor that hosts one rank."""
+
+    def receive(self, calls: Sequence[bytes]) -> list[Any] | Failure | None:
+        """Unpickles the calls of one message, and runs them."""
+        return self.handle(map(cloudpickle.loads, calls))
 
     def meeting_point(self) -> tuple[str, int]:
         """Returns this node's address and a free port, for the rendezvous of `torch.distributed`."""
@@ -72,10 +79,15 @@ class RayExecutor(RemoteExecutor):
         self._open_ranks(RankInfo(rank, 0, host, port) for rank in range(self._size))
 
     def check_health(self) -> None:
-        self._exchange("a health check", [bool] * self._size)
+        self._queue("a health check", bool)()
 
-    def _send(self, rank: int, call: Callable[[Rank], Any]) -> None:
-        self._calls[self._actors[rank].handle.remote(call)] = rank
+    def _pack(self, call: Callable[[Rank], Any]) -> bytes:
+        return cloudpickle.dumps(call)
+
+    def _send(self, calls: Sequence[bytes]) -> None:
+        """Sends the message, a large one through the object store, of which each host reads one copy."""
+        message = ray.put(calls) if sum(map(len, calls)) >= _MIN_STORED_BYTES else calls
+        self._calls = {actor.receive.remote(message): rank for rank, actor in enumerate(self._actors)}
 
     def _replies(self, seconds: float) -> Iterator[tuple[int, Any]]:
         deadline = time.monotonic() + seconds

@@ -1,15 +1,14 @@
 """The process executor runs each rank in a child process on this host."""
 
 import math
-import pickle
 import socket
 import struct
 import subprocess
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from typing import Any
 
 import psutil
@@ -18,6 +17,7 @@ from hpu_mm import env
 from hpu_mm.backends.select import RankInfo
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import EngineError
+from hpu_mm.executors.link import Link, Parcel
 from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
 from hpu_mm.utils.child_process import connect_to_parent, describe_exit, start_child
 from hpu_mm.utils.logs import LogSettings
@@ -32,14 +32,14 @@ class ProcessExecutor(RemoteExecutor):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._links: list[Connection] = []
+        self._links: list[Link] = []
         self._ending = weakref.finalize(self, _end, self._processes, self._links)
         for _ in range(self._size):
             process, connection = start_child(__name__, env.rank_environment(self._size))
             # The timeout keeps a send from blocking forever when a stuck rank's socket buffer is full.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _timeval(self._timeout))
             self._processes.append(process)
-            self._links.append(Connection(connection.detach()))
+            self._links.append(Link(connection))
         for rank, link in enumerate(self._links):
             link.send((config, rank, LogSettings.of_this_process()))
         port = free_port(_LOOPBACK)
@@ -52,9 +52,13 @@ class ProcessExecutor(RemoteExecutor):
         if self._failure:
             raise EngineError(self._failure)
 
-    def _send(self, rank: int, call: Callable[[Rank], Any]) -> None:
-        with suppress(OSError):  # If the rank is dead or stuck, waiting for its reply reports that.
-            self._links[rank].send_bytes(pickle.dumps(call, pickle.HIGHEST_PROTOCOL))
+    def _pack(self, call: Callable[[Rank], Any]) -> Parcel:
+        return Parcel(call)
+
+    def _send(self, calls: Sequence[Parcel]) -> None:
+        for link in self._links:
+            with suppress(OSError):  # If the rank is dead or stuck, waiting for its reply reports that.
+                link.send_parcels(calls)
 
     def _replies(self, seconds: float) -> Iterator[tuple[int, Any]]:
         waiting = list(self._links)
@@ -101,7 +105,7 @@ def _timeval(seconds: float) -> bytes:
     return struct.pack("ll", math.ceil(seconds), 0)
 
 
-def _end(processes: list["subprocess.Popen[bytes]"], links: list[Connection]) -> None:
+def _end(processes: list["subprocess.Popen[bytes]"], links: list[Link]) -> None:
     """Closes the connections to the ranks, gives their processes two seconds to exit, and then kills them."""
     for link in links:
         link.close()
@@ -115,8 +119,8 @@ def _end(processes: list["subprocess.Popen[bytes]"], links: list[Connection]) ->
 
 def main() -> None:
     """Runs the parent's calls in this rank's process until the connection closes."""
-    link = Connection(connect_to_parent().detach())
+    link = Link(connect_to_parent())
     with suppress(EOFError, OSError):
         rank = Rank(*link.recv())
         while True:
-            link.send(rank.handle(link.recv()))
+            link.send(rank.handle(link.recv_parcels()))

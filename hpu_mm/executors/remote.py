@@ -4,7 +4,7 @@ import socket
 import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
 
@@ -29,6 +29,16 @@ class Failure(NamedTuple):
     error: HpuMmError | None = None  # This is set if the user can fix the error, so that its type is kept.
 
 
+@dataclass
+class _Call:
+    """A `_Call` is a call for every rank that waits to be sent, and later holds the result of rank 0."""
+
+    name: str
+    packed: Any
+    result: Any = None
+    is_done: bool = False
+
+
 class Rank:
     """A `Rank` lives in a worker's process, and runs the calls that the executor sends there.
 
@@ -40,21 +50,24 @@ class Rank:
         self._rank = rank
         log_to_stderr(replace(logs, log_level="error") if rank else logs)
 
-    def handle(self, call: Callable[["Rank"], Any]) -> Any:
-        """Runs a call, and returns its result on rank 0, None on other ranks, or a `Failure` if it raised."""
+    def handle(self, calls: Iterable[Callable[["Rank"], Any]]) -> list[Any] | Failure | None:
+        """Runs a message's calls in order, and returns their results on rank 0 and None on other ranks.
+
+        If a call raises, the rest are skipped and a `Failure` is returned.
+        """
         try:
-            result = call(self)
+            results = [call(self) for call in calls]
         except HpuMmError as error:
             return Failure(str(error), error)
         except Exception as error:
             traceback.print_exc()
             return Failure(f"{type(error).__name__}: {error}")
-        return result if self._rank == 0 else None
+        return results if self._rank == 0 else None
 
     @gc_control.paused()
-    def open(self, place: RankInfo) -> None:
-        """Opens this rank's device and joins the other ranks' process group."""
-        self._backend = open_backend(self._config, place)
+    def open(self, places: Sequence[RankInfo]) -> None:
+        """Opens this rank's device and joins the other ranks' process group. `places` lists every rank."""
+        self._backend = open_backend(self._config, places[self._rank])
 
     @cached_property
     @gc_control.paused()
@@ -85,8 +98,9 @@ def free_port(host: str) -> int:
 
 
 class RemoteExecutor(Executor):
-    """A remote executor sends each call to ranks in other processes, and waits for all their replies.
+    """A remote executor sends calls to ranks in other processes, and waits for all their replies.
 
+    Each call is serialized once for all ranks, and the calls that are waiting travel in one message.
     After any failure the ranks may disagree on which collective comes next, so the executor stops them all.
     """
 
@@ -95,10 +109,15 @@ class RemoteExecutor(Executor):
         self._timeout = config.worker_timeout
         self._failure: str | None = None
         self._has_started = False
+        self._waiting: list[_Call] = []
 
     @abstractmethod
-    def _send(self, rank: int, call: Callable[[Rank], Any]) -> None:
-        """Sends a call to one rank without waiting for the reply."""
+    def _pack(self, call: Callable[[Rank], Any]) -> Any:
+        """Serializes a call for `_send`, so that later changes to its arguments do not reach the ranks."""
+
+    @abstractmethod
+    def _send(self, calls: Sequence[Any]) -> None:
+        """Sends the packed calls to every rank as one message, without waiting for the replies."""
 
     @abstractmethod
     def _replies(self, seconds: float) -> Iterator[tuple[int, Any]]:
@@ -111,58 +130,73 @@ class RemoteExecutor(Executor):
     def _end_ranks(self) -> None:
         """Stops every rank. A second call does nothing."""
 
-    def call(
+    def submit(
         self, function: Callable[Concatenate["Worker", P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        call = partial(Rank.on_worker, function=function, args=args, kwargs=kwargs)
-        return self._exchange(function.__name__, [call] * self._size)[0]
+    ) -> Callable[[], T]:
+        return self._queue(
+            function.__name__, partial(Rank.on_worker, function=function, args=args, kwargs=kwargs)
+        )
 
     def call_on_backend(self, function: Callable[["Backend"], T]) -> T:
         """Calls `function(backend)` on every rank without loading a model, and returns rank 0's result."""
-        return self._exchange(function.__name__, [partial(Rank.on_backend, function=function)] * self._size)[
-            0
-        ]
+        return self._queue(function.__name__, partial(Rank.on_backend, function=function))()
 
     def start(self, force_warm_up: bool = False) -> "StartupReport":
         report = super().start(force_warm_up)
-        self._exchange("start", [Rank.freeze_heap] * self._size)
+        self._queue("start", Rank.freeze_heap)()
         self._has_started = True
         return report
 
     def close(self) -> None:
         self._failure = self._failure or "the engine is closed"
+        self._waiting.clear()
         self._end_ranks()
 
     def _open_ranks(self, places: Iterable[RankInfo]) -> None:
-        self._exchange("open", [partial(Rank.open, place=place) for place in places])
+        self._queue("open", partial(Rank.open, places=list(places)))()
 
-    def _exchange(self, name: str, calls: Sequence[Callable[[Rank], Any]]) -> dict[int, Any]:
-        """Sends `calls[rank]` to each rank, and returns the replies by rank.
+    def _queue(self, name: str, function: Callable[[Rank], T]) -> Callable[[], T]:
+        """Queues a call, and returns a getter of its result. `name` describes the call in an error."""
+        if self._failure:
+            raise EngineError(self._failure)
+        call = _Call(name, self._pack(function))
+        self._waiting.append(call)
 
-        If a rank fails or times out, this stops all ranks and raises. `name` describes the call in that
-        error.
+        def result() -> Any:
+            if not call.is_done:
+                self._exchange()
+            return call.result
+
+        return result
+
+    def _exchange(self) -> None:
+        """Sends the waiting calls to every rank in one message, and stores their results.
+
+        If a rank fails or times out, this stops all ranks and raises.
         """
         if self._failure:
             raise EngineError(self._failure)
         seconds = self._timeout if self._has_started else START_UP_SECONDS
         try:
-            for rank, call in enumerate(calls):
-                self._send(rank, call)
+            calls, self._waiting = self._waiting, []
+            self._send([call.packed for call in calls])
             replies = {}
             for rank, reply in self._replies(seconds):
                 if isinstance(reply, Failure):
                     raise self._error(rank, reply)
                 replies[rank] = reply
             if silent := [rank for rank in range(self._size) if rank not in replies]:
+                names = " or ".join(dict.fromkeys(call.name for call in calls))
                 raise EngineError(
-                    f"rank {self._stuck(silent)} did not finish {name} within {seconds:g} s; "
+                    f"rank {self._stuck(silent)} did not finish {names} within {seconds:g} s; "
                     "if the rank is only slow, raise worker_timeout"
                 )
+            for call, result in zip(calls, replies[0], strict=True):
+                call.packed, call.result, call.is_done = None, result, True
         except BaseException as error:
             self._failure = str(error) if isinstance(error, EngineError) else "the engine was interrupted"
             self._end_ranks()
             raise
-        return replies
 
     def _error(self, rank: int, failure: Failure) -> Exception:
         """Returns the exception to raise for a rank's failure, which names the rank."""

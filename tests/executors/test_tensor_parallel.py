@@ -137,7 +137,7 @@ def test_other_sizes_are_refused(mllama):
     ("number", "message"),
     [
         (signal.SIGKILL, "rank 1: the worker process was killed by SIGKILL"),
-        (signal.SIGSTOP, r"rank 1 did not finish \w+ within 3 s"),
+        (signal.SIGSTOP, r"rank 1 did not finish [\w ]+ within 3 s"),
     ],
 )
 def test_a_rank_that_dies_or_hangs_is_named(mllama, number, message):
