@@ -141,14 +141,9 @@ class EngineCore:
     def counters(self) -> dict[str, int]:
         """Returns the scheduler's totals, queue lengths and block counts. It asks no rank, so it is cheap."""
         scheduler = self.scheduler
-        return vars(scheduler.stats) | {
-            "running": len(scheduler.running),
-            "waiting": len(self._tracked) - len(scheduler.running),
-            "kv_blocks_total": scheduler.block_pool.size,
-            "kv_blocks_free": scheduler.block_pool.num_free,
-            "media_blocks_total": scheduler.encoder_cache.size,
-            "media_blocks_free": scheduler.encoder_cache.num_free,
-        }
+        running = len(scheduler.running)
+        queues = {"running": running, "waiting": len(self._tracked) - running}
+        return vars(scheduler.stats) | queues | scheduler.caches.block_counts()
 
     def stats(self) -> dict[str, Any]:
         """Returns the scheduler's counters, and the first rank's figures on memory, buckets and padding."""

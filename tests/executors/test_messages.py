@@ -39,9 +39,14 @@ def two_ranks(mllama):
         yield llm
 
 
+def set_overlap(worker, overlaps):
+    worker.runner.backend.overlaps_steps = overlaps
+
+
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
 def llm(two_ranks, request, monkeypatch):
     core = two_ranks._engine.core
+    core.executor.call(set_overlap, request.param)
     monkeypatch.setattr(core, "report", core.report._replace(overlaps_steps=request.param))
     return two_ranks
 
