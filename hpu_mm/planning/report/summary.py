@@ -32,7 +32,7 @@ def as_json(proposal: Proposal) -> dict[str, Any]:
     estimate = proposal.estimate
     fields = memory_fields(estimate.memory, estimate.weights_bytes)
     if not estimate.memory.fits:
-        fields |= {"kv_blocks": 0, "media_blocks": 0}
+        fields |= {"kv_blocks": 0, "media_blocks": 0, "window_blocks": 0}
     return fields | {
         "fits": estimate.memory.fits,
         "estimate": CAVEAT,
@@ -41,9 +41,10 @@ def as_json(proposal: Proposal) -> dict[str, Any]:
         "limits": asdict(estimate.resolved.limits),
         "card": estimate.device.name,
         "tensor_parallel_size": estimate.resolved.config.tensor_parallel_size,
+        "quantization": "fp8" if estimate.resolved.has_fp8_weights else None,
         "changes_that_fit": proposal.changes,
         "worst_case_requests": estimate.max_concurrent(estimate.resolved.largest_request),
-        "typical_requests": estimate.max_concurrent(proposal.typical),
+        "typical_requests": estimate.max_concurrent(proposal.typical.blocks),
         "buckets": {phase.value: shapes for phase, shapes in estimate.buckets.shapes.items() if shapes},
         "warmup_seconds": round(estimate.warmup_seconds),
         "padding": proposal.padding(estimate.buckets),
@@ -58,7 +59,8 @@ def verdict(proposal: Proposal) -> str:
     config = estimate.resolved.config
     cards = f"{config.tensor_parallel_size} x {estimate.device.name}"
     if estimate.memory.fits:
-        return f"{config.model} fits on {cards}."
+        subject = f"Each replica of {config.model}" if proposal.deployment else config.model
+        return f"{subject} fits on {cards}{', with FP8 weights' * estimate.resolved.has_fp8_weights}."
     flags = [_flag(name, value) for name, value in proposal.changes.items()]
     fix = (
         f"The model would fit with {', or with '.join(flags)}."
@@ -66,6 +68,22 @@ def verdict(proposal: Proposal) -> str:
         else "No change of a single setting makes it fit."
     )
     return f"{config.model} does not fit on {cards}. {fix}"
+
+
+def replica_line(proposal: Proposal) -> str:
+    """Returns a sentence with the settings of the replica that every table and plot describes."""
+    resolved = proposal.estimate.resolved
+    config, limits = resolved.config, resolved.limits
+    timings = proposal.question.timings
+    cards = f"{config.tensor_parallel_size} x {timings.device if timings else proposal.estimate.device.name}"
+    weights = "FP8" if resolved.has_fp8_weights else config.card_dtype
+    cache = "FP8" if config.kv_cache_dtype == "fp8" else config.card_dtype
+    buckets = "fitted" if proposal.has_fitted_buckets else "given" if resolved.given_buckets else "default"
+    return (
+        f"The {'chosen' if proposal.deployment else 'given'} replica has {cards}, {weights} weights, "
+        f"{cache} caches, up to {limits.max_num_seqs:,} sequences and {limits.max_num_batched_tokens:,} "
+        f"prompt tokens in a step, a context of {limits.max_model_len:,} tokens, and the {buckets} buckets."
+    )
 
 
 def _flag(name: str, value: Any) -> str:
@@ -82,7 +100,7 @@ def facts(proposal: Proposal) -> list[tuple[str, str]]:
     limits = proposal.bounds.limits
     counts = [f"{len(estimate.buckets.shapes[p])} {p.value}" for p in Phase if estimate.buckets.shapes[p]]
     seconds = estimate.warmup_seconds
-    typical = proposal.typical.kv * limits.block_size
+    tokens, blocks = proposal.typical
     return [
         (
             "Worst-case requests",
@@ -90,7 +108,7 @@ def facts(proposal: Proposal) -> list[tuple[str, str]]:
         ),
         (
             "Typical requests",
-            f"{estimate.max_concurrent(proposal.typical):,} fit at once, with up to {typical:,} tokens each",
+            f"{estimate.max_concurrent(blocks):,} fit at once, with up to {tokens:,} tokens each",
         ),
         ("Running at once", f"at most {limits.max_num_seqs:,}, as set by --max-num-seqs"),
         ("Buckets", ", ".join(counts)),
