@@ -45,6 +45,8 @@ class RecipeCache:
         }
         if config.quantization or config.kv_cache_dtype != "auto":
             self._key["fp8"] = [config.quantization, config.kv_cache_dtype]
+        if config.compiler_inference_mode:
+            self._key["compiler_inference_mode"] = True
         if config.hf_overrides:
             self._key["hf_overrides"] = json.dumps(config.hf_overrides, default=repr)
         digest = hashlib.sha256(json.dumps(self._key).encode()).hexdigest()[:12]

@@ -66,6 +66,8 @@ def open_backend(config: EngineConfig, rank_info: RankInfo | None = None) -> "Ba
             logger.warning("recipe_cache has no effect on the CPU, which compiles no recipes")
         if config.fast_softmax:
             logger.warning("fast_softmax has no effect on the CPU")
+        if config.compiler_inference_mode:
+            logger.warning("compiler_inference_mode has no effect on the CPU")
     if rank_info and size > 1:
         from hpu_mm.backends.group import DistributedGroup
 

@@ -42,17 +42,34 @@ AXES = {
 }
 
 
-class Method(IntEnum):
-    """A sampling method is a value of the sampler's `method` axis.
+MAX_SMALL_K = 64  # One `topk` of this size serves any smaller top-k, such as Qwen's 20 and Gemma's 64.
 
-    Each method includes the earlier ones and costs more. A row samples the same token under any method that
-    includes its own, so a batch runs the costliest method that one of its rows needs.
+
+class Method(IntEnum):
+    """A sampling method is a value of the sampler's `method` axis. Timings files store these numbers.
+
+    A row samples the same token under any method that includes its own, so a batch runs a method that
+    includes those of all its rows. `_WORK` says which method includes which.
     """
 
     GREEDY = 0
     RANDOM = 1  # This adds temperature and min-p.
-    TOP_P = 2  # This adds a search for the top-p threshold.
-    TOP_K = 3  # This adds a second search, for the top-k threshold.
+    TOP_P = 2  # This adds a search for the top-p threshold to RANDOM.
+    TOP_K = 3  # This includes every method, and adds a second search, for the threshold of any top-k.
+    SMALL_K = 4  # This adds one `topk` to RANDOM, for rows with a small top-k and any top-p.
+    TOP_P_AND_SMALL_K = 5  # This serves a batch with rows of both methods.
+
+
+# Each method makes this many threshold searches, calls of `topk` and random draws. A method includes another
+# if it makes at least as many of each.
+_WORK: Mapping[int, Shape] = {
+    Method.GREEDY: (0, 0, 0),
+    Method.RANDOM: (0, 0, 1),
+    Method.SMALL_K: (0, 1, 1),
+    Method.TOP_P: (1, 0, 1),
+    Method.TOP_P_AND_SMALL_K: (1, 1, 1),
+    Method.TOP_K: (2, 1, 1),
+}
 
 
 class Bucket(NamedTuple):
@@ -73,6 +90,11 @@ class Bucket(NamedTuple):
 def holds(bucket: Shape, step: Shape) -> bool:
     """Returns whether the bucket is at least as large as the step on every axis."""
     return all(map(operator.ge, bucket, step))
+
+
+def _sampler_holds(bucket: Shape, step: Shape) -> bool:
+    """Returns whether a sampler bucket holds the step, comparing the methods by their work."""
+    return bucket[0] >= step[0] and holds(_WORK[bucket[1]], _WORK[step[1]]) and holds(bucket[2:], step[2:])
 
 
 class BucketPlan:
@@ -116,12 +138,14 @@ class BucketPlan:
 
     def find(self, phase: Phase, step: Shape) -> Shape | None:
         """Returns the shape of the phase's first bucket that holds the step, or None if none does."""
-        return next((shape for shape in self.shapes[phase] if holds(shape, step)), None)
+        fits = _sampler_holds if phase is Phase.SAMPLER else holds
+        return next((shape for shape in self.shapes[phase] if fits(shape, step)), None)
 
     def largest(self, phase: Phase) -> list[Bucket]:
         """Returns the phase's buckets that no other bucket holds. One of them has the phase's peak memory."""
         shapes = self.shapes[phase]
-        return [Bucket(phase, a) for a in shapes if not any(b != a and holds(b, a) for b in shapes)]
+        fits = _sampler_holds if phase is Phase.SAMPLER else holds
+        return [Bucket(phase, a) for a in shapes if not any(b != a and fits(b, a) for b in shapes)]
 
     def max_size(self, phase: Phase, axis: str) -> int:
         """Returns the largest size that any bucket of the phase has on that axis, or 0 if it has none."""

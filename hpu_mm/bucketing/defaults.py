@@ -46,13 +46,13 @@ _TOKEN_ALIGNMENT = 32
 _COPIED_BLOCKS = (2, 16)
 _COPIED_TILES = (2, 8)
 _FEW_EDITS = 32  # The cheaper sampler buckets hold this many biased tokens for each row.
+_MANY_SAMPLED_ROWS = 32  # From this batch size on, the common sampler buckets double and do not quadruple.
 _SCORED_AT_ONCE = 32  # Some sampler bucket computes prompt logprobs for at least this many tokens per call.
 
 
 def default_buckets(bounds: StepBounds) -> BucketPlan:
     """Returns the default bucket plan, which covers every step that the bounds allow."""
-    shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.SAMPLER: _sampler(bounds)}
-    shapes[Phase.COPY] = _copy(bounds)
+    shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.COPY: _copy(bounds)}
     if bounds.piece_tiles:
         shapes[Phase.ENCODER] = (
             (n,)
@@ -67,7 +67,7 @@ def default_buckets(bounds: StepBounds) -> BucketPlan:
     ordered = {phase: sorted(listed) for phase, listed in shapes.items()}
     # Prompts are packed, so their number costs nothing: prefill buckets are ordered by tokens and context.
     ordered[Phase.PREFILL].sort(key=itemgetter(1, 2))
-    return BucketPlan(ordered)
+    return BucketPlan(ordered | {Phase.SAMPLER: list(_sampler(bounds))})
 
 
 def ladder(low: int, high: int, ratio: int = 2) -> list[int]:
@@ -173,20 +173,41 @@ def _copy(bounds: StepBounds) -> Iterator[Shape]:
 
 
 def _sampler(bounds: StepBounds) -> Iterator[Shape]:
-    """Yields the default sampler shapes: for each batch size, the common feature sets and one with all."""
+    """Yields the default sampler shapes, from the cheapest set of features to one that has them all.
+
+    A padding row costs only its passes over the logits, which are small beside the LM head at first. So rare
+    sets have few batch sizes, and the sizes are close only for large batches of the common sets that draw.
+    """
     limits = bounds.limits
     logprobs = 1 + min(MAX_LOGPROBS, bounds.vocab_size)
     all_edits = min(bounds.vocab_size, MAX_LISTED_TOKENS)
     few_edits = min(_FEW_EDITS, all_edits)
-    for batch in ladder(2, limits.max_num_seqs, ratio=4):
-        yield from ((batch, int(method), 0, 0, 0) for method in Method)
-        for method in (Method.GREEDY, Method.TOP_K):
-            yield batch, int(method), 0, few_edits, 0
-            yield batch, int(method), 0, few_edits, 1
-            yield batch, int(method), logprobs, few_edits, 0
-        if bounds.masks_every_row:
-            yield from ((batch, int(method), 1, 0, 1) for method in (Method.GREEDY, Method.RANDOM))
-        yield batch, int(Method.TOP_K), logprobs, all_edits, 1
+    coarse = ladder(2, limits.max_num_seqs, ratio=4)
+    common = sorted({*coarse, *ladder(_MANY_SAMPLED_ROWS, limits.max_num_seqs)})
+    rare = coarse[1:] or coarse
+    # Whisper's graph for cross-attention weights is warmed up with the last set, at that set's batch sizes.
+    if bounds.masks_every_row:
+        common = rare = coarse
+    # Each entry has the batch sizes, and then the method, logprobs, edits and masked of one set of features.
+    sets = [
+        (coarse, Method.GREEDY, 0, 0, 0),
+        (rare, Method.GREEDY, 0, few_edits, 0),
+        *[(coarse, Method.GREEDY, 1, 0, 1)] * bounds.masks_every_row,
+        (rare, Method.GREEDY, 0, few_edits, 1),
+        (rare, Method.GREEDY, logprobs, few_edits, 0),
+        (common, Method.RANDOM, 0, 0, 0),
+        *[(coarse, Method.RANDOM, 1, 0, 1)] * bounds.masks_every_row,
+        (common, Method.SMALL_K, 0, 0, 0),
+        (rare, Method.SMALL_K, 0, few_edits, 0),
+        (common, Method.TOP_P, 0, 0, 0),
+        (rare, Method.TOP_K, 0, 0, 0),
+        (common, Method.TOP_P_AND_SMALL_K, 0, few_edits, 0),
+        (rare, Method.TOP_P_AND_SMALL_K, 0, few_edits, 1),
+        (rare, Method.TOP_P_AND_SMALL_K, logprobs, few_edits, 0),
+        (rare, Method.TOP_K, logprobs, all_edits, 1),
+    ]
+    for batches, method, *features in sets:
+        yield from ((batch, int(method), *features) for batch in batches)
     # Prompt logprobs are computed a slice of a chunk at a time, which may need more rows than `max_num_seqs`.
     scored = min(_SCORED_AT_ONCE, bounds.longest_chunk(0))
     if scored > limits.max_num_seqs:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Method, Phase
+from hpu_mm.bucketing.buckets import MAX_SMALL_K, Bucket, BucketPlan, Method, Phase
 from hpu_mm.spec import CacheKind
 from hpu_mm.step import Row, SamplingRow
 from hpu_mm.utils.numbers import cdiv
@@ -68,19 +68,24 @@ def copy_shape(cache: CacheKind, blocks: int) -> Bucket:
 def sampler_shape(rows: Sequence[SamplingRow], vocab_size: int) -> Bucket:
     """Returns the size of the rows in the sampler phase: their number, and the features that any needs.
 
-    The features are the costliest method, the most logprobs, the most biased tokens ("edits"), and whether
+    The features are the rows' method, the most logprobs, the most biased tokens ("edits"), and whether
     any row has a token mask or arguments for the family's logits processor, which share their buckets.
     """
     # This transposes the rows, so that each field holds a tuple of all the rows' values.
     columns: Any = SamplingRow._make(zip(*rows, strict=True))
-    method = Method.GREEDY
-    if any(columns.temperature):
-        method = (
-            Method.TOP_K if any(columns.top_k) else Method.TOP_P if min(columns.top_p) < 1 else Method.RANDOM
-        )
+    method = _method(columns.top_k, columns.top_p) if any(columns.temperature) else Method.GREEDY
     # The sampled token's logprob counts as one, so that `logprobs=0` differs from None.
     logprobs = max(0 if count is None else 1 + min(count, vocab_size) for count in set(columns.logprobs))
     # Every bucket with edits also applies penalties, so a row with only penalties asks for one edit.
     edits = max((len(bias.token_ids) for bias in columns.bias if bias), default=int(any(columns.slot)))
     masked = any(columns.mask) or any(columns.logits_processor_args)
     return Bucket(Phase.SAMPLER, (len(rows), int(method), logprobs, edits, int(masked)))
+
+
+def _method(top_ks: Sequence[int], top_ps: Sequence[float]) -> Method:
+    """Returns the cheapest method that draws random tokens for rows with these settings."""
+    if max(top_ks) > MAX_SMALL_K:
+        return Method.TOP_K
+    if any(top_p < 1 and not top_k for top_k, top_p in zip(top_ks, top_ps, strict=True)):
+        return Method.TOP_P_AND_SMALL_K if any(top_ks) else Method.TOP_P
+    return Method.SMALL_K if any(top_ks) else Method.RANDOM

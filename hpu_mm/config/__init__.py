@@ -166,6 +166,9 @@ class EngineConfig:
         "how a card's decode step reads the caches: in_place, or gather to copy the blocks that it needs",
     )
     fast_softmax: StrictBool = option(False, "use Gaudi's faster and less exact softmax in fused attention")
+    compiler_inference_mode: StrictBool = option(
+        False, "turn on the inference mode of Gaudi's graph compiler, which may speed up FP8"
+    )
     enable_prefix_caching: StrictBool = option(
         True, "reuse the KV cache blocks of a prefix that prompts share"
     )

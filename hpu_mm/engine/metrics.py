@@ -45,10 +45,10 @@ class Gauge(Metric):
     """A gauge is a current value that may rise and fall."""
 
 
-def cache_usage(stats: Mapping[str, Any], cache: str) -> float:
-    """Returns the share of blocks in use in the "kv" or the "media" cache."""
-    total = stats[f"{cache}_blocks_total"]
-    return 1 - stats[f"{cache}_blocks_free"] / total if total else 0.0
+def cache_usage(stats: Mapping[str, Any], *caches: str) -> float:
+    """Returns the share of blocks in use in the fullest of these caches: "kv", "window" or "media"."""
+    counts = [(stats[f"{cache}_blocks_free"], stats[f"{cache}_blocks_total"]) for cache in caches]
+    return max(1 - free / total if total else 0.0 for free, total in counts)
 
 
 def metrics_of(stats: Mapping[str, Any], model: str, engine: int = 0) -> list[Metric]:
@@ -61,7 +61,9 @@ def _metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
     for kind, table in ((Counter, _COUNTERS), (Gauge, _GAUGES)):
         for name, (key, meaning) in table.items():
             yield kind(name, {}, stats.get(key, 0), meaning)
-    yield Gauge("vllm:kv_cache_usage_perc", {}, cache_usage(stats, "kv"), "Share of KV blocks in use")
+    yield Gauge(
+        "vllm:kv_cache_usage_perc", {}, cache_usage(stats, "kv", "window"), "Share of KV blocks in use"
+    )
     yield Gauge(
         "hpu_mm:encoder_cache_usage_perc", {}, cache_usage(stats, "media"), "Share of media blocks in use"
     )

@@ -44,6 +44,9 @@ class MergedTensors(TensorSource):
     def row_scales(self, name: str) -> Tensor | None:
         return None if self._current_name(name) in self._changed else self._base.row_scales(name)
 
+    def column_scales(self, name: str) -> Tensor | None:
+        return None if self._current_name(name) in self._changed else self._base.column_scales(name)
+
     # This class reports no `input_scale`, because a scale that was calibrated without the adapter could
     # saturate the activations.
 

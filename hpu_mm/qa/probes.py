@@ -55,6 +55,8 @@ def probes(backend: Backend) -> Iterator[Probe]:
     yield Probe("FP8 cache", partial(_fp8_cache, backend), "leave out kv_cache_dtype")
     yield Probe("adapter slots", partial(_adapter_slots, backend), "use merge_lora in place of enable_lora")
     yield Probe("experts", partial(_experts, backend), "use a model without experts")
+    if backend.kernels.has_fp8_experts:
+        yield Probe("FP8 experts", partial(_fp8_experts, backend), "run models with experts in bfloat16")
     yield Probe("sampler", partial(_sampler, backend), report)
     yield Probe("penalties and bias", partial(_penalties_and_bias, backend), report)
     yield Probe("pixels and audio", partial(_media_operators, backend), "set encoder_graphs to false")
@@ -222,6 +224,22 @@ def _experts(backend: Backend) -> None:
     routes = torch.tensor([[0, 1], [2, 1], [3, 0], [2, 3]])
     matrices = [_random(*shape) / 8 for shape in ((64, 64), (64, 64), (64, 32), (64, 32))]
     _compare(backend, mixed, _random(4, 64), routes, _random(4, 2), *matrices)
+
+
+def _fp8_experts(backend: Backend) -> None:
+    """Probes FP8 experts, whose operator may round the down projection's input differently from the CPU."""
+    codes = [(64 * _random(*shape)).clamp(-224, 224).to(FP8) for shape in [(64, 64)] * 2 + [(64, 32)] * 2]
+    scales = [(1 + torch.rand(64)) / 1024 for _ in codes]
+    inputs = _random(4, 64), torch.tensor([[0, 1], [2, 1], [3, 0], [2, 3]]), _random(4, 2)
+    experts = Experts(codes[:2], codes[2:], 1, 4, scales[:2], scales[2:])
+    wanted = Kernels().mixture_of_experts(*inputs, experts)
+    codes, scales = ([backend.place(x, x.dtype) for x in listed] for listed in (codes, scales))
+    experts = Experts(codes[:2], codes[2:], 1, 4, scales[:2], scales[2:])
+    run = backend.graph(backend.region(partial(backend.kernels.mixture_of_experts, experts=experts)))
+    found = run(backend.place(inputs[0]), backend.upload(inputs[1]), backend.place(inputs[2]))
+    # Two roundings to FP8 that are independent differ by about 4%.
+    if not (error := float((backend.download(found) - wanted).norm() / wanted.norm())) < 0.12:
+        raise AssertionError(f"the result differs from the CPU's by {error:.0%}")
 
 
 def _settings() -> Tensor:

@@ -11,7 +11,7 @@ from hpu_mm.worker.worker import Worker
 
 # This holds each worker's running measurement of peak memory.
 _WATCHES: dict[Worker, tuple[ExitStack, Peak]] = {}
-# These are the smallest sizes on each axis of a phase's shape. Other phases start every axis at 1.
+# These are the smallest sizes on each axis of a phase's shape. Other phases start their used axes at 1.
 _LOWEST = {Phase.PREFILL: (1, 1, 0), Phase.SAMPLER: (1, 0, 0, 0, 0)}
 
 
@@ -61,7 +61,7 @@ def _lower_edge(buckets: BucketPlan, bucket: Bucket) -> Bucket:
     """
     phase = bucket.phase
     sizes = list(bucket.shape)
-    for axis, lowest in reversed(list(enumerate(_LOWEST.get(phase, [1] * len(sizes))))):
+    for axis, lowest in reversed(list(enumerate(_LOWEST.get(phase, [min(1, size) for size in sizes])))):
         # A prefill step has at least one token for each prompt.
         if phase is Phase.PREFILL and axis == 1:
             lowest = sizes[0]

@@ -44,7 +44,7 @@ def memory(harness: Harness) -> str:
         raise CannotRunError(f"{_NOT_PADDED} profiled")
     limits = harness.limits
     packed = -(-limits.max_num_batched_tokens // limits.max_num_prefill_seqs)
-    held = report.memory.blocks.kv * limits.block_size // limits.max_model_len
+    held = report.memory.blocks.kv // report.bounds.blocks_per_sequence
     # One load fills prefill steps with the most prompts. The other has prompts of the full context, one more
     # than the KV cache holds if `max_num_seqs` allows.
     loads = [(limits.max_num_seqs, packed), (min(limits.max_num_seqs, held + 1), limits.max_model_len)]

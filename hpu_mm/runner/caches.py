@@ -24,7 +24,7 @@ class NumBlocks(NamedTuple):
 class _TensorSpec(NamedTuple):
     """This tuple describes one tensor of a cache, such as a layer's keys."""
 
-    layer: int
+    layer: int | None  # This layer attends to the tensor. A feature that is added or spliced in has none.
     slot_shape: tuple[int, ...]
     is_fp8: bool
 
@@ -33,7 +33,9 @@ def _tensor_specs(spec: ModelSpec, cache: CacheKind) -> list[_TensorSpec]:
     """Returns the tensors of a cache: one for each media feature, or each layer's keys and then values."""
     if cache is CacheKind.MEDIA:
         features = spec.media.features if spec.media else ()
-        return [_TensorSpec(feature.layer, feature.shape, spec.is_fp8(feature)) for feature in features]
+        return [
+            _TensorSpec(x.layer if x.use == "cross_kv" else None, x.shape, spec.is_fp8(x)) for x in features
+        ]
     return [
         _TensorSpec(index, (layer.num_kv_heads, layer.head_dim), layer.fp8_cache)
         for index, layer in enumerate(spec.attention)
@@ -99,7 +101,7 @@ class Caches:
                 if key not in allocated:
                     allocated[key] = _empty(backend, count, shape, is_fp8)
                 self.tensors[cache].append(allocated[key])
-                if spec.cache_of(spec.attention[layer]) is cache:
+                if layer is not None:
                     by_layer.setdefault(layer, []).append(allocated[key])
             if is_stand_in:
                 self.stand_in_bytes += sum(x.nbytes for s in allocated.values() for x in s if x is not None)

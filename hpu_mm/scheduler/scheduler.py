@@ -69,7 +69,6 @@ class Scheduler:
     def clear(self) -> None:
         """Drops every sequence, and empties the prefix cache, the encoder cache and the LoRA slots."""
         self.caches = CacheCoordinator(self.bounds, self._prefix_caching)
-        self.block_pool = self.caches.kv.pool
         self.encoder_cache = self.caches.media.cache
         self.adapter_slots = AdapterSlots(self._limits.max_loras)
         self.waiting = QueuePolicy(self._limits.max_num_seqs, self.adapter_slots)

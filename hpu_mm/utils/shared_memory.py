@@ -50,7 +50,8 @@ def dump(value: Any) -> tuple[SharedPickle, int | None]:
     buffers: list[pickle.PickleBuffer] = []
     _TensorPickler(data := io.BytesIO(), 5, buffer_callback=buffers.append).dump(value)
     if sum(buffer.raw().nbytes for buffer in buffers) < MIN_SHARED_BYTES:
-        _TensorPickler(data := io.BytesIO(), 5).dump(value)
+        if buffers:  # Without arrays, the first pickle is already whole.
+            _TensorPickler(data := io.BytesIO(), 5).dump(value)
         return SharedPickle(data.getvalue(), []), None
     extents = []
     with _anonymous_file() as file:

@@ -147,7 +147,7 @@ def _costliest_row(bucket: Bucket, vocab_size: int) -> SamplingRow:
     _, method, logprobs, edits, masked = bucket.shape
     return SamplingRow(
         temperature=float(method >= Method.RANDOM),
-        top_k=vocab_size - 1 if method >= Method.TOP_K else 0,
+        top_k=vocab_size - 1 if method == Method.TOP_K else int(method == Method.SMALL_K),
         top_p=0.99 if method >= Method.TOP_P else 1.0,
         bias=LogitBias(range(edits), [0.0] * edits) if edits else None,
         logprobs=logprobs - 1 if logprobs else None,

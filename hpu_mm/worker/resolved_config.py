@@ -47,8 +47,6 @@ class ResolvedConfig:
         family = open_family(checkpoint, config.mm_processor_kwargs or {})
         merged_adapter = PeftAdapter(adapter, family.current_name) if adapter else None
         resolved = cls(config, checkpoint, family, given, fp8_format, merged_adapter)
-        if resolved.has_fp8_weights and family.has_experts:
-            logger.warning("FP8 covers this model's attention only: its experts take 16 bits on the device")
         if env.has_inc_config():
             if not resolved.has_fp8_weights:
                 raise ConfigError(

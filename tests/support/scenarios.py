@@ -276,18 +276,23 @@ def real_world_requests(whisper, qwen):
     return heard, counts
 
 
-def experts_errors(count, first, total):
+def experts_errors(count, first, total, fp8=False):
     """Returns how far the card's experts are from torch's, loose and in a region, for one rank's share."""
     backend = open_backend(EngineConfig(model="none", dtype="float32"))
     import torch
 
-    from hpu_mm.backends.kernels import Experts, Kernels
+    from hpu_mm.backends.kernels import FP8, Experts, Kernels
 
     torch.manual_seed(0)
     x, gate_up, down = torch.randn(9, 8), list(torch.randn(count, 12, 8)), list(torch.randn(count, 8, 6))
     shares, routes = torch.rand(9, total).topk(3)
-    wanted = Kernels().mixture_of_experts(x, routes, shares, Experts(gate_up, down, first, total))
-    experts = Experts(*([tensor.to("hpu") for tensor in listed] for listed in (gate_up, down)), first, total)
+    scales = [], []
+    if fp8:
+        scales = list(torch.rand(count, 12)), list(torch.rand(count, 8))
+        gate_up, down = ([matrix.to(FP8) for matrix in listed] for listed in (gate_up, down))
+    wanted = Kernels().mixture_of_experts(x, routes, shares, Experts(gate_up, down, first, total, *scales))
+    moved = [[tensor.to("hpu") for tensor in listed] for listed in (gate_up, down, *scales)]
+    experts = Experts(*moved[:2], first, total, *moved[2:])
     loose = backend.kernels.mixture_of_experts
     with torch.inference_mode():
         inputs = [tensor.to("hpu") for tensor in (x, routes, shares)]
@@ -295,6 +300,18 @@ def experts_errors(count, first, total):
             float((run(*inputs, experts).cpu() - wanted).abs().max())
             for run in (loose, backend.region(loose))
         ]
+
+
+def answers_with(folder, conversations, params, lora_requests, **options):
+    with LLM(folder, **options) as llm:
+        return llm.chat(conversations, params, lora_request=lora_requests)
+
+
+def compiler_switches(**options):
+    open_backend(EngineConfig(model="none", **options))
+    from habana_frameworks.torch import hpu
+
+    return hpu.compiler_switches
 
 
 def two_async_engines(folder, **options):

@@ -121,7 +121,7 @@ class Metrics:
                 logger.info(
                     "Prefill %.1f tokens/s, decode %.1f tokens/s, %d running, %d waiting, KV cache %.0f%%",
                     *(count / _LOG_SECONDS for count in counts),
-                    *(now["running"], now["waiting"], 100 * cache_usage(now, "kv")),
+                    *(now["running"], now["waiting"], 100 * cache_usage(now, "kv", "window")),
                 )
             before = now
 
