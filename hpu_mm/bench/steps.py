@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.buckets import Bucket, Method, Phase
+from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Method, Phase
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.planning.cost_model.step_costs import StepCosts
 from hpu_mm.utils.numbers import cdiv
@@ -19,7 +19,7 @@ def benchmark_steps(builder: EngineBuilder) -> dict[str, Any]:
     """Returns the measured time of each step, with its FLOPs, its bytes and the least time that they need."""
     with closing(builder.executor()) as executor:
         report, rates = executor.call(Worker.start_cold)
-        sizes = list(dict.fromkeys(_unpadded_shapes(report.bounds)))
+        sizes = list(dict.fromkeys(_unpadded_shapes(report.bounds, report.buckets)))
         times = executor.call(Worker.time_steps, sizes)
     costs = StepCosts(builder.resolved, report.dtype, report.memory.blocks)
     steps = []
@@ -42,14 +42,15 @@ def benchmark_steps(builder: EngineBuilder) -> dict[str, Any]:
     return {"device": report.device, "dtype": report.dtype, **rates._asdict(), "steps": steps}
 
 
-def _unpadded_shapes(bounds: StepBounds) -> Iterator[Bucket]:
+def _unpadded_shapes(bounds: StepBounds, buckets: BucketPlan) -> Iterator[Bucket]:
     """Yields a small and a large shape for each phase that the model has, as far as the limits allow."""
     longest = bounds.longest_chunk(0)
     lengths = (min(_SHORT_PROMPT, longest), longest)
     batches = (1, min(bounds.limits.max_num_seqs, bounds.kv_blocks))
     row_blocks = cdiv(_CONTEXT, bounds.limits.block_size)
     if bounds.piece_tiles:
-        yield from (Bucket(Phase.ENCODER, (tiles,)) for tiles in (1, bounds.piece_tiles))
+        shapes = min(buckets.shapes[Phase.ENCODER]), (bounds.piece_tiles,)
+        yield from (Bucket(Phase.ENCODER, shape) for shape in shapes)
     yield from (Bucket(Phase.PREFILL, (1, tokens, 0)) for tokens in lengths)
     for batch in batches:
         yield Bucket(Phase.DECODE, (batch, min(batch * row_blocks, bounds.max_decode_blocks(batch))))

@@ -65,8 +65,9 @@ def test_counting_alike_layers_once_changes_no_count(checkpoint, monkeypatch, na
     resolved = ResolvedConfig.read(
         EngineConfig(model=checkpoint(name), tensor_parallel_size=2, quantization="fp8")
     )
-    sizes = [Bucket(Phase.ENCODER, (1,)), Bucket(Phase.PREFILL, (2, 40, 1)), Bucket(Phase.DECODE, (3, 3))]
     blocks = NumBlocks(9, 9, resolved.min_blocks.window and 9)
+    encoder = Bucket(Phase.ENCODER, min(resolved.buckets(blocks).shapes[Phase.ENCODER]))
+    sizes = [encoder, Bucket(Phase.PREFILL, (2, 40, 1)), Bucket(Phase.DECODE, (3, 3))]
     once = list(map(StepCosts(resolved, "bfloat16", blocks).of, sizes))
     monkeypatch.setattr(MetaBackend, "_count_once", lambda backend, key, function, args: function(*args))
     assert once == list(map(StepCosts(resolved, "bfloat16", blocks).of, sizes))
