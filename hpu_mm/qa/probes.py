@@ -1,6 +1,7 @@
 """This module holds `hpu-mm doctor`'s probes, each of which tests one assumption about the device.
 
-A probe runs on small tensors and needs no model. Most probes compare the device's result with the CPU's.
+A probe needs no model, and usually runs on small tensors.
+Most probes compare the device's result with the CPU's.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from hpu_mm.step import SamplingRow
 
 # The probes use a real vocabulary size, because an operator may limit the length of an axis.
 _VOCAB_SIZE = 152_064
+_MAX_PATCHES = 65_536  # The largest image of Qwen3-VL has this many patches.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.08}
 
 
@@ -46,6 +48,12 @@ def probes(backend: Backend) -> Iterator[Probe]:
     for kernel, cases in _KERNEL_CASES.items():
         remedy = f"set disabled_kernels to {kernel}"
         yield Probe(f"fused {kernel}", partial(_compare_kernel, backend, kernel, cases), remedy)
+    patches = _largest_image(backend)
+    yield Probe(
+        f"attention over {patches:,} patches",
+        partial(_long_attention, backend, patches),
+        "lower max_pixels in mm_processor_kwargs for Qwen2.5-VL and Qwen3-VL",
+    )
     report = "report this failure, with the output of `hpu-mm doctor`"
     yield Probe("paged attention", partial(_paged_attention, backend), report)
     yield Probe("float32 scores", partial(_float32_scores, backend), "set disabled_kernels to scores")
@@ -129,6 +137,43 @@ def _compare(backend: Backend, function: Callable[..., Tensor], *inputs: Any, ex
 def _compare_kernel(backend: Backend, kernel: str, cases: Callable[[], list[tuple[Any, ...]]]) -> None:
     for inputs in cases():
         _compare(backend, lambda kernels, *tensors: getattr(kernels, KERNELS[kernel])(*tensors), *inputs)
+
+
+def _largest_image(backend: Backend) -> int:
+    """Returns the patches of the largest image whose attention can be tried. On a Gaudi, that is Qwen3-VL's.
+
+    Attention without the fused kernel keeps several copies of its bfloat16 scores, which must fit in memory.
+    """
+    memory = backend.group.all_min(backend.memory_budget(1.0))
+    patches = _MAX_PATCHES
+    while 8 * 2 * patches**2 > memory:
+        patches //= 2
+    return patches
+
+
+def _long_attention(backend: Backend, patches: int) -> None:
+    """Probes one head of a tower's attention, whose scores may lie beyond the reach of 32-bit offsets.
+
+    Each query resembles one key, so a wrong address changes its result. The CPU checks a sample of the
+    queries, which includes the last one.
+    """
+    keys, values = _random(1, 1, patches, 72), _random(1, 1, patches, 72)
+    query = 2 * keys.roll(patches // 2, 2)
+    is_padding = torch.arange(patches) >= patches - patches // 16
+    mask = torch.where(is_padding, MASKED, 0.0).view(1, 1, 1, -1)
+    run = backend.graph(backend.region(backend.kernels.attention))
+    inputs: list[Any] = [backend.place(x, torch.bfloat16) for x in (query, keys, values, mask)]
+    found = backend.download(run(*inputs))
+    if not found.isfinite().all():
+        raise AssertionError("the result is not finite")
+    rows = torch.linspace(0, patches - 1, 128).long()
+    wanted = Kernels().attention(query[:, :, rows], keys, values, mask)
+    found = found[:, :, rows].float()
+    tolerance = _TOLERANCE[torch.bfloat16]
+    if not torch.allclose(found, wanted, tolerance, tolerance):
+        raise AssertionError(
+            f"the result differs from the CPU's by {float((found - wanted).abs().max()):.3g}"
+        )
 
 
 def _paged_attention(backend: Backend) -> None:
