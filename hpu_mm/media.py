@@ -1,5 +1,6 @@
 """This module defines the decoded media that model families receive, and the tiles that they return."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -89,9 +90,48 @@ def extent_of(content: Content) -> Extent:
 TILES_AT_ONCE = 4  # This limits the tiles in one encoder call, where tiles can be encoded independently.
 
 
+@dataclass(frozen=True)
+class EncoderSpec:
+    """An `EncoderSpec` says how pieces may share an encoder call, and how a call's work may be divided.
+
+    By default, each piece gets a call of its own, which runs in one step.
+    """
+
+    packed_tiles: int = 0  # Pieces may be packed end to end into a call of at most this many tiles.
+    stacked_pieces: int = 0  # Instead, this many pieces of one tile may be stacked along a batch axis.
+    layers: int = 0  # A `PausableEncoder` has this many layers, and may pause after any of them.
+    # In a piece of this many tiles, attention takes as many FLOPs as the linear layers do.
+    attention_tiles: float = math.inf
+    copies: int = 1  # `for_engine` sets this to the number of ranks if each has a copy of the encoder.
+
+    @property
+    def can_pause(self) -> bool:
+        return self.layers > 0
+
+    def work(self, tiles: int) -> float:
+        """Returns the FLOPs of a call, in units of what the linear layers take for one tile."""
+        return tiles * (1 + tiles / self.attention_tiles)
+
+    def for_engine(self, copies: int, step_tiles: int, context_tiles: int) -> "EncoderSpec":
+        """Returns the spec for an engine with this many copies, whose limits bound the shared calls.
+
+        The prompts of one step have at most `step_tiles` tiles, and one context holds `context_tiles`.
+        """
+        return replace(
+            self,
+            packed_tiles=min(self.packed_tiles, step_tiles, max(context_tiles, TILES_AT_ONCE)),
+            stacked_pieces=min(self.stacked_pieces, step_tiles),
+            copies=copies,
+        )
+
+
+# This spec describes an encoder whose tiles do not attend to each other, so that any may share a call.
+INDEPENDENT_TILES = EncoderSpec(packed_tiles=TILES_AT_ONCE)
+
+
 @dataclass(frozen=True, eq=False)
 class MediaPiece:
-    """A media piece is the input of one encoder call. Each tile fills one block of the encoder cache."""
+    """A media piece holds tiles that one encoder call must take together. Each tile fills one cache block."""
 
     tiles: NDArray[Any]
     info: tuple[int, ...] = ()  # This holds the encoder's other inputs for the piece, such as the tile grid.

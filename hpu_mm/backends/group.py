@@ -27,6 +27,10 @@ class Group:
         """Concatenates every rank's [rows, columns] tensor along the columns, in the order of the ranks."""
         return x if self.size == 1 else self._gather(x).transpose(0, 1).flatten(1)
 
+    def all_gather_rows(self, x: Tensor) -> Tensor:
+        """Concatenates every rank's tensor along the first axis, in the order of the ranks."""
+        return x if self.size == 1 else self._gather(x).flatten(0, 1)
+
     def all_min(self, value: int) -> int:
         """Returns the smallest of the integers that the ranks pass."""
         return value

@@ -1,6 +1,5 @@
 """This module implements the SigLIP vision encoder, which several families share."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +10,8 @@ from hpu_mm.layers.vision import EncoderFunction, PatchEmbedding, PixelScale, St
 from hpu_mm.layers.weights import Weights
 
 
-class SiglipEncoder:
-    """This encoder runs the SigLIP vision tower without its pooling head, and then a family's projector."""
+class SiglipTower:
+    """This class runs the SigLIP vision tower without its pooling head, and then a family's projector."""
 
     def __init__(self, tower: Weights, vision: Any, scale: PixelScale, projector: EncoderFunction) -> None:
         """Loads the tower that the config `vision` describes.
@@ -42,8 +41,8 @@ class SiglipEncoder:
             self._embed, tower.at("encoder.layers"), vision.num_hidden_layers, style, self._project
         )
 
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        return [self._stack(tiles, adapters)]
+    def __call__(self, tiles: Tensor, adapters: AdapterMask) -> Tensor:
+        return self._stack(tiles, adapters)
 
     def _embed(self, tiles: Tensor, adapters: AdapterMask) -> Tensor:
         return self.patches(self.patches.normalize(tiles), adapters) + self.positions

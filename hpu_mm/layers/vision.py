@@ -1,12 +1,13 @@
 """This module holds what vision transformers (ViTs) share, from pixel scaling and tiling to their layers."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hpu_mm.backends.cost import ON_CHIP_BYTES
 from hpu_mm.layers.basic import LayerNorm, Mlp, activation
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
@@ -55,6 +56,14 @@ def join_squares(x: Tensor, side: int, merge: int) -> Tensor:
     """
     squares = side // merge
     return x.reshape(len(x), squares, merge, squares, -1).transpose(2, 3).flatten(3).flatten(1, 2)
+
+
+def on_chip_slices(x: Tensor) -> list[Tensor]:
+    """Splits a batch of hidden states into the largest slices that fit in a card's SRAM.
+
+    A larger slice would pass through memory between operators, and lose more than batching gains.
+    """
+    return list(x.split(max(1, ON_CHIP_BYTES // (x[0].numel() * x.element_size()))))
 
 
 class PatchEmbedding:
@@ -119,15 +128,24 @@ class VisionLayer:
         self.mlp = Mlp(mlp, width, style.mlp_width, activation(style.activation))
         self.gates = (weights.gate("gate_attn"), weights.gate("gate_ffn")) if gated else None
 
+    def forward_slices(
+        self, slices: Sequence[Tensor], masks: Sequence[Tensor | None], adapters: AdapterMask
+    ) -> list[Tensor]:
+        """Runs the layer on each slice of a batch. As one region, all the slices take a single launch."""
+        return [self.forward(x, mask, adapters) for x, mask in zip(slices, masks, strict=True)]
+
     def forward(self, x: Tensor, mask: Tensor | None, adapters: AdapterMask) -> Tensor:
         """Runs bidirectional attention and the MLP on `x`, which is [batch, tokens, width]."""
         qkv = self.qkv(self.attention_norm(x), adapters)
         query, keys, values = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attn_output = self.kernels.attention(query, keys, values, mask).transpose(1, 2).flatten(2)
-        attn_output = self.output(attn_output, adapters)
+        attn_output = self.output(self.attend(query, keys, values, mask).transpose(1, 2).flatten(2), adapters)
         x = x + (attn_output if self.gates is None else self.gates[0] * attn_output)
         update = self.mlp(self.mlp_norm(x), adapters)
         return x + (update if self.gates is None else self.gates[1] * update)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        """Returns attention over [batch, heads, tokens, dim]. A family may give `mask` another meaning."""
+        return self.kernels.attention(query, keys, values, mask)
 
 
 class Stack:
@@ -141,12 +159,12 @@ class Stack:
         self, first: EncoderFunction, layers: Weights, count: int, style: VisionStyle, last: EncoderFunction
     ) -> None:
         region = layers.backend.region
-        self._first = region(first)
-        self._last = region(last)
-        self._layers = [region(VisionLayer(layers.at(str(index)), style).forward) for index in range(count)]
+        self._first = region(lambda tiles, adapters: on_chip_slices(first(tiles, adapters)))
+        self._last = region(lambda slices, adapters: last(torch.cat(slices), adapters))
+        self._layers = [region(VisionLayer(layers.at(str(i)), style).forward_slices) for i in range(count)]
 
     def __call__(self, tiles: Tensor, adapters: AdapterMask) -> Tensor:
-        x = self._first(tiles, adapters)
+        slices = self._first(tiles, adapters)
         for layer in self._layers:
-            x = layer(x, None, adapters)
-        return self._last(x, adapters)
+            slices = layer(slices, [None] * len(slices), adapters)
+        return self._last(slices, adapters)

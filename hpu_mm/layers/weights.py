@@ -79,6 +79,7 @@ class Weights:
     # This function tells by a matrix's name whether to quantize it to FP8 while loading.
     quantizes: Callable[[str], bool] = lambda name: False
     prefix: str = ""
+    is_whole: bool = False  # If this is true, every rank reads these tensors whole, whatever their axes say.
     # Layers add themselves to this list as they are built, and every view that `at` returns shares it.
     built_layers: list[object] = field(default_factory=list)
 
@@ -101,8 +102,12 @@ class Weights:
         """
         return self.source.differs(f"{self.prefix}weight", f"{embedding.prefix}weight")
 
+    def axis(self, axis: Axis) -> Axis:
+        """Returns the axis as this view reads it, which is a plain length if the tensors are whole."""
+        return full_shape([axis])[0] if self.is_whole else axis
+
     def units_per_rank(self, split: Split) -> int:
-        return split.units_each(self.backend.group.size)
+        return split.units if self.is_whole else split.units_each(self.backend.group.size)
 
     def read(self, name: str, *axes: Axis) -> Tensor:
         """Returns this rank's shard of the tensor `name` on the host, in the dtype that the source gives.
@@ -111,6 +116,7 @@ class Weights:
         The tensor is recorded as read, for the check that no weight was left out.
         """
         name = self.prefix + name
+        axes = tuple(map(self.axis, axes))
         tensor = read_shard(partial(self.source.read, name, full_shape(axes)), axes, self.backend.group)
         self.source.elements_read[name] = tensor.numel()
         return tensor

@@ -13,16 +13,24 @@ from hpu_mm.config import Limits
 from hpu_mm.errors import ModelError
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
-from hpu_mm.layers.siglip import SiglipEncoder
+from hpu_mm.layers.siglip import SiglipTower
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles, join_squares
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.configs import ProcessorSettings, Rules, read_config, read_preprocessor
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles, extent_of, independent_pieces
+from hpu_mm.media import (
+    INDEPENDENT_TILES,
+    Extent,
+    Media,
+    MediaPiece,
+    blank_tiles,
+    extent_of,
+    independent_pieces,
+)
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.prompts import Prompter
-from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
+from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput, TileEncoder
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.numbers import cdiv
@@ -157,6 +165,7 @@ class Idefics3(Family):
     """This family loads Idefics3 and first-generation SmolVLM checkpoints, which take images."""
 
     media_tensors = r"^model\.(vision_model|connector)\."
+    encoder_spec = INDEPENDENT_TILES
     # An adapter that was trained on the text model alone uses the text model's tensor names.
     old_prefixes = {r"model\.(?=layers|embed_tokens|norm)": "model.text_model."}
 
@@ -196,8 +205,9 @@ class Idefics3(Family):
         decoder = LlamaDecoder(trunk, weights.at("lm_head"), self._text, layers, rotary)
         if not spec.media:
             return decoder, None
+        weights = self.encoder_weights(weights, limits)
         connector = PixelShuffleConnector(weights.at("model.connector"), self._config)
         tower = weights.at("model.vision_model")
-        return decoder, SiglipEncoder(
-            tower, self._config.vision_config, self._images.scale, connector.forward
+        return decoder, TileEncoder(
+            SiglipTower(tower, self._config.vision_config, self._images.scale, connector.forward)
         )

@@ -15,6 +15,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -28,7 +29,7 @@ from hpu_mm.layers.lora import AdapterMask, Adapters
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.media import EVEN_SAMPLING, Extent, FrameSampling, Media, evenly_spaced
+from hpu_mm.media import EVEN_SAMPLING, EncoderSpec, Extent, FrameSampling, Media, evenly_spaced
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.spec import ModelSpec
 
@@ -84,14 +85,54 @@ class Decoder(ABC):
         return raw
 
 
-class Encoder(Protocol):
+class Encoder(ABC):
     """An encoder is the vision or audio tower with its projector, which turns tiles into features."""
 
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        """Encodes the tiles of one `MediaPiece`, and returns a tensor for each entry of `MediaSpec.features`.
+    # In a cross-attention model, each head projects the encoder's one output to a layer's keys and values.
+    # The heads are split over the ranks as the decoder is, even if each rank has a copy of the encoder.
+    heads: Sequence[Callable[[Tensor, AdapterMask], Sequence[Tensor]]] = ()
+
+    @abstractmethod
+    def __call__(
+        self, tiles: Tensor, info: Tensor, adapters: AdapterMask, is_shared: bool
+    ) -> Sequence[Tensor]:
+        """Encodes tiles, and returns a tensor for each entry of `MediaSpec.features`, or the heads' input.
 
         Each result is [tiles x block size, *slot shape]. `tiles` may end in padding tiles that fill a bucket.
-        `info` holds the piece's `info` followed by its flattened `labels`, which are zeros for padding tiles.
+        `info` has a row for each tile: the number of its `MediaPiece` in the call, counted from 1, that
+        piece's `info`, and the tile's flattened `labels`. A padding tile's row is zeros.
+
+        Only if `is_shared` is true may the tiles come from several pieces, as the family's `EncoderSpec`
+        allows. No value of one piece, not even a NaN, may then reach another.
+        """
+
+
+class TileEncoder(Encoder):
+    """A tile encoder applies one function to tiles that do not attend to each other, and needs no `info`."""
+
+    def __init__(self, tower: Callable[[Tensor, AdapterMask], Tensor]) -> None:
+        self._tower = tower
+
+    def __call__(
+        self, tiles: Tensor, info: Tensor, adapters: AdapterMask, is_shared: bool
+    ) -> Sequence[Tensor]:
+        return [self._tower(tiles, adapters)]
+
+
+class PausableEncoder(Encoder):
+    """A pausable encoder can run a few of its layers at a time, so that other steps can come between."""
+
+    tile_shape: tuple[int, ...]  # The hidden states of one tile have this shape.
+    output_layers: Sequence[int]  # Each of the encoder's outputs is computed after this layer.
+
+    @abstractmethod
+    def run_part(
+        self, tiles: Tensor | None, info: Tensor, adapters: AdapterMask, layers: range, buffer: Tensor
+    ) -> Sequence[Tensor]:
+        """Runs these layers on one piece, and returns the outputs that are computed after any of them.
+
+        Only the first part gets `tiles`. Each part leaves its hidden states for the next one in `buffer`,
+        which is [tiles or more, *`tile_shape`].
         """
 
 
@@ -160,7 +201,8 @@ class Family(ABC):
     """A family is one model architecture: it reads a checkpoint's config, describes the model and loads it.
 
     A subclass sets `max_positions`, `head_counts` and `kv_heads` in `__init__`, and implements `describe` and
-    `load`. A family with media also sets `inputs` and `media_tensors`, and overrides `prompter`.
+    `load`. A family with media also sets `inputs`, `media_tensors` and `encoder_spec`, and overrides
+    `prompter`.
     """
 
     max_positions: int  # This is the longest context that the model supports, in tokens.
@@ -173,6 +215,7 @@ class Family(ABC):
     # Chunked prefill must then keep them in one step.
     whole_item_tokens = 0
     inputs: Mapping[str, MediaInput] = {}  # The keys are "image", "video" or "audio".
+    encoder_spec = EncoderSpec()  # This says which pieces may share an encoder call.
     # If this is true, a `max_model_len` above `max_positions` is lowered to it, and is not an error.
     context_is_fixed = False
     default_sampling: Mapping[str, Any] = {}  # These `SamplingParams` fields are the family's defaults.
@@ -207,6 +250,18 @@ class Family(ABC):
 
         If the spec has no media, the encoder is None and the weights that only media needs are not read.
         """
+
+    def encoder_copies(self, limits: Limits, ranks: int) -> int:
+        """Returns `ranks` if each rank should hold a whole encoder, or 1 if the ranks should split one.
+
+        Two cards have a single link, on which a split encoder's all-reduces take longer than the half of the
+        matmuls that they save. More cards have more links, and each computes a smaller share.
+        """
+        return ranks if ranks == 2 else 1
+
+    def encoder_weights(self, weights: Weights, limits: Limits) -> Weights:
+        """Returns the view from which `load` builds the encoder, which is whole if each rank has a copy."""
+        return replace(weights, is_whole=self.encoder_copies(limits, weights.backend.group.size) > 1)
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         """Returns the `Prompter` that builds this model's prompts. The default suits a text-only model."""

@@ -18,17 +18,17 @@ from hpu_mm.errors import ModelError
 from hpu_mm.layers.basic import RmsNorm
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
-from hpu_mm.layers.siglip import SiglipEncoder
+from hpu_mm.layers.siglip import SiglipTower
 from hpu_mm.layers.vision import PixelScale, cut_into_tiles, join_squares
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.configs import ProcessorSettings, read_config, read_preprocessor
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.media import Extent, Media, MediaPiece, blank_tiles
+from hpu_mm.media import INDEPENDENT_TILES, Extent, Media, MediaPiece, blank_tiles
 from hpu_mm.models.gemma3.text import GemmaConfig, GemmaDecoder
 from hpu_mm.models.llama import Llama
 from hpu_mm.models.prompts import Prompter
-from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
+from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput, TileEncoder
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.numbers import cdiv
 
@@ -109,6 +109,7 @@ class Gemma3(Family):
     """This family loads the Gemma 3 checkpoints that take images."""
 
     media_tensors = r"vision_tower\.|multi_modal_projector\."
+    encoder_spec = INDEPENDENT_TILES
     unused_tensors = r"vision_tower\.(vision_model\.)?head\."
     old_prefixes = {
         r"language_model\.(?=lm_head)": "",
@@ -143,6 +144,7 @@ class Gemma3(Family):
         decoder = GemmaDecoder(trunk, head, self._text, spec, limits.max_model_len)
         if not spec.media:
             return decoder, None
+        weights = self.encoder_weights(weights, limits)
         projector = GemmaProjector(
             weights.at("multi_modal_projector", "model.multi_modal_projector"), self._config
         )
@@ -152,8 +154,8 @@ class Gemma3(Family):
             "vision_tower",
             "model.vision_tower",
         )
-        return decoder, SiglipEncoder(
-            tower, self._config.vision_config, self._images.scale, projector.forward
+        return decoder, TileEncoder(
+            SiglipTower(tower, self._config.vision_config, self._images.scale, projector.forward)
         )
 
 

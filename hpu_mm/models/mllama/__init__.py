@@ -12,6 +12,7 @@ from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.configs import read_config
 from hpu_mm.loading.tokenizer import Tokenizer
+from hpu_mm.media import EncoderSpec
 from hpu_mm.models.llama import LlamaDecoder, LlamaLayer
 from hpu_mm.models.mllama.cross import CrossKeyValues, MllamaCrossLayer
 from hpu_mm.models.mllama.images import MllamaImages, MllamaPrompter
@@ -32,6 +33,7 @@ class Mllama(Family):
     """
 
     tower_tensors = r"vision_model\.|multi_modal_projector\."
+    encoder_spec = EncoderSpec(stacked_pieces=4)
     old_prefixes = {
         r"language_model\.model\.": "model.language_model.",
         r"language_model\.(?=lm_head)": "",
@@ -87,7 +89,7 @@ class Mllama(Family):
         if not spec.media:
             return decoder, None
         return decoder, MllamaEncoder(
-            weights.at("vision_model", "model.vision_model"),
+            self.encoder_weights(weights, limits).at("vision_model", "model.vision_model"),
             weights.at("multi_modal_projector", "model.multi_modal_projector"),
             self._config,
             self._images.scale,

@@ -1,7 +1,7 @@
 """This module implements Mllama's vision tower.
 
 The model pads every image to the maximum number of tiles. All of them, the unused ones included, attend to
-each other as one sequence.
+each other as one sequence. That sequence lists every tile's tokens, and then every tile's alignment padding.
 """
 
 import logging
@@ -17,9 +17,10 @@ from hpu_mm.backends.static_attention import additive_mask
 from hpu_mm.layers.basic import LayerNorm
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
-from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle
+from hpu_mm.layers.vision import PatchEmbedding, PixelScale, VisionLayer, VisionStyle, on_chip_slices
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.mllama.cross import CrossKeyValues
+from hpu_mm.models.protocol import Encoder
 
 logger = logging.getLogger(__name__)
 
@@ -50,12 +51,36 @@ class TileEmbedding:
         self.table = weights.backend.place(table, weights.backend.dtype)
         self.gate = weights.gate("gate")
 
-    def __call__(self, grid: Tensor, tiles: int) -> Tensor:
-        return self.gate * self.table.index_select(0, grid)[0, :tiles]
+    def __call__(self, grids: Tensor, tiles: int) -> Tensor:
+        """Returns the embeddings of each image's first tiles, as [images, tiles, tokens or 1, width]."""
+        return self.gate * self.table.index_select(0, grids)[:, :tiles]
 
 
-class MllamaEncoder:
-    """The Mllama encoder turns an image's tiles into the keys and values of every cross-attention layer."""
+class MllamaVisionLayer(VisionLayer):
+    """In this layer, real tokens attend to every token, and padding attends only to real tokens.
+
+    A dense mask for that rule would have an entry for each pair of tokens. But the queries of one tile are
+    all real or all padding, so each tile's queries attend in a call of their own, under a mask over the keys.
+    """
+
+    def __init__(self, weights: Weights, style: VisionStyle, gated: bool, tile_tokens: int) -> None:
+        super().__init__(weights, style, gated)
+        self.tile_tokens = tile_tokens
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        """`mask` is [tiles + 1, images, 1, 1, keys], and its last entry is for the alignment padding."""
+        assert mask is not None
+        lengths = [self.tile_tokens] * (len(mask) - 1)
+        runs = query.split([*lengths, query.shape[2] - sum(lengths)], 2)
+        outputs = [self.kernels.attention(run, keys, values, mask[index]) for index, run in enumerate(runs)]
+        return torch.cat(outputs, 2)
+
+
+class MllamaEncoder(Encoder):
+    """The Mllama encoder turns tiles into features, which its heads project to keys and values.
+
+    A call takes one image, or a stack of images of one tile each.
+    """
 
     def __init__(
         self,
@@ -70,6 +95,7 @@ class MllamaEncoder:
         width = vision.hidden_size
         text_width = config.text_config.hidden_size
         self.tokens = tokens_per_tile(vision)
+        self.padding = -self.tokens % _TILE_ALIGNMENT
         self.max_tiles = vision.max_num_tiles
         self.patches = PatchEmbedding(
             tower.at("patch_embedding"), scale, vision.patch_size, width, bias=False
@@ -104,64 +130,76 @@ class MllamaEncoder:
         self._first = backend.region(self._embed)
         self._middle = backend.region(self._add_tile_embeddings)
         self._last = backend.region(self._project)
-        self._heads = [backend.region(head.forward) for head in heads]
+        self.heads = [backend.region(head.forward) for head in heads]
 
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        x, mask = self._first(tiles, info, adapters)
+    def __call__(
+        self, tiles: Tensor, info: Tensor, adapters: AdapterMask, is_shared: bool
+    ) -> Sequence[Tensor]:
+        images = len(tiles) if is_shared else 1
+        x, masks = self._first(tiles, info, images, adapters)
         tapped = {}
         for index, layer in enumerate(self._local):
             if index in self.taps:
                 tapped[index] = x  # Meta's code taps the layer's input, and not its output.
-            x = layer(x, mask, adapters)
+            x = layer(x, masks, adapters)
         x = self._middle(x, info)
         for layer in self._global:
-            x = layer(x, mask, adapters)
-        features = self._last(x, [tapped[index] for index in self.taps], len(tiles), adapters)
-        return [tensor for head in self._heads for tensor in head(features, adapters)]
+            x = layer(x, masks, adapters)
+        return [self._last(x, [tapped[index] for index in self.taps], len(tiles) // images, adapters)]
 
-    @property
-    def _padded_tokens(self) -> int:
-        return self.tokens + -self.tokens % _TILE_ALIGNMENT
-
-    def _embed(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> tuple[Tensor, Tensor]:
-        """Returns the tiles' patch embeddings as one padded sequence, and that sequence's attention mask."""
-        grid = info[:1]
-        used = info[1]
+    def _embed(
+        self, tiles: Tensor, info: Tensor, images: int, adapters: AdapterMask
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns each image's patch embeddings as one sequence, and its masks, in slices of images."""
+        _, grids, used = info[:images].unbind(1)
+        x = self.patches(self.patches.normalize(tiles), adapters).unflatten(0, (images, -1))
         # Unused tiles that start out equal stay equal in every layer, so one of them can stand for all.
-        count = min(len(tiles) + 1, self.max_tiles) if self.merges_unused_tiles else self.max_tiles
-        real = torch.arange(count, device=tiles.device) < used
-        x = self.patches(self.patches.normalize(tiles), adapters)
-        x = functional.pad(x, (0, 0, 0, 0, 0, count - len(tiles))) * real[:, None, None]
-        x = torch.cat((self.class_token.expand(count, 1, -1), x + self.before(grid, count)), 1)
-        x = x + (1 - self.tile_positions.gate) * self.positions + self.tile_positions(grid, count)
-        x = functional.pad(self.first_norm(x), (0, 0, 0, self._padded_tokens - self.tokens))
-        return x.view(1, -1, x.shape[-1]), self._mask(real, x.dtype)
+        count = min(x.shape[1] + 1, self.max_tiles) if self.merges_unused_tiles else self.max_tiles
+        real = torch.arange(count, device=tiles.device) < used[:, None]
+        x = functional.pad(x, (0, 0, 0, 0, 0, count - x.shape[1])) * real[:, :, None, None]
+        x = torch.cat((self.class_token.expand(images, count, 1, -1), x + self.before(grids, count)), 2)
+        x = x + (1 - self.tile_positions.gate) * self.positions + self.tile_positions(grids, count)
+        x = functional.pad(self.first_norm(x).flatten(1, 2), (0, 0, 0, count * self.padding))
+        slices = on_chip_slices(x)
+        return slices, [self._masks(part, x.dtype) for part in real.split(len(slices[0]))]
 
-    def _mask(self, real_tiles: Tensor, dtype: torch.dtype) -> Tensor:
-        """Returns the additive attention mask, which only stops padding tokens from attending to padding.
+    def _masks(self, real_tiles: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the additive masks over the keys, for each tile's queries and for the padding's queries.
 
-        If the last tile stands for n unused tiles, its keys get a bias of log(n). Softmax then gives them the
-        weight that all n tiles would have had.
+        `real_tiles` is [images, tiles]. If the last tile stands for n unused tiles, its keys get a bias of
+        log(n). Softmax then gives them the weight that all n tiles would have had.
         """
-        in_tile = torch.arange(self._padded_tokens, device=real_tiles.device) < self.tokens
-        real = (real_tiles[:, None] & in_tile).flatten()
-        mask = additive_mask(real[:, None] | real, dtype)
-        if left_out := self.max_tiles - len(real_tiles):
-            last_tile = torch.arange(len(real), device=real.device) >= len(real) - self._padded_tokens
-            mask = torch.where(last_tile, mask + math.log(1 + left_out), mask)
-        return mask[None, None]
+        count = real_tiles.shape[1]
+        device = real_tiles.device
+        is_token = torch.arange(count * (self.tokens + self.padding), device=device) < count * self.tokens
+        real_keys = self._by_token(real_tiles[:, :, None])[:, :, 0] & is_token
+        real_queries = torch.cat((real_tiles.T, real_tiles.new_zeros(1, len(real_tiles))))
+        masks = additive_mask(real_queries[:, :, None] | real_keys, dtype)
+        if left_out := self.max_tiles - count:
+            in_last_tile = self._by_token(torch.arange(count, device=device).view(1, -1, 1) == count - 1)
+            masks = torch.where(in_last_tile[:, :, 0], masks + math.log(1 + left_out), masks)
+        return masks[:, :, None, None]
 
-    def _add_tile_embeddings(self, x: Tensor, info: Tensor) -> Tensor:
+    def _by_token(self, by_tile: Tensor) -> Tensor:
+        """Repeats [images, tiles, width] for each tile's tokens and padding, in the order of the sequence."""
+        runs = (by_tile[:, :, None].expand(-1, -1, n, -1).flatten(1, 2) for n in (self.tokens, self.padding))
+        return torch.cat(tuple(runs), 1)
+
+    def _add_tile_embeddings(self, slices: list[Tensor], info: Tensor) -> list[Tensor]:
         """Normalizes the local layers' output and adds each tile's embedding, ahead of the global layers."""
-        by_tile = self.middle_norm(x).view(-1, self._padded_tokens, x.shape[-1])
-        return (by_tile + self.between(info[:1], len(by_tile))).view(x.shape)
+        x = torch.cat(slices)
+        count = x.shape[1] // (self.tokens + self.padding)
+        by_tile = self.between(info[: len(x), 1], count)[:, :, 0]
+        return on_chip_slices(self.middle_norm(x) + self._by_token(by_tile))
 
-    def _project(self, x: Tensor, tapped: list[Tensor], tiles: int, adapters: AdapterMask) -> Tensor:
-        """Drops the padding, and projects the last layer's output and `tapped` together to the text width.
+    def _project(
+        self, x: list[Tensor], tapped: list[list[Tensor]], tiles: int, adapters: AdapterMask
+    ) -> Tensor:
+        """Projects the last layer's output and `tapped` together, for each image's first `tiles` tiles.
 
         `tapped` holds the inputs of the intermediate layers that the config selects.
         """
-        parts = [t.view(-1, self._padded_tokens, t.shape[-1])[:tiles, : self.tokens] for t in (x, *tapped)]
+        parts = [torch.cat(slices)[:, : tiles * self.tokens] for slices in (x, *tapped)]
         return self.projector(torch.cat(parts, -1).flatten(0, 1), adapters)
 
 
@@ -177,5 +215,6 @@ def _layers(weights: Weights, vision: Any, count: int, gated: bool) -> list[Any]
         attention_output="o_proj",
         attention_bias=False,
     )
-    layers = (VisionLayer(weights.at(f"layers.{index}"), style, gated) for index in range(count))
-    return [weights.backend.region(layer.forward) for layer in layers]
+    tokens = tokens_per_tile(vision)
+    layers = (MllamaVisionLayer(weights.at(f"layers.{i}"), style, gated, tokens) for i in range(count))
+    return [weights.backend.region(layer.forward_slices) for layer in layers]

@@ -14,6 +14,7 @@ from hpu_mm.layers.attention.rotary import RotaryTable, plain_frequencies
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
+from hpu_mm.media import INDEPENDENT_TILES
 from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.phi3_v.crops import BLOCK_SIZE, CROP_TOKENS, PhiCrops
 from hpu_mm.models.phi3_v.tags import LongRopePositions, PhiPrompter
@@ -31,6 +32,7 @@ class Phi3Vision(Family):
     """This family loads Phi-3-Vision checkpoints: a CLIP tower, and a Llama-like decoder with LongRoPE."""
 
     media_tensors = r"^model\.vision_embed_tokens\."
+    encoder_spec = INDEPENDENT_TILES
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         stored: dict[str, Any] = _DEFAULTS | checkpoint.read_json("config.json")
@@ -74,7 +76,7 @@ class Phi3Vision(Family):
         decoder = LlamaDecoder(trunk, weights.at("lm_head"), self._text, layers, rotary)
         if not spec.media:
             return decoder, None
-        tower = weights.at("model.vision_embed_tokens")
+        tower = self.encoder_weights(weights, limits).at("model.vision_embed_tokens")
         return decoder, PhiEncoder(tower, self._vision, self._text.hidden_size, self._crops.scale)
 
     def _long_rope(self, backend: Backend, positions: int) -> RotaryTable:

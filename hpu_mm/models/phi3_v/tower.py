@@ -1,6 +1,6 @@
 """This module implements Phi-3-Vision's encoder, which is CLIP without its last layer, and a projector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.vision import PatchEmbedding, PixelScale, Stack, VisionStyle, join_squares
 from hpu_mm.layers.weights import Weights
 from hpu_mm.models.phi3_v.crops import CROP, LINE
+from hpu_mm.models.protocol import TileEncoder
 
 # These are the sizes of CLIP ViT-L/14. The published configs name that model but do not give its sizes.
 CLIP = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 24}
 _SIDE = 2 * LINE  # A crop has this many patches a side, and each 2 x 2 of them become one token.
 
 
-class PhiEncoder:
+class PhiEncoder(TileEncoder):
     """The Phi encoder turns each crop into 12 x 12 token embeddings and the two separator embeddings."""
 
     def __init__(
@@ -48,10 +49,7 @@ class PhiEncoder:
             weights.at("img_projection"), 4 * width, text_width, functional.gelu, ("0", "2"), text_width
         )
         layers = vision["num_hidden_layers"] - 1
-        self._stack = Stack(self._embed, tower.at("encoder.layers"), layers, style, self._project)
-
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        return [self._stack(tiles, adapters)]
+        super().__init__(Stack(self._embed, tower.at("encoder.layers"), layers, style, self._project))
 
     def _embed(self, tiles: Tensor, adapters: AdapterMask) -> Tensor:
         x = self.patches(self.patches.normalize(tiles), adapters)

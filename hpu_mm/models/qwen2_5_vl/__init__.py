@@ -20,9 +20,12 @@ from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family
 from hpu_mm.models.qwen2_5_vl.pixels import QwenPixels
 from hpu_mm.models.qwen2_5_vl.positions import Qwen25VlPrompter, spare_positions
-from hpu_mm.models.qwen2_5_vl.tower import QwenEncoder
+from hpu_mm.models.qwen2_5_vl.tower import QwenEncoder, describe_tower
 from hpu_mm.models.text_config import TextConfig
 from hpu_mm.spec import ModelSpec
+
+# A shared call has at most this many tiles. Its dense mask then takes 32 MiB.
+_PACKED_TILES = 64
 
 
 class Qwen25Vl(Family):
@@ -50,11 +53,15 @@ class Qwen25Vl(Family):
             raise ModelError(f"{checkpoint.name} uses RoPE scaling; only plain M-RoPE is supported")
         if "sliding_attention" in (getattr(config.text_config, "layer_types", None) or ()):
             raise ModelError(f"{checkpoint.name} has a sliding window; only full attention is supported")
-        self._pixels = QwenPixels(checkpoint, config.vision_config, processor_settings)
+        vision = config.vision_config
+        self._pixels = QwenPixels(checkpoint, vision, processor_settings)
+        self.encoder_spec = describe_tower(
+            vision, self._pixels.block_size, 3, len(vision.fullatt_block_indexes), _PACKED_TILES
+        )
         self.inputs = {"image": self._pixels, "video": self._pixels}
         self.max_positions = text.max_positions
         self.kv_heads = text.num_kv_heads
-        self.head_counts = (text.num_heads, config.vision_config.num_heads)
+        self.head_counts = (text.num_heads, vision.num_heads)
 
     def describe(self, limits: Limits) -> ModelSpec:
         if not limits.allows_media:
@@ -77,7 +84,11 @@ class Qwen25Vl(Family):
         )
         if not spec.media:
             return decoder, None
-        tower = weights.at("visual", "model.visual")
+        tower = self.encoder_weights(weights, limits).at("visual", "model.visual")
         return decoder, QwenEncoder(
-            tower, self._config.vision_config, self._pixels.scale, limits.max_model_len
+            tower,
+            self._config.vision_config,
+            self._pixels.scale,
+            self._pixels.block_size,
+            limits.max_model_len,
         )

@@ -1,6 +1,6 @@
 """This module resizes images and video for Qwen2.5-VL and Qwen3-VL, and cuts them into patches.
 
-One encoder call takes an image or a pair of frames. Its tokens are sorted by attention window, and cut into
+A media piece is an image or a pair of frames. Its tokens are sorted by attention window, and cut into
 tiles the size of one full window. The encoder's shapes therefore depend only on the number of tiles, and not
 on the image's aspect ratio.
 """
@@ -119,10 +119,15 @@ class QwenPixels(MediaInput):
         self._min_tokens = max(1, min(min_pixels, self._video_defaults["min_pixels"]) // self._token_side**2)
         self._max_tokens = self._most_tokens(_STILL)
 
+    @property
+    def most_image_tokens(self) -> int:
+        """Returns the most tokens that an image can have under the engine's settings, in any context."""
+        return self._max_tokens
+
     def largest(self, limits: Limits) -> Media:
         """Returns a blank prepared image with as many tokens as any image or pair of video frames can have.
 
-        It is the largest input of one encoder call, for the profile run.
+        It is the largest piece, for the profile run.
         """
         tokens = max(self._max_tokens, self._most_tokens(_PAIR) if limits.max_items["video"] else 0)
         rows, columns = _fullest_grid(min(limits.max_model_len - 1, tokens))

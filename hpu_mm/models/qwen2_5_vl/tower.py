@@ -1,15 +1,17 @@
-"""This module implements Qwen2.5-VL's vision tower.
+"""This module implements Qwen2.5-VL's vision tower, and the parts that Qwen3-VL's tower shares with it.
 
-Most layers attend within windows, and a few attend over the whole image.
+Most layers attend within windows, and a few attend over the whole image. Small images and pairs of frames are
+packed end to end into one call, in which a block-diagonal mask keeps them apart.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hpu_mm.backends.isolation import fail_rows, is_bounded
 from hpu_mm.backends.static_attention import additive_mask
 from hpu_mm.layers.attention.rotary import CosSin, RotaryTable, plain_frequencies
 from hpu_mm.layers.basic import GatedMlp, LayerNorm, Mlp, RmsNorm, activation
@@ -17,9 +19,22 @@ from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.vision import EncoderFunction, PixelScale
 from hpu_mm.layers.weights import Split, Weights
+from hpu_mm.media import EncoderSpec
+from hpu_mm.models.protocol import PausableEncoder
 
 EPS = 1e-6
 _ROPE_THETA = 10_000.0
+
+
+def describe_tower(
+    vision: Any, tile_tokens: int, mlp_matrices: int, full_layers: int, packed_tiles: int
+) -> EncoderSpec:
+    """Returns the spec of a Qwen tower, of which `full_layers` layers attend over the whole image."""
+    width = vision.hidden_size
+    linear_flops = 2 * vision.depth * width * (4 * width + mlp_matrices * vision.intermediate_size)
+    flops_per_tile_of_keys = 4 * full_layers * width * tile_tokens * vision.spatial_merge_size**2
+    attention_tiles = linear_flops / max(1, flops_per_tile_of_keys)
+    return EncoderSpec(packed_tiles, layers=vision.depth, attention_tiles=attention_tiles)
 
 
 def _with_neighbours(tiles: Tensor) -> Tensor:
@@ -32,6 +47,16 @@ def _with_neighbours(tiles: Tensor) -> Tensor:
     return torch.cat((padded[:-2], tiles, padded[2:]), 1)
 
 
+class Geometry(NamedTuple):
+    """A geometry tells the tower's attention where each patch lies, and which patches it may see."""
+
+    rope: CosSin
+    # This mask hides padding and other pieces. For a lone piece it has only a key axis, since a dense mask of
+    # a large image would exceed the fused attention kernel's size limit.
+    mask: Tensor
+    window_mask: Tensor | None  # This is [tiles, 1, patches of a tile, 3 x that], if the tower has windows.
+
+
 class QwenVisionLayer:
     """A Qwen vision layer is a pre-norm transformer layer with 2D RoPE, and windowed or full attention."""
 
@@ -42,6 +67,7 @@ class QwenVisionLayer:
         norm: type[RmsNorm | LayerNorm],
         mlp: EncoderFunction,
         float32_scores: bool,
+        is_windowed: bool = False,
     ) -> None:
         width = vision.hidden_size
         heads = Split(vision.num_heads, vision.hidden_size // vision.num_heads)
@@ -52,18 +78,26 @@ class QwenVisionLayer:
         self.output = Linear.load(weights.at("attn"), heads, {"proj": width}, bias=True)
         self.mlp = mlp
         self.float32_scores = float32_scores
+        self.is_windowed = is_windowed
 
-    def forward(self, x: Tensor, rope: CosSin, mask: Tensor, windowed: bool, adapters: AdapterMask) -> Tensor:
+    def forward(self, x: Tensor, geometry: Geometry, is_shared: bool, adapters: AdapterMask) -> Tensor:
         """Applies the layer to `x`, which is [patches, width].
 
-        The mask's first axis has an entry for each tile if `windowed` is true, and one entry otherwise.
+        A NaN or a huge key would defeat the mask between the pieces of a shared call. Such a patch therefore
+        attends as zeros and gets an infinite output, which fails only the requests that read its piece.
         """
+        rope = geometry.rope
+        mask = geometry.window_mask if self.is_windowed else geometry.mask
+        assert mask is not None
         qkv = self.qkv(self.attention_norm(x), adapters).view(len(x), 3 * self.heads, -1)
+        if is_shared:
+            is_sound = is_bounded(qkv)
+            qkv = torch.where(is_sound[:, None, None], qkv, 0.0)
         rotated = self.kernels.apply_rope(qkv[:, : -self.heads], rope.cos, rope.sin)
         query, keys, values = (
             t.unflatten(0, (len(mask), -1)) for t in (*rotated.chunk(2, 1), qkv[:, -self.heads :])
         )
-        if windowed:
+        if self.is_windowed:
             keys = _with_neighbours(keys)
             values = _with_neighbours(values)
         attn_output = self.kernels.attention(
@@ -74,30 +108,45 @@ class QwenVisionLayer:
             False,
             self.float32_scores,
         )
-        x = x + self.output(attn_output.transpose(1, 2).reshape(len(x), -1), adapters)
+        attn_output = attn_output.transpose(1, 2).flatten(0, 1)
+        if is_shared:
+            attn_output = fail_rows(attn_output, ~is_sound)
+        x = x + self.output(attn_output.flatten(1), adapters)
         return x + self.mlp(self.mlp_norm(x), adapters)
 
 
-class Patches(NamedTuple):
-    """This tuple holds the embedded patches of one image or pair of frames, padded to whole tiles."""
+class Places(NamedTuple):
+    """This tuple says where the patches of a call lie. Each field is [tiles, patches of a tile]."""
 
-    x: Tensor  # The embeddings are [patches, width].
-    windows: Tensor  # This has each patch's window as [tiles, patches of a tile], and 0 for padding.
-    rows: Tensor  # `rows` and `columns` give each patch's place in the image.
+    pieces: Tensor  # This is the number of the patch's piece, or 0 for padding.
+    windows: Tensor  # This is the patch's attention window within its piece, or 0 for padding.
+    rows: Tensor
     columns: Tensor
-    rope: CosSin
-    # This mask hides padding, and has only a key axis. A dense query-by-key mask of a large image would
-    # exceed the fused attention kernel's size limit.
-    key_mask: Tensor
+
+    @classmethod
+    def of(cls, info: Tensor, merge: int) -> "Places":
+        """Reads the encoder's `info`, in which a tile's labels are each token's window, row and column."""
+        windows, rows, columns = info[:, 3:].reshape(len(info), -1, 3, 1).unbind(2)
+        inner = torch.arange(merge**2, device=info.device)
+        windows = windows.expand(-1, -1, merge**2).flatten(1)
+        rows = (rows * merge + inner // merge).flatten(1)
+        columns = (columns * merge + inner % merge).flatten(1)
+        return cls(torch.where(windows > 0, info[:, :1], 0), windows, rows, columns)
 
 
-class QwenPatchEmbedding:
-    """The patch embedding normalizes pixels, and projects each patch to a vector.
+class QwenTower(PausableEncoder):
+    """A Qwen tower embeds patches, runs its layers, and merges each square of patches into one token.
 
-    It also gives the tower's attention each patch's window and 2D RoPE, and a mask that hides the padding.
+    A subclass builds the layers and the mergers.
     """
 
-    def __init__(self, tower: Weights, vision: Any, scale: PixelScale, max_tokens: int, bias: bool) -> None:
+    layers: Sequence[Callable[[Tensor, Geometry, bool, AdapterMask], Tensor]]
+    mergers: Sequence[EncoderFunction]  # Each computes one output, from the layer in `output_layers`.
+    has_windows = False
+
+    def __init__(
+        self, tower: Weights, vision: Any, scale: PixelScale, tile_tokens: int, max_tokens: int, bias: bool
+    ) -> None:
         backend = tower.backend
         width = vision.hidden_size
         patch = vision.patch_size
@@ -111,63 +160,104 @@ class QwenPatchEmbedding:
         self.dtype = backend.activation_dtype
         rates = plain_frequencies(_ROPE_THETA, width // vision.num_heads // 2)
         self.rotary = RotaryTable(backend, [(rates, self.merge * max_tokens)])
+        self.tile_shape = (tile_tokens * self.merge**2, width)
+        self._first = backend.region(self._start)
+        self._pause = backend.region(self._save)
+        self._resume = backend.region(self._restore)
 
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Patches:
-        """Embeds the patches of one image or pair of frames.
+    def __call__(
+        self, tiles: Tensor, info: Tensor, adapters: AdapterMask, is_shared: bool
+    ) -> Sequence[Tensor]:
+        x, geometry = self._first(tiles, info, is_shared, adapters)
+        return self._run(x, geometry, range(len(self.layers)), is_shared, adapters)[1]
 
-        `info` holds the number of rows and columns of tokens, and then each token's window, row and column.
-        """
+    def run_part(
+        self, tiles: Tensor | None, info: Tensor, adapters: AdapterMask, layers: range, buffer: Tensor
+    ) -> Sequence[Tensor]:
+        x, geometry = (
+            self._resume(buffer, info) if tiles is None else self._first(tiles, info, False, adapters)
+        )
+        x, outputs = self._run(x, geometry, layers, False, adapters)
+        if layers.stop < len(self.layers):
+            self._pause(buffer, x)
+        return outputs
+
+    def embed(self, tiles: Tensor, info: Tensor, places: Places, adapters: AdapterMask) -> Tensor:
+        """Normalizes the pixels, and projects each patch to a vector. The result is [patches, width]."""
         pixels = (tiles * self.factor + self.offset).to(self.dtype).flatten(0, 2).flatten(1)
-        windows, rows, columns = info[2:].view(-1, 3, 1).unbind(1)
-        inner = torch.arange(self.merge**2, device=info.device)
-        rows = rows * self.merge + inner // self.merge
-        columns = columns * self.merge + inner % self.merge
+        return self.project(pixels, adapters)
+
+    def _run(
+        self, x: Tensor, geometry: Geometry, layers: range, is_shared: bool, adapters: AdapterMask
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns the hidden states after these layers, and the outputs that are computed from them."""
+        outputs = {}
+        for index in layers:
+            x = self.layers[index](x, geometry, is_shared, adapters)
+            for number, layer in enumerate(self.output_layers):
+                if layer == index:
+                    outputs[number] = self.mergers[number](x, adapters)
+        return x, [outputs[number] for number in sorted(outputs)]
+
+    def _start(
+        self, tiles: Tensor, info: Tensor, is_shared: bool, adapters: AdapterMask
+    ) -> tuple[Tensor, Geometry]:
+        places = Places.of(info, self.merge)
+        return self.embed(tiles, info, places, adapters), self._geometry(places, is_shared)
+
+    def _save(self, buffer: Tensor, x: Tensor) -> Tensor:
+        by_tile = x.view(-1, *self.tile_shape)
+        return buffer.index_copy_(0, torch.arange(len(by_tile), device=x.device), by_tile)
+
+    def _restore(self, buffer: Tensor, info: Tensor) -> tuple[Tensor, Geometry]:
+        x = buffer.index_select(0, torch.arange(len(info), device=info.device)).flatten(0, 1)
+        return x, self._geometry(Places.of(info, self.merge), False)
+
+    def _geometry(self, places: Places, is_shared: bool) -> Geometry:
         # Half of the RoPE frequencies rotate with the row, and half with the column.
+        by_axis = (self.rotary(places.rows), self.rotary(places.columns))
         cos, sin = (
             torch.cat([by_row.chunk(2, -1)[0], by_column.chunk(2, -1)[0]] * 2, -1)
-            for by_row, by_column in zip(self.rotary(rows), self.rotary(columns), strict=True)
+            for by_row, by_column in zip(*by_axis, strict=True)
         )
-        windows = windows.expand(-1, self.merge**2).reshape(len(tiles), -1)
-        key_mask = additive_mask(windows.view(1, 1, 1, -1) > 0, self.dtype)
-        x = self.project(pixels, adapters)
-        return Patches(x, windows, rows.flatten(), columns.flatten(), CosSin(cos, sin), key_mask)
+        pieces = places.pieces.flatten()
+        is_visible = pieces[:, None] == pieces if is_shared else pieces[None] > 0
+        window_mask = None
+        if self.has_windows:
+            # A call has no more pieces than tiles, so this numbers the windows of all pieces differently.
+            windows = places.windows * len(places.windows) + places.pieces
+            in_window = windows[:, :, None] == _with_neighbours(windows)[:, None]
+            window_mask = additive_mask(in_window, self.dtype)[:, None]
+        return Geometry(CosSin(cos, sin), additive_mask(is_visible, self.dtype)[None, None], window_mask)
 
 
-class QwenEncoder:
-    """The Qwen2.5-VL encoder runs the vision layers, and merges each square of patches into one token."""
+class QwenEncoder(QwenTower):
+    """The Qwen2.5-VL encoder has windowed layers with RMSNorm and a gated MLP, and one merger."""
 
-    def __init__(self, tower: Weights, vision: Any, scale: PixelScale, max_tokens: int) -> None:
+    has_windows = True
+
+    def __init__(
+        self, tower: Weights, vision: Any, scale: PixelScale, tile_tokens: int, max_tokens: int
+    ) -> None:
+        super().__init__(tower, vision, scale, tile_tokens, max_tokens, bias=False)
         region = tower.backend.region
         width = vision.hidden_size
-        self.patches = QwenPatchEmbedding(tower, vision, scale, max_tokens, bias=False)
-        self.joined = joined = width * vision.spatial_merge_size**2
+        self.joined = joined = width * self.merge**2
         self.norm = RmsNorm(tower.at("merger.ln_q"), width, EPS)
         self.merger = Mlp(
             tower.at("merger.mlp"), joined, joined, functional.gelu, ("0", "2"), vision.out_hidden_size
         )
-        self._layers = []
+        layers = []
         for index in range(vision.depth):
             block = tower.at(f"blocks.{index}")
             mlp = GatedMlp(
                 block.at("mlp"), width, vision.intermediate_size, activation(vision.hidden_act), True
             )
-            layer = QwenVisionLayer(block, vision, RmsNorm, mlp, float32_scores=True)
-            self._layers.append((region(layer.forward), index not in vision.fullatt_block_indexes))
-        self._first = region(self._embed)
-        self._last = region(self._merge_patches)
-
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        x, rope, window_mask, key_mask = self._first(tiles, info, adapters)
-        for layer, windowed in self._layers:
-            x = layer(x, rope, window_mask if windowed else key_mask, windowed, adapters)
-        return [self._last(x, adapters)]
-
-    def _embed(
-        self, tiles: Tensor, info: Tensor, adapters: AdapterMask
-    ) -> tuple[Tensor, CosSin, Tensor, Tensor]:
-        x, windows, _, _, rope, key_mask = self.patches(tiles, info, adapters)
-        window_mask = additive_mask(windows[:, :, None] == _with_neighbours(windows)[:, None], x.dtype)
-        return x, rope, window_mask[:, None], key_mask
+            is_windowed = index not in vision.fullatt_block_indexes
+            layers.append(QwenVisionLayer(block, vision, RmsNorm, mlp, True, is_windowed))
+        self.layers = [region(layer.forward) for layer in layers]
+        self.mergers = [region(self._merge_patches)]
+        self.output_layers = [vision.depth - 1]
 
     def _merge_patches(self, x: Tensor, adapters: AdapterMask) -> Tensor:
         return self.merger(self.norm(x).view(-1, self.joined), adapters)

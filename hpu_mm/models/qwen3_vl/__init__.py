@@ -19,12 +19,19 @@ from hpu_mm.models.llama import LlamaDecoder, llama_layers
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family
 from hpu_mm.models.qwen2_5_vl import Qwen25Vl
+from hpu_mm.models.qwen2_5_vl.tower import describe_tower
 from hpu_mm.models.qwen3 import Qwen3Config
 from hpu_mm.models.qwen3_vl.tower import Qwen3VlEncoder
 from hpu_mm.models.qwen3_vl.video import Qwen3VlPixels, Qwen3VlPrompter
 from hpu_mm.spec import ModelSpec
 
 _SECTIONS = (24, 20, 20)  # By default, time, row and column get this many RoPE frequencies.
+# A shared call has at most this many tiles. Every layer computes the scores between its pieces too, and in a
+# larger call those cost more than the launches that sharing saves.
+_PACKED_TILES = 32
+# Two cards split the tower if an image may have more tokens than this. Attention then takes so long that
+# halving it saves more than the all-reduces cost.
+_SPLIT_TOKENS = 4096
 
 
 class Qwen3Vl(Family):
@@ -38,12 +45,14 @@ class Qwen3Vl(Family):
         stored = checkpoint.read_json("config.json")
         tied = stored.get("tie_word_embeddings", stored["text_config"].get("tie_word_embeddings", False))
         self._text = text = Qwen3Config(config.text_config, tied)
-        self._pixels = Qwen3VlPixels(checkpoint, config.vision_config, processor_settings)
+        vision = config.vision_config
+        self._pixels = Qwen3VlPixels(checkpoint, vision, processor_settings)
+        self.encoder_spec = describe_tower(vision, self._pixels.block_size, 2, vision.depth, _PACKED_TILES)
         self.inputs = {"image": self._pixels, "video": self._pixels}
         self.max_positions = text.max_positions
         self.has_experts = text.num_experts > 0
         self.kv_heads = text.num_kv_heads
-        self.head_counts = (*text.head_counts, config.vision_config.num_heads)
+        self.head_counts = (*text.head_counts, vision.num_heads)
 
     def describe(self, limits: Limits) -> ModelSpec:
         if not limits.allows_media:
@@ -54,6 +63,10 @@ class Qwen3Vl(Family):
         return self._text.spec(
             self._text.media_spec(self._pixels.block_size, largest, blocks, deepstack_layers), 3
         )
+
+    def encoder_copies(self, limits: Limits, ranks: int) -> int:
+        tokens = min(self._pixels.most_image_tokens, limits.max_model_len)
+        return 1 if tokens > _SPLIT_TOKENS else super().encoder_copies(limits, ranks)
 
     def prompter(self, tokenizer: Tokenizer, limits: Limits) -> Prompter:
         return Qwen3VlPrompter(tokenizer, self._config)
@@ -70,7 +83,11 @@ class Qwen3Vl(Family):
         decoder = LlamaDecoder(trunk, weights.at("lm_head"), text, llama_layers(trunk, text, spec), rotary)
         if not spec.media:
             return decoder, None
-        vision = self._config.vision_config
+        tower = self.encoder_weights(weights, limits).at("model.visual")
         return decoder, Qwen3VlEncoder(
-            weights.at("model.visual"), vision, self._pixels.scale, limits.max_model_len
+            tower,
+            self._config.vision_config,
+            self._pixels.scale,
+            self._pixels.block_size,
+            limits.max_model_len,
         )

@@ -5,18 +5,16 @@ decoder.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.layers.attention.rotary import CosSin
 from hpu_mm.layers.basic import LayerNorm, Mlp, activation
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.vision import PixelScale
 from hpu_mm.layers.weights import Weights
-from hpu_mm.models.qwen2_5_vl.tower import EPS, QwenPatchEmbedding, QwenVisionLayer
+from hpu_mm.models.qwen2_5_vl.tower import EPS, Places, QwenTower, QwenVisionLayer
 
 _MLP_NAMES = ("linear_fc1", "linear_fc2")
 
@@ -34,53 +32,46 @@ class PatchMerger:
         return self.mlp(self.norm(x.view(-1, self.norm_width)).view(-1, self.joined), adapters)
 
 
-class Qwen3VlEncoder:
+class Qwen3VlEncoder(QwenTower):
     """The Qwen3-VL encoder returns the tokens' embeddings, and then a tensor for each DeepStack layer."""
 
-    def __init__(self, tower: Weights, vision: Any, scale: PixelScale, max_tokens: int) -> None:
+    def __init__(
+        self, tower: Weights, vision: Any, scale: PixelScale, tile_tokens: int, max_tokens: int
+    ) -> None:
+        super().__init__(tower, vision, scale, tile_tokens, max_tokens, bias=True)
         region = tower.backend.region
         width = vision.hidden_size
-        self.patches = QwenPatchEmbedding(tower, vision, scale, max_tokens, bias=True)
         self.positions = tower.load("pos_embed.weight", vision.num_position_embeddings, width)
         self.side = math.isqrt(vision.num_position_embeddings)
-        self._first = region(self._embed)
-        self._layers = []
+        layers = []
         for index in range(vision.depth):
             block = tower.at(f"blocks.{index}")
             mlp = Mlp(
                 block.at("mlp"), width, vision.intermediate_size, activation(vision.hidden_act), _MLP_NAMES
             )
-            self._layers.append(
-                region(QwenVisionLayer(block, vision, LayerNorm, mlp, float32_scores=False).forward)
-            )
-        self._taps = {
-            layer: region(PatchMerger(tower.at(f"deepstack_merger_list.{index}"), vision, True).forward)
-            for index, layer in enumerate(vision.deepstack_visual_indexes)
-        }
-        self._last = region(PatchMerger(tower.at("merger"), vision, False).forward)
+            layers.append(QwenVisionLayer(block, vision, LayerNorm, mlp, float32_scores=False))
+        self.layers = [region(layer.forward) for layer in layers]
+        taps = vision.deepstack_visual_indexes
+        mergers = [
+            PatchMerger(tower.at(f"deepstack_merger_list.{i}"), vision, True) for i in range(len(taps))
+        ]
+        self.mergers = [region(x.forward) for x in (PatchMerger(tower.at("merger"), vision, False), *mergers)]
+        self.output_layers = [vision.depth - 1, *taps]
 
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        x, rope, key_mask = self._first(tiles, info, adapters)
-        tapped = []
-        for index, layer in enumerate(self._layers):
-            x = layer(x, rope, key_mask, False, adapters)
-            if index in self._taps:
-                tapped.append(self._taps[index](x, adapters))
-        return [self._last(x, adapters), *tapped]
-
-    def _embed(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> tuple[Tensor, CosSin, Tensor]:
-        """Embeds the patches, and adds the learned position embeddings resized to the image.
+    def embed(self, tiles: Tensor, info: Tensor, places: Places, adapters: AdapterMask) -> Tensor:
+        """Embeds the patches, and adds the learned position embeddings resized to each patch's image.
 
         The resizing is bilinear interpolation with aligned corners.
         """
-        patches = self.patches(tiles, info, adapters)
-        height, width = (info[:2] * self.patches.merge).split(1)
+        x = super().embed(tiles, info, places, adapters)
+        heights, widths = (info[:, 1:3] * self.merge).split(1, 1)
         positions = sum(
-            self.positions.index_select(0, row * self.side + column) * (row_share * column_share)[:, None]
-            for row, row_share in self._neighbours(patches.rows, height)
-            for column, column_share in self._neighbours(patches.columns, width)
+            self.positions.index_select(0, (row * self.side + column).flatten())
+            * (row_share * column_share).view(-1, 1)
+            for row, row_share in self._neighbours(places.rows, heights)
+            for column, column_share in self._neighbours(places.columns, widths)
         )
-        return (patches.x + positions).to(patches.x.dtype), patches.rope, patches.key_mask
+        return (x + positions).to(x.dtype)
 
     def _neighbours(self, indices: Tensor, length: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Returns the two nearest indices of the position table on one axis, with their bilinear weights."""

@@ -13,7 +13,7 @@ from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.configs import ProcessorSettings, read_config, read_preprocessor
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.media import SAMPLE_RATE, Audio, Extent, Media, MediaPiece, blank_tiles
+from hpu_mm.media import INDEPENDENT_TILES, SAMPLE_RATE, Audio, Extent, Media, MediaPiece, blank_tiles
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.models.protocol import Decoder, Encoder, Family, MediaInput
 from hpu_mm.models.whisper.alignment import Alignment
@@ -60,6 +60,7 @@ class Whisper(Family):
 
     head_tensor = "proj_out.weight"
     tower_tensors = r"^model\.encoder\."
+    encoder_spec = INDEPENDENT_TILES
     context_is_fixed = True
     default_sampling = {"temperature": 0.0, "max_tokens": None}
 
@@ -102,5 +103,7 @@ class Whisper(Family):
 
     def load(self, weights: Weights, spec: ModelSpec, limits: Limits) -> tuple[Decoder, Encoder]:
         decoder = weights.at("model.decoder")
-        encoder = WhisperEncoder(weights.at("model.encoder"), decoder, self._config)
+        encoder = WhisperEncoder(
+            self.encoder_weights(weights, limits).at("model.encoder"), decoder, self._config
+        )
         return WhisperDecoder(decoder, weights.at("proj_out"), self._config, spec), encoder

@@ -20,7 +20,7 @@ from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.sampler import NOT_ALLOWED
 from hpu_mm.layers.vision import Stack, VisionStyle
 from hpu_mm.layers.weights import Split, Weights
-from hpu_mm.models.protocol import Decoder, DecoderLayer
+from hpu_mm.models.protocol import Decoder, DecoderLayer, TileEncoder
 from hpu_mm.models.whisper.tokens import LogitsArguments
 from hpu_mm.spec import AttentionSpec, ModelSpec
 
@@ -118,7 +118,7 @@ class WhisperDecoder(Decoder):
         return torch.where(LogitsArguments(*arguments.split(1, 1)).scores_after_rules > 0, processed, raw)
 
 
-class WhisperEncoder:
+class WhisperEncoder(TileEncoder):
     """Whisper's encoder turns a spectrogram into each decoder layer's cross-attention keys and values."""
 
     def __init__(self, weights: Weights, decoder: Weights, config: Any) -> None:
@@ -141,13 +141,9 @@ class WhisperEncoder:
         ]
         self.positions = weights.load("embed_positions.weight", config.max_source_positions, width)
         self.norm = LayerNorm(weights.at("layer_norm"), width, _EPS)
-        self._stack = Stack(self._embed, weights.at("layers"), config.encoder_layers, style, self._finish)
+        super().__init__(Stack(self._embed, weights.at("layers"), config.encoder_layers, style, self._finish))
         crosses = (decoder.at(f"layers.{index}.encoder_attn") for index in range(config.decoder_layers))
-        self._heads = [region(_Projection(cross, config, "k_proj", "v_proj").forward) for cross in crosses]
-
-    def __call__(self, tiles: Tensor, info: Tensor, adapters: AdapterMask) -> Sequence[Tensor]:
-        features = self._stack(tiles, adapters)
-        return [tensor for head in self._heads for tensor in head(features, adapters)]
+        self.heads = [region(_Projection(cross, config, "k_proj", "v_proj").forward) for cross in crosses]
 
     def _embed(self, tiles: Tensor, adapters: AdapterMask) -> Tensor:
         x = tiles.to(self.positions.dtype)
