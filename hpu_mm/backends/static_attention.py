@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hpu_mm.backends.attention import Attention, AttentionInputs, KVCache
+from hpu_mm.backends.block_products import block_outputs, block_scores
 from hpu_mm.backends.isolation import fail_rows, is_bounded, is_poisoned, quarantine
 from hpu_mm.backends.kernels import MASKED, Kernels
 from hpu_mm.spec import AttentionSpec
@@ -32,8 +33,8 @@ class StaticMetadata(NamedTuple):
     inputs: AttentionInputs
     # This is the additive [1, 1, queries, keys] mask of a prefill step, or None for plain causal attention.
     mask: Tensor | None = None
-    # Only a decode step has the next two fields. `is_visible` is [blocks, block size], and is true for the
-    # slots that the block's query sees.
+    # Only a step with a block table has the next two fields. `is_visible` is [blocks, block size], and is
+    # true for the slots that the block's queries may see.
     is_visible: Tensor | None = None
     block_mapping: Tensor | None = None  # This [queries, blocks] matrix is 1 where a query reads a block.
 
@@ -42,7 +43,7 @@ class StaticAttention(Attention):
     """`StaticAttention` computes paged attention in tensor shapes that depend only on the step's bucket.
 
     Prefill runs one masked attention over the whole packed batch. Decode runs flat paged attention over the
-    batch's list of blocks.
+    first blocks of the cache, in place, or else over a gathered copy of the batch's blocks.
     """
 
     def __init__(self, spec: AttentionSpec, kernels: Kernels, dtype: torch.dtype) -> None:
@@ -63,9 +64,11 @@ class StaticAttention(Attention):
         index = torch.arange(inputs.num_queries, device=device)
         visible = []
         key_indices = []
+        is_visible = block_mapping = None
         if len(table.block_ids):
             offsets = torch.arange(inputs.block_size, device=device)
             reads_block = (index[:, None] >= table.query_start) & (index[:, None] < table.query_end)
+            block_mapping = reads_block.to(self._dtype)
             is_visible = offsets < table.num_slots[:, None]
             if window:
                 assert inputs.block_starts is not None
@@ -73,7 +76,7 @@ class StaticAttention(Attention):
             if inputs.is_decode:
                 if window:
                     is_visible = is_visible & (key_indices[0] > table.query_start[:, None] - window)
-                return StaticMetadata(inputs, None, is_visible, reads_block.to(self._dtype))
+                return StaticMetadata(inputs, None, is_visible, block_mapping)
             visible.append((reads_block[:, :, None] & is_visible).flatten(1))
         if inputs.chunk_start is not None:  # self-attention is causal within each chunk
             is_not_ahead = index <= index[:, None]
@@ -85,7 +88,7 @@ class StaticAttention(Attention):
         mask = _concat(visible, 1)
         if window:
             mask = mask & (_concat([x.flatten() for x in key_indices], 0) > index[:, None] - window)
-        return StaticMetadata(inputs, additive_mask(mask, self._dtype)[None, None])
+        return StaticMetadata(inputs, additive_mask(mask, self._dtype)[None, None], is_visible, block_mapping)
 
     def __call__(
         self,
@@ -120,7 +123,7 @@ class StaticAttention(Attention):
         q, k, v = (x.transpose(0, 1)[None] for x in (query, keys, values))
         is_causal = metadata.mask is None
         output = self._kernels.attention(q, k, v, metadata.mask, is_causal, self.spec.float32_scores)
-        is_failed = is_failed | _sees_any(is_poisoned(keys, values), metadata.mask)
+        is_failed = is_failed | _sees_any(is_poisoned(keys, values), metadata)
         return fail_rows(output[0].transpose(0, 1), is_failed)
 
     def _flat_paged_attention(self, query: Tensor, cache: KVCache, metadata: StaticMetadata) -> Tensor:
@@ -131,21 +134,20 @@ class StaticAttention(Attention):
         inputs, _, is_visible, block_mapping = metadata
         assert is_visible is not None
         assert block_mapping is not None
-        keys, values = cache.gather(
-            self._kernels, inputs.block_table.block_ids, inputs.block_size, query.dtype
-        )
-        num_blocks, _, kv_heads, dim = keys.shape
-        rows = inputs.block_table.query_start
-        by_block = query.index_select(0, rows).view(num_blocks, kv_heads, -1, dim)
-        matmul = self._kernels.float32_matmul if self.spec.float32_scores else torch.matmul
-        scores = matmul(by_block, keys.permute(0, 2, 3, 1)) * dim**-0.5
+        block_ids, _, rows, _ = inputs.block_table
+        size = inputs.block_size
+        keys, values = [
+            x.leading(len(rows), size) if inputs.in_place else x.select(block_ids, size) for x in cache
+        ]
+        scores = block_scores(self._kernels, query, rows, keys, self.spec.float32_scores)
+        scores = scores * query.shape[-1] ** -0.5
         scores = torch.where(is_visible[:, None, None], scores, MASKED)
 
         # One softmax spans all the blocks of a sequence, so they all subtract the same maximum.
         row_max = scores.new_zeros(query.shape[:2]) + MASKED
         row_max.index_reduce_(0, rows, scores.amax(-1).flatten(1), "amax")
-        weights = (scores - row_max.index_select(0, rows).view(num_blocks, kv_heads, -1, 1)).exp()
-        weights = weights.to(values.dtype)
+        weights = (scores - row_max.index_select(0, rows).view(*scores.shape[:-1], 1)).exp()
+        weights = weights.to(query.dtype)
 
         def sum_by_row(x: Tensor) -> Tensor:
             """Sums the blocks' values for each query, by a matmul with the 0/1 block mapping.
@@ -156,14 +158,29 @@ class StaticAttention(Attention):
 
         # A padding row has no blocks, and the clamp keeps it from dividing by zero.
         row_sum = sum_by_row(weights.sum(-1)).clamp(min=1)
-        return sum_by_row(weights @ values.transpose(1, 2)).view(query.shape) / row_sum[:, :, None]
+        return (
+            sum_by_row(block_outputs(self._kernels, weights, values)).view(query.shape) / row_sum[:, :, None]
+        )
 
 
-def _sees_any(is_marked: Tensor, mask: Tensor | None) -> Tensor:
-    """Tells for each query whether `mask` lets it see a marked key. A mask of None means causal attention."""
-    if mask is None:
-        return torch.where(is_marked, 1.0, 0.0).cumsum(0) > 0
-    return torch.where(is_marked, mask[0, 0], MASKED).amax(-1) > MASKED / 2
+def _sees_any(is_marked: Tensor, metadata: StaticMetadata) -> Tensor:
+    """Tells for each query of a prefill step whether it may see a marked key.
+
+    Cached keys are checked block by block, which saves reading their part of the large mask a second time.
+    """
+    inputs, mask, is_visible, block_mapping = metadata
+    marks = torch.where(is_marked, 1.0, 0.0)
+    if mask is None:  # The attention is causal, over the new tokens alone.
+        return marks.cumsum(0) > 0
+    seen = []
+    num_cached = 0
+    if is_visible is not None and block_mapping is not None:
+        num_cached = is_visible.numel()
+        by_block = torch.where(is_visible, marks[:num_cached].view(is_visible.shape), 0.0).amax(-1)
+        seen.append(block_mapping * by_block)
+    if inputs.chunk_start is not None:
+        seen.append(torch.where(mask[0, 0, :, num_cached:] > MASKED / 2, marks[num_cached:], 0.0))
+    return _concat(seen, 1).amax(-1) > 0
 
 
 def _concat(tensors: list[Tensor], dim: int) -> Tensor:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -34,6 +35,11 @@ def test_phases_that_are_left_out_get_the_defaults(read):
 def test_an_uncovered_step_is_named(read):
     with pytest.raises(ConfigError, match=r"decode\(batch=4, blocks=16\); add \[4, 16\]"):
         read(PLAN | {"decode": [[4, 15]]}).require_coverage(BOUNDS)
+
+
+def test_a_plan_that_was_made_for_a_smaller_cache_is_extended_to_the_whole_cache(read):
+    plan = read(PLAN | {"decode": [[4, 9]]}).buckets(replace(BOUNDS, kv_blocks=12))
+    assert plan.shapes[Phase.DECODE] == [(4, 9), (4, 12)]
 
 
 TEXT = json.dumps(PLAN, indent="\t")
