@@ -102,7 +102,7 @@ class EncoderSpec:
     layers: int = 0  # A `PausableEncoder` has this many layers, and may pause after any of them.
     # In a piece of this many tiles, attention takes as many FLOPs as the linear layers do.
     attention_tiles: float = math.inf
-    copies: int = 1  # `for_engine` sets this to the number of ranks if each has a copy of the encoder.
+    copies: int = 1  # The engine sets this to the number of ranks if each has a copy of the encoder.
 
     @property
     def can_pause(self) -> bool:
@@ -111,18 +111,6 @@ class EncoderSpec:
     def work(self, tiles: int) -> float:
         """Returns the FLOPs of a call, in units of what the linear layers take for one tile."""
         return tiles * (1 + tiles / self.attention_tiles)
-
-    def for_engine(self, copies: int, step_tiles: int, context_tiles: int) -> "EncoderSpec":
-        """Returns the spec for an engine with this many copies, whose limits bound the shared calls.
-
-        The prompts of one step have at most `step_tiles` tiles, and one context holds `context_tiles`.
-        """
-        return replace(
-            self,
-            packed_tiles=min(self.packed_tiles, step_tiles, max(context_tiles, TILES_AT_ONCE)),
-            stacked_pieces=min(self.stacked_pieces, step_tiles),
-            copies=copies,
-        )
 
 
 # This spec describes an encoder whose tiles do not attend to each other, so that any may share a call.

@@ -29,9 +29,10 @@ from hpu_mm.layers.lora import AdapterMask, Adapters
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.media import EVEN_SAMPLING, EncoderSpec, Extent, FrameSampling, Media, evenly_spaced
+from hpu_mm.media import EVEN_SAMPLING, TILES_AT_ONCE, EncoderSpec, Extent, FrameSampling, Media, evenly_spaced
 from hpu_mm.models.prompts import Prompter
-from hpu_mm.spec import ModelSpec
+from hpu_mm.spec import MediaSpec, ModelSpec
+from hpu_mm.utils.numbers import cdiv
 
 
 class DecoderLayer(Protocol):
@@ -296,6 +297,20 @@ class Family(ABC):
             if not any(count % size for count in self.head_counts)
             and not (self.kv_heads % size and size % self.kv_heads)
         ]
+
+    def encoder_within(self, limits: Limits, media: MediaSpec, ranks: int) -> EncoderSpec:
+        """Returns `encoder_spec` with its number of copies, and with shared calls that suit the limits.
+
+        A call takes no more tiles than one step's prompts have, and a large call no more than one context.
+        """
+        step_tiles = limits.max_num_prefill_seqs * media.request_blocks
+        context_tiles = max(TILES_AT_ONCE, cdiv(limits.max_model_len, media.block_size))
+        return replace(
+            self.encoder_spec,
+            packed_tiles=min(self.encoder_spec.packed_tiles, step_tiles, context_tiles),
+            stacked_pieces=min(self.encoder_spec.stacked_pieces, step_tiles),
+            copies=self.encoder_copies(limits, ranks),
+        )
 
     def spec(self, limits: Limits, ranks: int) -> ModelSpec:
         """Returns the spec of one rank's shard, or raises `ConfigError` if `ranks` cannot split the model."""
