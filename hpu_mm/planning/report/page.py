@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from hpu_mm.bucketing.buckets import AXES, Phase
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.planning.bucket_fitting import fit_plan, load_scenarios
+from hpu_mm.planning.bucket_fitting import FITTED_PHASES, fit_plan, load_scenarios
 from hpu_mm.planning.proposal import Proposal, budgeted_count
 from hpu_mm.planning.report import speed_summary, summary
 from hpu_mm.planning.simulation.forecast import Forecast
@@ -38,7 +38,8 @@ def write_report(path: str, proposal: Proposal) -> None:
         "plan.html",
         fits=estimate.memory.fits,
         verdict=summary.verdict(proposal),
-        limits=estimate.resolved.limits,
+        replica=summary.replica_line(proposal),
+        is_deployed=proposal.deployment is not None,
         caveat=summary.CAVEAT,
         facts=summary.facts(proposal),
         memory=memory_rows(estimate.memory, estimate.weights_bytes),
@@ -74,14 +75,14 @@ def _memory(proposal: Proposal) -> Figure:
         start += share.size / 2**30
     axes.axvline(estimate.memory.budget / 2**30, color="black", linestyle="--", label="Budget")
     axes.set(yticks=[], xlabel="GiB", xlim=(0, 1.01 * max(start, estimate.device.memory / 2**30)))
-    figure.legend(loc="outside upper center", ncols=8, frameon=False)
+    figure.legend(loc="outside upper center", ncols=10, frameon=False)
     return figure
 
 
 def _traffic(proposal: Proposal) -> Figure:
     """Plots each prefill and decode phase's buckets over the sizes of its simulated steps."""
     shapes = proposal.estimate.buckets.shapes
-    phases = [phase for phase in Phase if shapes[phase] and phase not in (Phase.ENCODER, Phase.SAMPLER)]
+    phases = [phase for phase in FITTED_PHASES if shapes[phase] and phase is not Phase.ENCODER]
     figure = Figure((10, 1.6 * len(phases)), layout="constrained")
     for axes, phase in zip(figure.subplots(len(phases) // 2, 2).flat, phases, strict=True):
         if steps := proposal.forecast and proposal.forecast.run.steps[phase]:
@@ -96,12 +97,12 @@ def _traffic(proposal: Proposal) -> Figure:
 
 
 def _latency(forecast: Forecast) -> Figure:
-    """Plots the time to first token and the time per token against the arrival rate."""
+    """Plots the time to first token and the time per token against the arrival rate, with their range."""
     rates = [load * forecast.capacity for load in _LOADS]
     predictor = forecast.quick_predictor
     if not forecast.traffic.rate:  # An offline batch has no arrival times, so it gets Poisson arrivals.
         predictor = replace(predictor, traffic=Traffic(forecast.traffic.rows, 1.0))
-    by_rate = list(map(predictor.at, rates))
+    by_rate, *ends = (list(map(x.at, rates)) for x in (predictor, *predictor.ends))
     figure = Figure((10, 3), layout="constrained")
     titles = {"first_token_ms": "Time to first token", "per_token_ms": "Time per output token"}
     for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
@@ -109,9 +110,18 @@ def _latency(forecast: Forecast) -> Figure:
             axes.plot(rates, [x[name][point] for x in by_rate], marker="o", markersize=3, label=point)
         if target := getattr(forecast.targets, name):
             axes.axhline(target, color="#b3261e", linestyle=":", label="target")
+        top = 1.5 * axes.get_ylim()[1]  # The slow end of the range may be an overload, far off the scale.
+        if ends and by_rate[0][name]:
+            slow, fast = ([x[name]["p99"] for x in end] for end in ends)
+            axes.fill_between(
+                rates, fast, slow, color="C1", alpha=0.15, linewidth=0, label="range of the p99"
+            )
+        top = min(top, axes.get_ylim()[1])
         if (rate := forecast.traffic.rate) and rate <= 1.2 * forecast.capacity:
             axes.axvline(rate, color="black", linestyle="--", label="this traffic")
-        axes.set(title=title, xlabel="requests a second", ylabel="ms", xlim=(0, None), ylim=(0, None))
+        axes.set(
+            title=title, xlabel="requests a second on one replica", ylabel="ms", xlim=(0, None), ylim=(0, top)
+        )
         if by_rate[0][name]:
             axes.legend(frameon=False)
     return figure
