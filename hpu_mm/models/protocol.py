@@ -29,7 +29,15 @@ from hpu_mm.layers.lora import AdapterMask, Adapters
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.media import EVEN_SAMPLING, TILES_AT_ONCE, EncoderSpec, Extent, FrameSampling, Media, evenly_spaced
+from hpu_mm.media import (
+    EVEN_SAMPLING,
+    TILES_AT_ONCE,
+    EncoderSpec,
+    Extent,
+    FrameSampling,
+    Media,
+    evenly_spaced,
+)
 from hpu_mm.models.prompts import Prompter
 from hpu_mm.spec import MediaSpec, ModelSpec
 from hpu_mm.utils.numbers import cdiv
