@@ -178,9 +178,7 @@ def test_two_cards_deal_out_images_with_different_adapters(checkpoint, tmp_path,
     pictures = [*SMALL_PICTURES[:2], chats.picture(7, (110, 50)), LARGE_PICTURE]
     asked = [[chats.user(picture, "what?")] for picture in pictures]
     users = [1, 2, 0, 1]
-    options = with_few_buckets(
-        tmp_path, **IN_PARTS | {"max_num_batched_tokens": 128 if "mllama" in name else 64}
-    )
+    options = with_few_buckets(tmp_path, **IN_PARTS | {"max_num_batched_tokens": 96})
     options |= {"enable_lora": True, "max_loras": 2, "max_lora_rank": 4}
     results, stats = on_card.in_a_fork(
         on_card.environment(mode), on_two_cards, folder, asked, [requests[user] for user in users], options
