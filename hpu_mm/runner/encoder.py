@@ -20,7 +20,6 @@ from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.models.protocol import Model, PausableEncoder
 from hpu_mm.runner.caches import Caches
 from hpu_mm.runner.graphs import Graphs
-from hpu_mm.spec import CacheKind
 from hpu_mm.step import NO_ADAPTER, NULL_BLOCK, EncodeWork
 
 logger = logging.getLogger(__name__)
@@ -107,8 +106,7 @@ class EncoderStage:
         for index, (_, works) in enumerate(round_.calls):
             slots[index] = works[0].adapter_slot
             listed = [block for work in works for block in work.blocks]
-            # In-place decode moves blocks between steps, so each launch looks up where they lie.
-            blocks[index, : len(listed)] = self._caches.placements[CacheKind.MEDIA].places(listed)
+            blocks[index, : len(listed)] = listed
         upload = self._backend.upload
         numbers = upload(np.concatenate((slots, blocks.flatten(), _joined(_info(call), count).flatten())))
         tiles = None if part else upload(_joined([work.piece.tiles for work in call.works], count))

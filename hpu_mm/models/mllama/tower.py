@@ -66,6 +66,8 @@ class MllamaVisionLayer(VisionLayer):
     def __init__(self, weights: Weights, style: VisionStyle, gated: bool, tile_tokens: int) -> None:
         super().__init__(weights, style, gated)
         self.tile_tokens = tile_tokens
+        if not gated:  # Gates of 1 change nothing, and let local and global layers share one recipe.
+            self.gates = (weights.backend.place(torch.ones(1)), weights.backend.place(torch.ones(1)))
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """`mask` is [tiles + 1, images, 1, 1, keys], and its last entry is for the alignment padding."""
