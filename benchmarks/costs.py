@@ -110,10 +110,9 @@ def tower_flops():
     def count(tiles):
         with FlopCounterMode(display=False) as counter:
             pixels = torch.empty(tiles, 3, 560, 560, dtype=torch.uint8, device="meta")
-            encoder(pixels, torch.empty(2, dtype=torch.int64, device="meta"), None)
+            encoder(pixels, torch.empty(tiles, 3, dtype=torch.int64, device="meta"), None, False)
         return counter.get_total_flops() / 1e12
 
-    encoder._heads = []  # The cross-attention keys and values count as language model work.
     one, four = count(1), count(4)
     print(f"11B's tower: {one:.1f} TFLOP for one tile, {four:.1f} for the reference's four: {one / four:.2f}")
 

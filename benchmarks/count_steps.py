@@ -17,6 +17,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from benchmarks.mixed_traffic import mixed_run
 from hpu_mm.backends.cost import Cost
 from hpu_mm.bucketing.buckets import Method, Phase
 from hpu_mm.config import EngineConfig
@@ -26,6 +27,7 @@ from hpu_mm.utils.numbers import cdiv
 
 CONFIGS = Path(__file__).parents[1] / "tests/support/configs"
 MLLAMA = "llama-3.2-11b-vision"
+MIXED_STEPS = 9000
 ONE_IMAGE = {"max_num_seqs": 128, "max_model_len": 2048, "limit_mm_per_prompt": {"image": 1}}
 
 
@@ -156,7 +158,37 @@ def tp() -> None:
         table.phase(Phase.ENCODER, 4)
 
 
-CASES = {case.__name__: case for case in (mllama, shared, sampler, fp8, long, qwen3vl, gemma, moe, tp)}
+def gather() -> None:
+    table = Table(MLLAMA, max_num_seqs=128, decode_attention="gather")
+    for batch in (1, 32, 128):
+        table.decode(batch, 1024, 4)
+    Table(MLLAMA, quantization="fp8", kv_cache_dtype="fp8", decode_attention="gather", **ONE_IMAGE).decode(
+        128, 1024, 4
+    )
+    Table("llama-3.1-8b", max_model_len=131072, decode_attention="gather").decode(1, 33000)
+    Table("gemma-3-27b", max_model_len=32768, decode_attention="gather").decode(8, 8000)
+
+
+def mixed() -> None:
+    variants: list[dict[str, Any]] = [
+        {},
+        {"max_num_seqs": 128},
+        {"max_num_seqs": 64, "num_gpu_blocks_override": 400},
+    ]
+    for settings in (*variants, {"decode_attention": "gather"}):
+        run = mixed_run(StepCounter(EngineConfig(model=str(CONFIGS / MLLAMA), **settings)), MIXED_STEPS)
+        print(
+            f"\n{MLLAMA} {settings or ''}: {MIXED_STEPS} steps of mixed traffic move {run.moved / run.needed:.2f} "
+            f"times the bytes that their rows need, and {run.excess:.2f} times if shared content counts once.\n"
+            f"The run had {run.requests} requests, {run.aborts} aborts and {run.preemptions} preemptions, and "
+            f"{run.cached_share:.0%} of the prompts' tokens were cached."
+        )
+
+
+CASES = {
+    case.__name__: case
+    for case in (mllama, gather, mixed, shared, sampler, fp8, long, qwen3vl, gemma, moe, tp)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

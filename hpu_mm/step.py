@@ -20,12 +20,15 @@ NO_TOKEN = -1
 
 
 class EncodeWork(NamedTuple):
-    """An `EncodeWork` is one encoder call: some or all of a media item's tiles, and their cache blocks."""
+    """An `EncodeWork` asks for one piece of a media item to be encoded into these cache blocks."""
 
     key: bytes  # The content hash of the whole media item.
     piece: MediaPiece
     blocks: Sequence[int]  # The encoder cache block for each tile of the piece.
     adapter_slot: int = NO_ADAPTER
+    # A large piece is encoded in `parts` steps, each of which runs a part of the encoder's layers.
+    part: int = 0
+    parts: int = 1
 
 
 class BlockCopy(NamedTuple):
@@ -84,7 +87,7 @@ class StepPlan(NamedTuple):
 
     is_decode: bool  # A decode step has one token per row. A prefill step packs prompt chunks end to end.
     rows: Sequence[Row]
-    encode: Sequence[EncodeWork] = ()  # These encoder calls run before the rows.
+    encode: Sequence[EncodeWork] = ()  # These pieces are encoded before the rows.
     # These are the indices of the rows that reach the end of their sequence, and so sample a token.
     sampled_rows: Sequence[int] = ()
     load_adapters: Sequence[tuple[int, Adapter]] = ()  # These (LoRA slot, adapter) pairs are loaded first.

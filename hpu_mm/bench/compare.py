@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from hpu_mm import env
 from hpu_mm.config import EngineConfig
@@ -15,6 +15,7 @@ from hpu_mm.errors import EngineError, ModelError, RequestError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Benchmark = Callable[[EngineConfig], dict[str, Any]]
 
 _LAZY_MODE = {"compile": "0", "lazy": "1"}  # These are the values of PT_HPU_LAZY_MODE.
@@ -31,7 +32,7 @@ class _Variant(NamedTuple):
     compiler_inference_mode: bool
 
 
-def compare(benchmark: Benchmark, config: EngineConfig, has_fp8_weights: bool) -> dict[str, Any]:
+def compare(benchmark: Benchmark, config: EngineConfig) -> dict[str, Any]:
     """Runs the benchmark under several settings, and recommends the fastest.
 
     Compile and lazy mode each run with exact and with fast softmax. The best run so far is then repeated with
@@ -47,9 +48,10 @@ def compare(benchmark: Benchmark, config: EngineConfig, has_fp8_weights: bool) -
     variants = [first._replace(mode=m, fast_softmax=fast) for m, fast in product(_LAZY_MODE, (False, True))]
     runs = {variant: _run(benchmark, config, variant) for variant in variants}
     changes: list[dict[str, Any]] = [
-        {"decode_attention": "gather" if config.decode_attention == "in_place" else "in_place"},
-        *[{"compiler_inference_mode": not config.compiler_inference_mode}] * has_fp8_weights,
+        {"decode_attention": "gather" if config.decode_attention == "in_place" else "in_place"}
     ]
+    if _in_process(_has_fp8, config):
+        changes.append({"compiler_inference_mode": not config.compiler_inference_mode})
     for change in changes:
         variant = _fastest(runs)._replace(**change)
         runs[variant] = _run(benchmark, config, variant)
@@ -72,10 +74,7 @@ def _run(benchmark: Benchmark, config: EngineConfig, variant: _Variant) -> dict[
     logger.info("Trying %s", ", ".join(f"{name} {value}" for name, value in settings.items()))
     mode = settings.pop("mode")
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(
-                _in_mode, mode, benchmark, replace(config, device="hpu", **settings)
-            ).result()
+        return _in_process(_in_mode, mode, benchmark, replace(config, device="hpu", **settings))
     # Every run would fail in the same way.
     except (RequestError, ModelError):
         raise
@@ -94,6 +93,18 @@ def _fastest(runs: dict[_Variant, dict[str, Any]]) -> _Variant:
     if not speeds:
         raise EngineError(f"the benchmark failed in every mode: {next(iter(runs.values()))['error']}")
     return max(speeds, key=speeds.__getitem__)
+
+
+def _in_process(function: Callable[..., T], *args: Any) -> T:
+    """Calls the function in a new process, so that this one never imports torch or Intel's stack."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
+
+
+def _has_fp8(config: EngineConfig) -> bool:
+    from hpu_mm.worker.resolved_config import ResolvedConfig  # This module imports torch.
+
+    return ResolvedConfig.read(config).has_fp8_weights
 
 
 def _in_mode(mode: str, benchmark: Benchmark, config: EngineConfig) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
 from hpu_mm.config import Limits
+from hpu_mm.media import EncoderSpec
 from hpu_mm.spec import CacheKind
 from hpu_mm.utils.numbers import cdiv
 
@@ -17,7 +18,7 @@ class StepBounds:
     vocab_size: int
     kv_blocks: int  # The KV cache has this many blocks.
     media_blocks: int = 0  # The encoder cache has this many blocks.
-    piece_tiles: int = 0  # The largest encoder call has this many tiles.
+    piece_tiles: int = 0  # The largest media piece has this many tiles.
     item_tiles: int = 0  # The largest media item has this many tiles.
     # One sequence cross-attends to at most this many tiles, or 0 in a model without cross-attention phases.
     cross_tiles_per_sequence: int = 0
@@ -34,6 +35,7 @@ class StepBounds:
     windows: Mapping[CacheKind, int | None] = field(default_factory=lambda: {CacheKind.KV: None})
     # Decode attention reads the start of each cache as it lies, and does not gather its blocks first.
     decodes_in_place: bool = False
+    encoder: EncoderSpec = field(default_factory=EncoderSpec)  # This says which pieces may share a call.
 
     def cache_size(self, cache: CacheKind) -> int:
         """Returns the number of blocks that the cache has, without its null block."""

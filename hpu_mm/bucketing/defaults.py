@@ -11,6 +11,7 @@ from operator import itemgetter
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Method, Phase, Shape
+from hpu_mm.bucketing.encoder_calls import encoder_shapes
 from hpu_mm.bucketing.shapes import copy_shape
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS
 from hpu_mm.spec import CacheKind
@@ -54,13 +55,7 @@ def default_buckets(bounds: StepBounds) -> BucketPlan:
     """Returns the default bucket plan, which covers every step that the bounds allow."""
     shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.COPY: _copy(bounds)}
     if bounds.piece_tiles:
-        shapes[Phase.ENCODER] = (
-            (n,)
-            for n in {
-                *ladder(1, bounds.piece_tiles),
-                *ladder(3 if bounds.piece_tiles <= 4 else 12, bounds.piece_tiles),
-            }
-        )
+        shapes[Phase.ENCODER] = iter(encoder_shapes(bounds))
     if bounds.cross_tiles_per_sequence:
         shapes[Phase.CROSS_PREFILL] = _cross_prefill(bounds)
         shapes[Phase.CROSS_DECODE] = _cross_decode(bounds)

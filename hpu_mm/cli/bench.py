@@ -63,7 +63,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--compare",
         action="store_true",
-        help="on a card, run the load in compile and lazy mode, with and without fast softmax",
+        help="on a card, find the fastest mode, softmax and form of decode attention for the load",
     )
     add("--trace-dir", metavar="DIR", help="write a profiler trace of the engine's run")
 
@@ -225,9 +225,11 @@ def _print_comparison(result: dict[str, Any]) -> None:
         (
             run["mode"],
             "fast" if run["fast_softmax"] else "exact",
+            run["decode_attention"],
+            "on" if run["compiler_inference_mode"] else "off",
             f"failed: {run['error']}" if "error" in run else f"{run['tokens_per_second']:,.1f}",
         )
         for run in result["runs"]
     ]
-    print_table(("Mode", "Softmax", "Output tokens/s"), rows, figures=[])
+    print_table(("Mode", "Softmax", "Decode", "Inference mode", "Output tokens/s"), rows, figures=[])
     print("Best: {environment} with {flags}".format(**result["best"]))

@@ -46,6 +46,8 @@ class Linear:
 
         `bias` is true if all the modules have a bias, or else it may list the names of those that do.
         """
+        inputs = weights.axis(inputs)
+        outputs = {name: weights.axis(size) for name, size in outputs.items()}
         matrices = {name: weights.read(f"{name}.weight", size, inputs) for name, size in outputs.items()}
         biases = []
         for name, matrix in matrices.items() if bias else ():

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase, Shape
 from hpu_mm.bucketing.defaults import default_buckets
+from hpu_mm.bucketing.encoder_calls import shared_shapes
 from hpu_mm.planning.cost_model.step_times import Array, StepTimes
 from hpu_mm.planning.simulation.prediction import Predictor
 from hpu_mm.planning.simulation.simulator import StepCounts
@@ -183,13 +184,17 @@ def fit_plan(
     None, share as many buckets as they have in the default plan. The sampler keeps its default buckets.
     """
     shapes = default_buckets(bounds).shapes
+    shared_calls = shared_shapes(bounds)  # These are larger than any piece, and are kept as they are.
+    shapes[Phase.ENCODER] = [shape for shape in shapes[Phase.ENCODER] if shape not in shared_calls]
     total = sum(weight for _, weight in scenarios)
     scenarios = [(steps, weight / total / _unpadded_seconds(steps, times)) for steps, weight in scenarios]
     grids = [_Grid(phase, bounds, times, scenarios) for phase in FITTED_PHASES if shapes[phase]]
     shared = [grid for grid in grids if max_graphs is None or grid.phase not in BUDGETED_PHASES]
     _grow(shared, sum(len(shapes[grid.phase]) for grid in shared))
     _grow([grid for grid in grids if grid not in shared], max_graphs or 0)
-    return BucketPlan(shapes | {grid.phase: grid.shapes() for grid in grids})
+    shapes |= {grid.phase: grid.shapes() for grid in grids}
+    shapes[Phase.ENCODER] += shared_calls
+    return BucketPlan(shapes)
 
 
 def _unpadded_seconds(steps: StepCounts, times: StepTimes) -> float:

@@ -8,7 +8,6 @@ read its input token on the device. The next step's `sample` must come after `co
 token masks know every earlier token.
 """
 
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,9 +27,7 @@ from hpu_mm.runner.graphs import Graphs
 from hpu_mm.runner.packer import query_starts
 from hpu_mm.runner.sampler import PendingTokens, SamplerStage
 from hpu_mm.spec import CacheKind
-from hpu_mm.step import EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
-
-logger = logging.getLogger(__name__)
+from hpu_mm.step import Row, SampledToken, SamplingRow, StepOutput, StepPlan
 
 
 class LoadedModel(NamedTuple):
@@ -65,7 +62,7 @@ class Runner:
         self._copier = copier = CopyStage(backend, caches, graphs)
         self._encoder = None
         if model.encoder:
-            self._encoder = EncoderStage(model, backend, caches, graphs, loaded.encoder_graphs)
+            self._encoder = EncoderStage(model, backend, caches, graphs, bounds, loaded.encoder_graphs)
         self._sampler = SamplerStage(model, backend, graphs, bounds.limits.max_num_seqs)
         self.max_pending_bytes = self._sampler.max_pending_bytes
         self._alignment = None
@@ -118,7 +115,8 @@ class Runner:
             assert self.adapters is not None
             self.adapters.load(slot, adapter.factors)
         self._copier.duplicate(step.block_copies)
-        failed_media = self._encode([w._replace(blocks=self._media_places(w.blocks)) for w in step.encode])
+        works = [work._replace(blocks=self._media_places(work.blocks)) for work in step.encode]
+        failed_media = self._encoder(works) if self._encoder and works else {}
         self._forwarded = (step, self._forward(step)) if step.rows else None
         return failed_media
 
@@ -160,26 +158,6 @@ class Runner:
     def _media_places(self, blocks: Sequence[int]) -> list[int]:
         """Returns where these blocks lie in the encoder cache now, as in-place decode moves them about."""
         return self.caches.placements[CacheKind.MEDIA].places(blocks).tolist()
-
-    def _encode(self, works: Sequence[EncodeWork]) -> dict[bytes, str]:
-        """Runs the encoder calls, and returns an error message for each failed media item, by key.
-
-        A failure is confined to its item only while serving on a single rank, and only if the device is
-        neither broken nor out of memory. Any other failure is raised.
-        """
-        failed = {}
-        for work in works:
-            assert self._encoder is not None
-            try:
-                self._encoder(work)
-            except Exception as error:
-                # Under tensor parallelism, the other ranks would hang in a collective that this rank left.
-                is_fatal = self.backend.group.size > 1 or self.backend.is_broken
-                if is_fatal or not self.graphs.serving or self.backend.is_out_of_memory(error):
-                    raise
-                logger.exception("The encoder failed on one media item")
-                failed[work.key] = f"the encoder failed on the request's media: {error}"
-        return failed
 
     def _score_prompt(self, hidden: Tensor, row: Row, query_start: int) -> list[SampledToken]:
         """Returns the prompt logprobs of a prefill row, whose first token is `hidden[query_start]`.

@@ -17,9 +17,11 @@ from operator import attrgetter
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
+from hpu_mm.bucketing.encoder_calls import EncoderCalls
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
 from hpu_mm.scheduler.caches.adapter_slots import AdapterSlots
 from hpu_mm.scheduler.caches.coordinator import CacheCoordinator
+from hpu_mm.scheduler.encoder_work import EncoderScheduler
 from hpu_mm.scheduler.policy import QueuePolicy
 from hpu_mm.scheduler.rows import decode_row, prefill_row
 from hpu_mm.scheduler.sequence import Sequence
@@ -59,8 +61,7 @@ class Scheduler:
         self._limits = bounds.limits
         self._block_size = bounds.limits.block_size
         self._prefix_caching = prefix_caching
-        # One step encodes at most this many tiles: the largest media item for each of its prompts.
-        self._encoder_budget = bounds.limits.max_num_prefill_seqs * bounds.item_tiles
+        self._encoder = EncoderScheduler(EncoderCalls(bounds, buckets))
         self._max_scored_tokens = max(_MAX_SCORED_TOKENS, self._block_size, bounds.whole_item_tokens)
         self._has_cross_phases = bounds.cross_tiles_per_sequence > 0
         self._block_budgets: dict[tuple[Phase, int], int] = {}  # This memoizes `_block_budget`.
@@ -213,7 +214,7 @@ class Scheduler:
             row = prefill_row(sequence, num_tokens, self.caches, self.bounds.media_block_size)
             if not num_tokens or not self._has_buckets([*rows, row]):
                 break
-            if not self._schedule_encoder(sequence, encode):
+            if not self._encoder.schedule(sequence, self.encoder_cache, encode):
                 break
             rows.append(row)
             token_budget -= num_tokens
@@ -246,24 +247,6 @@ class Scheduler:
             cross_attention_shape(rows, is_decode=False) if self._has_cross_phases else None,
         )
         return all(shape is None or self.buckets.find(*shape) for shape in shapes)
-
-    def _schedule_encoder(self, sequence: Sequence, encode: list[EncodeWork]) -> bool:
-        """Appends to `encode` the encoder work that the sequence still needs, up to the step's tile budget.
-
-        Returns True if all of the sequence's media will be encoded by the end of that work.
-        """
-        scheduled = {work.key for work in encode}
-        tile_budget = self._encoder_budget - sum(len(work.blocks) for work in encode)
-        items = {
-            span.media.key: span.media for span in sequence.active_spans if span.media.key not in scheduled
-        }
-        for media in items.values():
-            for work in self.encoder_cache.pending_work(media):
-                tile_budget -= len(work.blocks)
-                if tile_budget < 0:
-                    return False
-                encode.append(work._replace(adapter_slot=sequence.adapter_slot))
-        return True
 
     def _admit_next(self, prefilling: list[Sequence]) -> Sequence | None:
         """Admits and returns the sequence that the queue policy names, or returns None if it has to wait.

@@ -10,18 +10,9 @@ from hpu_mm.bucketing.buckets import Bucket, Method, Phase
 from hpu_mm.request import Adapter, TokenMask
 from hpu_mm.runner.runner import Runner
 from hpu_mm.spec import CacheKind, ModelSpec
-from hpu_mm.step import (
-    NULL_BLOCK,
-    BlockCopy,
-    CrossView,
-    EncodeWork,
-    History,
-    LogitBias,
-    Row,
-    SamplingRow,
-    StepPlan,
-)
+from hpu_mm.step import NULL_BLOCK, BlockCopy, CrossView, History, LogitBias, Row, SamplingRow, StepPlan
 from hpu_mm.utils.numbers import cdiv
+from hpu_mm.worker.dummy_media import DummyMedia
 
 
 def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
@@ -69,22 +60,8 @@ class DummySteps:
         }
         return builders[bucket.phase](*bucket.shape)  # type: ignore[operator]
 
-    def full_encoder_budget(self) -> list[EncodeWork]:
-        """Returns the most encoder work that one step can have: the largest media item for each prompt.
-
-        All the items share one copy of the pixels.
-        """
-        pieces = self._spec.media.largest.pieces if self._spec.media else ()
-        works = [self._encode(index, self._bounds.piece_tiles) for index in range(len(pieces))]
-        return works * self._limits.max_num_prefill_seqs
-
-    def _encode(self, index: int, max_tiles: int) -> EncodeWork:
-        assert self._spec.media is not None
-        piece = self._spec.media.largest.pieces[index].first(max_tiles)
-        return EncodeWork(b"", piece, [NULL_BLOCK] * len(piece.tiles))
-
     def _encoder(self, tiles: int) -> StepPlan:
-        return StepPlan(False, [], [self._encode(0, tiles)])
+        return StepPlan(False, [], DummyMedia(self._spec, self._bounds).filling(tiles))
 
     def _prefill(self, batch: int, tokens: int, context_blocks: int) -> StepPlan:
         rows = []

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from hpu_mm.bucketing.buckets import Bucket, Phase
+from hpu_mm.bucketing.encoder_calls import EncoderCalls
 from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.runner import Runner
 from hpu_mm.runner.sampler import output_bytes
+from hpu_mm.worker.dummy_media import DummyMedia
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 
 # Error messages tell the user to lower these settings when a phase needs too much memory.
@@ -57,10 +59,12 @@ def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> No
     held = all_max(resident - runner.caches.stand_in_bytes) + runner.max_pending_bytes
     profile.resident = max(profile.resident, held)
     for phase in phases:
-        for bucket in graphs.buckets.largest(phase):
+        for bucket in _peak_buckets(runner, phase):
             step = steps.filling(bucket)
             if phase is Phase.ENCODER:
-                step = step._replace(encode=[*step.encode, *steps.full_encoder_budget()[1:]])
+                step = step._replace(
+                    encode=DummyMedia(runner.spec, runner.bounds).fullest_step(*bucket.shape)
+                )
             if phase is Phase.PREFILL:
                 profile.prefill_seqs = max(profile.prefill_seqs, len(step.rows))
                 step = step._replace(load_adapters=steps.loading_an_adapter().load_adapters)
@@ -81,9 +85,15 @@ def serving_peak(runner: Runner) -> int:
     steps = DummySteps(runner.spec, runner.bounds)
     with runner.backend.watch_peak() as peak:
         for phase in Phase:
-            for bucket in runner.graphs.buckets.largest(phase):
+            for bucket in _peak_buckets(runner, phase):
                 dummy_run(runner, bucket, steps.filling(bucket))
     return peak.bytes
+
+
+def _peak_buckets(runner: Runner, phase: Phase) -> list[Bucket]:
+    """Returns the buckets among which one has the phase's peak memory."""
+    plan = runner.graphs.buckets
+    return EncoderCalls(runner.bounds, plan).peak_buckets() if phase is Phase.ENCODER else plan.largest(phase)
 
 
 def _output_bytes(bucket: Bucket) -> int:

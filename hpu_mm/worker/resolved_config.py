@@ -145,6 +145,7 @@ class ResolvedConfig:
             attends_to_media=self.spec.has_cross_attention,
             masks_every_row=self.spec.num_logits_processor_args > 0,
             whole_item_tokens=self.family.whole_item_tokens,
+            encoder=self.family.encoder_within(self.limits, media, self.config.tensor_parallel_size),
         )
 
     def buckets(self, blocks: NumBlocks) -> BucketPlan:

@@ -74,13 +74,14 @@ def test_steps_are_timed_in_graphs(mllama):
 @pytest.mark.slow
 def test_a_comparison_names_its_winner(checkpoint):
     env = on_card.environment(None, VLLM_SKIP_WARMUP="true")
-    load = ["--requests=1", "--output-tokens=2", "--words=2", "--json"]
+    load = ["--requests=1", "--output-tokens=2", "--words=2", "--quantization=fp8", "--json"]
     found = json.loads(
         on_card.command(env, "bench", checkpoint("llama-tiny"), "--compare", *load, *FLAGS).stdout
     )
-    assert [run["device"] for run in found["runs"]] == ["Gaudi (torch.compile)"] * 2 + [
-        "Gaudi (HPU graphs)"
-    ] * 2
+    devices = [*["Gaudi (torch.compile)"] * 2, *["Gaudi (HPU graphs)"] * 4]
+    assert [run["device"] for run in found["runs"]] == devices
+    assert [run["decode_attention"] for run in found["runs"][:5]] == [*["in_place"] * 4, "gather"]
+    assert [run["compiler_inference_mode"] for run in found["runs"]] == [*[False] * 5, True]
     assert found["best"]["environment"] == "PT_HPU_LAZY_MODE=1"  # without warm-up, tracing dwarfs all else
 
 

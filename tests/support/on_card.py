@@ -38,16 +38,16 @@ def environment(mode="lazy", memory_mb=64, **more):
 
 def scenario(name, env, *args, **kwargs):
     """Runs the function `name` of `scenarios` in a new process on the card, and returns its result."""
-    return _in_a_fork(env, getattr(scenarios, name), *args, **kwargs)
+    return in_a_fork(env, getattr(scenarios, name), *args, **kwargs)
 
 
 def command(env, *arguments):
     with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
-        status = _in_a_fork(env, _main, list(map(str, arguments)), stdout.name, stderr.name)
+        status = in_a_fork(env, _main, list(map(str, arguments)), stdout.name, stderr.name)
         return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
-def _in_a_fork(env, function, *args, **kwargs):
+def in_a_fork(env, function, *args, **kwargs):
     with ProcessPoolExecutor(1, _FORKS, _enter, (env,)) as process:
         return process.submit(function, *args, **kwargs).result()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import AXES, Bucket, BucketPlan, Phase, Shape
+from hpu_mm.bucketing.encoder_calls import EncoderCalls
 from hpu_mm.bucketing.shapes import copy_shape, cross_attention_calls, self_attention_shape
 from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.planning.traffic.requests import SimulatedRequest
@@ -94,6 +95,7 @@ class Simulation:
         # This counts the entries of `history` up to the last one at which a request was waiting.
         self.backlog_steps = 0
         self._future_arrivals = deque(arrivals)
+        self._encoder_calls = EncoderCalls(replica.bounds, replica.buckets)
         self._seconds: dict[Bucket, float] = {}
         self._in_flight: StepPlan | None = None
         self._device_free_at = 0.0
@@ -144,11 +146,16 @@ class Simulation:
             return
         sizes = self._sizes_of(step)
         seconds = sum(map(self.seconds_of, sizes))
+        if step.encode and (work := step.encode[0]).parts > 1:
+            # `history` lists a divided encoder call once, with its first part, but each part takes its share.
+            whole = self.seconds_of(self._encoder_calls.alone(work).size)
+            seconds += whole / work.parts - (0 if work.part else whole)
         self._device_free_at = self.now + seconds
         self._in_flight = step
         if not self.replica.overlaps_steps:
             self._collect()
-        self.history.append((sizes, 1 + self._fast_forward(step, seconds)))
+        if sizes:
+            self.history.append((sizes, 1 + self._fast_forward(step, seconds)))
         if scheduler.waiting:
             self.backlog_steps = len(self.history)
 
@@ -217,7 +224,7 @@ class Simulation:
     def _sizes_of(self, step: StepPlan) -> tuple[Bucket, ...]:
         """Returns the unpadded size of each phase that the step runs."""
         bounds = self.replica.bounds
-        sizes = [Bucket(Phase.ENCODER, (len(work.piece.tiles),)) for work in step.encode]
+        sizes = [x.size for x in self._encoder_calls.rounds([work for work in step.encode if not work.part])]
         if step.rows:
             sizes.append(self_attention_shape(step.rows, step.is_decode, bounds))
         if bounds.cross_tiles_per_sequence:

@@ -18,6 +18,7 @@ class _Entry:
 
     blocks: tuple[int, ...]
     encoded_blocks: int = 0
+    encoded_parts: int = 0  # The piece after those blocks has had this many of its parts.
     users: int = 0
 
     @property
@@ -112,13 +113,16 @@ class EncoderCache:
         for piece in item.pieces:
             end = first + len(piece.tiles)
             if end > entry.encoded_blocks:
-                yield EncodeWork(item.key, piece, entry.blocks[first:end])
+                part = entry.encoded_parts if first == entry.encoded_blocks else 0
+                yield EncodeWork(item.key, piece, entry.blocks[first:end], part=part)
             first = end
 
     def record(self, work: EncodeWork) -> bool:
         """Counts an encoder call as done, and returns whether that completes its media item."""
         entry = self._entries[work.key]
-        entry.encoded_blocks += len(work.blocks)
+        entry.encoded_parts = (work.part + 1) % work.parts
+        if not entry.encoded_parts:
+            entry.encoded_blocks += len(work.blocks)
         return entry.complete
 
     def _take(self, count: int) -> tuple[int, ...]:
