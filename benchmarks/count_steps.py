@@ -177,12 +177,13 @@ def mixed() -> None:
     ]
     for settings in (*variants, {"decode_attention": "gather"}):
         run = mixed_run(StepCounter(EngineConfig(model=str(CONFIGS / MLLAMA), **settings)), MIXED_STEPS)
+        print(f"\n{MLLAMA} {settings or ''}: {MIXED_STEPS} steps of mixed traffic")
+        print(f"  The steps move {run.moved / run.needed:.2f} times the bytes that their rows need.")
+        print(f"  If content that rows share counts only once, the ratio is {run.excess:.2f}.")
         print(
-            f"\n{MLLAMA} {settings or ''}: {MIXED_STEPS} steps of mixed traffic move {run.moved / run.needed:.2f} "
-            f"times the bytes that their rows need, and {run.excess:.2f} times if shared content counts once.\n"
-            f"The run had {run.requests} requests, {run.aborts} aborts and {run.preemptions} preemptions, and "
-            f"{run.cached_share:.0%} of the prompts' tokens were cached."
+            f"  The run had {run.requests} requests, {run.aborts} aborts and {run.preemptions} preemptions."
         )
+        print(f"  The prefix cache held {run.cached_share:.0%} of the prompts' tokens.")
 
 
 CASES = {

@@ -24,7 +24,7 @@ _MIN_FAST_SOFTMAX_GAIN = 1.02
 
 
 class _Variant(NamedTuple):
-    """A variant holds the Gaudi mode of one run, and then the fields of `EngineConfig` that runs differ in."""
+    """A variant holds the Gaudi mode of one run, and the fields of `EngineConfig` in which runs differ."""
 
     mode: str
     fast_softmax: bool
