@@ -36,7 +36,7 @@ accepted:
      disable_custom_all_reduce: false, all2all_backend: ~, split_qkv: false, use_fp64_gumbel: false,
      enable_batch_sharded_sampling: false, enable_shm_tensor_arena: false, enable_cumem_allocator: false,
      jit_monitor_mode: ~, jit_monitor_verbose: false}
-  MoE experts and vision towers are always sharded over the tensor-parallel ranks:
+  MoE experts are always sharded over the ranks, and the engine decides whether a vision tower is:
     {enable_expert_parallel: false, expert_placement_strategy: linear, mm_encoder_tp_mode: weights,
      enable_multimodal_encoder_data_parallel: false}
   the KV cache and the encoder cache are sized by the memory profile, and keyed by SHA-256:

@@ -28,7 +28,7 @@ _MAX_RECIPE_SHARE = 0.02  # At most this fraction of the budget is set aside for
 _MAX_GRAPH_SHARE = 0.25
 # The window cache has room for this many sequences for each longest request that the KV cache holds. Most
 # requests are far shorter than the limit, but still fill their window.
-_WINDOWS_PER_REQUEST = 2
+_WINDOWS_PER_REQUEST = 1.75
 
 
 @dataclass(frozen=True)
@@ -257,6 +257,7 @@ class MemoryPlanner:
         sizes = self._block_bytes
         least = self._min_blocks
         most = NumBlocks(*(self._limits.max_num_seqs * count for count in self._request))
+        most = most._replace(window=most.kv)  # Blocks that have left a window serve the prefix cache.
         if self._loaded.backend.has_dedicated_memory:  # The extra blocks serve the prefix cache.
             addressable = self._addressable_blocks()
             most = addressable._replace(media=min(most.media, addressable.media))
@@ -270,7 +271,7 @@ class MemoryPlanner:
         # Only the prompt in prefill holds a chunk beside its window, so the chunk's blocks are counted once.
         window = self._resolved.bounds(least).blocks_read(CacheKind.WINDOW) if least.window else 0
         chunk_bytes = (least.window - window) * sizes.window
-        share = least._replace(window=min(_WINDOWS_PER_REQUEST * window, least.kv))
+        share = least._replace(window=min(round(_WINDOWS_PER_REQUEST * window), least.kv))
         requests = Fraction(budget - chunk_bytes, sum(map(operator.mul, share, sizes)))
         media = fitted(CacheKind.MEDIA, requests * share.media * sizes.media)
         budget -= media * sizes.media
