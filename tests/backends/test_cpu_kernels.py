@@ -7,7 +7,10 @@ import os
 import platform
 import subprocess
 import sys
+from array import array
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -16,9 +19,12 @@ from hypothesis import strategies as st
 from hpu_mm import LLM, SamplingParams
 from hpu_mm.backends import cpu
 from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
+from hpu_mm.backends.cpu import loops, tape, tasks
 from hpu_mm.backends.cpu.attention import ExactAttention
 from hpu_mm.backends.cpu.kernels import TorchKernels
 from hpu_mm.backends.cpu.native import NativeKernels
+from hpu_mm.backends.cpu.pool import Pool
+from hpu_mm.backends.cpu.replay import Replay
 from hpu_mm.backends.cpu.widening import WideningKernels
 from hpu_mm.backends.kernels import quick_gelu, tanh_gelu
 from hpu_mm.qa import run_card
@@ -73,6 +79,18 @@ def test_linear(ours, rows, outputs, inputs, biased):
     assert_close(ours.linear(own_x, ours.pack_weight(weight), own_bias), wanted)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 4001, 64), (17, 4001, 64), (801, 190, 33), (101, 300, 1601)]
+)
+def test_linear_over_several_tasks_and_blocks(threads, rows, outputs, inputs):
+    kernels = WideningKernels()
+    kernels._threads = threads
+    x, weight, bias = random(rows, inputs).float(), random(outputs, inputs), random(outputs).float()
+    wanted = THEIRS.linear(x.double(), weight.double(), bias.double()).float()
+    assert_close(kernels.linear(x, kernels.pack_weight(weight), bias), wanted)
+
+
 @given(SIZES, st.integers(1, 5), st.sampled_from([2, 24, 64, 80]))
 def test_norm_rotation_and_gate(ours, tokens, heads, dim):
     x, angles = random(tokens, heads + 2, dim)[:, 1:-1], random(tokens, 1, dim // 2).repeat(1, 1, 2)
@@ -114,18 +132,19 @@ def test_attention_of_many_queries(ours, count, length, group, dim, masking):
 
 
 @given(
-    st.lists(SIZES, min_size=1, max_size=4),
+    st.lists(SIZES | st.integers(120, 300), min_size=1, max_size=5),
     st.integers(1, 3),
     st.integers(1, 7),
-    st.sampled_from([1, 5, 16]),
+    st.sampled_from([1, 5, 16, 200]),
     st.randoms(),
 )
 def test_attention_over_scattered_blocks(ours, lengths, kv_heads, group, block_size, rng):
-    cache = random(2, 40 * block_size, kv_heads, 64)
+    blocks = 3 + max(lengths) // block_size
+    cache = random(2, blocks * block_size, kv_heads, 64)
     entries = [
         (block, min(block_size, length - index * block_size), row, row + 1)
         for row, length in enumerate(lengths)
-        for index, block in enumerate(rng.sample(range(40), -(-length // block_size)))
+        for index, block in enumerate(rng.sample(range(blocks), -(-length // block_size)))
     ]
     table = BlockTable(*torch.tensor([*entries, (0, 0, 0, 0)]).T.contiguous())
     query = (3 * random(len(lengths), kv_heads * group + 1, 64))[:, 1:]
@@ -138,6 +157,84 @@ def test_attention_over_scattered_blocks(ours, lengths, kv_heads, group, block_s
 
     wanted = attend(THEIRS, query.float(), [x.float() for x in cache])
     assert_close(attend(ours, *cast([query], ours.activation_dtype), cache), wanted)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_task_starts_only_after_all_tasks_of_earlier_calls(threads):
+    # Each call adds one half of `x` to the other, and the tasks of consecutive calls cover different ranges.
+    x = torch.rand(2, 2**16, generator=torch.Generator().manual_seed(0))
+    wanted, words = x.clone(), []
+    for index in range(60):
+        target, source = index % 2, 1 - index % 2
+        wanted[target] += wanted[source]
+        words += tasks.encode(loops.add, 2**16, 2**16 // (1 + index % 5), (x[target], x[source], x[target]))
+    program, counters = np.array(words), np.zeros(64, np.int64)
+    tasks._work(program[:0], counters.copy())  # This compiles the loop, so that the threads start together.
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda _: tasks._work(program, counters), range(threads)))
+    assert torch.equal(x, wanted)
+
+
+def test_a_pool_reuses_a_buffer_only_after_its_last_view_has_died():
+    pool = Pool()
+    view = pool.empty((4, 8), torch.float32)[0]
+    address = view.data_ptr()
+    other = pool.empty((4, 8), torch.float32)
+    assert other.data_ptr() != address
+    del view
+    assert pool.empty((64,), torch.bfloat16).data_ptr() == address
+
+
+def test_a_pool_drops_free_buffers_beyond_its_limit():
+    pool = Pool(max_free_bytes=1000)
+    for size in (400, 401, 402, 403, 402):
+        pool.empty((size,), torch.uint8)
+    assert pool.allocated_bytes == 400 + 401 + 402 + 403
+    pool.empty((400,), torch.uint8)
+    assert pool.allocated_bytes == 2 * 400 + 401 + 402 + 403
+
+
+def residual_layers(kernels, count):
+    weight = kernels.pack_weight(random(64, 64) / 8)
+    gain = random(64).to(kernels.activation_dtype)
+
+    def layers(x):
+        for _ in range(count):
+            x = x + kernels.linear(kernels.rms_norm(x, gain, 1e-5), weight, None)
+        return x
+
+    return layers
+
+
+def test_the_memory_of_a_recording_does_not_grow_with_its_layers(ours):
+    x, y = random(2, 3, 64).to(ours.activation_dtype)
+    sizes = []
+    for count in (3, 12):
+        replay = Replay(ours, layers := residual_layers(ours, count))
+        replay(x.clone())
+        assert torch.equal(replay(y), layers(y))
+        sizes.append(replay._tape.pool.allocated_bytes)
+    assert sizes[0] == sizes[1] <= 4 * x.nbytes
+
+
+def test_a_step_that_would_keep_too_much_memory_is_not_replayed(ours, monkeypatch):
+    x = random(3, 64).to(ours.activation_dtype)
+    monkeypatch.setattr(tape, "_MAX_KEPT_BYTES", x.nbytes)
+    layers = residual_layers(ours, 2)
+    replay = Replay(ours, lambda x: layers(x).sin())
+    replay(x)
+    assert not replay._tape.calls
+    assert torch.equal(replay(2 * x), layers(2 * x).sin())
+
+
+@pytest.mark.usefixtures("in_the_engine")
+def test_all_the_layers_of_a_decode_step_replay_as_one_program(checkpoint):
+    with LLM(checkpoint("llama-wide-heads"), device="cpu") as llm:
+        llm.generate(["Hello"] * 12, SamplingParams(max_tokens=3, ignore_eos=True))
+        graphs = llm._engine.core.executor.worker.runner.graphs._graphs.values()
+        assert graphs
+        for graph in graphs:
+            assert sum(isinstance(call, array) for call in graph._tape.calls) == 1
 
 
 @pytest.mark.usefixtures("in_the_engine")

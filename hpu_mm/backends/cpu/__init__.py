@@ -23,9 +23,8 @@ from hpu_mm.backends.kernels import Matrix
 from hpu_mm.backends.tensor_tracker import TensorTracker
 from hpu_mm.spec import AttentionSpec
 
-# Only small decode steps are replayed, because the recording of each batch size keeps its activations
-# allocated.
-_MAX_REPLAYED_ROWS = 8
+# Only decode steps of up to this many rows are replayed, because each batch size needs a recording.
+_MAX_REPLAYED_ROWS = 32
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

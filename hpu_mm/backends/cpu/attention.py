@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hpu_mm.backends.attention import Attention, AttentionInputs, KVCache, Slots
 from hpu_mm.backends.cpu.kernels import CompiledKernels, TorchKernels
 from hpu_mm.backends.kernels import MASKED
 from hpu_mm.spec import AttentionSpec
-
-Indices = NDArray[np.int64]
 
 
 class _QueryRun:
@@ -66,12 +63,12 @@ class _QueryRun:
 class ExactMetadata(NamedTuple):
     """`ExactMetadata` says which cache slots a step writes and reads in the CPU's unpadded attention."""
 
-    slot_mapping: Indices | None
+    slot_mapping: Tensor | None
     block_size: int
     runs: list[_QueryRun]
     # These are the inputs of the paged decode kernel, which replaces `runs`: the batch's block ids, and each
     # row's first entry and length from `index_rows`.
-    paged: tuple[Indices, Indices] | None = None
+    paged: tuple[Tensor, Tensor] | None = None
 
 
 class ExactAttention(Attention):
@@ -93,11 +90,11 @@ class ExactAttention(Attention):
             self._paged_kernels = kernels
 
     def prepare(self, inputs: AttentionInputs) -> ExactMetadata:
-        slot_mapping = None if inputs.slot_mapping is None else inputs.slot_mapping.numpy()
+        slot_mapping = inputs.slot_mapping
         if inputs.is_decode and self._paged_kernels:
             table = inputs.block_table
             rows = self._paged_kernels.index_rows(table, inputs.num_queries)
-            return ExactMetadata(slot_mapping, inputs.block_size, [], (table.block_ids.numpy(), rows))
+            return ExactMetadata(slot_mapping, inputs.block_size, [], (table.block_ids, rows))
         self._kernels.forbid_replay()
         return ExactMetadata(slot_mapping, inputs.block_size, _query_runs(inputs, self.spec))
 
@@ -106,6 +103,7 @@ class ExactAttention(Attention):
     ) -> Tensor:
         slot_mapping, block_size, runs, paged = metadata
         if key is not None and value is not None:
+            assert slot_mapping is not None
             self._kernels.write_slots(cache, slot_mapping, key, value)
         if paged and self._paged_kernels:
             block_ids, rows = paged

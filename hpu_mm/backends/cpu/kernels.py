@@ -1,9 +1,10 @@
 """This module holds the CPU kernels that call torch, and the Numba kernels that all processors share."""
 
-from collections.abc import Callable, Iterator
+import functools
+import math
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,21 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from hpu_mm.backends.attention import BlockTable, KVCache
+from hpu_mm.backends.cpu.pool import Pool
+from hpu_mm.backends.cpu.tape import Tape
 from hpu_mm.backends.kernels import Activation, Experts, Kernels, Matrix
 
 _TOP_CANDIDATES = 512  # `top_threshold` tries this many likeliest tokens before it sorts them all.
-
-
-@dataclass
-class Tape:
-    """A tape lists the kernel calls of a recorded step, so that the step can be replayed.
-
-    The tape also holds the calls' tensors, so that their addresses stay valid.
-    """
-
-    calls: list[tuple[Callable[..., Any], Any]] = field(default_factory=list)
-    tensors: list[Any] = field(default_factory=list)
-    is_replayable: bool = True
+_ELEMENTS_PER_TASK = 2**14  # A smaller task of an elementwise kernel would not repay waking a thread.
+_MIN_FLASH_QUERIES = 16
+# Large results are recycled, because the system would otherwise clear their pages again in each layer.
+_HUGE_PAGE = 2**21
+_MAX_POOLED_BYTES = 2**27
 
 
 class TorchKernels(Kernels):
@@ -69,9 +65,9 @@ class TorchKernels(Kernels):
         self.forbid_replay()
         return super().mixture_of_experts(x, routes, shares, experts)
 
-    def write_slots(self, cache: KVCache, slot_mapping: Any, keys: Tensor, values: Tensor) -> None:
-        """Writes new keys and values to the cache slots that the NumPy array `slot_mapping` names."""
-        cache.write(self, torch.from_numpy(slot_mapping), keys, values)
+    def write_slots(self, cache: KVCache, slot_mapping: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Writes new keys and values to the cache slots that `slot_mapping` names."""
+        cache.write(self, slot_mapping, keys, values)
 
     def forbid_replay(self) -> None:
         """Marks the step that is being recorded, if any, as one that cannot be replayed.
@@ -99,24 +95,24 @@ class CompiledKernels(TorchKernels):
     A subclass supplies the matmul, and chooses the activations' dtype.
     """
 
+    _uses_flash = True  # If false, torch's kernel computes attention for many queries.
+
     def __init__(self) -> None:
         # The import is late so that other engines do not load Numba.
-        from hpu_mm.backends.cpu import loops, paged, products
+        from hpu_mm.backends.cpu import flash, loops, paged, products, tasks
 
+        self._flash = flash
         self._loops = loops
         self._paged = paged
+        self._tasks = tasks
         self._step = products.STEP
         self._threads = torch.get_num_threads()
-        # Numba specializes a kernel on this argument's type: a float means float32, and an int bfloat16.
-        self._dtype_tag = 0.0 if self.activation_dtype is torch.float32 else 0
         self._tape: Tape | None = None
+        self._pool = Pool(_HUGE_PAGE, _MAX_POOLED_BYTES)
 
     @contextmanager
     def recording(self, tape: Tape) -> Iterator[None]:
-        """Appends to `tape` the Numba kernel calls that go through `_launch` inside the `with` block.
-
-        The attention kernels for many queries bypass `_launch`, so a step that uses them cannot be replayed.
-        """
+        """Appends to `tape` the Numba kernel calls inside the `with` block."""
         self._tape = tape
         try:
             yield
@@ -127,82 +123,121 @@ class CompiledKernels(TorchKernels):
         if self._tape:
             self._tape.is_replayable = False
 
+    def run(self, program: "array[int]") -> None:
+        """Runs a program of recorded kernel calls."""
+        self._tasks.run(np.frombuffer(program, np.int64), self._threads)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        """Returns a + b, for contiguous activations of one shape."""
+        out = self._empty(a.shape)
+        self._launch_rows(self._loops.add, 1, a, b, out)
+        return out
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x = x.contiguous()
-        out = x.new_empty(x.shape)
+        out = self._empty(x.shape)
         width = x.shape[-1]
-        self._launch(self._loops.rms_norm, self._dtype_tag, x, weight, out, x.numel() // width, width, eps)
+        self._launch_rows(self._loops.rms_norm, width, x, weight, out, width, constants(eps))
         return out
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = _dense_rows(x)
-        cos = cos.contiguous()
-        sin = sin.contiguous()
-        out = x.new_empty(x.shape)
-        self._launch(self._loops.apply_rope, self._dtype_tag, x, x.stride(0), cos, sin, out, tuple(x.shape))
+        out = self._empty(x.shape)
+        _, heads, dim = x.shape
+        angles = cos.contiguous(), sin.contiguous()
+        self._launch_rows(self._loops.apply_rope, heads * dim, x, x.stride(0), *angles, out, heads, dim)
         return out
 
     def act_and_mul(self, x: Tensor, activate: Activation) -> Tensor:
         if activate is not functional.silu:
             return super().act_and_mul(x, activate)
-        x = x.contiguous()
         rows, width = x.shape
-        out = x.new_empty((rows, width // 2))
-        self._launch(self._loops.gated_silu, self._dtype_tag, x, out, rows, width // 2)
+        out = self._empty((rows, width // 2))
+        self._launch_rows(self._loops.gated_silu, width, x.contiguous(), out, width // 2)
         return out
 
-    def write_slots(self, cache: KVCache, slot_mapping: Any, keys: Tensor, values: Tensor) -> None:
+    def attention(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        causal: bool = False,
+        float32_scores: bool = False,
+    ) -> Tensor:
+        batch, heads, count, dim = query.shape
+        if count < _MIN_FLASH_QUERIES or dim % 2 or not self._uses_flash:
+            return super().attention(query, keys, values, mask, causal)
+        # The output is laid out by token, which is the order in which layers read it.
+        out = self._empty((batch, count, heads, dim))
+        operands = query, keys, values, mask, causal, out
+        self._launch(self._flash.attention, *self._flash.arguments(*operands, self._empty))
+        return out.transpose(1, 2)
+
+    def write_slots(self, cache: KVCache, slot_mapping: Tensor, keys: Tensor, values: Tensor) -> None:
         if cache.keys.scales is not None:
             super().write_slots(cache, slot_mapping, keys, values)
             return
         for (target, _), x in zip(cache, map(_dense_rows, (keys, values)), strict=True):
-            self._launch(
-                self._loops.copy_to_slots,
-                self._dtype_tag,
-                x,
-                x.stride(0),
-                target,
-                slot_mapping,
-                target.stride(0),
-            )
+            width = target.stride(0)
+            self._launch_rows(self._loops.copy_to_slots, width, x, x.stride(0), target, slot_mapping, width)
 
     def can_read_blocks(self, head_dim: int) -> bool:
         """Tells whether the paged decode kernel supports this head size."""
         return not head_dim % self._step
 
-    def index_rows(self, table: BlockTable, count: int) -> Any:
-        """Returns a [count, 2] array of each decode row's first entry in `table` and its length in slots."""
-        rows = np.empty((count, 2), np.int64)
-        self._launch(self._paged.index_rows, table.num_slots.numpy(), table.query_start.numpy(), rows)
+    def index_rows(self, table: BlockTable, count: int) -> Tensor:
+        """Returns a [count, 2] tensor of each decode row's first entry in `table` and its length in slots."""
+        rows = self._empty((count, 2), torch.int64)
+        columns = table.num_slots, table.query_start
+        self._launch(self._paged.index_rows, count, count, *columns, len(table.num_slots), rows)
         return rows
 
-    def read_blocks(self, query: Tensor, cache: KVCache, blocks: Any, rows: Any, block_size: int) -> Tensor:
+    def read_blocks(
+        self, query: Tensor, cache: KVCache, blocks: Tensor, rows: Tensor, block_size: int
+    ) -> Tensor:
         """Returns the output of paged decode attention, which reads the cache in place.
 
         `blocks` lists the whole batch's block ids. `rows` holds each sequence's first index in that list and
         its length in slots.
         """
         query = _dense_rows(query)
-        out = query.new_empty(query.shape)
+        out = self._empty(query.shape)
         _, kv_heads, dim = cache.keys.data.shape
-        tensors = query, query.stride(0), tuple(slots.data.data_ptr() for slots in cache), out
+        tensors = query, query.stride(0), cache.keys.data, cache.values.data, out, blocks, rows
         sizes = block_size, kv_heads, query.shape[1] // kv_heads, dim
-        self._launch(self._paged.attend, self._dtype_tag, *tensors, blocks, rows, sizes, self._threads)
+        # A slot's heads are adjacent, so a task takes them all if the batch has sequences to spare.
+        heads_per_task = kv_heads if len(rows) >= 4 * self._threads else 1
+        self._launch(self._paged.attend, len(rows) * kv_heads, heads_per_task, *tensors, *sizes)
         return out
 
-    def _launch(self, loop: Callable[..., None], *given: Any) -> None:
-        """Calls a Numba kernel with its tensors passed as addresses, and records the call if a tape is
-        active.
-        """
-        arguments = [x.data_ptr() if isinstance(x, Tensor) else x for x in given]
-        loop(*arguments)
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        """Returns an uninitialized tensor for a kernel's result, by default in the activations' dtype."""
+        dtype = dtype or self.activation_dtype
         if self._tape:
-            self._tape.calls.append((loop, arguments))
+            return self._tape.pool.empty(shape, dtype)
+        if _HUGE_PAGE <= math.prod(shape) * dtype.itemsize <= _MAX_POOLED_BYTES // 2:
+            return self._pool.empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype)
+
+    def _launch_rows(self, kernel: Callable[..., None], width: int, x: Tensor, *others: Tensor | int) -> None:
+        """Launches an elementwise kernel on `x` and `others`, with one item per `width` elements of `x`."""
+        self._launch(kernel, x.numel() // width, _ELEMENTS_PER_TASK // width, x, *others)
+
+    def _launch(
+        self, kernel: Callable[..., None], items: int, items_per_task: int, *arguments: Tensor | int
+    ) -> None:
+        """Runs a Numba kernel as `tasks.encode` describes, and records the call if a tape is active."""
+        words = self._tasks.encode(kernel, items, items_per_task, arguments)
+        self._tasks.run(np.array(words, np.int64), self._threads if items > items_per_task else 1)
+        if self._tape:
+            self._tape.add_kernel(words)
 
 
-def address_and_strides(x: Tensor | None) -> tuple[int, ...]:
-    """Returns a tensor's address and the strides of its first three axes in bytes, or zeros for None."""
-    return (0, 0, 0, 0) if x is None else (x.data_ptr(), *(x.element_size() * n for n in x.stride()[:3]))
+@functools.cache
+def constants(*values: float) -> Tensor:
+    """Returns a float32 tensor that is never freed, because a kernel's arguments cannot be floats."""
+    return torch.tensor(values, dtype=torch.float32)
 
 
 def _dense_rows(x: Tensor) -> Tensor:

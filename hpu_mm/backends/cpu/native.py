@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.backends.cpu import flash, thin
-from hpu_mm.backends.cpu.kernels import CompiledKernels, address_and_strides
+from hpu_mm.backends.cpu import thin
+from hpu_mm.backends.cpu.kernels import CompiledKernels
 from hpu_mm.backends.kernels import Matrix
+from hpu_mm.utils.numbers import cdiv
 
 _THIN_ROWS = 32  # up to this many rows, a matmul is bound by reading its weights
-_MIN_FLASH_QUERIES = 16
 
 
 class NativeKernels(CompiledKernels):
@@ -22,39 +22,14 @@ class NativeKernels(CompiledKernels):
 
     def __init__(self) -> None:
         super().__init__()
-        self._has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+        self._uses_flash = not getattr(torch.cpu, "_is_amx_tile_supported", bool)()
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         outputs, inputs = weight.shape
         if x.dim() != 2 or len(x) > _THIN_ROWS or inputs % self._step:
             return functional.linear(x, weight, bias)
-        out = x.new_empty((len(x), outputs))
+        out = self._empty((len(x), outputs))
         added = 0 if bias is None else bias
-        self._launch(thin.linear, x.contiguous(), weight, added, out, len(x), outputs, inputs, self._threads)
-        return out
-
-    def attention(
-        self,
-        query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        mask: Tensor | None,
-        causal: bool = False,
-        float32_scores: bool = False,
-    ) -> Tensor:
-        batch, heads, count, dim = query.shape
-        _, kv_heads, length, _ = keys.shape
-        if self._has_amx or count < _MIN_FLASH_QUERIES or dim % 2:
-            return super().attention(query, keys, values, mask, causal)
-        by_channel = values.new_zeros((batch, kv_heads, dim, length + length % 2))
-        by_channel[..., :length] = values.transpose(2, 3)
-        # The output is laid out by token, which is the order in which layers read it.
-        out = query.new_empty((batch, count, heads, dim)).transpose(1, 2)
-        mask = None if mask is None else mask.expand(batch, 1, count, length)
-        tensors = [
-            x if x is None or x.stride(3) == 1 else x.contiguous()
-            for x in (query, keys, by_channel, mask, out)
-        ]
-        sizes = heads, kv_heads, count, length, dim
-        flash.attention(*map(address_and_strides, tensors), batch, sizes, causal, self._threads)
+        share = 32 * cdiv(outputs, 32 * self._threads)  # each thread writes whole cache lines of the result
+        self._launch(thin.linear, outputs, share, x.contiguous(), weight, added, out, len(x), outputs, inputs)
         return out

@@ -6,109 +6,152 @@ Each sequence has one query.
 from typing import Any
 
 import numpy as np
-from numba import prange
+from numba import carray
 
-from hpu_mm.backends.cpu.loops import compiled, softmax
-from hpu_mm.backends.cpu.products import (
-    STRIP,
-    STRIP_ROWS,
-    TILE,
-    WIDE,
-    dots_with_several,
-    multiply_strip,
-)
-from hpu_mm.backends.cpu.simd import at, store
+from hpu_mm.backends.cpu.loops import fast_exp
+from hpu_mm.backends.cpu.products import STRIP, STRIP_ROWS, TILE, WIDE, dots_with_several, multiply_strip
+from hpu_mm.backends.cpu.simd import CACHE_LINE, LANES, at, compiled, largest, prefetch, scratch, store
+from hpu_mm.backends.cpu.softmax import LOWEST, MIN_EXPONENT
 
 _F = np.float32
+_SLOTS_AT_ONCE = 128  # One step of the online softmax covers this many slots.
+_SCORE_COLUMNS = _SLOTS_AT_ONCE + LANES
+_SOFTMAX_STEP = 32  # The scores are padded to a multiple of this, so that no loop ends in scalar code.
 
 
 @compiled()
-def _score(query: Any, keys: int, blocks: Any, sizes: Any, scores: Any) -> None:
-    """Writes to `scores` the dot products of one KV head's query heads with one sequence's cached keys."""
-    block_size, kv_heads, group, dim = sizes
-    length = scores.shape[1]
-    dtype_tag, address, first = query
+def _next_run(blocks: Any, sizes: Any, start: int, end: int) -> tuple[int, int]:
+    """Returns the cache offset in bytes of a sequence's slot `start`, and how many slots follow it in its
+    block, up to `end`.
+    """
+    block_size, kv_heads, _, dim = sizes
+    index, slot = divmod(start, block_size)
+    return 2 * kv_heads * dim * (blocks[index] * block_size + slot), min(block_size - slot, end - start)
+
+
+@compiled()
+def _score(query: Any, cache: Any, blocks: Any, sizes: Any, start: int, end: int, scores: Any) -> None:
+    """Writes to `scores` the dot products of one KV head's query heads with a range of a sequence's keys.
+
+    It also prefetches the values of that range.
+    """
+    _, kv_heads, group, dim = sizes
+    keys, values = cache
     stride = 2 * kv_heads * dim
-    for start in range(0, length, block_size):
-        block = keys + blocks[start // block_size] * block_size * stride
-        used = min(block_size, length - start)
+    done = 0
+    while start + done < end:
+        offset, used = _next_run(blocks, sizes, start + done, end)
         for slot in range(0, used, TILE):
+            tile = offset + slot * stride
+            for line in range(0, 2 * dim, CACHE_LINE):
+                for i in range(TILE):
+                    prefetch(values + tile + i * stride + line)
             for head in range(0, group, WIDE):
-                heads = at(dtype_tag, address, first + head * dim)
-                sums = dots_with_several(
-                    block + slot * stride, stride, used - slot, heads, dim, group - head, dim
-                )
-                for j in range(min(WIDE, group - head)):
-                    for i in range(min(TILE, used - slot)):
-                        scores[head + j, start + slot + i] = sums[j * TILE + i]
+                heads = at(query, head * dim)
+                sums = dots_with_several(keys + tile, stride, used - slot, heads, dim, group - head, dim)
+                for j in range(WIDE):  # `scores` has spare rows and columns for the tile's overhang
+                    target = at(scores, (head + j) * _SCORE_COLUMNS + done + slot)
+                    for i in range(TILE):
+                        store(target, i, sums[j * TILE + i])
+        done += used
 
 
 @compiled()
-def _add_values(weights: Any, values: int, blocks: Any, sizes: Any, attn_output: Any) -> None:
-    """Adds to `attn_output` one sequence's cached values, weighted by the attention `weights`."""
-    block_size, kv_heads, group, dim = sizes
-    length = weights.shape[1]
-    stride = 2 * kv_heads * dim
-    for start in range(0, length, block_size):
-        block = values + blocks[start // block_size] * block_size * stride
-        used = min(block_size, length - start)
+def _online_softmax(scores: Any, state: Any, attn_output: Any) -> None:
+    """Replaces one head's scores with unnormalized weights, and rescales its output to the new maximum.
+
+    `state` holds the running maximum of the scores, and the running sum of the weights.
+    """
+    scale = _F(len(attn_output) ** -0.5)
+    top = max(largest(scores.ctypes.data, len(scores)), state[0])
+    rescale = fast_exp(max((state[0] - top) * scale, _F(MIN_EXPONENT)))
+    total = state[1] * rescale
+    for i in range(len(scores)):
+        scores[i] = fast_exp(max((scores[i] - top) * scale, _F(MIN_EXPONENT)))
+        total += scores[i]
+    for i in range(len(attn_output)):
+        attn_output[i] *= rescale
+    state[0] = top
+    state[1] = total
+
+
+@compiled()
+def _add_values(
+    weights: Any, values: int, blocks: Any, sizes: Any, start: int, end: int, attn_output: Any
+) -> None:
+    """Adds to `attn_output` a range of a sequence's cached values, weighted by the attention `weights`."""
+    _, kv_heads, group, dim = sizes
+    done = 0
+    while start + done < end:
+        offset, used = _next_run(blocks, sizes, start + done, end)
         for head in range(0, group, STRIP_ROWS):
-            head_weights = (np.int64(weights.ctypes.data) + 4 * (head * length + start), 4 * length)
+            head_weights = (np.int64(weights[head, done:].ctypes.data), weights.strides[0])
             for channel in range(0, dim, STRIP):
-                sums = (np.int64(attn_output.ctypes.data) + 4 * (head * dim + channel), 4 * dim)
-                multiply_strip(sums, sums, head_weights, (block + 2 * channel, stride), group - head, used)
+                sums = (np.int64(attn_output[head, channel:].ctypes.data), 4 * dim)
+                strip = (values + offset + 2 * channel, 2 * kv_heads * dim)
+                multiply_strip(sums, sums, head_weights, strip, group - head, used, strip)
+        done += used
 
 
-@compiled()
-def _attend_group(query: Any, cache: Any, out: Any, blocks: Any, length: int, sizes: Any) -> None:
-    """Computes attention over one sequence's blocks, for the query heads that share one KV head."""
-    _, _, group, dim = sizes
-    scores = np.empty((group, length), np.float32)
-    attn_output = np.zeros(group * dim, np.float32)
-    _score(query, cache[0], blocks, sizes, scores)
-    for head in range(group):
-        softmax(scores[head], _F(dim**-0.5))
-    _add_values(scores, cache[1], blocks, sizes, attn_output)
-    for i in range(group * dim):
-        store(out, i, attn_output[i])
+def index_rows(first: int, end: int, num_slots: Any, query_start: Any, entries: int, rows: Any) -> None:
+    """Writes each sequence's first entry in the block table, and its length in slots, to its row of `rows`.
 
-
-@compiled()
-def index_rows(num_slots: Any, query_start: Any, rows: Any) -> None:
-    """Fills `rows` with each sequence's first entry in the block table and its length in slots."""
-    rows[:] = 0
-    for entry in range(len(num_slots)):
+    The kernel runs as a single task.
+    """
+    table = carray(rows, (end, 2))
+    table[:] = 0
+    for entry in range(entries):
         if not num_slots[entry]:  # the remaining entries are padding
             break
-        row = rows[query_start[entry]]
+        row = table[query_start[entry]]
         if not row[1]:
             row[0] = entry
         row[1] += num_slots[entry]
 
 
-@compiled(parallel=True)
 def attend(
-    dtype_tag: Any,
-    query: int,
+    first: int,
+    end: int,
+    query: Any,
     stride: int,
-    cache: Any,
-    out: int,
-    blocks: Any,
+    keys: int,
+    values: int,
+    out: Any,
+    block_ids: Any,
     rows: Any,
-    sizes: Any,
-    threads: int,
+    block_size: int,
+    kv_heads: int,
+    group: int,
+    dim: int,
 ) -> None:
-    """Computes decode attention for a batch, with one task for each sequence and KV head.
+    """Computes decode attention. Each item is one sequence's group of query heads that share a KV head.
 
-    `rows` holds each sequence's first entry in `blocks` and its length in slots.
+    `rows` holds each sequence's first entry in `block_ids` and its length in slots.
     """
-    _, kv_heads, group, dim = sizes
-    keys, values = cache
-    for thread in prange(threads):
-        # Tasks are assigned to the threads round robin, which balances sequences of different lengths.
-        for task in range(np.int64(thread), len(rows) * kv_heads, threads):
-            row, head = divmod(task, kv_heads)
-            group_query = (dtype_tag, query, row * stride + head * group * dim)
-            target = at(dtype_tag, out, task * group * dim)
-            head_cache = keys + 2 * head * dim, values + 2 * head * dim
-            _attend_group(group_query, head_cache, target, blocks[rows[row, 0] :], rows[row, 1], sizes)
+    sizes = block_size, kv_heads, group, dim
+    tiles = scratch((group + WIDE) * _SCORE_COLUMNS)
+    scores = carray(tiles, (group, _SCORE_COLUMNS))
+    attn_output = carray(scratch(group * dim), (group, dim))
+    states = carray(scratch(2 * group), (group, 2))
+    for item in range(first, end):
+        row, kv_head = divmod(item, kv_heads)
+        entry, length = rows[2 * row], rows[2 * row + 1]
+        blocks = carray(block_ids, entry + -(-length // block_size))[entry:]
+        heads = at(query, row * stride + kv_head * group * dim)
+        cache = at(keys, kv_head * dim), at(values, kv_head * dim)
+        attn_output[:] = 0
+        states[:, 0] = LOWEST
+        states[:, 1] = 0
+        for start in range(0, length, _SLOTS_AT_ONCE):
+            stop = min(length, start + _SLOTS_AT_ONCE)
+            _score(heads, cache, blocks, sizes, start, stop, tiles)
+            padded = stop - start + (start - stop) % _SOFTMAX_STEP
+            for head in range(group):
+                scores[head, stop - start : padded] = -np.inf
+                _online_softmax(scores[head, :padded], states[head], attn_output[head])
+            _add_values(scores, cache[1], blocks, sizes, start, stop, attn_output)
+        for head in range(group):
+            target = at(out, (item * group + head) * dim)
+            factor = _F(1) / states[head, 1] if length else _F(0)
+            for i in range(dim):
+                store(target, i, attn_output[head, i] * factor)

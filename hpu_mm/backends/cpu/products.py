@@ -4,6 +4,7 @@ The CPU's matmul and attention kernels are built from these.
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import binding, ir
@@ -22,7 +23,9 @@ from hpu_mm.backends.cpu.simd import (
     LANES,
     PAIRS,
     address_type,
+    call,
     element,
+    emit_prefetch,
     pointer,
     splat,
 )
@@ -32,28 +35,23 @@ TILE = 4  # One tile has this many rows of the first operand.
 # One tile has this many rows of the second operand. AVX2 has fewer registers, so a wider tile would spill
 # there.
 WIDE = 4 if LANES == 16 else 2
-PANEL = 4 * LANES  # `add_panel` computes this many columns, which fill four vectors of float32.
+# `multiply_panel` computes this many rows and columns. Their sums fill 24 of AVX-512's 32 registers, or 12 of
+# AVX2's 16.
+PANEL_ROWS = 6
+PANEL = 4 * LANES if LANES == 16 else 2 * LANES
 STRIP = 2 * LANES  # `multiply_strip` computes this many columns, which fill one vector of bfloat16.
-STRIP_ROWS = 6  # `multiply_strip` computes this many rows, whose sums fill 12 of AVX2's 16 registers.
+STRIP_ROWS = 8 if LANES == 16 else 6  # `multiply_strip` computes up to this many rows.
+ROW_STRIPS = 9 if LANES == 16 else 6  # `multiply_row` reads up to this many strips side by side.
 _PREFETCH_ROWS = 2 * TILE
-_PREFETCH_STRIP_ROWS = 32
+_PREFETCH_BYTES = 512
+_MATRIX = types.UniTuple(types.int64, 2)  # A matrix is passed as its address and its row stride in bytes.
 
 # The bfloat16 dot product is inline assembly, because its intrinsic differs between releases of LLVM.
 binding.initialize_native_asmparser()
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
-def _prefetch(builder: Any, address: Any, offset: Any) -> None:
-    soon = pointer(builder, address, ir.IntType(8), offset)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(3), I32(1))
-
-
 def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, total)
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, total)
 
 
 def _halves(builder: Any, pairs: Any) -> list[Any]:
@@ -86,6 +84,20 @@ def _sum_each(builder: Any, vectors: list[Any]) -> list[Any]:
             for a, b in pairs
         ]
     return [builder.extract_element(vectors[i // LANES], I32(i % LANES)) for i in range(count)]
+
+
+def _row(builder: Any, matrix: Any, index: Any) -> Any:
+    """Returns the address of row `index` of a matrix."""
+    return builder.add(matrix[0], builder.mul(matrix[1], index))
+
+
+def _each_count(builder: Any, given: Any, most: int) -> Iterator[int]:
+    """Yields each count from 1 to `most`, inside a branch that runs if that is the minimum of `given` and
+    `most`.
+    """
+    for count in range(1, most + 1):
+        with builder.if_then(builder.icmp_signed(">=" if count == most else "==", given, I64(count))):
+            yield count
 
 
 def _rows(builder: Any, count: int, start: Any, stride: Any, left: Any) -> list[Any]:
@@ -127,7 +139,9 @@ def _dot_tile(columns: int) -> Any:
             ahead = builder.mul(args[1], I64(_PREFETCH_ROWS))
             with cgutils.for_range(builder, builder.sdiv(args[6], I64(step))) as loop:
                 for row in streamed:  # the rows are too short for the hardware prefetcher
-                    _prefetch(builder, row, builder.add(builder.mul(loop.index, I64(2 * step)), ahead))
+                    emit_prefetch(
+                        builder, _row(builder, (builder.add(row, ahead), I64(2 * step)), loop.index), 1
+                    )
                 xs = [widened(row) if widens else vector(row, PAIRS, 2) for row in streamed]
                 ys = [vector(row, FLOATS if widens else PAIRS, b_size) for row in reused]
                 add = _add_product if widens else _add_products
@@ -144,72 +158,138 @@ dots_with_one = _dot_tile(1)
 dots_with_several = _dot_tile(WIDE)
 
 
-@intrinsic
-def add_panel(context: Any, sums: Any, a: Any, a_stride: Any, a_rows: Any, panel: Any, pairs: Any) -> Any:
-    """Multiplies TILE rows at `a` by a panel, and adds the product to the float32 [TILE, PANEL] at `sums`.
-
-    `panel` is the address of [pairs, PANEL] elements, each of which packs two bfloat16 values.
-    """
+def _panel_product(kind: Any, add: Any) -> Any:
+    """Returns an intrinsic that multiplies a few rows by a panel whose vectors are of type `kind`."""
     vectors = PANEL // LANES
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        targets = [element(builder, args[0], FLOATS, I64(index)) for index in range(TILE * vectors)]
-        totals = [cgutils.alloca_once_value(builder, builder.load(target, align=4)) for target in targets]
-        rows = _rows(builder, TILE, *args[1:4])
-        with cgutils.for_range(builder, args[5]) as loop:
-            first = builder.mul(loop.index, I64(vectors))
-            columns = [
-                builder.load(element(builder, args[4], PAIRS, builder.add(first, I64(i))), align=4)
-                for i in range(vectors)
-            ]
-            for row, address in enumerate(rows):
-                spread = splat(builder, builder.load(element(builder, address, I32, loop.index), align=2))
-                for total, column in zip(totals[row * vectors :], columns, strict=False):
-                    builder.store(_add_products(builder, builder.load(total), spread, column), total)
-        for target, total in zip(targets, totals, strict=True):
-            builder.store(builder.load(total), target, align=4)
+    @intrinsic
+    def multiply(
+        context: Any, out: Any, start: Any, x: Any, step: Any, panel: Any, rows: Any, length: Any, ahead: Any
+    ) -> Any:
+        """Computes out = start + x @ panel, for up to PANEL_ROWS rows.
 
-    return types.void(types.uint64, types.int64, types.int64, types.int64, types.uint64, types.int64), build
+        `panel` is the address of [length, PANEL] elements of 4 bytes, and the elements of a row of `x` lie
+        `step` bytes apart. `out` and `start` are float32, and a `start` with address 0 stands for zeros. The
+        first `length` rows of the matrix `ahead` are prefetched meanwhile, one cache line of each.
+        """
+
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            def vector(matrix: Any, row: int, index: int) -> Any:
+                return element(builder, _row(builder, matrix, I64(row)), FLOATS, I64(index))
+
+            out, start, x, ahead = (cgutils.unpack_tuple(builder, args[i]) for i in (0, 1, 2, 7))
+            for count in _each_count(builder, args[5], PANEL_ROWS):
+                places = itertools.product(range(count), range(vectors))
+                totals = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in places}
+                with builder.if_then(builder.icmp_signed("!=", start[0], I64(0))):
+                    for place, total in totals.items():
+                        builder.store(builder.load(vector(start, *place), align=4), total)
+                with cgutils.for_range(builder, args[6]) as loop:
+                    emit_prefetch(builder, _row(builder, ahead, loop.index), 2)
+                    line = _row(builder, (args[4], I64(4 * PANEL)), loop.index)
+                    columns = [
+                        builder.load(element(builder, line, kind, I64(i)), align=4) for i in range(vectors)
+                    ]
+                    offset = builder.mul(loop.index, args[3])
+                    for row in range(count):
+                        factor = pointer(builder, _row(builder, x, I64(row)), kind.element, offset)
+                        spread = splat(builder, builder.load(factor, align=2))
+                        for index, column in enumerate(columns):
+                            total = totals[row, index]
+                            builder.store(add(builder, builder.load(total), spread, column), total)
+                for place, total in totals.items():
+                    builder.store(builder.load(total), vector(out, *place), align=4)
+
+        return types.void(*[_MATRIX] * 3, *[types.int64] * 4, _MATRIX), build
+
+    return multiply
+
+
+multiply_panel = _panel_product(FLOATS, _add_product)
+multiply_panel_of_pairs = _panel_product(PAIRS, _add_products)  # Each element packs two bfloat16 values.
+
+
+def _strip_product(
+    builder: Any, matrices: list[Any], length: Any, rows: int, strips: list[Any], ahead: list[Any], level: int
+) -> None:
+    """Emits out = start + x @ strips, where `matrices` holds out, start and x.
+
+    Each step of the loop prefetches the next row of each matrix in `ahead`, into the cache of that `level`.
+    """
+    out, start, x = matrices
+    places = itertools.product(range(rows), range(len(strips)))
+    totals = {place: [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2)] for place in places}
+    with cgutils.for_range(builder, length) as loop:
+        for matrix in ahead:
+            emit_prefetch(builder, _row(builder, matrix, loop.index), level)
+        for index, strip in enumerate(strips):
+            pairs = builder.load(pointer(builder, _row(builder, strip, loop.index), PAIRS), align=2)
+            halves = _halves(builder, pairs)
+            for row in range(rows):
+                spread = splat(
+                    builder, builder.load(element(builder, _row(builder, x, I64(row)), F32, loop.index))
+                )
+                for total, half in zip(totals[row, index], halves, strict=True):
+                    builder.store(_add_product(builder, builder.load(total), spread, half), total)
+    whole = ir.VectorType(F32, STRIP)
+    interleaved = ir.VectorType(I32, STRIP)([i // 2 + i % 2 * LANES for i in range(STRIP)])
+    for (row, index), pair in totals.items():
+        source, target = (
+            element(builder, _row(builder, m, I64(row)), whole, I64(index)) for m in (start, out)
+        )
+        sums = builder.shuffle_vector(*map(builder.load, pair), interleaved)
+        result = cgutils.alloca_once_value(builder, sums)
+        with builder.if_then(builder.icmp_signed("!=", start[0], I64(0))):
+            builder.store(builder.fadd(sums, builder.load(source, align=4)), result)
+        builder.store(builder.load(result), target, align=4)
 
 
 @intrinsic
-def multiply_strip(context: Any, out: Any, start: Any, x: Any, strip: Any, rows: Any, length: Any) -> Any:
+def multiply_strip(
+    context: Any, out: Any, start: Any, x: Any, strip: Any, rows: Any, length: Any, ahead: Any
+) -> Any:
     """Computes out = start + x @ strip, for up to STRIP_ROWS rows.
 
-    Each matrix is passed as its address and its row stride in bytes. `strip` is bfloat16 [length, STRIP], and
-    the others are float32. A `start` with address 0 stands for zeros.
+    `strip` is bfloat16 [length, STRIP], and the other matrices are float32. A `start` with address 0 stands
+    for zeros. The first `length` rows of the matrix `ahead` are prefetched meanwhile, one cache line of each.
     """
 
-    def build_for(builder: Any, count: int, matrices: list[Any], length: Any) -> None:
-        def row(matrix: Any, index: Any) -> Any:
-            return builder.add(matrix[0], builder.mul(matrix[1], index))
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        *matrices, strip, ahead = (cgutils.unpack_tuple(builder, args[i]) for i in (0, 1, 2, 3, 6))
+        for count in _each_count(builder, args[4], STRIP_ROWS):
+            _strip_product(builder, matrices, args[5], count, [strip], [ahead], 2)
 
-        out, start, x, strip = matrices
-        totals = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2)] for _ in range(count)]
-        with cgutils.for_range(builder, length) as loop:
-            _prefetch(builder, row(strip, loop.index), builder.mul(strip[1], I64(_PREFETCH_STRIP_ROWS)))
-            halves = _halves(builder, builder.load(pointer(builder, row(strip, loop.index), PAIRS), align=2))
-            for index, pair in enumerate(totals):
-                factor = pointer(builder, row(x, I64(index)), F32, builder.mul(loop.index, I64(4)))
-                spread = splat(builder, builder.load(factor))
-                for total, half in zip(pair, halves, strict=True):
-                    builder.store(_add_product(builder, builder.load(total), spread, half), total)
-        whole = ir.VectorType(F32, STRIP)
-        interleaved = ir.VectorType(I32, STRIP)([i // 2 + i % 2 * LANES for i in range(STRIP)])
-        for index, pair in enumerate(totals):
-            sums = builder.shuffle_vector(*map(builder.load, pair), interleaved)
-            result = cgutils.alloca_once_value(builder, sums)
-            with builder.if_then(builder.icmp_signed("!=", start[0], I64(0))):
-                earlier = builder.load(pointer(builder, row(start, I64(index)), whole), align=4)
-                builder.store(builder.fadd(sums, earlier), result)
-            builder.store(builder.load(result), pointer(builder, row(out, I64(index)), whole), align=4)
+    return types.void(*[_MATRIX] * 4, types.int64, types.int64, _MATRIX), build
+
+
+@intrinsic
+def multiply_row(context: Any, out: Any, start: Any, x: Any, weight: Any, strips: Any, length: Any) -> Any:
+    """Computes out = start + x @ weight, for one float32 row and up to ROW_STRIPS consecutive strips.
+
+    The strips are read side by side, because a core's hardware prefetcher keeps more loads in flight for
+    several streams than for one.
+    """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        matrices = [cgutils.unpack_tuple(builder, matrix) for matrix in args[:4]]
-        for count in range(1, STRIP_ROWS + 1):
-            with builder.if_then(
-                builder.icmp_signed(">=" if count == STRIP_ROWS else "==", args[4], I64(count))
-            ):
-                build_for(builder, count, matrices, args[5])
+        stride = I64(2 * STRIP)
+        weight = args[3], builder.mul(args[5], stride)
+        for count in _each_count(builder, args[4], ROW_STRIPS):
+            strips = [(_row(builder, weight, I64(index)), stride) for index in range(count)]
+            ahead = [(builder.add(address, I64(_PREFETCH_BYTES)), stride) for address, _ in strips]
+            _strip_product(builder, [(address, I64(0)) for address in args[:3]], args[5], 1, strips, ahead, 1)
 
-    return types.void(*[types.UniTuple(types.int64, 2)] * 4, types.int64, types.int64), build
+    return types.void(*[types.int64] * 6), build
+
+
+@intrinsic
+def widen_strip_row(context: Any, source: Any, target: Any) -> Any:
+    """Copies STRIP bfloat16 values to float32."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        words = ir.VectorType(I32, STRIP)
+        bits = builder.zext(
+            builder.load(pointer(builder, args[0], ir.VectorType(I16, STRIP)), align=2), words
+        )
+        builder.store(builder.shl(bits, words(16)), builder.bitcast(args[1], words.as_pointer()), align=4)
+
+    return types.void(types.int64, FLOAT_ADDRESS), build

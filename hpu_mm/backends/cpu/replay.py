@@ -1,8 +1,10 @@
 """This module replays recorded kernel calls on the CPU, as a device replays a graph.
 
-A replay skips the Python code that takes a third of a small decode step's time.
+A replay skips the Python code that takes a third of a small decode step's time. Consecutive Numba kernels
+become one program, so the layers of a Llama run without returning to Python at all.
 """
 
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,13 +13,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hpu_mm.backends.cpu.kernels import CompiledKernels, Tape
+from hpu_mm.backends.cpu.kernels import CompiledKernels
+from hpu_mm.backends.cpu.tape import Tape
 
 # These operators are replayed with `out=`, which is faster than computing a new result and copying it.
 _WITH_OUT: dict[Any, Any] = {
     torch.ops.aten.add.Tensor: torch.add,
     torch.ops.aten.index_select.default: torch.index_select,
 }
+# The pool makes its buffers with this operator, which a replay need not repeat.
+_ALLOCATE = torch.ops.aten.empty.memory_format
 
 
 class Replay:
@@ -40,13 +45,16 @@ class Replay:
         for static, given in zip(self._args, args, strict=True):
             if given is not static:
                 static.copy_(given)
-        for function, arguments in self._tape.calls:
-            function(*arguments)
+        for call in self._tape.calls:
+            if isinstance(call, array):
+                self._kernels.run(call)
+            else:
+                call()
         return self._result
 
     def _record(self, args: tuple[Any, ...]) -> Any:
         tape = Tape()
-        with _Recorder(tape), self._kernels.recording(tape):
+        with _Recorder(self._kernels, tape), self._kernels.recording(tape):
             self._result = self._function(*args)
         self._args = args
         self._tape = tape if tape.is_replayable else Tape(is_replayable=False)
@@ -59,22 +67,35 @@ class _Recorder(TorchDispatchMode):
     Numba kernel calls do not pass through the dispatcher, and are appended where they are launched.
     """
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, kernels: CompiledKernels, tape: Tape) -> None:
         super().__init__()
+        self._kernels = kernels
         self._tape = tape
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if operator is torch.ops.aten.add.Tensor and not kwargs and self._are_alike(*args):
+            return self._kernels.add(*args)  # torch's add would end the program at each residual
         result = operator(*args, **kwargs)
-        self._tape.tensors.append(result)
         calls = self._tape.calls
         if operator._schema.is_mutable:
-            calls.append((partial(operator, **kwargs), args))
-        elif operator in _WITH_OUT:
-            calls.append((partial(_WITH_OUT[operator], **kwargs, out=result), args))
-        elif not (_is_view(result, args[0]) or operator is torch.ops.aten.new_empty.default):
-            calls.append((lambda: result.copy_(operator(*args, **kwargs)), ()))
+            calls.append(partial(operator, *args, **kwargs))
+            return result
+        if operator is _ALLOCATE or _is_view(result, args[0]):
+            return result
+        if operator in _WITH_OUT:
+            calls.append(partial(_WITH_OUT[operator], *args, **kwargs, out=result))
+        else:
+            calls.append(lambda: result.copy_(operator(*args, **kwargs)))
+        self._tape.keep(result)
         return result
+
+    def _are_alike(self, a: Tensor, b: Any) -> bool:
+        """Tells whether two operands are contiguous activations of one shape."""
+        return all(
+            isinstance(x, Tensor) and x.dtype is self._kernels.activation_dtype and x.is_contiguous()
+            for x in (a, b)
+        ) and (a.dim() > 1 and a.shape == b.shape)
 
 
 def _is_view(result: Any, source: Any) -> bool:

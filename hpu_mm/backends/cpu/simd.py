@@ -1,12 +1,17 @@
-"""This module adds the bfloat16 intrinsics that Numba lacks: addressing, conversion and vector operations.
+"""This module adds what Numba lacks for the CPU's kernels: bfloat16, raw addresses and vector operations.
 
-An address that is a plain integer points to bfloat16. Activations may be float32 instead, and then `at`
-returns a typed pointer, which `load` and `store` recognize.
+An address that is a plain integer points to bfloat16. Activations may be float32 instead, and then their
+address is a typed pointer, which `at`, `load` and `store` recognize.
+
+Numba's disk cache does not notice a change to a helper in another file, so delete __pycache__ after such a
+change. No kernel may be a generator, because Numba cannot compile another kernel against a cached generator.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -25,9 +30,22 @@ F32 = ir.FloatType()
 _ZERO = I64(0)
 PAIRS = ir.VectorType(I32, LANES)  # each lane packs two bfloat16 values
 FLOATS = ir.VectorType(F32, LANES)
-
-
 FLOAT_ADDRESS = types.CPointer(types.float32)
+CACHE_LINE = 64
+
+
+def with_options(decorator: Any, function: Callable[..., Any]) -> Any:
+    """Applies one of Numba's decorators with the kernels' options, and caches the code on disk if it can."""
+    options = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+    try:
+        return decorator(cache=True, **options)(function)
+    except RuntimeError:  # Numba found no writable folder for its cache
+        return decorator(**options)(function)
+
+
+def compiled(parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a decorator that compiles a function with Numba when it is first called."""
+    return functools.partial(with_options, functools.partial(numba.njit, nogil=True, parallel=parallel))
 
 
 def address_type(given: Any) -> Any:
@@ -50,16 +68,66 @@ def splat(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(first, first, PAIRS([0] * LANES))
 
 
+def _prefer_whole_vectors(function: Any) -> None:
+    """Lets LLVM vectorize the function's loops with all of a register. On Intel, it would use 256 bits."""
+    # The call bypasses llvmlite's own `add`, which knows only the attributes that have no value.
+    set.add(function.attributes, f'"prefer-vector-width"="{32 * LANES}"')
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Emits a call of an LLVM intrinsic, or of a function of the C library."""
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def emit_prefetch(builder: Any, address: Any, level: int) -> None:
+    """Emits a prefetch of the cache line at `address` into the L1 or L2 cache. Any address is allowed."""
+    line = pointer(builder, address, ir.IntType(8))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
+
+
 @intrinsic
-def at(context: Any, dtype_tag: Any, address: Any, index: Any) -> Any:
-    """Returns the address of element `index`: of float32 if `dtype_tag` is a float, else of bfloat16."""
-    is_float = isinstance(dtype_tag, types.Float)
+def prefetch(context: Any, address: Any) -> Any:
+    """Starts to load the cache line at `address` into the L2 cache."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0], 2)
+
+    return types.void(types.int64), build
+
+
+@intrinsic
+def scratch(context: Any, count: Any) -> Any:
+    """Returns a pointer to `count` float32 values on the caller's stack, aligned to a cache line."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        offset = builder.mul(args[2], I64(4 if is_float else 2))
-        return pointer(builder, args[1], F32, offset) if is_float else builder.add(args[1], offset)
+        values = builder.alloca(F32, args[0])
+        values.align = CACHE_LINE
+        return values
 
-    return (FLOAT_ADDRESS if is_float else types.int64)(dtype_tag, types.int64, types.int64), build
+    return FLOAT_ADDRESS(types.int64), build
+
+
+@intrinsic
+def at(context: Any, address: Any, index: Any) -> Any:
+    """Returns the address of element `index` of the bfloat16 or float32 array at `address`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if address == FLOAT_ADDRESS:
+            return builder.gep(args[0], [args[1]])
+        return builder.add(args[0], builder.mul(args[1], I64(2)))
+
+    return address_type(address)(address_type(address), types.int64), build
+
+
+@intrinsic
+def raw(context: Any, address: Any) -> Any:
+    """Returns an address as a plain integer, which is how the matmul micro-kernels take it."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], I64) if address == FLOAT_ADDRESS else args[0]
+
+    return types.int64(address_type(address)), build
 
 
 @intrinsic
@@ -67,6 +135,7 @@ def load(context: Any, address: Any, index: Any) -> Any:
     """Returns element `index` of the bfloat16 or float32 array at `address`, as a float32."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _prefer_whole_vectors(builder.function)
         if address == FLOAT_ADDRESS:
             return builder.load(builder.gep(args[0], [args[1]]))
         bits = builder.load(element(builder, args[0], I16, args[1]))
@@ -76,30 +145,27 @@ def load(context: Any, address: Any, index: Any) -> Any:
 
 
 @intrinsic
-def load_pair(context: Any, address: Any, index: Any) -> Any:
-    """Returns pair `index` of the bfloat16 array at `address`, as two values packed in an int32."""
+def load_word(context: Any, address: Any, index: Any) -> Any:
+    """Returns the 4 bytes at `address` + 4 * `index` as a float32, even if they are a pair of bfloat16."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(element(builder, args[0], I32, args[1]), align=2)
+        return builder.load(element(builder, args[0], F32, args[1]), align=2)
 
-    return types.int32(types.int64, types.int64), build
-
-
-def _rounded(builder: Any, value: Any) -> Any:
-    """Emits the bits of the bfloat16 that is nearest to a float32 `value`, with ties rounded to even."""
-    bits = builder.bitcast(value, I32)
-    odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
-    return builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16))
+    return types.float32(types.int64, types.int64), build
 
 
 @intrinsic
-def pair_of(context: Any, first: Any, second: Any) -> Any:
-    """Rounds two float32 values to bfloat16, and packs them in an int32 with `first` in the low half."""
+def element_size(context: Any, address: Any) -> Any:
+    """Returns the bytes of one element at `address`, as a constant that removes the branches on it."""
+    return types.int64(address), lambda *_: I64(4 if address == FLOAT_ADDRESS else 2)
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.or_(_rounded(builder, args[0]), builder.shl(_rounded(builder, args[1]), I32(16)))
 
-    return types.int32(types.float32, types.float32), build
+def rounded(builder: Any, value: Any) -> Any:
+    """Emits the bits of the bfloat16 that is nearest to a float32 or to each lane, with ties to even."""
+    kind = PAIRS if value.type == FLOATS else I32
+    bits = builder.bitcast(value, kind)
+    odd = builder.and_(builder.lshr(bits, kind(16)), kind(1))
+    return builder.lshr(builder.add(bits, builder.add(odd, kind(0x7FFF))), kind(16))
 
 
 @intrinsic
@@ -111,21 +177,9 @@ def store(context: Any, address: Any, index: Any, value: Any) -> Any:
             builder.store(args[2], builder.gep(args[0], [args[1]]))
         else:
             target = element(builder, args[0], I16, args[1])
-            builder.store(builder.trunc(_rounded(builder, args[2]), I16), target)
+            builder.store(builder.trunc(rounded(builder, args[2]), I16), target)
 
     return types.void(address_type(address), types.int64, types.float32), build
-
-
-@intrinsic
-def take_task(context: Any, counter: Any) -> Any:
-    """Atomically increments `counter`, an array of one int64, and returns its previous value."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw(
-            "add", context.make_array(counter)(context, builder, args[0]).data, I64(1), "monotonic"
-        )
-
-    return types.int64(counter), build
 
 
 @intrinsic

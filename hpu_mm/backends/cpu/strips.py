@@ -1,172 +1,181 @@
-"""These kernels run matmul, attention and activation functions on float32 activations.
+"""These kernels multiply float32 activations by a bfloat16 weight, as out = x @ weight + bias.
 
-A matrix is bfloat16, and is packed in strips of STRIP outputs, as [strips, inputs, STRIP]. Threads take tasks
-from a shared counter as they become free, because the cores of a shared machine differ in speed.
+The weight is packed as [strips, inputs, STRIP], where a strip is STRIP adjacent output columns, and is
+padded to whole panels. `choose` picks the kernel, so all of them take the same arguments. A `bias` address of
+0 means no bias, and a block of `block_rows` rows shares one read of the weights.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
-from numba import prange
+from hpu_mm.backends.cpu.products import (
+    PANEL,
+    PANEL_ROWS,
+    ROW_STRIPS,
+    STRIP,
+    STRIP_ROWS,
+    multiply_panel,
+    multiply_row,
+    multiply_strip,
+    widen_strip_row,
+)
+from hpu_mm.backends.cpu.simd import at, compiled, raw, scratch
+from hpu_mm.utils.numbers import cdiv
 
-from hpu_mm.backends.cpu.loops import compiled, fast_exp, softmax
-from hpu_mm.backends.cpu.products import STRIP, STRIP_ROWS, multiply_strip
-from hpu_mm.backends.cpu.simd import at, load, store, take_task
-
-_F = np.float32
-_STRIPS_AT_ONCE = 8
-_CACHED_BYTES = 2**18  # One task covers this many bytes of activations: half of a small L2 cache.
-
-
-@compiled()
-def _multiply(x: int, weight: int, bias: int, out: int, sizes: Any, counter: Any) -> None:
-    """Takes matmul tasks from `counter` until none is left. A task is a range of rows times a few strips."""
-    rows, strips, inputs = sizes
-    block = max(4, _CACHED_BYTES // (4 * inputs * STRIP_ROWS)) * STRIP_ROWS
-    width = 4 * strips * STRIP
-    groups = -(-strips // _STRIPS_AT_ONCE)
-    while True:
-        task = take_task(counter)
-        if task >= -(-rows // block) * groups:
-            return
-        first = task // groups * block
-        first_strip = task % groups * _STRIPS_AT_ONCE
-        for index in range(first_strip, min(strips, first_strip + _STRIPS_AT_ONCE)):
-            offset = 4 * index * STRIP
-            strip = (weight + 2 * index * inputs * STRIP, 2 * STRIP)
-            start = (bias + offset if bias else 0, 0)
-            for row in range(first, min(rows, first + block), STRIP_ROWS):
-                target = (out + row * width + offset, width)
-                source = (x + 4 * row * inputs, 4 * inputs)
-                multiply_strip(target, start, source, strip, rows - row, inputs)
+_MAX_FEW_ROWS = 96  # More rows than this repay widening the weights once for all of them.
+# One item of a larger matmul covers a block of rows and this many panels, and widens `_DEPTH` rows of the
+# panels at a time. The widened weights take up to 384 KiB, so they stay in the L2 cache.
+_PANELS = 2
+_DEPTH = 768
+_PARTS = 4  # A strip is prefetched in this many parts, so that the requests do not come in a burst.
+# Larger blocks widen each weight less often, but smaller ones let the threads finish together.
+_MIN_BLOCK_ROWS = 192
+_MAX_BLOCK_ROWS = 768
+_TASKS_PER_THREAD = 24
+_STRIPS_PER_TASK = 6 * ROW_STRIPS  # Long tasks keep the prefetchers' streams unbroken.
 
 
-@compiled(parallel=True)
-def linear(x: int, weight: int, bias: int, out: int, sizes: Any, threads: int) -> None:
-    """Computes out = x @ weight + bias, on the addresses of float32 `x` and `out` and of a bfloat16 weight.
+class Plan(NamedTuple):
+    """A plan says which kernel computes how many strips of a matmul, and how it is cut into tasks."""
 
-    The weight is packed as [strips, inputs, STRIP], where a strip is STRIP adjacent output columns. `sizes`
-    is (rows, strips, inputs), and a `bias` address of 0 means no bias.
-    """
-    counter = np.empty(1, np.int64)  # Numba would make np.zeros a parallel loop of its own
-    counter[0] = 0
-    for _ in prange(threads):
-        _multiply(x, weight, bias, out, sizes, counter)
+    kernel: Callable[..., None]
+    items: int
+    items_per_task: int
+    strips: int
+    block_rows: int
 
 
-@compiled()
-def _attend(
-    query: Any, keys: int, values: int, mask: Any, out: Any, sizes: Any, causal: bool, first: int, scores: Any
-) -> None:
-    """Computes one head's attention for up to STRIP_ROWS queries from index `first`.
-
-    `query`, `mask` and `out` are each an address and a row stride in bytes.
-    """
-    count, length, dim = sizes
-    rows = min(STRIP_ROWS, count - first)
-    scale = _F(dim**-0.5)
-    num_keys = first + rows if causal else length
-    weights = (np.int64(scores.ctypes.data), scores.strides[0])
-    for key in range(0, num_keys, STRIP):
-        target = (weights[0] + 4 * key, weights[1])
-        queries = (query[0] + first * query[1], query[1])
-        multiply_strip(target, (0, 0), queries, (keys + 2 * key * dim, 2 * STRIP), rows, dim)
-    for row in range(rows):
-        visible = scores[row, : first + row + 1 if causal else length]
-        if mask[0]:
-            added = at(0.0, mask[0] + (first + row) * mask[1], 0)
-            for key in range(len(visible)):
-                visible[key] += load(added, key) * (_F(1) / scale)
-        softmax(visible, scale)
-        scores[row, len(visible) : num_keys] = 0
-    for channel in range(0, dim, STRIP):
-        target = (out[0] + first * out[1] + 4 * channel, out[1])
-        multiply_strip(target, (0, 0), weights, (values + 2 * channel * length, 2 * STRIP), rows, num_keys)
+def choose(rows: int, outputs: int, threads: int) -> Plan:
+    """Returns the plan for a matmul of this size."""
+    if rows <= _MAX_FEW_ROWS:
+        strips = cdiv(outputs, STRIP)
+        per_task = cdiv(strips, threads * cdiv(strips, threads * _STRIPS_PER_TASK))
+        block_rows = cdiv(rows, cdiv(rows, STRIP_ROWS)) if rows else 1
+        return Plan(one_row if rows == 1 else few_rows, strips, per_task, strips, block_rows)
+    groups = cdiv(outputs, _PANELS * PANEL)
+    balanced = min(rows // _MIN_BLOCK_ROWS, cdiv(_TASKS_PER_THREAD * threads, groups))
+    block_rows = PANEL_ROWS * cdiv(rows, PANEL_ROWS * max(balanced, cdiv(rows, _MAX_BLOCK_ROWS)))
+    strips = cdiv(outputs, PANEL) * PANEL // STRIP
+    return Plan(many_rows, cdiv(rows, block_rows) * groups, 1, strips, block_rows)
 
 
-@compiled(parallel=True)
-def attention(
-    query: Any,
-    keys: Any,
-    values: Any,
-    mask: Any,
-    out: Any,
-    heads: Any,
-    sizes: Any,
-    causal: bool,
+def one_row(
+    first: int,
+    end: int,
+    x: int,
+    weight: int,
+    bias: int,
+    out: int,
+    rows: int,
+    strips: int,
+    inputs: int,
+    block_rows: int,
     threads: int,
 ) -> None:
-    """Computes attention for float32 queries, with the keys and the values packed in bfloat16 strips.
-
-    Each tensor is passed as its address and its strides in bytes over the batch, the heads and the tokens.
-    """
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(threads):
-        _attend_tasks(query, keys, values, mask, out, heads, sizes, causal, counter)
+    """Computes a range of strips for a single row, which is bound by the memory's bandwidth."""
+    count = _even_share(end - first, ROW_STRIPS)
+    for strip in range(first, end, count):
+        offset = 4 * strip * STRIP
+        source = at(weight, strip * inputs * STRIP)
+        multiply_row(out + offset, bias + offset if bias else 0, x, source, min(count, end - strip), inputs)
 
 
-@compiled()
-def _attend_tasks(
-    query: Any,
-    keys: Any,
-    values: Any,
-    mask: Any,
-    out: Any,
-    heads: Any,
-    sizes: Any,
-    causal: bool,
-    counter: Any,
+def few_rows(
+    first: int,
+    end: int,
+    x: int,
+    weight: int,
+    bias: int,
+    out: int,
+    rows: int,
+    strips: int,
+    inputs: int,
+    block_rows: int,
+    threads: int,
 ) -> None:
-    """Takes attention tasks from `counter` until none is left. A task is STRIP_ROWS queries of one head."""
-    batch, query_heads, group = heads
-    count, length, _ = sizes
-    blocks = -(-count // STRIP_ROWS)
-    scores = np.empty((STRIP_ROWS, length + STRIP), np.float32)
-    while True:
-        task = take_task(counter)
-        if task >= batch * query_heads * blocks:
-            return
-        item, head = divmod(task // blocks, query_heads)
-        first = task % blocks * STRIP_ROWS
-        head_query = _head_of(query, item, head)
-        head_mask = _head_of(mask, item, head)
-        target = _head_of(out, item, head)
-        head_keys = _head_of(keys, item, head // group)[0]
-        head_values = _head_of(values, item, head // group)[0]
-        _attend(head_query, head_keys, head_values, head_mask, target, sizes, causal, first, scores)
+    """Computes a range of strips, and widens the weights in registers.
+
+    The passes over one strip each prefetch a part of the next, so that arithmetic and memory overlap.
+    """
+    width = 4 * strips * STRIP
+    share = -(-2 * STRIP // -(-rows // block_rows))
+    for index in range(first, end):
+        offset = 4 * index * STRIP
+        strip = at(weight, index * inputs * STRIP)
+        start = (bias + offset if bias else 0, 0)
+        for row in range(0, rows, block_rows):
+            target = (out + row * width + offset, width)
+            source = (x + 4 * row * inputs, 4 * inputs)
+            ahead = (at(strip, inputs * STRIP) + row // block_rows * inputs * share, share)
+            multiply_strip(
+                target, start, source, (strip, 2 * STRIP), min(block_rows, rows - row), inputs, ahead
+            )
+
+
+def many_rows(
+    first: int,
+    end: int,
+    x: int,
+    weight: int,
+    bias: int,
+    out: int,
+    rows: int,
+    strips: int,
+    inputs: int,
+    block_rows: int,
+    threads: int,
+) -> None:
+    """Computes a blocked matmul. Each item is a block of rows times a few panels of PANEL outputs.
+
+    The panels are first widened to float32, which leaves only multiply-adds in the inner loop.
+    """
+    width = 4 * strips * STRIP
+    groups = -(-strips * STRIP // (_PANELS * PANEL))
+    depth = _even_share(inputs, _DEPTH)
+    widened = scratch(_PANELS * depth * PANEL)
+    for item in range(first, end):
+        first_row = item // groups * block_rows
+        end_row = min(rows, first_row + block_rows)
+        column = item % groups * _PANELS * PANEL
+        panels = min(_PANELS, (strips * STRIP - column) // PANEL)
+        for done in range(0, inputs, depth):
+            length = min(depth, inputs - done)
+            for panel in range(panels):
+                weights = at(weight, (column + panel * PANEL) * inputs + done * STRIP)
+                _widen(weights, inputs, length, at(widened, panel * depth * PANEL))
+            # The next weights are these panels' next rows, or else probably those of item + threads.
+            coming = at(weight, column * inputs + (done + depth) * STRIP)
+            if done + depth >= inputs:
+                coming = at(weight, (item + threads) % groups * _PANELS * PANEL * inputs)
+            for row in range(first_row, end_row, PANEL_ROWS):
+                # Each of the block's last passes prefetches one part of one of those strips.
+                strip, part = divmod((end_row - 1 - row) // PANEL_ROWS, _PARTS)
+                source = (x + 4 * (row * inputs + done), 4 * inputs)
+                for panel in range(panels):
+                    offset = 4 * (column + panel * PANEL)
+                    target = (out + row * width + offset, width)
+                    start = target if done else (bias + offset if bias else 0, 0)
+                    # Each panel's pass prefetches a part of the next rows, if they are contiguous.
+                    share = 4 * PANEL_ROWS // panels if length == inputs else 0
+                    ahead = (source[0] + PANEL_ROWS * source[1] + panel * length * share, share)
+                    if panel and strip < _PANELS * PANEL // STRIP:
+                        skipped = strip * inputs + part * depth // _PARTS
+                        ahead = (at(coming, skipped * STRIP), 2 * STRIP // _PARTS)
+                    columns = raw(at(widened, panel * depth * PANEL))
+                    multiply_panel(target, start, source, 4, columns, end_row - row, length, ahead)
 
 
 @compiled()
-def _head_of(tensor: Any, item: int, head: int) -> tuple[int, int]:
-    """Returns the address and the token stride of one head of one batch item."""
-    return tensor[0] + item * tensor[1] + head * tensor[2], tensor[3]
-
-
-@compiled(parallel=True)
-def times_sigmoid(x: int, rows: int, width: int, slope: float, cubic: float) -> None:
-    """Replaces x in place with x * sigmoid(slope * x + cubic * x**3), which is quick or tanh GELU."""
-    for row in prange(rows):
-        row_address = at(0.0, x, np.int64(row) * width)
-        for i in range(width):
-            value = load(row_address, i)
-            store(
-                row_address, i, value / (_F(1) + fast_exp(-value * (_F(slope) + _F(cubic) * value * value)))
+def _widen(weights: int, inputs: int, length: int, panel: Any) -> None:
+    """Copies `length` rows of adjacent strips to a float32 [length, PANEL]."""
+    for row in range(length):
+        for strip in range(PANEL // STRIP):
+            widen_strip_row(
+                at(weights, (strip * inputs + row) * STRIP), at(panel, row * PANEL + strip * STRIP)
             )
 
 
-@compiled(parallel=True)
-def gelu(x: int, rows: int, width: int) -> None:
-    """Applies the erf form of GELU in place, with erfc from Abramowitz and Stegun's formula 7.1.26."""
-    for row in prange(rows):
-        row_address = at(0.0, x, np.int64(row) * width)
-        for i in range(width):
-            value = load(row_address, i)
-            t = _F(1) / (_F(1) + _F(0.3275911 * 0.5**0.5) * abs(value))
-            series = _F(1.421413741) + t * (_F(-1.453152027) + t * _F(1.061405429))
-            erfc = (
-                t
-                * (_F(0.254829592) + t * (_F(-0.284496736) + t * series))
-                * fast_exp(_F(-0.5) * value * value)
-            )
-            store(row_address, i, _F(0.5) * (value + abs(value) * (_F(1) - erfc)))
+@compiled()
+def _even_share(total: int, most: int) -> int:
+    """Returns the size of the parts when `total` is cut evenly into the fewest parts of at most `most`."""
+    return -(-total // -(-total // most))

@@ -4,9 +4,7 @@ The kernel reads the weights once, in their stored order.
 """
 
 import numpy as np
-from numba import prange
 
-from hpu_mm.backends.cpu.loops import compiled
 from hpu_mm.backends.cpu.products import (
     TILE,
     WIDE,
@@ -18,11 +16,10 @@ from hpu_mm.backends.cpu.simd import load, store
 _F = np.float32
 
 
-@compiled()
-def _linear_part(
-    x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, first: int, end: int
+def linear(
+    first: int, end: int, x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int
 ) -> None:
-    """Computes the output columns from `first` up to `end`, for all the rows."""
+    """Computes a range of the columns of out = x @ weight.T + bias. A `bias` address of 0 means no bias."""
     stride = 2 * inputs
     for column in range(first, end, TILE):
         tile = weight + column * stride
@@ -38,14 +35,3 @@ def _linear_part(
                 for i in range(count):
                     added = load(bias, column + i) if bias else _F(0)
                     store(out, (row + j) * outputs + column + i, wide[j * TILE + i] + added)
-
-
-@compiled(parallel=True)
-def linear(
-    x: int, weight: int, bias: int, out: int, rows: int, outputs: int, inputs: int, threads: int
-) -> None:
-    """Computes out = x @ weight.T + bias on the tensors' addresses. The threads divide the output columns."""
-    share = -(-outputs // (32 * threads)) * 32  # each thread writes whole cache lines of the result
-    for thread in prange(threads):
-        first = np.int64(thread) * share
-        _linear_part(x, weight, bias, out, rows, outputs, inputs, first, min(outputs, first + share))
