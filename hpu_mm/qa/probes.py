@@ -23,6 +23,7 @@ from hpu_mm.executors.remote import free_port
 from hpu_mm.layers.lora import Adapters, LoraSlots, Part
 from hpu_mm.layers.quant.fp8 import Fp8Weight, Scales
 from hpu_mm.layers.sampler import Settings, apply_bias, apply_penalties, sample, with_logprobs
+from hpu_mm.qa.cache_probe import in_place_decode
 from hpu_mm.spec import AttentionSpec
 from hpu_mm.step import SamplingRow
 
@@ -56,11 +57,13 @@ def probes(backend: Backend) -> Iterator[Probe]:
     )
     report = "report this failure, with the output of `hpu-mm doctor`"
     yield Probe("paged attention", partial(_paged_attention, backend), report)
+    yield Probe("in-place decode", partial(in_place_decode, backend, False), "set decode_attention to gather")
     yield Probe("float32 scores", partial(_float32_scores, backend), "set disabled_kernels to scores")
     yield Probe(
         "FP8 matmul", partial(_fp8_matmul, backend), "use a bfloat16 checkpoint, without quantization"
     )
     yield Probe("FP8 cache", partial(_fp8_cache, backend), "leave out kv_cache_dtype")
+    yield Probe("FP8 attention", partial(in_place_decode, backend, True), "leave out kv_cache_dtype")
     yield Probe("adapter slots", partial(_adapter_slots, backend), "use merge_lora in place of enable_lora")
     yield Probe("experts", partial(_experts, backend), "use a model without experts")
     if backend.kernels.has_fp8_experts:
