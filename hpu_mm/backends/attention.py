@@ -50,9 +50,9 @@ class Slots(NamedTuple):
 
         return Slots(copy(self.data), None if self.scales is None else copy(self.scales))
 
-    def leading(self, num_blocks: int, block_size: int) -> "Slots":
-        """Returns a view of the slots of the `num_blocks` blocks that follow the null block."""
-        part = slice(block_size, (1 + num_blocks) * block_size)
+    def places(self, first: int, count: int, block_size: int) -> "Slots":
+        """Returns a view of the slots of `count` neighbouring blocks, from the place `first` on."""
+        part = slice(first * block_size, (first + count) * block_size)
         return Slots(self.data[part], None if self.scales is None else self.scales[part])
 
     def gather(self, kernels: Kernels, block_ids: Tensor, block_size: int, dtype: torch.dtype) -> Tensor:

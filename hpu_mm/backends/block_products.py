@@ -6,7 +6,6 @@ several FP8 terms whose sum keeps all its precision. The terms become more rows 
 cache is still read only once.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -19,6 +18,11 @@ _TERM_BITS = 4  # An FP8 code has this many significant bits.
 _TERM_RANGE = 128  # A row is scaled to at most this magnitude, which is within the FP8 range of every card.
 
 
+def num_terms(dtype: torch.dtype) -> int:
+    """Returns how many FP8 terms hold all the significant bits of a bfloat16 or a float32."""
+    return (24 if dtype == torch.float32 else 8) // _TERM_BITS
+
+
 class _Terms(NamedTuple):
     """`_Terms` holds a [batch, heads, rows, width] tensor as FP8 terms, each finer than the one before."""
 
@@ -27,13 +31,12 @@ class _Terms(NamedTuple):
 
     @classmethod
     def of(cls, kernels: Kernels, x: Tensor) -> "_Terms":
-        bits = 1 - round(math.log2(torch.finfo(x.dtype).eps))
         rest = x.flatten(0, 2)
         # The scales are powers of two, so that dividing by them rounds nothing.
         largest = rest.abs().amax(-1, keepdim=True).float().clamp(min=MIN_SCALE)
         scales = largest.log2().ceil().exp2() / _TERM_RANGE
         terms = [kernels.to_fp8(rest, scales)]
-        for index in range(1, bits // _TERM_BITS):
+        for index in range(1, num_terms(x.dtype)):
             rest = rest - kernels.from_fp8(terms[-1], scales / 2 ** (_TERM_BITS * (index - 1)), x.dtype)
             terms.append(kernels.to_fp8(rest, scales / 2 ** (_TERM_BITS * index)))
         return cls(torch.cat([term.view(x.shape) for term in terms], 2), scales.view(*x.shape[:-1], 1))

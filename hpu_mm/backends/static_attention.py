@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 
 from hpu_mm.backends.attention import Attention, AttentionInputs, KVCache
-from hpu_mm.backends.block_products import block_outputs, block_scores
+from hpu_mm.backends.block_products import block_outputs, block_scores, num_terms
 from hpu_mm.backends.isolation import fail_rows, is_bounded, is_poisoned, quarantine
 from hpu_mm.backends.kernels import MASKED, Kernels
 from hpu_mm.spec import AttentionSpec
+from hpu_mm.utils.numbers import cdiv
 
 warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
+
+# Decode attention keeps each of its temporaries below this size, which is a third of a Gaudi 2's SRAM.
+MAX_PART_BYTES = 16 * 2**20
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -129,19 +133,45 @@ class StaticAttention(Attention):
     def _flat_paged_attention(self, query: Tensor, cache: KVCache, metadata: StaticMetadata) -> Tensor:
         """Computes decode attention by pairing each block with the query of the sequence that reads it.
 
-        The work is proportional to the batch's total number of blocks, and not to its longest sequence.
+        The work is proportional to the batch's total number of blocks, and not to its longest sequence. Many
+        blocks are taken in parts, whose scores fit on the chip, and an online softmax joins the parts.
+        """
+        inputs = metadata.inputs
+        _, heads, dim = query.shape
+        itemsize = 4 if self.spec.float32_scores else query.element_size()
+        terms = 1 if cache.keys.scales is None else num_terms(query.dtype)
+        block_bytes = terms * heads * max(inputs.block_size, dim) * itemsize
+        blocks = len(inputs.block_table.block_ids)
+        size = cdiv(blocks, cdiv(blocks * block_bytes, MAX_PART_BYTES))
+        row_max, row_sum, output = self._attend_to_part(query, cache, metadata, slice(0, size))
+        for start in range(size, blocks, size):
+            part_max, part_sum, part = self._attend_to_part(
+                query, cache, metadata, slice(start, start + size)
+            )
+            joint_max = torch.maximum(row_max, part_max)
+            # The factors are float32, so that the running sums are not rounded again with every part.
+            old, new = [(x.float() - joint_max).exp() for x in (row_max, part_max)]
+            row_max, row_sum, output = joint_max, old * row_sum + new * part_sum, old * output + new * part
+        # A padding row has no blocks, and the clamp keeps it from dividing by zero.
+        return (output / row_sum.clamp(min=1)).to(query.dtype)
+
+    def _attend_to_part(
+        self, query: Tensor, cache: KVCache, metadata: StaticMetadata, part: slice
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns each query's largest score, sum of weights and weighted values, over a part of the blocks.
+
+        The first two are [queries, heads, 1], and the last has the shape of `query`.
         """
         inputs, _, is_visible, block_mapping = metadata
         assert is_visible is not None
         assert block_mapping is not None
-        block_ids, _, rows, _ = inputs.block_table
-        size = inputs.block_size
-        keys, values = [
-            x.leading(len(rows), size) if inputs.in_place else x.select(block_ids, size) for x in cache
-        ]
+        rows = inputs.block_table.query_start[part]
+        if inputs.in_place:  # The null block comes before the first entry's block.
+            keys, values = [x.places(1 + part.start, len(rows), inputs.block_size) for x in cache]
+        else:
+            keys, values = [x.select(inputs.block_table.block_ids[part], inputs.block_size) for x in cache]
         scores = block_scores(self._kernels, query, rows, keys, self.spec.float32_scores)
-        scores = scores * query.shape[-1] ** -0.5
-        scores = torch.where(is_visible[:, None, None], scores, MASKED)
+        scores = torch.where(is_visible[part, None, None], scores * query.shape[-1] ** -0.5, MASKED)
 
         # One softmax spans all the blocks of a sequence, so they all subtract the same maximum.
         row_max = scores.new_zeros(query.shape[:2]) + MASKED
@@ -154,13 +184,10 @@ class StaticAttention(Attention):
 
             NaNs are replaced first, because the matmul would spread one query's NaN to all the others.
             """
-            return block_mapping @ x.flatten(1).nan_to_num()
+            return (block_mapping[:, part] @ x.flatten(1).nan_to_num()).view(*query.shape[:2], -1)
 
-        # A padding row has no blocks, and the clamp keeps it from dividing by zero.
-        row_sum = sum_by_row(weights.sum(-1)).clamp(min=1)
-        return (
-            sum_by_row(block_outputs(self._kernels, weights, values)).view(query.shape) / row_sum[:, :, None]
-        )
+        outputs = block_outputs(self._kernels, weights, values)
+        return row_max[:, :, None], sum_by_row(weights.sum(-1)), sum_by_row(outputs)
 
 
 def _sees_any(is_marked: Tensor, metadata: StaticMetadata) -> Tensor:

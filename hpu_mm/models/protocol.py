@@ -225,6 +225,9 @@ class Family(ABC):
     whole_item_tokens = 0
     inputs: Mapping[str, MediaInput] = {}  # The keys are "image", "video" or "audio".
     encoder_spec = EncoderSpec()  # This says which pieces may share an encoder call.
+    # A decoder that fills several cards leaves no memory for copies of the encoder or for stacked calls, and
+    # takes so much longer than the encoder that they would gain little.
+    has_large_decoder = False
     # If this is true, a `max_model_len` above `max_positions` is lowered to it, and is not an error.
     context_is_fixed = False
     default_sampling: Mapping[str, Any] = {}  # These `SamplingParams` fields are the family's defaults.
@@ -266,7 +269,7 @@ class Family(ABC):
         Two cards have a single link, on which a split encoder's all-reduces take longer than the half of the
         matmuls that they save. More cards have more links, and each computes a smaller share.
         """
-        return ranks if ranks == 2 else 1
+        return ranks if ranks == 2 and not self.has_large_decoder else 1
 
     def encoder_weights(self, weights: Weights, limits: Limits) -> Weights:
         """Returns the view from which `load` builds the encoder, which is whole if each rank has a copy."""
@@ -316,7 +319,7 @@ class Family(ABC):
         return replace(
             self.encoder_spec,
             packed_tiles=min(self.encoder_spec.packed_tiles, step_tiles, context_tiles),
-            stacked_pieces=min(self.encoder_spec.stacked_pieces, step_tiles),
+            stacked_pieces=0 if self.has_large_decoder else min(self.encoder_spec.stacked_pieces, step_tiles),
             copies=self.encoder_copies(limits, ranks),
         )
 

@@ -17,6 +17,7 @@ from hpu_mm.spec import AttentionSpec, FeatureSpec, MediaSpec, ModelSpec
 
 # These kinds of RoPE scaling have frequencies that do not depend on a sequence's length, so one table serves.
 _STATIC_ROPE_TYPES = ("linear", "llama3", "yarn")
+_LARGE_MLPS = 40 * 10**9  # With more weights than this in its MLPs, a bfloat16 model outgrows one Gaudi 2.
 
 
 class TextConfig:
@@ -38,6 +39,7 @@ class TextConfig:
         self.hidden_size: int = config.hidden_size
         self.intermediate_size: int = config.intermediate_size
         self.num_layers: int = config.num_hidden_layers
+        self.is_large = 3 * self.hidden_size * self.intermediate_size * self.num_layers > _LARGE_MLPS
         self.num_heads: int = config.num_attention_heads
         self.num_kv_heads: int = config.num_key_value_heads or self.num_heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.num_heads

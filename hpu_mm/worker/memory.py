@@ -16,7 +16,7 @@ from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.caches import BlockBytes, NumBlocks
 from hpu_mm.runner.runner import LoadedModel, Runner
 from hpu_mm.spec import CacheKind
-from hpu_mm.utils.numbers import format_bytes
+from hpu_mm.utils.numbers import cdiv, format_bytes
 from hpu_mm.worker.profile import LIMITS_BY_PHASE, Profile, run_profile
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
@@ -81,7 +81,6 @@ class MemoryPlanner:
         self._graph_share = env.graph_share()
         self._budget = backend.group.all_min(backend.memory_budget(config.gpu_memory_utilization))
         self._block_bytes = BlockBytes.of(resolved.spec, self._limits.block_size, backend.dtype.itemsize)
-        self._request = resolved.largest_request
         self._min_blocks = resolved.min_blocks
 
     def without_profile(self) -> MemoryPlan:
@@ -256,8 +255,10 @@ class MemoryPlanner:
         """
         sizes = self._block_bytes
         least = self._min_blocks
-        most = NumBlocks(*(self._limits.max_num_seqs * count for count in self._request))
-        most = most._replace(window=most.kv)  # Blocks that have left a window serve the prefix cache.
+        # Blocks that have left a window serve the prefix cache, so a window lowers no cache's largest size.
+        limits = self._limits
+        whole = limits.max_num_seqs * cdiv(limits.max_model_len, limits.block_size)
+        most = NumBlocks(whole, limits.max_num_seqs * least.media, whole)
         if self._loaded.backend.has_dedicated_memory:  # The extra blocks serve the prefix cache.
             addressable = self._addressable_blocks()
             most = addressable._replace(media=min(most.media, addressable.media))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from hpu_mm.backends import static_attention
 from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
 from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.spec import AttentionSpec
@@ -21,7 +22,9 @@ def slots_of(*blocks):
     return [block * BLOCK + offset for block in blocks for offset in range(BLOCK)]
 
 
-def assert_attends(pads, spec, is_decode, entries, visible, slot_mapping=None, starts=None, sharpness=1):
+def assert_attends(
+    pads, spec, is_decode, entries, visible, slot_mapping=None, starts=None, sharpness=1, in_place=False
+):
     """Asserts that each query attends to just the slots that `visible` lists for it.
 
     With `pads`, the step also gets a padding query and a padding entry in its block table.
@@ -40,7 +43,9 @@ def assert_attends(pads, spec, is_decode, entries, visible, slot_mapping=None, s
         None if column is None else torch.tensor(column + [0] * pads) for column in (slot_mapping, starts)
     )
     attention = backend.attention(spec)
-    metadata = attention.prepare(AttentionInputs(is_decode, count, BLOCK, table, *by_token))
+    metadata = attention.prepare(
+        AttentionInputs(is_decode, count, BLOCK, table, *by_token, in_place=in_place)
+    )
 
     output = attention(query, *new, metadata, KVCache(*map(Slots, cache)))
     assert output.isfinite().all()  # the padding row must be finite too
@@ -68,7 +73,20 @@ def test_decode_with_a_shared_block_and_scores_far_apart(pads):
     )
 
 
-def test_a_nan_stays_in_its_row(pads):
+@pytest.mark.parametrize("part_blocks", [1, 2, 9])
+def test_decode_in_place_and_in_parts(pads, monkeypatch, part_blocks):
+    """The places 1 and 4 hold blocks that no query reads. Unpadded attention gets the others as a list."""
+    monkeypatch.setattr(static_attention, "MAX_PART_BYTES", part_blocks * HEADS * DIM * 4)
+    unread = [(0, 0, 0, 0)] * pads
+    entries = [*unread, (2, 4, 1, 2), (3, 4, 0, 1), *unread, (5, 3, 1, 2), (6, 1, 0, 1)]
+    visible = [slots_of(3, 6)[:5], slots_of(2, 5)[:7]]
+    for sharpness in (1, 100):
+        assert_attends(pads, SELF, True, entries, visible, [24, 22], sharpness=sharpness, in_place=pads)
+
+
+@pytest.mark.parametrize("part_blocks", [1, 2])
+def test_a_nan_stays_in_its_row(pads, monkeypatch, part_blocks):
+    monkeypatch.setattr(static_attention, "MAX_PART_BYTES", part_blocks * HEADS * DIM * 4)
     backend = CpuBackend("float32")
     backend.pads = pads
     attention = backend.attention(MEDIA)

@@ -19,6 +19,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.media import Media, MediaPiece
 from hpu_mm.planning.cost_model.devices import CARDS
 from hpu_mm.planning.cost_model.step_times import StepTimes
+from hpu_mm.planning.memory.estimate import fits
 from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.simulation.step_counter import StepCounter
 from hpu_mm.planning.traffic.requests import SimulatedRequest
@@ -77,6 +78,12 @@ def test_two_cards_encode_two_images_in_the_time_of_one():
     pair = cost_of(counter_of(MLLAMA, tensor_parallel_size=2), 4, 4)
     assert pair.collectives == 1
     assert seconds(pair, 2) <= 1.05 * alone
+
+
+@pytest.mark.lengthy
+def test_a_model_that_barely_fits_two_cards_gets_no_copies_of_its_encoder():
+    config = EngineConfig(model=CONFIGS / "llama-3.2-90b-vision", tensor_parallel_size=2, max_model_len=2048)
+    assert fits(ResolvedConfig.read(config), CARDS["gaudi2"])
 
 
 @pytest.mark.lengthy

@@ -38,6 +38,11 @@ def test_decode_in_fp8():
     assert step.needed_bytes < 32e9
 
 
+def test_long_rows_in_fp8_keep_their_scores_on_the_chip():
+    fp8 = counter("llama-3.1-8b", max_model_len=32768, quantization="fp8", kv_cache_dtype="fp8")
+    assert fp8.decode(32, 25000).excess <= 1.3
+
+
 @pytest.mark.parametrize("context", [8200, 33000, 66000, 131000])
 def test_decode_of_one_long_row(context):
     assert counter("llama-3.1-8b", max_model_len=131072).decode(1, context).excess <= 1.3

@@ -141,13 +141,18 @@ def start_up(folder, **options):
 
 
 def decode_attention_error(float32_scores):
-    """Returns decode attention's error against float64, with scores near 380 as in Qwen2."""
+    """Returns decode attention's error against float64, with scores near 380 as in Qwen2.
+
+    The four blocks are taken in two parts, as those of a large batch are.
+    """
     backend = open_backend(EngineConfig(model="none"))
     import torch
 
+    from hpu_mm.backends import static_attention
     from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
     from hpu_mm.spec import AttentionSpec
 
+    static_attention.MAX_PART_BYTES = 2 * 4 * 128 * (4 if float32_scores else 2)
     torch.manual_seed(0)
     bias = (380 / 128**0.5) ** 0.5
     query, keys = ((torch.randn(count, heads, 128) + bias).bfloat16() for count, heads in ((1, 4), (64, 1)))

@@ -45,6 +45,7 @@ class Mllama(Family):
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         self._config = config = read_config(checkpoint)
         self._text = text = TextConfig(config.text_config, tied=False, extra_tokens=_TOKENS_WITHOUT_LOGITS)
+        self.has_large_decoder = text.is_large
         self._cross = [i for i in range(text.num_layers) if i in config.text_config.cross_attention_layers]
         cross = "|".join(map(str, self._cross))
         self.media_tensors = rf"{self.tower_tensors}|\.layers\.({cross})\."

@@ -46,6 +46,7 @@ class Qwen25Vl(Family):
             "tie_word_embeddings", stored.get("text_config", {}).get("tie_word_embeddings", False)
         )
         self._text = text = TextConfig(config.text_config, tied)
+        self.has_large_decoder = text.is_large
         text.qkv_bias = True
         # The key biases push attention scores to several hundred, where bfloat16 is too coarse.
         text.float32_scores = True
