@@ -154,6 +154,11 @@ class EngineConfig:
     num_gpu_blocks_override: PositiveInteger | None = option(
         None, "the number of blocks in the KV cache (default: set by the memory profile)"
     )
+    window_cache_seqs: PositiveInteger | None = option(
+        None,
+        "the number of sequences that the cache of sliding-window layers holds, in a model such as Gemma 3 "
+        "(default: set from the limits)",
+    )
     enforce_eager: StrictBool = option(False, "run the model without HPU graphs and without torch.compile")
     encoder_graphs: StrictBool = option(
         True, "capture the media encoder in HPU graphs, like the language model"

@@ -62,7 +62,10 @@ def _metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
         for name, (key, meaning) in table.items():
             yield kind(name, {}, stats.get(key, 0), meaning)
     yield Gauge(
-        "vllm:kv_cache_usage_perc", {}, cache_usage(stats, "kv", "window"), "Share of KV blocks in use"
+        "vllm:kv_cache_usage_perc",
+        {},
+        cache_usage(stats, "kv", "window"),
+        "Share of blocks in use in the fullest KV cache",
     )
     yield Gauge(
         "hpu_mm:encoder_cache_usage_perc", {}, cache_usage(stats, "media"), "Share of media blocks in use"

@@ -78,6 +78,10 @@ def _try_device(backend: "Backend") -> tuple[dict[str, str], list[CheckResult]]:
             checks.append(CheckResult(probe.name, "failed", f"{cause}; {probe.remedy}"))
         else:
             checks.append(CheckResult(probe.name, "passed", ""))
+    if not backend.kernels.has_fp8_experts:
+        checks.append(
+            CheckResult("FP8 experts", "skipped", "they need release 1.22 of Intel's Gaudi software")
+        )
     return facts, checks
 
 

@@ -29,6 +29,7 @@ _MAX_GRAPH_SHARE = 0.25
 # The window cache has room for this many sequences for each longest request that the KV cache holds. Most
 # requests are far shorter than the limit, but still fill their window.
 _WINDOWS_PER_REQUEST = 1.75
+_MIN_WINDOW_SHARE = 0.5  # The window cache also has room for at least this share of `max_num_seqs`.
 
 
 @dataclass(frozen=True)
@@ -249,9 +250,9 @@ class MemoryPlanner:
     def _num_blocks(self, budget: int) -> NumBlocks:
         """Divides `budget` bytes among the caches, and returns their numbers of blocks.
 
-        The caches hold the same number of largest requests, at least one and at most `max_num_seqs`. On a
-        device with dedicated memory, the self-attention caches also get the rest of the budget.
-        `num_gpu_blocks_override` instead fixes their sizes, and the encoder cache is sized from what remains.
+        After any window cache has had its part, the other two hold the same number of largest requests, at
+        least one and at most `max_num_seqs`. On a device with dedicated memory, the KV cache also gets the
+        rest. `num_gpu_blocks_override` instead fixes the sizes of all but the encoder cache.
         """
         sizes = self._block_bytes
         least = self._min_blocks
@@ -269,19 +270,31 @@ class MemoryPlanner:
         if self._override:
             rest = budget - least.kv * sizes.kv - least.window * sizes.window
             return least._replace(media=fitted(CacheKind.MEDIA, rest))
-        # Only the prompt in prefill holds a chunk beside its window, so the chunk's blocks are counted once.
-        window = self._resolved.bounds(least).blocks_read(CacheKind.WINDOW) if least.window else 0
-        chunk_bytes = (least.window - window) * sizes.window
-        share = least._replace(window=min(round(_WINDOWS_PER_REQUEST * window), least.kv))
-        requests = Fraction(budget - chunk_bytes, sum(map(operator.mul, share, sizes)))
-        media = fitted(CacheKind.MEDIA, requests * share.media * sizes.media)
+        window = fitted(CacheKind.WINDOW, self._window_blocks(budget) * sizes.window) if least.window else 0
+        requests = Fraction(budget - window * sizes.window, least.kv * sizes.kv + least.media * sizes.media)
+        media = fitted(CacheKind.MEDIA, requests * least.media * sizes.media)
         budget -= media * sizes.media
-        window = fitted(CacheKind.WINDOW, chunk_bytes + requests * share.window * sizes.window)
         kv = fitted(CacheKind.KV, budget - window * sizes.window)
-        # The window cache takes what the KV cache leaves, but could never use more blocks than that has.
-        return NumBlocks(
-            kv, media, least.window and min(kv, fitted(CacheKind.WINDOW, budget - kv * sizes.kv))
-        )
+        if least.window:  # The window cache takes what is left, but could never use more than `kv` blocks.
+            window = min(kv, fitted(CacheKind.WINDOW, budget - kv * sizes.kv))
+        return NumBlocks(kv, media, window)
+
+    def _window_blocks(self, budget: int) -> int:
+        """Returns the window cache's part of a budget for all caches, in blocks.
+
+        The part limits how many sequences run at once, and the rest limits their total length. No part suits
+        all traffic, so `window_cache_seqs` overrides the choice.
+        """
+        sizes = self._block_bytes
+        request = self._min_blocks
+        window = self._resolved.bounds(request).blocks_read(CacheKind.WINDOW)
+        chunk = request.window - window  # Only a prompt in prefill holds a chunk, so this is counted once.
+        share = request._replace(window=round(_WINDOWS_PER_REQUEST * window))
+        requests = (budget - chunk * sizes.window) / sum(map(operator.mul, share, sizes))
+        default = max(requests * share.window, _MIN_WINDOW_SHARE * self._limits.max_num_seqs * window)
+        given = self._resolved.config.window_cache_seqs
+        # With more blocks than the KV cache, the window cache would hold nothing more.
+        return min(chunk + int(given * window if given else default), budget // (sizes.kv + sizes.window))
 
     def _addressable_blocks(self) -> NumBlocks:
         """Returns how many blocks of each cache a card's 32-bit offsets reach, less the null block."""

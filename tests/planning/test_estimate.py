@@ -65,6 +65,15 @@ def test_nine_requests_of_32k_fit_beside_gemma_27b(run):
     assert served.scheduler.stats.preemptions == 0
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("flags", "least"),
+    [([], 32), (["--max-model-len=131072"], 16), (["--max-model-len=32768", "--window-cache-seqs=64"], 60)],
+)
+def test_short_requests_have_room_in_gemmas_window_cache(run, flags, least):
+    assert json.loads(run("plan", CONFIGS / "gemma-3-27b", *flags, "--json")[1])["typical_requests"] >= least
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

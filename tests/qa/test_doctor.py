@@ -21,6 +21,13 @@ def test_a_wrong_kernel_is_named_and_can_be_switched_off(mode):
     assert broken["fused rotate"].endswith("set disabled_kernels to rotate")
 
 
+@pytest.mark.card
+def test_an_operator_that_the_release_lacks_is_reported_as_skipped():
+    done = on_card.command(on_card.environment(GAUDI_SIM_RELEASE="1.21"), "doctor", "--json")
+    statuses = {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}
+    assert (done.returncode, statuses["FP8 experts"], statuses["FP8 attention"]) == (0, "skipped", "passed")
+
+
 def test_conflicts(monkeypatch):
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
     sound = {

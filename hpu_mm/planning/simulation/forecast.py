@@ -14,6 +14,7 @@ from hpu_mm.planning.simulation.prediction import (
 )
 from hpu_mm.planning.simulation.simulator import Replica, Simulation
 from hpu_mm.planning.traffic.workload import Traffic
+from hpu_mm.spec import CacheKind
 
 _IDLE_MEMORY_SHARE = 0.5  # The KV cache counts as underused if its peak use stays below this fraction.
 
@@ -98,7 +99,7 @@ class Forecast:
                 f"The traffic brings {self.traffic.rate:,.2f} requests a second, and one replica serves "
                 f"{self.capacity:,.2f}, so its queue grows for as long as the traffic lasts."
             )
-        used = run.peak_cache_use
+        used = max(run.peak_cache_use.values())
         waits_for_slots = run.peak_running == limits.max_num_seqs and run.backlog_steps
         # A target for the time per token is a reason to keep batches small.
         if waits_for_slots and used < _IDLE_MEMORY_SHARE and not self.targets.per_token_ms:
@@ -106,7 +107,13 @@ class Forecast:
                 f"Memory is idle: requests wait for one of {limits.max_num_seqs} sequence slots "
                 f"while at most {used:.0%} of the KV cache is in use. Raise --max-num-seqs."
             )
-        if preemptions := run.scheduler.stats.preemptions:
+        preemptions = run.scheduler.stats.preemptions
+        if preemptions and run.peak_cache_use[CacheKind.KV] < _IDLE_MEMORY_SHARE < used:
+            notices.append(
+                f"The window cache runs full while the KV cache has room, so {preemptions:,} sequences are "
+                "preempted and recomputed. Raise --window-cache-seqs, or lower --max-model-len."
+            )
+        elif preemptions:
             notices.append(
                 f"The KV cache runs full, so {preemptions:,} sequences are preempted and recomputed. "
                 "Lower --max-num-seqs, or use --kv-cache-dtype fp8."

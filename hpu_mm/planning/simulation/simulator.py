@@ -91,7 +91,8 @@ class Simulation:
         self.timelines: list[Timeline] = []
         self.now = 0.0
         self.peak_running = 0
-        self.peak_cache_use = 0.0  # At most this fraction of any self-attention cache was in use.
+        # At most this fraction of each self-attention cache was in use.
+        self.peak_cache_use = dict.fromkeys(replica.bounds.windows, 0.0)
         # This counts the entries of `history` up to the last one at which a request was waiting.
         self.backlog_steps = 0
         self._future_arrivals = deque(arrivals)
@@ -139,8 +140,9 @@ class Simulation:
         is_steady = step and step.is_decode and scheduler.stats.preemptions == preemptions
         self._steady_steps = self._steady_steps + 1 if is_steady else 0
         self.peak_running = max(self.peak_running, len(scheduler.running))
-        for cache in scheduler.caches.paged.values():
-            self.peak_cache_use = max(self.peak_cache_use, 1 - cache.pool.num_free / cache.pool.size)
+        for kind, cache in scheduler.caches.paged.items():
+            used = 1 - cache.pool.num_free / cache.pool.size
+            self.peak_cache_use[kind] = max(self.peak_cache_use[kind], used)
         self._collect()
         if step is None:
             return
