@@ -14,13 +14,14 @@ from torch import Tensor
 from hpu_mm.backends.attention import Slots
 from hpu_mm.backends.kernels import MIN_SCALE, Kernels
 
+_SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float32: 24, torch.float64: 52}
 _TERM_BITS = 4  # An FP8 code has this many significant bits.
 _TERM_RANGE = 128  # A row is scaled to at most this magnitude, which is within the FP8 range of every card.
 
 
 def num_terms(dtype: torch.dtype) -> int:
-    """Returns how many FP8 terms hold all the significant bits of a bfloat16 or a float32."""
-    return (24 if dtype == torch.float32 else 8) // _TERM_BITS
+    """Returns how many FP8 terms hold all the significant bits of this dtype."""
+    return _SIGNIFICANT_BITS[dtype] // _TERM_BITS
 
 
 class _Terms(NamedTuple):

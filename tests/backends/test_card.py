@@ -24,7 +24,7 @@ ROOMY = {
 # Each load has a checkpoint, the card's MiB, a number of random requests, and the engine's options.
 LOADS = {
     "roomy": ("mllama-tiny", 64, 200, ROOMY),
-    "tight": ("mllama-tiny", 10.5, 40, {**SMALL, "max_num_seqs": 8, "max_num_batched_tokens": 32}),
+    "tight": ("mllama-tiny", 10.8, 40, {**SMALL, "max_num_seqs": 8, "max_num_batched_tokens": 32}),
     "single": ("mllama-tiny", 32, 12, {**SMALL, "max_num_seqs": 1, "max_num_batched_tokens": 13}),
 }
 

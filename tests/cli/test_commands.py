@@ -78,7 +78,7 @@ def test_warmup_of_the_reference_limits_has_at_most_96_buckets(run, mllama):
     status, printed, progress = run("warmup", mllama, "--json", "--limit-mm-per-prompt", "image=4", *limits)
     buckets = json.loads(printed)["buckets"]
     assert status == 0
-    assert {"encoder", "prefill", "decode", "cross_prefill", "cross_decode", "sampler"} == {
+    assert {"encoder", "prefill", "decode", "cross_prefill", "cross_decode", "sampler", "copy"} == {
         b["phase"] for b in buckets
     }
     assert sum(bucket["phase"] not in ("encoder", "sampler") for bucket in buckets) <= 96

@@ -88,6 +88,9 @@ class Float64Kernels(TorchKernels):
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return functional.linear(x.double(), weight.double(), bias)
 
+    def fp8_matmul(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        return (a.double() @ b.double()).to(dtype)
+
 
 class CompiledKernels(TorchKernels):
     """This base class launches the Numba kernels for bfloat16 weights and caches.
