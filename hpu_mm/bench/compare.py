@@ -50,7 +50,7 @@ def compare(benchmark: Benchmark, config: EngineConfig) -> dict[str, Any]:
     changes: list[dict[str, Any]] = [
         {"decode_attention": "gather" if config.decode_attention == "in_place" else "in_place"}
     ]
-    if _in_process(_has_fp8, config):
+    if _in_new_process(_has_fp8, config):
         changes.append({"compiler_inference_mode": not config.compiler_inference_mode})
     for change in changes:
         variant = _fastest(runs)._replace(**change)
@@ -74,7 +74,7 @@ def _run(benchmark: Benchmark, config: EngineConfig, variant: _Variant) -> dict[
     logger.info("Trying %s", ", ".join(f"{name} {value}" for name, value in settings.items()))
     mode = settings.pop("mode")
     try:
-        return _in_process(_in_mode, mode, benchmark, replace(config, device="hpu", **settings))
+        return _in_new_process(_in_mode, mode, benchmark, replace(config, device="hpu", **settings))
     # Every run would fail in the same way.
     except (RequestError, ModelError):
         raise
@@ -95,7 +95,7 @@ def _fastest(runs: dict[_Variant, dict[str, Any]]) -> _Variant:
     return max(speeds, key=speeds.__getitem__)
 
 
-def _in_process(function: Callable[..., T], *args: Any) -> T:
+def _in_new_process(function: Callable[..., T], *args: Any) -> T:
     """Calls the function in a new process, so that this one never imports torch or Intel's stack."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *args).result()

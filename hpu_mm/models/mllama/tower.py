@@ -57,7 +57,7 @@ class TileEmbedding:
 
 
 class MllamaVisionLayer(VisionLayer):
-    """In this layer, real tokens attend to every token, and padding attends only to real tokens.
+    """Mllama's vision layer lets real tokens attend to every token, and padding only to real tokens.
 
     A dense mask for that rule would have an entry for each pair of tokens. But the queries of one tile are
     all real or all padding, so each tile's queries attend in a call of their own, under a mask over the keys.
