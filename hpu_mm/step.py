@@ -72,7 +72,10 @@ class RowState(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A row is one sequence's part of a step: a chunk of its prompt in prefill, or one token in decode."""
+    """A row is one sequence's part of a step: a chunk of its prompt in prefill, or one token in decode.
+
+    In a step that verifies drafts, the row's token is followed by its drafts, if it has any.
+    """
 
     sequence_id: int
     token_ids: Sequence[int]
@@ -110,13 +113,38 @@ class Row(NamedTuple):
 class StepPlan(NamedTuple):
     """A `StepPlan` tells the runner which adapters to load, which media to encode and which rows to run."""
 
-    is_decode: bool  # A decode step has one token per row. A prefill step packs prompt chunks end to end.
+    is_decode: bool  # A decode step continues answers. A prefill step packs prompt chunks end to end.
     rows: Sequence[Row]
     encode: Sequence[EncodeWork] = ()  # These pieces are encoded before the rows.
     # These are the indices of the rows that reach the end of their sequence, and so sample a token.
     sampled_rows: Sequence[int] = ()
     load_adapters: Sequence[tuple[int, Adapter]] = ()  # These (LoRA slot, adapter) pairs are loaded first.
     block_copies: Sequence[BlockCopy] = ()  # These copies run before the step writes to any cache.
+    # A decode row has at most this many tokens: one, or `num_speculative_tokens` + 1 in a verify step. A
+    # verify step samples after every token of every row, and has no pending token and no repeated row.
+    query_len: int = 1
+
+    @property
+    def has_drafts(self) -> bool:
+        return self.query_len > 1
+
+    def kept_tokens(self, tokens: "Sequence[SampledToken]") -> "list[Sequence[SampledToken]]":
+        """Returns the tokens that each sampled row keeps, given all the tokens that the step sampled.
+
+        A row keeps its samples up to the first that differs from its draft. Each kept token was thus sampled
+        after the right tokens and with its own uniform number, exactly as it would be without drafts.
+        """
+        if not self.has_drafts:
+            return [(token,) for token in tokens]
+        kept = []
+        start = 0
+        for row in self.rows:
+            count = 1
+            while count < len(row.token_ids) and tokens[start + count - 1].token_id == row.token_ids[count]:
+                count += 1
+            kept.append(tokens[start : start + count])
+            start += len(row.token_ids)
+        return kept
 
 
 class LogitBias(NamedTuple):
@@ -173,6 +201,7 @@ class SampledToken(NamedTuple):
 class StepOutput(NamedTuple):
     """A `StepOutput` holds the results of one step, which the runner sends back to the scheduler."""
 
-    tokens: Sequence[SampledToken]  # One token for each of the step's `sampled_rows`.
+    # This has a token for each of the step's `sampled_rows`, or in a verify step for each token of each row.
+    tokens: Sequence[SampledToken]
     # This maps a row's index to the logprobs of each of the row's `next_token_ids`.
     prompt_logprobs: Mapping[int, Sequence[SampledToken]]

@@ -9,7 +9,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from hpu_mm import __version__
 from hpu_mm.cli.options import CommandParser, Parser, settings_of, with_flag_names
-from hpu_mm.config.vllm_options import translate_vllm_options
+from hpu_mm.config.vllm_options import merged_settings, translate_vllm_options
 from hpu_mm.errors import DoesNotFitError, EngineError, HpuMmError
 from hpu_mm.utils.logs import LogSettings, logging_to_stderr
 
@@ -52,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with logging_to_stderr(LogSettings(**settings_of(LogSettings, arguments))):
             if not sys.stderr.isatty():
                 disable_progress_bars()
-            vars(arguments).update(translate_vllm_options(arguments.vllm_options))
+            translated = translate_vllm_options(arguments.vllm_options)
+            vars(arguments).update(merged_settings(vars(arguments), translated))
             return arguments.run(arguments) or 0
     except (HpuMmError, EngineError) as error:
         print(f"hpu-mm: error: {with_flag_names(str(error))}", file=sys.stderr)

@@ -23,7 +23,8 @@ from hpu_mm.config.setting_types import (
     Quantization,
     video_sampling,
 )
-from hpu_mm.config.vllm_options import translate_vllm_options, vllm_options
+from hpu_mm.config.speculative import SpeculativeConfig, warn_of_keys_without_effect
+from hpu_mm.config.vllm_options import merged_settings, translate_vllm_options, vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.sampling_params import MAX_LOGPROBS
 from hpu_mm.utils.validation import Integer, Number, PositiveInteger, option, validate_fields
@@ -52,6 +53,7 @@ class Limits:
     max_items: Mapping[str, int]  # A prompt may hold this many items of each modality that the model takes.
     max_video_frames: int
     max_loras: int = 0  # The value is 0 when LoRA is off.
+    num_speculative_tokens: int = 0  # A row has at most this many drafts, or 0 when speculation is off.
 
     @property
     def allows_media(self) -> bool:
@@ -185,6 +187,11 @@ class EngineConfig:
     enable_prefix_caching: StrictBool = option(
         True, "reuse the KV cache blocks of a prefix that prompts share"
     )
+    speculative_config: dict[Any, Any] | None = option(
+        None,
+        'how to draft tokens for speculative decoding, such as {"method": "ngram", '
+        '"num_speculative_tokens": 4}; the method is ngram, draft_model, mtp or eagle3',
+    )
     scheduling_policy: Literal["priority", "fcfs"] = option(
         "priority",
         "the order of requests: priority, or fcfs (first come, first served), "
@@ -273,7 +280,9 @@ class EngineConfig:
             raise ConfigError(
                 f"{server_settings[0]} is a setting of the server, not the engine; leave it out"
             )
-        return cls(**given | translated)
+        config = cls(**merged_settings(given, translated))
+        warn_of_keys_without_effect(config.speculative_config or {})
+        return config
 
     def __post_init__(self) -> None:
         if not self.model:
@@ -284,6 +293,13 @@ class EngineConfig:
             )
         validate_fields(self, ConfigError)
         video_sampling(self.media_io_kwargs, ConfigError)
+        if self.speculative_config:
+            SpeculativeConfig.of(self.speculative_config)
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """Returns the keys of `speculative_config` with their defaults, or None if speculation is off."""
+        return SpeculativeConfig.of(self.speculative_config) if self.speculative_config else None
 
     @property
     def kernels_off(self) -> list[str]:
@@ -340,6 +356,7 @@ class EngineConfig:
             max_items={kind: min(int(counts[kind]), max_model_len - 1) for kind in kinds},
             max_video_frames=self.max_video_frames,
             max_loras=self.max_loras if self.enable_lora else 0,
+            num_speculative_tokens=self.speculation.num_speculative_tokens if self.speculation else 0,
         )
 
 

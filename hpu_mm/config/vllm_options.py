@@ -39,6 +39,11 @@ def _profile_dir(config: Any) -> dict[str, Any]:
     return {"profile_dir": config.get("torch_profiler_dir")}
 
 
+def _speculative_key(key: str) -> tuple[str, Callable[[Any], dict[str, Any]]]:
+    """Returns the entry of `RENAMED` for an option that is vLLM's shorthand for a key of a setting."""
+    return "speculative_config", lambda value: {"speculative_config": {key: value}}
+
+
 # Each renamed vLLM option maps to the setting that replaces it, and to a function that converts its value.
 RENAMED: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     "language_model_only": (
@@ -47,6 +52,9 @@ RENAMED: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     ),
     "shutdown_timeout": ("drain_seconds", lambda seconds: {"drain_seconds": seconds}),
     "profiler_config": ("profile_dir", _profile_dir),
+    "spec_method": _speculative_key("method"),
+    "spec_model": _speculative_key("model"),
+    "spec_tokens": _speculative_key("num_speculative_tokens"),
 }
 
 
@@ -55,13 +63,21 @@ def vllm_options() -> dict[str, VllmOption]:
     """Loads vllm_options.yaml, and returns its entries by option name."""
     text = resources.files(__package__).joinpath("vllm_options.yaml").read_text("utf-8")
     table = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    table["renamed"] = {RENAMED[name][0]: {name: value} for name, value in table["renamed"].items()}
+    renamed, table["renamed"] = table["renamed"], {}
+    for name, value in renamed.items():
+        table["renamed"].setdefault(RENAMED[name][0], {})[name] = value
     return {
         name: VllmOption(fate, note, values if isinstance(values, list) else [values])
         for fate, groups in table.items()
         for note, options in groups.items()
         for name, values in options.items()
     }
+
+
+def merged_settings(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns both groups of settings. Where both have a dict, its keys are merged, and `later` wins."""
+    dicts = [name for name, x in later.items() if isinstance(x, dict) and isinstance(earlier.get(name), dict)]
+    return {**earlier, **later, **{name: earlier[name] | later[name] for name in dicts}}
 
 
 def translate_vllm_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,7 +98,7 @@ def translate_vllm_options(given: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in effective.items():
         if options[name].fate == "renamed":
-            settings |= RENAMED[name][1](value)
+            settings = merged_settings(settings, RENAMED[name][1](value))
         else:
             logger.warning("%s has no effect in hpu-mm: %s", name, options[name].note)
     return settings

@@ -8,6 +8,9 @@ renamed:
   language_model_only: false
   shutdown_timeout: 0
   profiler_config: ~
+  spec_method: ~
+  spec_model: ~
+  spec_tokens: ~
 
 # These options have no effect. Each heading completes the warning "<option> has no effect in hpu-mm: ...".
 accepted:
@@ -94,8 +97,8 @@ refused:
     {kv_transfer_config: ~, kv_events_config: ~, ec_transfer_config: ~, ec_events_config: ~, ec_manager_config: ~,
      max_num_inflight_kv_loads: ~, max_async_kv_loads_per_step: ~, mm_encoder_only: false, mm_tensor_refs_config: ~,
      tokens_only: false, enable_scale_out: false}
-  leave the option out, which gives the same answers without speculative decoding:
-    {speculative_config: ~, spec_method: ~, spec_model: ~, spec_tokens: ~, per_request_spec_decode_metrics: false}
+  read the totals of speculative decoding from /metrics:
+    {per_request_spec_decode_metrics: false}
   to fit a model in memory, use quantization fp8, kv_cache_dtype fp8 or tensor_parallel_size:
     {cpu_offload_gb: 0, cpu_offload_params: ~, offload_backend: auto, offload_group_size: 0,
      offload_num_in_group: 1, offload_prefetch_step: 1, offload_params: ~, kv_offloading_size: 0,

@@ -58,7 +58,7 @@ def test_spellings(line, settings):
             "--pipeline_parallel_size 2",
             "--pipeline-parallel-size 2 is not supported; use --tensor-parallel-size",
         ),
-        ("--speculative-config.method ngram", "same answers without speculative decoding"),
+        ("--speculative-config.method medusa", "method must be one of 'ngram', 'draft_model'"),
         ("--task embed", "task 'embed' is not supported"),
         ("--tool-call-parser minimax_m3_py", "hermes"),
         ("--tensor_paralel_size 8", "did you mean --tensor-parallel-size?"),
