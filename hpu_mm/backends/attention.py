@@ -134,6 +134,9 @@ class AttentionInputs(NamedTuple):
     # In prefill, a layer that shares another's KV cache may have queries for only these of the `num_queries`
     # tokens. Unpadded, they are the last tokens of every chunk, in order.
     query_indices: Tensor | None = None
+    # In a padded verify step, each row has this many consecutive queries. The block table then counts rows,
+    # as in a plain decode step, and `block_starts` is relative to the position of each row's first query.
+    query_len: int = 1
 
 
 def selected(x: Tensor, indices: Tensor | None, dim: int = 0) -> Tensor:

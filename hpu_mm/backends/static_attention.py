@@ -38,7 +38,8 @@ class StaticMetadata(NamedTuple):
     # This is the additive [1, 1, queries, keys] mask of a prefill step, or None for plain causal attention.
     mask: Tensor | None = None
     # Only a step with a block table has the next two fields. `is_visible` is [blocks, block size], and is
-    # true for the slots that the block's queries may see.
+    # true for the slots that the block's queries may see. In decode, it has an axis for a row's queries
+    # between those two.
     is_visible: Tensor | None = None
     block_mapping: Tensor | None = None  # This [queries, blocks] matrix is 1 where a query reads a block.
 
@@ -47,7 +48,8 @@ class StaticAttention(Attention):
     """`StaticAttention` computes paged attention in tensor shapes that depend only on the step's bucket.
 
     Prefill runs one masked attention over the whole packed batch. Decode runs flat paged attention over the
-    first blocks of the cache, in place, or else over a gathered copy of the batch's blocks.
+    first blocks of the cache, in place, or else over a gathered copy of the batch's blocks. A verify step is
+    a decode step with several queries a row.
     """
 
     def __init__(self, spec: AttentionSpec, kernels: Kernels, dtype: torch.dtype) -> None:
@@ -56,6 +58,8 @@ class StaticAttention(Attention):
         self._dtype = dtype
 
     def prepare(self, inputs: AttentionInputs) -> StaticMetadata:
+        if inputs.is_decode:
+            return self._prepare_decode(inputs)
         window = self.spec.window
         if (
             inputs.is_one_prompt
@@ -79,10 +83,6 @@ class StaticAttention(Attention):
             if window:
                 assert inputs.block_starts is not None
                 key_indices.append(inputs.block_starts[:, None] + offsets)
-            if inputs.is_decode:
-                if window:
-                    is_visible = is_visible & (key_indices[0] > table.query_start[:, None] - window)
-                return StaticMetadata(inputs, None, is_visible, block_mapping)
             visible.append((reads_block[:, :, None] & is_visible).flatten(1))
         if inputs.chunk_start is not None:  # self-attention is causal within each chunk
             is_not_ahead = index <= queries
@@ -98,6 +98,25 @@ class StaticAttention(Attention):
         if window:
             mask = mask & (_concat([x.flatten() for x in key_indices], 0) > queries - window)
         return StaticMetadata(inputs, additive_mask(mask, self._dtype)[None, None], is_visible, block_mapping)
+
+    def _prepare_decode(self, inputs: AttentionInputs) -> StaticMetadata:
+        """Builds the masks of a decode step, in which each block is visible to the queries of one row."""
+        table = inputs.block_table
+        device = table.block_ids.device
+        rows = torch.arange(inputs.num_queries // inputs.query_len, device=device)[:, None]
+        block_mapping = ((rows >= table.query_start) & (rows < table.query_end)).to(self._dtype)
+        offsets = torch.arange(inputs.block_size, device=device)
+        is_visible = offsets < table.num_slots[:, None, None]
+        has_drafts = inputs.query_len > 1 and self.spec.source == "self"
+        if self.spec.window or has_drafts:
+            assert inputs.block_starts is not None
+            keys = (inputs.block_starts - table.query_start)[:, None, None] + offsets
+            queries = torch.arange(inputs.query_len, device=device)[:, None]
+            if has_drafts:
+                is_visible = is_visible & (keys <= queries)
+            if self.spec.window:
+                is_visible = is_visible & (keys > queries - self.spec.window)
+        return StaticMetadata(inputs, None, is_visible, block_mapping)
 
     def __call__(
         self,
@@ -115,9 +134,11 @@ class StaticAttention(Attention):
             key, value = quarantine(key), quarantine(value)
             written = cache.write(self._kernels, inputs.slot_mapping, key, value)
             is_failed = is_failed | is_poisoned(key, value)
-        # Decode does not check the cached context: a sequence with a poisoned slot has already failed.
+        # Decode does not check the cached context: a sequence with a poisoned slot has already failed. Nor
+        # does it check earlier drafts: a poisoned one samples no token, which rejects the drafts after it.
         if inputs.is_decode:
-            return fail_rows(self._flat_paged_attention(query, cache, metadata), is_failed)
+            attend = self._flat_paged_attention if inputs.query_len == 1 else self._attend_with_drafts
+            return fail_rows(attend(query, cache, metadata), is_failed)
 
         # The prompts' chunks are packed end to end, and one mask covers their cached blocks and their new
         # tokens.
@@ -137,6 +158,18 @@ class StaticAttention(Attention):
         output = self._kernels.attention(q, k, v, metadata.mask, is_causal, self.spec.float32_scores)
         is_failed = is_failed | _sees_any(is_poisoned(keys, values), metadata)
         return fail_rows(output[0].transpose(0, 1), is_failed)
+
+    def _attend_with_drafts(self, query: Tensor, cache: KVCache, metadata: StaticMetadata) -> Tensor:
+        """Computes a verify step's attention, which reads each block once for all the queries of its row.
+
+        A row's queries become further heads of the same KV heads, in the order [KV head, query, head].
+        """
+        query_len = metadata.inputs.query_len
+        kv_heads = cache.keys.data.shape[1]
+        by_head = query.reshape(len(query) // query_len, query_len, kv_heads, -1).transpose(1, 2)
+        folded = by_head.reshape(len(by_head), -1, query.shape[-1])
+        output = self._flat_paged_attention(folded, cache, metadata)
+        return output.view(by_head.shape).transpose(1, 2).reshape(query.shape)
 
     def _flat_paged_attention(self, query: Tensor, cache: KVCache, metadata: StaticMetadata) -> Tensor:
         """Computes decode attention by pairing each block with the query of the sequence that reads it.
@@ -179,7 +212,8 @@ class StaticAttention(Attention):
         else:
             keys, values = [x.select(inputs.block_table.block_ids[part], inputs.block_size) for x in cache]
         scores = block_scores(self._kernels, query, rows, keys, self.spec.float32_scores)
-        scores = torch.where(is_visible[part, None, None], scores * query.shape[-1] ** -0.5, MASKED)
+        by_query = (scores * query.shape[-1] ** -0.5).unflatten(2, (is_visible.shape[1], -1))
+        scores = torch.where(is_visible[part, None, :, None], by_query, MASKED).flatten(2, 3)
 
         # One softmax spans all the blocks of a sequence, so they all subtract the same maximum.
         row_max = scores.new_zeros(query.shape[:2]) + MASKED

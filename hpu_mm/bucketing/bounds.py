@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
+from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket, BucketPlan, Phase
 from hpu_mm.config import Limits
 from hpu_mm.media import EncoderSpec, MediaPiece
 from hpu_mm.spec import CacheKind
@@ -92,6 +92,11 @@ class StepBounds:
         """Returns the most blocks of a self-attention cache that one token attends to."""
         return self._blocks_spanned(cache, 1)
 
+    @property
+    def query_len(self) -> int:
+        """Returns the most tokens of one row of a verify step: its last token and its drafts."""
+        return 1 + self.limits.num_speculative_tokens
+
     def blocks_held(self, cache: CacheKind) -> int:
         """Returns the most blocks of a self-attention cache that one sequence holds at any time.
 
@@ -117,14 +122,15 @@ class StepBounds:
         return min(cdiv(self._last_chunk_start, self.limits.block_size), self.blocks_per_sequence)
 
     def window_blocks_in(self, bucket: Bucket) -> int:
-        """Returns how many blocks of the window cache a prefill or decode bucket reads.
+        """Returns how many blocks of the window cache a prefill, decode or verify bucket reads.
 
         The number follows from the bucket's rows, so the window cache adds no axis to the buckets.
         """
         if CacheKind.WINDOW not in self.windows:
             return 0
-        blocks = min(bucket.shape[-1], bucket.shape[0] * self.blocks_read(CacheKind.WINDOW))
-        return min(blocks, self.window_blocks) if bucket.phase is Phase.DECODE else blocks
+        tokens = self.query_len if bucket.phase is Phase.VERIFY else 1
+        blocks = min(bucket.shape[-1], bucket.shape[0] * self._blocks_spanned(CacheKind.WINDOW, tokens))
+        return min(blocks, self.window_blocks) if bucket.phase in DECODE_PHASES else blocks
 
     @property
     def _last_chunk_start(self) -> int:
@@ -156,6 +162,10 @@ class StepBounds:
     def max_decode_blocks(self, batch: int) -> int:
         """Returns the most KV blocks that a decode bucket of `batch` rows has to hold."""
         return min(self.kv_blocks, batch * self.blocks_per_sequence)
+
+    def max_verify_blocks(self, batch: int) -> int:
+        """Returns the most KV blocks that a verify bucket of `batch` rows has to hold."""
+        return min(self.kv_blocks, batch * self._blocks_spanned(CacheKind.KV, self.query_len))
 
     def max_cross_decode_tiles(self, batch: int) -> int:
         """Returns the most tiles that a cross-attention decode bucket of `batch` rows has to hold."""

@@ -22,14 +22,17 @@ class Phase(str, Enum):
     AUDIO_ENCODER = "audio_encoder"  # This phase runs an audio tower that is loaded beside a vision tower.
     PREFILL = "prefill"
     DECODE = "decode"
+    VERIFY = "verify"  # This phase is a decode step whose rows also carry draft tokens.
     CROSS_PREFILL = "cross_prefill"
     CROSS_DECODE = "cross_decode"
+    CROSS_VERIFY = "cross_verify"
     SAMPLER = "sampler"
     COPY = "copy"  # This phase copies or swaps cache blocks.
 
 
 ENCODER_PHASES = (Phase.ENCODER, Phase.AUDIO_ENCODER)
-DECODE_PHASES = (Phase.DECODE, Phase.CROSS_DECODE)
+VERIFY_PHASES = (Phase.VERIFY, Phase.CROSS_VERIFY)
+DECODE_PHASES = (Phase.DECODE, Phase.CROSS_DECODE, *VERIFY_PHASES)
 
 # These are the names of the sizes in each phase's shapes. `blocks`, `context_blocks` and `tiles` are totals
 # over the batch. The sampler's axes after `batch` select features; see `sampler_shape`.
@@ -38,8 +41,10 @@ AXES = {
     Phase.AUDIO_ENCODER: ("tiles",),
     Phase.PREFILL: ("batch", "tokens", "context_blocks"),
     Phase.DECODE: ("batch", "blocks"),
+    Phase.VERIFY: ("batch", "blocks"),
     Phase.CROSS_PREFILL: ("tokens", "tiles"),
     Phase.CROSS_DECODE: ("batch", "tiles"),
+    Phase.CROSS_VERIFY: ("batch", "tiles"),
     Phase.SAMPLER: ("batch", "method", "logprobs", "edits", "masked"),
     Phase.COPY: ("kv_blocks", "media_blocks", "window_blocks"),  # A bucket copies in only one `CacheKind`.
 }
@@ -130,7 +135,7 @@ class BucketPlan:
         expected uses in `hits`. Ties put decode and sampler buckets before the other phases, and small
         buckets before large ones.
         """
-        often = (Phase.SAMPLER, Phase.DECODE, Phase.CROSS_DECODE)
+        often = (Phase.SAMPLER, *DECODE_PHASES)
 
         def rank(bucket: Bucket) -> tuple[float, bool, float]:
             plain_sampler = bucket.phase is Phase.SAMPLER and not any(bucket.shape[2:])

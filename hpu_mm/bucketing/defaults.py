@@ -6,7 +6,9 @@ size, so small steps need few buckets, and doubling a limit adds only a few.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from operator import itemgetter
 
 from hpu_mm.bucketing.bounds import StepBounds
@@ -36,6 +38,12 @@ _USUAL_TILES = 1.2  # This applies to the tiles of a cross-attention decode step
 _RARE_BLOCKS = 1.22  # This applies to decode blocks beyond `_USUAL_ROW_TOKENS` for each row.
 _USUAL_ROW_TOKENS = 2048  # Most sequences are assumed to be at most this many tokens long.
 
+# A verify step has at most this many tokens. Beyond that, arithmetic bounds the step, and drafts rarely pay.
+_MAX_VERIFY_TOKENS = 256
+_MIN_VERIFY_ROWS = 8  # This many rows can verify together, however many drafts each has.
+_VERIFY_ROWS = 1.3  # A verify step's time grows by this factor from one batch size to the next.
+_VERIFY_SHARE = 0.5  # A verify phase has at most this many buckets for each bucket of its decode phase.
+
 _MIN_CHUNK_TOKENS = 128
 _MIN_CONTEXT_TOKENS = 1024
 _MIN_DECODE_TOKENS = 1024
@@ -64,7 +72,51 @@ def default_buckets(bounds: StepBounds) -> BucketPlan:
     ordered = {phase: sorted(listed) for phase, listed in shapes.items()}
     # Prompts are packed, so their number costs little: prefill buckets are ordered by tokens and context.
     ordered[Phase.PREFILL].sort(key=itemgetter(1, 2))
-    return BucketPlan(ordered | {Phase.SAMPLER: list(_sampler(bounds))})
+    plan = BucketPlan(ordered | {Phase.SAMPLER: list(_sampler(bounds))})
+    plan.shapes |= verify_buckets(bounds, plan.shapes)
+    return plan
+
+
+def verify_buckets(bounds: StepBounds, shapes: Mapping[Phase, Sequence[Shape]]) -> dict[Phase, list[Shape]]:
+    """Returns the verify phases' shapes that go with a plan's decode `shapes`, or nothing without drafts.
+
+    Each phase gets half as many buckets as its decode phase has, and at least one. They hold every step of up
+    to `max_verify_rows` rows.
+    """
+    if not (rows := max_verify_rows(bounds)):
+        return {}
+    size = bounds.limits.block_size
+    # Each axis has its decode phase, the units that take as long as one read of the weights, the units of a
+    # usual row, and the most units of a batch.
+    axes = {
+        Phase.VERIFY: (
+            Phase.DECODE,
+            _CACHED_TOKENS_PER_READ / size,
+            cdiv(_USUAL_ROW_TOKENS, size) + 1,
+            bounds.max_verify_blocks,
+        ),
+        Phase.CROSS_VERIFY: (
+            Phase.CROSS_DECODE,
+            _TILES_PER_READ,
+            bounds.item_tiles,
+            bounds.max_cross_decode_tiles,
+        ),
+    }
+    batches = _timed_ladder(4, rows, _ROWS_PER_READ / bounds.query_len, _VERIFY_ROWS, unit=4, max_ratio=4)
+    verify = {}
+    for phase, (decode, *axis) in axes.items():
+        if shapes[decode]:
+            count = max(1, int(_VERIFY_SHARE * len(shapes[decode])))
+            verify[phase] = _finest(partial(_verify, batches[-count:], *axis), count)
+    return verify
+
+
+def max_verify_rows(bounds: StepBounds) -> int:
+    """Returns the most rows of a verify step, or 0 if the engine makes no drafts."""
+    limits = bounds.limits
+    if not limits.num_speculative_tokens:
+        return 0
+    return min(limits.max_num_seqs, max(_MIN_VERIFY_ROWS, _MAX_VERIFY_TOKENS // bounds.query_len))
 
 
 def ladder(low: int, high: int, ratio: int = 2) -> list[int]:
@@ -146,6 +198,32 @@ def _decode(bounds: StepBounds) -> Iterator[Shape]:
         yield from ((batch, blocks) for blocks in rungs if blocks > smaller or batch == batches[-1])
 
 
+def _verify(
+    batches: Sequence[int], per_read: float, usual: int, most: Callable[[int], int], growth: float
+) -> Iterator[Shape]:
+    """Yields verify shapes, from each batch's `most` blocks down in steps that shorten a step by `growth`.
+
+    Reading `per_read` blocks takes as long as reading the weights. Beyond `usual` blocks a row, the steps are
+    three times as wide.
+    """
+    for smaller, batch in zip([0, *batches], batches, strict=False):
+        blocks = most(batch)
+        while True:
+            yield batch, blocks
+            floor = batch * usual if blocks > batch * usual else 0
+            blocks = max(floor, int((per_read + blocks) / growth ** (3 if floor else 1) - per_read))
+            if blocks <= smaller:  # Every row reads a block, so the smaller batch holds all such steps.
+                break
+
+
+def _finest(shapes_of: Callable[[float], Iterator[Shape]], count: int) -> list[Shape]:
+    """Returns, in order, the shapes of the smallest growth factor that gives at most `count` of them."""
+    excess = 1e-4
+    while len(shapes := list(islice(shapes_of(1 + excess), count + 1))) > count and excess < 1e3:
+        excess *= 1.1
+    return sorted(shapes)
+
+
 def _cross_prefill(bounds: StepBounds) -> Iterator[Shape]:
     for tokens in ladder(_MIN_CHUNK_TOKENS, bounds.limits.max_num_batched_tokens):
         yield from ((tokens, tiles) for tiles in ladder(bounds.item_tiles, bounds.cross_tiles_per_sequence))
@@ -180,8 +258,9 @@ def _sampler(bounds: StepBounds) -> Iterator[Shape]:
     logprobs = 1 + min(MAX_LOGPROBS, bounds.vocab_size)
     all_edits = min(bounds.vocab_size, MAX_LISTED_TOKENS)
     few_edits = min(_FEW_EDITS, all_edits)
-    coarse = ladder(2, limits.max_num_seqs, ratio=4)
-    common = sorted({*coarse, *ladder(_MANY_SAMPLED_ROWS, limits.max_num_seqs)})
+    rows = max(limits.max_num_seqs, max_verify_rows(bounds) * bounds.query_len)  # Each draft is sampled too.
+    coarse = ladder(2, rows, ratio=4)
+    common = sorted({*coarse, *ladder(_MANY_SAMPLED_ROWS, rows)})
     rare = coarse[1:] or coarse
     # Whisper's graph for cross-attention weights is warmed up with the last set, at that set's batch sizes.
     if bounds.masks_every_row:
@@ -208,5 +287,5 @@ def _sampler(bounds: StepBounds) -> Iterator[Shape]:
         yield from ((batch, int(method), *features) for batch in batches)
     # Prompt logprobs are computed a slice of a chunk at a time, which may need more rows than `max_num_seqs`.
     scored = min(_SCORED_AT_ONCE, bounds.longest_chunk(0))
-    if scored > limits.max_num_seqs:
+    if scored > rows:
         yield scored, int(Method.GREEDY), logprobs, 0, 0

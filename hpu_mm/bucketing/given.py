@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import ENCODER_PHASES, Bucket, BucketPlan, Phase, Shape, holds
-from hpu_mm.bucketing.defaults import default_buckets
+from hpu_mm.bucketing.defaults import default_buckets, verify_buckets
 from hpu_mm.bucketing.encoder_calls import clipped_shapes, encoder_shapes
 from hpu_mm.errors import ConfigError
 
@@ -22,6 +22,7 @@ class GivenBuckets:
 
         The caches' sizes depend on the card and on the release, so no plan can foresee them. Where a cache
         and not the limits bounds the largest decode step, the plan is therefore extended to hold that cache.
+        The verify phases' buckets are never given, and their number follows from that of the decode buckets.
         """
         shapes = default_buckets(bounds).shapes
         for phase, listed in self._listed(bounds).items():
@@ -36,7 +37,9 @@ class GivenBuckets:
             if widest < batch * longest and any(holds(shape, (batch, longest)) for shape in shapes[phase]):
                 shapes[phase].append((batch, widest))
         hits = {_within_limits(bucket, bounds): count for bucket, count in self.hits.items()}
-        return BucketPlan(shapes, hits)
+        plan = BucketPlan(shapes, hits)
+        plan.shapes |= verify_buckets(bounds, plan.shapes)
+        return plan
 
     def require_coverage(self, bounds: StepBounds) -> None:
         """Raises `ConfigError` if the scheduler could ask for a step that none of these buckets holds."""

@@ -22,7 +22,7 @@ _STORED = (*_REQUIRED, *ENCODER_PHASES, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
 def write_plan(path: str, plan: BucketPlan, notes: Mapping[str, Any]) -> None:
     """Writes the plan as JSON with one bucket on each line, so that it is easy to edit by hand.
 
-    The buckets for sampling and copying are left out, because they are always the defaults. `notes`
+    The buckets for verifying, sampling and copying are left out, because the engine derives them. `notes`
     become extra keys for human readers, and are never read back.
     """
     phases = [phase for phase in _STORED if plan.shapes[phase]]

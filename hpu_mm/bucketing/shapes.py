@@ -9,7 +9,7 @@ from typing import Any
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import MAX_SMALL_K, Bucket, BucketPlan, Method, Phase
 from hpu_mm.spec import TOKEN_CACHES, CacheKind
-from hpu_mm.step import Row, SamplingRow
+from hpu_mm.step import Row, SamplingRow, StepPlan
 from hpu_mm.utils.numbers import cdiv
 
 # The next two numbers estimate the time of a cross-attention prefill call, in units of one token's pass
@@ -58,6 +58,29 @@ def cross_attention_calls(
         return _TOKENS_PER_CALL + tokens * (1 + tiles * _TOKENS_PER_TILE)
 
     return apart if len(apart) > 1 and sum(map(time, apart.values())) < time(together) else {None: together}
+
+
+def verify_shapes(rows: Sequence[Row], bounds: StepBounds) -> list[Bucket]:
+    """Returns the size of a verify step's rows in the verify phase, and then in any cross-attention phase.
+
+    A row counts each of its blocks once, however many drafts read it.
+    """
+    size = bounds.limits.block_size
+    blocks = sum([cdiv(row.start + len(row.token_ids), size) for row in rows])
+    if bounds.windows[CacheKind.KV]:
+        blocks -= sum([bounds.first_visible_block(CacheKind.KV, row.start) for row in rows])
+    shapes = [Bucket(Phase.VERIFY, (len(rows), blocks))]
+    if bounds.cross_tiles_per_sequence and (cross := cross_attention_shape(rows, is_decode=True)):
+        shapes.append(cross._replace(phase=Phase.CROSS_VERIFY))
+    return shapes
+
+
+def has_buckets(step: StepPlan, bounds: StepBounds, buckets: BucketPlan) -> bool:
+    """Returns whether the plan holds a verify step. If it does not, the rows must decode without drafts.
+
+    The sampler's buckets hold the tokens of every verify bucket, so they need no check.
+    """
+    return all(buckets.find(*shape) for shape in verify_shapes(step.rows, bounds))
 
 
 def copy_shape(cache: CacheKind, blocks: int) -> Bucket:

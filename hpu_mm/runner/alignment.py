@@ -25,7 +25,9 @@ class AlignmentStage:
     Word timestamps are derived from these weights, which a fused attention kernel does not return.
     """
 
-    def __init__(self, spec: ModelSpec, backend: Backend, caches: Caches, graphs: Graphs) -> None:
+    def __init__(
+        self, spec: ModelSpec, backend: Backend, caches: Caches, graphs: Graphs, query_len: int
+    ) -> None:
         assert spec.media is not None
         self._backend = backend
         self._graphs = graphs
@@ -40,7 +42,11 @@ class AlignmentStage:
         layers = sorted({layer for layer, _ in spec.alignment_heads})
         attention = spec.attention[layers[0]]
         num_heads = attention.num_kv_heads
-        tokens = max(buckets.max_size(Phase.PREFILL, "tokens"), buckets.max_size(Phase.DECODE, "batch"))
+        tokens = max(
+            buckets.max_size(Phase.PREFILL, "tokens"),
+            buckets.max_size(Phase.DECODE, "batch"),
+            buckets.max_size(Phase.VERIFY, "batch") * query_len,
+        )
         spare, *buffers = (
             backend.zeros(tokens, num_heads, attention.head_dim, dtype=backend.activation_dtype)
             for _ in range(1 + len(layers))

@@ -19,8 +19,8 @@ from hpu_mm.backends.attention import Attention, AttentionInputs, BlockTable, KV
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.delta_rule import DeltaRule, StateCache
 from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.buckets import DECODE_PHASES, Bucket
-from hpu_mm.bucketing.shapes import cross_attention_calls, self_attention_shape
+from hpu_mm.bucketing.buckets import DECODE_PHASES, VERIFY_PHASES, Bucket
+from hpu_mm.bucketing.shapes import cross_attention_calls, self_attention_shape, verify_shapes
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.models.protocol import DecoderLayer, Model
@@ -33,6 +33,8 @@ from hpu_mm.runner.states import StateSizes, pack_states, state_inputs
 from hpu_mm.runner.tail import tail_calls, tail_start
 from hpu_mm.spec import TOKEN_CACHES
 from hpu_mm.step import NO_MEDIA, Row, StepPlan
+
+_PREFILL, _DECODE, _VERIFY = range(3)  # These are plain numbers, because Dynamo cannot index with an enum.
 
 
 class _Region(NamedTuple):
@@ -65,6 +67,7 @@ class _Sizes(NamedTuple):
     that number usually share a graph.
     """
 
+    layout: int  # This is `_PREFILL`, `_DECODE` or `_VERIFY`.
     is_decode: bool
     is_cross: bool
     tokens: int
@@ -108,8 +111,10 @@ class Forward:
         self._decodes_in_place = bounds.decodes_in_place and backend.pads
         self._fuses_cross_attention = spec.fuses_cross_attention
         self._segments = _segments(model, caches, query_buffers, backend.compiles_regions)
-        # The layouts and packers are indexed by `is_decode`: prefill first, then decode.
+        # The layouts and packers are indexed by `_Sizes.layout`.
         self._layouts = [Layout.of(graphs.buckets, is_decode, spec, bounds) for is_decode in (False, True)]
+        if bounds.query_len > 1:
+            self._layouts.append(Layout.of_verify(graphs.buckets, spec, bounds, backend.pads))
         max_tokens = max(layout.token_ids.capacity for layout in self._layouts)
         self._packers = [
             Packer(layout, bounds.windows, caches.block_sizes, caches.placements, copier.compact, max_tokens)
@@ -160,19 +165,14 @@ class Forward:
         For in-place decode, packing also launches the swaps that bring the step's blocks into its buckets.
         """
         rows, is_decode = step.rows, step.is_decode
-        cross = (
-            {}
-            if self._fuses_cross_attention
-            else cross_attention_calls(rows, is_decode, self._graphs.buckets)
-        )
-        shapes = [self_attention_shape(rows, is_decode, self._bounds), *cross.values()]
-        buckets = list(map(self._graphs.fit, shapes))
+        shape, cross = self._shapes(step)
+        buckets = list(map(self._graphs.fit, (shape, *cross.values())))
         sizes = [self._sizes(bucket, rows, is_cross=index > 0) for index, bucket in enumerate(buckets)]
         extents = {}
         if is_decode and self._decodes_in_place:
             extents = {cache: max(x.blocks[cache] for x in sizes) for cache in TOKEN_CACHES}
 
-        packer = self._packers[is_decode]
+        packer = self._packers[sizes[0].layout]
         buffer = packer.pack(step, extents)
         if sizes[0].states:
             pack_states(buffer[packer.layout.states.start :], sizes[0].states, rows)
@@ -183,6 +183,24 @@ class Forward:
             )
         return list(map(_Call, buckets, sizes, inputs))
 
+    def _shapes(self, step: StepPlan) -> tuple[Bucket, dict[int | None, Bucket]]:
+        """Returns the step's size in self-attention, and its calls as `cross_attention_calls` gives them."""
+        rows = step.rows
+        if not step.has_drafts:
+            shape = self_attention_shape(rows, step.is_decode, self._bounds)
+            if self._fuses_cross_attention:
+                return shape, {}
+            return shape, cross_attention_calls(rows, step.is_decode, self._graphs.buckets)
+        shapes = verify_shapes(rows, self._bounds)
+        if not self._backend.pads:  # Each token is then a row of its own, so the batch counts tokens.
+            shapes = [
+                Bucket(phase, (sum(len(row.token_ids) for row in of_phase), blocks))
+                for (phase, (_, blocks)), of_phase in zip(
+                    shapes, (rows, [row for row in rows if row.cross]), strict=False
+                )
+            ]
+        return shapes[0], {None: shapes[1]} if len(shapes) > 1 else {}
+
     def _tail_calls(self, step: StepPlan, self_call: _Call) -> list[_Call]:
         """Returns the tail's calls in a prefill step, which share the bucket and inputs of self-attention."""
         calls = tail_calls(step.rows, self_call.sizes.tokens if self._backend.pads else None)
@@ -192,17 +210,27 @@ class Forward:
         """Returns the sizes of a self-attention or cross-attention segment's graph for this bucket."""
         is_decode = bucket.phase in DECODE_PHASES
         tokens, blocks = bucket.shape[-2:]  # A prefill bucket's first axis is its number of prompts.
+        layout = _DECODE if is_decode else _PREFILL
+        repeats = 1  # The block table lists each block at most this many times.
+        if bucket.phase in VERIFY_PHASES:
+            layout = _VERIFY
+            if self._backend.pads:
+                tokens *= self._bounds.query_len
+            else:
+                repeats = self._bounds.query_len
         if is_cross:
-            return _Sizes(is_decode, True, tokens, NumBlocks(0, blocks))
+            return _Sizes(layout, is_decode, True, tokens, NumBlocks(0, blocks * repeats))
         rows = bucket.shape[0]
         media_blocks = rows if self._fuses_cross_attention else 0
         if is_decode and self._decodes_in_place:
             media_blocks = min(media_blocks, self._bounds.media_blocks)
-        read = NumBlocks(blocks, media_blocks, self._bounds.window_blocks_in(bucket))
-        states = StateSizes.padded(self._spec, is_decode, rows, tokens)
+        read = NumBlocks(blocks * repeats, media_blocks, self._bounds.window_blocks_in(bucket) * repeats)
+        states = StateSizes.padded(
+            self._spec, is_decode, rows if self._backend.pads else len(step_rows), tokens
+        )
         if states and not self._backend.pads:
             states = states.trimmed(step_rows)
-        return _Sizes(is_decode, False, tokens, read, rows == 1 and not blocks, states)
+        return _Sizes(layout, is_decode, False, tokens, read, rows == 1 and not blocks, states)
 
     def _run_segment(
         self,
@@ -220,7 +248,7 @@ class Forward:
         """Runs segment `index` on the hidden buffer, in place. The first segment also embeds the tokens."""
         if index == 0:
             self._embed_region(
-                sizes.is_decode, sizes.tokens, packed_inputs, hidden_buffer, layer_inputs, media_embeddings
+                sizes.layout, sizes.tokens, packed_inputs, hidden_buffer, layer_inputs, media_embeddings
             )
         for number, region in enumerate(self._segments[index].regions):
             region_additions = additions[number] if additions else [None] * len(region.layers)
@@ -239,7 +267,7 @@ class Forward:
 
     def _embed(
         self,
-        is_decode: bool,
+        layout_index: int,
         tokens: int,
         packed_inputs: Tensor,
         hidden_buffer: Tensor,
@@ -251,9 +279,9 @@ class Forward:
         A decode row whose token the host has not read yet takes that token from the device's
         `last_token_ids`. A model with per-layer embeddings also gets those written to `layer_inputs`.
         """
-        layout = self._layouts[is_decode]
+        layout = self._layouts[layout_index]
         token_ids = layout.token_ids.of(packed_inputs, tokens)
-        if is_decode and self._backend.overlaps_steps:
+        if layout_index == _DECODE and self._backend.overlaps_steps:
             pending = layout.pending_token_index.of(packed_inputs, tokens)
             token_ids = torch.where(pending > 0, self._last_token_ids.index_select(0, pending), token_ids)
         hidden = self._decoder.embed(token_ids, layout.positions_of(packed_inputs, tokens))
@@ -264,7 +292,7 @@ class Forward:
             hidden = torch.where(is_media[:, None], media_embeddings.index_select(0, slots), hidden)
         token_indices = torch.arange(tokens, device=packed_inputs.device)
         if layer_inputs is not None:
-            adapters = self._adapter_mask(is_decode, packed_inputs, token_indices)
+            adapters = self._adapter_mask(layout_index, packed_inputs, token_indices)
             inputs = self._decoder.layer_inputs(token_ids, is_media, hidden, adapters)
             layer_inputs.index_copy_(0, token_indices, inputs)
         return hidden_buffer.index_copy_(0, token_indices, hidden)
@@ -287,13 +315,13 @@ class Forward:
         keep them in memory.
         """
         if sizes.is_cross:
-            token_indices = self._layouts[sizes.is_decode].cross_token_indices.of(packed_inputs, sizes.tokens)
+            token_indices = self._layouts[sizes.layout].cross_token_indices.of(packed_inputs, sizes.tokens)
         elif tail_indices is not None:
             token_indices = tail_indices
         else:
             token_indices = torch.arange(sizes.tokens, device=packed_inputs.device)
         hidden = hidden_buffer.index_select(0, token_indices)
-        adapters = self._adapter_mask(sizes.is_decode, packed_inputs, token_indices)
+        adapters = self._adapter_mask(sizes.layout, packed_inputs, token_indices)
         if layer_inputs is not None:
             layer_inputs = selected(layer_inputs[: sizes.tokens], tail_indices)
         batches: dict[int, ForwardBatch] = {}
@@ -307,17 +335,17 @@ class Forward:
                 hidden, ForwardBatch(batch.rope, batch.attention, adapters, queries, layer_inputs), cache
             )
             if added is not None:
-                slots = self._layouts[sizes.is_decode].media_slots.of(packed_inputs, sizes.tokens)
+                slots = self._layouts[sizes.layout].media_slots.of(packed_inputs, sizes.tokens)
                 hidden = torch.where(
                     slots[:, None] == NO_MEDIA, hidden, hidden + added.index_select(0, slots)
                 )
         return hidden_buffer.index_copy_(0, token_indices, hidden)
 
-    def _adapter_mask(self, is_decode: bool, packed_inputs: Tensor, token_indices: Tensor) -> AdapterMask:
+    def _adapter_mask(self, layout_index: int, packed_inputs: Tensor, token_indices: Tensor) -> AdapterMask:
         """Returns the mask that selects each token's LoRA adapter, or None if LoRA is not enabled."""
         if self._adapters is None:
             return None
-        column = self._layouts[is_decode].adapter_slots
+        column = self._layouts[layout_index].adapter_slots
         indices = token_indices.clamp(max=column.capacity - 1)  # The padding row is past the column's end.
         return self._adapters.mask(column.of(packed_inputs, column.capacity).index_select(0, indices))
 
@@ -330,7 +358,7 @@ class Forward:
         tail_indices: Tensor | None,
     ) -> ForwardBatch:
         """Builds a layer's attention metadata and rotary embeddings from the packed inputs."""
-        layout = self._layouts[sizes.is_decode]
+        layout = self._layouts[sizes.layout]
         if isinstance(attention, DeltaRule):
             assert sizes.states is not None
             return ForwardBatch(None, state_inputs(packed_inputs[layout.states.start :], sizes.states))
@@ -350,6 +378,7 @@ class Forward:
             item_ends=layout.item_ends.of(packed_inputs, tokens) if has_chunks and layout.item_ends else None,
             in_place=sizes.is_decode and self._decodes_in_place,
             query_indices=tail_indices,
+            query_len=layout.row_stride or 1,
         )
         rope = None
         if attention.spec.rope_table is not None:

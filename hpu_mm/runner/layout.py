@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from hpu_mm.backends.attention import BlockTable
 from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.buckets import AXES, DECODE_PHASES, Bucket, BucketPlan, Phase
+from hpu_mm.bucketing.buckets import AXES, VERIFY_PHASES, Bucket, BucketPlan, Phase
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.states import StateSizes
 from hpu_mm.spec import TOKEN_CACHES, CacheKind, ModelSpec
@@ -26,11 +26,11 @@ class CacheColumns(NamedTuple):
 
     block_table: list[Column]
     slot_mapping: Column | None = None  # Cross-attention writes nothing.
-    block_starts: Column | None = None  # Only a cache that has layers with a sliding window needs this.
+    block_starts: Column | None = None  # Only sliding windows and padded drafts need this.
 
 
 class Layout:
-    """A layout places the inputs of a prefill step, or of a decode step.
+    """A layout places the inputs of a prefill step, a decode step or a verify step.
 
     Every column is sized for the largest bucket, so one buffer shape serves any pair of self-attention and
     cross-attention buckets. Unused block ids and cache slots are zero, which makes padding read and write the
@@ -43,10 +43,13 @@ class Layout:
         cross_tokens: int,
         blocks: NumBlocks,
         position_axes: int,
-        windowed: frozenset[CacheKind] = frozenset(),
+        with_block_starts: frozenset[CacheKind] = frozenset(),
         has_item_ends: bool = False,
         states: StateSizes | None = None,
+        row_stride: int = 0,
     ) -> None:
+        # In a padded verify step, each row owns this many tokens. With 0, the rows' tokens lie end to end.
+        self.row_stride = row_stride
         self.size = 0
         self.token_ids = self._column(tokens)
         self.pending_token_index = self._column(tokens)
@@ -61,7 +64,7 @@ class Layout:
             CacheColumns(
                 [self._column(count) for _ in BlockTable._fields],
                 None if cache is CacheKind.MEDIA else self._column(tokens),
-                self._column(count) if cache in windowed else None,
+                self._column(count) if cache in with_block_starts else None,
             )
             for cache, count in zip(TOKEN_CACHES, blocks, strict=False)
         ]
@@ -70,7 +73,7 @@ class Layout:
     @classmethod
     def of(cls, buckets: BucketPlan, is_decode: bool, spec: ModelSpec, bounds: StepBounds) -> "Layout":
         """Returns the layout that holds the plan's largest decode buckets, or its largest prefill buckets."""
-        phases = DECODE_PHASES if is_decode else (Phase.PREFILL, Phase.CROSS_PREFILL)
+        phases = (Phase.DECODE, Phase.CROSS_DECODE) if is_decode else (Phase.PREFILL, Phase.CROSS_PREFILL)
         tokens, kv_blocks, cross_tokens, cross_blocks = (
             buckets.max_size(phase, axis) for phase in phases for axis in AXES[phase][-2:]
         )
@@ -83,6 +86,31 @@ class Layout:
         has_item_ends = spec.has_bidirectional_media and not is_decode
         states = StateSizes.padded(spec, is_decode, rows, tokens)
         return cls(tokens, cross_tokens, blocks, spec.position_axes, windowed, has_item_ends, states)
+
+    @classmethod
+    def of_verify(cls, buckets: BucketPlan, spec: ModelSpec, bounds: StepBounds, pads: bool) -> "Layout":
+        """Returns the layout that holds the plan's largest verify buckets.
+
+        With padding, the block tables list a row's blocks once. Without it, each token is a decode row of its
+        own, and lists the blocks that it reads.
+        """
+        rows, kv_blocks, cross_rows, cross_blocks = (
+            buckets.max_size(phase, axis) for phase in VERIFY_PHASES for axis in AXES[phase]
+        )
+        if spec.fuses_cross_attention:
+            cross_rows = cross_blocks = rows
+        query_len = bounds.query_len
+        repeats = 1 if pads else query_len
+        window_blocks = bounds.window_blocks_in(Bucket(Phase.VERIFY, (rows * repeats, kv_blocks)))
+        return cls(
+            rows * query_len,
+            cross_rows * query_len,
+            NumBlocks(kv_blocks * repeats, cross_blocks * repeats, window_blocks * repeats),
+            spec.position_axes,
+            frozenset(cache for cache, window in bounds.windows.items() if window or pads),
+            states=StateSizes.padded(spec, True, rows, rows * query_len),
+            row_stride=query_len if pads else 0,
+        )
 
     def positions_of(self, buffer: Any, tokens: int) -> Any:
         """Returns a view of the first `tokens` position ids in `buffer`, as [axes, tokens]."""

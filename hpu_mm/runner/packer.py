@@ -19,9 +19,23 @@ class _Tokens(NamedTuple):
     query_starts: Indices
     query_lens: Indices
     context_lens: Indices
-    # The last two have an entry for each token: its row, and its index in the row's whole sequence.
+    # The others have an entry for each token: its row, and its index in the row's whole sequence.
     row_of: Indices
     indices: Indices
+    packed: Indices | slice  # The tokens lie at these entries of a column.
+
+
+class _Readers(NamedTuple):
+    """`_Readers` lists the groups of queries for which a block table has entries, which are usually the rows.
+
+    An unpadded verify step has one reader for each token, so that it looks like a plain decode step.
+    """
+
+    rows: Indices  # Each reader follows the block table of this row.
+    query_starts: Indices
+    query_ends: Indices
+    context_lens: Indices  # The reader's first query has this index in its sequence.
+    cached_lens: Indices  # The reader finds this many of the sequence's tokens in the cache.
 
 
 class Packer(NamedTuple):
@@ -49,17 +63,21 @@ class Packer(NamedTuple):
         # This transposes the rows, so that each field holds a tuple of all the rows' values.
         rows: Any = Row._make(zip(*step.rows, strict=True))
         query_lens = _lengths(rows.token_ids)
-        query_starts = query_lens.cumsum() - query_lens
         context_lens = np.array(rows.start)
         row_of, offsets = _unroll(query_lens)
-        tokens = _Tokens(query_starts, query_lens, context_lens, row_of, context_lens[row_of] + offsets)
+        stride = layout.row_stride
+        query_starts = np.arange(len(query_lens)) * stride if stride else query_lens.cumsum() - query_lens
+        packed = query_starts[row_of] + offsets if stride else slice(len(row_of))
+        indices = context_lens[row_of] + offsets
+        tokens = _Tokens(query_starts, query_lens, context_lens, row_of, indices, packed)
+        readers = self._readers(step, tokens)
 
-        _fill(buffer, layout.token_ids, _flatten(rows.token_ids, query_lens))
-        layout.positions_of(buffer, len(row_of))[:] = (
+        _scatter(buffer, layout.token_ids, packed, _flatten(rows.token_ids, query_lens))
+        layout.positions_of(buffer, layout.token_ids.capacity)[:, packed] = (
             _positions(step.rows, layout.position_axes) if any(rows.positions) else tokens.indices
         )
         if any(rows.adapter_slot):
-            _fill(buffer, layout.adapter_slots, np.array(rows.adapter_slot)[row_of])
+            _scatter(buffer, layout.adapter_slots, packed, np.array(rows.adapter_slot)[row_of])
         if step.is_decode:
             _fill(buffer, layout.pending_token_index, rows.pending_token_index)
         else:
@@ -71,8 +89,10 @@ class Packer(NamedTuple):
                 _fill(buffer, layout.item_ends, _item_ends(step.rows))
         for cache in self.windows:
             tables = rows.block_table if cache is CacheKind.KV else rows.window_table
-            self._pack_self(buffer, cache, tables, tokens, step.is_decode, extents.get(cache))
-        if any(rows.cross):
+            self._pack_self(buffer, cache, tables, tokens, readers, extents.get(cache))
+        if any(rows.cross) and step.has_drafts:
+            self._pack_cross_with_drafts(buffer, rows.cross, readers, extents.get(CacheKind.MEDIA))
+        elif any(rows.cross):
             self._pack_cross(buffer, rows.cross, query_starts, query_lens, extents.get(CacheKind.MEDIA))
         return buffer
 
@@ -86,41 +106,52 @@ class Packer(NamedTuple):
         self._pack_cross(buffer, views, query_lens.cumsum() - query_lens, query_lens, None)
         return buffer
 
+    def _readers(self, step: StepPlan, tokens: _Tokens) -> _Readers:
+        """Returns the groups of queries for which the step's block tables have entries."""
+        query_starts, query_lens, context_lens, row_of, indices, _ = tokens
+        rows = np.arange(len(query_lens))
+        # The block table covers a prefill chunk's context only, but a decode row also reads its new tokens.
+        if not step.is_decode:
+            return _Readers(rows, query_starts, query_starts + query_lens, context_lens, context_lens)
+        if self.layout.row_stride or not step.has_drafts:
+            return _Readers(rows, rows, rows + 1, context_lens, context_lens + query_lens)
+        queries = np.arange(len(row_of))
+        return _Readers(row_of, queries, queries + 1, indices, indices + 1)
+
     def _pack_self(
         self,
         buffer: Indices,
         cache: CacheKind,
         tables: Sequence[Sequence[int]],
         tokens: _Tokens,
-        is_decode: bool,
+        readers: _Readers,
         extent: int | None,
     ) -> None:
         """Writes the block table and the slot mapping of one self-attention cache."""
         columns = self.layout.caches[cache]
         size = self.block_sizes[cache]
-        query_starts, query_lens, context_lens, _, indices = tokens
+        rows, query_starts, query_ends, context_lens, cached_lens = readers
         table_lens = _lengths(tables)
         table_starts = table_lens.cumsum() - table_lens
         block_ids = _flatten(tables, table_lens)
 
-        # The block table covers a prefill chunk's context only, but a decode row also reads its new token.
-        cached_lens = context_lens + is_decode
         window = self.windows[cache]
         firsts = np.maximum(context_lens + 1 - window, 0) // size if window else np.zeros_like(context_lens)
-        row_of, offsets = _unroll(-(-cached_lens // size) - firsts)
-        offsets += firsts[row_of]
+        reader_of, offsets = _unroll(-(-cached_lens // size) - firsts)
+        offsets += firsts[reader_of]
         entries = [
-            np.minimum(size, cached_lens[row_of] - offsets * size),
-            query_starts[row_of],
-            (query_starts + query_lens)[row_of],
+            np.minimum(size, cached_lens[reader_of] - offsets * size),
+            query_starts[reader_of],
+            query_ends[reader_of],
         ]
         if columns.block_starts:
-            entries.append((query_starts - context_lens)[row_of] + offsets * size)
-        self._pack_table(buffer, cache, block_ids[table_starts[row_of] + offsets], entries, extent)
+            entries.append((query_starts - context_lens)[reader_of] + offsets * size)
+        self._pack_table(buffer, cache, block_ids[table_starts[rows][reader_of] + offsets], entries, extent)
 
+        indices = tokens.indices
         written = self.placements[cache].places(block_ids[table_starts[tokens.row_of] + indices // size])
         assert columns.slot_mapping is not None
-        _fill(buffer, columns.slot_mapping, written * size + indices % size)
+        _scatter(buffer, columns.slot_mapping, tokens.packed, written * size + indices % size)
 
     def _pack_cross(
         self,
@@ -151,6 +182,23 @@ class Packer(NamedTuple):
         entries = [np.full(spans.shape[1], self.block_sizes[CacheKind.MEDIA]), *spans]
         self._pack_table(buffer, CacheKind.MEDIA, _flatten(blocks, view_lens), entries, extent)
 
+    def _pack_cross_with_drafts(
+        self, buffer: Indices, views: Sequence[Sequence[CrossView]], readers: _Readers, extent: int | None
+    ) -> None:
+        """Writes the cross-attention inputs of a verify step, where a row's tokens all see the same media."""
+        with_media = np.flatnonzero(_lengths(views)[readers.rows])
+        width = self.layout.row_stride or 1
+        column = self.layout.cross_token_indices
+        column.of(buffer, column.capacity)[:] = self.padding_row
+        _fill(buffer, column, (with_media[:, None] * width + np.arange(width)).ravel())
+
+        by_row = [[block for view in row_views for block in view.blocks] for row_views in views]
+        tables = [by_row[row] for row in readers.rows[with_media]]
+        table_lens = _lengths(tables)
+        starts, _ = _unroll(table_lens)
+        entries = [np.full(len(starts), self.block_sizes[CacheKind.MEDIA]), starts, starts + 1]
+        self._pack_table(buffer, CacheKind.MEDIA, _flatten(tables, table_lens), entries, extent)
+
     def _pack_table(
         self, buffer: Indices, cache: CacheKind, blocks: Indices, entries: list[Indices], extent: int | None
     ) -> None:
@@ -178,6 +226,20 @@ def query_starts(rows: Sequence[Row]) -> list[int]:
     return list(accumulate([len(row.token_ids) for row in rows], initial=0))
 
 
+def verify_token_indices(step: StepPlan, pads: bool) -> Sequence[int]:
+    """Returns the packed index of each token of a verify step, in order.
+
+    With padding, each row owns `query_len` packed tokens, however few drafts it has. Without it, the rows'
+    tokens lie end to end, so that the step costs only what its drafts do.
+    """
+    if not pads:
+        return range(query_starts(step.rows)[-1])
+    starts = range(0, len(step.rows) * step.query_len, step.query_len)
+    return [
+        start + i for start, row in zip(starts, step.rows, strict=True) for i in range(len(row.token_ids))
+    ]
+
+
 def _item_ends(rows: Sequence[Row]) -> Indices:
     """Returns, for each token of a bidirectional run, the packed index just past the run, and else 0."""
     *starts, total = query_starts(rows)
@@ -201,6 +263,10 @@ def _positions(rows: Sequence[Row], axes: int) -> list[list[int]]:
 def _fill(buffer: Indices, column: Column, values: Any) -> None:
     assert len(values) <= column.capacity
     buffer[column.start : column.start + len(values)] = values
+
+
+def _scatter(buffer: Indices, column: Column, entries: Indices | slice, values: Indices) -> None:
+    column.of(buffer, column.capacity)[entries] = values
 
 
 def _lengths(lists: Sequence[Sequence[Any]]) -> Indices:

@@ -24,7 +24,7 @@ from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.encoder import EncoderStage
 from hpu_mm.runner.forward import Forward
 from hpu_mm.runner.graphs import Graphs
-from hpu_mm.runner.packer import query_starts
+from hpu_mm.runner.packer import query_starts, verify_token_indices
 from hpu_mm.runner.sampler import PendingTokens, SamplerStage
 from hpu_mm.spec import CacheKind
 from hpu_mm.step import Row, SampledToken, SamplingRow, StepOutput, StepPlan
@@ -68,7 +68,7 @@ class Runner:
         self._alignment = None
         query_buffers = {}
         if model.spec.alignment_heads:
-            self._alignment = AlignmentStage(model.spec, backend, caches, graphs)
+            self._alignment = AlignmentStage(model.spec, backend, caches, graphs, bounds.query_len)
             self.max_pending_bytes += self._alignment.max_pending_bytes
             query_buffers = self._alignment.query_buffers
         self._forward = Forward(
@@ -124,7 +124,8 @@ class Runner:
     def sample(self, rows: Sequence[SamplingRow]) -> None:
         """Launches sampling for the last forwarded step, and computes its prompt logprobs.
 
-        `rows` holds the sampling parameters for each of that step's `sampled_rows`.
+        `rows` holds the sampling parameters for each of that step's `sampled_rows`. In a verify step, it
+        holds them for each token of each row.
         """
         self._pending_tokens = None
         self._prompt_logprobs = {}
@@ -136,15 +137,19 @@ class Runner:
             if row.next_token_ids:
                 self._prompt_logprobs[index] = self._score_prompt(hidden, row, starts[index])
         if rows:
-            last_tokens = [starts[index + 1] - 1 for index in step.sampled_rows]
-            adapter_slots = [step.rows[index].adapter_slot for index in step.sampled_rows]
-            pending = self._sampler(hidden, last_tokens, adapter_slots, rows)
+            if step.has_drafts:
+                indices = verify_token_indices(step, self.backend.pads)
+                owners = [row for row in step.rows for _ in row.token_ids]
+            else:
+                indices = [starts[index + 1] - 1 for index in step.sampled_rows]
+                owners = [step.rows[index] for index in step.sampled_rows]
+            pending = self._sampler(hidden, indices, [row.adapter_slot for row in owners], rows)
             if self._alignment and (
                 asking := [i for i, row in enumerate(rows) if row.returns_cross_attention]
             ):
-                blocks = [step.rows[step.sampled_rows[i]].cross[0].blocks[0] for i in asking]
+                blocks = [owners[i].cross[0].blocks[0] for i in asking]
                 weights = self._alignment(
-                    pending.bucket, [last_tokens[i] for i in asking], self._media_places(blocks)
+                    pending.bucket, [indices[i] for i in asking], self._media_places(blocks)
                 )
                 pending = pending._replace(cross_attention=(asking, weights))
             self._pending_tokens = pending

@@ -9,6 +9,7 @@ import numpy as np
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Method, Phase
+from hpu_mm.bucketing.defaults import max_verify_rows
 from hpu_mm.request import Adapter, TokenMask
 from hpu_mm.runner.runner import Runner
 from hpu_mm.spec import TOKEN_CACHES, CacheKind, ModelSpec
@@ -38,9 +39,8 @@ def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
     if size.phase is Phase.SAMPLER:
         runner.forward(step._replace(sampled_rows=range(len(step.rows))))
         row = _costliest_row(size, runner.spec.vocab_size)
-        runner.sample(
-            [row._replace(history=History((), ()) if row.bias else None), *[row] * (len(step.rows) - 1)]
-        )
+        others = sum(len(x.token_ids) for x in step.rows) - 1
+        runner.sample([row._replace(history=History((), ()) if row.bias else None), *[row] * others])
         runner.collect()
     else:
         runner.forward(step)
@@ -70,8 +70,10 @@ class DummySteps:
             Phase.AUDIO_ENCODER: partial(self._encoder, Phase.AUDIO_ENCODER),
             Phase.PREFILL: self._prefill,
             Phase.DECODE: self._decode,
+            Phase.VERIFY: self._verify,
             Phase.CROSS_PREFILL: self._cross_prefill,
             Phase.CROSS_DECODE: self._cross_decode,
+            Phase.CROSS_VERIFY: self._cross_verify,
             Phase.SAMPLER: self._sampler,
             Phase.COPY: self._copy,
         }
@@ -108,6 +110,33 @@ class DummySteps:
         lengths = [min(share * size, longest) for share in _shares(blocks, rows)]
         return StepPlan(True, [self._row(index, 1, length - 1) for index, length in enumerate(lengths)])
 
+    def _verify(self, batch: int, blocks: int) -> StepPlan:
+        return self._with_drafts(self._decode(batch, blocks))
+
+    def _cross_verify(self, batch: int, tiles: int) -> StepPlan:
+        return self._with_drafts(self._cross_decode(batch, tiles))
+
+    def _with_drafts(self, step: StepPlan) -> StepPlan:
+        """Returns a decode step as a verify step that reads the same blocks.
+
+        Each row starts earlier to make room for its drafts, as far as no window then reaches another block.
+        """
+        bounds = self._bounds
+        rows = []
+        for row in step.rows:
+            end = row.start + 1
+            start = next(
+                start
+                for start in range(max(0, end - bounds.query_len), end)
+                if all(
+                    bounds.first_visible_block(cache, start) == bounds.first_visible_block(cache, row.start)
+                    for cache in bounds.windows
+                )
+            )
+            cross = [view._replace(end=end - start) for view in row.cross]
+            rows.append(row._replace(token_ids=[0] * (end - start), start=start, cross=cross))
+        return step._replace(rows=rows, query_len=bounds.query_len)
+
     def _cross_prefill(self, tokens: int, tiles: int) -> StepPlan:
         count = min(tokens, self._bounds.longest_chunk(0))
         return StepPlan(False, [_with_media(self._row(0, count, 0), tiles)])
@@ -117,7 +146,14 @@ class DummySteps:
         return StepPlan(True, list(map(_with_media, rows, _shares(tiles, len(rows)))))
 
     def _sampler(self, batch: int, *features: int) -> StepPlan:
-        return StepPlan(True, self._short_rows(batch))
+        """Returns a step with up to `batch` tokens to sample. Only drafts make those outnumber the rows."""
+        if batch <= self._limits.max_num_seqs or self._bounds.query_len == 1:
+            return StepPlan(True, self._short_rows(batch))
+        count = min(self._bounds.query_len, self._limits.block_size, self._limits.max_model_len - 1)
+        rows = len(self._short_rows(min(cdiv(batch, count), max_verify_rows(self._bounds))))
+        counts = _shares(min(batch, rows * count), rows)
+        verified = [self._row(index, tokens, 0) for index, tokens in enumerate(counts)]
+        return StepPlan(True, verified, query_len=self._bounds.query_len)
 
     def _copy(self, *counts: int) -> StepPlan:
         copies = [

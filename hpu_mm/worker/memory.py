@@ -238,13 +238,13 @@ class MemoryPlanner:
         """Returns the largest decode buckets for caches of `blocks`, and the most blocks that one reads."""
         bounds = self._resolved.bounds(blocks)
         buckets = self._resolved.buckets(blocks)
-        largest = buckets.largest(Phase.DECODE)
+        largest = buckets.largest(Phase.DECODE) + buckets.largest(Phase.VERIFY)
         read = NumBlocks(
-            buckets.max_size(Phase.DECODE, "blocks"),
+            max(bucket.shape[-1] for bucket in largest),
             blocks.media if bounds.attends_to_media else 0,
             max(map(bounds.window_blocks_in, largest)),
         )
-        return largest + buckets.largest(Phase.CROSS_DECODE), read
+        return largest + buckets.largest(Phase.CROSS_DECODE) + buckets.largest(Phase.CROSS_VERIFY), read
 
     def _refitted(self, blocks: NumBlocks, profile: Profile) -> MemoryPlan:
         """Returns a plan whose caches fill the memory left by the recipes and graphs that `blocks` needs."""

@@ -19,8 +19,10 @@ LIMITS_BY_PHASE = {
     Phase.AUDIO_ENCODER: "max_num_prefill_seqs, or the audio in limit_mm_per_prompt to 0",
     Phase.PREFILL: "max_num_batched_tokens or max_model_len",
     Phase.DECODE: "max_num_seqs or max_model_len",
+    Phase.VERIFY: "num_speculative_tokens, max_num_seqs or max_model_len",
     Phase.CROSS_PREFILL: "max_num_batched_tokens or limit_mm_per_prompt",
     Phase.CROSS_DECODE: "max_num_seqs or limit_mm_per_prompt",
+    Phase.CROSS_VERIFY: "num_speculative_tokens, max_num_seqs or limit_mm_per_prompt",
     Phase.SAMPLER: "max_num_seqs",
     Phase.COPY: "block_size",
 }

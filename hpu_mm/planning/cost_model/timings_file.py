@@ -178,6 +178,8 @@ def _settings(resolved: ResolvedConfig) -> dict[str, Any]:
         "disabled_kernels": sorted(config.kernels_off),
     }
     settings["limit_mm_per_prompt"] = settings.pop("max_items")
+    if not resolved.limits.num_speculative_tokens:  # Plain steps take as long with a drafter as without.
+        del settings["num_speculative_tokens"]
     settings["max_lora_rank"] = config.max_lora_rank * config.enable_lora
     settings |= {name: getattr(config, name) for name in _SETTINGS}
     return json.loads(
