@@ -4,6 +4,7 @@ A request is immutable plain data, so it can be pickled into the engine's proces
 an answer is generated appear here as specs, from which each sequence starts its own running object.
 """
 
+import copy
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -51,15 +52,32 @@ class TokenMask(NamedTuple):
     """A token mask tells the sampler which tokens of the vocabulary may come next."""
 
     bits: bytes  # one bit per token id, least significant bit first; a set bit allows the token
+    # The constraint expects this token. Speculative decoding may draft it, and the sampler ignores it.
+    guess: int | None = None
 
     @classmethod
     def of(cls, allowed: NDArray[np.bool_]) -> "TokenMask":
         """Packs an array with one boolean per token id into a mask."""
         return cls(np.packbits(allowed, bitorder="little").tobytes())
 
+    def allows(self, token_id: int) -> bool:
+        return bool(self.bits[token_id // 8] >> token_id % 8 & 1)
+
+    def only_token(self) -> int | None:
+        """Returns the token that the mask forces, or None if the mask leaves a choice."""
+        bits = np.frombuffer(self.bits, np.uint8)
+        if np.count_nonzero(bits) != 1:
+            return None
+        index = int(bits.argmax())
+        byte = self.bits[index]
+        return 8 * index + byte.bit_length() - 1 if byte.bit_count() == 1 else None
+
 
 class Constraint(Protocol):
-    """A constraint follows the tokens of one sequence, and gives the token mask for each decoding step."""
+    """A constraint follows the tokens of one sequence, and gives the token mask for each decoding step.
+
+    Its sequence gets drafts only if the constraint also has a method `fork`, which `fork_of` describes.
+    """
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
         """Returns the mask for the next token, or a future if a worker thread computes the mask.
@@ -69,6 +87,16 @@ class Constraint(Protocol):
 
     def accept_token(self, token_id: int) -> None:
         """Advances the constraint past the token that was just sampled."""
+
+
+def fork_of(constraint: Constraint) -> Constraint | None:
+    """Returns the result of the constraint's optional method `fork`, or None if it cannot be forked.
+
+    A fork is a copy that advances on its own. It is made for each draft, once the constraint's mask is ready,
+    so its cost must not grow with the answer. The fork replaces the constraint if the draft is accepted.
+    """
+    fork = getattr(constraint, "fork", None)
+    return fork() if fork else None
 
 
 @dataclass(frozen=True)
@@ -115,6 +143,9 @@ class _ForcedTokensConstraint:
 
     def accept_token(self, token_id: int) -> None:
         self._num_accepted += 1
+
+    def fork(self) -> Constraint:
+        return copy.copy(self)
 
 
 class StopScope(Protocol):

@@ -185,6 +185,11 @@ class SamplingRow(NamedTuple):
     # The request passes these numbers to its model family's `Decoder.process_logits`.
     logits_processor_args: tuple[float, ...] = ()
     returns_cross_attention: bool = False
+    # These drafts were accepted before `new_token_id`, and are added to the device's token counts with it.
+    accepted_ids: Sequence[int] = ()
+    # These drafts come before the row's position. The penalties count them, but the device's counts do not
+    # take them, because they may be rejected.
+    draft_ids: Sequence[int] = ()
 
 
 class SampledToken(NamedTuple):

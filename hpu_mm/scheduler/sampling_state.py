@@ -3,10 +3,12 @@
 import hashlib
 import math
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
+from itertools import takewhile
 
 from hpu_mm.request import Constraint, Request, TokenMask
+from hpu_mm.scheduler.look_ahead import Drafts, LookAhead
 from hpu_mm.step import NO_TOKEN, History, LogitBias, SamplingRow
 
 _MIN_TOP_P = 1e-9  # A lower top_p also keeps just one token, but could round to 0 in the device's float32.
@@ -17,7 +19,8 @@ class SamplingState:
     """A sampling state builds the sampler's inputs for each of one sequence's tokens.
 
     It derives the random draws from the seed, tracks what the penalties count, and advances the constraint
-    that supplies the token masks.
+    that supplies the token masks. With speculative decoding, it gives each position after a draft the inputs
+    that the position would get without drafts.
     """
 
     def __init__(self, request: Request, seed: str, constraint: Constraint | None) -> None:
@@ -30,6 +33,9 @@ class SamplingState:
         self._mask: TokenMask | None = None
         self.pending_mask: Future[TokenMask] | None = None
         self._ask_for_mask()
+        self._look_ahead: LookAhead | None = None  # This is the walk that began at the next position.
+        self._can_fork = True
+        self._vocab_size = 0
 
         self._is_greedy = params.temperature < _MIN_TEMPERATURE
         penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
@@ -50,6 +56,7 @@ class SamplingState:
         holds an earlier sequence's counts, so the next sampling row sends the whole token history.
         """
         params = self._request.params
+        self._vocab_size = vocab_size
         bias = {token: shift for token, shift in (params.logit_bias or {}).items() if token < vocab_size}
         self._row = SamplingRow(
             repetition_penalty=params.repetition_penalty,
@@ -74,12 +81,48 @@ class SamplingState:
             self._bias_with_bans = _logit_bias(bias | bans)
         self._num_counted = None
 
-    def accept_token(self, token_id: int) -> None:
-        """Records a sampled token that did not end the sequence, and requests the next token mask."""
-        self._output_ids.append(token_id)
-        if self._constraint:
-            self._constraint.accept_token(token_id)
-            self._ask_for_mask()
+    def accept_tokens(self, token_ids: Sequence[int]) -> None:
+        """Records one step's tokens, none of which ended the sequence, and requests the next token mask.
+
+        All but the last must be the leading drafts of the latest `look_ahead`.
+        """
+        self._output_ids += token_ids
+        if not self._constraint:
+            return
+        walk, self._look_ahead = self._look_ahead, None
+        assert walk or len(token_ids) == 1
+        if walk:
+            walk.drafts.cancel()
+            self._can_fork = walk.can_fork
+            self._constraint = walk.constraint_after(token_ids[:-1])
+        self._constraint.accept_token(token_ids[-1])
+        self._ask_for_mask()
+
+    @property
+    def has_forced_token(self) -> bool:
+        """Returns whether the constraint forces or guesses the next token, and so has a draft."""
+        if not (mask := self._mask) or self.pending_mask or not self._can_fork:
+            return False
+        token_id = mask.only_token() if mask.guess is None else mask.guess
+        return token_id is not None and token_id not in self._request.stop_ids
+
+    def look_ahead(self, proposed: Sequence[int], limit: int) -> Drafts | Future[Drafts]:
+        """Returns up to `limit` drafts, from the `proposed` tokens and those that the constraint supplies.
+
+        The drafts end before a token that is masked, stops the sequence or is not in the vocabulary. The next
+        token's mask must be ready. The result is a future while a worker thread computes the drafts' masks.
+        That future never fails, and the caller may go on without it.
+        """
+        assert not self.pending_mask
+        stop_ids = self._request.stop_ids
+        usable = list(takewhile(lambda x: 0 <= x < self._vocab_size and x not in stop_ids, proposed[:limit]))
+        if not (self._constraint and self._mask):
+            return Drafts(usable)
+        if self._look_ahead:
+            self._look_ahead.drafts.cancel()
+        self._look_ahead = LookAhead(self._constraint, self._mask, usable, limit, stop_ids)
+        drafts = self._look_ahead.drafts
+        return drafts.result() if drafts.done() else drafts
 
     def await_mask(self, seconds: float | None) -> bool:
         """Waits up to `seconds` for a pending token mask, and returns whether the mask is ready.
@@ -104,31 +147,68 @@ class SamplingState:
         The row must reach the sampler: it carries tokens for the device's penalty counts, and no later row
         repeats them.
         """
-        row = self._row
         if self._is_constant:
-            return row
+            return self._row
         num_generated = len(self._output_ids)
-        new_token_id = NO_TOKEN
+        uncounted: list[int] = []
         history = None
         if self._has_penalties:
             if self._num_counted is None:
                 history = History(self._request.token_ids, tuple(self._output_ids))
-            elif self._num_counted < num_generated:
-                new_token_id = self._output_ids[-1]
+            else:
+                uncounted = self._output_ids[self._num_counted :]
             self._num_counted = num_generated
-        return row._replace(
-            uniform=0.0 if self._is_greedy else self._uniform(num_generated),
-            new_token_id=new_token_id,
+        return self._row._replace(
+            uniform=self._uniform(num_generated),
+            new_token_id=uncounted.pop() if uncounted else NO_TOKEN,
+            accepted_ids=uncounted or (),
             history=history,
-            bias=self._bias_with_bans if num_generated < self._request.params.min_tokens else row.bias,
+            bias=self._bias(num_generated),
             mask=self._mask,
         )
+
+    def next_rows(self, drafts: Drafts) -> list[SamplingRow]:
+        """Returns the sampler's inputs for the next token, and for the token after each draft.
+
+        The rows take the place of `next_row`, so they too must reach the sampler.
+        """
+        first = self.next_row()
+        if self._is_constant:
+            return [first] * (1 + len(drafts.token_ids))
+        positions = range(len(self._output_ids) + 1, len(self._output_ids) + 1 + len(drafts.token_ids))
+        return [first] + [
+            first._replace(
+                uniform=self._uniform(position),
+                history=None,
+                bias=self._bias(position),
+                mask=drafts.masks[index] if self._constraint else None,
+                draft_ids=drafts.token_ids[: index + 1] if self._has_penalties else (),
+            )
+            for index, position in enumerate(positions)
+        ]
+
+    def draft_rows(self, count: int) -> list[SamplingRow]:
+        """Returns the sampler's inputs with which a drafter samples the next `count` tokens.
+
+        The rows have the target's temperature, cut-offs and uniform numbers, so that the two agree more
+        often. They have no penalties, logit bias, masks or logprobs, and the call changes no state.
+        """
+        row, start = self._row, len(self._output_ids)
+        return [
+            SamplingRow(row.temperature, row.top_k, row.top_p, row.min_p, self._uniform(position))
+            for position in range(start, start + count)
+        ]
+
+    def _bias(self, position: int) -> LogitBias | None:
+        return self._bias_with_bans if position < self._request.params.min_tokens else self._row.bias
 
     def _uniform(self, position: int) -> float:
         """Returns the random number in [0, 1) for the output token at `position`.
 
         The number is a hash of only the seed and the position, so batching and preemption cannot change it.
         """
+        if self._is_greedy:
+            return 0.0
         digest = self._seed_hash.copy()
         digest.update(b"%d" % position)
         return int.from_bytes(digest.digest(), "little") / 2**24

@@ -167,7 +167,7 @@ class Scheduler:
             if sequence.finish_reason:
                 self.remove(sequence)
             else:
-                sequence.sampling.accept_token(token.token_id)
+                sequence.sampling.accept_tokens([token.token_id])
         self.stats.generated_tokens += len(updated)
         return updated
 
