@@ -195,6 +195,10 @@ class Kernels:
         weights = (scores if mask is None else scores + mask[:, :, None]).softmax(-1)
         return (weights.to(values.dtype) @ values[:, :, None]).flatten(1, 2)
 
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Returns the index of each row's largest logit, as [batch, 1]."""
+        return logits.argmax(-1, keepdim=True)
+
     def top_threshold(self, weights: Tensor, masses: Tensor, target: Tensor) -> Tensor:
         """Returns each row's cut-off for top-k or top-p sampling, without sorting.
 

@@ -68,7 +68,7 @@ def sample(logits: Tensor, settings: Settings, method: int, kernels: Kernels) ->
     `method` is a `Method` that includes every row's own. The vocabulary is never reordered, and a row's own
     settings decide how its cut-off is found, so the row gets the same token whichever method its batch uses.
     """
-    greedy = logits.argmax(-1, keepdim=True).float()
+    greedy = kernels.argmax(logits).float()
     if method == Method.GREEDY:
         return greedy
     weights = (_below_top(logits) / settings.temperature.clamp(min=1e-5)).exp()

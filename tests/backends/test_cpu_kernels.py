@@ -79,6 +79,20 @@ def test_linear(ours, rows, outputs, inputs, biased):
     assert_close(ours.linear(own_x, ours.pack_weight(weight), own_bias), wanted)
 
 
+@pytest.mark.parametrize("rows", [2, 5, 9, 32])
+def test_a_row_of_a_thin_matmul_does_not_depend_on_the_other_rows(ours, rows):
+    x, weight = random(rows, 576).to(ours.activation_dtype), ours.pack_weight(random(301, 576))
+    alone = [ours.linear(row[None], weight, None) for row in x]
+    assert torch.equal(ours.linear(x, weight, None), torch.cat(alone))
+
+
+def test_argmax_takes_the_first_of_equal_logits(ours):
+    logits = random(4, 1000).round().to(ours.activation_dtype)[:, :-1]
+    logits[1, 7:] = -torch.inf
+    logits[2] = -2e30
+    torch.testing.assert_close(ours.argmax(logits), THEIRS.argmax(logits))
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"), [(1, 4001, 64), (17, 4001, 64), (801, 190, 33), (101, 300, 1601)]
@@ -215,6 +229,28 @@ def test_the_memory_of_a_recording_does_not_grow_with_its_layers(ours):
         assert torch.equal(replay(y), layers(y))
         sizes.append(replay._tape.pool.allocated_bytes)
     assert sizes[0] == sizes[1] <= 4 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda kernels, x: x.sin(),
+        lambda kernels, x: x.T.reshape(3, 64),
+        lambda kernels, x: x.T.contiguous().view(3, 64),
+        lambda kernels, x: x.mul_(2),
+        lambda kernels, x: kernels.forbid_replay() or x * x.tolist()[0][0],
+    ],
+)
+def test_torch_sees_the_results_of_the_kernels_that_a_recording_defers(ours, read):
+    layers = residual_layers(ours, 2)
+
+    def step(x):
+        return layers(read(ours, layers(x)))
+
+    with torch.inference_mode():
+        replay = Replay(ours, step)
+        for x in random(2, 3, 64).to(ours.activation_dtype):
+            assert torch.equal(replay(x.clone()), step(x))
 
 
 def test_a_step_that_would_keep_too_much_memory_is_not_replayed(ours, monkeypatch):

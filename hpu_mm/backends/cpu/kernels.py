@@ -111,20 +111,33 @@ class CompiledKernels(TorchKernels):
         self._step = products.STEP
         self._threads = torch.get_num_threads()
         self._tape: Tape | None = None
+        self._deferred = array("q")  # These are the words of the recorded calls that have not run yet.
         self._pool = Pool(_HUGE_PAGE, _MAX_POOLED_BYTES)
 
     @contextmanager
     def recording(self, tape: Tape) -> Iterator[None]:
-        """Appends to `tape` the Numba kernel calls inside the `with` block."""
+        """Appends to `tape` the Numba kernel calls inside the `with` block, and defers them until `flush`.
+
+        Each matmul would otherwise stream the interpreter's code and data out of the processor's caches,
+        which makes the Python between two kernels several times slower.
+        """
         self._tape = tape
         try:
             yield
         finally:
             self._tape = None
+            self.flush()
+
+    def flush(self) -> None:
+        """Runs the deferred kernel calls, so that torch can read their results."""
+        if self._deferred:
+            program, self._deferred = self._deferred, array("q")
+            self.run(program)
 
     def forbid_replay(self) -> None:
         if self._tape:
             self._tape.is_replayable = False
+            self.flush()
 
     def run(self, program: "array[int]") -> None:
         """Runs a program of recorded kernel calls."""
@@ -176,6 +189,11 @@ class CompiledKernels(TorchKernels):
         operands = query, keys, values, mask, causal, out
         self.launch(self._flash.attention, *self._flash.arguments(*operands, self.empty))
         return out.transpose(1, 2)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Searches each row with NumPy, whose argmax is vectorized. torch's argmax is a scalar loop."""
+        self.forbid_replay()
+        return torch.tensor([[row.float().numpy().argmax()] for row in logits])
 
     def write_slots(self, cache: KVCache, slot_mapping: Tensor, keys: Tensor, values: Tensor) -> None:
         if cache.keys.scales is not None:
@@ -230,11 +248,13 @@ class CompiledKernels(TorchKernels):
     def launch(
         self, kernel: Callable[..., None], items: int, items_per_task: int, *arguments: Tensor | int
     ) -> None:
-        """Runs a Numba kernel as `tasks.encode` describes, and records the call if a tape is active."""
+        """Runs a Numba kernel as `tasks.encode` describes. An active tape records the call and defers it."""
         words = self._tasks.encode(kernel, items, items_per_task, arguments)
-        self._tasks.run(np.array(words, np.int64), self._threads if items > items_per_task else 1)
-        if self._tape:
+        if self._tape and self._tape.is_replayable:
             self._tape.add_kernel(words)
+            self._deferred.extend(words)
+        else:
+            self._tasks.run(np.array(words, np.int64), self._threads if items > items_per_task else 1)
 
 
 @functools.cache

@@ -72,16 +72,27 @@ class _Recorder(TorchDispatchMode):
         self._kernels = kernels
         self._tape = tape
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Keeps torch from hiding this mode from Dynamo, whose import would stall the first decode step."""
+        return False
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if operator is torch.ops.aten.add.Tensor and not kwargs and self._are_alike(*args):
             return self._kernels.add(*args)  # torch's add would end the program at each residual
+        if operator is _ALLOCATE:
+            return operator(*args, **kwargs)
+        # An operator such as `reshape` may return a copy after all, which must wait for the deferred kernels.
+        if operator.is_view and _is_view(result := operator(*args, **kwargs), args[0]):
+            return result
+        self._kernels.flush()
         result = operator(*args, **kwargs)
         calls = self._tape.calls
         if operator._schema.is_mutable:
             calls.append(partial(operator, *args, **kwargs))
             return result
-        if operator is _ALLOCATE or _is_view(result, args[0]):
+        if _is_view(result, args[0]):
             return result
         if operator in _WITH_OUT:
             calls.append(partial(_WITH_OUT[operator], *args, **kwargs, out=result))
