@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from hpu_mm.bench.drafts import speculation_figures, totals
 from hpu_mm.bench.load import Job
 from hpu_mm.engine.local import Engine
+from hpu_mm.engine.metrics import metrics_of
 from hpu_mm.inputs.processor import Processor
 from hpu_mm.planning.simulation.metrics import serving_metrics, throughput
 from hpu_mm.request import Request
@@ -26,6 +28,7 @@ def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
     """Adds each job to the engine at its arrival time, and returns the throughput and the latencies."""
     coming = deque(jobs)
     results = []
+    before = _counted(engine)
     started = time.time()
     while coming or engine.has_work:
         while coming and coming[0].arrival <= time.time() - started:
@@ -42,7 +45,12 @@ def measure_engine(engine: Engine, jobs: Sequence[Job]) -> dict[str, Any]:
     ) | {
         "prompt_tokens": sum(len(result.prompt_token_ids) for result in results),
         "late_compilations": engine.core.stats()["late_compilations"],
+        **speculation_figures(before, _counted(engine)),
     }
+
+
+def _counted(engine: Engine) -> dict[str, float]:
+    return totals(metrics_of(engine.core.counters(), engine.processor.config.model))
 
 
 def measure_baseline(reference: Any, jobs: Sequence[Job], batch_size: int) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
+from hpu_mm.bench.drafts import speculation_figures, totals
 from hpu_mm.bench.load import Job
 from hpu_mm.errors import ConfigError
 from hpu_mm.multimodal.pixels import encode_image_url
@@ -58,6 +60,7 @@ class RemoteServer:
         """Sends the warm-up job and then all the jobs, and returns the jobs' throughput and latencies."""
         with self._explained():
             asyncio.run(self._load(model, [warm_up]))
+            before = self._counted()
             answers = asyncio.run(self._load(model, jobs))
         arrivals, firsts, ends, lengths, prompts = zip(*answers, strict=True)
         if short := sum(length < job.output_tokens for length, job in zip(lengths, jobs, strict=True)):
@@ -65,7 +68,17 @@ class RemoteServer:
                 "%d answers were shorter than asked for; the server may not take ignore_eos", short
             )
         found = serving_metrics(arrivals, firsts, ends, lengths)
-        return {"url": self.url, "model": model, **found, "prompt_tokens": sum(prompts)}
+        drafts = speculation_figures(before, self._counted())
+        return {"url": self.url, "model": model, **found, "prompt_tokens": sum(prompts), **drafts}
+
+    def _counted(self) -> dict[str, float]:
+        """Returns the totals of the server's Prometheus counters, or nothing if it exports none."""
+        try:
+            reply = httpx.get(f"{self.url.removesuffix('/v1')}/metrics", headers=self._headers, timeout=10)
+            families = text_string_to_metric_families(reply.raise_for_status().text)
+            return totals(sample for family in families for sample in family.samples)
+        except (httpx.HTTPError, ValueError, LookupError):  # /metrics is no part of OpenAI's API.
+            return {}
 
     async def _load(self, model: str, jobs: Sequence[Job]) -> list[_Answer]:
         """Sends every job at its arrival time, and cancels the remaining requests if one fails."""

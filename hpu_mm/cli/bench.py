@@ -185,6 +185,11 @@ def _print_load(result: dict[str, Any]) -> None:
     ]
     for title, name in (("First token", "first_token_ms"), ("Per token", "per_token_ms")):
         rows += [(f"{title}, {which}", f"{value:,.1f} ms") for which, value in (result[name] or {}).items()]
+    if "tokens_per_step" in result:
+        rows += [
+            ("Tokens a step", f"{result['tokens_per_step']:.2f}"),
+            ("Drafts accepted", f"{result['accepted_tokens']:,} of {result['draft_tokens']:,}"),
+        ]
     if baseline := result.get("baseline"):
         rows += [
             (f"{baseline['name']} in {baseline['dtype']}, tokens/s", f"{baseline['tokens_per_second']:.1f}")

@@ -50,7 +50,9 @@ class Completion:
         self.result = result
         self.error: RequestError | None = None
         self.num_preemptions = 0
-        self.last_token_time: float | None = None  # The server's metrics keep this for inter-token latency.
+        # For inter-token latency, the server's metrics keep when they last saw the answer, and its length.
+        self.last_token_time: float | None = None
+        self.num_timed_tokens = 0
         self._params = params = request.params
         is_scored = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)

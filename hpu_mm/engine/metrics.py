@@ -1,12 +1,16 @@
 """Converts an engine's `stats` into counters and gauges, under vLLM's names where vLLM has one."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+GENERATED_TOKENS = "vllm:generation_tokens"
+DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens"
+ACCEPTED_TOKENS = "vllm:spec_decode_num_accepted_tokens"
 _COUNTERS = {  # Each metric has its key in the stats, and its help text.
     "vllm:prompt_tokens": ("prompt_tokens", "Tokens of admitted prompts"),
-    "vllm:generation_tokens": ("generated_tokens", "Tokens generated"),
+    GENERATED_TOKENS: ("generated_tokens", "Tokens generated"),
     "vllm:num_preemptions": ("preemptions", "Sequences preempted"),
     "vllm:prefix_cache_queries": ("prompt_tokens", "Tokens looked up in the prefix cache"),
     "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache"),
@@ -14,6 +18,11 @@ _COUNTERS = {  # Each metric has its key in the stats, and its help text.
     "vllm:mm_cache_hits": ("cached_items", "Media items found in the encoder cache"),
     "hpu_mm:late_compilations": ("late_compilations", "Compilations after warm-up"),
     "hpu_mm:snapshot_miss_tokens": ("snapshot_miss_tokens", "Cached tokens that lacked a snapshot"),
+}
+_SPECULATION_COUNTERS = {  # As in vLLM, only an engine with speculative decoding has these metrics.
+    "vllm:spec_decode_num_drafts": ("spec_drafts", "Times that a step verified a sequence's drafts"),
+    DRAFT_TOKENS: ("spec_draft_tokens", "Draft tokens verified"),
+    ACCEPTED_TOKENS: ("spec_accepted_tokens", "Draft tokens accepted"),
 }
 PADDING = ("hpu_mm:padding_perc", "Share of the computed work that was padding")
 BUCKET_HITS = ("hpu_mm:bucket_hits", "Steps that ran in a bucket")
@@ -62,6 +71,8 @@ def _metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
     for kind, table in ((Counter, _COUNTERS), (Gauge, _GAUGES)):
         for name, (key, meaning) in table.items():
             yield kind(name, {}, stats.get(key, 0), meaning)
+    if "spec_drafts" in stats:
+        yield from _speculation_metrics(stats)
     yield Gauge(
         "vllm:kv_cache_usage_perc",
         {},
@@ -77,3 +88,13 @@ def _metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
     for bucket in stats.get("buckets", []):
         labels = {"phase": bucket["phase"], "shape": ",".join(map(str, bucket["shape"]))}
         yield Counter(BUCKET_HITS[0], labels, bucket["hits"], BUCKET_HITS[1])
+
+
+def _speculation_metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
+    for name, (key, meaning) in _SPECULATION_COUNTERS.items():
+        yield Counter(name, {}, stats[key], meaning)
+    for position in itertools.count():
+        if (accepted := stats.get(f"spec_accepted_tokens_at_{position}")) is None:
+            return
+        labels = {"position": str(position)}
+        yield Counter(f"{ACCEPTED_TOKENS}_per_pos", labels, accepted, "Draft tokens accepted, by position")

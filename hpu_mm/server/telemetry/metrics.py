@@ -39,6 +39,7 @@ _HISTOGRAMS = {
     "iteration_tokens_total": "Tokens that a step prefilled or generated",
 }
 _LOG_SECONDS = 10
+_DRAFT_COUNTS = ("spec_draft_tokens", "spec_accepted_tokens")
 
 
 class Metrics:
@@ -123,6 +124,9 @@ class Metrics:
                     *(count / _LOG_SECONDS for count in counts),
                     *(now["running"], now["waiting"], 100 * cache_usage(now, "kv", "window")),
                 )
+                drafted, accepted = (now.get(key, 0) - before.get(key, 0) for key in _DRAFT_COUNTS)
+                if drafted:
+                    logger.info("Speculative decoding accepted %d of %d draft tokens", accepted, drafted)
             before = now
 
     def _engine_metrics(self) -> Iterator[Metric]:
@@ -158,11 +162,9 @@ class Metrics:
         for answer in answers:
             if answer.request.is_probe:
                 continue
-            reason, previous = answer.output.finish_reason, answer.last_token_time
-            answer.last_token_time = now
+            reason = answer.output.finish_reason
             if reason not in ("abort", "error"):
-                name = "inter_token_latency_seconds" if previous else "time_to_first_token_seconds"
-                observed.append((name, now - (previous or answer.result.metrics.arrival_time)))
+                observed += _time_new_tokens(answer, now)
             if reason:
                 self._endings[reason].inc()
                 observed += _answer_figures(answer, now)
@@ -172,6 +174,19 @@ class Metrics:
             observed += _request_figures(answer, self._engine.processor.limits.max_model_len)
         for name, value in observed:
             self._histograms[name].observe(value)
+
+
+def _time_new_tokens(answer: Completion, now: float) -> list[tuple[str, float]]:
+    """Returns the histogram values of the tokens that an answer has just gained, and marks them as timed.
+
+    The tokens of one step share the step's time equally, so that accepted drafts lower the latency.
+    """
+    previous, answer.last_token_time = answer.last_token_time, now
+    count = len(answer.output.token_ids) - answer.num_timed_tokens
+    answer.num_timed_tokens += count
+    if previous is None:
+        return [("time_to_first_token_seconds", now - answer.result.metrics.arrival_time)]
+    return [("inter_token_latency_seconds", (now - previous) / count) for _ in range(count)]
 
 
 def _answer_figures(answer: Completion, now: float) -> Iterator[tuple[str, float]]:
