@@ -20,7 +20,7 @@ FORMAT = 1
 # This is the cache's size limit in MB. Intel's default of 1024 evicts recipes within one warm-up of a large
 # bucket plan.
 _MAX_MEGABYTES = 16384
-_BLOCKS_FILE = "blocks.json"
+_BLOCKS_FILES = {False: "blocks.json", True: "drafter-blocks.json"}  # The key is True for a draft model.
 _DRIVER = Path("/sys/class/accel")
 
 
@@ -81,21 +81,20 @@ class RecipeCache:
         elif filled_on != card:
             raise ConfigError(f"{self.folder} was not filled on a {card}; give another recipe_cache folder")
 
-    def block_counts(self) -> list[tuple[int, int, int, int]]:
+    def block_counts(self, of_drafter: bool = False) -> list[tuple[int, int, int, int]]:
         """Returns the numbers of blocks in each kind of cache that earlier starts recorded."""
         with suppress(ValueError, LookupError, TypeError, OverflowError):
-            recorded = _read_record(self.folder / _BLOCKS_FILE)["blocks"]
+            recorded = _read_record(self.folder / _BLOCKS_FILES[of_drafter])["blocks"]
             padded = ([*counts, 0][:4] for counts in recorded)  # A record may lack the state cache's count.
             return [(int(kv), int(media), int(window), int(state)) for kv, media, window, state in padded]
         return []
 
-    def add_block_counts(self, blocks: tuple[int, int, int, int]) -> None:
+    def add_block_counts(self, blocks: tuple[int, int, int, int], of_drafter: bool = False) -> None:
         """Records the caches' sizes of this start, so that a later start can reuse them and their recipes."""
-        if blocks not in (known := self.block_counts()):
+        if blocks not in (known := self.block_counts(of_drafter)):
             with suppress(ConfigError):  # a cache that is already filled may be mounted read-only
-                files.write_text(
-                    self.folder / _BLOCKS_FILE, json.dumps({"format": FORMAT, "blocks": [*known, blocks]})
-                )
+                record = {"format": FORMAT, "blocks": [*known, blocks]}
+                files.write_text(self.folder / _BLOCKS_FILES[of_drafter], json.dumps(record))
 
 
 def _read_record(path: Path) -> dict[str, Any]:

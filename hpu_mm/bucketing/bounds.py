@@ -49,6 +49,7 @@ class StepBounds:
     audio_tower: TowerBounds | None = None
     has_states: bool = False  # The model has recurrent layers.
     state_blocks: int = 0  # The state cache has this many blocks, for running sequences and for snapshots.
+    resumes_prefill: bool = False  # A sequence may return from decode to prefill, as a draft model's does.
 
     @property
     def towers(self) -> dict[Phase, TowerBounds]:
@@ -143,10 +144,12 @@ class StepBounds:
         """Returns the number of tokens to which the start of a prefill chunk is aligned.
 
         Chunks start on block boundaries, unless the token budget is smaller than a block, a chunk must hold
-        whole media items, or a prompt may resume from a snapshot. Then a chunk can start at any token.
+        whole media items, or prefill may resume from a snapshot or from decode. Then a chunk can start at any
+        token.
         """
         limits = self.limits
-        if self.whole_item_tokens or self.has_states or limits.max_num_batched_tokens < limits.block_size:
+        resumes = self.has_states or self.resumes_prefill
+        if self.whole_item_tokens or resumes or limits.max_num_batched_tokens < limits.block_size:
             return 1
         return limits.block_size
 

@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     warmed = report.warmed
     total = sum(entry.seconds for entry in warmed)
     if arguments.json:
+        plans = [report.memory, *([report.memory.drafter.plan] if report.memory.drafter else [])]
         buckets = [
             {
                 "phase": b.phase.value,
@@ -40,15 +41,16 @@ def run(arguments: argparse.Namespace) -> None:
                 "peak_bytes": peak,
                 "kept_bytes": kept,
             }
-            | {"left_without_graph": b in report.memory.without_graph}
-            for b, seconds, peak, kept in warmed
+            | {"left_without_graph": b in plans[of_drafter].without_graph}
+            | ({"of_drafter": True} if of_drafter else {})
+            for b, seconds, peak, kept, of_drafter in warmed
         ]
         axes = {phase.value: names for phase, names in AXES.items()}
         print_json({"device": device, "buckets": buckets, "axes": axes, "seconds": total})
         return
     rows = [
-        (bucket.phase.value, bucket.sizes, f"{seconds:.2f}", format_bytes(peak), format_bytes(kept))
-        for bucket, seconds, peak, kept in warmed
+        ("drafter " * of_drafter + b.phase.value, b.sizes, f"{seconds:.2f}", *map(format_bytes, (peak, kept)))
+        for b, seconds, peak, kept, of_drafter in warmed
     ]
     all_kept = format_bytes(sum(entry.kept_bytes for entry in warmed))
     rows.append(("total", f"{len(warmed)} buckets on {device}", f"{total:.2f}", "", all_kept))

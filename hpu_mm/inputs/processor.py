@@ -24,9 +24,7 @@ from hpu_mm.inputs.media_loader import MediaLoader, MediaPlan
 from hpu_mm.inputs.messages import parse_chat, sources_of
 from hpu_mm.inputs.prompts import WRONG_CONTENT, parse_prompt
 from hpu_mm.inputs.turn_marker import last_turn_start, turn_marker
-from hpu_mm.loading.checkpoint import Repository
 from hpu_mm.loading.generation_config import GenerationDefaults
-from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.lora.conventions import end_ids, read_conventions
 from hpu_mm.lora.library import AdapterLibrary
 from hpu_mm.models.prompts import QUOTE, STAND_IN, Items, functions_of
@@ -78,11 +76,8 @@ class Processor:
         self.limits = limits = resolved.limits
         self.spec = spec = resolved.spec
         merged = resolved.merged_adapter.repository if resolved.merged_adapter else None
-        self.tokenizer_files: Repository = checkpoint
-        if config.tokenizer or config.tokenizer_revision:
-            name = config.tokenizer or config.model
-            self.tokenizer_files = Repository(name, config.tokenizer_revision, config.download_dir)
-        self.tokenizer = tokenizer = Tokenizer(self.tokenizer_files, merged, config.chat_template)
+        self.tokenizer_files = resolved.tokenizer_files
+        self.tokenizer = tokenizer = resolved.load_tokenizer()
 
         defaults = GenerationDefaults.read(checkpoint, tokenizer, family.default_sampling, config)
         self.default_params = defaults.params

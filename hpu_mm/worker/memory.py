@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import groupby
+from typing import NamedTuple
 
 from hpu_mm import env
 from hpu_mm.backends.kernels import MAX_TENSOR_BYTES
@@ -38,6 +39,19 @@ _SNAPSHOTS_PER_SEQUENCE = 4
 _MIN_CHATS = 8
 
 
+class DrafterMemory(NamedTuple):
+    """A `DrafterMemory` is a draft model's part of its target's memory plan. Sizes are bytes."""
+
+    plan: "MemoryPlan"
+    weights_bytes: int  # The target's `profile.resident` already includes these weights.
+    buffer_bytes: int
+
+    @property
+    def held_bytes(self) -> int:
+        """Returns the memory that the drafter holds between steps, apart from its weights."""
+        return self.buffer_bytes + self.plan.recipe_bytes + self.plan.graph_bytes + sum(self.plan.cache_bytes)
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     """A memory plan divides one device's budget among weights, steps, graphs and caches. Sizes are bytes."""
@@ -50,7 +64,8 @@ class MemoryPlan:
     recipe_bytes: int = 0  # This is set aside for compiled recipes, which the profile run cannot see.
     graph_bytes: int = 0
     without_graph: frozenset[Bucket] = frozenset()  # These buckets have no memory for a graph.
-    snapshots: int = 0  # The state cache has this many blocks beyond one for each sequence that may run.
+    snapshots: int = 0  # The state cache has this many blocks beyond those of the running sequences.
+    drafter: DrafterMemory | None = None
 
     @property
     def cache_bytes(self) -> NumBlocks:
@@ -58,10 +73,16 @@ class MemoryPlan:
         return NumBlocks(*map(operator.mul, self.blocks, self.block_bytes))
 
     @property
+    def activations(self) -> int:
+        """Returns the peak memory of the largest step. A draft model's steps take turns with the target's."""
+        return max(self.profile.activations, self.drafter.plan.activations if self.drafter else 0)
+
+    @property
     def peak(self) -> int:
         """Returns the bytes that the plan expects to be in use during the largest step."""
         compiled = self.recipe_bytes + self.graph_bytes
-        return self.profile.resident + self.profile.activations + compiled + sum(self.cache_bytes)
+        drafter = self.drafter.held_bytes if self.drafter else 0
+        return self.profile.resident + self.activations + compiled + sum(self.cache_bytes) + drafter
 
     @property
     def cache_budget(self) -> int:
@@ -79,7 +100,8 @@ class MemoryPlanner:
     Every rank runs a planner. They combine their measurements in collectives, so all reach the same plan.
     """
 
-    def __init__(self, loaded: LoadedModel, resolved: ResolvedConfig) -> None:
+    def __init__(self, loaded: LoadedModel, resolved: ResolvedConfig, budget: int | None = None) -> None:
+        """`budget` limits the plan to a part of the device's budget, as for a draft model."""
         self._loaded = loaded
         self._resolved = resolved
         self._limits = resolved.limits
@@ -87,7 +109,9 @@ class MemoryPlanner:
         backend = loaded.backend
         self._override = config.num_gpu_blocks_override
         self._graph_share = env.graph_share()
-        self._budget = backend.group.all_min(backend.memory_budget(config.gpu_memory_utilization))
+        self._device_budget = backend.group.all_min(backend.memory_budget(config.gpu_memory_utilization))
+        self._budget = self._device_budget if budget is None else budget
+        self._drafter: DrafterMemory | None = None  # Every plan leaves room for this draft model.
         self._block_bytes = BlockBytes.of(
             resolved.spec,
             self._limits.block_size,
@@ -104,21 +128,21 @@ class MemoryPlanner:
         """
         backend = self._loaded.backend
         profile = Profile(resident=backend.group.all_max(backend.memory_in_use()))
-        minimum = self._memory_plan(self._min_blocks, profile)
+        minimum = self.smallest(profile)
         if not minimum.fits:
             return minimum
-        return self._memory_plan(self._num_blocks((self._budget - profile.resident) // 2), profile)
+        return self._memory_plan(self._num_blocks(minimum.cache_budget // 2), profile)
+
+    def smallest(self, profile: Profile) -> MemoryPlan:
+        """Returns the plan whose caches hold one largest request, which may not fit."""
+        return self._memory_plan(self._min_blocks, profile)
 
     def for_one_request(self) -> MemoryPlan:
         """Profiles every phase, and returns the smallest plan that can serve, which may not fit."""
-        return self._memory_plan(self._min_blocks, self._profile(self._min_blocks, Phase, Profile()))
+        return self.smallest(self._profile(self._min_blocks, Phase, Profile()))
 
     def with_profile(self) -> MemoryPlan:
-        """Runs the profile, and returns the plan with the largest caches that fit, or else the smallest plan.
-
-        A decode step's peak memory grows with the blocks that it reads, and so with the caches. The decode
-        phases are therefore profiled a second time, at the cache sizes that the first pass allows.
-        """
+        """Runs the profile, and returns the plan with the largest caches that fit, or else the smallest."""
         addressable = self._addressable_blocks()
         if self._loaded.backend.has_dedicated_memory and any(
             self._min_blocks[cache] > addressable[cache] for cache in TOKEN_CACHES
@@ -135,14 +159,20 @@ class MemoryPlanner:
                 addressable.state,
             )
         minimum = self.for_one_request()
-        if not minimum.fits:
-            return minimum
-        max_blocks = self._num_blocks(minimum.cache_budget)
-        profile = copy.deepcopy(minimum.profile)
+        return self.grown(minimum) if minimum.fits else minimum
+
+    def grown(self, smallest: MemoryPlan) -> MemoryPlan:
+        """Returns the plan with the largest caches that fit, given the profiled plan for one request.
+
+        A decode step's peak memory grows with the blocks that it reads, and so with the caches. The decode
+        phases are therefore profiled a second time, at the cache sizes that the first pass allows.
+        """
+        max_blocks = self._num_blocks(smallest.cache_budget)
+        profile = copy.deepcopy(smallest.profile)
         if self._decode_sizes(max_blocks) != self._decode_sizes(self._min_blocks):
             self._profile(max_blocks, DECODE_PHASES, profile)
         memory = self._refitted(max_blocks, profile)
-        return memory if memory.fits else minimum
+        return memory if memory.fits else smallest
 
     def with_profile_of(self, other: MemoryPlan) -> MemoryPlan:
         """Returns a plan for this planner's limits that reuses the profile of another plan."""
@@ -158,7 +188,7 @@ class MemoryPlanner:
             profile = replace(memory.profile, resident=memory.profile.resident + margin)
             if (smaller := self._refitted(memory.blocks, profile)).fits:
                 return smaller
-        return self._memory_plan(self._min_blocks, profile)
+        return self.smallest(profile)
 
     def with_cached_recipes(self, memory: MemoryPlan) -> MemoryPlan:
         """Returns the plan with its cache sizes adjusted so that the recipe cache on disk can be reused.
@@ -173,7 +203,7 @@ class MemoryPlanner:
             return memory
         earlier = [
             blocks
-            for blocks in backend.recipe_cache.block_counts()
+            for blocks in backend.recipe_cache.block_counts(self._resolved.is_drafter)
             if all(0.9 * most <= count <= most for count, most in zip(blocks, memory.blocks, strict=True))
             and all(map(operator.ge, blocks, self._min_blocks))
         ]
@@ -199,11 +229,16 @@ class MemoryPlanner:
         if profile.step_peaks:
             phase = max(profile.step_peaks, key=profile.step_peaks.__getitem__)
             needs.append((profile.activations, f"the largest step ({phase.value})", LIMITS_BY_PHASE[phase]))
+        fix = "raise gpu_memory_utilization"
+        if drafter := memory.drafter:
+            held = drafter.held_bytes + memory.activations - profile.activations
+            needs.append((held, "the draft model's caches and steps", "max_model_len or max_num_seqs"))
+            fix += ", or choose a smaller draft model"
         listed = ", ".join(f"{format_bytes(size)} for {what}" for size, what, _ in needs if size)
         return DoesNotFitError(
             f"serving one longest request needs {format_bytes(memory.peak)}, and the budget is "
             f"{format_bytes(memory.budget)}: {format_bytes(profile.resident)} for weights and buffers, "
-            f"{listed}; lower {max(needs)[2]}, or raise gpu_memory_utilization"
+            f"{listed}; lower {max(needs)[2]}, or {fix}"
         )
 
     def _state_needs(self, memory: MemoryPlan) -> list[tuple[int, str, str]]:
@@ -261,11 +296,12 @@ class MemoryPlanner:
         adapters = self._loaded.model.adapters
         lora_bytes = adapters.nbytes if adapters else 0
         minimum = MemoryPlan(self._budget, self._min_blocks, self._block_bytes, profile, lora_bytes)
+        minimum = replace(minimum, drafter=self._drafter)
         recipe_bytes = min(
-            len(buckets) * self._loaded.backend.recipe_bytes, int(_MAX_RECIPE_SHARE * self._budget)
+            len(buckets) * self._loaded.backend.recipe_bytes, int(_MAX_RECIPE_SHARE * self._device_budget)
         )
         minimum = replace(minimum, recipe_bytes=max(0, min(recipe_bytes, self._budget - minimum.peak)))
-        graph_budget = _MAX_GRAPH_SHARE * self._budget
+        graph_budget = _MAX_GRAPH_SHARE * self._device_budget
         if self._graph_share is not None:
             graph_budget = self._graph_share * minimum.cache_budget
         graph_budget = min(graph_budget, self._budget - minimum.peak)
@@ -277,7 +313,7 @@ class MemoryPlanner:
                 without_graph.add(bucket)
             else:
                 used += size
-        snapshots = max(0, blocks.state - self._limits.max_num_seqs)
+        snapshots = max(0, blocks.state - self._resolved.running_states)
         return replace(
             minimum,
             blocks=blocks,
@@ -301,9 +337,9 @@ class MemoryPlanner:
         if not least.state or not config.enable_prefix_caching or config.num_state_snapshots:
             return least.state
         size = self._block_bytes.state
-        running = self._limits.max_num_seqs
+        running = self._resolved.running_states
         share = int(_SNAPSHOT_SHARE * (budget // size - running))
-        wanted = running + min(share, _SNAPSHOTS_PER_SEQUENCE * max(running, _MIN_CHATS))
+        wanted = running + min(share, _SNAPSHOTS_PER_SEQUENCE * max(self._limits.max_num_seqs, _MIN_CHATS))
         spare = (budget - sum(map(operator.mul, least, self._block_bytes))) // size
         return max(least.state, min(wanted, least.state + spare, self._addressable_blocks().state))
 

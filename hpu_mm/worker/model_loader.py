@@ -35,7 +35,7 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
     config = resolved.config
     itemsize = backend.dtype.itemsize
     if resolved.family.has_experts and not backend.kernels.has_fp8_experts:
-        _estimated_bytes(resolved, backend)  # This dry run refuses FP8 experts before any weight is fetched.
+        estimated_bytes(resolved, backend)  # This dry run refuses FP8 experts before any weight is fetched.
     source: TensorSource
     if config.load_format == "dummy":
         logger.warning("The weights are random, as load_format is dummy")
@@ -47,7 +47,7 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
     if isinstance(source, TensorFiles) and not config.quantization:
         share = source.nbytes(itemsize, 1 if backend.has_fp8 else itemsize) // backend.group.size
     else:
-        share = _estimated_bytes(resolved, backend)
+        share = estimated_bytes(resolved, backend)
     packing = resolved.int4_format
     if isinstance(source, TensorFiles) and not source.is_packed:
         packing = None  # A copy that was dequantized may have kept its quantization config.
@@ -116,7 +116,7 @@ def adapter_targets(resolved: ResolvedConfig) -> AdaptableModel:
     )
 
 
-def _estimated_bytes(resolved: ResolvedConfig, backend: Backend) -> int:
+def estimated_bytes(resolved: ResolvedConfig, backend: Backend) -> int:
     """Returns the size of one rank's weights on `backend`, from a dry run that needs only the config."""
     meta = _meta_backend(resolved)
     meta.has_fp8 = backend.has_fp8

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 
@@ -17,6 +18,7 @@ from hpu_mm.errors import ConfigError, DoesNotFitError, ModelError
 from hpu_mm.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, Repository
 from hpu_mm.loading.quantization import Fp8Format, Int4Format, read_quantization, require_method
 from hpu_mm.loading.tensor_sources import TensorFiles
+from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.lora.conventions import changed_preprocessing
 from hpu_mm.lora.peft_files import PeftAdapter
 from hpu_mm.media import Media
@@ -38,6 +40,7 @@ class ResolvedConfig:
     given_buckets: GivenBuckets | None
     stored_format: Fp8Format | Int4Format | None  # This is set if the checkpoint's weights are quantized.
     merged_adapter: PeftAdapter | None  # This LoRA adapter is merged into the weights during loading.
+    is_drafter: ClassVar[bool] = False
 
     @classmethod
     def read(cls, config: EngineConfig) -> "ResolvedConfig":
@@ -124,6 +127,24 @@ class ResolvedConfig:
         """Opens the checkpoint's weights, whose 4-bit matrices will be widened to `widened_dtype`."""
         return TensorFiles(self.checkpoint.weight_files(), self.stored_format, widened_dtype)
 
+    @cached_property
+    def tokenizer_files(self) -> Repository:
+        """Returns the repository that holds the tokenizer, which by default is the checkpoint."""
+        config = self.config
+        if not (config.tokenizer or config.tokenizer_revision):
+            return self.checkpoint
+        return Repository(config.tokenizer or config.model, config.tokenizer_revision, config.download_dir)
+
+    def load_tokenizer(self) -> Tokenizer:
+        """Loads the tokenizer, with the tokens and chat templates of any merged adapter."""
+        merged = self.merged_adapter.repository if self.merged_adapter else None
+        return Tokenizer(self.tokenizer_files, merged, self.config.chat_template)
+
+    @property
+    def running_states(self) -> int:
+        """Returns how many blocks of a recurrent model's state cache the running sequences may hold."""
+        return self.limits.max_num_seqs
+
     @property
     def largest_request(self) -> NumBlocks:
         """Returns the blocks of each cache that the largest allowed request needs."""
@@ -143,7 +164,7 @@ class ResolvedConfig:
         if request.state:
             step = 2 * self.limits.max_num_prefill_seqs
             snapshots = max(step, self.config.num_state_snapshots or 0) * self.config.enable_prefix_caching
-            request = request._replace(state=self.limits.max_num_seqs + snapshots)
+            request = request._replace(state=self.running_states + snapshots)
         if override := self.config.num_gpu_blocks_override:
             return request._replace(kv=override, window=override if request.window else 0)
         return request

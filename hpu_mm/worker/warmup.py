@@ -17,9 +17,10 @@ class WarmedBucket(NamedTuple):
     seconds: float
     peak_bytes: int  # This is the peak memory above what was in use before the bucket ran.
     kept_bytes: int  # This memory stayed in use afterwards, for graphs and recipes.
+    of_drafter: bool = False
 
 
-def warm_up(runner: Runner) -> list[WarmedBucket]:
+def warm_up(runner: Runner, is_drafter: bool = False) -> list[WarmedBucket]:
     """Compiles each bucket of the runner's plan with a dummy step, and returns each one's time and memory."""
     steps = DummySteps(runner.spec, runner.bounds)
     phases = list(Phase)
@@ -30,7 +31,8 @@ def warm_up(runner: Runner) -> list[WarmedBucket]:
     warmed = []
     backend = runner.backend
     runner.forward(steps.loading_an_adapter())
-    with Progress("Warming up", len(buckets), "bucket", is_shown=backend.group.rank == 0) as progress:
+    title = "Warming up the drafter" if is_drafter else "Warming up"
+    with Progress(title, len(buckets), "bucket", is_shown=backend.group.rank == 0) as progress:
         for bucket in buckets:
             step = steps.filling(bucket)
             before = backend.memory_in_use()
@@ -39,6 +41,6 @@ def warm_up(runner: Runner) -> list[WarmedBucket]:
                 dummy_run(runner, bucket, step)
             seconds = time.perf_counter() - started
             kept = max(0, backend.memory_in_use() - before)
-            warmed.append(WarmedBucket(bucket, seconds, peak.bytes - before, kept))
+            warmed.append(WarmedBucket(bucket, seconds, peak.bytes - before, kept, is_drafter))
             progress.advance()
     return warmed

@@ -1,6 +1,7 @@
 """The worker starts up one tensor-parallel rank, and then serves the executor's calls on that rank.
 
-Start-up loads the weights, profiles the largest steps, sizes the caches and warms up every bucket.
+Start-up loads the weights, profiles the largest steps, sizes the caches and warms up every bucket. A
+draft model passes through each of those stages beside its target, and gets a runner of its own.
 """
 
 import gc
@@ -18,10 +19,14 @@ from hpu_mm.backends.cost import Rates
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
 from hpu_mm.errors import DoesNotFitError
+from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import LoadedModel, Runner
 from hpu_mm.step import SamplingRow, StepOutput, StepPlan
 from hpu_mm.utils.numbers import format_bytes
-from hpu_mm.worker.memory import MemoryPlan, MemoryPlanner
+from hpu_mm.worker.drafter_checks import check_drafter
+from hpu_mm.worker.drafter_config import DrafterConfig, blaming_the_drafter
+from hpu_mm.worker.drafter_memory import LoadedDrafter, memory_planner, require_room_for_weights
+from hpu_mm.worker.memory import MemoryPlan
 from hpu_mm.worker.model_loader import load_within_budget
 from hpu_mm.worker.profile import serving_peak
 from hpu_mm.worker.resolved_config import ResolvedConfig
@@ -31,6 +36,15 @@ from hpu_mm.worker.warmup import WarmedBucket, warm_up
 logger = logging.getLogger(__name__)
 
 _WARM_UP_ATTEMPTS = 3
+
+
+class DrafterReport(NamedTuple):
+    """A drafter report tells the engine what it needs to schedule a draft model's steps."""
+
+    bounds: StepBounds
+    buckets: BucketPlan
+    foreign_ids: frozenset[int]  # The drafter lacks these tokens of the target, or knows them as others.
+    num_logits_processor_args: int
 
 
 class StartupReport(NamedTuple):
@@ -46,16 +60,20 @@ class StartupReport(NamedTuple):
     bounds: StepBounds
     buckets: BucketPlan
     warmed: list[WarmedBucket]  # This is empty if there was no warm-up.
+    drafter: DrafterReport | None = None
 
 
 class Worker:
     """A worker owns one rank's device and runner. The engine calls its methods through an executor."""
 
     runner: Runner
+    draft_runner: Runner  # Only the method `draft_model` has this runner.
 
     def __init__(self, resolved: ResolvedConfig, backend: Backend) -> None:
         self._resolved = resolved
         self._backend = backend
+        self._drafter: LoadedDrafter | None = None
+        self._foreign_ids: frozenset[int] = frozenset()
         backend.pads |= resolved.given_buckets is not None
 
     def profile(self) -> StartupReport:
@@ -78,12 +96,15 @@ class Worker:
             if pads and not skips_warm_up:
                 memory, warmed = self._warm_up_within_budget(loaded, memory)
             else:
-                self._build_runner(loaded, memory)
+                self._build_runners(loaded, memory)
         if pads and skips_warm_up:
             logger.warning("VLLM_SKIP_WARMUP is set, so each bucket compiles when it is first used")
         if self._backend.recipe_cache:
             self._backend.recipe_cache.add_block_counts(memory.blocks)
-        self.runner.start_serving()
+            if memory.drafter:
+                self._backend.recipe_cache.add_block_counts(memory.drafter.plan.blocks, of_drafter=True)
+        for runner in self._runners:
+            runner.start_serving()
         return self._report(loaded, memory, warmed)
 
     def start_cold(self) -> tuple[StartupReport, Rates]:
@@ -97,7 +118,7 @@ class Worker:
             rates = device_rates(backend, backend.group.all_min(budget - backend.memory_in_use()))
         loaded = self._load()
         memory = self._plan_memory(loaded, profile=backend.pads)
-        self._build_runner(loaded, memory)
+        self._build_runners(loaded, memory)
         return self._report(loaded, memory, []), rates
 
     def time_steps(self, sizes: Sequence[Bucket]) -> list[float]:
@@ -120,9 +141,28 @@ class Worker:
         """Waits for the last sampled step, and returns its tokens and prompt logprobs."""
         return self.runner.collect()
 
+    def draft_forward(self, step: StepPlan) -> dict[bytes, str]:
+        """Does for the draft model what `forward` does for the target."""
+        return self.draft_runner.forward(step)
+
+    def draft_sample(self, rows: Sequence[SamplingRow]) -> None:
+        """Does for the draft model what `sample` does for the target."""
+        self.draft_runner.sample(rows)
+
+    def draft_collect(self) -> StepOutput:
+        """Does for the draft model what `collect` does for the target."""
+        return self.draft_runner.collect()
+
     def stats(self) -> dict[str, Any]:
         """Returns the runner's compilation and padding statistics, and the device memory in use."""
-        return self.runner.stats() | {"device_memory_bytes": self._backend.memory_allocated()}
+        stats = self.runner.stats()
+        if self._drafter:
+            drafter = self.draft_runner.stats()
+            stats["late_buckets"] += [f"drafter {bucket}" for bucket in drafter["late_buckets"]]
+            # The card's counter covers both models, but each runner lists only its own late buckets.
+            stats["late_compilations"] = max(stats["late_compilations"], len(stats["late_buckets"]))
+            stats["drafter"] = {name: drafter[name] for name in ("padding", "buckets")}
+        return stats | {"device_memory_bytes": self._backend.memory_allocated()}
 
     def start_profile(self, folder: str) -> None:
         """Starts torch's profiler, which writes this rank's trace to `folder` at `stop_profile`."""
@@ -140,9 +180,21 @@ class Worker:
         self._profiler.stop()
         del self._profiler
 
+    @property
+    def _runners(self) -> list[Runner]:
+        return [self.runner, self.draft_runner] if self._drafter else [self.runner]
+
     def _report(self, loaded: LoadedModel, memory: MemoryPlan, warmed: list[WarmedBucket]) -> StartupReport:
         backend = self._backend
-        bounds = self._resolved.bounds(memory.blocks)
+        drafter = None
+        if self._drafter and memory.drafter:
+            resolved, blocks = self._drafter.resolved, memory.drafter.plan.blocks
+            drafter = DrafterReport(
+                self._scheduler_bounds(resolved, blocks),
+                resolved.buckets(blocks),
+                self._foreign_ids,
+                resolved.spec.num_logits_processor_args,
+            )
         return StartupReport(
             device=backend.name,
             dtype=str(backend.dtype).removeprefix("torch."),
@@ -151,18 +203,31 @@ class Worker:
             overlaps_steps=backend.overlaps_steps,
             weights_bytes=loaded.weights_bytes,
             memory=memory,
-            # Unpadded attention follows each row's block table, so its sequences can share blocks.
-            bounds=bounds if backend.pads else replace(bounds, decodes_in_place=False),
+            bounds=self._scheduler_bounds(self._resolved, memory.blocks),
             buckets=self._resolved.buckets(memory.blocks),
             warmed=warmed,
+            drafter=drafter,
         )
 
+    def _scheduler_bounds(self, resolved: ResolvedConfig, blocks: NumBlocks) -> StepBounds:
+        bounds = resolved.bounds(blocks)
+        # Unpadded attention follows each row's block table, so its sequences can share blocks.
+        return bounds if self._backend.pads else replace(bounds, decodes_in_place=False)
+
     def _load(self) -> LoadedModel:
-        return load_within_budget(self._resolved, self._backend)
+        """Loads and returns the target. Any draft model is checked before that, and loaded afterwards."""
+        if drafter := DrafterConfig.of(self._resolved):
+            self._foreign_ids = check_drafter(drafter)
+            require_room_for_weights(drafter, self._backend)
+        loaded = load_within_budget(self._resolved, self._backend)
+        if drafter:
+            with blaming_the_drafter(drafter.checkpoint.name):
+                self._drafter = LoadedDrafter(load_within_budget(drafter, self._backend), drafter)
+        return loaded
 
     def _plan_memory(self, loaded: LoadedModel, profile: bool) -> MemoryPlan:
         """Returns the memory plan, made with or without a profile run, and raises if no plan fits."""
-        planner = MemoryPlanner(loaded, self._resolved)
+        planner = memory_planner(loaded, self._resolved, self._drafter)
         with self._backend.on_out_of_memory(_out_of_memory):
             memory = planner.with_profile() if profile else planner.without_profile()
         if not memory.fits:
@@ -174,42 +239,53 @@ class Worker:
         logger.info("The caches have %d KV blocks%s and %d media blocks", kv, windows, media)
         if state:
             logger.info("The state cache has %d blocks, %d of them for snapshots", state, memory.snapshots)
-        if memory.without_graph:
+        if memory.drafter:
+            logger.info("The draft model's caches have %d KV blocks", memory.drafter.plan.blocks.kv)
+        left_out = [*memory.without_graph, *(memory.drafter.plan.without_graph if memory.drafter else ())]
+        if left_out:
             logger.warning(
                 "The graphs of %d buckets do not fit in memory. These buckets are the least used; they are "
                 "still compiled ahead, but run without a graph",
-                len(memory.without_graph),
+                len(left_out),
             )
         elif env.graph_share() is not None and not memory.graph_bytes:
             logger.warning("VLLM_GRAPH_RESERVED_MEM has no effect: %s keeps no graphs", self._backend.name)
         return memory
 
-    def _build_runner(self, loaded: LoadedModel, memory: MemoryPlan) -> None:
-        resolved = self._resolved
-        blocks = memory.blocks
-        self.runner = Runner(loaded, resolved.bounds(blocks), resolved.buckets(blocks), blocks)
-        self.runner.graphs.without_graph = memory.without_graph
+    def _build_runners(self, loaded: LoadedModel, memory: MemoryPlan) -> None:
+        self.runner = _runner(loaded, self._resolved, memory)
+        if self._drafter and memory.drafter:
+            self.draft_runner = _runner(*self._drafter, memory.drafter.plan)
+
+    def _free_runners(self) -> None:
+        self.runner.graphs.drop(*Phase)
+        del self.runner
+        if self._drafter:
+            self.draft_runner.graphs.drop(*Phase)
+            del self.draft_runner
+        gc.collect()
 
     def _warm_up_within_budget(
         self, loaded: LoadedModel, memory: MemoryPlan
     ) -> tuple[MemoryPlan, list[WarmedBucket]]:
-        """Builds the runner and warms it up, and returns the final memory plan and the warmed buckets.
+        """Builds the runners and warms them up, and returns the final memory plan and the warmed buckets.
 
         Compiled recipes take memory that the profile run cannot see. If the peak after warm-up exceeds the
         budget, the caches shrink and warm-up is repeated.
         """
         backend = self._backend
-        planner = MemoryPlanner(loaded, self._resolved)
+        planner = memory_planner(loaded, self._resolved, self._drafter)
         for _ in range(_WARM_UP_ATTEMPTS):
-            self._build_runner(loaded, memory)
+            self._build_runners(loaded, memory)
             warmed = warm_up(self.runner)
-            peak = backend.group.all_max(serving_peak(self.runner)) if backend.has_dedicated_memory else 0
+            warmed += warm_up(self.draft_runner, is_drafter=True) if self._drafter else []
+            peak = 0
+            if backend.has_dedicated_memory:
+                peak = backend.group.all_max(max(map(serving_peak, self._runners)))
             if peak <= memory.budget:
                 return memory, warmed
             excess = format_bytes(peak - memory.budget)
-            self.runner.graphs.drop(*Phase)
-            del self.runner
-            gc.collect()
+            self._free_runners()
             memory = planner.with_unprofiled_bytes(memory, peak - memory.peak)
             if not memory.fits:
                 raise planner.does_not_fit_error(memory)
@@ -222,6 +298,13 @@ class Worker:
             f"peak memory after warm-up stays {excess} over the budget; set num_gpu_blocks_override "
             f"below {memory.blocks.kv}, or lower max_num_seqs"
         )
+
+
+def _runner(loaded: LoadedModel, resolved: ResolvedConfig, memory: MemoryPlan) -> Runner:
+    blocks = memory.blocks
+    runner = Runner(loaded, resolved.bounds(blocks), resolved.buckets(blocks), blocks)
+    runner.graphs.without_graph = memory.without_graph
+    return runner
 
 
 def _out_of_memory() -> DoesNotFitError:

@@ -10,7 +10,9 @@ from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import LoadedModel
-from hpu_mm.worker.memory import MemoryPlan, MemoryPlanner
+from hpu_mm.worker.drafter_config import DrafterConfig
+from hpu_mm.worker.drafter_memory import LoadedDrafter, memory_planner
+from hpu_mm.worker.memory import MemoryPlan
 from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
@@ -30,6 +32,7 @@ class MemoryEstimate:
     device: DeviceSpec
     memory: MemoryPlan
     loaded: LoadedModel
+    drafter: LoadedDrafter | None = None
 
     @property
     def bounds(self) -> StepBounds:
@@ -40,8 +43,9 @@ class MemoryEstimate:
 
         The result is rough, because it assumes that steps under the other limits have the same peak memory.
         """
-        memory = MemoryPlanner(self.loaded, resolved).with_profile_of(self.memory)
-        return replace(self, resolved=resolved, memory=memory)
+        drafter = self.drafter and self.drafter._replace(resolved=self.drafter.resolved.following(resolved))
+        memory = memory_planner(self.loaded, resolved, drafter).with_profile_of(self.memory)
+        return replace(self, resolved=resolved, memory=memory, drafter=drafter)
 
     @property
     def weights_bytes(self) -> int:
@@ -83,19 +87,23 @@ class MemoryEstimate:
 
 def estimate_memory(resolved: ResolvedConfig, device: DeviceSpec) -> MemoryEstimate:
     """Profiles the model on meta tensors, and returns the resulting memory plan for `device`."""
-    loaded = _load(resolved, device)
-    return MemoryEstimate(resolved, device, MemoryPlanner(loaded, resolved).with_profile(), loaded)
+    loaded, drafter = _load(resolved, device)
+    memory = memory_planner(loaded, resolved, drafter).with_profile()
+    return MemoryEstimate(resolved, device, memory, loaded, drafter)
 
 
 def fits(resolved: ResolvedConfig, device: DeviceSpec) -> bool:
     """Returns whether the weights, the largest steps and the caches for one request fit on `device`."""
-    planner = MemoryPlanner(_load(resolved, device), resolved)
+    loaded, drafter = _load(resolved, device)
+    planner = memory_planner(loaded, resolved, drafter)
     return planner.without_profile().fits and planner.for_one_request().fits
 
 
-def _load(resolved: ResolvedConfig, device: DeviceSpec) -> LoadedModel:
-    """Builds one rank's part of the model on meta tensors, without reading any weights."""
+def _load(resolved: ResolvedConfig, device: DeviceSpec) -> tuple[LoadedModel, LoadedDrafter | None]:
+    """Builds one rank's part of the model and of any draft model on meta tensors, reading no weights."""
     config = resolved.config
     graphs = not config.enforce_eager and env.lazy_mode() != "0"
     backend = MetaBackend(config.card_dtype, device.memory, config.tensor_parallel_size, graphs)
-    return load_model(resolved, backend, TensorSource())
+    loaded = load_model(resolved, backend, TensorSource())
+    drafter = DrafterConfig.of(resolved)
+    return loaded, LoadedDrafter(load_model(drafter, backend, TensorSource()), drafter) if drafter else None
