@@ -8,6 +8,10 @@ unit key k, the value v, the log decay g and the write strength b does this:
 A short causal convolution comes first, so a sequence's state also holds its latest inputs. Decode applies the
 rule as it stands. Prefill solves for the updates n of a whole chunk of tokens by matmuls, and steps only from
 chunk to chunk. The host gives each prompt chunks of its own, so no product mixes two requests.
+
+A verify step solves each row's drafts as one short chunk, but cannot store a state, because the number of
+accepted drafts is not known yet. It records the chunk's keys, decays and updates instead. After sampling,
+`DeltaRule.commit` advances the state over the accepted tokens with one more matmul.
 """
 
 from collections.abc import Callable
@@ -44,12 +48,38 @@ class StateCache(NamedTuple):
     history: Tensor
 
 
+class VerifyCache(NamedTuple):
+    """A `VerifyCache` holds one layer's states, and a record of the latest verify step for `commit`."""
+
+    states: StateCache
+    inputs: Tensor  # The convolution's inputs are [rows, query len, channels], in the activations' dtype.
+    factors: tuple[Tensor, ...]  # Each of these tensors has one of `DeltaRule.factor_shapes` for every row.
+
+
 class DecodeInputs(NamedTuple):
     """`DecodeInputs` holds the fields of each decode row's `RowState`. A padding row has zeros."""
 
     sources: Tensor
     blocks: Tensor
     is_repeat: Tensor
+
+
+class VerifyInputs(NamedTuple):
+    """`VerifyInputs` locates each row of a verify step among the packed tokens. Padding is all zeros."""
+
+    sources: Tensor
+    first_tokens: Tensor
+    last_tokens: Tensor
+    token_places: Tensor  # For each token, this is its index if every row had the full query length.
+
+
+class CommitInputs(NamedTuple):
+    """`CommitInputs` gives the packed tokens that each row of a verify step keeps. Padding is all zeros."""
+
+    sources: Tensor
+    blocks: Tensor
+    first_tokens: Tensor
+    last_tokens: Tensor  # The row's block gets the state after this token.
 
 
 class PrefillInputs(NamedTuple):
@@ -109,17 +139,48 @@ class DeltaRule:
         x: Tensor,
         log_decays: Tensor,
         strengths: Tensor,
-        inputs: DecodeInputs | PrefillInputs,
-        cache: StateCache,
+        inputs: DecodeInputs | VerifyInputs | PrefillInputs,
+        cache: StateCache | VerifyCache,
     ) -> Tensor:
-        """Advances the rows' states, and returns the tokens' outputs as [tokens, value heads, value dim].
+        """Returns the tokens' outputs as [tokens, value heads, value dim], and advances the rows' states.
+
+        A verify step takes a `VerifyCache`, and leaves the states as they are until `commit`.
 
         `x` is [tokens, channels], and holds the queries, keys and values before the convolution. The rule's g
         and b are `log_decays` and `strengths`, each as [tokens, value heads] in the states' dtype.
         """
+        if isinstance(inputs, VerifyInputs):
+            assert isinstance(cache, VerifyCache)
+            return self._verify(x, log_decays, strengths, inputs, cache)
+        assert isinstance(cache, StateCache)
         if isinstance(inputs, DecodeInputs):
             return self._decode(x, log_decays, strengths, inputs, cache)
         return self._prefill(x, log_decays, strengths, inputs, cache)
+
+    def factor_shapes(self, query_len: int) -> list[tuple[int, ...]]:
+        """Returns the shapes of what a verify step records for a row: the fields of one of `_Chunks`."""
+        spec = self.spec
+        gates = spec.num_value_heads, query_len
+        return [(spec.num_kv_heads, query_len, spec.head_dim), gates, (*gates, spec.value_dim)]
+
+    def commit(self, inputs: CommitInputs, cache: VerifyCache) -> None:
+        """Advances each row's state and convolution history over the tokens that it keeps from `cache`."""
+        matrices, history = cache.states
+        rows = len(inputs.sources)
+        offsets = inputs.last_tokens - inputs.first_tokens
+        states = [
+            self._state_after(
+                matrices.index_select(0, inputs.sources[part]),
+                _Chunks(*[factor[part] for factor in cache.factors]),
+                offsets[part],
+            )
+            for part in _parts(rows, self._states_per_part)
+        ]
+        windows = torch.cat((history.index_select(0, inputs.sources), cache.inputs[:rows].to(self._dtype)), 1)
+        oldest = torch.arange(rows, device=offsets.device) * windows.shape[1] + offsets + 1
+        latest = oldest[:, None] + torch.arange(self.spec.conv_size, device=offsets.device)
+        matrices.index_copy_(0, inputs.blocks, _concat(states))
+        history.index_copy_(0, inputs.blocks, _take(windows.flatten(0, 1), latest))
 
     def _decode(
         self, x: Tensor, log_decays: Tensor, strengths: Tensor, inputs: DecodeInputs, cache: StateCache
@@ -148,20 +209,46 @@ class DeltaRule:
         cache.history.index_copy_(0, inputs.blocks, history)
         return _concat(outputs).squeeze(2).to(x.dtype)
 
+    def _verify(
+        self, x: Tensor, log_decays: Tensor, strengths: Tensor, inputs: VerifyInputs, cache: VerifyCache
+    ) -> Tensor:
+        # A row with fewer drafts repeats its last token to fill its chunk, and nothing reads those results.
+        offsets = torch.arange(cache.inputs.shape[1], device=x.device)
+        tokens = torch.minimum(inputs.first_tokens[:, None] + offsets, inputs.last_tokens[:, None])
+        is_sound, sound_x, gates = _sound_inputs(x, log_decays, strengths)
+        is_failed = torch.where(_take(is_sound, tokens), 0.0, 1.0).cumsum(1) > 0
+        gates = _take(gates, tokens).permute(2, 0, 3, 1)
+        summed = gates[0].cumsum(-1)
+
+        history = cache.states.history.index_select(0, inputs.sources)
+        windows = torch.cat((history[:, 1:], _take(sound_x, tokens).to(self._dtype)), 1)
+        query, key, value = self._convolve(windows)
+        scores, readers, _, values = self._solve(query, key, value, summed, gates[1])
+        products = [
+            readers[part] @ cache.states.matrices.index_select(0, inputs.sources[part])
+            for part in _parts(len(tokens), self._states_per_part)
+        ]
+        recalled, predicted = _concat(products).chunk(2, 2)
+        updates = values - predicted
+
+        # The record has the true inputs, so a row that keeps a bad token gets a history that fails it again.
+        rows = torch.arange(len(tokens), device=x.device)
+        cache.inputs.index_copy_(0, rows, _take(x, tokens))
+        for record, factor in zip(cache.factors, _Chunks(key, summed, updates), strict=True):
+            record.index_copy_(0, rows, factor)
+        output = (recalled + scores @ updates).to(x.dtype).transpose(1, 2).flatten(0, 1)
+        return fail_rows(output, is_failed.flatten()).index_select(0, inputs.token_places)
+
     def _prefill(
         self, x: Tensor, log_decays: Tensor, strengths: Tensor, inputs: PrefillInputs, cache: StateCache
     ) -> Tensor:
-        # A chunk's masks would spread a NaN to earlier tokens, whose states other requests may later hit. So
-        # a token with a NaN or a huge value computes with zeros, and its row fails from that token on.
-        gates = torch.stack((log_decays, strengths), 1)
-        is_sound = is_bounded(x) & is_bounded(gates)
+        is_sound, x, gates = _sound_inputs(x, log_decays, strengths)
         is_failed = _follows_in_row(~is_sound, inputs.row_starts)
-        gates = torch.where(is_sound[:, None, None], gates.clamp(min=MIN_LOG_DECAY), 0.0)
 
         has_source = inputs.sources[:, None, None] != NULL_BLOCK
         initial = torch.where(has_source[:, None], cache.matrices.index_select(0, inputs.sources), 0.0)
         history = torch.where(has_source, cache.history.index_select(0, inputs.sources), 0.0)
-        x = torch.cat((torch.where(is_sound[:, None], x, 0.0), history.flatten(0, 1).to(x.dtype)))
+        x = torch.cat((x, history.flatten(0, 1).to(x.dtype)))
 
         # A row's last chunk ends in arbitrary tokens. They need no mask, because nothing reads their results.
         windows = inputs.chunk_inputs.view(len(inputs.chunk_rows), -1)
@@ -228,7 +315,7 @@ class DeltaRule:
         predicted`. Its outputs are `recalled + scores @ updates`, and it adds `writers.mT @ updates` to the
         decayed state.
         """
-        index = torch.arange(CHUNK_SIZE, device=key.device)
+        index = torch.arange(key.shape[2], device=key.device)
         between = _decay(log_decays[..., :, None] - log_decays[..., None, :], index <= index[:, None])
         since_start = _decay(log_decays)[..., None]
         until_end = _decay(log_decays[..., -1:] - log_decays)[..., None]
@@ -245,27 +332,46 @@ class DeltaRule:
         A Gaudi has no triangular solver. This block inversion doubles the inverted diagonal blocks in each
         round. Unlike a power series, it has no large terms that must cancel when keys are nearly equal.
         """
-        inverse = self._identity - lower * self._corners[0]
-        for level in range(1, len(self._corners)):
-            inverse = inverse - inverse @ (lower * self._corners[level]) @ inverse
+        size = lower.shape[-1]
+        corners = self._corners[: (size - 1).bit_length(), :size, :size]
+        inverse = self._identity[:size, :size] - lower * corners[0]
+        for level in range(1, len(corners)):
+            inverse = inverse - inverse @ (lower * corners[level]) @ inverse
         return inverse
 
     def _states_after(self, starts: Tensor, chunks: _Chunks, chunk_ids: Tensor, offsets: Tensor) -> Tensor:
         """Returns the state after the token at each offset of each listed chunk, from their `starts`."""
-        index = torch.arange(CHUNK_SIZE, device=starts.device)
         states = []
         for part in _parts(len(chunk_ids), self._states_per_part):
-            start, keys, summed, updates = [x.index_select(0, chunk_ids[part]) for x in (starts, *chunks)]
-            offset = offsets[part, None, None]
-            last = torch.where(index == offset, summed, 0.0).sum(-1, keepdim=True)
-            writers = _decay(last - summed, index <= offset)[..., None] * self._by_value_head(keys)
-            states.append(torch.addcmul(writers.mT @ updates, _decay(last)[..., None], start))
+            start, *listed = [x.index_select(0, chunk_ids[part]) for x in (starts, *chunks)]
+            states.append(self._state_after(start, _Chunks(*listed), offsets[part]))
         return _concat(states)
+
+    def _state_after(self, starts: Tensor, chunks: _Chunks, offsets: Tensor) -> Tensor:
+        """Returns for each chunk the state after the token at its offset, from the state at its start."""
+        keys, summed, updates = chunks
+        index = torch.arange(summed.shape[-1], device=starts.device)
+        offsets = offsets[:, None, None]
+        last = torch.where(index == offsets, summed, 0.0).sum(-1, keepdim=True)
+        writers = _decay(last - summed, index <= offsets)[..., None] * self._by_value_head(keys)
+        return torch.addcmul(writers.mT @ updates, _decay(last)[..., None], starts)
 
     def _by_value_head(self, x: Tensor) -> Tensor:
         """Repeats each key head of a [batch, key heads, rows, columns] tensor for its value heads."""
         sharing = self.spec.num_value_heads // self.spec.num_kv_heads
         return x[:, :, None].expand(-1, -1, sharing, -1, -1).flatten(1, 2)
+
+
+def _sound_inputs(x: Tensor, log_decays: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Tells which tokens have no NaN or huge value, and returns `x` and both gates with zeros for the others.
+
+    A chunk's masks would spread a NaN to the states of earlier tokens, which a snapshot or a rollback keeps.
+    So a bad token computes with zeros, and the caller fails its row from that token on.
+    """
+    gates = torch.stack((log_decays, strengths), 1)
+    is_sound = is_bounded(x) & is_bounded(gates)
+    gates = torch.where(is_sound[:, None, None], gates.clamp(min=MIN_LOG_DECAY), 0.0)
+    return is_sound, torch.where(is_sound[:, None], x, 0.0), gates
 
 
 def _corner_masks() -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpu_mm.backends.delta_rule import CHUNK_SIZE, DecodeInputs, PrefillInputs
+from hpu_mm.backends.delta_rule import CHUNK_SIZE, DecodeInputs, PrefillInputs, VerifyInputs
 from hpu_mm.runner.placement import Indices
 from hpu_mm.spec import ModelSpec
 from hpu_mm.step import MAX_ROW_SNAPSHOTS, Row
@@ -26,15 +26,18 @@ class StateSizes(NamedTuple):
     tokens: int
     chunks: int
     writes: int  # A prefill step stores this many states: those of its rows, and their snapshots.
+    query_len: int  # This is `StepPlan.query_len`, which exceeds 1 only in a verify step.
 
     @classmethod
-    def padded(cls, spec: ModelSpec, is_decode: bool, rows: int, tokens: int) -> "StateSizes | None":
+    def padded(
+        cls, spec: ModelSpec, is_decode: bool, rows: int, tokens: int, query_len: int = 1
+    ) -> "StateSizes | None":
         """Returns the sizes that hold any step of these rows and tokens, or None without recurrent layers."""
         if not spec.has_states:
             return None
         (conv_size,) = {layer.conv_size for layer in spec.recurrent_layers}
         chunks = min(tokens, (tokens + rows * (CHUNK_SIZE - 1)) // CHUNK_SIZE)
-        return cls(is_decode, conv_size, rows, tokens, chunks, rows * (1 + MAX_ROW_SNAPSHOTS))
+        return cls(is_decode, conv_size, rows, tokens, chunks, rows * (1 + MAX_ROW_SNAPSHOTS), query_len)
 
     def trimmed(self, rows: Sequence[Row]) -> "StateSizes":
         """Returns the sizes without the chunks and writes that these rows do not use."""
@@ -44,8 +47,10 @@ class StateSizes(NamedTuple):
         )
 
     def lengths(self) -> list[int]:
-        """Returns the length of each field of `DecodeInputs` or `PrefillInputs`."""
-        is_decode, conv_size, rows, tokens, chunks, writes = self
+        """Returns the length of each field of `DecodeInputs`, `VerifyInputs` or `PrefillInputs`."""
+        is_decode, conv_size, rows, tokens, chunks, writes, query_len = self
+        if query_len > 1:
+            return [rows, rows, rows, tokens]
         if is_decode:
             return [rows, rows, rows]
         window = conv_size - 1 + CHUNK_SIZE
@@ -53,7 +58,7 @@ class StateSizes(NamedTuple):
 
 
 def state_inputs(column: Any, sizes: StateSizes) -> Any:
-    """Returns `DecodeInputs` or `PrefillInputs` as views of the packed buffer's column for states.
+    """Returns `DecodeInputs`, `VerifyInputs` or `PrefillInputs` as views of the packed column for states.
 
     The column is a NumPy array or a tensor, and the fields lie in it end to end.
     """
@@ -62,19 +67,36 @@ def state_inputs(column: Any, sizes: StateSizes) -> Any:
     for length in sizes.lengths():
         fields.append(column[start : start + length])
         start += length
+    if sizes.query_len > 1:
+        return VerifyInputs(*fields)
     return DecodeInputs(*fields) if sizes.is_decode else PrefillInputs(*fields)
 
 
-def pack_states(column: Indices, sizes: StateSizes, rows: Sequence[Row]) -> None:
-    """Writes the rows' inputs into the column for states, which must hold zeros."""
+def pack_states(column: Indices, sizes: StateSizes, rows: Sequence[Row], starts: Sequence[int] = ()) -> None:
+    """Writes the rows' inputs into the column for states, which must hold zeros.
+
+    A verify step needs `starts`, the packed index of each row's first token, as padding may lie between rows.
+    """
     fields: Sequence[Any]
-    if sizes.is_decode:
+    if sizes.query_len > 1:
+        fields = _verify_fields(sizes, rows, starts)
+    elif sizes.is_decode:
         sources, blocks, _, is_repeat = zip(*(row.state for row in rows), strict=True)
         fields = sources, blocks, is_repeat
     else:
         fields = _prefill_fields(sizes, rows)
     for view, values in zip(state_inputs(column, sizes), fields, strict=True):
         view[: len(values)] = values
+
+
+def _verify_fields(sizes: StateSizes, rows: Sequence[Row], starts: Sequence[int]) -> list[Any]:
+    """Returns the fields of `VerifyInputs`, without the padding rows."""
+    lengths = np.array([len(row.token_ids) for row in rows])
+    firsts = np.array(starts[: len(rows)])
+    row_ids, offsets = np.nonzero(np.arange(sizes.query_len) < lengths[:, None])
+    places = np.zeros(sizes.tokens, np.int64)
+    places[firsts[row_ids] + offsets] = row_ids * sizes.query_len + offsets
+    return [[row.state.source for row in rows], firsts, firsts + lengths - 1, places]
 
 
 def _prefill_fields(sizes: StateSizes, rows: Sequence[Row]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import random
 from functools import cache, partial
+from itertools import accumulate
 from math import inf, nan
 
 import numpy as np
@@ -12,12 +13,15 @@ from safetensors.torch import save_file
 from hpu_mm.backends import delta_rule
 from hpu_mm.backends.cpu.widening import WideningKernels
 from hpu_mm.backends.select import open_backend
+from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
 from hpu_mm.config import EngineConfig
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.attention.delta_net import GatedDeltaNet
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.tensor_sources import TensorFiles
 from hpu_mm.runner.caches import Caches, NumBlocks
+from hpu_mm.runner.graphs import Graphs
+from hpu_mm.runner.rollback import RollbackStage, VerifiedRows
 from hpu_mm.runner.states import StateSizes, pack_states, state_inputs
 from hpu_mm.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from hpu_mm.step import MAX_ROW_SNAPSHOTS, NULL_BLOCK, Row, RowState, Snapshot
@@ -54,7 +58,7 @@ def reference_layer(spec, hidden_size):
 class Device:
     """A `Device` runs steps of one layer on a state cache whose blocks all start as NaN."""
 
-    def __init__(self, reference, spec, folder, form, blocks=4):
+    def __init__(self, reference, spec, folder, form, blocks=4, query_len=4):
         save_file(reference.state_dict(), folder / "layer.safetensors")
         self.form = form
         config = EngineConfig(model="none", dtype="float32", device="hpu" if form == "card" else "cpu")
@@ -70,6 +74,9 @@ class Device:
         for tensor in self.cache:
             tensor.fill_(nan)
         self.graph = cache(lambda sizes: backend.graph(partial(backend.region(self.forward), sizes)))
+        self.query_len = query_len
+        graphs = Graphs(backend, BucketPlan({}), 1)
+        self.rollback = RollbackStage([self.net.attn], [self.cache], backend, graphs, 20, query_len)
 
     def forward(self, sizes, x, column, states):
         return self.net(x, ForwardBatch(None, state_inputs(column, sizes)), states)
@@ -89,6 +96,34 @@ class Device:
         run = self.graph(sizes) if self.form == "card" else partial(self.forward, sizes)
         output = run(self.backend.upload(x), self.backend.upload(column), self.cache).cpu()
         return output[: len(x) - more_tokens].split(list(map(len, chunks)))
+
+    @torch.inference_mode()
+    def verify(self, chunks, states, more_rows=None):
+        """Returns each chunk's outputs, and the function that commits a count of tokens for each.
+
+        The tokens are dense, unless `more_rows` is given, which pads the rows and every chunk with NaN.
+        """
+        rows = [Row(0, [0] * len(x), 0, (), state=state) for x, state in zip(chunks, states, strict=True)]
+        count = len(rows)
+        if more_rows is None or self.form == "numba":
+            x, starts = torch.cat(chunks), list(accumulate(map(len, chunks), initial=0))
+        else:
+            count += more_rows
+            x = torch.full((count * self.query_len, self.spec.hidden_size), nan)
+            starts = range(0, len(x), self.query_len)
+            for start, chunk in zip(starts, chunks, strict=False):
+                x[start : start + len(chunk)] = chunk
+        sizes = StateSizes.padded(self.spec, True, count, len(x), self.query_len)
+        column = np.zeros(sum(sizes.lengths()), np.int64)
+        pack_states(column, sizes, rows, starts)
+        run = self.graph(sizes) if self.form == "card" else partial(self.forward, sizes)
+        output = run(self.backend.upload(x), self.backend.upload(column), self.rollback.caches[0]).cpu()
+        verified = VerifiedRows(Bucket(Phase.DECODE, (count, 1)), count, rows, starts)
+        outputs = [output[start : start + len(chunk)] for start, chunk in zip(starts, chunks, strict=False)]
+        return outputs, torch.inference_mode()(partial(self.rollback.commit, verified))
+
+    def copy_of_cache(self):
+        return [tensor.cpu().clone() for tensor in self.cache]
 
     def sequence(self, x, chunk_size, decoded):
         """Returns the outputs of one sequence, of which the last `decoded` tokens are decode steps."""
@@ -156,7 +191,7 @@ def check_random_steps(device, reference, rng, max_rows, max_length, choose_padd
             states.append(RowState(source, block, [Snapshot(end, free.pop()) for end in ends], is_repeat))
             for tokens, target in [(0 if is_repeat else length, block), *states[-1].snapshots]:
                 written[target] = torch.cat((held[source], chunks[-1][:tokens]))
-        before = [tensor.cpu().clone() for tensor in device.cache]
+        before = device.copy_of_cache()
 
         outputs = device.step(is_decode, chunks, states, choose_padding(chunks))
 
@@ -256,3 +291,120 @@ def test_a_bad_token_fails_only_what_follows_it_in_its_own_sequence(tmp_path, fo
         assert_continues(hit, bad[:20], x)
         assert_continues(neighbour, right, x)
     assert_continues(*device.step(False, [more], [RowState(block=5)], padding), more)
+
+
+def check_every_accepted_count(device, reference, more_rows, poison=None):
+    """Verifies rows with every pair of a length and a kept count, beside twins that decode token by token.
+
+    With `poison`, each row's first rejected token is bad.
+    """
+    query_len = device.query_len
+    pairs = [(length, kept) for length in range(1, query_len + 1) for kept in range(1, length + 1)]
+    pairs = pairs if len(pairs) <= 15 else pairs[-query_len:]
+    blocks = range(1, len(pairs) + 1)
+    twins = [block + len(pairs) for block in blocks]
+    prompts = [torch.randn(1 + index % 5, 16) for index in blocks]  # Some are shorter than the convolution.
+    for prompt, block, twin in zip(prompts, blocks, twins, strict=True):
+        device.step(
+            False,
+            [prompt],
+            [RowState(block=block, snapshots=[Snapshot(len(prompt), twin)])],
+            (0, 5 - len(prompt)),
+        )
+    chunks = [torch.randn(length, 16) for length, _ in pairs]
+    for chunk, (_, kept) in zip(chunks, pairs, strict=True) if poison else ():
+        chunk[kept : kept + 1, 3] = poison
+    before = device.copy_of_cache()
+
+    outputs, commit = device.verify(chunks, [RowState(block, block) for block in blocks], more_rows)
+    torch.testing.assert_close(device.copy_of_cache(), before, atol=0, rtol=0, equal_nan=True)
+    commit([kept for _, kept in pairs])
+
+    for prompt, chunk, output, twin, (length, kept) in zip(
+        prompts, chunks, outputs, twins, pairs, strict=True
+    ):
+        sound = kept if poison else length
+        expected = reference(torch.cat((prompt, chunk[:sound]))[None])[0, len(prompt) :]
+        torch.testing.assert_close(output[:sound], expected, atol=2e-5, rtol=0)
+        assert not output[sound:].isfinite().any()
+        for token in chunk[:kept].split(1):
+            device.step(True, [token], [RowState(twin, twin)])
+    for old, new in zip(before, device.copy_of_cache(), strict=True):
+        torch.testing.assert_close(new[list(blocks)], new[twins], atol=1e-5, rtol=0)
+        torch.testing.assert_close(new[twins[-1] + 1 :], old[twins[-1] + 1 :], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("form", "more_rows"), [("chunked", None), ("chunked", 2), ("numba", None)])
+@pytest.mark.parametrize("query_len", [2, 4, 5, 17])
+def test_a_state_after_any_accepted_count_is_that_of_plain_decoding(
+    tmp_path, monkeypatch, form, more_rows, query_len
+):
+    monkeypatch.setattr(delta_rule, "MAX_PART_BYTES", 10_000)  # A part has four rows.
+    reference = reference_layer(SMALL, 16)
+    check_every_accepted_count(Device(reference, SMALL, tmp_path, form, 40, query_len), reference, more_rows)
+
+
+@FORMS
+@pytest.mark.parametrize("poison", [nan, inf, 1e30])
+def test_a_bad_rejected_draft_reaches_neither_the_kept_tokens_nor_the_state(tmp_path, form, poison):
+    reference = reference_layer(SMALL, 16)
+    check_every_accepted_count(Device(reference, SMALL, tmp_path, form, 40), reference, 1, poison)
+
+
+@FORMS
+def test_a_bad_token_that_is_kept_fails_its_state(tmp_path, form):
+    device = Device(reference_layer(SMALL, 16), SMALL, tmp_path, form)
+    x = torch.randn(3, 16)
+    device.step(False, [x], [RowState(block=1)])
+    x[1, 3] = nan
+    _, commit = device.verify([x], [RowState(1, 1)])
+    commit([2])
+    assert not device.step(True, [x[:1]], [RowState(1, 1)])[0].isfinite().any()
+
+
+@FORMS
+@pytest.mark.lengthy
+def test_drafts_agree_at_the_true_width_and_a_repeated_row_follows_them(tmp_path, form):
+    reference = reference_layer(QWEN_27B, 64)
+    device = Device(reference, QWEN_27B, tmp_path, form)
+    x = torch.randn(30, 64)
+    outputs = list(device.step(False, [x[:5]], [RowState(block=1)]))
+    for start, kept in zip(accumulate([5, 1, 4, 2]), [1, 4, 2, 3], strict=True):
+        drafts = torch.cat((x[start : start + kept], torch.randn(4 - kept, 64)))
+        (output,), commit = device.verify([drafts], [RowState(1, 1)])
+        commit([kept])
+        (repeated,) = device.step(True, [drafts[kept - 1 : kept]], [RowState(1, 1, is_repeat=True)])
+        assert error(repeated, output[kept - 1 : kept]) < 2e-5
+        outputs.append(output[:kept])
+    outputs += device.step(False, [x[15:]], [RowState(1, 1)])
+    assert error(torch.cat(outputs), reference(x[None])[0]) < 2e-5
+
+
+def drafts_on_the_card(folder):
+    """Returns the card's counters for verify steps in a warm bucket, and the steps' peak memory."""
+    delta_rule.MAX_PART_BYTES = 10_000
+    reference = reference_layer(SMALL, 16)
+    device = Device(reference, SMALL, folder, "card", 4000, query_len=3)
+    from habana_frameworks.sim import stats
+
+    resident = device.backend.memory_in_use()
+    with device.backend.watch_peak() as peak:
+        device.verify([torch.zeros(1, 16)], [RowState()], 7)[1]([1])
+    check_every_accepted_count(device, reference, 2)
+    before = stats.snapshot()
+    check_every_accepted_count(device, reference, 2, nan)
+    return (
+        stats.since(before),
+        (peak.bytes - resident) / device.cache.matrices.nbytes,
+        device.backend.fallbacks(),
+    )
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("mode", on_card.MODES)
+def test_drafts_in_several_parts_on_the_card(tmp_path, mode):
+    seen, peak_in_caches, fallbacks = on_card.in_a_fork(
+        on_card.environment(mode), drafts_on_the_card, tmp_path
+    )
+    assert (seen["compilations"], seen["loose_kernels"], fallbacks) == (0, 0, 0)
+    assert peak_in_caches < 1

@@ -2,9 +2,12 @@
 
 A key head's states stay in the processor's cache for a whole row. The chunked form would instead take twice
 the arithmetic, and pass dozens of temporaries through memory.
+
+A verify step works on a copy of one key head's state at a time, and records its inputs. The same kernel then
+repeats the accepted tokens on the state itself, which so gets exactly the bits that plain decode steps give.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +19,13 @@ from hpu_mm.backends.cpu.simd import at, compiled, load, scratch, store
 from hpu_mm.backends.delta_rule import (
     MIN_LOG_DECAY,
     UNIT_EPS,
+    CommitInputs,
     DecodeInputs,
     DeltaRule,
     PrefillInputs,
     StateCache,
+    VerifyCache,
+    VerifyInputs,
 )
 from hpu_mm.backends.isolation import LIMIT
 from hpu_mm.step import NULL_BLOCK
@@ -27,32 +33,74 @@ from hpu_mm.step import NULL_BLOCK
 _F = np.float32
 
 
+class _Rows(NamedTuple):
+    """`_Rows` tells the kernel which tokens each row has, and which states it reads and stores."""
+
+    sources: Tensor
+    is_repeat: Tensor
+    first_tokens: Tensor
+    # Each write stores in a block the state after a token. The first writes give each row's own block and its
+    # last token, and the others are snapshots. A verify step has the rows' last tokens, but no blocks.
+    write_blocks: Tensor
+    write_tokens: Tensor
+
+
 class ExactDeltaRule(DeltaRule):
-    """This `DeltaRule` serves steps without padding, with one Numba kernel for prefill and decode."""
+    """This `DeltaRule` serves steps without padding, with one Numba kernel for every kind of step."""
 
     _kernels: CompiledKernels
 
-    def __call__(
-        self,
-        x: Tensor,
-        log_decays: Tensor,
-        strengths: Tensor,
-        inputs: DecodeInputs | PrefillInputs,
-        cache: StateCache,
+    def factor_shapes(self, query_len: int) -> list[tuple[int, ...]]:
+        """Returns the shapes of a row's two gates, from which and the inputs `commit` repeats the tokens."""
+        return [(query_len, self.spec.num_value_heads)] * 2
+
+    def commit(self, inputs: CommitInputs, cache: VerifyCache) -> None:
+        sources, blocks, firsts, lasts = inputs
+        x, log_decays, strengths = _recorded(cache)
+        rows = _Rows(sources, torch.zeros_like(sources), firsts, blocks, lasts)
+        self._advance(x, log_decays, strengths, rows, cache.states)
+
+    def _decode(
+        self, x: Tensor, log_decays: Tensor, strengths: Tensor, inputs: DecodeInputs, cache: StateCache
     ) -> Tensor:
+        tokens = torch.arange(len(x))
+        rows = _Rows(inputs.sources, inputs.is_repeat, tokens, inputs.blocks, tokens)
+        return self._advance(x, log_decays, strengths, rows, cache)
+
+    def _verify(
+        self, x: Tensor, log_decays: Tensor, strengths: Tensor, inputs: VerifyInputs, cache: VerifyCache
+    ) -> Tensor:
+        for record, given in zip(_recorded(cache), (x, log_decays, strengths), strict=True):
+            record[: len(x)].copy_(given)
+        sources, firsts, lasts, _ = inputs
+        rows = _Rows(sources, torch.zeros_like(sources), firsts, sources[:0], lasts)
+        return self._advance(x, log_decays, strengths, rows, cache.states)
+
+    def _prefill(
+        self, x: Tensor, log_decays: Tensor, strengths: Tensor, inputs: PrefillInputs, cache: StateCache
+    ) -> Tensor:
+        sources, blocks = inputs.sources, inputs.write_blocks
+        tokens = inputs.write_inputs.view(len(blocks), -1)[:, -1].contiguous()
+        firsts = inputs.row_starts[tokens[: len(sources)]]
+        rows = _Rows(sources, torch.zeros_like(sources), firsts, blocks, tokens)
+        return self._advance(x, log_decays, strengths, rows, cache)
+
+    def _advance(
+        self, x: Tensor, log_decays: Tensor, strengths: Tensor, rows: _Rows, cache: StateCache
+    ) -> Tensor:
+        """Launches the kernel `advance`, and returns the tokens' outputs."""
         spec = self.spec
-        rows = len(inputs.sources)
-        if isinstance(inputs, DecodeInputs):
-            blocks, tokens, is_repeat = inputs.blocks, torch.arange(rows), inputs.is_repeat
-        else:
-            blocks, is_repeat = inputs.write_blocks, torch.zeros_like(inputs.sources)
-            tokens = inputs.write_inputs.view(len(blocks), -1)[:, -1].contiguous()
         out = self._kernels.empty((len(x), spec.num_value_heads, spec.value_dim))
         tensors = x, x.stride(0), log_decays.contiguous(), strengths.contiguous(), self._taps, *cache, out
-        indices = inputs.sources, is_repeat, rows, blocks, tokens, len(blocks)
+        counts = len(rows.sources), len(rows.write_blocks)
         sizes = spec.num_kv_heads, spec.head_dim, spec.num_value_heads, spec.value_dim, spec.conv_size
-        self._kernels.launch(advance, rows * spec.num_kv_heads, 1, *tensors, *indices, *sizes)
+        self._kernels.launch(advance, counts[0] * spec.num_kv_heads, 1, *tensors, *rows, *counts, *sizes)
         return out
+
+
+def _recorded(cache: VerifyCache) -> list[Tensor]:
+    """Returns views of a verify step's inputs, log decays and strengths, with a row for each packed token."""
+    return [record.flatten(0, 1) for record in (cache.inputs, *cache.factors)]
 
 
 def advance(
@@ -68,9 +116,10 @@ def advance(
     out: Any,
     sources: Any,
     is_repeat: Any,
-    rows: int,
+    first_tokens: Any,
     write_blocks: Any,
     write_tokens: Any,
+    rows: int,
     writes: int,
     key_heads: int,
     key_dim: int,
@@ -78,31 +127,33 @@ def advance(
     value_dim: int,
     conv_size: int,
 ) -> None:
-    """Takes each item, which is one key head of one row, through the row's tokens.
-
-    The first `rows` writes give each row's own block and its last token, and the others are snapshots.
-    """
+    """Takes each item, which is one key head of one row, through the row's tokens; see `_Rows`."""
     sharing = value_heads // key_heads
     keys_width, values_width = key_heads * key_dim, sharing * value_dim
     channels = 2 * keys_width + value_heads * value_dim
     matrix_size = key_dim * value_dim
     query, key, values = scratch(key_dim), scratch(key_dim), scratch(values_width)
     update, result = scratch(value_dim), scratch(value_dim)
+    # A step that stores no state works on this copy.
+    spare = scratch(0 if writes else sharing * matrix_size), scratch(0 if writes else conv_size * channels)
     for item in range(first, end):
         row, head = divmod(item, key_heads)
-        block = write_blocks[row]
         # The head's query, key and values are three runs of channels, each with a start and a width.
         runs = (
             (head * key_dim, key_dim),
             (keys_width + head * key_dim, key_dim),
             (2 * keys_width + head * values_width, values_width),
         )
-        own = at(matrices, head * sharing * matrix_size)
-        layout = own, value_heads * matrix_size, sharing * matrix_size, history, conv_size, channels, runs
-        _copy_state(sources[row], block, layout)
-        latest = at(history, block * conv_size * channels)
+        of_head = at(matrices, head * sharing * matrix_size)
+        cache = of_head, value_heads * matrix_size, history, conv_size * channels
+        layout = sharing * matrix_size, conv_size, channels, runs
+        source = sources[row]
+        state = _state_in(write_blocks[row], cache) if writes else spare
+        if not writes or source == NULL_BLOCK or source != write_blocks[row]:
+            _copy_state(_state_in(source, cache), state, source == NULL_BLOCK, layout)
+        own, latest = state
         is_new = not is_repeat[row]
-        for token in range(write_tokens[row - 1] + 1 if row else 0, write_tokens[row] + 1):
+        for token in range(first_tokens[row], write_tokens[row] + 1):
             for run, target in ((runs[0], query), (runs[1], key), (runs[2], values)):
                 _convolve(at(x, token * stride), is_new, latest, taps, conv_size, channels, run, target)
             _normalize(query, key_dim, _F(key_dim**-0.5))
@@ -113,7 +164,7 @@ def advance(
                 if is_new:
                     decay = _F(0) if log_decays[gate] < MIN_LOG_DECAY else np.exp(log_decays[gate])
                     strength = strengths[gate]
-                matrix = at(own, (block * value_heads + index) * matrix_size)
+                matrix = at(own, index * matrix_size)
                 _recall(matrix, key, key_dim, value_dim, update)
                 for j in range(value_dim):
                     update[j] = strength * (values[index * value_dim + j] - decay * update[j])
@@ -122,26 +173,31 @@ def advance(
                     store(out, gate * value_dim + j, result[j])
             for write in range(rows, writes):
                 if write_tokens[write] == token:
-                    _copy_state(block, write_blocks[write], layout)
+                    _copy_state(state, _state_in(write_blocks[write], cache), False, layout)
 
 
 @compiled()
-def _copy_state(source: int, target: int, layout: Any) -> None:
-    """Copies one key head's part of a state from block to block. The null block as a source gives zeros."""
-    matrices, block_size, count, history, conv_size, channels, runs = layout
-    if source == target != NULL_BLOCK:
-        return
-    _copy(matrices, block_size, count, source, target)
+def _state_in(block: int, cache: Any) -> Any:
+    """Returns the addresses of one key head's matrices in a block, and of the block's history."""
+    matrices, matrices_size, history, history_size = cache
+    return at(matrices, block * matrices_size), at(history, block * history_size)
+
+
+@compiled()
+def _copy_state(source: Any, target: Any, is_zero: bool, layout: Any) -> None:
+    """Copies one key head's part of a state, or writes zeros in its place."""
+    count, conv_size, channels, runs = layout
+    _copy(source[0], target[0], count, is_zero)
     for tap in range(conv_size):
         for start, width in runs:
-            _copy(at(history, tap * channels + start), conv_size * channels, width, source, target)
+            offset = tap * channels + start
+            _copy(at(source[1], offset), at(target[1], offset), width, is_zero)
 
 
 @compiled()
-def _copy(values: Any, block_size: int, count: int, source: int, target: int) -> None:
-    old, new = at(values, source * block_size), at(values, target * block_size)
+def _copy(source: Any, target: Any, count: int, is_zero: bool) -> None:
     for i in range(count):
-        new[i] = _F(0) if source == NULL_BLOCK else old[i]
+        target[i] = _F(0) if is_zero else source[i]
 
 
 @compiled()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_mm.backends.delta_rule import StateCache
+from hpu_mm.backends.delta_rule import StateCache, VerifyCache
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.basic import RmsNorm
 from hpu_mm.layers.linear import Linear
@@ -37,7 +37,7 @@ class GatedDeltaNet:
         self.norm = RmsNorm(weights.at("norm"), spec.value_dim, eps)
         self.out_proj = Linear.load(weights, values, {"out_proj": hidden_size})
 
-    def __call__(self, x: Tensor, batch: ForwardBatch, cache: StateCache) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch, cache: StateCache | VerifyCache) -> Tensor:
         """Returns the layer's output for normalized hidden states, and advances their rows' states."""
         projected = self.in_proj(x, batch.adapters)
         channels = self.attn.spec.channels
