@@ -15,7 +15,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from hpu_mm.bucketing.buckets import AXES, Bucket, Phase
+from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError
+from hpu_mm.loading.checkpoint import Repository
 from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.utils import files
@@ -81,7 +83,7 @@ def write_timings(
         device=report.device,
         date=date_and_time(),
         model=resolved.config.model,
-        model_hash=_model_hash(resolved),
+        model_hash=_model_hash(resolved.checkpoint),
         settings=_settings(resolved),
         overlaps_steps=report.overlaps_steps,
         kv_blocks=report.memory.blocks.kv,
@@ -99,7 +101,7 @@ def require_same_model(path: str, resolved: ResolvedConfig) -> None:
     """Raises if the file at `path` holds another model's timings, so that they are not overwritten."""
     is_stored = Path(path).expanduser().is_file()
     stored = re.search(r'"model_hash": "(\w+)"', files.read_text(path, "timings")) if is_stored else None
-    if stored and stored[1] != _model_hash(resolved):
+    if stored and stored[1] != _model_hash(resolved.checkpoint):
         raise ConfigError(f"timings {path} are for another model; choose another path, or remove that file")
 
 
@@ -112,7 +114,7 @@ def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
     """
     content = _parse(path)
     remedy = "measure again with `hpu-mm warmup --timings`"
-    if content.model_hash != _model_hash(resolved):
+    if content.model_hash != _model_hash(resolved.checkpoint):
         raise ConfigError(f"timings {path} are for another model, {brief(content.model)}; {remedy}")
     settings = _settings(resolved)
     predates_copies = "decode_attention" not in content.settings
@@ -160,9 +162,9 @@ def _parse(path: str) -> _Content:
     raise ConfigError(f"timings {path} cannot be read ({cause}); give a file from `hpu-mm warmup --timings`")
 
 
-def _model_hash(resolved: ResolvedConfig) -> str:
+def _model_hash(checkpoint: Repository) -> str:
     """Returns a hash of the model's config, so that a copy or a fine-tune counts as the same model."""
-    config = resolved.checkpoint.read_json("config.json")
+    config = checkpoint.read_json("config.json")
     config = {
         key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")
     }
@@ -178,10 +180,21 @@ def _settings(resolved: ResolvedConfig) -> dict[str, Any]:
         "disabled_kernels": sorted(config.kernels_off),
     }
     settings["limit_mm_per_prompt"] = settings.pop("max_items")
-    if not resolved.limits.num_speculative_tokens:  # Plain steps take as long with a drafter as without.
-        del settings["num_speculative_tokens"]
+    del settings["num_speculative_tokens"]
+    settings |= _speculation(config)
     settings["max_lora_rank"] = config.max_lora_rank * config.enable_lora
     settings |= {name: getattr(config, name) for name in _SETTINGS}
     return json.loads(
         json.dumps(settings | {"mm_processor_kwargs": config.mm_processor_kwargs or None}, default=repr)
     )
+
+
+def _speculation(config: EngineConfig) -> dict[str, Any]:
+    """Returns the parts of `speculative_config` that change the steps or the caches, each None if unset."""
+    given = config.speculation
+    drafter = Repository(given.model, given.revision, config.download_dir) if given and given.model else None
+    return {
+        "spec_method": given and given.method,
+        "spec_tokens": given and given.num_speculative_tokens,
+        "spec_model_hash": drafter and _model_hash(drafter),
+    }
