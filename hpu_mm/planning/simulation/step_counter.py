@@ -67,7 +67,10 @@ class StepCounter:
     def step(self, step: StepPlan, sampling: Sequence[SamplingRow] | None = None) -> StepCount:
         """Counts a step's encoder calls, forward pass and sampling, which is greedy unless it is given."""
         if sampling is None:
-            sampling = [SamplingRow()] * len(step.sampled_rows)
+            samples = (
+                sum(len(row.token_ids) for row in step.rows) if step.has_drafts else len(step.sampled_rows)
+            )
+            sampling = [SamplingRow()] * samples
         by_function = self._costs.of_step(step, sampling)
         cost = Cost.total(by_function.values())
         encoded = sum(len(work.blocks) for work in step.encode) * self._tile_slots * self._media_slot_bytes
@@ -87,6 +90,12 @@ class StepCounter:
         counted = self.step(step)
         repeated = sum(map(self._live_bytes, step.rows[1:])) if shared else 0
         return replace(counted, needed_bytes=counted.needed_bytes - repeated)
+
+    def verify(self, batch: int, context: int, tiles: int = 0) -> StepCount:
+        """Counts the step of `decode` with `num_speculative_tokens` drafts after each row's token."""
+        query_len = self._bounds.query_len
+        step = self._synthetic(True, batch, query_len, context - 1, tiles)
+        return self.step(step._replace(query_len=query_len))
 
     def prefill(self, tokens: int, context: int = 0, tiles: int = 0, prompts: int = 1) -> StepCount:
         """Counts a prefill step of `tokens` in all, whose prompts each follow `context` cached tokens."""
