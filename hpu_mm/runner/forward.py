@@ -17,9 +17,9 @@ from torch import Tensor
 
 from hpu_mm.backends.attention import Attention, AttentionInputs, BlockTable, KVCache, selected
 from hpu_mm.backends.base import Backend
-from hpu_mm.backends.delta_rule import DeltaRule, StateCache
+from hpu_mm.backends.delta_rule import DeltaRule, StateCache, VerifyCache
 from hpu_mm.bucketing.bounds import StepBounds
-from hpu_mm.bucketing.buckets import DECODE_PHASES, VERIFY_PHASES, Bucket
+from hpu_mm.bucketing.buckets import DECODE_PHASES, VERIFY_PHASES, Bucket, Phase
 from hpu_mm.bucketing.shapes import cross_attention_calls, self_attention_shape, verify_shapes
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.lora import AdapterMask
@@ -28,13 +28,16 @@ from hpu_mm.runner.caches import Caches, NumBlocks
 from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.runner.layout import Layout
-from hpu_mm.runner.packer import Packer
+from hpu_mm.runner.packer import Packer, query_starts
+from hpu_mm.runner.rollback import RollbackStage, VerifiedRows
 from hpu_mm.runner.states import StateSizes, pack_states, state_inputs
 from hpu_mm.runner.tail import tail_calls, tail_start
 from hpu_mm.spec import TOKEN_CACHES
 from hpu_mm.step import NO_MEDIA, Row, StepPlan
 
 _PREFILL, _DECODE, _VERIFY = range(3)  # These are plain numbers, because Dynamo cannot index with an enum.
+
+_LayerCache = KVCache | StateCache | VerifyCache
 
 
 class _Region(NamedTuple):
@@ -55,7 +58,7 @@ class _Segment(NamedTuple):
     is_tail: bool
     regions: list[_Region]
     # The next three fields have a list for each region, with an entry for each of the region's layers.
-    caches: list[Sequence[KVCache | StateCache]]
+    caches: list[Sequence[_LayerCache]]
     additions: list[Sequence[Tensor | None]]  # These media features are added after each layer.
     query_buffers: list[Sequence[Tensor | None]]  # Each layer copies its queries here, for word timestamps.
 
@@ -110,7 +113,17 @@ class Forward:
         self._block_sizes = caches.block_sizes
         self._decodes_in_place = bounds.decodes_in_place and backend.pads
         self._fuses_cross_attention = spec.fuses_cross_attention
-        self._segments = _segments(model, caches, query_buffers, backend.compiles_regions)
+        segments_on = partial(_segments, model, caches, query_buffers, backend.compiles_regions)
+        self._segments = self._verify_segments = segments_on(caches.layers)
+        self._max_verify_rows = graphs.buckets.max_size(Phase.VERIFY, "batch")
+        self._rollback = None
+        if spec.has_states and self._max_verify_rows:
+            layers = [layer.attn for layer in model.decoder.layers]
+            self._rollback = RollbackStage(
+                layers, caches.layers[: len(layers)], backend, graphs, self._max_verify_rows, bounds.query_len
+            )
+            self._verify_segments = segments_on(self._rollback.caches)
+        self._verified: VerifiedRows | None = None  # The states of these rows wait for `commit`.
         # The layouts and packers are indexed by `_Sizes.layout`.
         self._layouts = [Layout.of(graphs.buckets, is_decode, spec, bounds) for is_decode in (False, True)]
         if bounds.query_len > 1:
@@ -136,7 +149,8 @@ class Forward:
         tokens that need logits have passed every layer.
         """
         self_call, *cross_calls = self._calls(step)
-        for index, segment in enumerate(self._segments):
+        self._verified = self._verified_rows(step, self_call)
+        for index, segment in enumerate(self._verify_segments if step.has_drafts else self._segments):
             calls = cross_calls if segment.is_cross else [self_call]
             if segment.is_tail and not step.is_decode:
                 calls = self._tail_calls(step, self_call)
@@ -159,6 +173,25 @@ class Forward:
                 )
         return self._hidden_buffer
 
+    def commit(self, counts: Sequence[int]) -> None:
+        """Advances any recurrent states over each row's first `counts` tokens in the last verify step."""
+        if self._rollback and self._verified:
+            self._rollback.commit(self._verified, counts)
+            self._verified = None
+
+    def _verified_rows(self, step: StepPlan, self_call: _Call) -> VerifiedRows | None:
+        """Returns what `commit` must know about the step, or None if the step leaves nothing to commit."""
+        bucket = self_call.bucket
+        if not (self._rollback and step.has_drafts and self._graphs.runs(bucket.phase)):
+            return None
+        rows = bucket.shape[0] if self._backend.pads else len(step.rows)
+        return VerifiedRows(bucket, rows, step.rows, self._verify_starts(step.rows))
+
+    def _verify_starts(self, rows: Sequence[Row]) -> Sequence[int]:
+        """Returns the packed index of each row's first token in a verify step."""
+        stride = self._layouts[_VERIFY].row_stride
+        return range(0, len(rows) * stride, stride) if stride else query_starts(rows)
+
     def _calls(self, step: StepPlan) -> list[_Call]:
         """Picks the step's buckets and uploads its inputs. The first call is that of self-attention.
 
@@ -175,7 +208,8 @@ class Forward:
         packer = self._packers[sizes[0].layout]
         buffer = packer.pack(step, extents)
         if sizes[0].states:
-            pack_states(buffer[packer.layout.states.start :], sizes[0].states, rows)
+            starts = self._verify_starts(rows) if step.has_drafts else ()
+            pack_states(buffer[packer.layout.states.start :], sizes[0].states, rows, starts)
         inputs = [self._backend.upload(buffer)]
         for row in cross:
             inputs.append(
@@ -225,12 +259,21 @@ class Forward:
         if is_decode and self._decodes_in_place:
             media_blocks = min(media_blocks, self._bounds.media_blocks)
         read = NumBlocks(blocks * repeats, media_blocks, self._bounds.window_blocks_in(bucket) * repeats)
-        states = StateSizes.padded(
-            self._spec, is_decode, rows if self._backend.pads else len(step_rows), tokens
-        )
-        if states and not self._backend.pads:
-            states = states.trimmed(step_rows)
+        states = self._state_sizes(layout, rows, tokens, step_rows)
         return _Sizes(layout, is_decode, False, tokens, read, rows == 1 and not blocks, states)
+
+    def _state_sizes(
+        self, layout: int, rows: int, tokens: int, step_rows: Sequence[Row]
+    ) -> StateSizes | None:
+        """Returns the sizes of the recurrent layers in a bucket of these rows and tokens, or None."""
+        pads = self._backend.pads
+        if layout == _VERIFY and not pads:
+            # A replayed step is padded with empty rows, so that one recording serves each number of tokens.
+            is_replayed = tokens <= self._backend.max_replayed_rows
+            rows = min(tokens, self._max_verify_rows) if is_replayed else len(step_rows)
+        query_len = self._bounds.query_len if layout == _VERIFY else 1
+        states = StateSizes.padded(self._spec, layout != _PREFILL, rows, tokens, query_len)
+        return states.trimmed(step_rows) if states and layout == _PREFILL and not pads else states
 
     def _run_segment(
         self,
@@ -240,7 +283,7 @@ class Forward:
         tail_indices: Tensor | None,
         hidden_buffer: Tensor,
         layer_inputs: Tensor | None,
-        caches: list[Sequence[KVCache | StateCache]],
+        caches: list[Sequence[_LayerCache]],
         query_buffers: list[Sequence[Tensor | None]],
         media_embeddings: Tensor | None,
         additions: list[Sequence[Tensor | None]] | None,
@@ -305,7 +348,7 @@ class Forward:
         tail_indices: Tensor | None,
         hidden_buffer: Tensor,
         layer_inputs: Tensor | None,
-        caches: Sequence[KVCache | StateCache],
+        caches: Sequence[_LayerCache],
         query_buffers: Sequence[Tensor | None],
         additions: Sequence[Tensor | None],
     ) -> Tensor:
@@ -388,7 +431,11 @@ class Forward:
 
 
 def _segments(
-    model: Model, caches: Caches, query_buffers: Mapping[int, Tensor], compiles_regions: bool
+    model: Model,
+    caches: Caches,
+    query_buffers: Mapping[int, Tensor],
+    compiles_regions: bool,
+    layer_caches: Sequence[_LayerCache],
 ) -> list[_Segment]:
     """Splits the decoder's layers into segments, the units of graph capture, and those into regions.
 
@@ -411,7 +458,7 @@ def _segments(
             batch_indices = [specs[part].index(spec) for spec in specs[part]]
             kinds = [int(model.spec.cache_of(spec)) for spec in specs[part]]
             segments[-1].regions.append(_Region(model.decoder.layers[part], batch_indices, kinds))
-            segments[-1].caches.append(caches.layers[part])
+            segments[-1].caches.append(layer_caches[part])
             segments[-1].additions.append([caches.additions.get(index) for index in range(len(specs))[part]])
             segments[-1].query_buffers.append([query_buffers.get(index) for index in range(len(specs))[part]])
     return segments

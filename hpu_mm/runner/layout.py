@@ -108,7 +108,7 @@ class Layout:
             NumBlocks(kv_blocks * repeats, cross_blocks * repeats, window_blocks * repeats),
             spec.position_axes,
             frozenset(cache for cache, window in bounds.windows.items() if window or pads),
-            states=StateSizes.padded(spec, True, rows, rows * query_len),
+            states=StateSizes.padded(spec, True, rows, rows * query_len, query_len),
             row_stride=query_len if pads else 0,
         )
 

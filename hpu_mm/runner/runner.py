@@ -77,6 +77,7 @@ class Runner:
         # This holds the last forwarded step and its hidden states, for `sample`.
         self._forwarded: tuple[StepPlan, Tensor] | None = None
         self._pending_tokens: PendingTokens | None = None
+        self._sampled_drafts: StepPlan | None = None  # The pending tokens verify this step's drafts.
         self._prompt_logprobs: dict[int, list[SampledToken]] = {}
         self._warm_compilations = self._warm_fallbacks = 0
         backend.synchronize()
@@ -127,7 +128,7 @@ class Runner:
         `rows` holds the sampling parameters for each of that step's `sampled_rows`. In a verify step, it
         holds them for each token of each row.
         """
-        self._pending_tokens = None
+        self._pending_tokens = self._sampled_drafts = None
         self._prompt_logprobs = {}
         if self._forwarded is None:
             return
@@ -153,12 +154,25 @@ class Runner:
                 )
                 pending = pending._replace(cross_attention=(asking, weights))
             self._pending_tokens = pending
+            self._sampled_drafts = step if step.has_drafts else None
 
     def collect(self) -> StepOutput:
-        """Waits for the tokens of the last `sample` call, and returns them with the prompt logprobs."""
+        """Waits for the tokens of the last `sample` call, and returns them with the prompt logprobs.
+
+        After a verify step, it also commits the accepted tokens, so no `forward` may come before it.
+        """
         pending = self._pending_tokens
         self._pending_tokens = None
-        return StepOutput(pending.download() if pending else [], self._prompt_logprobs)
+        tokens = pending.download() if pending else []
+        if step := self._sampled_drafts:
+            self._sampled_drafts = None
+            self.commit([len(kept) for kept in step.kept_tokens(tokens)])
+        return StepOutput(tokens, self._prompt_logprobs)
+
+    @torch.inference_mode()
+    def commit(self, counts: Sequence[int]) -> None:
+        """Launches the work that follows a verify step whose rows each keep their first `counts` tokens."""
+        self._forward.commit(counts)
 
     def _media_places(self, blocks: Sequence[int]) -> list[int]:
         """Returns where these blocks lie in the encoder cache now, as in-place decode moves them about."""

@@ -44,6 +44,8 @@ def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
         runner.collect()
     else:
         runner.forward(step)
+        if step.has_drafts:
+            runner.commit([len(row.token_ids) for row in step.rows])
     runner.backend.synchronize()
 
 

@@ -148,6 +148,8 @@ def advance(
         cache = of_head, value_heads * matrix_size, history, conv_size * channels
         layout = sharing * matrix_size, conv_size, channels, runs
         source = sources[row]
+        if source == NULL_BLOCK and not writes:  # This row only pads a replayed verify step.
+            continue
         state = _state_in(write_blocks[row], cache) if writes else spare
         if not writes or source == NULL_BLOCK or source != write_blocks[row]:
             _copy_state(_state_in(source, cache), state, source == NULL_BLOCK, layout)

@@ -65,6 +65,8 @@ class StepCosts:
         def run() -> None:
             self._runner.forward(step)
             self._runner.sample(sampling)
+            if step.has_drafts:
+                self._runner.commit([len(row.token_ids) for row in step.rows])
 
         # Only experts cost less for padding, so other models can reuse a bucket's count for any step in it.
         tokens = sum(len(row.token_ids) for row in step.rows) if self._has_experts else None
