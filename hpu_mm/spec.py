@@ -109,6 +109,34 @@ class MediaSpec:
 
 
 @dataclass(frozen=True)
+class HeadSpec:
+    """A `HeadSpec` holds all that the runner and the memory planner know about one rank's draft head."""
+
+    # The head reads the hidden states that enter these layers of the target, after any media features were
+    # added. The number of the target's layers stands for the last layer's output, before the final norm.
+    taps: tuple[int, ...]
+    state_size: int  # This is the width of a state.
+    # A head has either one layer, which owns a KV cache, or layers whose `kv_layer` names the target's layer
+    # whose cache they read. `rope_table` indexes `DraftHead.rotary_tables`.
+    attention: tuple[AttentionSpec, ...]
+    # If this is true, a pair whose token is a media placeholder takes the media's embedding, as the target
+    # does. Otherwise it takes the embedding of the placeholder's id.
+    embeds_media: bool = False
+    # A block keeps the states of this many of its latest tokens. `ModelSpec.with_head` sets the number.
+    states_per_block: int = 0
+
+    @property
+    def has_cache(self) -> bool:
+        """Tells whether the head keeps keys and values of its own, which decides its positions too.
+
+        With a cache, the pair of state i has the target's position i, and each further draft moves on by one.
+        Without one, every draft has the position of the sequence's last token, and attends to the tokens
+        before that one, whose keys and values the target has written.
+        """
+        return self.attention[0].kv_layer is None
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A `ModelSpec` holds all that the scheduler, the runner and the memory planner know about a model."""
 
@@ -128,6 +156,7 @@ class ModelSpec:
     alignment_heads: tuple[tuple[int, int], ...] = ()
     # With per-layer embeddings, `Decoder.layer_inputs` gives every layer this many values for each token.
     layer_input_size: int = 0
+    head: HeadSpec | None = None  # The engine adds this if a draft head runs beside the model.
 
     @property
     def self_attention(self) -> list[AttentionSpec]:
@@ -183,6 +212,22 @@ class ModelSpec:
 
     def with_fp8_caches(self) -> "ModelSpec":
         return replace(self, attention=tuple(replace(layer, fp8_cache=True) for layer in self.attention))
+
+    def with_head(self, head: HeadSpec, num_drafts: int) -> "ModelSpec":
+        """Returns a copy whose caches also serve a draft head, which makes up to `num_drafts` drafts.
+
+        A head without a cache sees what the sequence's last token will see, less that token's own key. Its
+        windows are therefore one token shorter than the target's.
+        """
+        layers = head.attention
+        if not head.has_cache:
+            layers = tuple(replace(x, window=x.window and x.window - 1) for x in layers)
+        return replace(self, head=replace(head, attention=layers, states_per_block=num_drafts + 1))
+
+    @property
+    def head_state_cache(self) -> CacheKind:
+        """Returns the cache that keeps a draft head's states, as its blocks are where prefix hits end."""
+        return CacheKind.STATE if self.has_states else CacheKind.KV
 
     def is_fp8(self, feature: FeatureSpec) -> bool:
         """Returns whether the encoder cache stores this feature in FP8."""

@@ -30,10 +30,28 @@ class _TensorSpec(NamedTuple):
     layer: int | None  # This layer attends to the tensor. A feature that is added or spliced in has none.
     slot_shape: tuple[int, ...]
     is_fp8: bool
+    block_slots: int = 0  # If this is not 0, a block has this many slots, whatever the cache's block size.
 
 
 def _tensor_specs(spec: ModelSpec, cache: CacheKind) -> list[_TensorSpec]:
-    """Returns the tensors of a cache: one for each media feature, or the two of each of its layers."""
+    """Returns the tensors of a cache: the model's own, and then those of any draft head.
+
+    A head's attention counts as the layer after the model's last. Its states are the very last tensor.
+    """
+    tensors = _model_tensors(spec, cache)
+    head = spec.head
+    if head and head.has_cache and cache is CacheKind.KV:
+        (layer,) = head.attention
+        tensors += [
+            _TensorSpec(len(spec.attention), (layer.num_kv_heads, layer.head_dim), layer.fp8_cache)
+        ] * 2
+    if head and cache is spec.head_state_cache:
+        tensors.append(_TensorSpec(None, (head.state_size,), False, head.states_per_block))
+    return tensors
+
+
+def _model_tensors(spec: ModelSpec, cache: CacheKind) -> list[_TensorSpec]:
+    """Returns a model's tensors in a cache: one for each media feature, or the two of each of its layers."""
     if cache is CacheKind.STATE:
         return [
             _TensorSpec(index, shape, False)
@@ -83,12 +101,13 @@ class BlockBytes(NamedTuple):
         """
         totals = []
         for cache, slots in zip(CacheKind, _block_sizes(spec, block_size), strict=True):
-            slot_bytes = [0]
+            block_bytes = [0]
             size = state_itemsize if cache is CacheKind.STATE else itemsize
-            for _, shape, is_fp8 in _tensor_specs(spec, cache):
+            for _, shape, is_fp8, own_slots in _tensor_specs(spec, cache):
                 # An FP8 cache has one byte for each value, and a second tensor with a scale for each slot.
-                slot_bytes += [math.prod(shape), size] if is_fp8 else [math.prod(shape) * size]
-            totals.append(slots * combine(slot_bytes))
+                slot_bytes = [math.prod(shape), size] if is_fp8 else [math.prod(shape) * size]
+                block_bytes += [(own_slots or slots) * x for x in slot_bytes]
+            totals.append(combine(block_bytes))
         return cls(*totals)
 
 
@@ -106,15 +125,16 @@ class Caches:
     ) -> None:
         self.block_sizes = _block_sizes(spec, block_size)
         self.placements = [Placement(count) for count in blocks]
-        self.tensors: list[list[Slots]] = []  # Like the two lists above, this is indexed by `CacheKind`.
+        self.num_places = [1 + count for count in blocks]
+        self.tensors: list[list[Slots]] = []  # Like the three lists above, this is indexed by `CacheKind`.
         self.stand_in_bytes = 0
         by_layer: dict[int, list[Slots]] = {}
         for cache in CacheKind:
-            count = (1 + blocks[cache]) * self.block_sizes[cache]
             dtype = backend.state_dtype if cache is CacheKind.STATE else backend.dtype
             allocated: dict[Hashable, Slots] = {}
             self.tensors.append([])
-            for index, (layer, shape, is_fp8) in enumerate(_tensor_specs(spec, cache)):
+            for index, (layer, shape, is_fp8, own_slots) in enumerate(_tensor_specs(spec, cache)):
+                count = self.num_places[cache] * (own_slots or self.block_sizes[cache])
                 key = (shape, is_fp8, index % len(KVCache._fields)) if is_stand_in else index
                 if key not in allocated:
                     allocated[key] = _empty(backend, count, shape, FP8 if is_fp8 else dtype)
@@ -132,6 +152,13 @@ class Caches:
             for index in owners
         ]
 
+        self.head_layers: list[KVCache] = []  # Each layer of a draft head attends to one of these.
+        self.head_states: Tensor | None = None
+        if spec.head:
+            owners = (len(spec.attention) if x.kv_layer is None else x.kv_layer for x in spec.head.attention)
+            self.head_layers = [KVCache(*by_layer[index]) for index in owners]
+            self.head_states = self.tensors[spec.head_state_cache][-1].data
+
         self.features = self.tensors[CacheKind.MEDIA]  # The encoder cache has one for each `FeatureSpec`.
         self.embeddings: Tensor | None = None  # This feature replaces the placeholder tokens' embeddings.
         self.additions: dict[int, Tensor] = {}  # These features are added to hidden states, by layer.
@@ -147,9 +174,9 @@ class Caches:
         The operating system maps all unwritten pages to one page of zeros, which would make timed reads too
         fast.
         """
-        for tensors, count, size in zip(self.tensors, blocks, self.block_sizes, strict=True):
+        for tensors, count, places in zip(self.tensors, blocks, self.num_places, strict=True):
             for slots in tensors:
-                slots.data[: (1 + count) * size].zero_()
+                slots.data[: (1 + count) * len(slots.data) // places].zero_()
 
 
 def _empty(backend: Backend, count: int, shape: tuple[int, ...], dtype: torch.dtype) -> Slots:

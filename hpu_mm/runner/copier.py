@@ -46,11 +46,11 @@ class CopyStage:
             bucket = self._graphs.fit(copy_shape(cache, len(part)))
             padded = np.zeros((2, bucket.shape[cache]), np.int64)  # Padding copies the null block to itself.
             padded[:, : len(part)] = part.T
-            function = partial(self._region, self._caches.block_sizes[cache])
+            function = partial(self._region, self._caches.num_places[cache])
             run = self._graphs.get(bucket, bucket.shape, function)
             run(self._backend.upload(padded), self._caches.tensors[cache])
 
-    def _copy(self, block_size: int, places: Tensor, tensors: list[Slots]) -> list[Slots]:
+    def _copy(self, num_places: int, places: Tensor, tensors: list[Slots]) -> list[Slots]:
         for slots in tensors:
-            slots.copy_blocks(self._backend.kernels, places[0], places[1], block_size)
+            slots.copy_blocks(self._backend.kernels, places[0], places[1], len(slots.data) // num_places)
         return tensors

@@ -8,7 +8,6 @@ i + 2. It also returns a state of its own, which stands in for the target's in t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,33 +19,7 @@ from hpu_mm.layers.attention.rotary import CosSin
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.models.protocol import Decoder
-from hpu_mm.spec import AttentionSpec, ModelSpec
-
-
-@dataclass(frozen=True)
-class HeadSpec:
-    """A `HeadSpec` holds all that the runner and the memory planner know about one rank's part of a head."""
-
-    # The head reads the hidden states that enter these layers of the target, after any media features were
-    # added. The number of the target's layers stands for the last layer's output, before the final norm.
-    taps: tuple[int, ...]
-    state_size: int  # This is the width of a state.
-    # A head has either one layer, which owns a KV cache, or layers whose `kv_layer` names the target's layer
-    # whose cache they read. `rope_table` indexes `DraftHead.rotary_tables`.
-    attention: tuple[AttentionSpec, ...]
-    # If this is true, a pair whose token is a media placeholder takes the media's embedding, as the target
-    # does. Otherwise it takes the embedding of the placeholder's id.
-    embeds_media: bool = False
-
-    @property
-    def has_cache(self) -> bool:
-        """Tells whether the head keeps keys and values of its own, which decides its positions too.
-
-        With a cache, the pair of state i has the target's position i and cache slot i, and each further draft
-        moves on by one. Without one, every draft has the position of the sequence's last token, and attends
-        to the tokens before that one, whose keys and values the target has written.
-        """
-        return self.attention[0].kv_layer is None
+from hpu_mm.spec import HeadSpec, ModelSpec
 
 
 class DraftHead(ABC):
