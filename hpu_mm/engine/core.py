@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import abc
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hpu_mm import env
@@ -15,8 +16,10 @@ from hpu_mm.errors import ComputeError, ConfigError, RequestError
 from hpu_mm.executors.base import Executor
 from hpu_mm.outputs import FinishReason
 from hpu_mm.request import Request
-from hpu_mm.scheduler.scheduler import Scheduler
+from hpu_mm.scheduler.scheduler import AddDrafts, Scheduler
 from hpu_mm.scheduler.sequence import Sequence
+from hpu_mm.speculation.methods import make_proposer
+from hpu_mm.speculation.speculator import COUNTERS, Speculator
 from hpu_mm.step import NO_TOKEN, SampledToken, StepOutput, StepPlan
 from hpu_mm.traces.recorder import TraceRecorder, arrival_of
 from hpu_mm.utils import files
@@ -61,6 +64,10 @@ class EngineCore:
         self.executor = executor
         self.report = report = executor.start()
         self.scheduler = Scheduler(report.bounds, report.buckets, config.enable_prefix_caching)
+        self.speculator = None
+        if speculation := config.speculation:
+            proposer = make_proposer(config, executor, report)
+            self.speculator = Speculator(speculation, proposer, self.scheduler, report.pads)
         self.recorder = recorder
         # A step waits this many seconds for token masks. With None it waits until they are ready, so that the
         # batches do not depend on timing.
@@ -120,6 +127,8 @@ class EngineCore:
         self._awaiting_masks.clear()
         self._in_flight = None
         self.scheduler.clear()
+        if self.speculator:
+            self.speculator.clear()
 
     def step(self) -> list[SequenceUpdate]:
         """Launches one step, and returns an update for each new token, chunk of prompt logprobs or failure.
@@ -127,23 +136,27 @@ class EngineCore:
         On a back end that overlaps steps, the tokens are those of the previous step, which the host reads
         while the device runs this one. Ranks in other processes then get one message a step: the previous
         step's `sample`, this step's `forward` and the previous step's `collect`. That `sample` comes in time,
-        because the device is still running the forward pass before it.
+        because the device is still running the forward pass before it. A step that verifies drafts does not
+        overlap, and may return several tokens for a sequence.
         """
+        updates, add_drafts = self._prepare_drafting(self.speculator) if self.speculator else ([], None)
         started = time.time()
-        step = self.scheduler.schedule() if self.scheduler.has_work else None
-        updates = self._forward_and_collect(step, started) if step else self._collect()
+        step = self.scheduler.schedule(add_drafts) if self.scheduler.has_work else None
+        updates += self._forward_and_collect(step, started) if step else self._collect()
         updates += self._await_masks(is_idle=step is None)
         if step and self.has_work:
             self.executor.submit(Worker.sample, self.scheduler.sampling_rows(step))
             self._in_flight = step
-        return updates if self.report.overlaps_steps else updates + self._collect()
+        overlaps = self.report.overlaps_steps and not (step and step.has_drafts)
+        return updates if overlaps else updates + self._collect()
 
     def counters(self) -> dict[str, int]:
         """Returns the scheduler's totals, queue lengths and block counts. It asks no rank, so it is cheap."""
         scheduler = self.scheduler
         running = len(scheduler.running)
         queues = {"running": running, "waiting": len(self._tracked) - running}
-        return vars(scheduler.stats) | queues | scheduler.caches.block_counts()
+        drafts = self.speculator.counters() if self.speculator else dict.fromkeys(COUNTERS, 0)
+        return vars(scheduler.stats) | queues | drafts | scheduler.caches.block_counts()
 
     def stats(self) -> dict[str, Any]:
         """Returns the scheduler's counters, and the first rank's figures on memory, buckets and padding."""
@@ -167,6 +180,16 @@ class EngineCore:
 
     def close(self) -> None:
         self.executor.close()
+
+    def _prepare_drafting(self, speculator: Speculator) -> tuple[list[SequenceUpdate], AddDrafts | None]:
+        """Waits for the latest tokens and their masks, which drafts need, unless drafts are unlikely.
+
+        Returns the updates that arrived meanwhile, and the function that adds drafts if there may be any.
+        """
+        if self._in_flight and not speculator.expects_drafts():
+            return [], None
+        updates = self._collect() + self._await_masks(is_idle=False)
+        return updates, partial(speculator.add_drafts, mask_timeout=self.mask_timeout)
 
     def _forward_and_collect(self, step: StepPlan, started: float) -> list[SequenceUpdate]:
         """Launches the encoder and forward pass, and then collects the step in flight in the same message.
@@ -196,13 +219,16 @@ class EngineCore:
         """Hands the tokens of the step in flight to the scheduler, and returns that step's updates."""
         step, self._in_flight = self._in_flight, None
         assert step is not None
+        if self.speculator:
+            self.speculator.record(step, output)
         updates = [
             self._prompt_update(tracked, step.rows[index].start + 1, tokens)
             for index, tokens in output.prompt_logprobs.items()
             if (tracked := self._tracked.get(step.rows[index].sequence_id))
         ]
-        for sequence, token in self.scheduler.update(step, output):
+        for sequence, (*accepted_drafts, token) in self.scheduler.update(step, output):
             tracked = self._tracked[sequence.id]
+            updates += map(tracked.update, accepted_drafts)
             if sequence.finish_reason == "error":
                 updates.append(self._fail(tracked, _divergence_error(sequence.request)))
                 continue
@@ -254,6 +280,8 @@ class EngineCore:
         """Removes a sequence from the scheduler and from the core's tables, and adds its row to the trace."""
         sequence = tracked.sequence
         self.scheduler.remove(sequence)
+        if self.speculator:
+            self.speculator.proposer.forget(sequence)
         del self._tracked[sequence.id]
         self._awaiting_masks.pop(sequence.id, None)
         if sequence.sampling.pending_mask:

@@ -1,6 +1,7 @@
 """These functions build the `Row` that tells the runner which tokens of a sequence to compute in a step."""
 
 from bisect import bisect_left
+from collections import abc
 
 from hpu_mm.scheduler.caches.coordinator import CacheCoordinator
 from hpu_mm.scheduler.sequence import Sequence
@@ -9,18 +10,20 @@ from hpu_mm.step import NO_MEDIA, CrossView, Row, RowState
 _NO_STATE = RowState()
 
 
-def decode_row(sequence: Sequence, caches: CacheCoordinator) -> Row:
-    """Returns the row that computes the sequence's last token in a decode step."""
+def decode_row(sequence: Sequence, caches: CacheCoordinator, draft_ids: abc.Sequence[int] = ()) -> Row:
+    """Returns the row that computes the sequence's last token in a decode step, and then any drafts."""
     start = sequence.num_computed_tokens
+    end = start + 1 + len(draft_ids)
+    views = caches.media.decode_views(sequence) if sequence.active_spans else ()
     positions = sequence.request.positions
     return Row(
         sequence.id,
-        sequence.token_ids[start:],
+        [sequence.token_ids[start], *draft_ids],
         start,
         caches.kv.block_table(sequence),
         sequence.pending_token_index,
-        caches.media.decode_views(sequence) if sequence.active_spans else (),
-        positions.get(start, start + 1, start + 1) if positions else (),
+        [view._replace(end=end - start) for view in views] if draft_ids else views,
+        positions.get(start, end, end) if positions else (),
         sequence.adapter_slot,
         window_table=caches.window.block_table(sequence) if caches.window else (),
         state=caches.states.row_state(sequence) if caches.states else _NO_STATE,

@@ -12,7 +12,7 @@ blocks. When it does, a sequence is preempted and later recomputed. `policy.py` 
 admitted next and which is preempted, and `caches/` has a manager for each kind of cache.
 """
 
-from dataclasses import dataclass
+from collections import abc
 from itertools import islice
 from operator import attrgetter
 
@@ -21,11 +21,13 @@ from hpu_mm.bucketing.buckets import BucketPlan, Phase
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
 from hpu_mm.scheduler.caches.adapter_slots import AdapterSlots
 from hpu_mm.scheduler.caches.coordinator import CacheCoordinator
+from hpu_mm.scheduler.drafts import accept_drafts
 from hpu_mm.scheduler.encoder_work import EncoderScheduler
 from hpu_mm.scheduler.policy import QueuePolicy
 from hpu_mm.scheduler.rows import decode_row, prefill_row
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.scheduler.snapshots import SnapshotScheduler
+from hpu_mm.scheduler.stats import SchedulerStats
 from hpu_mm.spec import CacheKind
 from hpu_mm.step import NO_TOKEN, EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
 
@@ -34,25 +36,7 @@ from hpu_mm.step import NO_TOKEN, EncodeWork, Row, SampledToken, SamplingRow, St
 _MAX_SCORED_TOKENS = 512
 _UNUSED_ROW = SamplingRow()
 
-
-@dataclass
-class SchedulerStats:
-    """`SchedulerStats` totals the scheduler's work since the engine started, for the metrics."""
-
-    steps: int = 0
-    preemptions: int = 0
-    encoded_items: int = 0  # This counts the media items that the encoder has finished.
-    peak_prefill_seqs: int = 0  # This is the most prompts that one prefill step has held.
-    prefill_tokens: int = 0  # This counts prefilled tokens, including those recomputed after preemption.
-    cached_tokens: int = 0  # This counts the prompt tokens that were found in the prefix cache.
-    generated_tokens: int = 0
-    prompt_tokens: int = 0  # This counts the prompt tokens of admitted sequences, whether cached or computed.
-    media_items: int = 0  # This counts the media items of admitted sequences.
-    # This counts the media items that needed no encoding, thanks to the encoder cache or the prefix cache.
-    cached_items: int = 0
-    snapshots: int = 0  # This counts the snapshots of recurrent states that were written.
-    # This counts the prompt tokens whose keys and values were cached, but which no snapshot let a hit skip.
-    snapshot_miss_tokens: int = 0
+AddDrafts = abc.Callable[[StepPlan], StepPlan]  # Such a function may turn a decode step into a verify step.
 
 
 class Scheduler:
@@ -107,10 +91,11 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.encoder_cache.stop_expecting(sequence.media)
 
-    def schedule(self) -> StepPlan | None:
+    def schedule(self, add_drafts: AddDrafts | None = None) -> StepPlan | None:
         """Plans the next step and counts it as computed.
 
-        Returns None if nothing can run until a token in flight or a late token mask arrives.
+        Returns None if nothing can run until a token in flight or a late token mask arrives. Pass
+        `add_drafts` only if no step is in flight, and `update` a verify step before scheduling the next.
         """
         step = self._schedule_decode() if self._decode_is_due else None
         step = step or self._schedule_prefill() or self._schedule_decode()
@@ -118,34 +103,44 @@ class Scheduler:
         # The caches always have room for one request of the maximum length, so only a pending token or token
         # mask can keep every sequence from running.
         assert step or any(s.num_placeholders or s.awaits_token_mask for s in self._unfinished.values())
+        if step and step.is_decode and add_drafts:
+            step = add_drafts(step)
         return step and self._advance(step)
 
     def sampling_rows(self, step: StepPlan) -> list[SamplingRow]:
         """Returns the sampling parameters for each row of the step that samples a token.
 
         Call this after the previous step's `update`, because penalties and token masks depend on every
-        earlier token. A sequence that has left, or whose mask is late, gets a dummy row.
+        earlier token. A sequence that has left, or whose mask is late, gets a dummy row. A verify step also
+        gets a row for the token after each draft.
         """
+        if step.has_drafts:
+            verified = (self.running[row.sequence_id] for row in step.rows)
+            return [row for sequence in verified for row in sequence.sampling.next_rows(sequence.drafts)]
         sequences = [self._unfinished.get(step.rows[index].sequence_id) for index in step.sampled_rows]
         return [s.sampling.next_row() if s and not s.awaits_token_mask else _UNUSED_ROW for s in sequences]
 
-    def update(self, step: StepPlan, output: StepOutput) -> list[tuple[Sequence, SampledToken]]:
-        """Fills in the tokens that the step sampled, and returns each sequence with its token.
+    def update(self, step: StepPlan, output: StepOutput) -> list[tuple[Sequence, abc.Sequence[SampledToken]]]:
+        """Fills in the tokens that the step sampled, and returns each sequence with its new tokens.
 
-        Each token replaces the placeholder that `schedule` appended for it. Sequences that have finished or
-        failed get their `finish_reason` and are removed. A token is dropped if its sequence has already left,
-        or if its token mask was late, in which case a later step samples it again.
+        Those are any accepted drafts, and then one more token, which replaces the placeholder that `schedule`
+        appended. Sequences that have finished or failed get their `finish_reason` and are removed. A token is
+        dropped if its sequence has already left, or if its token mask was late, in which case a later step
+        samples it again.
         """
         updated = []
-        for index, token in zip(step.sampled_rows, output.tokens, strict=True):
+        for index, tokens in zip(step.sampled_rows, step.kept_tokens(output.tokens), strict=True):
             sequence = self._unfinished.get(step.rows[index].sequence_id)
             if sequence is None:  # The sequence ended or was aborted after this step was scheduled.
                 continue
-            if token.token_id == NO_TOKEN:
+            token_ids = [token.token_id for token in tokens]
+            if token_ids[-1] == NO_TOKEN:
                 sequence.finish_reason = "error"
                 self.remove(sequence)
-                updated.append((sequence, token))
+                updated.append((sequence, tokens))
                 continue
+            if sequence.drafts.token_ids:
+                accept_drafts(sequence, self.caches, len(tokens) - 1)
             position = sequence.num_known_tokens
             sequence.num_placeholders -= 1
             if not sequence.num_placeholders:
@@ -156,19 +151,20 @@ class Scheduler:
                 sequence.num_computed_tokens = min(sequence.num_computed_tokens, position - 1)
                 continue
 
-            sequence.token_ids[position] = token.token_id
-            updated.append((sequence, token))
+            sequence.token_ids[position] = token_ids[-1]
+            updated.append((sequence, tokens))
             if (position + 1) % self._block_size == 0 and sequence.id in self.running:
                 self.caches.commit(sequence)  # The token completes a block, which can now be hashed.
-            if token.token_id in sequence.request.stop_ids:
+            # No draft is a stop token or reaches the length limit, so only the last token can end a sequence.
+            if token_ids[-1] in sequence.request.stop_ids:
                 sequence.finish_reason = "stop"
             elif position + 1 == sequence.max_length:
                 sequence.finish_reason = "length"
             if sequence.finish_reason:
                 self.remove(sequence)
             else:
-                sequence.sampling.accept_tokens([token.token_id])
-        self.stats.generated_tokens += len(updated)
+                sequence.sampling.accept_tokens(token_ids)
+        self.stats.generated_tokens += sum(len(tokens) for _, tokens in updated)
         return updated
 
     def fail_media(self, step: StepPlan, key: bytes) -> list[Sequence]:
@@ -409,7 +405,7 @@ class Scheduler:
 
         Full KV blocks enter the prefix cache, and blocks that no later token reads are freed. Each row that
         reaches the end of its sequence gets a placeholder for the token that it will sample. A sequence whose
-        position encoding changes at that length is requeued, to be recomputed.
+        position encoding changes at that length is requeued, to be recomputed. Drafts do not count yet.
         """
         stats = self.stats
         stats.steps += 1
@@ -423,7 +419,8 @@ class Scheduler:
         sampled_rows = []
         for index, row in enumerate(step.rows):
             sequence = self.running[row.sequence_id]
-            sequence.num_computed_tokens = computed = row.start + len(row.token_ids)
+            computed = row.start + (1 if step.is_decode else len(row.token_ids))
+            sequence.num_computed_tokens = computed
             sequence.last_step = stats.steps
             self.caches.commit(sequence)
             if computed < len(sequence.token_ids):

@@ -6,6 +6,7 @@ from array import array
 from hpu_mm.media import Media
 from hpu_mm.outputs import FinishReason
 from hpu_mm.request import Constraint, MediaSpan, Request
+from hpu_mm.scheduler.look_ahead import Drafts
 from hpu_mm.scheduler.sampling_state import SamplingState
 from hpu_mm.step import NO_ADAPTER
 
@@ -39,6 +40,7 @@ class Sequence:
         self.num_placeholders = 0
         # This says where the device keeps the last placeholder's value; see `Row`.
         self.pending_token_index = 0
+        self.drafts = Drafts()  # The step that is being run verifies these tokens.
         # This counts the tokens in the KV cache, including those of steps that are only scheduled.
         self.num_computed_tokens = 0
         # This counts the tokens found in the prefix cache at first admission.

@@ -64,6 +64,16 @@ class CacheCoordinator:
                 manager.cache_partial_block(sequence, length)
         return self.states.add_snapshots(wanted)
 
+    def reserve(self, sequence: Sequence, length: int) -> int:
+        """Gives a decoding sequence free blocks for up to `length` tokens, and returns how many then fit."""
+        for manager in self.paged.values():
+            length = manager.reserve(sequence, length)
+        return length
+
+    def release_spare(self, sequence: Sequence, length: int) -> None:
+        for manager in self.paged.values():
+            manager.release_spare(sequence, length)
+
     def commit(self, sequence: Sequence) -> None:
         for manager in self._managers:
             manager.commit(sequence)

@@ -102,6 +102,20 @@ class PagedManager:
         """Gives the sequence one more block. Call this only if the pool has a free one."""
         self._tables[sequence.id].blocks += self.pool.allocate(1)
 
+    def reserve(self, sequence: Sequence, length: int) -> int:
+        """Appends free blocks until the table holds `length` tokens, and returns how many then fit."""
+        table = self._tables[sequence.id]
+        if (missing := cdiv(length, self._block_size) - len(table.blocks)) > 0:
+            table.blocks += self.pool.allocate(min(missing, self.pool.num_free))
+        return min(length, len(table.blocks) * self._block_size)
+
+    def release_spare(self, sequence: Sequence, length: int) -> None:
+        """Frees the blocks that were reserved beyond the sequence's first `length` tokens."""
+        table = self._tables[sequence.id]
+        needed = cdiv(length, self._block_size)
+        self.pool.free(table.blocks[needed:])
+        table.blocks = table.blocks[:needed]
+
     def commit(self, sequence: Sequence) -> None:
         table = self._tables[sequence.id]
         # A block waits while any of its tokens is still being sampled, because its hash needs the token ids.

@@ -1,0 +1,202 @@
+"""The back-off chooses how many drafts each decode step gets, so that speculation is safe to leave on.
+
+It estimates how often drafts are accepted, times the steps with and without drafts at each batch size, and
+picks the number of drafts that yields the most tokens a second. While that number is zero, it still sends an
+occasional probe, and the probes may waste only a fixed share of the time.
+"""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median_low
+from typing import NamedTuple
+
+# The engine begins with a trial, in which it drafts at full length. The trial ends when its steps have taken
+# this long, or when fewer than this share of first drafts are accepted.
+_TRIAL_SECONDS = 1.0
+_TRIAL_ACCEPTANCE = 0.4
+# The next three amounts of time are in units of one plain step.
+_CREDIT_PER_STEP = 0.015  # Each plain step earns the probes this much time to waste.
+_MAX_CREDIT = 0.5
+_MIN_FAILED_PROBE = 0.3  # A probe without an accepted draft is charged at least this, since clocks are noisy.
+_MAX_PROBE_STEPS = 3  # A probe goes on while it is accepted, since its first step also catches a drafter up.
+# Without padding, every draft takes time. A probe of a batch above this size then drafts for only a few rows.
+_SMALL_BATCH, _PROBED_ROWS = 8, 2
+
+_BATCH_RATIO = 1.25  # Batch sizes within this ratio share their timings.
+_NUM_TIMINGS = 5  # A time is the median of this many steps, which hides the slow first run of a shape.
+_MIN_PLAIN_TIMINGS = 2  # The first plain step after drafts cannot overlap with the host, so two are timed.
+_RETIME_AFTER = 256  # Plain steps are timed again after this many steps with drafts, as contexts change.
+_MIN_VERIFY_COST = 0.03  # Verifying is assumed to add at least this share of a plain step.
+_TOLERANCE = (
+    0.97  # More drafts are preferred if they yield this share of the best rate, since clocks are noisy.
+)
+_DECAY = 0.96  # Each verified row leaves this share of the weight of the earlier rows in the acceptance.
+
+
+class Allowance(NamedTuple):
+    """An allowance says how many drafts a row of the next step may get."""
+
+    proposed: int = 0  # The proposer may draft this many tokens for a row.
+    forced: int = 0  # A row may get this many tokens from its constraint.
+    max_rows: int = 0  # At most this many rows may get drafts.
+
+
+class Outcome(NamedTuple):
+    """An outcome says what became of one row's drafts."""
+
+    drafted: int
+    accepted: int
+    is_forced: bool  # The drafts came from the row's constraint, and not from the proposer.
+
+
+class _Rate:
+    """A rate is a moving average of how often a draft is accepted. It starts from an optimistic guess."""
+
+    def __init__(self) -> None:
+        self._accepted, self._tried = 3.0, 4.0
+
+    @property
+    def value(self) -> float:
+        return self._accepted / self._tried
+
+    def add(self, accepted: int, tried: int) -> None:
+        self._accepted = _DECAY * self._accepted + accepted
+        self._tried = _DECAY * self._tried + tried
+
+
+class _Acceptance:
+    """This class tracks one source of drafts. A right first draft makes the later ones much likelier."""
+
+    def __init__(self) -> None:
+        self.first = _Rate()
+        self._later = _Rate()
+
+    def add(self, outcome: Outcome) -> None:
+        self.first.add(min(outcome.accepted, 1), 1)
+        if outcome.accepted and outcome.drafted > 1:
+            self._later.add(outcome.accepted - 1, min(outcome.accepted, outcome.drafted - 1))
+
+    def expected(self, count: int) -> float:
+        """Returns how many of `count` drafts are accepted on average."""
+        return self.first.value * sum(self._later.value**position for position in range(count))
+
+
+@dataclass
+class _Timings:
+    """This class holds the seconds of the latest steps of about one batch size."""
+
+    plain: deque[float] = field(default_factory=partial(deque, maxlen=_NUM_TIMINGS))
+    # Each entry has a verify step's seconds, without those of the proposer, and its number of drafts.
+    verify: deque[tuple[float, int]] = field(default_factory=partial(deque, maxlen=_NUM_TIMINGS))
+    # Each entry has the proposer's seconds for one position of all rows.
+    propose: deque[float] = field(default_factory=partial(deque, maxlen=_NUM_TIMINGS))
+    steps_since_plain: int = 0
+
+
+class Backoff:
+    """A back-off gives each decode step an `Allowance`, and learns from the outcome of the step."""
+
+    def __init__(self, max_drafts: int, pads: bool) -> None:
+        """With `pads`, a verify step takes the same time however many of its positions hold drafts."""
+        self._max_drafts = max_drafts
+        self._pads = pads
+        self._proposed, self._forced = _Acceptance(), _Acceptance()
+        self._timings: defaultdict[int, _Timings] = defaultdict(_Timings)
+        self._trial_seconds_left = _TRIAL_SECONDS
+        self._credit = 0.0  # Probes may waste this much time, in units of one plain step.
+        self._probe_steps = 0  # The probe in progress has had this many steps, all with an accepted draft.
+        self._is_probing = False  # The latest allowance was a probe.
+
+    def allowance(self, rows: int, guessed_rows: int, forced_rows: int) -> Allowance:
+        """Returns the allowance for a step of `rows` rows.
+
+        The proposer has a guess for `guessed_rows` of them, and the constraints for `forced_rows`.
+        """
+        self._is_probing = False
+        if not (guessed_rows or forced_rows):
+            return Allowance()
+        probed_rows = rows if self._pads or rows <= _SMALL_BATCH else _PROBED_ROWS
+        probe = Allowance(self._max_drafts, self._max_drafts, probed_rows)
+        if self._trial_seconds_left > 0:
+            return probe
+        timings = self._timings_of(rows)
+        if len(timings.plain) < _MIN_PLAIN_TIMINGS:
+            return Allowance()
+        best = self._fastest(timings, rows, guessed_rows, forced_rows) if timings.verify else Allowance()
+        # Each source is probed while it is off, even if the other is on.
+        is_off = (guessed_rows and not best.proposed) or (forced_rows and not best.forced)
+        self._is_probing = bool(is_off and (self._credit >= 0 or self._probe_steps))
+        return probe._replace(max_rows=max(probed_rows, best.max_rows)) if self._is_probing else best
+
+    def record(
+        self, rows: int, seconds: float, outcomes: list[Outcome], proposed: int, propose_seconds: float
+    ) -> None:
+        """Learns from a decode step that took `seconds` in all, with an outcome for each row that asked.
+
+        Of that time, the proposer took `propose_seconds` to draft `proposed` positions.
+        """
+        timings = self._timings_of(rows)
+        drafted = sum(outcome.drafted for outcome in outcomes)
+        if proposed:
+            timings.propose.append(propose_seconds / proposed)
+        if drafted:
+            timings.verify.append((seconds - propose_seconds, drafted))
+            timings.steps_since_plain += 1
+            if timings.steps_since_plain == _RETIME_AFTER:
+                timings.plain.clear()
+        else:
+            timings.plain.append(seconds - propose_seconds)
+            timings.steps_since_plain = 0
+
+        in_trial = self._trial_seconds_left > 0
+        for outcome in outcomes:
+            # A drafter gives nothing while it catches up on a prompt, which must not end the trial.
+            if outcome.drafted or not in_trial:
+                (self._forced if outcome.is_forced else self._proposed).add(outcome)
+        if in_trial and outcomes:
+            self._trial_seconds_left -= seconds
+            if min(self._proposed.first.value, self._forced.first.value) < _TRIAL_ACCEPTANCE:
+                self._trial_seconds_left = 0
+        elif self._is_probing and outcomes and timings.plain:
+            self._charge_probe(seconds / median_low(timings.plain), rows, outcomes)
+        else:
+            self._credit = min(self._credit + _CREDIT_PER_STEP, _MAX_CREDIT)
+
+    def _charge_probe(self, time: float, rows: int, outcomes: list[Outcome]) -> None:
+        """Takes the time that a probe wasted from the credit. A probe that saved time adds to it instead."""
+        accepted = sum(outcome.accepted for outcome in outcomes)
+        wasted = time - (1 + accepted / rows)
+        self._credit = min(
+            self._credit - (wasted if accepted else max(wasted, _MIN_FAILED_PROBE)), _MAX_CREDIT
+        )
+        self._probe_steps = (self._probe_steps + 1) % _MAX_PROBE_STEPS if accepted else 0
+
+    def _fastest(self, timings: _Timings, rows: int, guessed_rows: int, forced_rows: int) -> Allowance:
+        """Returns the allowance with the highest expected rate of tokens, which may allow nothing."""
+        plain = median_low(timings.plain)
+        position_cost = median_low(timings.propose or [0.0]) / plain
+        # With padding, this is the cost of a whole verify step. Otherwise it is the cost of each draft.
+        verify_cost = median_low([(x / plain - 1) / (1 if self._pads else n) for x, n in timings.verify])
+
+        def rate(proposed: int, forced: int) -> float:
+            """Returns the expected tokens a second, as a multiple of those of plain steps."""
+            accepted = guessed_rows * self._proposed.expected(proposed)
+            accepted += forced_rows * self._forced.expected(forced)
+            drafts = guessed_rows * proposed + forced_rows * forced
+            verifying = max(verify_cost * (1 if self._pads else drafts), _MIN_VERIFY_COST)
+            return (1 + accepted / rows) / (1 + verifying + position_cost * proposed)
+
+        counts = range(1 + self._max_drafts * bool(guessed_rows))
+        rates = {
+            (n, forced): rate(n, forced)
+            for n in counts
+            for forced in {0, self._max_drafts * bool(forced_rows)}
+        }
+        least = max(1.0, _TOLERANCE * max(rates.values()))
+        good = [choice for choice, value in rates.items() if value >= least]
+        return Allowance(*max(good), rows) if good else Allowance()
+
+    def _timings_of(self, rows: int) -> _Timings:
+        return self._timings[round(math.log(rows, _BATCH_RATIO))]
