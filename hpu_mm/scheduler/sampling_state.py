@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from itertools import takewhile
 
-from hpu_mm.request import Constraint, Request, TokenMask
+from hpu_mm.request import Constraint, Request, SelfContainedSpec, TokenMask
 from hpu_mm.scheduler.look_ahead import Drafts, LookAhead
 from hpu_mm.step import NO_TOKEN, History, LogitBias, SamplingRow
 
@@ -198,6 +198,23 @@ class SamplingState:
             SamplingRow(row.temperature, row.top_k, row.top_p, row.min_p, self._uniform(position))
             for position in range(start, start + count)
         ]
+
+    def draft_model_row(self, draft_ids: Sequence[int]) -> SamplingRow:
+        """Returns the inputs with which a draft model samples the token after these drafts of its own.
+
+        Unlike `draft_rows`, this row has the logit bias, the logits processor's arguments and a token mask.
+        A grammar's masks take a worker thread's time, so a grammar gives only the mask that is ready.
+        """
+        mask = None if draft_ids else self._mask
+        if draft_ids and isinstance(self._request.constraint, SelfContainedSpec):
+            drafts = self.look_ahead(draft_ids, len(draft_ids))
+            if isinstance(drafts, Drafts) and len(drafts.masks) == len(draft_ids):
+                mask = drafts.masks[-1]
+        return self.draft_rows(1 + len(draft_ids))[-1]._replace(
+            bias=self._bias(len(self._output_ids) + len(draft_ids)),
+            mask=mask,
+            logits_processor_args=self._row.logits_processor_args,
+        )
 
     def _bias(self, position: int) -> LogitBias | None:
         return self._bias_with_bans if position < self._request.params.min_tokens else self._row.bias

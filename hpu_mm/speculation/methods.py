@@ -2,6 +2,7 @@
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.executors.base import Executor
+from hpu_mm.speculation.draft_model import DraftModelProposer
 from hpu_mm.speculation.ngram import NgramProposer
 from hpu_mm.speculation.proposer import Proposer
 from hpu_mm.worker.worker import StartupReport
@@ -12,6 +13,8 @@ def make_proposer(config: EngineConfig, executor: Executor, report: StartupRepor
     speculation = config.speculation
     assert speculation is not None
     match speculation.method:
+        case "draft_model":
+            return DraftModelProposer(executor, report, config.enable_prefix_caching)
         case "ngram":
             lengths = range(speculation.prompt_lookup_min, speculation.prompt_lookup_max + 1)
             return NgramProposer(lengths, report.bounds.vocab_size)

@@ -90,6 +90,12 @@ class StateManager:
         self.pool.free(held)
         return snapshots
 
+    def replace_block(self, sequence: Sequence, block: int) -> None:
+        """Makes an allocated block the state of a decoding sequence, and frees the sequence's old block."""
+        state = self._states[sequence.id]
+        self.pool.free([state.block])
+        state.block = state.source = block
+
     def commit(self, sequence: Sequence) -> None:
         state = self._states[sequence.id]
         state.num_tokens = sequence.num_computed_tokens
