@@ -9,7 +9,6 @@ import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import median_low
 from typing import NamedTuple
 
 # The engine begins with a trial, in which it drafts at full length. The trial ends when its steps have taken
@@ -21,13 +20,14 @@ _CREDIT_PER_STEP = 0.015  # Each plain step earns the probes this much time to w
 _MAX_CREDIT = 0.5
 _MIN_FAILED_PROBE = 0.3  # A probe without an accepted draft is charged at least this, since clocks are noisy.
 _MAX_PROBE_STEPS = 3  # A probe goes on while it is accepted, since its first step also catches a drafter up.
+_PROBED_DRAFTS = 2  # Two drafts show how often a first and a later draft are accepted.
 # Without padding, every draft takes time. A probe of a batch above this size then drafts for only a few rows.
 _SMALL_BATCH, _PROBED_ROWS = 8, 2
 
 _BATCH_RATIO = 1.25  # Batch sizes within this ratio share their timings.
-_NUM_TIMINGS = 5  # A time is the median of this many steps, which hides the slow first run of a shape.
+_NUM_TIMINGS = 5  # A time is the least of this many steps, since noise only ever slows a step.
 _MIN_PLAIN_TIMINGS = 2  # The first plain step after drafts cannot overlap with the host, so two are timed.
-_RETIME_AFTER = 256  # Plain steps are timed again after this many steps with drafts, as contexts change.
+_RETIME_AFTER = 64  # Plain steps are timed again after this many steps with drafts, as contexts change.
 _MIN_VERIFY_COST = 0.03  # Verifying is assumed to add at least this share of a plain step.
 _TOLERANCE = (
     0.97  # More drafts are preferred if they yield this share of the best rate, since clocks are noisy.
@@ -118,9 +118,8 @@ class Backoff:
         if not (guessed_rows or forced_rows):
             return Allowance()
         probed_rows = rows if self._pads or rows <= _SMALL_BATCH else _PROBED_ROWS
-        probe = Allowance(self._max_drafts, self._max_drafts, probed_rows)
         if self._trial_seconds_left > 0:
-            return probe
+            return Allowance(self._max_drafts, self._max_drafts, probed_rows)
         timings = self._timings_of(rows)
         if len(timings.plain) < _MIN_PLAIN_TIMINGS:
             return Allowance()
@@ -128,7 +127,10 @@ class Backoff:
         # Each source is probed while it is off, even if the other is on.
         is_off = (guessed_rows and not best.proposed) or (forced_rows and not best.forced)
         self._is_probing = bool(is_off and (self._credit >= 0 or self._probe_steps))
-        return probe._replace(max_rows=max(probed_rows, best.max_rows)) if self._is_probing else best
+        if not self._is_probing:
+            return best
+        proposed = best.proposed or min(self._max_drafts, _PROBED_DRAFTS)
+        return Allowance(proposed, self._max_drafts, max(probed_rows, best.max_rows))
 
     def record(
         self, rows: int, seconds: float, outcomes: list[Outcome], proposed: int, propose_seconds: float
@@ -160,7 +162,7 @@ class Backoff:
             if min(self._proposed.first.value, self._forced.first.value) < _TRIAL_ACCEPTANCE:
                 self._trial_seconds_left = 0
         elif self._is_probing and outcomes and timings.plain:
-            self._charge_probe(seconds / median_low(timings.plain), rows, outcomes)
+            self._charge_probe(seconds / min(timings.plain), rows, outcomes)
         else:
             self._credit = min(self._credit + _CREDIT_PER_STEP, _MAX_CREDIT)
 
@@ -175,10 +177,10 @@ class Backoff:
 
     def _fastest(self, timings: _Timings, rows: int, guessed_rows: int, forced_rows: int) -> Allowance:
         """Returns the allowance with the highest expected rate of tokens, which may allow nothing."""
-        plain = median_low(timings.plain)
-        position_cost = median_low(timings.propose or [0.0]) / plain
+        plain = min(timings.plain)
+        position_cost = min(timings.propose or [0.0]) / plain
         # With padding, this is the cost of a whole verify step. Otherwise it is the cost of each draft.
-        verify_cost = median_low([(x / plain - 1) / (1 if self._pads else n) for x, n in timings.verify])
+        verify_cost = min([(x / plain - 1) / (1 if self._pads else n) for x, n in timings.verify])
 
         def rate(proposed: int, forced: int) -> float:
             """Returns the expected tokens a second, as a multiple of those of plain steps."""

@@ -11,14 +11,24 @@ from hypothesis import strategies as st
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.defaults import default_buckets
-from hpu_mm.bucketing.shapes import cross_attention_shape, sampler_shape, self_attention_shape
+from hpu_mm.bucketing.shapes import cross_attention_shape, sampler_shape, self_attention_shape, verify_shapes
 from hpu_mm.config import EngineConfig
 from hpu_mm.request import Adapter
+from hpu_mm.runner.packer import query_starts
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
 from hpu_mm.spec import CacheKind
 from hpu_mm.step import SamplingRow
-from tests.support.fake_device import ADAPTERS, ITEMS, LENGTH, MEDIA_BLOCK, Device, answer_alone, make_request
+from tests.support.fake_device import (
+    ADAPTERS,
+    ITEMS,
+    LENGTH,
+    MEDIA_BLOCK,
+    Device,
+    answer_alone,
+    make_request,
+    speculator_of,
+)
 
 
 class Job(NamedTuple):
@@ -85,6 +95,8 @@ def assert_legal(step, bounds, buckets):
         self_attention_shape(step.rows, step.is_decode, bounds),
         cross_attention_shape(step.rows, step.is_decode),
     ]
+    if step.has_drafts:
+        shapes, draws = verify_shapes(step.rows, bounds), draws[:1] * query_starts(step.rows)[-1]
     assert all(buckets.find(*shape) for shape in [*shapes, draws and sampler_shape(draws, 3)] if shape)
 
 
@@ -99,7 +111,7 @@ def test_every_job_gets_the_right_answer_and_frees_its_blocks(examples):
 def run_jobs(bounds, jobs, prefix_caching, overlaps):
     buckets = default_buckets(bounds)
     scheduler = Scheduler(bounds, buckets, prefix_caching)
-    device = Device(scheduler)
+    device = Device(scheduler, speculator_of(scheduler) if bounds.limits.num_speculative_tokens else None)
     sequences = [
         Sequence(
             i,

@@ -4,6 +4,7 @@ The device works from the real packer's buffer, and knows nothing of block ids o
 runs its launches in order, and only when the host waits for them.
 """
 
+import random
 from collections import deque
 from functools import partial
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from hpu_mm import SamplingParams
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
+from hpu_mm.config.speculative import SpeculativeConfig
 from hpu_mm.inputs.turn_marker import last_turn_start
 from hpu_mm.media import Media, MediaPiece
 from hpu_mm.request import UNTIL_THE_END, Adapter, MediaSpan, Request
@@ -18,6 +20,8 @@ from hpu_mm.runner.layout import Layout
 from hpu_mm.runner.packer import Packer, query_starts
 from hpu_mm.runner.placement import Placement
 from hpu_mm.spec import TOKEN_CACHES, CacheKind
+from hpu_mm.speculation.proposer import Proposer
+from hpu_mm.speculation.speculator import Speculator
 from hpu_mm.step import MAX_ROW_SNAPSHOTS, NO_MEDIA, SampledToken, StepOutput
 
 LENGTH, IMAGE_TOKEN, TURN_TOKEN, MEDIA_BLOCK = 40, 9, 1, 2
@@ -90,39 +94,72 @@ def answer_alone(request, count, bounds):
     return tokens
 
 
+class Oracle(Proposer):
+    """This proposer knows the fake model's answers. It has a guess, and is right, with these chances."""
+
+    def __init__(self, bounds, guesses=0.8, right=0.8):
+        self.bounds, self.guesses, self.right, self.rng = bounds, guesses, right, random.Random(0)
+
+    def has_guess(self, sequence):
+        return self.rng.random() < self.guesses
+
+    def propose(self, requests):
+        answers = (answer_alone(s.request, s.num_output_tokens + n, self.bounds)[-n:] for s, _, n in requests)
+        return [[(token + (self.rng.random() >= self.right)) % 3 for token in answer] for answer in answers]
+
+
+def speculator_of(scheduler, **chances):
+    count = scheduler.bounds.limits.num_speculative_tokens
+    config = SpeculativeConfig("ngram", num_speculative_tokens=count, adaptive=False)
+    return Speculator(config, Oracle(scheduler.bounds, **chances), scheduler, pads=False)
+
+
 class Device:
-    def __init__(self, scheduler):
+    def __init__(self, scheduler, speculator=None):
+        self.speculator = speculator
         self.scheduler, self.bounds = scheduler, scheduler.bounds
         self.size = self.bounds.limits.block_size
         self.memory = [{} for _ in CacheKind]  # Each place holds a block's states by offset, or a tile.
         self.placements = [Placement(self.bounds.cache_size(cache)) for cache in CacheKind]
-        self.layout = Layout(4 * LENGTH, 4 * LENGTH, [6 * LENGTH] * len(CacheKind), 1)
+        self.layout = Layout(4 * LENGTH, 4 * LENGTH, [24 * LENGTH] * len(CacheKind), 1)
         sizes = [MEDIA_BLOCK if cache is CacheKind.MEDIA else self.size for cache in CacheKind]
         self.packer = Packer(self.layout, self.bounds.windows, sizes, self.placements, self.compact, 0)
         self.adapters, self.launches, self.tokens, self.in_flight = {0: b""}, deque(), [], None
         self.swaps = 0
         self.recurrent = {}  # This holds the state cache's blocks, which never move.
+        self.verified = []  # This holds the recurrent state after each token of the last verify step.
 
     def step(self, overlaps=False, await_masks=lambda: None):
         """Schedules and runs a step in the engine's order, and returns it.
 
         With `overlaps`, the step is launched while the one before it has not run yet.
         """
+        add_drafts = None
+        if self.speculator and (not self.in_flight or self.speculator.expects_drafts()):
+            self.collect(len(self.launches))
+            await_masks()
+            add_drafts = partial(self.speculator.add_drafts, mask_timeout=None)
         earlier = len(self.launches)
-        if step := self.scheduler.schedule():
+        if step := self.scheduler.has_work and self.scheduler.schedule(add_drafts):
             self.launch(step)
         self.collect(earlier)
         await_masks()
         self.in_flight = step
-        if not overlaps:
+        if not overlaps or (step and step.has_drafts):
             self.collect(len(self.launches))
         return step
 
     def collect(self, launches):
         for _ in range(launches):
             self.launches.popleft()()
-        if self.in_flight:
-            self.scheduler.update(self.in_flight, StepOutput(list(map(SampledToken, self.tokens)), {}))
+        if step := self.in_flight:
+            output = StepOutput(list(map(SampledToken, self.tokens)), {})
+            if step.has_drafts and self.bounds.has_states:
+                rows = zip(step.rows, query_starts(step.rows), step.kept_tokens(output.tokens), strict=False)
+                self.recurrent |= {row.state.block: self.verified[i + len(kept) - 1] for row, i, kept in rows}
+            if self.speculator:
+                self.speculator.record(step, output)
+            self.scheduler.update(step, output)
         self.in_flight = None
 
     def launch(self, step):
@@ -149,7 +186,7 @@ class Device:
             later(partial(self.recurrent.update, dict.fromkeys(caches.states.pool._empty)))
 
     def extents(self, step):
-        if not (step.is_decode and self.bounds.decodes_in_place):
+        if step.has_drafts or not (step.is_decode and self.bounds.decodes_in_place):
             return {}
         find, size = self.scheduler.buckets.find, self_attention_shape(step.rows, True, self.bounds)
         bucket, cross = size._replace(shape=find(*size)), cross_attention_shape(step.rows, True)
@@ -200,7 +237,7 @@ class Device:
             : max((e[3] for e in tables[CacheKind.MEDIA]), default=0)
         ]
         inputs = layout.token_ids, layout.pending_token_index, layout.positions, layout.chunk_start
-        states = []
+        states, self.verified = [], []
         rows = [(row, offset) for row in step.rows for offset in range(len(row.token_ids))]
         sources = self.read_states(step)
         for index, token, pending, position, chunk_start, media_slot, adapter_slot in zip(
@@ -233,9 +270,11 @@ class Device:
                 written = [x.block for x in row.state.snapshots if x.tokens == offset + 1]
                 self.recurrent |= dict.fromkeys([row.state.block, *written], recurrent)
                 contexts.append([recurrent])
+                self.verified.append(recurrent)
             states.append(state_of(position, token, contexts, tiles, self.adapters[adapter_slot]))
             for cache, slots in slot_mappings.items():
                 place, offset = divmod(slots[index], self.size)
                 assert place, "a token was written to the null block"
                 self.memory[cache].setdefault(place, {})[offset] = states[-1]
-        self.tokens = [states[starts[row + 1] - 1][1] % 3 for row in step.sampled_rows]
+        sampled = states if step.has_drafts else [states[starts[row + 1] - 1] for row in step.sampled_rows]
+        self.tokens = [state[1] % 3 for state in sampled]

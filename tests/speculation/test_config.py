@@ -1,0 +1,53 @@
+"""These tests cover the keys of `speculative_config`."""
+
+import pytest
+
+from hpu_mm import ConfigError
+from hpu_mm.config import EngineConfig
+from hpu_mm.config.speculative import SpeculativeConfig
+
+
+def read(**arguments):
+    return EngineConfig.from_arguments(model="m", **arguments).speculation
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ({}, None),
+        ({"model": "[ngram]", "prompt_lookup_max": 2}, SpeculativeConfig("ngram", None, None, 4, 2, 2)),
+        ({"method": "ngram", "prompt_lookup_min": 7}, SpeculativeConfig("ngram", None, None, 4, 7, 7)),
+        ({"model": "small", "method": None}, SpeculativeConfig("draft_model", "small")),
+        ({"method": "qwen3_next_mtp", "num_speculative_tokens": 2}, SpeculativeConfig("mtp", None, None, 2)),
+    ],
+)
+def test_what_vllm_infers_is_inferred(given, wanted):
+    assert read(speculative_config=given) == wanted
+
+
+def test_vllms_shorthand_options_join_the_keys():
+    found = read(spec_method="eagle3", spec_tokens=2, speculative_config={"model": "head"})
+    assert found == SpeculativeConfig("eagle3", "head", num_speculative_tokens=2)
+
+
+def test_a_key_without_effect_gets_one_warning(caplog):
+    assert read(speculative_config={"method": "ngram", "draft_tensor_parallel_size": 1}).method == "ngram"
+    assert caplog.text.count("draft_tensor_parallel_size has no effect") == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"num_speculative_tokens": 3}, "needs a method"),
+        ({"method": "medusa"}, "method must be one of 'ngram', 'draft_model', 'mtp', 'eagle3'"),
+        ({"method": "eagle3"}, "needs a drafter; set model"),
+        ({"method": "ngram", "model": "small"}, "takes no drafter"),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "an integer from 1 to 16"),
+        ({"method": "ngram", "num_speculative_tokens": "3"}, "an integer from 1 to 16"),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "lower prompt_lookup_min"),
+        ({"method": "ngram", "tokens": 3}, "no key 'tokens'; its keys are method, model"),
+    ],
+)
+def test_a_wrong_key_is_refused_with_the_fix(given, words):
+    with pytest.raises(ConfigError, match=words):
+        read(speculative_config=given)
