@@ -71,7 +71,7 @@ def _metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
     for kind, table in ((Counter, _COUNTERS), (Gauge, _GAUGES)):
         for name, (key, meaning) in table.items():
             yield kind(name, {}, stats.get(key, 0), meaning)
-    if "spec_drafts" in stats:
+    if "spec_accepted_tokens_at_0" in stats:
         yield from _speculation_metrics(stats)
     yield Gauge(
         "vllm:kv_cache_usage_perc",

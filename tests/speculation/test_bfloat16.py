@@ -1,0 +1,45 @@
+"""These tests check verify steps on the CPU's bfloat16 kernels, which must equal plain steps bit for bit."""
+
+from array import array
+
+import pytest
+
+from hpu_mm import LLM, SamplingParams
+from hpu_mm.backends import cpu
+from hpu_mm.backends.cpu.native import NativeKernels
+from hpu_mm.backends.cpu.widening import WideningKernels
+from hpu_mm.bucketing.buckets import Phase
+from hpu_mm.speculation.ngram import NgramProposer
+
+# The first answer crosses the 128 slots that one step of the online softmax covers.
+PROMPTS = [{"prompt_token_ids": [5 + index * 7 % 90 for index in range(length)]} for length in (110, 9, 30)]
+PARAMS = [
+    SamplingParams(temperature=temperature, seed=1, max_tokens=40, ignore_eos=True, logprobs=3)
+    for temperature in (0, 1, 0)
+]
+
+
+@pytest.mark.parametrize("kernels", [NativeKernels, WideningKernels])
+def test_drafts_change_no_bit_of_the_logprobs(checkpoint, monkeypatch, kernels):
+    folder = checkpoint("llama-wide-heads")
+    monkeypatch.setattr(cpu, "bfloat16_kernels", kernels)
+    with LLM(folder, device="cpu", block_size=4) as llm:
+        wanted = llm.generate(PROMPTS, PARAMS)
+    whole = {len(x.prompt_token_ids): x.prompt_token_ids + x.outputs[0].token_ids for x in wanted}
+
+    def continuation(proposer, sequence, limit):
+        """Returns the true tokens in varying number, with a wrong one at every seventh position."""
+        tokens, start = whole[len(sequence.request.token_ids)], len(sequence.token_ids)
+        positions = range(start, min(len(tokens), start + 1 + start % limit))
+        return [tokens[position] ^ (position % 7 == 0) for position in positions]
+
+    monkeypatch.setattr(NgramProposer, "_continuation", continuation)
+    monkeypatch.setattr(NgramProposer, "has_guess", lambda proposer, sequence: True)
+    speculation = {"method": "ngram", "num_speculative_tokens": 8, "adaptive": False}
+    with LLM(folder, device="cpu", block_size=4, speculative_config=speculation) as llm:
+        assert [x.outputs for x in llm.generate(PROMPTS, PARAMS)] == [x.outputs for x in wanted]
+        assert 60 < llm.stats()["spec_accepted_tokens"] < llm.stats()["spec_draft_tokens"]
+        graphs = llm._engine.core.executor.worker.runner.graphs._graphs
+    # All the layers of a verify step replay as one program.
+    tapes = [graph._tape for (phase, _), graph in graphs.items() if phase is Phase.VERIFY]
+    assert {sum(isinstance(call, array) for call in tape.calls) for tape in tapes} == {1}
