@@ -123,9 +123,15 @@ def _question(arguments: argparse.Namespace) -> "Question":
     from hpu_mm.planning.simulation.prediction import LatencyTargets
     from hpu_mm.planning.traffic.synthetic import RequestSizes, synthetic_traffic
     from hpu_mm.planning.traffic.workload import Traffic
+    from hpu_mm.worker.drafter_checks import check_drafter
+    from hpu_mm.worker.drafter_config import DrafterConfig
     from hpu_mm.worker.resolved_config import ResolvedConfig
 
     resolved = ResolvedConfig.read(config)
+    drafter = DrafterConfig.of(resolved)
+    # A folder with only a config.json can be planned too, but then the two tokenizers cannot be compared.
+    if drafter and all(model.checkpoint.has("tokenizer.json") for model in (resolved, drafter)):
+        check_drafter(drafter)
     timings = read_timings(arguments.timings, resolved) if arguments.timings else None
     timed_card = timings and timings.device.lower().replace(" ", "")[:6]
     if timings and arguments.card not in (None, timed_card):
@@ -159,7 +165,7 @@ def _question(arguments: argparse.Namespace) -> "Question":
 
 def _print(proposal: "Proposal") -> None:
     """Prints the proposal as tables and text."""
-    from hpu_mm.planning.report import speed_summary, summary
+    from hpu_mm.planning.report import drafting_summary, speed_summary, summary
     from hpu_mm.worker.memory_report import memory_rows
 
     estimate = proposal.estimate
@@ -170,6 +176,10 @@ def _print(proposal: "Proposal") -> None:
     )
     if estimate.memory.fits:
         print("", *(f"{fact}: {text}" for fact, text in summary.facts(proposal)), sep="\n")
+    if proposal.drafting:
+        print()
+        print_table(drafting_summary.HEADINGS, drafting_summary.drafting_rows(proposal), figures=[0, 1, 2, 3])
+        print("", drafting_summary.basis(proposal), sep="\n")
     if forecast := proposal.forecast:
         print()
         print_table(("Padding", "This plan", "Default plan"), summary.padding_rows(proposal), figures=[1, 2])

@@ -68,5 +68,6 @@ def _warm_up(builder: EngineBuilder, timings_path: str | None) -> "StartupReport
     with closing(builder.executor()) as executor:
         report = executor.start(force_warm_up=True)
         if timings_path:
-            write_timings(timings_path, builder.resolved, report, executor.call(Worker.time_buckets))
+            seconds = executor.call(Worker.time_buckets), executor.call(Worker.time_drafter_buckets)
+            write_timings(timings_path, builder.resolved, report, *seconds)
         return report

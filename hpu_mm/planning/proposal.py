@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from hpu_mm.bucketing.bounds import StepBounds
@@ -14,6 +15,7 @@ from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.planning.cost_model.step_costs import estimated_times
 from hpu_mm.planning.cost_model.step_times import StepTimes
 from hpu_mm.planning.cost_model.timings_file import Timings
+from hpu_mm.planning.drafting import DraftingCost, drafting_costs
 from hpu_mm.planning.memory.advice import smallest_changes
 from hpu_mm.planning.memory.estimate import MemoryEstimate, estimate_memory
 from hpu_mm.planning.search import Deployment, Search, fewest_replicas, replica_of
@@ -79,6 +81,14 @@ class Proposal:
     @property
     def bounds(self) -> StepBounds:
         return self.estimate.bounds
+
+    @cached_property
+    def drafting(self) -> list[DraftingCost]:
+        """Returns what drafts add to a step of typical requests, or nothing if no drafts would be made."""
+        timings = self.question.timings
+        if not (self.estimate.memory.fits or timings):
+            return []
+        return drafting_costs(self.estimate, timings, self.typical.tokens, self.typical.blocks.media)
 
     def padding(self, plan: BucketPlan) -> dict[str, dict[str, float]]:
         """Returns the fraction that `plan` would pad in the simulated traffic's steps, by phase and axis."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hpu_mm.planning.cost_model.step_costs import estimated_times
 from hpu_mm.planning.cost_model.step_times import StepTimes
-from hpu_mm.planning.memory.estimate import MemoryEstimate, estimate_memory
+from hpu_mm.planning.memory.estimate import MemoryEstimate, estimate_memory, parallel_sizes
 from hpu_mm.planning.simulation.prediction import FULL_RUN_ROWS, LatencyTargets, Predictor
 from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.traffic.workload import Traffic
@@ -93,7 +93,7 @@ class Search:
         The best of them are then confirmed with a full estimate and a larger sample.
         """
         resolved = self._given.resolved
-        sizes = [size for size in resolved.family.parallel_sizes if size <= _MAX_RANKS]
+        sizes = [size for size in parallel_sizes(resolved) if size <= _MAX_RANKS]
         fastest, *others = self._choices("quantization", [] if resolved.has_fp8_weights else ["fp8", None])
         for ranks in self._choices("tensor_parallel_size", sizes):
             max_cards = self._candidates[-1].cards - 1 if self._candidates else MAX_REPLICAS

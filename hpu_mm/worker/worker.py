@@ -129,6 +129,10 @@ class Worker:
         """Returns the median seconds of each bucket of the plan. This overwrites cache blocks."""
         return bucket_seconds(self.runner)
 
+    def time_drafter_buckets(self) -> dict[Bucket, float]:
+        """Does for a draft model what `time_buckets` does for the target. Without one, the dict is empty."""
+        return bucket_seconds(self.draft_runner) if self._drafter else {}
+
     def forward(self, step: StepPlan) -> dict[bytes, str]:
         """Launches the step's encoder and forward pass, and returns the encoder's errors by media key."""
         return self.runner.forward(step)

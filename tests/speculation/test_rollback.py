@@ -53,7 +53,8 @@ def test_replayed_bfloat16_steps_give_the_tokens_of_plain_steps(checkpoint, monk
 
 
 @pytest.mark.card
-@pytest.mark.parametrize("mode", on_card.COSTLY_MODES)
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", on_card.MODES)
 def test_a_commit_compiles_nothing_on_the_card(checkpoint, recording, mode):
     options = OPTIONS | verify.SPECULATION
     kept, used, stats = on_card.in_a_fork(

@@ -32,7 +32,7 @@ def _terms(
         return terms
     blocks = shape[-1]
     terms += [blocks, rows * blocks]
-    if window_blocks and phase in (Phase.PREFILL, Phase.DECODE):
+    if window_blocks and phase in (Phase.PREFILL, Phase.DECODE, Phase.VERIFY):
         in_windows = np.minimum(blocks, shape[0] * window_blocks)
         terms += [in_windows, rows * in_windows]
     if phase is Phase.PREFILL:

@@ -25,11 +25,13 @@ from hpu_mm.utils.html import date_and_time
 from hpu_mm.utils.stored_files import require_known_format
 from hpu_mm.utils.validation import brief
 from hpu_mm.utils.versions import versions
+from hpu_mm.worker.drafter_config import DrafterConfig
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from hpu_mm.worker.worker import StartupReport
 
 FORMAT = 1
 _MAX_BLOCKS = 2**24  # A file that claims a larger cache is refused as damaged.
+_REMEDY = "measure again with `hpu-mm warmup --timings`"
 # Timings hold only for the same values of these settings, and of the limits.
 _SETTINGS = (
     "tensor_parallel_size",
@@ -50,6 +52,9 @@ class _Entry(BaseModel):
     seconds: Annotated[float, Field(gt=0, lt=1e6)]
 
 
+_BlockCount = Annotated[int, Field(ge=0, le=_MAX_BLOCKS)]
+
+
 class _Content(BaseModel):
     device: str
     date: str
@@ -58,11 +63,21 @@ class _Content(BaseModel):
     settings: dict[str, Any]
     overlaps_steps: bool
     kv_blocks: Annotated[int, Field(gt=0, le=_MAX_BLOCKS)]
-    media_blocks: Annotated[int, Field(ge=0, le=_MAX_BLOCKS)]
+    media_blocks: _BlockCount
     # Before there was a window cache, the KV cache's blocks served the sliding-window layers too.
-    window_blocks: Annotated[int, Field(ge=0, le=_MAX_BLOCKS)] | None = None
-    state_blocks: Annotated[int, Field(ge=0, le=_MAX_BLOCKS)] = 0
+    window_blocks: _BlockCount | None = None
+    state_blocks: _BlockCount = 0
     buckets: list[_Entry]
+    # Only the method `draft_model` has these two. The blocks are in the order of `CacheKind`.
+    drafter_blocks: tuple[_BlockCount, _BlockCount, _BlockCount, _BlockCount] = (0, 0, 0, 0)
+    drafter_buckets: list[_Entry] = []
+
+
+class DrafterTimings(NamedTuple):
+    """Drafter timings hold a draft model's cache sizes and measured step times."""
+
+    blocks: NumBlocks
+    times: StepTimes
 
 
 class Timings(NamedTuple):
@@ -73,10 +88,15 @@ class Timings(NamedTuple):
     times: StepTimes
     blocks: NumBlocks
     overlaps_steps: bool
+    drafter: DrafterTimings | None = None
 
 
 def write_timings(
-    path: str, resolved: ResolvedConfig, report: StartupReport, seconds: Mapping[Bucket, float]
+    path: str,
+    resolved: ResolvedConfig,
+    report: StartupReport,
+    seconds: Mapping[Bucket, float],
+    drafter_seconds: Mapping[Bucket, float] | None = None,
 ) -> None:
     """Writes each bucket's seconds as JSON, one bucket a line, with the model and settings they hold for."""
     content = _Content(
@@ -90,11 +110,23 @@ def write_timings(
         media_blocks=report.memory.blocks.media,
         window_blocks=report.memory.blocks.window,
         state_blocks=report.memory.blocks.state,
-        buckets=[_Entry(phase=phase, shape=shape, seconds=time) for (phase, shape), time in seconds.items()],
-    ).model_dump(mode="json")
-    buckets = ",\n".join(f"    {json.dumps(entry)}" for entry in content.pop("buckets"))
-    head = json.dumps({"format": FORMAT, **content, "versions": versions()}, indent=2).removesuffix("\n}")
-    files.write_text(path, f'{head},\n  "buckets": [\n{buckets}\n  ]\n}}\n')
+        buckets=_entries(seconds),
+    )
+    if drafter := report.memory.drafter:
+        content.drafter_blocks = drafter.plan.blocks
+        content.drafter_buckets = _entries(drafter_seconds or {})
+    stored = content.model_dump(mode="json", exclude_unset=True)
+    lists = [
+        f'  "{key}": [\n' + ",\n".join(f"    {json.dumps(entry)}" for entry in stored.pop(key)) + "\n  ]"
+        for key in ("buckets", "drafter_buckets")
+        if key in stored
+    ]
+    head = json.dumps({"format": FORMAT, **stored, "versions": versions()}, indent=2).removesuffix("\n}")
+    files.write_text(path, ",\n".join([head, *lists]) + "\n}\n")
+
+
+def _entries(seconds: Mapping[Bucket, float]) -> list[_Entry]:
+    return [_Entry(phase=phase, shape=shape, seconds=time) for (phase, shape), time in seconds.items()]
 
 
 def require_same_model(path: str, resolved: ResolvedConfig) -> None:
@@ -113,9 +145,8 @@ def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
     block copies then take no time, because each of its decode steps includes a copy of all that it reads.
     """
     content = _parse(path)
-    remedy = "measure again with `hpu-mm warmup --timings`"
     if content.model_hash != _model_hash(resolved.checkpoint):
-        raise ConfigError(f"timings {path} are for another model, {brief(content.model)}; {remedy}")
+        raise ConfigError(f"timings {path} are for another model, {brief(content.model)}; {_REMEDY}")
     settings = _settings(resolved)
     predates_copies = "decode_attention" not in content.settings
     if predates_copies:
@@ -124,25 +155,37 @@ def read_timings(path: str, resolved: ResolvedConfig) -> Timings:
         if (measured_with := content.settings.get(name)) != value:
             raise ConfigError(
                 f"timings {path} were measured with {name} {brief(measured_with)}, not {brief(value)}; "
-                f"use the same value, or {remedy}"
+                f"use the same value, or {_REMEDY}"
             )
-    table = {
-        Bucket(x.phase, x.shape): x.seconds for x in content.buckets if len(x.shape) == len(AXES[x.phase])
-    }
     window_blocks = content.kv_blocks if content.window_blocks is None else content.window_blocks
     window_blocks = resolved.min_blocks.window and window_blocks
     blocks = NumBlocks(content.kv_blocks, content.media_blocks, window_blocks, content.state_blocks)
-    missing = {bucket.phase for bucket in resolved.buckets(blocks)} - {bucket.phase for bucket in table}
-    if predates_copies:
-        missing.discard(Phase.COPY)
-    if missing or len(table) < len(content.buckets) or any(map(operator.lt, blocks, resolved.min_blocks)):
-        raise ConfigError(f"timings {path} are not complete: buckets or cache blocks are missing; {remedy}")
+    times = _step_times(path, resolved, blocks, content.buckets, needs_copies=not predates_copies)
     resolved.require_coverage(blocks)
     origin = (
         f"{content.device} on {content.date[:10]}" + ", where decode gathered the cache" * predates_copies
     )
-    times = StepTimes.of(table, bounds=resolved.bounds(blocks))
-    return Timings(origin, content.device, times, blocks, content.overlaps_steps)
+    timings = Timings(origin, content.device, times, blocks, content.overlaps_steps)
+    if drafter := DrafterConfig.of(resolved):
+        blocks = NumBlocks(*content.drafter_blocks)
+        times = _step_times(path, drafter, blocks, content.drafter_buckets, needs_copies=True)
+        return timings._replace(drafter=DrafterTimings(blocks, times))
+    return timings
+
+
+def _step_times(
+    path: str, resolved: ResolvedConfig, blocks: NumBlocks, entries: list[_Entry], needs_copies: bool
+) -> StepTimes:
+    """Returns one model's step times, and raises if its caches are too small or a phase has no entry."""
+    table = {Bucket(x.phase, x.shape): x.seconds for x in entries if len(x.shape) == len(AXES[x.phase])}
+    timed = {bucket.phase for bucket in table} | (set() if needs_copies else {Phase.COPY})
+    if (
+        len(table) < len(entries)
+        or any(map(operator.lt, blocks, resolved.min_blocks))
+        or any(bucket.phase not in timed for bucket in resolved.buckets(blocks))
+    ):
+        raise ConfigError(f"timings {path} are not complete: buckets or cache blocks are missing; {_REMEDY}")
+    return StepTimes.of(table, bounds=resolved.bounds(blocks))
 
 
 def _parse(path: str) -> _Content:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hpu_mm.planning.memory.estimate import MemoryEstimate, fits
+from hpu_mm.planning.memory.estimate import MemoryEstimate, fits, parallel_sizes
 
 _MIN_TOKENS = 128  # The advice never lowers a token limit below this.
 
@@ -37,9 +37,10 @@ def _candidates(failed: MemoryEstimate) -> Iterator[tuple[str, Sequence[Any]]]:
     resolved = failed.resolved
     limits = failed.resolved.limits
     ranks = resolved.config.tensor_parallel_size
-    yield "tensor_parallel_size", [size for size in resolved.family.parallel_sizes if size > ranks]
+    yield "tensor_parallel_size", [size for size in parallel_sizes(resolved) if size > ranks]
     yield "quantization", [] if resolved.has_fp8_weights else ["fp8"]
     yield "max_loras", range(limits.max_loras - 1, 0, -1)
+    yield "speculative_config", [None] if resolved.config.speculation else []
     items = limits.max_items
     if limits.allows_media:
         fewer = range(max(items.values()) - 1, -1, -1)

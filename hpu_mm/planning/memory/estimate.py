@@ -6,10 +6,12 @@ from hpu_mm import env
 from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan
+from hpu_mm.errors import ConfigError
 from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.planning.cost_model.devices import DeviceSpec
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import LoadedModel
+from hpu_mm.spec import ModelSpec
 from hpu_mm.worker.drafter_config import DrafterConfig
 from hpu_mm.worker.drafter_memory import LoadedDrafter, memory_planner
 from hpu_mm.worker.memory import MemoryPlan
@@ -56,11 +58,17 @@ class MemoryEstimate:
         return self.resolved.buckets(self.memory.blocks)
 
     @property
+    def drafter_buckets(self) -> BucketPlan:
+        """Returns the draft model's buckets, or an empty plan if there is no draft model."""
+        if not (self.drafter and self.memory.drafter):
+            return BucketPlan({})
+        return self.drafter.resolved.buckets(self.memory.drafter.plan.blocks)
+
+    @property
     def warmup_seconds(self) -> float:
-        """Estimates the warm-up time from the numbers of buckets and layers, counting at least 32 layers."""
-        spec = self.resolved.spec
-        layers = len(spec.self_attention) + len(spec.recurrent_layers)
-        return len(self.buckets) * max(32, layers) * _SECONDS_PER_BUCKET_AND_LAYER
+        """Estimates the warm-up time of the model and of any draft model."""
+        drafter = _warmup_seconds(self.drafter.resolved.spec, self.drafter_buckets) if self.drafter else 0
+        return _warmup_seconds(self.resolved.spec, self.buckets) + drafter
 
     def max_concurrent(self, request: NumBlocks) -> int:
         """Returns how many requests of `request` blocks fit in the caches, or 0 if the model does not fit.
@@ -97,6 +105,27 @@ def fits(resolved: ResolvedConfig, device: DeviceSpec) -> bool:
     loaded, drafter = _load(resolved, device)
     planner = memory_planner(loaded, resolved, drafter)
     return planner.without_profile().fits and planner.for_one_request().fits
+
+
+def parallel_sizes(resolved: ResolvedConfig) -> list[int]:
+    """Returns the tensor-parallel sizes that can split both the model and its drafter, if it has one."""
+
+    def splits(size: int) -> bool:
+        split = replace(resolved, config=replace(resolved.config, tensor_parallel_size=size))
+        try:
+            _ = split.spec, DrafterConfig.of(split)
+        except ConfigError:
+            return False
+        return True
+
+    sizes = resolved.family.parallel_sizes
+    return list(filter(splits, sizes)) if resolved.config.speculation else sizes
+
+
+def _warmup_seconds(spec: ModelSpec, buckets: BucketPlan) -> float:
+    """Estimates a warm-up time from the numbers of buckets and layers, counting at least 32 layers."""
+    layers = len(spec.self_attention) + len(spec.recurrent_layers)
+    return len(buckets) * max(32, layers) * _SECONDS_PER_BUCKET_AND_LAYER
 
 
 def _load(resolved: ResolvedConfig, device: DeviceSpec) -> tuple[LoadedModel, LoadedDrafter | None]:

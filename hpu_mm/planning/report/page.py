@@ -10,7 +10,7 @@ from hpu_mm.bucketing.buckets import AXES, Phase
 from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.planning.bucket_fitting import FITTED_PHASES, fit_plan, load_scenarios
 from hpu_mm.planning.proposal import Proposal, budgeted_count
-from hpu_mm.planning.report import speed_summary, summary
+from hpu_mm.planning.report import drafting_summary, speed_summary, summary
 from hpu_mm.planning.simulation.forecast import Forecast
 from hpu_mm.planning.traffic.workload import Traffic
 from hpu_mm.utils.html import write_page
@@ -52,6 +52,12 @@ def write_report(path: str, proposal: Proposal) -> None:
             "rows": speed_summary.speed_rows(forecast),
             "facts": speed_summary.speed_facts(forecast),
             "notices": forecast.notices,
+        },
+        drafting=proposal.drafting
+        and {
+            "headings": drafting_summary.HEADINGS,
+            "rows": drafting_summary.drafting_rows(proposal),
+            "basis": drafting_summary.basis(proposal),
         },
         plots=plots,
     )

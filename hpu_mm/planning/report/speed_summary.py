@@ -17,6 +17,7 @@ from hpu_mm.utils.validation import options_of
 
 _FIGURES = ("tokens_per_second", "requests_per_second", "first_token_ms", "per_token_ms")
 _SEARCHED = ("tensor_parallel_size", "quantization", "max_num_seqs", "max_num_batched_tokens")
+_NO_DRAFTS = " The forecast assumes no drafts, because how many are accepted depends on the text."
 
 
 def predicted_fields(forecast: Forecast) -> dict[str, Any]:
@@ -63,12 +64,13 @@ def deployment_fields(proposal: Proposal) -> dict[str, Any]:
 
 def basis(forecast: Forecast) -> str:
     """Returns a text that says whether the forecast rests on measured or on estimated step times."""
+    drafts = _NO_DRAFTS if forecast.replica.bounds.limits.num_speculative_tokens else ""
     if forecast.measured_on:
-        return f"The speed is simulated, with step times measured on {forecast.measured_on}."
+        return f"The speed is simulated, with step times measured on {forecast.measured_on}.{drafts}"
     return (
         f"The speed is an estimate from published rates ({forecast.device.name}), not measured on a card. "
         "It takes large temporaries to pass through memory. The range reaches from steps that keep them on "
-        "the chip and beat the estimate, to steps that take a quarter longer."
+        f"the chip and beat the estimate, to steps that take a quarter longer.{drafts}"
     )
 
 

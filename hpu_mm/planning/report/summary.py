@@ -3,11 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from hpu_mm.bucketing.buckets import Phase
+from hpu_mm.bucketing.buckets import BucketPlan, Shape
 from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.config import flag_name
 from hpu_mm.planning.memory.estimate import CACHED_SHARE, LEFT_OUT
 from hpu_mm.planning.proposal import Proposal
+from hpu_mm.planning.report.drafting_summary import drafting_fields
 from hpu_mm.planning.report.speed_summary import deployment_fields, predicted_fields
 from hpu_mm.utils.html import date_and_time
 from hpu_mm.utils.numbers import format_bytes
@@ -46,12 +47,22 @@ def as_json(proposal: Proposal) -> dict[str, Any]:
         "changes_that_fit": proposal.changes,
         "worst_case_requests": estimate.max_concurrent(estimate.resolved.largest_request),
         "typical_requests": estimate.max_concurrent(proposal.typical.blocks),
-        "buckets": {phase.value: shapes for phase, shapes in estimate.buckets.shapes.items() if shapes},
+        "buckets": _shapes_by_phase(estimate.buckets),
+        **({"drafter_buckets": _shapes_by_phase(estimate.drafter_buckets)} if estimate.drafter else {}),
         "warmup_seconds": round(estimate.warmup_seconds),
         "padding": proposal.padding(estimate.buckets),
         "predicted": predicted_fields(proposal.forecast) if proposal.forecast else None,
+        **drafting_fields(proposal),
         **deployment_fields(proposal),
     }
+
+
+def _shapes_by_phase(buckets: BucketPlan) -> dict[str, list[Shape]]:
+    return {phase.value: shapes for phase, shapes in buckets.shapes.items() if shapes}
+
+
+def _bucket_counts(buckets: BucketPlan) -> str:
+    return ", ".join(f"{len(shapes)} {phase}" for phase, shapes in _shapes_by_phase(buckets).items())
 
 
 def verdict(proposal: Proposal) -> str:
@@ -108,7 +119,6 @@ def facts(proposal: Proposal) -> list[tuple[str, str]]:
     """Returns labelled lines about concurrency, buckets and warm-up time."""
     estimate = proposal.estimate
     limits = proposal.bounds.limits
-    counts = [f"{len(estimate.buckets.shapes[p])} {p.value}" for p in Phase if estimate.buckets.shapes[p]]
     seconds = estimate.warmup_seconds
     tokens, blocks = proposal.typical
     return [
@@ -121,7 +131,8 @@ def facts(proposal: Proposal) -> list[tuple[str, str]]:
             f"{estimate.max_concurrent(blocks):,} fit at once, with up to {tokens:,} tokens each",
         ),
         ("Running at once", f"at most {limits.max_num_seqs:,}, as set by --max-num-seqs"),
-        ("Buckets", ", ".join(counts)),
+        ("Buckets", _bucket_counts(estimate.buckets)),
+        *([("Draft model's buckets", _bucket_counts(estimate.drafter_buckets))] if estimate.drafter else []),
         ("Warm-up", f"roughly {seconds:.0f} s, or {seconds * CACHED_SHARE:.0f} s with a full recipe cache"),
     ]
 
