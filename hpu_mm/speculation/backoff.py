@@ -20,7 +20,6 @@ _CREDIT_PER_STEP = 0.015  # Each plain step earns the probes this much time to w
 _MAX_CREDIT = 0.5
 _MIN_FAILED_PROBE = 0.3  # A probe without an accepted draft is charged at least this, since clocks are noisy.
 _MAX_PROBE_STEPS = 3  # A probe goes on while it is accepted, since its first step also catches a drafter up.
-_PROBED_DRAFTS = 2  # Two drafts show how often a first and a later draft are accepted.
 # Without padding, every draft takes time. A probe of a batch above this size then drafts for only a few rows.
 _SMALL_BATCH, _PROBED_ROWS = 8, 2
 
@@ -75,7 +74,9 @@ class _Acceptance:
 
     def add(self, outcome: Outcome) -> None:
         self.first.add(min(outcome.accepted, 1), 1)
-        if outcome.accepted and outcome.drafted > 1:
+        if outcome.drafted == 1:  # A single draft stands in for later ones, so the length can grow again.
+            self._later.add(outcome.accepted, 1)
+        elif outcome.accepted:
             self._later.add(outcome.accepted - 1, min(outcome.accepted, outcome.drafted - 1))
 
     def expected(self, count: int) -> float:
@@ -129,8 +130,7 @@ class Backoff:
         self._is_probing = bool(is_off and (self._credit >= 0 or self._probe_steps))
         if not self._is_probing:
             return best
-        proposed = best.proposed or min(self._max_drafts, _PROBED_DRAFTS)
-        return Allowance(proposed, self._max_drafts, max(probed_rows, best.max_rows))
+        return Allowance(best.proposed or 1, self._max_drafts, max(probed_rows, best.max_rows))
 
     def record(
         self, rows: int, seconds: float, outcomes: list[Outcome], proposed: int, propose_seconds: float

@@ -12,7 +12,7 @@ from tests.support.parity import assert_idle
 
 # The targets are dense, cross-attention, windowed and hybrid. A target is its own draft model.
 TARGETS = ["llama-tiny", "mllama-tiny", "gemma3-tiny", "mistral-tiny", "qwen3.5-tiny"]
-PAIRS = [(name, method) for name in TARGETS for method in ("ngram",)]
+PAIRS = [(name, method) for name in TARGETS for method in ("ngram", "draft_model")]
 BLOCK_SIZE = 4
 
 
