@@ -180,7 +180,13 @@ class Backoff:
         plain = min(timings.plain)
         position_cost = min(timings.propose or [0.0]) / plain
         # With padding, this is the cost of a whole verify step. Otherwise it is the cost of each draft.
-        verify_cost = min([(x / plain - 1) / (1 if self._pads else n) for x, n in timings.verify])
+        # A step with few drafts shows their cost less clearly than the noise, so the largest steps decide.
+        most = 0 if self._pads else max(drafts for _, drafts in timings.verify)
+        verify_cost = min(
+            (seconds / plain - 1) / (1 if self._pads else drafts)
+            for seconds, drafts in timings.verify
+            if 2 * drafts >= most
+        )
 
         def rate(proposed: int, forced: int) -> float:
             """Returns the expected tokens a second, as a multiple of those of plain steps."""
