@@ -188,6 +188,12 @@ class Checkpoint(Repository):
             raise ModelError(f"{self.name} lacks {missing[0]}; only complete safetensors checkpoints load")
         return [folder / name for name in names]
 
+    def indexed_files(self, prefix: str) -> list[Path]:
+        """Returns the files in which the shard index lists tensors under `prefix`, if the files exist."""
+        listed = self.read_json(_INDEX).get("weight_map", {})
+        names = sorted({file for name, file in listed.items() if name.startswith(prefix)})
+        return list(filter(None, map(self.fetch, names)))
+
     def _only_file(self) -> str:
         """Returns the name of an unsharded checkpoint's weights, which AutoGPTQ names after its settings."""
         listed = self.file_names() if self.has(QUANTIZER_FILES[0]) else ()

@@ -3,10 +3,13 @@
 The safetensors library maps a whole file, which keeps every page that was read resident while the file is
 open, and parses the header again each time it is opened. A checkpoint with 4-bit experts has 100,000 tensors,
 so here each header is parsed once, and each tensor gets a mapping that ends with it.
+
+Many EAGLE-3 heads are published only in PyTorch's own format, which this module also reads.
 """
 
 import json
 import struct
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +36,7 @@ class StoredTensor(NamedTuple):
     path: Path
     offset: int
     nbytes: int
+    loaded: Tensor | None = None  # PyTorch maps the tensors of its own format, and they are kept here.
 
     def mapped(self) -> Tensor:
         """Returns the tensor, backed by the file. Only the pages that the caller touches are read."""
@@ -40,11 +44,34 @@ class StoredTensor(NamedTuple):
             raise ModelError(
                 f"tensor {self.name} has the unsupported dtype {self.dtype}; convert the checkpoint"
             )
+        if self.loaded is not None:
+            return self.loaded
         if not self.nbytes:
             return torch.empty(self.shape, dtype=_DTYPES[self.dtype])
         # The mode "c" is copy-on-write, so nothing can change the file. A `Path` would be resolved each time.
         data = np.memmap(str(self.path), np.uint8, "c", self.offset, (self.nbytes,))
         return torch.from_numpy(data).view(_DTYPES[self.dtype]).view(self.shape)
+
+
+def read_tensors(path: Path) -> list[StoredTensor]:
+    """Lists the tensors of a safetensors file, or of a file in PyTorch's format whose name ends in .bin."""
+    return _read_state_dict(path) if path.suffix == ".bin" else read_header(path)
+
+
+def _read_state_dict(path: Path) -> list[StoredTensor]:
+    """Lists the tensors of a pickled state dict. With `weights_only`, PyTorch runs no code of the file."""
+    fix = "download the file again, or convert it to model.safetensors"
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # The exception's type depends on where the file is damaged.
+        raise ModelError(f"{path} is damaged, or holds more than tensors; {fix}") from error
+    if not isinstance(state, dict) or not all(isinstance(x, Tensor) for x in state.values()):
+        raise ModelError(f"{path} does not map names to tensors; {fix}")
+    dtypes = {dtype: name for name, dtype in _DTYPES.items()}
+    return [
+        StoredTensor(str(name), dtypes.get(x.dtype, str(x.dtype)), tuple(x.shape), path, 0, x.nbytes, x.data)
+        for name, x in state.items()
+    ]
 
 
 def read_header(path: Path) -> list[StoredTensor]:

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from hpu_mm.errors import ModelError
 from hpu_mm.loading.int4 import PackedMatrix, packed_matrices
 from hpu_mm.loading.quantization import DEFAULT_BLOCK, Fp8Format, Int4Format, unsupported_format
-from hpu_mm.loading.stored_tensors import FLOATS, StoredTensor, read_header
+from hpu_mm.loading.stored_tensors import FLOATS, INTEGERS, StoredTensor, read_tensors
 from hpu_mm.loading.stored_tensors import Shape as Shape
 from hpu_mm.utils.numbers import cdiv
 
@@ -61,6 +61,10 @@ class TensorSource:
         A quantized tensor is returned as the values that it stands for.
         """
         return torch.empty(shape, device="meta")[part]
+
+    def read_integers(self, name: str, length: int) -> Tensor | None:
+        """Returns a whole table of `length` integers as int64, or None if this source is no checkpoint."""
+        return None
 
     def is_fp8(self, name: str) -> bool:
         return False
@@ -132,7 +136,7 @@ class TensorFiles(TensorSource):
         super().__init__()
         self._scale_block = quantization.block if isinstance(quantization, Fp8Format) else DEFAULT_BLOCK
         self._widened_dtype = widened_dtype
-        stored = {tensor.name: tensor for path in paths for tensor in read_header(path)}
+        stored = {tensor.name: tensor for path in paths for tensor in read_tensors(path)}
         self._tensors = _with_repaired_names(stored)
         self._has_repaired_names = self._tensors.keys() != stored.keys()
         self.stored_bytes = sum(tensor.nbytes for tensor in self._tensors.values())
@@ -186,17 +190,26 @@ class TensorFiles(TensorSource):
         return self.shapes.get(name)
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+        self._require(name, shape, (*FLOATS, _FP8))
+        tensor = self._stored(name, part)
+        return tensor.float().mul_(self._scales(name, part)) if self.is_fp8(name) else tensor
+
+    def read_integers(self, name: str, length: int) -> Tensor:
+        self._require(name, (length,), INTEGERS)
+        self.elements_read[name] = length
+        return self._stored(name).long()
+
+    def _require(self, name: str, shape: Shape, dtypes: Container[str]) -> None:
+        """Raises unless the checkpoint has the tensor `name` in this shape, and in one of these dtypes."""
         if name not in self.shapes:
             raise ModelError(f"the checkpoint has no tensor {name}; check that its weights match config.json")
-        if name not in self._packed and self._dtypes[name] not in (*FLOATS, _FP8):
+        if name not in self._packed and self._dtypes[name] not in dtypes:
             raise unsupported_format(f"tensor {name} is {self._dtypes[name]}")
         if self.shapes[name] != shape:
             raise ModelError(
                 f"tensor {name} is {list(self.shapes[name])}, but config.json implies {list(shape)}; "
                 "check that the weights and the config belong together"
             )
-        tensor = self._stored(name, part)
-        return tensor.float().mul_(self._scales(name, part)) if self.is_fp8(name) else tensor
 
     def is_fp8(self, name: str) -> bool:
         return self._dtypes.get(name) == _FP8

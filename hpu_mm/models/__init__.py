@@ -21,6 +21,7 @@ from typing import Any
 
 from hpu_mm.errors import ModelError
 from hpu_mm.loading.checkpoint import Checkpoint
+from hpu_mm.models.drafters import refuse_head
 from hpu_mm.models.protocol import Family
 from hpu_mm.utils.plugins import Plugins
 
@@ -51,8 +52,6 @@ FAMILIES = {
     "smolvlm": "smolvlm.SmolVlm",
     "whisper": "whisper.Whisper",
 }
-# These model types only draft tokens for another model, whose hidden states and KV cache they read.
-_DRAFTERS = ("gemma4_assistant", "gemma4_unified_assistant")
 _PLUGINS = Plugins("hpu_mm.families", Family)  # type: ignore[type-abstract]
 
 
@@ -61,13 +60,9 @@ def open_family(checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -
 
     `processor_settings` is the engine's `mm_processor_kwargs`. An unknown model type raises `ModelError`.
     """
+    refuse_head(checkpoint)
     model_type = checkpoint.read_json("config.json").get("model_type")
     if not (isinstance(model_type, str) and (family := _family_class(model_type))):
-        if model_type in _DRAFTERS:
-            raise ModelError(
-                f"{checkpoint.name} is a {model_type}, a draft model for speculative decoding, which cannot "
-                "answer by itself; use the model that it drafts for"
-            )
         supported = ", ".join(FAMILIES)
         if outside := _PLUGINS.model_types():
             supported += f", and from other packages {', '.join(outside)}"

@@ -33,6 +33,8 @@ from hpu_mm.spec import AttentionSpec, ModelSpec
 class LlamaLayer:
     """A Llama layer is self-attention with RoPE and then an MLP, each with a pre-norm and a residual."""
 
+    attention_inputs = 1  # The attention reads this many vectors of the hidden size, joined end to end.
+
     def __init__(self, weights: Weights, config: TextConfig, spec: AttentionSpec, index: int = 0) -> None:
         """Loads the layer from the weights under `layers.<index>`.
 
@@ -44,7 +46,7 @@ class LlamaLayer:
         if config.stacked:
             qkv = {"qkv_proj": (config.q_axis, config.kv_axis, config.kv_axis)}
         self.input_layernorm = config.norm(weights.at("input_layernorm"), hidden_size)
-        self.qkv_proj = Linear.load(attention, hidden_size, qkv, config.qkv_bias)
+        self.qkv_proj = Linear.load(attention, self.attention_inputs * hidden_size, qkv, config.qkv_bias)
         self.qk_norms = None
         if config.qk_norm:
             q_norm = config.norm(attention.at("q_norm"), spec.head_dim, config.query_gain)
@@ -63,6 +65,11 @@ class LlamaLayer:
 
     def self_attention(self, x: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         """Returns the attention output for normalized hidden states, and caches their keys and values."""
+        query, key, value = self.project(x, batch)
+        return self.o_proj(self.attn(query, key, value, batch.attention, cache).flatten(1), batch.adapters)
+
+    def project(self, x: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the rotated queries and keys, and the values, each as [tokens, heads, head dim]."""
         assert batch.rope is not None
         # The fused projection gives [tokens, query heads + key heads + value heads, head_dim].
         qkv = self.qkv_proj(x, batch.adapters).view(len(x), -1, self.head_dim)
@@ -71,10 +78,7 @@ class LlamaLayer:
             q_norm, k_norm = self.qk_norms
             qk = torch.cat((q_norm(qk[:, : -self.num_kv_heads]), k_norm(qk[:, -self.num_kv_heads :])), 1)
         qk = self.kernels.apply_rope(qk, *batch.rope)  # One kernel call rotates queries and keys.
-        query = qk[:, : -self.num_kv_heads]
-        key = qk[:, -self.num_kv_heads :]
-        value = qkv[:, -self.num_kv_heads :]
-        return self.o_proj(self.attn(query, key, value, batch.attention, cache).flatten(1), batch.adapters)
+        return qk[:, : -self.num_kv_heads], qk[:, -self.num_kv_heads :], qkv[:, -self.num_kv_heads :]
 
 
 def llama_layers(

@@ -112,6 +112,12 @@ class GatedAttention:
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: KVCache) -> Tensor:
         """Returns the attention output for normalized hidden states, and caches their keys and values."""
+        query, key, value, gate = self.project(x, batch)
+        output = self.attn(query, key, value, batch.attention, cache)
+        return self.o_proj((output * gate.sigmoid()).flatten(1), batch.adapters)
+
+    def project(self, x: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns the rotated queries and keys, the values and the gates, as [tokens, heads, head dim]."""
         assert batch.rope is not None
         kv_heads = self.num_kv_heads
         qkv = self.qkv_proj(x, batch.adapters).view(len(x), -1, self.head_dim)
@@ -120,8 +126,7 @@ class GatedAttention:
         qk = torch.cat((self.q_norm(query), self.k_norm(key)), 1)
         rotated = self.kernels.apply_rope(qk[..., : self.rotary_dim], *batch.rope)
         qk = torch.cat((rotated, qk[..., self.rotary_dim :]), -1)
-        output = self.attn(qk[:, :-kv_heads], qk[:, -kv_heads:], value, batch.attention, cache)
-        return self.o_proj((output * gate.sigmoid()).flatten(1), batch.adapters)
+        return qk[:, :-kv_heads], qk[:, -kv_heads:], value, gate
 
 
 class Qwen35Layer:
