@@ -38,14 +38,25 @@ class Settings(NamedTuple):
     new_token_id: Tensor
 
 
-def apply_penalties(logits: Tensor, settings: Settings, token_counts: Tensor) -> Tensor:
+def apply_penalties(
+    logits: Tensor, settings: Settings, token_counts: Tensor, draft_ids: Tensor | None = None
+) -> Tensor:
     """Returns the logits after the repetition, frequency and presence penalties.
 
-    Each row's latest token is first added in place to `token_counts`, which is [slots, vocabulary].
+    Each row's latest token is first added in place to `token_counts`, which is [slots, vocabulary]. With
+    speculative decoding, `draft_ids` is [batch, 2 * drafts]. Its first half has drafts that were accepted,
+    which are added too. Its second half has the drafts before the row's position, which count for that row
+    alone. Rows that share a slot must add the same tokens.
     """
     slots = settings.slot[:, 0].long()
     counts = token_counts.index_select(0, slots) + _ones(_indices(logits) == settings.new_token_id)
-    token_counts.index_copy_(0, slots, counts)
+    if draft_ids is None:
+        token_counts.index_copy_(0, slots, counts)
+    else:
+        accepted_ids, unverified_ids = draft_ids.chunk(2, 1)
+        counts = _counted(counts, accepted_ids)
+        token_counts.index_copy_(0, slots, counts)
+        counts = _counted(counts, unverified_ids)
     penalty = torch.where(counts > 0, settings.repetition_penalty, 1.0)
     logits = torch.where(logits > 0, logits / penalty, logits * penalty)
     counts = counts.floor()
@@ -103,6 +114,17 @@ def with_logprobs(tokens: Tensor, logits: Tensor, top: int) -> Tensor:
         likeliest = scores.topk(top)
         columns += [likeliest.indices.float(), likeliest.values]
     return torch.cat(columns, 1)
+
+
+def _counted(counts: Tensor, token_ids: Tensor) -> Tensor:
+    """Returns `counts` with one added for each of a row's `token_ids`, in which a negative id is padding.
+
+    Every entry writes its token's whole new count, so the order of the writes does not matter. Padding writes
+    that of token 0.
+    """
+    targets = token_ids.clamp(min=0)
+    added = _ones(targets[:, :, None] == token_ids[:, None, :]).sum(-1)
+    return counts.scatter(1, targets.long(), counts.gather(1, targets.long()) + added)
 
 
 def _is_in_small_top(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

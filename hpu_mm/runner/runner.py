@@ -63,7 +63,7 @@ class Runner:
         self._encoder = None
         if model.encoder:
             self._encoder = EncoderStage(model, backend, caches, graphs, bounds, loaded.encoder_graphs)
-        self._sampler = SamplerStage(model, backend, graphs, bounds.limits.max_num_seqs)
+        self._sampler = SamplerStage(model, backend, graphs, bounds.limits)
         self.max_pending_bytes = self._sampler.max_pending_bytes
         self._alignment = None
         query_buffers = {}

@@ -16,6 +16,7 @@ from hpu_mm.backends.base import Backend
 from hpu_mm.backends.isolation import is_bounded
 from hpu_mm.bucketing.buckets import Bucket, Phase, Shape
 from hpu_mm.bucketing.shapes import sampler_shape
+from hpu_mm.config import Limits
 from hpu_mm.layers.sampler import (
     IN_PROMPT,
     NOT_ALLOWED,
@@ -40,7 +41,8 @@ class _Extras(NamedTuple):
 
 
 # The table has a row per sequence. Its columns hold the `Settings`, the `_Extras`, the arguments of the
-# family's logits processor, and last the logit bias: its token ids and then its shifts.
+# family's logits processor, the drafts that the penalties count, and last the logit bias: its token ids and
+# then its shifts. In a verify step, the table has a row per token.
 _EXTRAS_START = len(Settings._fields)
 assert SamplingRow._fields[:_EXTRAS_START] == Settings._fields, "SamplingRow must start with Settings' fields"
 _ARGUMENTS_START = _EXTRAS_START + len(_Extras._fields)
@@ -83,16 +85,18 @@ def _sampled_token(token_id: float, logprob: float = 0.0, rank: float = 0, *top:
 class SamplerStage:
     """The sampler stage turns hidden states into tokens and logprobs, with one graph per sampler bucket."""
 
-    def __init__(self, model: Model, backend: Backend, graphs: Graphs, max_num_seqs: int) -> None:
+    def __init__(self, model: Model, backend: Backend, graphs: Graphs, limits: Limits) -> None:
         self._decoder = model.decoder
         self._adapters = model.adapters
         self._vocab_size = model.spec.vocab_size
-        self._bias_start = _ARGUMENTS_START + model.spec.num_logits_processor_args
+        self._drafts_start = _ARGUMENTS_START + model.spec.num_logits_processor_args
+        self._max_drafts = limits.num_speculative_tokens
+        self._bias_start = self._drafts_start + 2 * self._max_drafts
         self._backend = backend
         self._graphs = graphs
         self._bits = backend.place(2 ** torch.arange(8), torch.uint8)
         # The penalties need each sequence's token counts, by slot. Rows without penalties share slot 0.
-        self._token_counts = backend.zeros(1 + max_num_seqs, self._vocab_size, dtype=torch.float32)
+        self._token_counts = backend.zeros(1 + limits.max_num_seqs, self._vocab_size, dtype=torch.float32)
         # The last step's tokens stay here, from index 1, so that the next decode step can start before the
         # host has downloaded them.
         max_rows = graphs.buckets.max_size(Phase.SAMPLER, "batch")
@@ -130,6 +134,8 @@ class SamplerStage:
         extras.adapter_slot[:] = adapter_slots
         extras.forced_token_id[:] = forced or NO_TOKEN
         if edits:
+            if self._max_drafts:
+                self._fill_drafts(table[:, self._drafts_start : self._bias_start], rows)
             self._fill_bias(table[:, self._bias_start :], rows)
             for row in rows:
                 if row.history:
@@ -138,13 +144,21 @@ class SamplerStage:
         if masked:
             for index, row in enumerate(rows):
                 if row.logits_processor_args:
-                    table[index, _ARGUMENTS_START : self._bias_start] = row.logits_processor_args
+                    table[index, _ARGUMENTS_START : self._drafts_start] = row.logits_processor_args
             masks = self._backend.upload(self._masks(rows, batch))
 
         graph = self._graphs.get(bucket, bucket.shape, partial(self._sample_region, method, logprobs))
         return PendingTokens(
             self._backend, graph(hidden, self._backend.upload(table), masks), len(rows), bucket
         )
+
+    def _fill_drafts(self, columns: NDArray[np.float32], rows: Sequence[SamplingRow]) -> None:
+        """Writes each row's accepted and then its unverified drafts into `columns`, padded with NO_TOKEN."""
+        columns[:] = NO_TOKEN
+        for entries, row in zip(columns, rows, strict=False):
+            if row.accepted_ids or row.draft_ids:
+                entries[: len(row.accepted_ids)] = row.accepted_ids
+                entries[self._max_drafts :][: len(row.draft_ids)] = row.draft_ids
 
     def _fill_bias(self, columns: NDArray[np.float32], rows: Sequence[SamplingRow]) -> None:
         """Writes each row's logit bias into `columns`, padded with the token id just past the vocabulary."""
@@ -195,13 +209,14 @@ class SamplerStage:
         logits = scored_logits = raw_logits
         if table.shape[1] > self._bias_start:
             token_ids, shifts = table[:, self._bias_start :].chunk(2, 1)
-            logits = apply_penalties(logits, settings, self._token_counts)
+            draft_ids = table[:, self._drafts_start : self._bias_start] if self._max_drafts else None
+            logits = apply_penalties(logits, settings, self._token_counts, draft_ids)
             logits = apply_bias(logits, token_ids.long(), shifts)
         if masks is not None:
             allowed = (masks[:, :, None] & self._bits).flatten(1)[:, : self._vocab_size] > 0
             logits = torch.where(allowed, logits, NOT_ALLOWED)
-            if self._bias_start > _ARGUMENTS_START:
-                arguments = table[:, _ARGUMENTS_START : self._bias_start]
+            if self._drafts_start > _ARGUMENTS_START:
+                arguments = table[:, _ARGUMENTS_START : self._drafts_start]
                 logits = self._decoder.process_logits(logits, arguments)
                 if logprobs:
                     scored_logits = self._decoder.logits_to_score(raw_logits, logits, arguments)
