@@ -1,20 +1,22 @@
 """This module implements structured outputs: llguidance masks the tokens that would break a grammar."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
 
+from hpu_mm.constraints.matchers import EMPTY, Prefix, SharedMatcher, bits_of, short_message
 from hpu_mm.errors import RequestError
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import ConstraintSpec, TokenMask
+from hpu_mm.request import Constraint, ConstraintSpec, TokenMask
 
 # Each optional key of a JSON schema adds a few items to the Earley parser's row. Under llguidance's default
 # limits, a schema with 500 optional keys fails in the middle of an answer.
@@ -61,13 +63,24 @@ class Grammar:
         return TokenMask(bits.tobytes())
 
 
+class _Match(NamedTuple):
+    """A match is the state of one definition after some tokens."""
+
+    matcher: SharedMatcher
+    prefix: Prefix
+    bits: bytes  # the bitmask for the next token
+
+    def after(self, token_id: int) -> "_Match":
+        prefix = self.matcher.read(self.prefix, token_id)
+        return _Match(self.matcher, prefix, self.matcher.next_bits())
+
+
 class GrammarConstraint:
     """This constraint keeps one sequence within a `Grammar`, and computes masks in the grammar's thread."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
-        self._matchers: list[LLMatcher] = []  # one matcher for each definition that the answer still matches
-        self._bits = grammar.first_bits  # each matcher's bitmask for the next token
+        self._matches: list[_Match] = []  # one for each definition that the answer still matches
         self._last_token: int | None = None
 
     def accept_token(self, token_id: int) -> None:
@@ -78,21 +91,21 @@ class GrammarConstraint:
             return self._grammar.first_mask
         return self._grammar.thread.submit(self._mask_after, self._last_token)
 
+    def fork(self) -> Constraint | None:
+        return copy.copy(self) if all(match.matcher.can_roll_back for match in self._matches) else None
+
     def _mask_after(self, token_id: int) -> TokenMask:
         """Advances the matchers that allowed this token, drops the others, and returns the next mask."""
         grammar = self._grammar
-        matchers = self._matchers or [start.deep_copy() for start in grammar.starts]
+        matches = self._matches or [
+            _Match(SharedMatcher(start, grammar.eos_id), EMPTY, bits)
+            for start, bits in zip(grammar.starts, grammar.first_bits, strict=True)
+        ]
         if token_id in grammar.end_ids:  # Generation goes on after an end token only with `ignore_eos`.
             token_id = grammar.eos_id
-        self._matchers = [
-            matcher for matcher, bits in zip(matchers, self._bits, strict=True) if _allows(bits, token_id)
-        ]
-        self._matchers = self._matchers or matchers
-        for matcher in self._matchers:
-            if not matcher.is_stopped():
-                matcher.consume_token(token_id)
-        self._bits = [bits_of(matcher, "cannot go on") for matcher in self._matchers]
-        return grammar.union(self._bits)
+        matches = [match for match in matches if _allows(match.bits, token_id)] or matches
+        self._matches = [match.after(token_id) for match in matches]
+        return grammar.union([match.bits for match in self._matches])
 
 
 class GrammarCache:
@@ -138,14 +151,6 @@ def on_deep_stack(compile_definition: Callable[[str], _T], definition: str) -> _
         return compiled.result()
 
 
-def bits_of(matcher: LLMatcher, problem: str) -> bytes:
-    """Returns a matcher's bitmask for the next token, or raises "the structured output <problem>: ..."."""
-    bits = matcher.compute_bitmask()
-    if matcher.is_error():
-        raise RequestError(f"the structured output {problem}: {_short_message(matcher.get_error())}")
-    return bits
-
-
 @contextmanager
 def as_request_error() -> Iterator[None]:
     """Turns the exceptions that a malformed schema or grammar causes into a `RequestError`."""
@@ -154,13 +159,8 @@ def as_request_error() -> Iterator[None]:
     except RequestError:
         raise
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise RequestError(f"the structured output is not valid: {_short_message(str(error))}") from None
+        raise RequestError(f"the structured output is not valid: {short_message(str(error))}") from None
 
 
 def _allows(bits: Any, token_id: int) -> bool:
     return bool(bits[token_id // 8] >> token_id % 8 & 1)
-
-
-def _short_message(message: str) -> str:
-    """Returns an error message as one short line, without llguidance's dump of its parser state."""
-    return " ".join(message.partition("<state>")[0].split())[:300]

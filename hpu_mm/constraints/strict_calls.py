@@ -5,6 +5,7 @@ grammar constrains that JSON object, and after it the answer is unconstrained ag
 own format is not JSON, the grammar also takes over where any call in that format begins.
 """
 
+import copy
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -14,12 +15,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 
 from hpu_mm.chat.tool_formats import CALL_STYLE
 from hpu_mm.constraints.call_grammars import FUNCTION_TAG, CallGrammars
 from hpu_mm.constraints.definitions import lark_definition
-from hpu_mm.constraints.grammars import Grammar, GrammarCache, GrammarSpec, bits_of
+from hpu_mm.constraints.grammars import Grammar, GrammarCache, GrammarSpec
+from hpu_mm.constraints.matchers import EMPTY, SharedMatcher
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.request import Constraint, ConstraintSpec, TokenMask
 
@@ -96,7 +97,8 @@ class _StrictCallsConstraint:
         self._tools = tools
         self._tail = b""  # the latest text outside of any call's arguments
         # This holds the tool's grammar and matcher while the answer is inside a call's arguments.
-        self._call: tuple[Grammar, LLMatcher] | None = None
+        self._call: tuple[Grammar, SharedMatcher] | None = None
+        self._prefix = EMPTY  # the tokens that the call's matcher has consumed
         self._unread: list[int] = []  # the tokens that the call's matcher has yet to consume
 
     def accept_token(self, token_id: int) -> None:
@@ -113,7 +115,8 @@ class _StrictCallsConstraint:
     def _begin(self, name: bytes, written: bytes) -> None:
         """Enters a call's grammar. `written` is the text by which the last token has gone past the head."""
         grammar = self._tools.grammars[name]
-        self._call = grammar, grammar.starts[0].deep_copy()
+        self._call = grammar, SharedMatcher(grammar.starts[0], grammar.eos_id)
+        self._prefix = EMPTY
         self._unread = grammar.vocabulary.tokenize_bytes(written)
         self._tail = b""
 
@@ -123,10 +126,14 @@ class _StrictCallsConstraint:
         grammar, matcher = self._call
         return grammar.thread.submit(self._next_mask, matcher)
 
-    def _next_mask(self, matcher: LLMatcher) -> TokenMask:
+    def fork(self) -> Constraint | None:
+        return copy.copy(self) if not self._call or self._call[1].can_roll_back else None
+
+    def _next_mask(self, matcher: SharedMatcher) -> TokenMask:
         """Returns the next mask inside a call, and leaves the call once it is complete or does not match."""
         unread, self._unread = self._unread, []
-        if matcher.try_consume_tokens(unread) < len(unread) or matcher.is_accepting():
+        if (prefix := matcher.read_unfinished(self._prefix, unread)) is None:
             self._call = None
             return self._tools.any_token
-        return TokenMask(bits_of(matcher, "cannot go on"))
+        self._prefix = prefix
+        return TokenMask(matcher.next_bits())

@@ -1,5 +1,6 @@
 """This module limits how long a reasoning model thinks, and delays a structured output until the answer."""
 
+import copy
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ import numpy as np
 
 from hpu_mm.chat.thinking import Thinking, ThinkingPhase
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, ConstraintSpec, TokenMask
+from hpu_mm.request import Constraint, ConstraintSpec, TokenMask, fork_of
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class _FixedMask(NamedTuple):
     def accept_token(self, token_id: int) -> None:
         pass
 
+    def fork(self) -> Constraint:
+        return self
+
 
 class _ThinkingConstraint:
     """This constraint counts one sequence's thinking tokens, then hands over to the answer's constraint."""
@@ -111,6 +115,13 @@ class _ThinkingConstraint:
             self._phase = ThinkingPhase.ANSWERS
             if not (phase is ThinkingPhase.HAS_THOUGHT and token_id == thinking.gap_id):
                 self._answer.accept_token(token_id)
+
+    def fork(self) -> Constraint | None:
+        if (answer := fork_of(self._answer)) is None:
+            return None
+        fork = copy.copy(self)
+        fork._answer = answer
+        return fork
 
     def _ends_call(self, token_id: int) -> bool:
         closing = self._spec.call_closing.encode()

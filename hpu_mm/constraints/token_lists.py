@@ -3,6 +3,7 @@
 A mask has the same shape however long the lists are, so the lists cause no recompilation on the device.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from hpu_mm.errors import RequestError
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, ConstraintSpec, Request, TokenMask
+from hpu_mm.request import Constraint, ConstraintSpec, Request, TokenMask, fork_of
 
 _NOTHING_LEFT = "allowed_token_ids and bad_words leave no token that the answer may take; allow more"
 
@@ -63,12 +64,13 @@ class _TokenLists:
                 raise RequestError("min_tokens bans all of allowed_token_ids; allow more")
         self._bits = np.packbits(allowed, bitorder="little")
         self._prefix_lengths = sorted(set(map(len, self._bans)))
+        self.tail_length = max(self._prefix_lengths, default=1)  # No earlier token affects the bans.
 
-    def bits_after(self, answer: list[int]) -> NDArray[np.uint8]:
-        """Returns the bitmask of the tokens that the lists allow after the answer so far."""
+    def bits_after(self, tail: tuple[int, ...]) -> NDArray[np.uint8]:
+        """Returns the bitmask of the tokens that the lists allow after an answer that ends with `tail`."""
         bits = self._bits.copy()
         for length in self._prefix_lengths:
-            for token in self._bans.get(tuple(answer[-length:]), ()):
+            for token in self._bans.get(tail[-length:], ()):
                 bits[token // 8] &= 0xFF ^ (1 << token % 8)
         return bits
 
@@ -86,16 +88,21 @@ class _TokenListsConstraint:
     def __init__(self, lists: _TokenLists, new_inner: Callable[[], Constraint] | None) -> None:
         self._lists = lists
         self._inner = new_inner() if new_inner else None
-        self._answer: list[int] = []
+        self._tail: tuple[int, ...] = ()  # the answer's last tokens
 
     def accept_token(self, token_id: int) -> None:
-        self._answer.append(token_id)
+        self._tail = (*self._tail, token_id)[-self._lists.tail_length :]
         if self._inner:
             self._inner.accept_token(token_id)
 
+    def fork(self) -> Constraint | None:
+        fork = copy.copy(self)
+        fork._inner = self._inner and fork_of(self._inner)
+        return None if self._inner and not fork._inner else fork
+
     def allowed(self) -> TokenMask | Future[TokenMask]:
         """Returns the next mask. An empty mask gives a failed future, as raising would stop the step loop."""
-        bits = self._lists.bits_after(self._answer)
+        bits = self._lists.bits_after(self._tail)
         inner = self._inner.allowed() if self._inner else TokenMask(bits.tobytes())
         if isinstance(inner, TokenMask) and (mask := _intersection(bits, inner)):
             return mask

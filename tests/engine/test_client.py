@@ -8,7 +8,7 @@ import pytest
 
 from hpu_mm import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from hpu_mm.backends.cpu import CpuBackend
-from hpu_mm.constraints import grammars
+from hpu_mm.constraints import grammars, matchers
 from hpu_mm.media import Media
 from hpu_mm.models.mllama.tower import MllamaEncoder
 from hpu_mm.server.api.bodies import ChatBody
@@ -50,8 +50,9 @@ def test_a_late_mask_stalls_only_its_own_answers(mllama, llm, monkeypatch, overl
 
 
 def test_answers_share_their_first_mask(llm, monkeypatch):
-    real, masks = grammars.bits_of, []
-    monkeypatch.setattr(grammars, "bits_of", lambda *args: masks.append(1) or real(*args))
+    real, masks = matchers.bits_of, []
+    for module in (grammars, matchers):
+        monkeypatch.setattr(module, "bits_of", lambda *args: masks.append(1) or real(*args))
     structure = StructuredOutputsParams(json=costly.wide_schema(300))
     results = llm.generate(["a", "b"], SamplingParams(n=64, max_tokens=1, structured_outputs=structure))
     assert {output.text for result in results for output in result.outputs} == {"{"}

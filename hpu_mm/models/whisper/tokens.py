@@ -1,5 +1,6 @@
 """This module holds Whisper's special tokens, and its decoding rules for which token may come next."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -124,14 +125,20 @@ class _TranscriptConstraint:
 
     def __init__(self, rules: TranscriptRules) -> None:
         self._rules = rules
-        self._missing_header = list(rules.missing_header)
-        self._answer: list[int] = []  # These are the tokens after the header.
+        self._missing_header = rules.missing_header
+        self._tail: tuple[int, ...] = ()  # These are the last two tokens after the header.
+        self._latest_timestamp = 0
 
     def accept_token(self, token_id: int) -> None:
         if self._missing_header:
-            self._missing_header.pop(0)
-        else:
-            self._answer.append(token_id)
+            self._missing_header = self._missing_header[1:]
+            return
+        self._tail = (*self._tail[-1:], token_id)
+        if token_id > self._rules.no_timestamps:
+            self._latest_timestamp = token_id
+
+    def fork(self) -> Constraint:
+        return copy.copy(self)
 
     def allowed(self) -> TokenMask:
         rules = self._rules
@@ -139,7 +146,7 @@ class _TranscriptConstraint:
             choices = self._missing_header[0] if self._missing_header else (rules.end,)
             return TokenMask.of(np.isin(np.arange(rules.vocab_size), choices))
         allowed = np.ones(rules.vocab_size, bool)
-        allowed[[*rules.suppressed, *(() if self._answer else rules.suppressed_first)]] = False
+        allowed[[*rules.suppressed, *(() if self._tail else rules.suppressed_first)]] = False
         if rules.has_timestamps:
             self._keep_timestamps_in_order(allowed)
         return TokenMask.of(allowed)
@@ -147,18 +154,17 @@ class _TranscriptConstraint:
     def _keep_timestamps_in_order(self, allowed: np.ndarray) -> None:
         """Bans the tokens that would break a segment's form: a timestamp, text, and a later timestamp."""
         rules = self._rules
-        answer = self._answer
+        tail, latest = self._tail, self._latest_timestamp
         zero = rules.no_timestamps + 1  # This is the timestamp of 0 seconds.
         allowed[rules.no_timestamps] = False
-        if not answer:
+        if not tail:
             allowed[:zero] = False
             if rules.latest_first_timestamp is not None:
                 allowed[zero + rules.latest_first_timestamp + 1 :] = False
             return
-        latest = next(token for token in reversed(answer) if token >= zero)
-        if answer[-1] < zero:  # The segment is in its text, and may only end later than it began.
+        if tail[-1] < zero:  # The segment is in its text, and may only end later than it began.
             allowed[zero : latest + 1] = False
-        elif len(answer) == 1 or answer[-2] >= zero:  # A segment has just begun, so text must follow.
+        elif len(tail) == 1 or tail[-2] >= zero:  # A segment has just begun, so text must follow.
             allowed[zero:] = False
         else:  # A segment has just ended, so the answer ends or the next segment begins.
             allowed[: rules.end] = allowed[zero:latest] = False
