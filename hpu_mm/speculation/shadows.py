@@ -9,9 +9,10 @@ of a round writes a spare state, and the shadow later keeps the one after its la
 from collections import abc
 from dataclasses import replace
 
+from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
-from hpu_mm.request import Request
+from hpu_mm.request import MediaSpan, Request
 from hpu_mm.scheduler.rows import decode_row
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence
@@ -219,11 +220,10 @@ class ShadowScheduler(Scheduler):
 def _request_for(drafter: DrafterReport, request: Request) -> Request:
     """Returns the request as the drafter reads it: without the adapter, and without media that it cannot see.
 
-    A drafter that takes every kind of the request's media shares the target's tiles and positions.
+    A drafter that can see all the request's media shares the target's tiles and positions.
     """
     request = replace(request, adapter=None, constraint=None)
-    max_items = drafter.bounds.limits.max_items
-    if drafter.bounds.limits.allows_media and all(max_items.get(x.media.kind) for x in request.spans):
+    if _can_see(drafter.bounds, request.spans):
         return replace(request, token_ids=tuple(_readable(request.token_ids, drafter.foreign_ids)))
     spliced = {index for span in request.spans if span.positions for index in range(span.start, span.end)}
     is_text = [i not in spliced and x not in drafter.foreign_ids for i, x in enumerate(request.token_ids)]
@@ -231,6 +231,24 @@ def _request_for(drafter: DrafterReport, request: Request) -> Request:
     last_turn_start = sum(is_text[: request.last_turn_start])
     return replace(
         request, token_ids=text or (_STAND_IN,), spans=(), positions=None, last_turn_start=last_turn_start
+    )
+
+
+def _can_see(bounds: StepBounds, spans: abc.Sequence[MediaSpan]) -> bool:
+    """Returns whether a drafter with these bounds takes each item's kind, and was sized for all the items.
+
+    Requests are checked against the target's sizes, which are larger if only the target takes some kind.
+    """
+    limits = bounds.limits
+    if not (limits.allows_media and all(limits.max_items.get(span.media.kind) for span in spans)):
+        return False
+    pieces = (piece for span in spans for piece in span.media.pieces)
+    runs = (run for span in spans for run in span.bidirectional_runs) if bounds.whole_item_tokens else ()
+    return (
+        sum(span.media.num_blocks for span in spans)
+        <= (bounds.cross_tiles_per_sequence or bounds.media_blocks)
+        and all(len(piece.tiles) <= bounds.towers[bounds.phase_of(piece)].piece_tiles for piece in pieces)
+        and all(len(run) <= limits.max_num_batched_tokens for run in runs)
     )
 
 

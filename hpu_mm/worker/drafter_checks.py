@@ -13,7 +13,7 @@ from hpu_mm.worker.resolved_config import ResolvedConfig
 
 # Both models lay out items of these sizes, and must agree on the result.
 _PROBES = {
-    "image": (Extent(64, 48), Extent(500, 1300)),
+    "image": (Extent(64, 48), Extent(500, 1300), Extent(8000, 6000)),
     "video": (Extent(320, 240, frames=4, fps=2.0),),
     "audio": (Extent(duration=1.5),),
 }

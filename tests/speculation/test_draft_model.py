@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from hpu_mm import LLM, ConfigError, DoesNotFitError, LoRARequest, ModelError, SamplingParams
 from hpu_mm.backends.cpu import CpuBackend
-from hpu_mm.runner.encoder import _Tower
+from hpu_mm.speculation.shadows import Shadow
 from hpu_mm.worker import worker
 from tests.support import adapters, chats, on_card, reference, scenarios
 from tests.support.marks import cases
@@ -108,7 +108,7 @@ def drafts_for_itself(llm, name):
         KINDS + OTHERS,
         BOTH,
         usual=lambda name, make: name in KINDS and make is exact_llm,
-        quick=lambda name, make: name in ("llama-tiny", "qwen3.5-moe-tiny"),
+        quick=lambda name, make: name == "qwen3.5-moe-tiny",
     ),
 )
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, name, make):
@@ -136,6 +136,37 @@ def test_on_a_card_the_drafter_is_warmed_up_and_within_the_budget(checkpoint, na
     assert peak <= report.memory.budget
     assert {x.bucket for x in report.warmed if x.of_drafter} == set(report.drafter.buckets)
     assert 0.8 < report.drafter.bounds.kv_blocks / report.bounds.kv_blocks < 1.25
+
+
+def _memory_plan(folder, options, unprofiled_bytes=0):
+    """Starts an engine whose first warm-up seems to take more bytes than planned, and returns its plan."""
+    real, excess = worker.serving_peak, [unprofiled_bytes]
+    with (
+        mock.patch.object(worker, "serving_peak", lambda runner: real(runner) + (excess or [0]).pop()),
+        LLM(folder, dtype="float32", **options) as llm,
+    ):
+        proposals = recorded(llm)
+        llm.chat(chats.text_chats()[1], GREEDY)
+        assert_all_right(proposals)
+        return llm._engine.core.report.memory
+
+
+@pytest.mark.card
+@pytest.mark.slow
+def test_both_models_keep_their_cached_recipes_and_survive_a_second_warm_up(checkpoint, tmp_path):
+    folder = checkpoint("llama-tiny")
+    options = settings("llama-tiny", folder, max_num_seqs=2, block_size=16)
+
+    def blocks(memory_mb):
+        env = on_card.environment("lazy", memory_mb, VLLM_SKIP_WARMUP="true")
+        memory = on_card.in_a_fork(env, _memory_plan, folder, options | {"recipe_cache": tmp_path})
+        return memory.blocks, memory.drafter.plan.blocks
+
+    first = blocks(32)
+    assert [blocks(32.5), blocks(31.9)] == [first, first]
+    shrunk = on_card.in_a_fork(on_card.environment("lazy", 32), _memory_plan, folder, options, 2**21)
+    assert shrunk.fits
+    assert shrunk.blocks.kv < 0.9 * first[0].kv
 
 
 @pytest.mark.parametrize("name", cases(KINDS, usual=lambda x: x == "gemma3-tiny", quick=lambda _: False))
@@ -219,6 +250,19 @@ def test_a_text_model_drafts_from_the_text_alone(checkpoint, name):
 
 
 @pytest.mark.lengthy
+def test_media_beyond_the_drafters_sizes_is_left_out(checkpoint):
+    folder = checkpoint("idefics3-tiny")
+    with exact_llm(folder, **settings("idefics3-tiny", folder)) as llm:
+        proposals = recorded(llm)
+        llm.chat(chats.mixed_chats()[0], GREEDY)
+        target, drafter = proposals[0].sequence, llm._engine.core.report.drafter
+    assert Shadow(target, drafter).request.spans == target.request.spans != ()
+    no_images = replace(drafter.bounds.limits, max_items={"image": 0, "video": 1})
+    for change in ({"media_blocks": 4}, {"piece_tiles": 3}, {"limits": no_images}):
+        assert Shadow(target, drafter._replace(bounds=replace(drafter.bounds, **change))).request.spans == ()
+
+
+@pytest.mark.lengthy
 def test_the_targets_adapter_does_not_apply_to_the_drafter(checkpoint, tmp_path):
     folder, chat = checkpoint("llama-tiny"), chats.text_chats()[1]
     adapters.write(folder, tmp_path, target_modules=["q_proj", "down_proj"])
@@ -258,11 +302,12 @@ def test_a_drafters_fault_only_ends_the_drafts(checkpoint, tmp_path, fault):
     with exact_llm(folder, **settings("idefics3-tiny", drafter)) as llm:
         if fault == "encoder":
             (tower,) = llm._engine.core.executor.worker.draft_runner._encoder._towers
-            tower._launch = mock.Mock(_Tower._launch, side_effect=RuntimeError("bad tiles"))
+            tower._launch = mock.Mock(side_effect=RuntimeError("bad tiles"))
         proposals = recorded(llm)
         (result,) = llm.chat(chat, GREEDY)
         assert_nothing_held(llm)
     assert list(result.outputs[0].token_ids) == reference.greedy(folder, chat, 24).token_ids
+    assert bool(proposals[0].drafts) == (fault == "short context")
     assert not proposals[-1].drafts
     assert len(proposals) < 20
 
