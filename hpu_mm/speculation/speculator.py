@@ -120,7 +120,9 @@ class Speculator:
         forced = {sequence for sequence in sequences if sequence.sampling.has_forced_token}
         allowance = Allowance(self._max_drafts, self._max_drafts, len(sequences))
         if self._backoff:
-            allowance = self._backoff.allowance(len(sequences), len(guessed - forced), len(forced))
+            scheduler, rows = self._scheduler, len(sequences)
+            batch = min(len(scheduler.running) + len(scheduler.waiting), scheduler.bounds.limits.max_num_seqs)
+            allowance = self._backoff.allowance(rows, len(guessed - forced), len(forced), batch - rows)
         counts = {
             s: (allowance.proposed * (s in guessed), allowance.forced * (s in forced)) for s in sequences
         }

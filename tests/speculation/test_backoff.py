@@ -73,3 +73,28 @@ def test_a_wrong_proposer_does_not_stop_the_forced_tokens():
     run(backoff, CPU_DRAFTER, 1, 0, 200)
     rate, _ = run(backoff, CPU_DRAFTER, 1, 1, 20, forced=True)
     assert rate > 3
+
+
+@pytest.mark.parametrize("costs", [CARD_LOOKUP, CARD_DRAFTER, CPU_LOOKUP, CPU_DRAFTER])
+@pytest.mark.parametrize("rows", [1, 32])
+def test_wrong_drafts_cost_a_new_engine_little_in_its_first_answer(costs, rows):
+    rates = [run(Backoff(DRAFTS, costs.pads), costs, rows, 0, 100, seed=seed)[0] for seed in range(10)]
+    assert min(rates) >= 0.95
+
+
+def test_cheap_probes_of_a_few_rows_do_not_make_a_large_batch_draft():
+    backoff, probes = Backoff(DRAFTS, pads=False), 0
+    for _ in range(500):
+        count, _, rows = backoff.allowance(32, 32, 0)
+        assert rows <= 2
+        probes += bool(count)
+        # Three in four first drafts are right, and the time to verify so few is lost in the noise.
+        outcomes = [Outcome(count, int(probes % 2 or row), False) for row in range(rows)]
+        backoff.record(32, PLAIN_SECONDS * (1 + 0.15 * count), outcomes, count, PLAIN_SECONDS * 0.15 * count)
+    assert probes > 10
+
+
+def test_the_trial_drafts_for_few_rows_of_a_batch_that_is_about_to_be_large():
+    assert Backoff(DRAFTS, pads=False).allowance(4, 4, 0, joining_rows=28).max_rows == 2
+    assert Backoff(DRAFTS, pads=False).allowance(4, 4, 0).max_rows == 4
+    assert Backoff(DRAFTS, pads=True).allowance(4, 4, 0, joining_rows=28).max_rows == 4
