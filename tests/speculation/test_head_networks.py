@@ -14,22 +14,26 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from hpu_mm.backends.attention import AttentionInputs, BlockTable, KVCache, Slots
 from hpu_mm.backends.cpu import CpuBackend
+from hpu_mm.backends.meta import MetaBackend
 from hpu_mm.config import EngineConfig
 from hpu_mm.config.speculative import SpeculativeConfig
 from hpu_mm.errors import ConfigError, ModelError
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.weights import Weights
+from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.models.drafters import open_head
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import chats, fp8, int4
 from tests.support.checkpoints.heads import HEADS, LAYER, LAYER_IDS, Drafted, build_head
+from tests.support.checkpoints.parts import tensor_shapes, write_json
 from tests.support.head_references import open_reference
 from tests.support.marks import cases
 
+CONFIGS = Path(chats.__file__).with_name("configs")
 ANSWER = [300, 71, 412, 98, 333]
 DRAFTS = 4
 SLOTS = 512  # One block of this size holds a whole sequence.
@@ -176,9 +180,12 @@ FAULTS = {
     "layers counted by inputs": ("eagle3-angelslim-vl", sets(**{LAYER_IDS: [0, 1, 2]})),
     "no window": ("eagle3-redhat-window", sets("transformer_layer_config", layer_types=None)),
     "MTP's inputs swapped": ("mtp-moe", maps("mtp.fc.weight", swapped)),
-    "MTP's state not normalized": ("mtp-moe", maps("model.language_model.norm.weight", torch.zeros_like)),
+    "MTP's state without the final norm's weight": (
+        "mtp-moe",
+        maps("model.language_model.norm.weight", torch.zeros_like),
+    ),
     "assistant's inputs swapped": ("assistant-e-text", maps("pre_projection.weight", swapped)),
-    "assistant's next state": ("assistant-e-text", maps("post_projection.weight", torch.zeros_like)),
+    "assistant's next state lost": ("assistant-e-text", maps("post_projection.weight", torch.zeros_like)),
     "clusters not ordered": ("assistant-e-text", maps("masked_embedding.token_ordering", torch.msort)),
 }
 
@@ -191,9 +198,9 @@ def test_the_comparison_notices_a_seeded_fault(built, traced, tmp_path, fault):
 
 
 def test_the_assistants_reference_drafts_as_transformers_candidate_generator_does(traced):
+    reference = traced("assistant-e-text").head  # This skips the test if transformers is too old.
     from transformers.generation.candidate_generator import SinglePositionMultiTokenCandidateGenerator
 
-    reference = traced("assistant-e-text").head
     model = reference.target.model
     # The generator's window takes in whatever keys its cache has kept, so the chat must be shorter than that.
     trace = reference.read([chats.user("a")], ANSWER[:1])
@@ -256,13 +263,50 @@ def test_an_eagle3_head_holds_an_embedding_only_if_it_differs_from_the_targets(b
     assert (head.embed_tokens is decoder.embed_tokens) == is_shared
 
 
-def test_a_head_has_fp8_caches_if_its_target_has(built):
-    for name in QUICK:
-        resolved, family, spec = open_pair(built(name))
-        fp8_spec = family.describe(resolved.spec.with_fp8_caches(), 1)
-        assert (
-            fp8_spec.attention == tuple(replace(x, fp8_cache=True) for x in spec.attention) != spec.attention
-        )
+@pytest.mark.parametrize("name", QUICK)
+def test_a_head_has_fp8_caches_if_its_target_has(built, name):
+    resolved, family, spec = open_pair(built(name))
+    fp8_spec = family.describe(resolved.spec.with_fp8_caches(), 1)
+    assert fp8_spec.attention == tuple(replace(x, fp8_cache=True) for x in spec.attention) != spec.attention
+
+
+def elements_at_true_size(target, **speculation):
+    """Builds a head for a published config on meta tensors, and returns the size of each tensor it read."""
+    resolved, family, spec = open_pair(Drafted(CONFIGS / target, speculation))
+    backend, source = MetaBackend("bfloat16", 0, 1, graphs=False), TensorSource()
+    decoder, _ = resolved.family.load(Weights(TensorSource(), backend), resolved.spec, resolved.limits)
+    family.load(Weights(source, backend), decoder, spec, resolved.limits)
+    return spec, source.elements_read
+
+
+# Each count is that of the published checkpoint, less that of transformers' model, which has no head.
+MTP_PARAMETERS = {
+    "qwen3.5-27b": 27_781_427_952 - 27_356_728_560,
+    "qwen3.5-35b-a3b": 35_951_822_704 - 35_107_181_936,
+}
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("target", MTP_PARAMETERS)
+def test_the_mtp_head_has_the_published_number_of_parameters(target):
+    pytest.importorskip("transformers.models.qwen3_5")
+    assert sum(elements_at_true_size(target, method="mtp")[1].values()) == MTP_PARAMETERS[target]
+
+
+@pytest.mark.lengthy
+def test_the_assistant_of_e2b_reads_all_its_tensors_and_the_last_caches_of_its_target(tmp_path):
+    pytest.importorskip("transformers.models.gemma4_assistant")
+    text = json.loads((CONFIGS / "gemma-4-e2b/config.json").read_text())["text_config"]
+    text |= {"hidden_size": 256, "intermediate_size": 2048, "num_attention_heads": 4}
+    text |= {"num_hidden_layers": 4, "num_kv_shared_layers": 4, "layer_types": text["layer_types"][-4:]}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False}
+    config = {"model_type": "gemma4_assistant", "backbone_hidden_size": 1536, "use_ordered_embeddings": True}
+    write_json(tmp_path / "config.json", config | {"text_config": text})
+    spec, elements = elements_at_true_size("gemma-4-e2b", method="mtp", model=str(tmp_path))
+    assert [layer.kv_layer for layer in spec.attention] == [13, 13, 13, 14]
+    shapes = tensor_shapes(tmp_path, {"": ""}, AutoModelForCausalLM)
+    del shapes["lm_head.weight"], shapes["masked_embedding.token_ordering"]
+    assert elements == {name: shape.numel() for name, shape in shapes.items()}
 
 
 NESTED = "transformer_layer_config"
@@ -281,6 +325,9 @@ REFUSALS = [
     ("eagle3-angelslim", sets(num_key_value_heads=3), "3 KV heads"),
     ("eagle3-angelslim", sets(rope_scaling={"mrope_section": [4, 4, 4]}), "add up to 16"),
     ("eagle3-angelslim", sets(rope_scaling={"rope_type": "dynamic", "factor": 2.0}), "rope type dynamic"),
+    ("eagle3-angelslim", sets(rope_theta="high"), "rope_theta in the config.json of .* must be"),
+    ("eagle3-angelslim", sets(eagle_config=[1]), "eagle_config in the config.json of .* must be"),
+    ("eagle3-angelslim", sets(draft_vocab_size=None, architectures=["LlamaForCausalLM"]), "no EAGLE-3 head"),
     ("eagle3-angelslim", drops("d2t"), "has no tensor d2t"),
     ("eagle3-angelslim", maps("d2t", lambda x: x + torch.arange(len(x))), "d2t does not map its 200 tokens"),
     ("eagle3-angelslim", maps("d2t", lambda x: -torch.arange(len(x))), "d2t does not map its 200 tokens"),
@@ -300,6 +347,7 @@ REFUSALS = [
 ]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("name", "edit", "reason"), REFUSALS, ids=[reason for *_, reason in REFUSALS])
 def test_a_head_that_does_not_fit_is_refused_with_the_reason(built, tmp_path, name, edit, reason):
     with pytest.raises((ConfigError, ModelError), match=reason):

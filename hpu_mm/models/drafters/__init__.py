@@ -59,7 +59,7 @@ def _is_eagle3(config: dict[str, Any]) -> bool:
     if "speculators_model_type" in config:
         return config["speculators_model_type"] == "eagle3"
     is_named = "eagle3" in str(config.get("architectures")).lower()
-    return is_named or ("draft_vocab_size" in config and config.get("num_hidden_layers") == 1)
+    return is_named or (bool(config.get("draft_vocab_size")) and config.get("num_hidden_layers") == 1)
 
 
 def _kind_for(speculation: SpeculativeConfig, target: Checkpoint, target_type: Any) -> str:

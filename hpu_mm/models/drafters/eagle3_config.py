@@ -12,7 +12,7 @@ from transformers import LlamaConfig
 from hpu_mm.errors import ModelError
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.models.text_config import TextConfig
-from hpu_mm.utils.validation import PositiveInteger, validate
+from hpu_mm.utils.validation import Number, PositiveInteger, validate
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
@@ -21,6 +21,7 @@ _LAYER_KEYS = (
     *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias"),
     *("max_position_embeddings", "partial_rotary_factor"),
 )
+_Positive = Annotated[Number, Field(gt=0)]
 _Integers = Annotated[list[StrictInt], Field(min_length=1)]
 
 
@@ -87,7 +88,8 @@ class Eagle3Config(TextConfig):
             if self._option(layer, key, PositiveInteger) is None:
                 raise ModelError(f"the config.json of {self._name} has no {key}; restore the file")
         keys = {key: layer[key] for key in _LAYER_KEYS if layer.get(key) is not None}
-        keys["rope_theta"] = rope.get("rope_theta") or layer.get("rope_theta") or 10000.0
+        theta = self._option(layer, "rope_theta", _Positive, 10000.0)
+        keys["rope_theta"] = self._option(rope, "rope_theta", _Positive, theta)
         if (rope.get("rope_type") or rope.get("type")) not in (None, "default", "mrope"):
             keys["rope_scaling"] = {key: x for key, x in rope.items() if not key.startswith("mrope_")}
         if "partial_rotary_factor" in rope:

@@ -215,6 +215,8 @@ HEADS = {
 def build_head(name: str, directory: Path) -> Drafted:
     """Writes the head `name` and its target into two folders of `directory`."""
     case = HEADS[name]
+    if case.target.startswith("qwen3-vl"):
+        pytest.importorskip("transformers.models.qwen3_vl")  # transformers 4.55 lacks this model.
     if case.target.startswith("gemma4"):
         pytest.importorskip("transformers.models.gemma4_assistant")
     target, head = directory / "target", directory / "head"
