@@ -19,7 +19,7 @@ from typing import Any
 
 from benchmarks.mixed_traffic import mixed_run
 from hpu_mm.backends.cost import Cost
-from hpu_mm.bucketing.buckets import Method, Phase
+from hpu_mm.bucketing.buckets import DECODE_PHASES, Method, Phase
 from hpu_mm.config import EngineConfig
 from hpu_mm.planning.cost_model.devices import CARDS
 from hpu_mm.planning.simulation.step_counter import StepCount, StepCounter
@@ -44,6 +44,13 @@ class Table:
     def decode(self, batch: int, context: int, tiles: int = 0, shared: bool = False) -> None:
         label = f"decode {batch} x {context}" + f", {tiles} tiles" * bool(tiles) + ", shared" * shared
         self.show(label, self.counter.decode(batch, context, tiles, shared))
+
+    def verify(self, plain: "Table", batch: int, context: int, tiles: int = 0) -> None:
+        """Prints a verify step, and its copied bytes over those of the same step in the `plain` engine."""
+        count = self.counter.verify(batch, context, tiles)
+        ratio = count.cost.copied_bytes / plain.counter.decode(batch, context, tiles).cost.copied_bytes
+        label = f"verify {batch} x {context}" + f", {tiles} tiles" * bool(tiles)
+        self.show(f"{label}: {ratio:.2f}x plain", count)
 
     def prefill(self, tokens: int, context: int = 0, tiles: int = 0, prompts: int = 1) -> None:
         label = f"prefill {prompts} x {tokens // prompts} after {context}" + f", {tiles} tiles" * bool(tiles)
@@ -90,6 +97,22 @@ def shared() -> None:
     table = Table(MLLAMA, max_num_seqs=32)
     table.decode(32, 1024, 4, shared=True)
     table.decode(32, 4096, shared=True)
+
+
+def drafts() -> None:
+    speculation = {"method": "ngram", "num_speculative_tokens": 3}
+    for settings in ({}, {"max_num_seqs": 128}):
+        plain = Table(MLLAMA, **settings)
+        plain.decode(8, 1024, 4)
+        table = Table(MLLAMA, speculative_config=speculation, **settings)
+        for context in (128, 1024, 3000, 8000):
+            for tiles in (0, 4):
+                table.verify(plain, 8, context, tiles)
+        for batch in (1, 32):
+            table.verify(plain, batch, 1024, 4)
+        for phase in (*DECODE_PHASES, Phase.SAMPLER):
+            before, after = (len(x.counter.buckets.shapes[phase]) for x in (plain, table))
+            print(f"  The phase {phase.value} has {after} buckets with drafts, and {before} without.")
 
 
 def sampler() -> None:
@@ -210,7 +233,22 @@ def mixed() -> None:
 
 CASES = {
     case.__name__: case
-    for case in (mllama, gather, mixed, shared, sampler, fp8, long, qwen3vl, gemma, gemma4, hybrid, moe, tp)
+    for case in (
+        mllama,
+        gather,
+        mixed,
+        shared,
+        drafts,
+        sampler,
+        fp8,
+        long,
+        qwen3vl,
+        gemma,
+        gemma4,
+        hybrid,
+        moe,
+        tp,
+    )
 }
 
 if __name__ == "__main__":

@@ -7,9 +7,8 @@ size, so small steps need few buckets, and doubling a limit adds only a few.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import islice
 from operator import itemgetter
+from typing import NamedTuple
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Method, Phase, Shape
@@ -40,8 +39,12 @@ _USUAL_ROW_TOKENS = 2048  # Most sequences are assumed to be at most this many t
 
 # A verify step has at most this many tokens. Beyond that, arithmetic bounds the step, and drafts rarely pay.
 _MAX_VERIFY_TOKENS = 256
-_MIN_VERIFY_ROWS = 8  # This many rows can verify together, however many drafts each has.
-_VERIFY_ROWS = 1.3  # A verify step's time grows by this factor from one batch size to the next.
+# This many rows can verify together, however many drafts each has. Drafts pay best in batches up to this
+# size, so the verify buckets of larger batches lie further apart, in proportion to their rows.
+_FINE_VERIFY_ROWS = 8
+# For rows with more than the usual tokens, or more than one image, they lie this many times as far apart.
+_LONG_ROWS_WIDTH = 5
+_MANY_IMAGES_WIDTH = 2
 _VERIFY_SHARE = 0.5  # A verify phase has at most this many buckets for each bucket of its decode phase.
 
 _MIN_CHUNK_TOKENS = 128
@@ -80,34 +83,29 @@ def default_buckets(bounds: StepBounds) -> BucketPlan:
 def verify_buckets(bounds: StepBounds, shapes: Mapping[Phase, Sequence[Shape]]) -> dict[Phase, list[Shape]]:
     """Returns the verify phases' shapes that go with a plan's decode `shapes`, or nothing without drafts.
 
-    Each phase gets half as many buckets as its decode phase has, and at least one. They hold every step of up
-    to `max_verify_rows` rows.
+    Each phase gets up to half as many buckets as its decode phase has, and at least one. They hold every
+    step of up to `max_verify_rows` rows.
     """
     if not (rows := max_verify_rows(bounds)):
         return {}
     size = bounds.limits.block_size
-    # Each axis has its decode phase, the units that take as long as one read of the weights, the units of a
-    # usual row, and the most units of a batch.
-    axes = {
-        Phase.VERIFY: (
-            Phase.DECODE,
-            _CACHED_TOKENS_PER_READ / size,
-            cdiv(_USUAL_ROW_TOKENS, size) + 1,
-            bounds.max_verify_blocks,
-        ),
-        Phase.CROSS_VERIFY: (
-            Phase.CROSS_DECODE,
-            _TILES_PER_READ,
-            bounds.item_tiles,
-            bounds.max_cross_decode_tiles,
-        ),
+    verify = {
+        Phase.VERIFY: _verify(
+            bounds,
+            len(shapes[Phase.DECODE]),
+            sorted({min(2, rows), *ladder(_FINE_VERIFY_ROWS, rows)}),
+            _Reads(
+                _CACHED_TOKENS_PER_READ / size,
+                cdiv(_USUAL_ROW_TOKENS + bounds.query_len - 1, size),
+                bounds.max_verify_blocks,
+                _LONG_ROWS_WIDTH,
+            ),
+        )
     }
-    batches = _timed_ladder(4, rows, _ROWS_PER_READ / bounds.query_len, _VERIFY_ROWS, unit=4, max_ratio=4)
-    verify = {}
-    for phase, (decode, *axis) in axes.items():
-        if shapes[decode]:
-            count = max(1, int(_VERIFY_SHARE * len(shapes[decode])))
-            verify[phase] = _finest(partial(_verify, batches[-count:], *axis), count)
+    if cross_buckets := len(shapes[Phase.CROSS_DECODE]):
+        # Few layers cross-attend, so padding rows cost little, and the batch sizes are far apart.
+        tiles = _Reads(_TILES_PER_READ, bounds.item_tiles, bounds.max_cross_decode_tiles, _MANY_IMAGES_WIDTH)
+        verify[Phase.CROSS_VERIFY] = _verify(bounds, cross_buckets, ladder(_FINE_VERIFY_ROWS, rows, 8), tiles)
     return verify
 
 
@@ -116,7 +114,7 @@ def max_verify_rows(bounds: StepBounds) -> int:
     limits = bounds.limits
     if not limits.num_speculative_tokens:
         return 0
-    return min(limits.max_num_seqs, max(_MIN_VERIFY_ROWS, _MAX_VERIFY_TOKENS // bounds.query_len))
+    return min(limits.max_num_seqs, max(_FINE_VERIFY_ROWS, _MAX_VERIFY_TOKENS // bounds.query_len))
 
 
 def ladder(low: int, high: int, ratio: int = 2) -> list[int]:
@@ -198,30 +196,46 @@ def _decode(bounds: StepBounds) -> Iterator[Shape]:
         yield from ((batch, blocks) for blocks in rungs if blocks > smaller or batch == batches[-1])
 
 
-def _verify(
-    batches: Sequence[int], per_read: float, usual: int, most: Callable[[int], int], growth: float
-) -> Iterator[Shape]:
-    """Yields verify shapes, from each batch's `most` blocks down in steps that shorten a step by `growth`.
+class _Reads(NamedTuple):
+    """`_Reads` describes the second axis of a verify phase, which counts blocks or tiles."""
 
-    Reading `per_read` blocks takes as long as reading the weights. Beyond `usual` blocks a row, the steps are
-    three times as wide.
+    per_read: float  # Reading this many takes as long as one read of the weights.
+    usual: int  # Most rows read at most this many.
+    most: Callable[[int], int]  # A batch of the given size reads at most this many.
+    rare_width: float  # Beyond the usual size, the buckets lie this many times as far apart.
+
+
+def _verify(bounds: StepBounds, decode_buckets: int, batches: Sequence[int], reads: _Reads) -> list[Shape]:
+    """Returns a verify phase's shapes, fastest first, spaced as finely as its share of buckets allows.
+
+    Each batch size has buckets for rows of usual length. Longer rows take the buckets of a larger batch.
     """
-    for smaller, batch in zip([0, *batches], batches, strict=False):
-        blocks = most(batch)
-        while True:
-            yield batch, blocks
-            floor = batch * usual if blocks > batch * usual else 0
-            blocks = max(floor, int((per_read + blocks) / growth ** (3 if floor else 1) - per_read))
-            if blocks <= smaller:  # Every row reads a block, so the smaller batch holds all such steps.
-                break
+    # Each span has a batch size, the range of its blocks, and how many times wider its spacing is.
+    spans = []
+    for batch in batches:
+        most = reads.most(batch)
+        usual = min(most, batch * reads.usual)
+        width = max(1, batch / _FINE_VERIFY_ROWS)
+        spans.append((batch, 0, usual, width))
+        if batch == batches[-1]:
+            spans.append((batch, usual, most, max(width, reads.rare_width)))
+        elif batch == _FINE_VERIFY_ROWS:  # A few very long rows would pay too much for a batch that large.
+            spans.append((batch, min(most, 4 * usual), most, reads.rare_width))
+    spans = [span for span in spans if span[1] < span[2]]
 
-
-def _finest(shapes_of: Callable[[float], Iterator[Shape]], count: int) -> list[Shape]:
-    """Returns, in order, the shapes of the smallest growth factor that gives at most `count` of them."""
-    excess = 1e-4
-    while len(shapes := list(islice(shapes_of(1 + excess), count + 1))) > count and excess < 1e3:
-        excess *= 1.1
-    return sorted(shapes)
+    # The next bucket always goes to the span whose buckets lie the furthest apart in time.
+    count = max(1, int(_VERIFY_SHARE * decode_buckets))
+    ratios = [(reads.per_read + high) / (reads.per_read + low) for _, low, high, _ in spans]
+    parts = [1] * len(spans)
+    for _ in range(count - len(spans)):
+        parts[max(range(len(spans)), key=lambda i: math.log(ratios[i]) / (parts[i] * spans[i][3]))] += 1
+    shapes = set()
+    for (batch, _, high, _), ratio, total in zip(spans, ratios, parts, strict=True):
+        for part in range(total):
+            size = (reads.per_read + high) / ratio ** (part / total) - reads.per_read
+            shapes.add((batch, min(high, batch * math.ceil(size / batch))))  # Like rows then fill a bucket.
+    row_time = bounds.query_len / _ROWS_PER_READ
+    return sorted(shapes, key=lambda shape: (shape[0] * row_time + shape[1] / reads.per_read, shape))[-count:]
 
 
 def _cross_prefill(bounds: StepBounds) -> Iterator[Shape]:
@@ -258,9 +272,10 @@ def _sampler(bounds: StepBounds) -> Iterator[Shape]:
     logprobs = 1 + min(MAX_LOGPROBS, bounds.vocab_size)
     all_edits = min(bounds.vocab_size, MAX_LISTED_TOKENS)
     few_edits = min(_FEW_EDITS, all_edits)
-    rows = max(limits.max_num_seqs, max_verify_rows(bounds) * bounds.query_len)  # Each draft is sampled too.
-    coarse = ladder(2, rows, ratio=4)
-    common = sorted({*coarse, *ladder(_MANY_SAMPLED_ROWS, rows)})
+    coarse = ladder(2, limits.max_num_seqs, ratio=4)
+    if (verified := max_verify_rows(bounds) * bounds.query_len) > limits.max_num_seqs:
+        coarse += ladder(4 * limits.max_num_seqs, verified, ratio=4)  # A verify step samples at every draft.
+    common = sorted({*coarse, *ladder(_MANY_SAMPLED_ROWS, limits.max_num_seqs)})
     rare = coarse[1:] or coarse
     # Whisper's graph for cross-attention weights is warmed up with the last set, at that set's batch sizes.
     if bounds.masks_every_row:
@@ -287,5 +302,5 @@ def _sampler(bounds: StepBounds) -> Iterator[Shape]:
         yield from ((batch, int(method), *features) for batch in batches)
     # Prompt logprobs are computed a slice of a chunk at a time, which may need more rows than `max_num_seqs`.
     scored = min(_SCORED_AT_ONCE, bounds.longest_chunk(0))
-    if scored > rows:
+    if scored > coarse[-1]:
         yield scored, int(Method.GREEDY), logprobs, 0, 0

@@ -113,19 +113,13 @@ class DummySteps:
         return StepPlan(True, [self._row(index, 1, length - 1) for index, length in enumerate(lengths)])
 
     def _verify(self, batch: int, blocks: int) -> StepPlan:
-        return self._with_drafts(self._decode(batch, blocks))
-
-    def _cross_verify(self, batch: int, tiles: int) -> StepPlan:
-        return self._with_drafts(self._cross_decode(batch, tiles))
-
-    def _with_drafts(self, step: StepPlan) -> StepPlan:
-        """Returns a decode step as a verify step that reads the same blocks.
+        """Returns a verify step that reads the same blocks as the decode step of this size.
 
         Each row starts earlier to make room for its drafts, as far as no window then reaches another block.
         """
         bounds = self._bounds
         rows = []
-        for row in step.rows:
+        for row in self._decode(batch, blocks).rows:
             end = row.start + 1
             start = next(
                 start
@@ -137,7 +131,11 @@ class DummySteps:
             )
             cross = [view._replace(end=end - start) for view in row.cross]
             rows.append(row._replace(token_ids=[0] * (end - start), start=start, cross=cross))
-        return step._replace(rows=rows, query_len=bounds.query_len)
+        return StepPlan(True, rows, query_len=bounds.query_len)
+
+    def _cross_verify(self, batch: int, tiles: int) -> StepPlan:
+        step = self._short_verify(min(batch, tiles) * self._short_query_len)
+        return step._replace(rows=list(map(_with_media, step.rows, _shares(tiles, len(step.rows)))))
 
     def _cross_prefill(self, tokens: int, tiles: int) -> StepPlan:
         count = min(tokens, self._bounds.longest_chunk(0))
@@ -151,11 +149,7 @@ class DummySteps:
         """Returns a step with up to `batch` tokens to sample. Only drafts make those outnumber the rows."""
         if batch <= self._limits.max_num_seqs or self._bounds.query_len == 1:
             return StepPlan(True, self._short_rows(batch))
-        count = min(self._bounds.query_len, self._limits.block_size, self._limits.max_model_len - 1)
-        rows = len(self._short_rows(min(cdiv(batch, count), max_verify_rows(self._bounds))))
-        counts = _shares(min(batch, rows * count), rows)
-        verified = [self._row(index, tokens, 0) for index, tokens in enumerate(counts)]
-        return StepPlan(True, verified, query_len=self._bounds.query_len)
+        return self._short_verify(batch)
 
     def _copy(self, *counts: int) -> StepPlan:
         copies = [
@@ -167,6 +161,19 @@ class DummySteps:
         """Returns up to `max_rows` decode rows without context, as many as the limits allow."""
         count = min(max_rows, self._limits.max_num_seqs, *map(self._bounds.cache_size, self._bounds.windows))
         return [self._row(index, 1, 0) for index in range(count)]
+
+    @property
+    def _short_query_len(self) -> int:
+        """Returns the most tokens of a verify row that has no context and only one block."""
+        return min(self._bounds.query_len, self._limits.block_size, self._limits.max_model_len - 1)
+
+    def _short_verify(self, max_tokens: int) -> StepPlan:
+        """Returns a verify step of up to `max_tokens` tokens without context, as many as the limits allow."""
+        count = self._short_query_len
+        batch = len(self._short_rows(min(cdiv(max_tokens, count), max_verify_rows(self._bounds))))
+        counts = _shares(min(max_tokens, batch * count), batch)
+        rows = [self._row(index, tokens, 0) for index, tokens in enumerate(counts)]
+        return StepPlan(True, rows, query_len=self._bounds.query_len)
 
     def _row(self, index: int, count: int, start: int) -> Row:
         """Returns a row of `count` tokens that follow `start` cached tokens, all in the null block."""

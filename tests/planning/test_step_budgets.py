@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.mixed_traffic import mixed_run
 from hpu_mm.backends import delta_rule
+from hpu_mm.bucketing.buckets import DECODE_PHASES
 from hpu_mm.config import EngineConfig
 from hpu_mm.planning.simulation.step_counter import StepCounter
 from tests.support.published import CONFIGS
@@ -31,6 +32,29 @@ def test_decode_with_pictures(batch):
 
 def test_the_gather_is_what_in_place_decode_saves():
     assert counter(MLLAMA, decode_attention="gather").decode(32, 1024, tiles=4).excess > 1.7
+
+
+@functools.cache
+def with_three_drafts(name):
+    speculation = {"method": "ngram", "num_speculative_tokens": 3}
+    return StepCounter(EngineConfig(model=CONFIGS / name, speculative_config=speculation))
+
+
+@pytest.mark.parametrize("tiles", [0, 1, 4, 8])
+def test_verifying_three_drafts_moves_little_more_than_a_plain_step(tiles):
+    # A row with 1,024 tokens ends a block, so its drafts start one more.
+    for context in (1, 128, 700, 1024, 2048, 3000, 8000):
+        plain = counter(MLLAMA).decode(8, context, tiles)
+        verify = with_three_drafts(MLLAMA).verify(8, context, tiles)
+        assert verify.cost.copied_bytes <= 1.1 * plain.cost.copied_bytes
+        assert verify.cost.flops >= 1.5 * plain.cost.flops  # The drafts were really computed.
+
+
+def test_drafts_add_few_buckets():
+    plain, drafting = counter(MLLAMA).buckets, with_three_drafts(MLLAMA).buckets
+    before, after = (sum(bucket.phase in DECODE_PHASES for bucket in plan) for plan in (plain, drafting))
+    assert before < after <= 1.5 * before
+    assert len(drafting) <= 1.3 * len(plain)
 
 
 def test_decode_in_fp8():

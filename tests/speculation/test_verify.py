@@ -4,6 +4,7 @@ An engine without drafts first answers some chats, and its steps are recorded. A
 prefill steps, and decodes with drafts that are cut at random from the known answers, and partly wrong.
 """
 
+import json
 import random
 from collections import defaultdict
 from typing import NamedTuple
@@ -12,12 +13,12 @@ import numpy as np
 import pytest
 import torch
 
-from hpu_mm import LLM
+from hpu_mm import LLM, LoRARequest
 from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.bucketing.shapes import has_buckets
 from hpu_mm.qa.rank_hooks import run_edges
 from hpu_mm.step import NO_TOKEN, StepPlan
-from tests.support import chats, on_card
+from tests.support import adapters, chats, on_card
 from tests.support.marks import cases
 from tests.support.padded import exact_llm, padded_llm
 from tests.support.parity import FLOAT32_TOLERANCE, assert_same_answers
@@ -172,6 +173,31 @@ def test_a_nan_in_a_rejected_draft_reaches_no_kept_token(checkpoint, cache, engi
     assert_same_tokens(kept, recording)
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("engine", ["exact", "in_place"])
+def test_each_draft_uses_the_adapter_of_its_row(mllama, tmp_path, engine):
+    name = "mllama-tiny"
+    tuned = adapters.write(mllama, tmp_path, target_modules=f"{adapters.TEXT}|lm_head")
+    options = settings(name, enable_lora=True, max_lora_rank=4)
+    recording = record(mllama, name, [None, None, LoRARequest("tuned", 1, str(tmp_path))], **options)
+    assert_same_answers(recording.results[2:], adapters.answers(tuned, chats.standard(name)[2:CHATS]))
+    with ENGINES[engine](mllama, **options, **SPECULATION) as llm:
+        kept, _ = decode_with_drafts(worker_of(llm).runner, recording)
+    assert_same_tokens(kept, recording)
+
+
+@pytest.mark.lengthy
+def test_the_profile_run_and_warm_up_cover_the_verify_phases(run, mllama, tmp_path):
+    speculation = json.dumps(SPECULATION["speculative_config"])
+    flags = ["--max-model-len=64", "--max-num-seqs=2", "--dtype=float32", "--speculative-config", speculation]
+    peaks = json.loads(run("profile", mllama, "--json", *flags)[1])["step_bytes"]
+    assert peaks["verify"] > peaks["decode"]
+    assert peaks["cross_verify"] > peaks["cross_decode"]
+    assert run("warmup", mllama, "--timings", tmp_path / "timings.json", *flags)[0] == 0
+    timed = {entry["phase"] for entry in json.loads((tmp_path / "timings.json").read_text())["buckets"]}
+    assert {"verify", "cross_verify"} <= timed
+
+
 def verify_on_the_card(folder, recording, options):
     with LLM(folder, dtype="float32", **options) as llm:
         kept, _ = decode_with_drafts(worker_of(llm).runner, recording)
@@ -199,4 +225,19 @@ def test_verify_steps_compile_nothing_on_the_card(checkpoint, name, mode, attent
     assert_same_tokens(kept, recording)
     assert Phase.VERIFY.value in used
     assert (Phase.CROSS_VERIFY.value in used) == (name == "mllama-tiny")
+    assert (stats["late_compilations"], stats["cpu_fallbacks"]) == (0, 0)
+
+
+def edges_on_the_card(folder, options):
+    with LLM(folder, **options) as llm:
+        run_edges(worker_of(llm))
+        return llm.stats()
+
+
+@pytest.mark.card
+@pytest.mark.slow
+def test_verify_steps_on_fp8_caches_stay_on_the_card(mllama):
+    options = settings("mllama-tiny", kv_cache_dtype="fp8", quantization="fp8", **SPECULATION)
+    stats = on_card.in_a_fork(on_card.environment(), edges_on_the_card, mllama, options)
+    assert {Phase.VERIFY.value, Phase.CROSS_VERIFY.value} <= stats["padding"].keys()
     assert (stats["late_compilations"], stats["cpu_fallbacks"]) == (0, 0)
