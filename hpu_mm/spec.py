@@ -122,6 +122,7 @@ class HeadSpec:
     # If this is true, a pair whose token is a media placeholder takes the media's embedding, as the target
     # does. Otherwise it takes the embedding of the placeholder's id.
     embeds_media: bool = False
+    output_size: int | None = None  # This is the width of the LM head's input, if it is not that of a state.
     # A block keeps the states of this many of its latest tokens. `ModelSpec.with_head` sets the number.
     states_per_block: int = 0
 

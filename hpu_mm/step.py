@@ -100,6 +100,8 @@ class Row(NamedTuple):
         int
     ] = ()  # This is like `block_table`, for the model's window cache if it has one.
     state: RowState = RowState()
+    # A prefill row with `positions` gives those of the token before it here, which a draft head needs.
+    position_before: Sequence[int] = ()
 
     @property
     def cross_start(self) -> int:

@@ -137,6 +137,8 @@ class AttentionInputs(NamedTuple):
     # In a padded verify step, each row has this many consecutive queries. The block table then counts rows,
     # as in a plain decode step, and `block_starts` is relative to the position of each row's first query.
     query_len: int = 1
+    # In decode, no query sees this many leading slots of each block. Only a row's first block may hide any.
+    first_slots: Tensor | None = None
 
 
 def selected(x: Tensor, indices: Tensor | None, dim: int = 0) -> Tensor:

@@ -107,6 +107,8 @@ class StaticAttention(Attention):
         block_mapping = ((rows >= table.query_start) & (rows < table.query_end)).to(self._dtype)
         offsets = torch.arange(inputs.block_size, device=device)
         is_visible = offsets < table.num_slots[:, None, None]
+        if inputs.first_slots is not None:
+            is_visible = is_visible & (offsets >= inputs.first_slots[:, None, None])
         has_drafts = inputs.query_len > 1 and self.spec.source == "self"
         if self.spec.window or has_drafts:
             assert inputs.block_starts is not None

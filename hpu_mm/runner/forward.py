@@ -7,9 +7,9 @@ whose every token attends to media, all layers form one segment. Recurrent layer
 layers. Last layers that own no KV cache form a separate segment, the tail, which most prefill tokens skip.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -23,12 +23,15 @@ from hpu_mm.bucketing.buckets import DECODE_PHASES, VERIFY_PHASES, Bucket, Phase
 from hpu_mm.bucketing.shapes import cross_attention_calls, self_attention_shape, verify_shapes
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.lora import AdapterMask
+from hpu_mm.models.drafters.protocol import DraftHead
 from hpu_mm.models.protocol import DecoderLayer, Model
 from hpu_mm.runner.caches import Caches, NumBlocks
 from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.graphs import Graphs
+from hpu_mm.runner.head.follower import HeadFollower, PackedStep
 from hpu_mm.runner.layout import Layout
 from hpu_mm.runner.packer import Packer, query_starts
+from hpu_mm.runner.placement import Indices
 from hpu_mm.runner.rollback import RollbackStage, VerifiedRows
 from hpu_mm.runner.states import StateSizes, pack_states, state_inputs
 from hpu_mm.runner.tail import tail_calls, tail_start
@@ -61,6 +64,7 @@ class _Segment(NamedTuple):
     caches: list[Sequence[_LayerCache]]
     additions: list[Sequence[Tensor | None]]  # These media features are added after each layer.
     query_buffers: list[Sequence[Tensor | None]]  # Each layer copies its queries here, for word timestamps.
+    first_layers: list[int]  # This has the index of each region's first layer.
 
 
 class _Sizes(NamedTuple):
@@ -85,6 +89,7 @@ class _Call(NamedTuple):
     bucket: Bucket
     sizes: _Sizes
     packed_inputs: Tensor
+    buffer: Indices  # This is the host's copy of the self-attention call's inputs.
     tail_indices: Tensor | None = None  # In prefill, the tail runs on only these tokens.
 
 
@@ -101,6 +106,7 @@ class Forward:
         bounds: StepBounds,
         last_token_ids: Tensor,
         query_buffers: Mapping[int, Tensor],
+        head: DraftHead | None = None,
     ) -> None:
         self._spec = spec = model.spec
         self._decoder = model.decoder
@@ -139,6 +145,11 @@ class Forward:
         if spec.layer_input_size:
             shape = (max_tokens, len(spec.attention), spec.layer_input_size)
             self._layer_inputs = backend.zeros(*shape, dtype=backend.activation_dtype)
+        self._follower = head and HeadFollower(
+            head, spec, backend, caches, graphs, bounds.limits, last_token_ids, self._hidden_buffer
+        )
+        self._taps = self._follower.taps if self._follower else {}
+        self._tap_region = backend.region(_copy_tokens)
         self._embed_region = backend.region(self._embed)
         self._layers_region = backend.region(self._run_layers)
 
@@ -154,7 +165,7 @@ class Forward:
             calls = cross_calls if segment.is_cross else [self_call]
             if segment.is_tail and not step.is_decode:
                 calls = self._tail_calls(step, self_call)
-            for bucket, sizes, packed_inputs, tail_indices in calls:
+            for bucket, sizes, packed_inputs, _, tail_indices in calls:
                 if not self._graphs.runs(bucket.phase):
                     continue
                 # A graph replay would copy any argument that the graph does not read, so those are None.
@@ -171,6 +182,11 @@ class Forward:
                     media_embeddings,
                     additions,
                 )
+        bucket, sizes, _, buffer, _ = self_call
+        if self._follower and self._graphs.runs(bucket.phase):
+            starts = self._verify_starts(step.rows) if step.has_drafts else query_starts(step.rows)
+            layout = self._layouts[sizes.layout]
+            self._follower(PackedStep(step.rows, starts, bucket, sizes.tokens, layout, buffer))
         return self._hidden_buffer
 
     def commit(self, counts: Sequence[int]) -> None:
@@ -215,7 +231,7 @@ class Forward:
             inputs.append(
                 inputs[0] if row is None else self._backend.upload(packer.for_cross_row(buffer, step, row))
             )
-        return list(map(_Call, buckets, sizes, inputs))
+        return [_Call(*call, buffer) for call in zip(buckets, sizes, inputs, strict=True)]
 
     def _shapes(self, step: StepPlan) -> tuple[Bucket, dict[int | None, Bucket]]:
         """Returns the step's size in self-attention, and its calls as `cross_attention_calls` gives them."""
@@ -293,7 +309,11 @@ class Forward:
             self._embed_region(
                 sizes.layout, sizes.tokens, packed_inputs, hidden_buffer, layer_inputs, media_embeddings
             )
-        for number, region in enumerate(self._segments[index].regions):
+        segment = self._segments[index]
+        for number, region in enumerate(segment.regions):
+            # A tap is a region of its own, so that a tapped layer still shares its recipe with the others.
+            if (tap := self._taps.get(segment.first_layers[number])) is not None:
+                self._tap_region(sizes.tokens, hidden_buffer, tap)
             region_additions = additions[number] if additions else [None] * len(region.layers)
             self._layers_region(
                 region,
@@ -430,6 +450,16 @@ class Forward:
         return ForwardBatch(rope, attention.prepare(inputs))
 
 
+def _copy_tokens(tokens: int, source: Tensor, target: Tensor) -> Tensor:
+    indices = torch.arange(tokens, device=source.device)
+    return target.index_copy_(0, indices, source.index_select(0, indices))
+
+
+def _region_starts(layers: Sequence[int], size: int, taps: Container[int]) -> list[int]:
+    """Returns the layers that start a region: one in every `size`, and those whose input a head reads."""
+    return [layer for number, layer in enumerate(layers) if number % size == 0 or layer in taps]
+
+
 def _segments(
     model: Model,
     caches: Caches,
@@ -445,16 +475,19 @@ def _segments(
     specs = model.spec.attention
     is_fused = model.spec.fuses_cross_attention
     tail = tail_start(specs, caches.additions)
-    segments = [_Segment(False, False, [], [], [], [])]  # The first segment embeds, so it takes every token.
+    taps = model.spec.head.taps if model.spec.head else ()
+    # The first segment embeds, so it takes every token.
+    segments = [_Segment(False, False, [], [], [], [], [])]
     for (is_cross, is_tail), run in groupby(
         range(len(specs)), lambda i: (specs[i].source == "media" and not is_fused, i >= tail)
     ):
         if is_tail or segments[-1].is_cross != is_cross:
-            segments.append(_Segment(is_cross, is_tail, [], [], [], []))
+            segments.append(_Segment(is_cross, is_tail, [], [], [], [], []))
         indices = list(run)
         size = model.spec.layers_per_region if compiles_regions else len(indices)
-        for start in indices[::size]:
-            part = slice(start, min(start + size, indices[-1] + 1))
+        for start, end in pairwise([*_region_starts(indices, size, taps), indices[-1] + 1]):
+            part = slice(start, end)
+            segments[-1].first_layers.append(start)
             batch_indices = [specs[part].index(spec) for spec in specs[part]]
             kinds = [int(model.spec.cache_of(spec)) for spec in specs[part]]
             segments[-1].regions.append(_Region(model.decoder.layers[part], batch_indices, kinds))

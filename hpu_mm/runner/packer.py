@@ -64,7 +64,7 @@ class Packer(NamedTuple):
         rows: Any = Row._make(zip(*step.rows, strict=True))
         query_lens = _lengths(rows.token_ids)
         context_lens = np.array(rows.start)
-        row_of, offsets = _unroll(query_lens)
+        row_of, offsets = unroll(query_lens)
         stride = layout.row_stride
         query_starts = np.arange(len(query_lens)) * stride if stride else query_lens.cumsum() - query_lens
         packed = query_starts[row_of] + offsets if stride else slice(len(row_of))
@@ -137,7 +137,7 @@ class Packer(NamedTuple):
 
         window = self.windows[cache]
         firsts = np.maximum(context_lens + 1 - window, 0) // size if window else np.zeros_like(context_lens)
-        reader_of, offsets = _unroll(-(-cached_lens // size) - firsts)
+        reader_of, offsets = unroll(-(-cached_lens // size) - firsts)
         offsets += firsts[reader_of]
         entries = [
             np.minimum(size, cached_lens[reader_of] - offsets * size),
@@ -167,12 +167,12 @@ class Packer(NamedTuple):
         media, because the cross-attention layers see no others.
         """
         blocks, starts, ends = zip(*chain.from_iterable(views), strict=True)
-        row_of_view, view_index = _unroll(_lengths(views))
+        row_of_view, view_index = unroll(_lengths(views))
         spans = np.array((starts, ends))
         text_only = query_lens.copy()  # This counts each row's tokens before its first view.
         text_only[row_of_view[view_index == 0]] = spans[0, view_index == 0]
 
-        row_of, offsets = _unroll(query_lens - text_only)
+        row_of, offsets = unroll(query_lens - text_only)
         column = self.layout.cross_token_indices
         column.of(buffer, column.capacity)[:] = self.padding_row
         _fill(buffer, column, (query_starts + text_only)[row_of] + offsets)
@@ -195,7 +195,7 @@ class Packer(NamedTuple):
         by_row = [[block for view in row_views for block in view.blocks] for row_views in views]
         tables = [by_row[row] for row in readers.rows[with_media]]
         table_lens = _lengths(tables)
-        starts, _ = _unroll(table_lens)
+        starts, _ = unroll(table_lens)
         entries = [np.full(len(starts), self.block_sizes[CacheKind.MEDIA]), starts, starts + 1]
         self._pack_table(buffer, CacheKind.MEDIA, _flatten(tables, table_lens), entries, extent)
 
@@ -277,7 +277,7 @@ def _flatten(lists: Sequence[Sequence[int]], lengths: Indices) -> Indices:
     return np.fromiter(chain.from_iterable(lists), np.int64, lengths.sum())
 
 
-def _unroll(lengths: Indices) -> tuple[Indices, Indices]:
+def unroll(lengths: Indices) -> tuple[Indices, Indices]:
     """Returns, for each element of concatenated lists with these lengths, its list and its index there.
 
     For example, the lengths [2, 1] give the lists [0, 0, 1] and the indices [0, 1, 0].

@@ -17,6 +17,7 @@ from torch import Tensor
 from hpu_mm.backends.base import Backend
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
+from hpu_mm.models.drafters.protocol import DraftHead
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.alignment import AlignmentStage
 from hpu_mm.runner.caches import Caches, NumBlocks
@@ -24,6 +25,7 @@ from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.encoder import EncoderStage
 from hpu_mm.runner.forward import Forward
 from hpu_mm.runner.graphs import Graphs
+from hpu_mm.runner.head.drafter import HeadDrafter
 from hpu_mm.runner.packer import query_starts, verify_token_indices
 from hpu_mm.runner.sampler import PendingTokens, SamplerStage
 from hpu_mm.spec import CacheKind
@@ -37,6 +39,7 @@ class LoadedModel(NamedTuple):
     backend: Backend
     weights_bytes: int
     encoder_graphs: bool  # The encoder is captured in graphs only if this is True.
+    head: DraftHead | None = None  # `weights_bytes` includes this draft head's.
 
 
 class Runner:
@@ -71,9 +74,11 @@ class Runner:
             self._alignment = AlignmentStage(model.spec, backend, caches, graphs, bounds.query_len)
             self.max_pending_bytes += self._alignment.max_pending_bytes
             query_buffers = self._alignment.query_buffers
+        last_token_ids, head = self._sampler.last_token_ids, loaded.head
         self._forward = Forward(
-            model, backend, caches, graphs, copier, bounds, self._sampler.last_token_ids, query_buffers
+            model, backend, caches, graphs, copier, bounds, last_token_ids, query_buffers, head
         )
+        self.head_drafter = head and HeadDrafter(head, model.spec, backend, caches, graphs, copier, bounds)
         # This holds the last forwarded step and its hidden states, for `sample`.
         self._forwarded: tuple[StepPlan, Tensor] | None = None
         self._pending_tokens: PendingTokens | None = None

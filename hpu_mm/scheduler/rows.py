@@ -58,6 +58,7 @@ def prefill_row(sequence: Sequence, num_tokens: int, caches: CacheCoordinator, m
             block, offset = divmod(span.media.slots[index], media_block_size)
             media_slots[span.positions[index] - start] = blocks[block] * media_block_size + offset
     positions = sequence.request.positions
+    before = positions.get(start - 1, start, len(sequence.token_ids)) if positions and start else ()
     return Row(
         sequence_id=sequence.id,
         token_ids=sequence.token_ids[start:end],
@@ -67,6 +68,7 @@ def prefill_row(sequence: Sequence, num_tokens: int, caches: CacheCoordinator, m
         state=caches.states.row_state(sequence) if caches.states else _NO_STATE,
         cross=cross,
         positions=positions.get(start, end, len(sequence.token_ids)) if positions else (),
+        position_before=[axis[0] for axis in before],
         adapter_slot=sequence.adapter_slot,
         media_slots=media_slots,
         bidirectional_runs=runs,

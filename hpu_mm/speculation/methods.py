@@ -3,6 +3,7 @@
 from hpu_mm.config import EngineConfig
 from hpu_mm.executors.base import Executor
 from hpu_mm.speculation.draft_model import DraftModelProposer
+from hpu_mm.speculation.head import HeadProposer
 from hpu_mm.speculation.ngram import NgramProposer
 from hpu_mm.speculation.proposer import Proposer
 from hpu_mm.worker.worker import StartupReport
@@ -15,6 +16,8 @@ def make_proposer(config: EngineConfig, executor: Executor, report: StartupRepor
     match speculation.method:
         case "draft_model":
             return DraftModelProposer(executor, report, config.enable_prefix_caching)
+        case "mtp" | "eagle3":
+            return HeadProposer(executor)
         case "ngram":
             lengths = range(speculation.prompt_lookup_min, speculation.prompt_lookup_max + 1)
             return NgramProposer(lengths, report.bounds.vocab_size)

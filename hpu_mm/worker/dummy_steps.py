@@ -11,6 +11,7 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Method, Phase
 from hpu_mm.bucketing.defaults import max_verify_rows
 from hpu_mm.request import Adapter, TokenMask
+from hpu_mm.runner.head.drafter import METHODS
 from hpu_mm.runner.runner import Runner
 from hpu_mm.spec import TOKEN_CACHES, CacheKind, ModelSpec
 from hpu_mm.step import (
@@ -43,6 +44,8 @@ def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
         runner.sample([row._replace(history=History((), ()) if row.bias else None), *[row] * others])
         runner.collect()
     else:
+        if runner.head_drafter and size.phase is Phase.VERIFY:
+            runner.head_drafter.dummy_run(size, step, [Method.GREEDY] * (runner.bounds.query_len - 1))
         runner.forward(step)
         if step.has_drafts:
             runner.commit([len(row.token_ids) for row in step.rows])
@@ -53,6 +56,13 @@ def dummy_run(runner: Runner, bucket: Bucket, step: StepPlan) -> None:
     """Runs only the bucket's phase of a dummy step, padded to exactly that bucket, and waits for it."""
     with runner.graphs.pinned(bucket):
         serve_step(runner, bucket, step)
+
+
+def full_dummy_run(runner: Runner, bucket: Bucket, step: StepPlan) -> None:
+    """Runs every graph of a bucket: those of `dummy_run`, and a draft head's with each sampling method."""
+    if runner.head_drafter and bucket.phase is Phase.VERIFY:
+        runner.head_drafter.dummy_run(bucket, step, METHODS)
+    dummy_run(runner, bucket, step)
 
 
 class DummySteps:

@@ -17,7 +17,8 @@ from hpu_mm.layers.weights import Weights, full_shape
 from hpu_mm.loading.tensor_sources import RandomTensors, TensorFiles, TensorSource
 from hpu_mm.lora.library import AdaptableModel
 from hpu_mm.lora.merge import MergedTensors
-from hpu_mm.models.protocol import Model
+from hpu_mm.models.drafters.protocol import DraftHead
+from hpu_mm.models.protocol import Decoder, Model
 from hpu_mm.runner.runner import LoadedModel
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.worker.resolved_config import ResolvedConfig
@@ -44,7 +45,7 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
         # An adapter is merged into the exact weights, so that their sum is rounded only once.
         is_exact = resolved.merged_adapter or itemsize > 2
         source = resolved.tensor_files(torch.float32 if is_exact else backend.dtype)
-    if isinstance(source, TensorFiles) and not config.quantization:
+    if isinstance(source, TensorFiles) and not (config.quantization or resolved.head):
         share = source.nbytes(itemsize, 1 if backend.has_fp8 else itemsize) // backend.group.size
     else:
         share = estimated_bytes(resolved, backend)
@@ -81,17 +82,16 @@ def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource)
 
     Raises `ModelError` if the model leaves one of the checkpoint's weights unread without expecting to.
     """
+    head_source = _head_source(resolved, backend, source)  # A missing head is refused before the long wait.
     quantizes = partial(_quantizes, resolved, backend.has_fp8 and not source.is_checkpoint)
     weights = Weights(with_merged_adapter(resolved, source), backend, quantizes)
     decoder, encoder = resolved.family.load(weights, resolved.spec, resolved.limits)
     weights.source.require_all_read(resolved.unused_tensors)
-    itemsize = backend.dtype.itemsize
-    saved_by_fp8 = sum(x.shape[0] * x.shape[1] * itemsize - x.weight.nbytes for x in built_linears(weights))
-    saved_by_fp8 += sum(mlp.parameters * itemsize - mlp.nbytes for mlp in built_experts(weights))
-    weights_bytes = sum(source.elements_read.values()) * itemsize - saved_by_fp8
+    weights_bytes = _loaded_bytes(weights, sum(source.elements_read.values()))
+    head, head_bytes = _load_head(resolved, backend, head_source, decoder)
     adapters = _add_slots(resolved, backend, built_linears(weights)) if resolved.config.enable_lora else None
     model = Model(resolved.spec, decoder, encoder, adapters)
-    return LoadedModel(model, backend, weights_bytes, resolved.config.encoder_graphs)
+    return LoadedModel(model, backend, weights_bytes + head_bytes, resolved.config.encoder_graphs, head)
 
 
 def with_merged_adapter(resolved: ResolvedConfig, source: TensorSource) -> TensorSource:
@@ -122,6 +122,40 @@ def estimated_bytes(resolved: ResolvedConfig, backend: Backend) -> int:
     meta.has_fp8 = backend.has_fp8
     meta.kernels.has_fp8_experts = backend.kernels.has_fp8_experts
     return load_model(resolved, meta, TensorSource()).weights_bytes
+
+
+def _head_source(resolved: ResolvedConfig, backend: Backend, target: TensorSource) -> TensorSource:
+    """Returns the source of any draft head's tensors, which may be `target`, the source of the model's."""
+    if not resolved.head:
+        return target
+    if not target.is_checkpoint:
+        return type(target)()  # A head's tensors may have the same names as its target's.
+    return resolved.head.tensor_files(backend.dtype) or target
+
+
+def _load_head(
+    resolved: ResolvedConfig, backend: Backend, source: TensorSource, target: Decoder
+) -> tuple[DraftHead | None, int]:
+    """Returns this rank's part of any draft head, which gets no LoRA slots, and the size of its weights."""
+    family, spec, speculation = resolved.head, resolved.spec.head, resolved.config.speculation
+    if not (family and spec and speculation):
+        return None, 0
+    # The target's quantization config describes only a head that lies in the target's checkpoint.
+    by_config = backend.has_fp8 and not source.is_checkpoint and not speculation.model
+    weights = Weights(source, backend, partial(_quantizes, resolved, by_config))
+    read_before = sum(source.elements_read.values())
+    head = family.load(weights, target, spec, resolved.limits)
+    if not read_before:  # A source that the target has read too was checked with the target.
+        source.require_all_read(family.unused_tensors)
+    return head, _loaded_bytes(weights, sum(source.elements_read.values()) - read_before)
+
+
+def _loaded_bytes(weights: Weights, elements: int) -> int:
+    """Returns the size on the device of the `elements` that were read through `weights`."""
+    itemsize = weights.backend.dtype.itemsize
+    saved_by_fp8 = sum(x.shape[0] * x.shape[1] * itemsize - x.weight.nbytes for x in built_linears(weights))
+    saved_by_fp8 += sum(mlp.parameters * itemsize - mlp.nbytes for mlp in built_experts(weights))
+    return elements * itemsize - saved_by_fp8
 
 
 def _quantizes(resolved: ResolvedConfig, by_config: bool, name: str) -> bool:

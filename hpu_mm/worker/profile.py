@@ -11,7 +11,7 @@ from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.runner import Runner
 from hpu_mm.runner.sampler import output_bytes
 from hpu_mm.worker.dummy_media import DummyMedia
-from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
+from hpu_mm.worker.dummy_steps import DummySteps, full_dummy_run
 
 # Error messages tell the user to lower these settings when a phase needs too much memory.
 LIMITS_BY_PHASE = {
@@ -73,7 +73,7 @@ def run_profile(runner: Runner, phases: Iterable[Phase], profile: Profile) -> No
                 step = step._replace(load_adapters=steps.loading_an_adapter().load_adapters)
             too_large = partial(_too_large, bucket)
             with backend.on_out_of_memory(too_large), backend.watch_peak() as peak:
-                dummy_run(runner, bucket, step)
+                full_dummy_run(runner, bucket, step)
             with_graph = backend.memory_in_use()
             graphs.drop(phase)
             kept = with_graph - backend.memory_in_use()
@@ -89,7 +89,7 @@ def serving_peak(runner: Runner) -> int:
     with runner.backend.watch_peak() as peak:
         for phase in Phase:
             for bucket in _peak_buckets(runner, phase):
-                dummy_run(runner, bucket, steps.filling(bucket))
+                full_dummy_run(runner, bucket, steps.filling(bucket))
     return peak.bytes
 
 

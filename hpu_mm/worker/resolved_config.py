@@ -23,6 +23,8 @@ from hpu_mm.lora.conventions import changed_preprocessing
 from hpu_mm.lora.peft_files import PeftAdapter
 from hpu_mm.media import Media
 from hpu_mm.models import open_family
+from hpu_mm.models.drafters import open_head
+from hpu_mm.models.drafters.protocol import HeadFamily
 from hpu_mm.models.protocol import Family
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.spec import CacheKind, MediaSpec, ModelSpec
@@ -98,10 +100,23 @@ class ResolvedConfig:
         return limits
 
     @cached_property
+    def head(self) -> HeadFamily | None:
+        """Returns the family of the draft head, if the method of speculation has one."""
+        speculation = self.config.speculation
+        if self.is_drafter or not speculation or speculation.method not in ("mtp", "eagle3"):
+            return None
+        return open_head(speculation, self.checkpoint, self.config.download_dir)
+
+    @cached_property
     def spec(self) -> ModelSpec:
-        """Returns the model's spec for one tensor-parallel rank."""
-        spec = self.family.spec(self.limits, self.config.tensor_parallel_size)
-        return spec.with_fp8_caches() if self.config.kv_cache_dtype == "fp8" else spec
+        """Returns the spec of the model and of any draft head, for one tensor-parallel rank."""
+        ranks = self.config.tensor_parallel_size
+        spec = self.family.spec(self.limits, ranks)
+        if self.config.kv_cache_dtype == "fp8":
+            spec = spec.with_fp8_caches()
+        if self.head:
+            spec = spec.with_head(self.head.describe(spec, ranks), self.limits.num_speculative_tokens)
+        return spec
 
     @property
     def fp8_format(self) -> Fp8Format | None:

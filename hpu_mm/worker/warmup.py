@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.runner.runner import Runner
 from hpu_mm.utils.logs import Progress
-from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
+from hpu_mm.worker.dummy_steps import DummySteps, full_dummy_run
 
 
 class WarmedBucket(NamedTuple):
@@ -38,7 +38,7 @@ def warm_up(runner: Runner, is_drafter: bool = False) -> list[WarmedBucket]:
             before = backend.memory_in_use()
             started = time.perf_counter()
             with backend.watch_peak() as peak:
-                dummy_run(runner, bucket, step)
+                full_dummy_run(runner, bucket, step)
             seconds = time.perf_counter() - started
             kept = max(0, backend.memory_in_use() - before)
             warmed.append(WarmedBucket(bucket, seconds, peak.bytes - before, kept, is_drafter))

@@ -20,6 +20,7 @@ from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
 from hpu_mm.errors import DoesNotFitError
 from hpu_mm.runner.caches import NumBlocks
+from hpu_mm.runner.head.drafter import DraftRow
 from hpu_mm.runner.runner import LoadedModel, Runner
 from hpu_mm.step import SamplingRow, StepOutput, StepPlan
 from hpu_mm.utils.numbers import format_bytes
@@ -156,6 +157,11 @@ class Worker:
     def draft_collect(self) -> StepOutput:
         """Does for the draft model what `collect` does for the target."""
         return self.draft_runner.collect()
+
+    def draft_with_head(self, rows: Sequence[DraftRow]) -> list[list[int]]:
+        """Returns the drafts that the target's draft head makes for each row."""
+        assert self.runner.head_drafter is not None
+        return self.runner.head_drafter(rows)
 
     def stats(self) -> dict[str, Any]:
         """Returns the runner's compilation and padding statistics, and the device memory in use."""

@@ -91,7 +91,7 @@ class ExactAttention(Attention):
 
     def prepare(self, inputs: AttentionInputs) -> ExactMetadata:
         slot_mapping = inputs.slot_mapping
-        if inputs.is_decode and self._paged_kernels:
+        if inputs.is_decode and self._paged_kernels and inputs.first_slots is None:
             table = inputs.block_table
             rows = self._paged_kernels.index_rows(table, inputs.num_queries)
             return ExactMetadata(slot_mapping, inputs.block_size, [], (table.block_ids, rows))
@@ -132,7 +132,8 @@ def _query_runs(inputs: AttentionInputs, spec: AttentionSpec) -> list[_QueryRun]
         if inputs.query_indices is not None:  # Only the chunk's last tokens have queries.
             queries = slice(*np.searchsorted(inputs.query_indices.numpy(), (start, end)).tolist())
         count = queries.stop - queries.start
-        keys = range(max(0, length - count + 1 - spec.window) if spec.window else 0, length)
+        first = 0 if inputs.first_slots is None else int(inputs.first_slots.numpy()[reads].sum())
+        keys = range(max(first, length - count + 1 - spec.window) if spec.window else first, length)
         masking = _causal_mask(slice(end - count, end), len(keys), inputs, spec) if is_causal else ()
         runs.append(_QueryRun(queries, run_blocks, keys, inputs.block_size, *masking))
     return runs

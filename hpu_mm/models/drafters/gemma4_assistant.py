@@ -166,7 +166,8 @@ class Gemma4Assistant(HeadFamily):
             own_heads = own.sharded(ranks).num_kv_heads
             require_equal(*pair, f"per-rank count of {kind} KV heads", own_heads, shared.num_kv_heads)
             layers.append(replace(shared, kv_layer=owners[kind]))
-        return HeadSpec((len(target.attention),), target.hidden_size, tuple(layers))
+        taps = (len(target.attention),)
+        return HeadSpec(taps, target.hidden_size, tuple(layers), output_size=self._config.hidden_size)
 
     def tensor_files(self, widened_dtype: torch.dtype) -> TensorFiles:
         return TensorFiles(self._checkpoint.weight_files(), self._format, widened_dtype)
