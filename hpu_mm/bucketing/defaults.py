@@ -42,7 +42,7 @@ _MAX_VERIFY_TOKENS = 256
 # This many rows can verify together, however many drafts each has. Drafts pay best in batches up to this
 # size, so the verify buckets of larger batches lie further apart, in proportion to their rows.
 _FINE_VERIFY_ROWS = 8
-# For rows with more than the usual tokens, or more than one image, they lie this many times as far apart.
+# Verify buckets lie this many times as far apart for unusually long rows, and for rows with several images.
 _LONG_ROWS_WIDTH = 5
 _MANY_IMAGES_WIDTH = 2
 _VERIFY_SHARE = 0.5  # A verify phase has at most this many buckets for each bucket of its decode phase.
@@ -229,7 +229,7 @@ def _verify(bounds: StepBounds, decode_buckets: int, batches: Sequence[int], rea
     parts = [1] * len(spans)
     for _ in range(count - len(spans)):
         parts[max(range(len(spans)), key=lambda i: math.log(ratios[i]) / (parts[i] * spans[i][3]))] += 1
-    shapes = set()
+    shapes: set[Shape] = set()
     for (batch, _, high, _), ratio, total in zip(spans, ratios, parts, strict=True):
         for part in range(total):
             size = (reads.per_read + high) / ratio ** (part / total) - reads.per_read

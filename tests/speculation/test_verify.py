@@ -142,7 +142,7 @@ FAMILIES = ["mllama-tiny", "gemma4-text-tiny", "whisper-tiny", "mistral-tiny", "
     cases(
         FAMILIES,
         ENGINES,
-        usual=lambda name, engine: name == "mllama-tiny" or (name in FAMILIES[:3] and engine != "gather"),
+        usual=lambda name, engine: name in FAMILIES[:3] and engine == "in_place",
         quick=lambda name, engine: name == "gemma4-text-tiny",
     ),
 )
@@ -155,7 +155,13 @@ def test_verify_steps_give_the_tokens_of_plain_steps_and_of_the_reference(checkp
 
 
 @pytest.mark.parametrize(
-    ("cache", "engine"), cases(["auto", "fp8"], ENGINES, quick=lambda _, engine: engine == "in_place")
+    ("cache", "engine"),
+    cases(
+        ["auto", "fp8"],
+        ENGINES,
+        usual=lambda *case: case in (("fp8", "in_place"), ("auto", "exact")),
+        quick=lambda _, engine: engine == "exact",
+    ),
 )
 def test_a_nan_in_a_rejected_draft_reaches_no_kept_token(checkpoint, cache, engine):
     name = "llama-tiny"
@@ -174,7 +180,7 @@ def test_a_nan_in_a_rejected_draft_reaches_no_kept_token(checkpoint, cache, engi
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("engine", ["exact", "in_place"])
+@pytest.mark.parametrize("engine", cases(["exact", "in_place"], usual=lambda engine: engine == "exact"))
 def test_each_draft_uses_the_adapter_of_its_row(mllama, tmp_path, engine):
     name = "mllama-tiny"
     tuned = adapters.write(mllama, tmp_path, target_modules=f"{adapters.TEXT}|lm_head")
@@ -186,7 +192,7 @@ def test_each_draft_uses_the_adapter_of_its_row(mllama, tmp_path, engine):
     assert_same_tokens(kept, recording)
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_profile_run_and_warm_up_cover_the_verify_phases(run, mllama, tmp_path):
     speculation = json.dumps(SPECULATION["speculative_config"])
     flags = ["--max-model-len=64", "--max-num-seqs=2", "--dtype=float32", "--speculative-config", speculation]
@@ -213,7 +219,7 @@ def verify_on_the_card(folder, recording, options):
         FAMILIES[:3],
         on_card.MODES,
         ["in_place", "gather"],
-        usual=lambda *case: case == ("mllama-tiny", "lazy", "in_place"),
+        usual=lambda *case: case == ("gemma4-text-tiny", "lazy", "in_place"),
     ),
 )
 def test_verify_steps_compile_nothing_on_the_card(checkpoint, name, mode, attention):
