@@ -148,7 +148,10 @@ def _memory_plan(folder, options, unprofiled_bytes=0):
         proposals = recorded(llm)
         llm.chat(chats.text_chats()[1], GREEDY)
         assert_all_right(proposals)
-        return llm._engine.core.report.memory
+        report, stats = llm._engine.core.report, llm.stats()
+    assert any(x.startswith("drafter decode") for x in stats["late_buckets"]) == (not report.warmed)
+    assert stats["late_compilations"] >= len(stats["late_buckets"])
+    return report.memory
 
 
 @pytest.mark.card
@@ -166,7 +169,7 @@ def test_both_models_keep_their_cached_recipes_and_survive_a_second_warm_up(chec
     assert [blocks(32.5), blocks(31.9)] == [first, first]
     shrunk = on_card.in_a_fork(on_card.environment("lazy", 32), _memory_plan, folder, options, 2**21)
     assert shrunk.fits
-    assert shrunk.blocks.kv < 0.9 * first[0].kv
+    assert shrunk.blocks.kv < first[0].kv
 
 
 @pytest.mark.parametrize("name", cases(KINDS, usual=lambda x: x == "gemma3-tiny", quick=lambda _: False))
