@@ -21,4 +21,3 @@ def make_proposer(config: EngineConfig, executor: Executor, report: StartupRepor
         case "ngram":
             lengths = range(speculation.prompt_lookup_min, speculation.prompt_lookup_max + 1)
             return NgramProposer(lengths, report.bounds.vocab_size)
-    raise NotImplementedError(speculation.method)

@@ -1,5 +1,6 @@
 """Runs a workload that combines every feature with speculative decoding, for comparison with a plain run."""
 
+import itertools
 import random
 import sys
 
@@ -58,7 +59,7 @@ class Coached(Proposer):
 
 
 def answer_all(llm, name, adapter):
-    """Answers each of the `SETTINGS` at once, and then again from the prefix cache."""
+    """Answers each of the `SETTINGS` at once, and then some again from the prefix cache."""
     conversations = (chats.standard(name) * len(SETTINGS))[: len(SETTINGS)]
     common = {"max_tokens": 20, "ignore_eos": True, "logprobs": 2}
     params = [SamplingParams(**common | {"seed": seed} | more) for seed, more in enumerate(SETTINGS)]
@@ -66,14 +67,29 @@ def answer_all(llm, name, adapter):
         LoRARequest("a", 1, str(adapter)) if adapter and i % 3 == 1 else None for i in range(len(params))
     ]
     results = llm.chat(conversations, params, lora_request=loras)
-    return results + llm.chat(conversations[:3:-1], params[:3:-1], lora_request=loras[:3:-1])
+    llm.chat(conversations[1], SamplingParams(max_tokens=1), lora_request=loras[1])
+    return results + llm.chat(conversations[1:3], params[1:3], lora_request=loras[1:3])
+
+
+def _preempting(core):
+    """Returns the core's `step`, made to preempt now and then, since a full cache does so only by luck."""
+    step, numbers = core.step, itertools.count(1)
+
+    def preempting_step():
+        if next(numbers) % 23 == 0:
+            for sequence in [x for x in core.scheduler.running.values() if x.is_decoding][-1:]:
+                core.scheduler.preempt(sequence)
+        return step()
+
+    return preempting_step
 
 
 def run_coached(folder, name, adapter, plain, is_padded_cpu=False, **options):
     """Returns the workload's results with coached drafts, the engine's counters, and any card's counters."""
     with (padded_llm if is_padded_cpu else LLM)(folder, **options) as llm:
-        speculator = llm._engine.core.speculator
-        speculator.proposer = Coached(speculator.proposer, plain)
+        core = llm._engine.core
+        core.speculator.proposer = Coached(core.speculator.proposer, plain)
+        core.step = _preempting(core)
         card = getattr(sys.modules.get("habana_frameworks.sim"), "stats", None)
         before = card and card.snapshot()
         results = answer_all(llm, name, adapter)
