@@ -64,6 +64,7 @@ class TensorSource:
 
     def read_integers(self, name: str, length: int) -> Tensor | None:
         """Returns a whole table of `length` integers as int64, or None if this source is no checkpoint."""
+        self.elements_read[name] = length
         return None
 
     def is_fp8(self, name: str) -> bool:
