@@ -122,6 +122,11 @@ class DummySteps:
         lengths = [min(share * size, longest) for share in _shares(blocks, rows)]
         return StepPlan(True, [self._row(index, 1, length - 1) for index, length in enumerate(lengths)])
 
+    def one_row(self, tokens: int) -> StepPlan:
+        """Returns a decode step of one row without context, which verifies drafts if `tokens` is above 1."""
+        query_len = self._bounds.query_len if tokens > 1 else 1
+        return StepPlan(True, [self._row(0, tokens, 0)], query_len=query_len)
+
     def _verify(self, batch: int, blocks: int) -> StepPlan:
         """Returns a verify step that reads the same blocks as the decode step of this size.
 

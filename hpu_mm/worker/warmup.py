@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.runner.runner import Runner
 from hpu_mm.utils.logs import Progress
-from hpu_mm.worker.dummy_steps import DummySteps, full_dummy_run
+from hpu_mm.worker.dummy_steps import DummySteps, full_dummy_run, serve_step
 
 
 class WarmedBucket(NamedTuple):
@@ -44,3 +44,18 @@ def warm_up(runner: Runner, is_drafter: bool = False) -> list[WarmedBucket]:
             warmed.append(WarmedBucket(bucket, seconds, peak.bytes - before, kept, is_drafter))
             progress.advance()
     return warmed
+
+
+def record_drafting(runner: Runner, draft_runner: Runner | None) -> None:
+    """Records the steps that drafts add to a single request, on a back end that replays unpadded steps.
+
+    A recording takes up to twice as long as its replay, which would count against a new engine's drafts.
+    """
+    bounds = runner.bounds
+    most = min(bounds.query_len, bounds.limits.max_model_len - 1, runner.backend.max_replayed_rows)
+    steps = DummySteps(runner.spec, bounds)
+    for tokens in range(2, most + 1):
+        serve_step(runner, Bucket(Phase.VERIFY, (1, 1)), steps.one_row(tokens))
+    if draft_runner and most:
+        steps = DummySteps(draft_runner.spec, draft_runner.bounds)
+        serve_step(draft_runner, Bucket(Phase.DECODE, (1, 1)), steps.one_row(1))

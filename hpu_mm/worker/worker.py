@@ -32,7 +32,7 @@ from hpu_mm.worker.model_loader import load_within_budget
 from hpu_mm.worker.profile import serving_peak
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from hpu_mm.worker.timing import bucket_seconds, device_rates, step_seconds
-from hpu_mm.worker.warmup import WarmedBucket, warm_up
+from hpu_mm.worker.warmup import WarmedBucket, record_drafting, warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +98,8 @@ class Worker:
                 memory, warmed = self._warm_up_within_budget(loaded, memory)
             else:
                 self._build_runners(loaded, memory)
+            if not (pads or skips_warm_up):
+                record_drafting(self.runner, self.draft_runner if self._drafter else None)
         if pads and skips_warm_up:
             logger.warning("VLLM_SKIP_WARMUP is set, so each bucket compiles when it is first used")
         if self._backend.recipe_cache:

@@ -43,3 +43,20 @@ def test_drafts_change_no_bit_of_the_logprobs(checkpoint, monkeypatch, kernels):
     # All the layers of a verify step replay as one program.
     tapes = [graph._tape for (phase, _), graph in graphs.items() if phase is Phase.VERIFY]
     assert {sum(isinstance(call, array) for call in tape.calls) for tape in tapes} == {1}
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-wide-heads", pytest.param("qwen3.5-text-tiny", marks=pytest.mark.slow)]
+)
+def test_start_up_records_the_steps_that_drafts_add_to_one_request(checkpoint, name):
+    folder = checkpoint(name)
+    speculation = {"model": folder, "num_speculative_tokens": 3, "adaptive": False}
+    with LLM(folder, device="cpu", max_model_len=256, speculative_config=speculation) as llm:
+        worker = llm._engine.core.executor.worker
+        graphs = [runner.graphs._graphs for runner in (worker.runner, worker.draft_runner)]
+        recorded = [set(each) for each in graphs]
+        llm.generate(PROMPTS[1], PARAMS[0])
+        assert llm.stats()["spec_accepted_tokens"] > 20
+        # A step without drafts is recorded when it first runs, as in an engine without speculation.
+        assert {key for key in graphs[0] if key[0] is Phase.VERIFY} == recorded[0]
+        assert set(graphs[1]) == recorded[1]
