@@ -52,8 +52,6 @@ class TokenMask(NamedTuple):
     """A token mask tells the sampler which tokens of the vocabulary may come next."""
 
     bits: bytes  # one bit per token id, least significant bit first; a set bit allows the token
-    # The constraint expects this token. Speculative decoding may draft it, and the sampler ignores it.
-    guess: int | None = None
 
     @classmethod
     def of(cls, allowed: NDArray[np.bool_]) -> "TokenMask":
@@ -76,7 +74,8 @@ class TokenMask(NamedTuple):
 class Constraint(Protocol):
     """A constraint follows the tokens of one sequence, and gives the token mask for each decoding step.
 
-    Its sequence gets drafts only if the constraint also has a method `fork`, which `fork_of` describes.
+    Two more methods are optional, and serve speculative decoding. Without `fork`, the sequence gets no
+    drafts. `fork_of` and `guess_of` describe them.
     """
 
     def allowed(self) -> TokenMask | Future[TokenMask]:
@@ -97,6 +96,15 @@ def fork_of(constraint: Constraint) -> Constraint | None:
     """
     fork = getattr(constraint, "fork", None)
     return fork() if fork else None
+
+
+def guess_of(constraint: Constraint | None, mask: TokenMask) -> int | None:
+    """Returns the result of the constraint's optional method `guess`, or None if it has no guess.
+
+    A guess is a likely token among those that `mask` allows next. It is drafted if no proposer has a draft.
+    """
+    guess = getattr(constraint, "guess", None)
+    return guess(mask) if guess else None
 
 
 @dataclass(frozen=True)

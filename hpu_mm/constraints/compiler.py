@@ -13,7 +13,7 @@ from hpu_mm.constraints.strict_calls import StrictCallsSpec, compile_strict_call
 from hpu_mm.constraints.thinking_budget import ThinkingSpec, compile_thinking
 from hpu_mm.constraints.token_lists import TokenListsSpec, compile_token_lists
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, ConstraintSpec, SelfContainedSpec, TokenMask, fork_of
+from hpu_mm.request import Constraint, ConstraintSpec, SelfContainedSpec, TokenMask, fork_of, guess_of
 
 # This many grammars can compile at once, so a quick one seldom has to wait behind slow ones.
 _MAX_COMPILE_THREADS = 16
@@ -144,6 +144,9 @@ class _CompiledConstraint:
         if self._running is None:
             self._running = self._compilation.new_constraint()
         self._running.accept_token(token_id)
+
+    def guess(self, mask: TokenMask) -> int | None:
+        return guess_of(self._running, mask)
 
     def fork(self) -> Constraint | None:
         fork = copy.copy(self)  # The fork keeps the compilation alive too, for later requests to share.

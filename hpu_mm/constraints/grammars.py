@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
 
+from hpu_mm.constraints.guesses import Guesser
 from hpu_mm.constraints.matchers import EMPTY, Prefix, SharedMatcher, bits_of, short_message
 from hpu_mm.errors import RequestError
 from hpu_mm.loading.tokenizer import Tokenizer
@@ -40,8 +41,9 @@ class GrammarSpec(ConstraintSpec):
 class Grammar:
     """A `Grammar` is a compiled `GrammarSpec` with its first token mask. Many sequences can share one."""
 
-    def __init__(self, vocabulary: LLTokenizer, spec: GrammarSpec) -> None:
+    def __init__(self, vocabulary: LLTokenizer, guesser: Guesser, spec: GrammarSpec) -> None:
         self.vocabulary = vocabulary
+        self.guesser = guesser
         self.end_ids = spec.end_ids
         self.eos_id: int = vocabulary.eos_token
         # Each definition has a matcher in its initial state, which a sequence copies before it advances.
@@ -91,6 +93,9 @@ class GrammarConstraint:
             return self._grammar.first_mask
         return self._grammar.thread.submit(self._mask_after, self._last_token)
 
+    def guess(self, mask: TokenMask) -> int | None:
+        return self._grammar.guesser.guess(self._matches[0].prefix if self._matches else EMPTY, mask)
+
     def fork(self) -> Constraint | None:
         return copy.copy(self) if all(match.matcher.can_roll_back for match in self._matches) else None
 
@@ -123,7 +128,7 @@ class GrammarCache:
         # The key is not the spec itself, because the cache would then keep the spec and its grammar alive.
         key = spec.definitions, spec.end_ids
         with as_request_error():
-            grammar = self._live[key] = self._live.get(key) or Grammar(self.vocabulary(), spec)
+            grammar = self._live[key] = self._live.get(key) or Grammar(self.vocabulary(), self._guesser, spec)
         return grammar
 
     def vocabulary(self) -> LLTokenizer:
@@ -133,6 +138,10 @@ class GrammarCache:
                 reference = self._tokenizer.reference
                 self._vocabulary = hf.from_tokenizer(reference, max(self._vocab_size, len(reference)))
             return self._vocabulary
+
+    @cached_property
+    def _guesser(self) -> Guesser:
+        return Guesser(self._tokenizer, self.vocabulary())
 
 
 def on_deep_stack(compile_definition: Callable[[str], _T], definition: str) -> _T:

@@ -126,6 +126,9 @@ class _StrictCallsConstraint:
         grammar, matcher = self._call
         return grammar.thread.submit(self._next_mask, matcher)
 
+    def guess(self, mask: TokenMask) -> int | None:
+        return self._call[0].guesser.guess(self._prefix, mask) if self._call else None
+
     def fork(self) -> Constraint | None:
         return copy.copy(self) if not self._call or self._call[1].can_roll_back else None
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from hpu_mm.chat.thinking import Thinking, ThinkingPhase
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, ConstraintSpec, TokenMask, fork_of
+from hpu_mm.request import Constraint, ConstraintSpec, TokenMask, fork_of, guess_of
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,9 @@ class _ThinkingConstraint:
             self._phase = ThinkingPhase.ANSWERS
             if not (phase is ThinkingPhase.HAS_THOUGHT and token_id == thinking.gap_id):
                 self._answer.accept_token(token_id)
+
+    def guess(self, mask: TokenMask) -> int | None:
+        return None if self._phase is ThinkingPhase.THINKS else guess_of(self._answer, mask)
 
     def fork(self) -> Constraint | None:
         if (answer := fork_of(self._answer)) is None:

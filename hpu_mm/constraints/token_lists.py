@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hpu_mm.errors import RequestError
 from hpu_mm.loading.tokenizer import Tokenizer
-from hpu_mm.request import Constraint, ConstraintSpec, Request, TokenMask, fork_of
+from hpu_mm.request import Constraint, ConstraintSpec, Request, TokenMask, fork_of, guess_of
 
 _NOTHING_LEFT = "allowed_token_ids and bad_words leave no token that the answer may take; allow more"
 
@@ -94,6 +94,9 @@ class _TokenListsConstraint:
         self._tail = (*self._tail, token_id)[-self._lists.tail_length :]
         if self._inner:
             self._inner.accept_token(token_id)
+
+    def guess(self, mask: TokenMask) -> int | None:
+        return guess_of(self._inner, mask)
 
     def fork(self) -> Constraint | None:
         fork = copy.copy(self)

@@ -326,11 +326,16 @@ def _penalties_and_bias(backend: Backend) -> None:
     """Probes the repetition, presence and frequency penalties, and the logit bias."""
 
     def edited(kernels: Kernels, logits: Tensor, settings: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-        penalized = apply_penalties(logits, Settings(*settings.split(1, 1)), counts + 0)
-        return apply_bias(penalized, tokens, logits[:, :2])
+        penalized = apply_penalties(
+            logits, Settings(*settings.split(1, 1)), counts + 0, tokens[:, 2:].float()
+        )
+        return apply_bias(penalized, tokens[:, :2], logits[:, :2])
 
     counts = torch.randint(5, (3, _VOCAB_SIZE)) / 2
-    tokens = torch.tensor([[3, _VOCAB_SIZE - 1], [0, _VOCAB_SIZE], [9, 8]])
+    # Each row has two biased tokens, and then four drafts. Repeats and padding scatter twice to one place.
+    tokens = torch.tensor(
+        [[3, _VOCAB_SIZE - 1, 7, 7, 0, -1], [0, _VOCAB_SIZE, -1, -1, 5, 5], [9, 8, 1, 2, 2, 1]]
+    )
     _compare(backend, edited, torch.randn(3, _VOCAB_SIZE), _settings(), counts, tokens, exact=True)
 
 

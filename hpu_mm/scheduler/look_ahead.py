@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
-from hpu_mm.request import Constraint, TokenMask, fork_of
+from hpu_mm.request import Constraint, TokenMask, fork_of, guess_of
 
 
 class Drafts(NamedTuple):
@@ -16,11 +16,17 @@ class Drafts(NamedTuple):
     num_forced: int = 0  # The masks allow no alternative to this many leading drafts, so they are certain.
 
 
+def own_draft(constraint: Constraint, mask: TokenMask) -> int | None:
+    """Returns the token that the constraint's mask forces, or else its guess, or None."""
+    forced = mask.only_token()
+    return guess_of(constraint, mask) if forced is None else forced
+
+
 class LookAhead:
     """A look-ahead walks through the drafts on forks of a constraint, and leaves the constraint unchanged.
 
-    At each position it takes the token that the mask forces, or else the proposed token, or else the
-    constraint's guess. The walk never blocks: after a mask that is a future, it goes on in the thread that
+    At each position it takes the proposed token if the mask allows that, and otherwise the constraint's own
+    draft. The walk never blocks: after a mask that is a future, it goes on in the thread that
     computed the mask. Cancelling `drafts` abandons the walk.
     """
 
@@ -51,10 +57,10 @@ class LookAhead:
 
     def _draft_next(self) -> None:
         """Gives the next draft to a new fork and asks for the following mask, or ends the walk."""
-        token_id = self._choose() if len(self._token_ids) < self._limit else None
-        if token_id is None or token_id in self._stop_ids or self.drafts.cancelled():
-            return self._finish()
         try:
+            token_id = self._choose() if len(self._token_ids) < self._limit else None
+            if token_id is None or token_id in self._stop_ids or self.drafts.cancelled():
+                return self._finish()
             if (fork := fork_of(self._constraints[-1])) is None:
                 self.can_fork = False
                 return self._finish()
@@ -69,12 +75,11 @@ class LookAhead:
     def _choose(self) -> int | None:
         """Returns the draft for the next position, or None if there is none that the mask allows."""
         mask, count = self._masks[-1], len(self._token_ids)
-        if (forced := mask.only_token()) is not None:
-            return forced
         # The proposed tokens continue one another, so they are useless once a draft has differed from them.
         is_on_track = list(self._proposed[:count]) == self._token_ids
-        proposed = self._proposed[count] if is_on_track and count < len(self._proposed) else None
-        return next((x for x in (proposed, mask.guess) if x is not None and mask.allows(x)), None)
+        if is_on_track and count < len(self._proposed) and mask.allows(self._proposed[count]):
+            return self._proposed[count]
+        return own_draft(self._constraints[-1], mask)
 
     def _resume(self, token_id: int, fork: Constraint, mask: Future[TokenMask]) -> None:
         if mask.cancelled() or mask.exception():

@@ -8,11 +8,12 @@ from concurrent.futures import Future, wait
 from itertools import takewhile
 
 from hpu_mm.request import Constraint, Request, SelfContainedSpec, TokenMask
-from hpu_mm.scheduler.look_ahead import Drafts, LookAhead
+from hpu_mm.scheduler.look_ahead import Drafts, LookAhead, own_draft
 from hpu_mm.step import NO_TOKEN, History, LogitBias, SamplingRow
 
 _MIN_TOP_P = 1e-9  # A lower top_p also keeps just one token, but could round to 0 in the device's float32.
 _MIN_TEMPERATURE = 1e-5  # A lower temperature means greedy decoding.
+_MAX_PAUSE = 255  # A constraint whose drafts' masks were late gets drafts again within this many tokens.
 
 
 class SamplingState:
@@ -34,7 +35,9 @@ class SamplingState:
         self.pending_mask: Future[TokenMask] | None = None
         self._ask_for_mask()
         self._look_ahead: LookAhead | None = None  # This is the walk that began at the next position.
-        self._can_fork = True
+        self._pause = 0  # The latest late walk paused the drafts for this many tokens.
+        self._drafts_from: float = 0  # The sequence gets no drafts until its answer has this many tokens.
+        self._has_own_draft: bool | None = None  # This caches `has_forced_token` for the next position.
         self._vocab_size = 0
 
         self._is_greedy = params.temperature < _MIN_TEMPERATURE
@@ -92,28 +95,39 @@ class SamplingState:
         walk, self._look_ahead = self._look_ahead, None
         assert walk or len(token_ids) == 1
         if walk:
-            walk.drafts.cancel()
-            self._can_fork = walk.can_fork
+            # A step waits a while for each walk, so one that keeps being late is tried ever more rarely.
+            self._pause = min(2 * self._pause + 1, _MAX_PAUSE) if walk.drafts.cancel() else 0
+            self._drafts_from = len(self._output_ids) + self._pause if walk.can_fork else math.inf
             self._constraint = walk.constraint_after(token_ids[:-1])
         self._constraint.accept_token(token_ids[-1])
+        self._has_own_draft = None
         self._ask_for_mask()
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Returns False while the constraint is too slow for drafts, and for good if it cannot fork."""
+        return len(self._output_ids) >= self._drafts_from
 
     @property
     def has_forced_token(self) -> bool:
         """Returns whether the constraint forces or guesses the next token, and so has a draft."""
-        if not (mask := self._mask) or self.pending_mask or not self._can_fork:
+        if not (self._constraint and self._mask and self.takes_drafts) or self.pending_mask:
             return False
-        token_id = mask.only_token() if mask.guess is None else mask.guess
-        return token_id is not None and token_id not in self._request.stop_ids
+        if self._has_own_draft is None:
+            token_id = own_draft(self._constraint, self._mask)
+            self._has_own_draft = token_id is not None and token_id not in self._request.stop_ids
+        return self._has_own_draft
 
     def look_ahead(self, proposed: Sequence[int], limit: int) -> Drafts | Future[Drafts]:
         """Returns up to `limit` drafts, from the `proposed` tokens and those that the constraint supplies.
 
         The drafts end before a token that is masked, stops the sequence or is not in the vocabulary. The next
         token's mask must be ready. The result is a future while a worker thread computes the drafts' masks.
-        That future never fails, and the caller may go on without it.
+        That future never fails, and the caller cancels it to go on without drafts.
         """
         assert not self.pending_mask
+        if not self.takes_drafts:
+            return Drafts()
         stop_ids = self._request.stop_ids
         usable = list(takewhile(lambda x: 0 <= x < self._vocab_size and x not in stop_ids, proposed[:limit]))
         if not (self._constraint and self._mask):

@@ -116,7 +116,7 @@ class Speculator:
 
     def _wanted(self, sequences: list[Sequence]) -> dict[Sequence, tuple[int, int]]:
         """Returns the sequences that should get drafts, each with its most proposed and forced tokens."""
-        guessed = set(filter(self.proposer.has_guess, sequences))
+        guessed = {s for s in sequences if s.sampling.takes_drafts and self.proposer.has_guess(s)}
         forced = {sequence for sequence in sequences if sequence.sampling.has_forced_token}
         allowance = Allowance(self._max_drafts, self._max_drafts, len(sequences))
         if self._backoff:
@@ -152,9 +152,9 @@ class Speculator:
             for index, sequence in enumerate(sequences)
             if limits[index]
         }
-        ready = wait([x for x in checked.values() if isinstance(x, Future)], mask_timeout).done
+        wait([x for x in checked.values() if isinstance(x, Future)], mask_timeout)
         for index, drafts in checked.items():
-            if isinstance(drafts, Drafts) or drafts in ready:
+            if isinstance(drafts, Drafts) or not drafts.cancel():  # Only a late future can be cancelled.
                 sequences[index].drafts = drafts if isinstance(drafts, Drafts) else drafts.result()
         is_forced = {index: sequences[index].sampling.has_forced_token for index in checked}
         self._attempt = _Attempt(is_forced, max((x.limit for x in requests), default=0), propose_seconds)
