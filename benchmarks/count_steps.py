@@ -184,6 +184,9 @@ def hybrid() -> None:
     for tokens, prompts in ((128, 1), (512, 8), (2048, 1), (2048, 8)):
         table.prefill(tokens, prompts=prompts)
     Table("qwen3.5-27b", decode_attention="gather").decode(32, 1024)
+    drafting = Table("qwen3.5-27b", speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    for batch in (1, 8, 32):
+        drafting.verify(table, batch, 1024)
 
 
 def moe() -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hpu_mm.planning.cost_model.step_costs import estimated_times
@@ -118,7 +117,7 @@ class Search:
         """
         if ranks > max_cards:
             return False
-        layout = _with_settings(self._given.resolved, tensor_parallel_size=ranks, quantization=quantization)
+        layout = self._given.resolved.with_settings(tensor_parallel_size=ranks, quantization=quantization)
         estimate = (
             self._given
             if layout.config == self._given.resolved.config
@@ -159,8 +158,8 @@ class Search:
         for max_num_seqs in self._choices("max_num_seqs", _MAX_NUM_SEQS):
             if max_num_seqs >= running:
                 continue
-            resolved = _with_settings(
-                estimate.resolved, max_num_seqs=max_num_seqs, max_num_batched_tokens=budget
+            resolved = estimate.resolved.with_settings(
+                max_num_seqs=max_num_seqs, max_num_batched_tokens=budget
             )
             rough = estimate.with_same_profile(resolved)
             if not rough.memory.fits:
@@ -174,7 +173,7 @@ class Search:
                     for n in self._choices("max_num_seqs", _MAX_NUM_SEQS)
                     if n >= min(max_num_seqs, max(32, 1.25 * run.peak_running))
                 )
-                return Deployment(replicas, _with_settings(resolved, max_num_seqs=enough), times)
+                return Deployment(replicas, resolved.with_settings(max_num_seqs=enough), times)
             metrics, run = predictor.per_replica(at_most)
             if self._targets.missed_by(metrics) != ["per_token_ms"]:
                 return None
@@ -203,7 +202,3 @@ def replica_of(estimate: MemoryEstimate, times: StepTimes) -> Replica:
     return Replica(
         estimate.bounds, estimate.buckets, times, True, estimate.resolved.config.enable_prefix_caching
     )
-
-
-def _with_settings(resolved: ResolvedConfig, **changes: Any) -> ResolvedConfig:
-    return replace(resolved, config=replace(resolved.config, **changes))

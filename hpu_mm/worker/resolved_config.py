@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 from typing import ClassVar
 
 import torch
@@ -74,6 +75,13 @@ class ResolvedConfig:
             )
         resolved.require_coverage(resolved.min_blocks)
         return resolved
+
+    def with_settings(self, **changes: Any) -> "ResolvedConfig":
+        """Returns the same model under other settings, without asking the hub for its draft head again."""
+        changed = replace(self, config=replace(self.config, **changes))
+        if "speculative_config" not in changes:
+            vars(changed)["head"] = self.head  # This fills the cached property.
+        return changed
 
     @cached_property
     def limits(self) -> Limits:

@@ -110,6 +110,13 @@ def test_decode_with_recurrent_states(context):
     assert step.needed_bytes - 32 * context * 2**16 == pytest.approx(51.3e9 + 64 * 151.5 * 2**20, rel=0.002)
 
 
+@pytest.mark.parametrize("batch", [1, 8, 32])
+def test_verifying_drafts_reads_each_recurrent_state_only_once_more(batch):
+    plain, verify = counter(HYBRID).decode(batch, 1024), with_three_drafts(HYBRID).verify(batch, 1024)
+    assert verify.cost.copied_bytes <= 1.1 * plain.cost.copied_bytes
+    assert verify.cost.cache_bytes >= 3 * batch * 151.5 * 2**20  # The commit was counted too.
+
+
 def test_taking_states_in_parts_is_what_keeps_their_copies_on_the_chip(monkeypatch):
     blocks = counter(HYBRID).blocks
     monkeypatch.setattr(delta_rule, "MAX_PART_BYTES", 2**40)

@@ -305,7 +305,7 @@ def test_the_assistant_of_e2b_reads_all_its_tensors_and_the_last_caches_of_its_t
     spec, elements = elements_at_true_size("gemma-4-e2b", method="mtp", model=str(tmp_path))
     assert [layer.kv_layer for layer in spec.attention] == [13, 13, 13, 14]
     shapes = tensor_shapes(tmp_path, {"": ""}, AutoModelForCausalLM)
-    del shapes["lm_head.weight"], shapes["masked_embedding.token_ordering"]
+    del shapes["lm_head.weight"]
     assert elements == {name: shape.numel() for name, shape in shapes.items()}
 
 

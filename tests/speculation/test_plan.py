@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -12,8 +13,10 @@ from hpu_mm.cli import build_parser
 from hpu_mm.cli.options import engine_config
 from hpu_mm.config import EngineConfig
 from hpu_mm.planning.memory.estimate import parallel_sizes
+from hpu_mm.worker import resolved_config
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import chats, on_card
+from tests.support.checkpoints.heads import HEADS, build_head
 from tests.support.marks import cases
 from tests.support.published import CONFIGS
 
@@ -28,10 +31,9 @@ def drafting(**keys):
     return f"--speculative-config={json.dumps({'num_speculative_tokens': 3} | keys, default=str)}"
 
 
-def only_configs(folder, tmp_path):
+def only_configs(folder, copy):
     """Returns a copy of a checkpoint that has neither weights nor a tokenizer."""
-    ignored = shutil.ignore_patterns("*.safetensors*", "tok*")
-    return shutil.copytree(folder, tmp_path / folder.name, ignore=ignored, dirs_exist_ok=True)
+    return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin", "tok*"))
 
 
 def as_json(result):
@@ -42,41 +44,42 @@ def as_json(result):
 
 @pytest.mark.card
 @pytest.mark.parametrize(
-    ("pair", "mode"),
+    "case",
     cases(
-        [("qwen3.5-text-tiny", "ngram"), ("llama-tiny", "draft_model"), ("mllama-tiny", "draft_model")],
-        ["lazy"],
-        usual=lambda pair, _: pair[0] == "llama-tiny",
+        ["llama-tiny", "mllama-tiny", "mtp-dense", "eagle3-angelslim-vl", "assistant-e-text"],
+        usual=lambda case: case == "llama-tiny",
     ),
 )
-def test_the_estimate_agrees_with_the_cards_profile(run, checkpoint, tmp_path, pair, mode):
-    name, method = pair
-    target = checkpoint(name)
-    drafter = target if method == "draft_model" else None
-    done = on_card.command(
-        on_card.environment(mode, CARD_MB),
-        "profile",
-        target,
-        *SMALL,
-        drafting(method=method, model=drafter),
-        "--json",
-    )
+def test_the_estimate_agrees_with_the_cards_profile(run, checkpoint, tmp_path, case):
+    """Each case is a draft head with its target, or a model that is its own draft model."""
+    has_head = case in HEADS
+    target, keys = build_head(case, tmp_path) if has_head else (checkpoint(case), {"model": checkpoint(case)})
+    card = on_card.environment("lazy", CARD_MB)
+    done = on_card.command(card, "profile", target, *SMALL, drafting(**keys), "--json")
     profile = as_json((done.returncode, done.stdout, done.stderr))
-    keys = drafting(method=method, model=drafter and only_configs(drafter, tmp_path))
-    ask = ["plan", only_configs(target, tmp_path), *SMALL, f"--memory-gib={CARD_MB / 1024}", "--json"]
-    estimate = as_json(run(*ask, keys))
+    if "model" in keys:
+        keys["model"] = only_configs(keys["model"], tmp_path / "drafter configs")
+    ask = [
+        "plan",
+        only_configs(target, tmp_path / "configs"),
+        *SMALL,
+        f"--memory-gib={CARD_MB / 1024}",
+        "--json",
+    ]
+    estimate = as_json(run(*ask, drafting(**keys)))
 
     assert "verify" in estimate["step_bytes"]
     for ours, theirs in [
         (estimate, profile),
-        *([(estimate["drafter"], profile["drafter"])] if drafter else []),
+        *([] if has_head else [(estimate["drafter"], profile["drafter"])]),
     ]:
         assert ours["weights_bytes"] == theirs["weights_bytes"]
         assert ours["step_bytes"].keys() == theirs["step_bytes"].keys()
         assert 0.95 * theirs["kv_blocks"] <= ours["kv_blocks"] <= theirs["kv_blocks"]
     plain = as_json(run(*ask))
+    assert (estimate["weights_bytes"] > plain["weights_bytes"]) == has_head
     assert estimate["kv_blocks"] < plain["kv_blocks"]
-    assert estimate["warmup_seconds"] > plain["warmup_seconds"] * (2 if drafter else 1)
+    assert estimate["warmup_seconds"] > plain["warmup_seconds"] * (1 if has_head else 2)
     assert not {"drafter", "drafter_buckets", "drafting"} & plain.keys()
 
 
@@ -162,3 +165,27 @@ def test_a_large_draft_model_at_true_size(run):
     found = as_json(run(*ask, "--tensor-parallel-size=2"))
     assert found["drafter"]["weights_bytes"] == pytest.approx(8.03e9, rel=0.01)
     assert 1 + 3 / 9 < found["drafting"]["steps"][0]["break_even_tokens"] < 1 + 3 * 32 / 80
+
+
+@pytest.mark.slow
+def test_the_search_opens_a_head_seldom_and_keeps_it_in_the_command(run, tmp_path):
+    target, keys = build_head("eagle3-authors", tmp_path)
+    ask = ["plan", target, "--max-model-len=256", *TRAFFIC, "--per-token-ms=100", "--json"]
+    with mock.patch.object(resolved_config, "open_head", wraps=resolved_config.open_head) as opened:
+        found = as_json(run(*ask, drafting(**keys)))
+    assert opened.call_count <= 4  # Each call would be a request to the hub.
+    served = engine_config(build_parser().parse_args(shlex.split(found["deployment"]["command"])[1:]))
+    assert served.speculative_config == keys | {"num_speculative_tokens": 3}
+
+
+@pytest.mark.slow
+def test_a_heads_steps_count_towards_the_break_even_point(run):
+    """Each of three drafts reads the head's 0.85 GB and the LM head's 2.5 GB, beside a step's 52 GB."""
+    pytest.importorskip("transformers.models.qwen3_5")
+    ngram, mtp = (
+        as_json(run("plan", CONFIGS / "qwen3.5-27b", drafting(method=method), "--json"))["drafting"]["steps"][
+            0
+        ]
+        for method in ("ngram", "mtp")
+    )
+    assert mtp["break_even_tokens"] - ngram["break_even_tokens"] == pytest.approx(3 * 3.35 / 52, abs=0.03)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from hpu_mm.planning.memory.estimate import MemoryEstimate, fits, parallel_sizes
@@ -19,8 +18,7 @@ def smallest_changes(failed: MemoryEstimate) -> dict[str, Any]:
     for name, values in _candidates(failed):
 
         def works(value: Any, name: str = name) -> bool:
-            config = replace(failed.resolved.config, **{name: value})
-            return fits(replace(failed.resolved, config=config), failed.device)
+            return fits(failed.resolved.with_settings(**{name: value}), failed.device)
 
         # Sizes are tried in order: too few ranks fail on the weights alone, which is quick to check.
         if name == "tensor_parallel_size":

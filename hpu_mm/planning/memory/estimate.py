@@ -111,7 +111,7 @@ def parallel_sizes(resolved: ResolvedConfig) -> list[int]:
     """Returns the tensor-parallel sizes that can split both the model and its drafter, if it has one."""
 
     def splits(size: int) -> bool:
-        split = replace(resolved, config=replace(resolved.config, tensor_parallel_size=size))
+        split = resolved.with_settings(tensor_parallel_size=size)
         try:
             _ = split.spec, DrafterConfig.of(split)
         except ConfigError:
