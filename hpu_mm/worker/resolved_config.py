@@ -3,8 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
