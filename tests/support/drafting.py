@@ -63,9 +63,7 @@ def answer_all(llm, name, adapter):
     conversations = (chats.standard(name) * len(SETTINGS))[: len(SETTINGS)]
     common = {"max_tokens": 20, "ignore_eos": True, "logprobs": 2}
     params = [SamplingParams(**common | {"seed": seed} | more) for seed, more in enumerate(SETTINGS)]
-    loras = [
-        LoRARequest("a", 1, str(adapter)) if adapter and i % 3 == 1 else None for i in range(len(params))
-    ]
+    loras = [LoRARequest("a", 1, str(adapter)) if i % 3 == 1 else None for i in range(len(params))]
     results = llm.chat(conversations, params, lora_request=loras)
     llm.chat(conversations[1], SamplingParams(max_tokens=1), lora_request=loras[1])
     return results + llm.chat(conversations[1:3], params[1:3], lora_request=loras[1:3])
@@ -90,6 +88,8 @@ def run_coached(folder, name, adapter, plain, is_padded_cpu=False, **options):
         core = llm._engine.core
         core.speculator.proposer = Coached(core.speculator.proposer, plain)
         core.step = _preempting(core)
+        # An adapter is copied into its slot outside the graphs, so that happens before the card's count.
+        llm.generate("a", SamplingParams(max_tokens=1), lora_request=LoRARequest("a", 1, str(adapter)))
         card = getattr(sys.modules.get("habana_frameworks.sim"), "stats", None)
         before = card and card.snapshot()
         results = answer_all(llm, name, adapter)
