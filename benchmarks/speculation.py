@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -123,8 +124,9 @@ def measure(case: Case) -> list[str]:
         first_ratio, are_same = None, []
         # The back-off times the steps, and must not take the other engine's turns for a part of them.
         with mock.patch("hpu_mm.speculation.speculator.time", SimpleNamespace(perf_counter=drafting.clock)):
-            for batch in batches:
-                are_same += map(list.__eq__, *race([plain, drafting], batch))
+            # torch prepares each new shape of a matmul once, so the sides take turns to prefill first.
+            for batch, sides in zip(batches, cycle([(drafting, plain), (plain, drafting)])):
+                are_same += map(list.__eq__, *race(sides, batch))
                 first_ratio = first_ratio or speed_ratio(plain, drafting, "seconds")
     tokens, accepted = (drafting.totals[name] for name in ("generated_tokens", "spec_accepted_tokens"))
     return [
