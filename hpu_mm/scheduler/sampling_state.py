@@ -38,6 +38,7 @@ class SamplingState:
         self._pause = 0  # The latest late walk paused the drafts for this many tokens.
         self._drafts_from: float = 0  # The sequence gets no drafts until its answer has this many tokens.
         self._has_own_draft: bool | None = None  # This caches `has_forced_token` for the next position.
+        self._had_own_draft = constraint is not None  # This is its value before the latest step.
         self._vocab_size = 0
 
         self._is_greedy = params.temperature < _MIN_TEMPERATURE
@@ -100,7 +101,7 @@ class SamplingState:
             self._drafts_from = len(self._output_ids) + self._pause if walk.can_fork else math.inf
             self._constraint = walk.constraint_after(token_ids[:-1])
         self._constraint.accept_token(token_ids[-1])
-        self._has_own_draft = None
+        self._had_own_draft, self._has_own_draft = bool(self._has_own_draft), None
         self._ask_for_mask()
 
     @property
@@ -117,6 +118,14 @@ class SamplingState:
             token_id = own_draft(self._constraint, self._mask)
             self._has_own_draft = token_id is not None and token_id not in self._request.stop_ids
         return self._has_own_draft
+
+    @property
+    def expects_forced_token(self) -> bool:
+        """Returns whether `has_forced_token` is likely to hold after a token that is still in flight.
+
+        A value that follows the constraint's drafts is often one token long, and then more drafts follow.
+        """
+        return self.has_forced_token or (self._had_own_draft and self.takes_drafts)
 
     def look_ahead(self, proposed: Sequence[int], limit: int) -> Drafts | Future[Drafts]:
         """Returns up to `limit` drafts, from the `proposed` tokens and those that the constraint supplies.

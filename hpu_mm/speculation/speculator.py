@@ -60,7 +60,8 @@ class Speculator:
         if self._scheduler.stats.steps < self._overlaps_until:
             return False
         running = self._scheduler.running.values()
-        return bool(self._wanted([s for s in running if s.is_decoding and not s.awaits_token_mask]))
+        ready = [s for s in running if s.is_decoding and not s.awaits_token_mask]
+        return bool(self._wanted(ready, {s for s in ready if s.sampling.expects_forced_token}))
 
     def add_drafts(self, step: StepPlan, mask_timeout: float | None) -> StepPlan:
         """Returns the decode step as a verify step, or unchanged if it is better off without drafts.
@@ -70,8 +71,9 @@ class Speculator:
         scheduler = self._scheduler
         caches = scheduler.caches
         sequences = [scheduler.running[row.sequence_id] for row in step.rows]
+        forced = {sequence for sequence in sequences if sequence.sampling.has_forced_token}
         # A repeated row must not advance its recurrent state, which only a plain step can arrange.
-        if any(row.state.is_repeat for row in step.rows) or not (wanted := self._wanted(sequences)):
+        if any(row.state.is_repeat for row in step.rows) or not (wanted := self._wanted(sequences, forced)):
             return step
         limits = [
             make_room(sequence, caches, max(wanted[sequence])) if sequence in wanted else 0
@@ -114,10 +116,9 @@ class Speculator:
         self._attempt = None
         self.proposer.clear()
 
-    def _wanted(self, sequences: list[Sequence]) -> dict[Sequence, tuple[int, int]]:
+    def _wanted(self, sequences: list[Sequence], forced: set[Sequence]) -> dict[Sequence, tuple[int, int]]:
         """Returns the sequences that should get drafts, each with its most proposed and forced tokens."""
         guessed = {s for s in sequences if s.sampling.takes_drafts and self.proposer.has_guess(s)}
-        forced = {sequence for sequence in sequences if sequence.sampling.has_forced_token}
         allowance = Allowance(self._max_drafts, self._max_drafts, len(sequences))
         if self._backoff:
             scheduler, rows = self._scheduler, len(sequences)
