@@ -1,30 +1,26 @@
 """This module runs the language model's forward pass for one step, on any back end.
 
-Consecutive self-attention layers, or consecutive cross-attention layers, form a segment. Each segment is
-captured as a separate graph, and the segments pass their hidden states through one shared buffer. A graph
-therefore depends on only one bucket, and a step without media skips the cross-attention segments. In a model
-whose every token attends to media, all layers form one segment. Recurrent layers run with the self-attention
-layers. Last layers that own no KV cache form a separate segment, the tail, which most prefill tokens skip.
+The layers run in segments (`segments.py`), each of which has one graph for each bucket. The segments pass
+their hidden states through one shared buffer.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpu_mm.backends.attention import Attention, AttentionInputs, BlockTable, KVCache, selected
+from hpu_mm.backends.attention import Attention, AttentionInputs, BlockTable, selected
 from hpu_mm.backends.base import Backend
-from hpu_mm.backends.delta_rule import DeltaRule, StateCache, VerifyCache
+from hpu_mm.backends.delta_rule import DeltaRule
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import DECODE_PHASES, VERIFY_PHASES, Bucket, Phase
 from hpu_mm.bucketing.shapes import cross_attention_calls, self_attention_shape, verify_shapes
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.models.drafters.protocol import DraftHead
-from hpu_mm.models.protocol import DecoderLayer, Model
+from hpu_mm.models.protocol import Model
 from hpu_mm.runner.caches import Caches, NumBlocks
 from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.graphs import Graphs
@@ -33,38 +29,13 @@ from hpu_mm.runner.layout import Layout
 from hpu_mm.runner.packer import Packer, query_starts
 from hpu_mm.runner.placement import Indices
 from hpu_mm.runner.rollback import RollbackStage, VerifiedRows
+from hpu_mm.runner.segments import LayerCache, Region, segments_of
 from hpu_mm.runner.states import StateSizes, pack_states, state_inputs
-from hpu_mm.runner.tail import tail_calls, tail_start
+from hpu_mm.runner.tail import tail_calls
 from hpu_mm.spec import TOKEN_CACHES
 from hpu_mm.step import NO_MEDIA, Row, StepPlan
 
 _PREFILL, _DECODE, _VERIFY = range(3)  # These are plain numbers, because Dynamo cannot index with an enum.
-
-_LayerCache = KVCache | StateCache | VerifyCache
-
-
-class _Region(NamedTuple):
-    """A region is the unit of compilation: usually one layer, or a whole segment if nothing is compiled."""
-
-    layers: Sequence[DecoderLayer]
-    # For each layer, this is the index of the region's first layer with an equal `AttentionSpec`. Such layers
-    # share their attention masks and rotary embeddings.
-    batch_indices: Sequence[int]
-    # Each layer attends to this `CacheKind`, as a plain number because Dynamo cannot index with an enum.
-    cache_kinds: Sequence[int]
-
-
-class _Segment(NamedTuple):
-    """A segment is the unit of graph capture: consecutive layers whose shapes depend on the same bucket."""
-
-    is_cross: bool
-    is_tail: bool
-    regions: list[_Region]
-    # The next three fields have a list for each region, with an entry for each of the region's layers.
-    caches: list[Sequence[_LayerCache]]
-    additions: list[Sequence[Tensor | None]]  # These media features are added after each layer.
-    query_buffers: list[Sequence[Tensor | None]]  # Each layer copies its queries here, for word timestamps.
-    first_layers: list[int]  # This has the index of each region's first layer.
 
 
 class _Sizes(NamedTuple):
@@ -119,7 +90,7 @@ class Forward:
         self._block_sizes = caches.block_sizes
         self._decodes_in_place = bounds.decodes_in_place and backend.pads
         self._fuses_cross_attention = spec.fuses_cross_attention
-        segments_on = partial(_segments, model, caches, query_buffers, backend.compiles_regions)
+        segments_on = partial(segments_of, model, caches, query_buffers, backend.compiles_regions)
         self._segments = self._verify_segments = segments_on(caches.layers)
         self._max_verify_rows = graphs.buckets.max_size(Phase.VERIFY, "batch")
         self._rollback = None
@@ -299,7 +270,7 @@ class Forward:
         tail_indices: Tensor | None,
         hidden_buffer: Tensor,
         layer_inputs: Tensor | None,
-        caches: list[Sequence[_LayerCache]],
+        caches: list[Sequence[LayerCache]],
         query_buffers: list[Sequence[Tensor | None]],
         media_embeddings: Tensor | None,
         additions: list[Sequence[Tensor | None]] | None,
@@ -362,13 +333,13 @@ class Forward:
 
     def _run_layers(
         self,
-        region: _Region,
+        region: Region,
         sizes: _Sizes,
         packed_inputs: Tensor,
         tail_indices: Tensor | None,
         hidden_buffer: Tensor,
         layer_inputs: Tensor | None,
-        caches: Sequence[_LayerCache],
+        caches: Sequence[LayerCache],
         query_buffers: Sequence[Tensor | None],
         additions: Sequence[Tensor | None],
     ) -> Tensor:
@@ -453,45 +424,3 @@ class Forward:
 def _copy_tokens(tokens: int, source: Tensor, target: Tensor) -> Tensor:
     indices = torch.arange(tokens, device=source.device)
     return target.index_copy_(0, indices, source.index_select(0, indices))
-
-
-def _region_starts(layers: Sequence[int], size: int, taps: Container[int]) -> list[int]:
-    """Returns the layers that start a region: one in every `size`, and those whose input a head reads."""
-    return [layer for number, layer in enumerate(layers) if number % size == 0 or layer in taps]
-
-
-def _segments(
-    model: Model,
-    caches: Caches,
-    query_buffers: Mapping[int, Tensor],
-    compiles_regions: bool,
-    layer_caches: Sequence[_LayerCache],
-) -> list[_Segment]:
-    """Splits the decoder's layers into segments, the units of graph capture, and those into regions.
-
-    A region is the unit of compilation. With `compiles_regions` it has `ModelSpec.layers_per_region` layers,
-    usually one, so that identical regions share a compiled recipe. Otherwise it is the whole segment.
-    """
-    specs = model.spec.attention
-    is_fused = model.spec.fuses_cross_attention
-    tail = tail_start(specs, caches.additions)
-    taps = model.spec.head.taps if model.spec.head else ()
-    # The first segment embeds, so it takes every token.
-    segments = [_Segment(False, False, [], [], [], [], [])]
-    for (is_cross, is_tail), run in groupby(
-        range(len(specs)), lambda i: (specs[i].source == "media" and not is_fused, i >= tail)
-    ):
-        if is_tail or segments[-1].is_cross != is_cross:
-            segments.append(_Segment(is_cross, is_tail, [], [], [], [], []))
-        indices = list(run)
-        size = model.spec.layers_per_region if compiles_regions else len(indices)
-        for start, end in pairwise([*_region_starts(indices, size, taps), indices[-1] + 1]):
-            part = slice(start, end)
-            segments[-1].first_layers.append(start)
-            batch_indices = [specs[part].index(spec) for spec in specs[part]]
-            kinds = [int(model.spec.cache_of(spec)) for spec in specs[part]]
-            segments[-1].regions.append(_Region(model.decoder.layers[part], batch_indices, kinds))
-            segments[-1].caches.append(layer_caches[part])
-            segments[-1].additions.append([caches.additions.get(index) for index in range(len(specs))[part]])
-            segments[-1].query_buffers.append([query_buffers.get(index) for index in range(len(specs))[part]])
-    return segments
