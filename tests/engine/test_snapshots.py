@@ -45,7 +45,7 @@ def turn_starts(llm, token_ids):
 def recorded_steps(llm, monkeypatch):
     scheduler = llm._engine.core.scheduler
     steps, schedule = [], scheduler.schedule
-    monkeypatch.setattr(scheduler, "schedule", lambda: steps.append(schedule()) or steps[-1])
+    monkeypatch.setattr(scheduler, "schedule", lambda *args: steps.append(schedule(*args)) or steps[-1])
     return steps
 
 
