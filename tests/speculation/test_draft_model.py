@@ -126,7 +126,7 @@ def _on_the_card(folder, name, options):
 
 @pytest.mark.card
 @pytest.mark.parametrize(
-    ("name", "mode"), cases(KINDS, on_card.MODES, usual=lambda *case: case == ("mllama-tiny", "lazy"))
+    ("name", "mode"), cases(KINDS, on_card.MODES, usual=lambda *case: case == ("whisper-tiny", "lazy"))
 )
 def test_on_a_card_the_drafter_is_warmed_up_and_within_the_budget(checkpoint, name, mode):
     options = settings(name, checkpoint(name), max_num_seqs=2, block_size=16)
