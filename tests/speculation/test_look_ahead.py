@@ -13,6 +13,7 @@ import torch
 from llguidance import grammar_from
 
 from hpu_mm import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.chat.thinking import ThinkingPhase
 from hpu_mm.chat.tool_formats import TAGGED_JSON, ToolCall
 from hpu_mm.config import EngineConfig
@@ -60,6 +61,7 @@ PUNCTUATION = [
 ]
 PARAMS = SamplingParams(temperature=0.7, frequency_penalty=0.5, min_tokens=5, max_tokens=100)
 MAX_TOKENS = 60
+DRAFTING = {"device": "cpu", "dtype": "float32", "speculative_config": {"method": "ngram", "adaptive": False}}
 
 
 class Rules:
@@ -429,12 +431,22 @@ def test_the_end_of_prose_is_not_guessed(rules):
     assert hints[4:] == [False] * 3
 
 
+def test_overlapping_steps_miss_no_drafts_after_a_short_value(checkpoint, monkeypatch):
+    params = SamplingParams(
+        seed=0,
+        max_tokens=30,
+        structured_outputs=StructuredOutputsParams(regex="[0-9]#~!@[0-9]=<>;&[0-9]%_`-[0-9]"),
+    )
+    accepted = []
+    for overlaps in (False, True):
+        monkeypatch.setattr(CpuBackend, "overlaps_steps", overlaps)
+        with LLM(checkpoint("llama-tiny"), **DRAFTING) as llm:
+            llm.generate("a", params)
+            accepted.append(llm.stats()["spec_accepted_tokens"])
+    assert accepted == [12, 12]
+
+
 def test_drafts_with_late_masks_delay_no_other_request(checkpoint, monkeypatch):
-    options = {
-        "device": "cpu",
-        "dtype": "float32",
-        "speculative_config": {"method": "ngram", "adaptive": False},
-    }
     structure = StructuredOutputsParams(regex="[0-9]-a fixed text-[0-9]")
     released, real = threading.Event(), GrammarConstraint.fork
 
@@ -442,7 +454,7 @@ def test_drafts_with_late_masks_delay_no_other_request(checkpoint, monkeypatch):
         constraint._grammar.thread.submit(released.wait, 60)
         return real(constraint)
 
-    with LLM(checkpoint("llama-tiny"), **options) as llm:
+    with LLM(checkpoint("llama-tiny"), **DRAFTING) as llm:
         engine, params = llm._engine, SamplingParams(seed=0, max_tokens=30, structured_outputs=structure)
         wanted = llm.generate("a", params)[0].outputs[0].token_ids
         assert llm.stats()["spec_accepted_tokens"] > 0
