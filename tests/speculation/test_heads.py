@@ -1,0 +1,196 @@
+"""These tests compare every draft that the engine makes with a head to the draft of a plain reference.
+
+The target corrects a wrong draft, so no comparison of answers could show that a head is right.
+"""
+
+import functools
+import shutil
+from contextlib import nullcontext
+from statistics import mean
+from typing import NamedTuple
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from hpu_mm.backends import cpu
+from hpu_mm.config import EngineConfig
+from hpu_mm.planning.cost_model.devices import CARDS
+from hpu_mm.planning.memory.estimate import estimate_memory
+from hpu_mm.utils.numbers import cdiv
+from hpu_mm.worker.resolved_config import ResolvedConfig
+from tests.support import adapters, chats, head_drafts, on_card
+from tests.support.checkpoints.heads import HEADS, Drafted, build_head
+from tests.support.head_references import open_reference
+from tests.support.marks import cases
+from tests.support.padded import exact_llm
+from tests.support.parity import assert_idle
+
+# These heads have a cache beside a dense target with M-RoPE, a cache beside a hybrid, and no cache.
+KINDS = ["eagle3-angelslim-vl", "mtp-dense", "assistant-e"]
+BLOCK_SIZE = 4
+
+
+class Case(NamedTuple):
+    """A case has a head with its target, the answers without drafts, and the engine's options."""
+
+    drafted: Drafted
+    target_name: str
+    adapter: object
+    answers: list
+    options: dict
+
+    def run(self, launch=lambda function, *args, **kwargs: function(*args, **kwargs), **more):
+        speculation = self.drafted.speculation | {"num_speculative_tokens": 3, "adaptive": False}
+        options = self.options | {"speculative_config": speculation} | more
+        return launch(
+            head_drafts.run, self.drafted.target, self.target_name, self.answers, self.adapter, **options
+        )
+
+    def traces(self, answers):
+        """Returns the reference's trace of each chat with these answers."""
+        import peft
+
+        reference = open_reference(self.drafted)
+        tuned = peft.PeftModel.from_pretrained(reference.target.model, self.adapter)
+        traces = []
+        for seed, chat in enumerate(head_drafts.conversations(self.target_name)):
+            with nullcontext() if head_drafts.has_adapter(seed) else tuned.disable_adapter():
+                traces.append(reference.read(chat, answers[seed]))
+        return traces
+
+
+@pytest.fixture(scope="module")
+def case_of(tmp_path_factory):
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp("head")
+        drafted, target_name, adapter = build_head(name, folder), HEADS[name].target, folder / "adapter"
+        adapters.write(drafted.target, adapter, target_modules=r"(?!.*(vision|visual|audio)).*\.[ov]_proj")
+        options = {"dtype": "float32", "enable_lora": True, "max_lora_rank": 4, "block_size": BLOCK_SIZE}
+        with exact_llm(drafted.target, max_model_len=chats.context(target_name), **options) as llm:
+            results = head_drafts.answer_all(llm, target_name, adapter)
+        longest = max(len(result.prompt_token_ids) for result in results) + head_drafts.ANSWER_TOKENS
+        options |= {"max_model_len": longest, "num_gpu_blocks_override": 3 * cdiv(longest, BLOCK_SIZE)}
+        options |= {"max_num_seqs": 3, "max_num_batched_tokens": 12}
+        return Case(drafted, target_name, adapter, [x.outputs[0].token_ids for x in results], options)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def check(case_of):
+    """Returns a function that runs a head in float32, and requires the reference's drafts at every step."""
+    traces_of = functools.cache(lambda name: case_of(name).traces(case_of(name).answers))
+
+    def run(name, *launch, **options):
+        case = case_of(name)
+        answers, proposals, stats, card = case.run(*launch, **options)
+        assert answers == case.answers
+        wanted = [head_drafts.reference_drafts(traces_of(name)[x.seed], x)[0] for x in proposals]
+        assert [x.drafts for x in proposals] == wanted
+        assert sum(map(len, wanted)) > 50
+        assert stats["spec_drafts"] / 2 < stats["spec_accepted_tokens"] < stats["spec_draft_tokens"]
+        assert stats["preemptions"] > 0
+        assert stats["cached_tokens"] > 0
+        assert (stats["late_compilations"], stats["cpu_fallbacks"]) == (0, 0)
+        assert_idle(stats)
+        return card
+
+    return run
+
+
+@pytest.mark.parametrize("name", cases(HEADS, usual=KINDS.__contains__, quick=KINDS[0].__eq__))
+def test_drafts_equal_the_reference(check, name):
+    check(name, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    cases(
+        [*KINDS, "eagle3-redhat-window"],
+        ["in_place", "gather"],
+        usual=lambda name, form: name in KINDS and form == "in_place",
+        quick=lambda *_: False,
+    ),
+)
+def test_padded_and_overlapped_drafts_equal_the_reference(check, name, form):
+    check(name, is_padded_cpu=True, decode_attention=form)
+
+
+@pytest.mark.card
+@pytest.mark.parametrize(
+    ("name", "mode"), cases(KINDS, on_card.MODES, usual=lambda *case: case == (KINDS[0], "lazy"))
+)
+def test_drafts_on_the_card_equal_the_reference(check, name, mode):
+    card = check(name, functools.partial(on_card.in_a_fork, on_card.environment(mode)))
+    assert (card["compilations"], card["captures"], card["dynamic_kernels"]) == (0, 0, 0)
+    assert (card["loose_kernels"], card["blocking_uploads"]) == (0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_drafts_on_two_ranks_equal_the_reference(check, name):
+    check(name, device="cpu", tensor_parallel_size=2)
+
+
+ROUNDINGS = {"bfloat16": {"dtype": "bfloat16"}, "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"}}
+
+
+def ranks_of(token_ids, logits):
+    return (logits > logits.gather(1, torch.tensor(token_ids)[:, None])).sum(1).tolist()
+
+
+# This assistant has no clusters, whose choice would turn one rounding error into a jump of many ranks.
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*KINDS[:2], "assistant-dense"])
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_rounding_disturbs_a_head_about_as_much_as_its_target(case_of, monkeypatch, name, rounding):
+    """A greedy token's rank in the float32 reference measures the harm. A random one ranks over 100."""
+    monkeypatch.setattr(head_drafts, "SETTINGS", [{"temperature": 0}])
+    case = case_of(name)
+    answers, proposals, _, _ = case.run(device="cpu", **ROUNDINGS[rounding])
+    traces = case.traces(answers)
+    of_head, of_target = [], []
+    for proposal in proposals:
+        of_head += ranks_of(proposal.drafts, head_drafts.reference_drafts(traces[proposal.seed], proposal)[1])
+    for trace, answer in zip(traces, answers, strict=True):
+        of_target += ranks_of(answer, trace.head.target.model.lm_head(trace.final[-len(answer) - 1 : -1]))
+    assert mean(of_head) < 1 + 3 * mean(of_target) < 50
+
+
+@pytest.mark.parametrize("name", cases(KINDS, usual=KINDS[0].__eq__, quick=lambda name: False))
+def test_replayed_steps_give_the_same_drafts(case_of, monkeypatch, name):
+    replayed = case_of(name).run(device="cpu", dtype="bfloat16")
+    monkeypatch.setattr(cpu, "_MAX_REPLAYED_ROWS", 0)
+    assert replayed.proposals == case_of(name).run(device="cpu", dtype="bfloat16").proposals != []
+
+
+def test_a_head_that_computes_nan_drafts_nothing_and_fails_no_request(case_of, tmp_path):
+    case = case_of(KINDS[0])
+    shutil.copytree(case.drafted.speculation["model"], tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file(tensors | {"fc.weight": tensors["fc.weight"] * torch.nan}, tmp_path / "model.safetensors")
+    broken = case.drafted._replace(speculation=case.drafted.speculation | {"model": str(tmp_path)})
+    answers, proposals, _, _ = case._replace(drafted=broken).run(device="cpu")
+    assert answers == case.answers
+    assert {len(proposal.drafts) for proposal in proposals} == {0}
+
+
+@pytest.mark.parametrize("name", cases(KINDS, usual=KINDS[0].__eq__, quick=lambda name: False))
+def test_the_estimate_counts_a_head_without_opening_its_weights(tmp_path, name):
+    target, speculation = build_head(name, tmp_path)
+    options = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 2}
+    with exact_llm(target, speculative_config=speculation, **options) as llm:
+        report = llm._engine.core.report
+    for file in tmp_path.glob("*/*.safetensors"):
+        file.unlink()
+    with_head, without = (
+        estimate_memory(
+            ResolvedConfig.read(EngineConfig(model=str(target), speculative_config=x, **options)),
+            CARDS["gaudi2"],
+        )
+        for x in (speculation, {"method": "ngram"})
+    )
+    assert with_head.weights_bytes == report.weights_bytes > without.weights_bytes
+    assert with_head.memory.block_bytes == report.memory.block_bytes > without.memory.block_bytes
