@@ -6,6 +6,7 @@ The target corrects a wrong draft, so no comparison of answers could show that a
 import functools
 import shutil
 from contextlib import nullcontext
+from itertools import chain
 from statistics import mean
 from typing import NamedTuple
 
@@ -134,29 +135,42 @@ def test_drafts_on_two_ranks_equal_the_reference(check, name):
     check(name, device="cpu", tensor_parallel_size=2)
 
 
-ROUNDINGS = {"bfloat16": {"dtype": "bfloat16"}, "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"}}
-
-
 def ranks_of(token_ids, logits):
     return (logits > logits.gather(1, torch.tensor(token_ids)[:, None])).sum(1).tolist()
 
 
-# This assistant has no clusters, whose choice would turn one rounding error into a jump of many ranks.
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*KINDS[:2], "assistant-dense"])
-@pytest.mark.parametrize("rounding", ROUNDINGS)
-def test_rounding_disturbs_a_head_about_as_much_as_its_target(case_of, monkeypatch, name, rounding):
-    """A greedy token's rank in the float32 reference measures the harm. A random one ranks over 100."""
+@pytest.mark.parametrize("name", [*KINDS, "assistant-dense"])
+def test_bfloat16_disturbs_the_drafts_about_as_much_as_in_the_reference(case_of, monkeypatch, name):
+    """A greedy draft's rank in the float32 reference measures the harm that rounding has done to it."""
     monkeypatch.setattr(head_drafts, "SETTINGS", [{"temperature": 0}])
     case = case_of(name)
-    answers, proposals, _, _ = case.run(device="cpu", **ROUNDINGS[rounding])
+    answers, proposals, _, _ = case.run(device="cpu", dtype="bfloat16")
     traces = case.traces(answers)
-    of_head, of_target = [], []
-    for proposal in proposals:
-        of_head += ranks_of(proposal.drafts, head_drafts.reference_drafts(traces[proposal.seed], proposal)[1])
-    for trace, answer in zip(traces, answers, strict=True):
-        of_target += ranks_of(answer, trace.head.target.model.lm_head(trace.final[-len(answer) - 1 : -1]))
-    assert mean(of_head) < 1 + 3 * mean(of_target) < 50
+    logits = [head_drafts.reference_drafts(traces[x.seed], x)[1] for x in proposals]
+    with torch.autocast("cpu", torch.bfloat16):
+        traces = case.traces(answers)
+        rounded = [head_drafts.reference_drafts(traces[x.seed], x)[0] for x in proposals]
+    ours, theirs = (
+        mean(chain.from_iterable(map(ranks_of, drafts, logits)))
+        for drafts in ([x.drafts for x in proposals], rounded)
+    )
+    print(name, ours, theirs)
+    assert ours < 1 + 2 * theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_fp8_drafts_do_not_depend_on_padding(case_of, name):
+    """No reference rounds a head to FP8, so this compares the two forms of attention with each other."""
+    fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8", "device": "cpu"}
+    exact, padded = (
+        {(x.seed, *x.known_ids): x.drafts[0] for x in case_of(name).run(is_padded_cpu=pads, **fp8).proposals}
+        for pads in (False, True)
+    )
+    common = exact.keys() & padded.keys()
+    assert len(common) > 10
+    assert [exact[key] for key in common] == [padded[key] for key in common]
 
 
 @pytest.mark.parametrize("name", cases(KINDS, usual=KINDS[0].__eq__, quick=lambda name: False))
