@@ -78,7 +78,9 @@ class Runner:
         self._forward = Forward(
             model, backend, caches, graphs, copier, bounds, last_token_ids, query_buffers, head
         )
-        self.head_drafter = head and HeadDrafter(head, model.spec, backend, caches, graphs, copier, bounds)
+        self.head_drafter = None
+        if head:
+            self.head_drafter = HeadDrafter(head, model.spec, backend, caches, graphs, copier, bounds)
         # This holds the last forwarded step and its hidden states, for `sample`.
         self._forwarded: tuple[StepPlan, Tensor] | None = None
         self._pending_tokens: PendingTokens | None = None

@@ -3,7 +3,7 @@
 Its steps have the rows and the blocks of the verify step that follows, so they borrow that phase's buckets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
@@ -187,7 +187,7 @@ class HeadDrafter:
         self._layout.cells.of(buffer, len(rows))[:] = self._cells.before(decode_rows)
         if self._has_cache:  # A sequence's first token follows no state, so its slot holds no pair.
             self._layout.first_slots.of(buffer, blocks.kv)[self._first_entries(rows)] = 1
-        run = partial(self._layers_region, bucket.shape[0], blocks)
+        run: Callable[[Tensor], Tensor] = partial(self._layers_region, bucket.shape[0], blocks)
         if self._backend.pads:
             run = self._graphs.get(bucket, ("head", bucket.shape), run)
         run(self._backend.upload(buffer))
@@ -207,7 +207,7 @@ class HeadDrafter:
         table = np.zeros((batch, _NUM_SETTINGS + 1), np.float32)
         table[:, :-1] = [row[:_NUM_SETTINGS] for row in (*rows, *[SamplingRow()] * (batch - len(rows)))]
         table[:, -1] = 1 + depth * self._max_rows + np.arange(batch)
-        run = partial(self._sample_region, method)
+        run: Callable[[Tensor], Tensor] = partial(self._sample_region, method)
         if self._backend.pads:
             run = self._graphs.get(bucket, ("head sampler", batch, method), run)
         run(self._backend.upload(table))
