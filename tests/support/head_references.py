@@ -180,7 +180,7 @@ class Eagle3Reference(HeadReference):
         if self.layer["model_type"] == "qwen3":
             q, k = self.norm("self_attn.q_norm", q), self.norm("self_attn.k_norm", k)
         turns = torch.polar(torch.tensor(1.0), self.angles(positions, q.shape[-1]))
-        q, k = (torch.complex(*part.chunk(2, -1)) * turns for part in (q, k))
+        q, k = (torch.complex(*part.float().chunk(2, -1)) * turns for part in (q, k))
         q, k = (torch.cat([part.real, part.imag], -1) for part in (q, k))
         distances = torch.arange(len(x))[:, None] - torch.arange(len(x))
         window = self.layer["sliding_window"] if "layer_types" in self.layer else len(x)
