@@ -6,10 +6,10 @@ The target corrects a wrong draft, so no comparison of answers could show that a
 import functools
 import shutil
 from contextlib import nullcontext
-from itertools import chain
-from statistics import mean
+from operator import ne
 from typing import NamedTuple
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -48,12 +48,13 @@ class Case(NamedTuple):
             head_drafts.run, self.drafted.target, self.target_name, self.answers, self.adapter, **options
         )
 
-    def traces(self, answers):
+    def traces(self, answers, dtype=torch.float32):
         """Returns the reference's trace of each chat with these answers."""
-        import peft
-
         reference = open_reference(self.drafted)
         tuned = peft.PeftModel.from_pretrained(reference.target.model, self.adapter)
+        for model in (tuned, getattr(reference, "model", tuned)):  # An assistant is a model of its own.
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype)
         traces = []
         for seed, chat in enumerate(head_drafts.conversations(self.target_name)):
             with nullcontext() if head_drafts.has_adapter(seed) else tuned.disable_adapter():
@@ -88,7 +89,7 @@ def check(case_of):
         case = case_of(name)
         answers, proposals, stats, card = case.run(*launch, **options)
         assert answers == case.answers
-        wanted = [head_drafts.reference_drafts(traces_of(name)[x.seed], x)[0] for x in proposals]
+        wanted = [head_drafts.reference_drafts(traces_of(name)[x.seed], x) for x in proposals]
         assert [x.drafts for x in proposals] == wanted
         assert sum(map(len, wanted)) > 50
         assert stats["spec_drafts"] / 2 < stats["spec_accepted_tokens"] < stats["spec_draft_tokens"]
@@ -135,28 +136,21 @@ def test_drafts_on_two_ranks_equal_the_reference(check, name):
     check(name, device="cpu", tensor_parallel_size=2)
 
 
-def ranks_of(token_ids, logits):
-    return (logits > logits.gather(1, torch.tensor(token_ids)[:, None])).sum(1).tolist()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*KINDS, "assistant-dense"])
-def test_bfloat16_disturbs_the_drafts_about_as_much_as_in_the_reference(case_of, monkeypatch, name):
-    """A greedy draft's rank in the float32 reference measures the harm that rounding has done to it."""
+def test_bfloat16_changes_about_as_many_drafts_as_in_the_reference(case_of, monkeypatch, name):
     monkeypatch.setattr(head_drafts, "SETTINGS", [{"temperature": 0}])
     case = case_of(name)
     answers, proposals, _, _ = case.run(device="cpu", dtype="bfloat16")
-    traces = case.traces(answers)
-    logits = [head_drafts.reference_drafts(traces[x.seed], x)[1] for x in proposals]
+
+    def drafts_of(traces):
+        return [token for x in proposals for token in head_drafts.reference_drafts(traces[x.seed], x)]
+
+    exact = drafts_of(case.traces(answers))
     with torch.autocast("cpu", torch.bfloat16):
-        traces = case.traces(answers)
-        rounded = [head_drafts.reference_drafts(traces[x.seed], x)[0] for x in proposals]
-    ours, theirs = (
-        mean(chain.from_iterable(map(ranks_of, drafts, logits)))
-        for drafts in ([x.drafts for x in proposals], rounded)
-    )
-    print(name, ours, theirs)
-    assert ours < 1 + 2 * theirs
+        rounded = drafts_of(case.traces(answers, torch.bfloat16))
+    ours = [token for x in proposals for token in x.drafts]
+    assert sum(map(ne, ours, exact)) <= 1.25 * sum(map(ne, rounded, exact)) < len(exact) / 2
 
 
 @pytest.mark.slow

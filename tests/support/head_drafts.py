@@ -136,4 +136,4 @@ def reference_drafts(trace, proposal):
     generated = len(proposal.known_ids) - trace.prompt_length
     assert len(proposal.drafts) == len(proposal.sampling)
     logits = trace.drafts(generated, len(proposal.drafts), lambda depth, _: proposal.drafts[depth]).logits
-    return list(map(plain_sample, logits, proposal.sampling)), logits
+    return list(map(plain_sample, logits, proposal.sampling))

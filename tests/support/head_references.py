@@ -135,7 +135,7 @@ class Eagle3Reference(HeadReference):
             normalized = self.norm("norm", output)
             scores = self.linear("lm_head", normalized)[0]
             logits = torch.full((len(table),), -torch.inf)
-            logits[torch.arange(len(scores)) + self.tensors.get("d2t", 0)] = scores
+            logits[torch.arange(len(scores)) + self.tensors.get("d2t", 0)] = scores.float()
             token_ids = [*token_ids, (yield logits)]
             states = torch.cat([states, normalized if self.options.get("norm_output") else output])
             positions = _extended(positions)
