@@ -1,6 +1,6 @@
 """A look-ahead chooses a constrained sequence's drafts, and computes the token mask that follows each one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -36,14 +36,14 @@ class LookAhead:
         mask: TokenMask,
         proposed: Sequence[int],
         limit: int,
-        stop_ids: frozenset[int],
+        can_draft: Callable[[int], bool],
     ) -> None:
-        """Starts the walk. `mask` is the constraint's mask for the next token."""
+        """Starts the walk at the next token's `mask`. It ends before a token that `can_draft` refuses."""
         self.drafts: Future[Drafts] = Future()
         self.can_fork = True  # This turns False if the constraint does not support drafts.
         self._proposed = proposed
         self._limit = limit
-        self._stop_ids = stop_ids
+        self._can_draft = can_draft
         self._token_ids: list[int] = []
         # Entry i of these two lists holds the state after i drafts.
         self._constraints = [constraint]
@@ -59,7 +59,7 @@ class LookAhead:
         """Gives the next draft to a new fork and asks for the following mask, or ends the walk."""
         try:
             token_id = self._choose() if len(self._token_ids) < self._limit else None
-            if token_id is None or token_id in self._stop_ids or self.drafts.cancelled():
+            if token_id is None or not self._can_draft(token_id) or self.drafts.cancelled():
                 return self._finish()
             if (fork := fork_of(self._constraints[-1])) is None:
                 self.can_fork = False

@@ -116,7 +116,7 @@ class SamplingState:
             return False
         if self._has_own_draft is None:
             token_id = own_draft(self._constraint, self._mask)
-            self._has_own_draft = token_id is not None and token_id not in self._request.stop_ids
+            self._has_own_draft = token_id is not None and self._can_draft(token_id)
         return self._has_own_draft
 
     @property
@@ -137,13 +137,12 @@ class SamplingState:
         assert not self.pending_mask
         if not self.takes_drafts:
             return Drafts()
-        stop_ids = self._request.stop_ids
-        usable = list(takewhile(lambda x: 0 <= x < self._vocab_size and x not in stop_ids, proposed[:limit]))
+        usable = list(takewhile(self._can_draft, proposed[:limit]))
         if not (self._constraint and self._mask):
             return Drafts(usable)
         if self._look_ahead:
             self._look_ahead.drafts.cancel()
-        self._look_ahead = LookAhead(self._constraint, self._mask, usable, limit, stop_ids)
+        self._look_ahead = LookAhead(self._constraint, self._mask, usable, limit, self._can_draft)
         drafts = self._look_ahead.drafts
         return drafts.result() if drafts.done() else drafts
 
@@ -238,6 +237,10 @@ class SamplingState:
             mask=mask,
             logits_processor_args=self._row.logits_processor_args,
         )
+
+    def _can_draft(self, token_id: int) -> bool:
+        """Returns False for a stop token, and for a token without a logit, which a grammar may still name."""
+        return 0 <= token_id < self._vocab_size and token_id not in self._request.stop_ids
 
     def _bias(self, position: int) -> LogitBias | None:
         return self._bias_with_bans if position < self._request.params.min_tokens else self._row.bias

@@ -115,7 +115,8 @@ class Scheduler:
         gets a row for the token after each draft.
         """
         if step.has_drafts:
-            verified = (self.running[row.sequence_id] for row in step.rows)
+            # A row's sequence is no longer running if `_advance` has requeued it to be recomputed.
+            verified = (self._unfinished[row.sequence_id] for row in step.rows)
             return [row for sequence in verified for row in sequence.sampling.next_rows(sequence.drafts)]
         sequences = [self._unfinished.get(step.rows[index].sequence_id) for index in step.sampled_rows]
         return [s.sampling.next_row() if s and not s.awaits_token_mask else _UNUSED_ROW for s in sequences]
