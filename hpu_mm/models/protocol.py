@@ -244,6 +244,7 @@ class Family(ABC):
     # least this many tokens, because no chunk may end inside an image.
     whole_item_tokens = 0
     inputs: Mapping[str, MediaInput] = {}  # The keys are "image", "video" or "audio".
+    needs_media = False  # This is true for a model that cannot continue a prompt of text alone.
     encoder_spec = EncoderSpec()  # This says which pieces may share an encoder call.
     audio_encoder_spec = EncoderSpec()  # This replaces `encoder_spec` for the pieces that have `is_audio`.
     # A decoder that fills several cards leaves no memory for copies of the encoder or for stacked calls, and

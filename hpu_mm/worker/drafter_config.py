@@ -41,6 +41,11 @@ class DrafterConfig(ResolvedConfig):
         with blaming_the_drafter(speculation.model):
             checkpoint = Checkpoint(speculation.model, speculation.revision, config.download_dir)
             family = open_family(checkpoint, {})
+            if family.needs_media and not _shared_kinds(target, family):
+                raise ConfigError(
+                    f"it cannot run without {' or '.join(family.inputs)}, which the target does not take; "
+                    "choose a drafter with the target's tokenizer, or use the method ngram"
+                )
             if config.mm_processor_kwargs and _shared_kinds(target, family):
                 family = open_family(checkpoint, config.mm_processor_kwargs)
             settings = _settings(target, checkpoint, family)

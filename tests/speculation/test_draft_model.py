@@ -324,7 +324,7 @@ def with_json(source, folder, file, **changes):
 @pytest.mark.parametrize(
     ("target", "drafter", "file", "changes", "message"),
     [
-        ("llama-tiny", "whisper-tiny", "config.json", {}, "Whisper needs audio"),
+        ("llama-tiny", "whisper-tiny", "config.json", {}, "without audio, which the target does not take"),
         (
             "llama-tiny",
             "idefics3-tiny",

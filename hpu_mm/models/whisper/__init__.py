@@ -61,6 +61,7 @@ class Whisper(Family):
     head_tensor = "proj_out.weight"
     tower_tensors = r"^model\.encoder\."
     encoder_spec = INDEPENDENT_TILES
+    needs_media = True
     context_is_fixed = True
     default_sampling = {"temperature": 0.0, "max_tokens": None}
 
