@@ -55,6 +55,11 @@ RENAMED: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     "spec_method": _speculative_key("method"),
     "spec_model": _speculative_key("model"),
     "spec_tokens": _speculative_key("num_speculative_tokens"),
+    # Earlier releases of vLLM had these options in place of `speculative_config`.
+    "speculative_model": _speculative_key("model"),
+    "num_speculative_tokens": _speculative_key("num_speculative_tokens"),
+    "ngram_prompt_lookup_min": _speculative_key("prompt_lookup_min"),
+    "ngram_prompt_lookup_max": _speculative_key("prompt_lookup_max"),
 }
 
 

@@ -11,6 +11,10 @@ renamed:
   spec_method: ~
   spec_model: ~
   spec_tokens: ~
+  speculative_model: ~
+  num_speculative_tokens: ~
+  ngram_prompt_lookup_min: ~
+  ngram_prompt_lookup_max: ~
 
 # These options have no effect. Each heading completes the warning "<option> has no effect in hpu-mm: ...".
 accepted:
