@@ -57,7 +57,9 @@ def protect_files(
 
 
 def _model_folders(arguments: argparse.Namespace, configs: Sequence[EngineConfig]) -> Iterator[str]:
-    """Yields the names of the model, tokenizer, generation config and adapters, which may be folders."""
+    """Yields the given model, drafter, tokenizer, generation config and adapters, which may be folders."""
     for config in configs:
         yield from filter(None, (config.model, config.tokenizer, config.merge_lora, config.generation_config))
+        if config.speculation and config.speculation.model:
+            yield config.speculation.model
     yield from (lora_module(given).lora_path for given in getattr(arguments, "lora_modules", None) or ())

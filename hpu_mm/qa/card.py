@@ -119,6 +119,9 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
     for name in ("model", "bucket_plan", "merge_lora", "tokenizer", "chat_template"):
         if settings.get(name):
             settings[name] = _beside(folder, settings[name])
+    speculation = settings.get("speculative_config") or {}
+    if (drafter := speculation.get("model")) and isinstance(drafter, str):
+        speculation["model"] = _beside(folder, drafter)
     adapters = list(map(lora_module, modules or ()))
     if modules is None and "lora_modules" in content:
         listed = (
