@@ -122,11 +122,12 @@ def run(arguments: argparse.Namespace) -> int:
         return _run_several(arguments)
     refuse_unread(arguments, _BATCH_FLAGS, "a single answer")
     params = _params(arguments)
-    protect_files(arguments, [engine_config(arguments)], [(arguments.output, Kind.TEXT)], media)
+    config = engine_config(arguments)
+    protect_files(arguments, [config], [(arguments.output, Kind.TEXT)], media)
     if not arguments.audio:
         _check_prompt(arguments)
     # The builder loads no weights yet, so a bad request fails early.
-    builder = EngineBuilder(engine_config(arguments))
+    builder = EngineBuilder(config)
     if arguments.audio and builder.processor.is_speech_model:
         refuse_unread(arguments, ("image", "video", *_TEXT_FLAGS), "--audio, which is transcribed alone")
         result = _transcribe(arguments, params, builder)

@@ -91,7 +91,7 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(model=arguments.model, **engine_settings(arguments))
+    return EngineConfig.from_arguments(model=arguments.model, **engine_settings(arguments))
 
 
 def add_lora_modules(parser: argparse.ArgumentParser, purpose: str) -> None:

@@ -71,7 +71,8 @@ def _parse_dict(text: str) -> Any:
         return {key.strip(): json.loads(value if '"' in value else value.lower()) for key, value in pairs}
     except ValueError:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is neither a JSON object nor a list of key=value"
+            f"{text!r} is neither a JSON object nor a list of key=value with numbers, true or false; "
+            """text needs JSON, as in '{"key": "text"}'"""
         ) from None
 
 

@@ -53,7 +53,7 @@ class SpeculativeConfig:
             del keys[key]
         return cls(
             **{
-                key: validate(f"speculative_config's {key}", x, types[key], ConfigError)
+                key: validate(f"in speculative_config, {key}", x, types[key], ConfigError)
                 for key, x in keys.items()
             }
         )
@@ -76,7 +76,7 @@ class SpeculativeConfig:
 def warn_of_keys_without_effect(given: Mapping[Any, Any]) -> None:
     for key, reason in _KEYS_WITHOUT_EFFECT.items():
         if given.get(key) is not None:
-            logger.warning("speculative_config's %s has no effect in hpu-mm: %s", key, reason)
+            logger.warning("%s in speculative_config has no effect in hpu-mm: %s", key, reason)
 
 
 def _with_implied_keys(keys: dict[Any, Any]) -> dict[Any, Any]:

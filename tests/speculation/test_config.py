@@ -5,6 +5,7 @@ import pytest
 from hpu_mm import ConfigError
 from hpu_mm.config import EngineConfig
 from hpu_mm.config.speculative import SpeculativeConfig
+from hpu_mm.qa.card import read_card
 
 
 def read(**arguments):
@@ -30,9 +31,34 @@ def test_vllms_shorthand_options_join_the_keys():
     assert found == SpeculativeConfig("eagle3", "head", num_speculative_tokens=2)
 
 
+def test_the_options_of_earlier_vllm_releases_set_the_keys():
+    lookup = {"ngram_prompt_lookup_min": 2, "ngram_prompt_lookup_max": 6}
+    found = read(speculative_model="[ngram]", num_speculative_tokens=3, **lookup)
+    assert found == SpeculativeConfig("ngram", None, None, 3, 2, 6)
+
+
+def test_a_qa_card_finds_its_drafter_beside_it(tmp_path):
+    (tmp_path / "small").mkdir()
+    (tmp_path / "card.yaml").write_text("model: m\nengine:\n  speculative_config: {model: small}")
+    assert read_card(tmp_path / "card.yaml", {}).config.speculation.model == str(tmp_path / "small")
+
+
+def test_no_output_replaces_a_file_of_the_drafter(run, tmp_path):
+    (tmp_path / "merges.txt").write_text("a b")
+    status, _, errors = run(
+        "generate", "m", "--prompt=a", "--spec-model", tmp_path, "--output", tmp_path / "merges.txt"
+    )
+    assert (status, "is one of the model's files" in errors) == (2, True), errors
+
+
+def test_a_command_warns_once_of_a_key_without_effect(run, tmp_path):
+    _, _, errors = run("generate", tmp_path, "--prompt=a", "-sc.method=ngram", "-sc.disable_by_batch_size=4")
+    assert errors.count("disable_by_batch_size in speculative_config has no effect") == 1, errors
+
+
 def test_a_key_without_effect_gets_one_warning(caplog):
     assert read(speculative_config={"method": "ngram", "draft_tensor_parallel_size": 1}).method == "ngram"
-    assert caplog.text.count("draft_tensor_parallel_size has no effect") == 1
+    assert caplog.text.count("draft_tensor_parallel_size in speculative_config has no effect") == 1
 
 
 @pytest.mark.parametrize(
