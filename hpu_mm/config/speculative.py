@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 MAX_SPECULATIVE_TOKENS = 16
 MAX_PROMPT_LOOKUP = 32
 _DEFAULT_LOOKUP = (3, 5)
+# A lookup's drafts cost nothing to make, so it gets more by default. This many span most keys of a form.
+_DEFAULT_NGRAM_TOKENS = 7
 # These keys of vLLM cannot change an answer, so they get a warning with this reason, and not an error.
 _KEYS_WITHOUT_EFFECT = {
     "draft_tensor_parallel_size": "the drafter is split over the same cards as the target",
@@ -80,7 +82,7 @@ def warn_of_keys_without_effect(given: Mapping[Any, Any]) -> None:
 
 
 def _with_implied_keys(keys: dict[Any, Any]) -> dict[Any, Any]:
-    """Fills in what vLLM infers: the method from the model, and one lookup length from the other."""
+    """Fills in the keys that follow from others, such as the method from the model, as vLLM does."""
     if keys.get("model") in ("ngram", "[ngram]"):
         del keys["model"]
         keys.setdefault("method", "ngram")
@@ -90,6 +92,8 @@ def _with_implied_keys(keys: dict[Any, Any]) -> dict[Any, Any]:
         )
     if str(keys.setdefault("method", "draft_model")).endswith("_mtp"):  # vLLM has a name for each family.
         keys["method"] = "mtp"
+    if keys["method"] == "ngram":
+        keys.setdefault("num_speculative_tokens", _DEFAULT_NGRAM_TOKENS)
     names = ("prompt_lookup_min", "prompt_lookup_max")
     for name, other in (names, names[::-1]):
         if other in keys:

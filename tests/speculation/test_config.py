@@ -16,8 +16,8 @@ def read(**arguments):
     ("given", "wanted"),
     [
         ({}, None),
-        ({"model": "[ngram]", "prompt_lookup_max": 2}, SpeculativeConfig("ngram", None, None, 4, 2, 2)),
-        ({"method": "ngram", "prompt_lookup_min": 7}, SpeculativeConfig("ngram", None, None, 4, 7, 7)),
+        ({"model": "[ngram]", "prompt_lookup_max": 2}, SpeculativeConfig("ngram", None, None, 7, 2, 2)),
+        ({"method": "ngram", "prompt_lookup_min": 7}, SpeculativeConfig("ngram", None, None, 7, 7, 7)),
         ({"model": "small", "method": None}, SpeculativeConfig("draft_model", "small")),
         ({"method": "qwen3_next_mtp", "num_speculative_tokens": 2}, SpeculativeConfig("mtp", None, None, 2)),
     ],
