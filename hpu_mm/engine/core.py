@@ -67,7 +67,9 @@ class EngineCore:
         self.speculator = None
         if speculation := config.speculation:
             proposer = make_proposer(config, executor, report)
-            self.speculator = Speculator(speculation, proposer, self.scheduler, report.pads)
+            self.speculator = Speculator(
+                speculation, proposer, self.scheduler, report.pads, report.max_thin_tokens
+            )
         self.recorder = recorder
         # A step waits this many seconds for token masks. With None it waits until they are ready, so that the
         # batches do not depend on timing.

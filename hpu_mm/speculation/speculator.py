@@ -37,8 +37,15 @@ class Speculator:
     """A speculator joins a proposer, the sequences' constraints and the back-off."""
 
     def __init__(
-        self, config: SpeculativeConfig, proposer: Proposer, scheduler: Scheduler, pads: bool
+        self,
+        config: SpeculativeConfig,
+        proposer: Proposer,
+        scheduler: Scheduler,
+        pads: bool,
+        max_tokens: int = 0,
     ) -> None:
+        """If `max_tokens` is not 0, drafts fill a step only up to that many tokens."""
+        self._max_tokens = max_tokens
         self.proposer = proposer
         self._scheduler = scheduler
         self._max_drafts = config.num_speculative_tokens
@@ -128,7 +135,11 @@ class Speculator:
             s: (allowance.proposed * (s in guessed), allowance.forced * (s in forced)) for s in sequences
         }
         chosen = [sequence for sequence in sequences if any(counts[sequence])][: allowance.max_rows]
-        return {sequence: counts[sequence] for sequence in chosen}
+        most = self._max_drafts
+        if self._max_tokens and chosen:
+            room = max(0, self._max_tokens - len(sequences))
+            chosen, most = chosen[:room], max(1, room // len(chosen))
+        return {s: (min(counts[s][0], most), min(counts[s][1], most)) for s in chosen}
 
     def _draft(
         self,

@@ -62,6 +62,9 @@ class StartupReport(NamedTuple):
     buckets: BucketPlan
     warmed: list[WarmedBucket]  # This is empty if there was no warm-up.
     drafter: DrafterReport | None = None
+    # An unpadded decode step of more tokens than this takes other kernels, which round differently and are
+    # bound by arithmetic. Drafts therefore never make a step larger. The value is 0 if there is no such size.
+    max_thin_tokens: int = 0
 
 
 class Worker:
@@ -218,6 +221,7 @@ class Worker:
             bounds=self._scheduler_bounds(self._resolved, memory.blocks),
             buckets=self._resolved.buckets(memory.blocks),
             warmed=warmed,
+            max_thin_tokens=0 if backend.pads else backend.max_replayed_rows,
             drafter=drafter,
         )
 

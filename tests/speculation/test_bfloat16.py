@@ -1,11 +1,13 @@
 """These tests check verify steps on the CPU's bfloat16 kernels, which must equal plain steps bit for bit."""
 
 from array import array
+from unittest import mock
 
 import pytest
 
 from hpu_mm import LLM, SamplingParams
 from hpu_mm.backends import cpu
+from hpu_mm.backends.cpu import native
 from hpu_mm.backends.cpu.native import NativeKernels
 from hpu_mm.backends.cpu.widening import WideningKernels
 from hpu_mm.bucketing.buckets import Phase
@@ -60,3 +62,17 @@ def test_start_up_records_the_steps_that_drafts_add_to_one_request(checkpoint, n
         # A step without drafts is recorded when it first runs, as in an engine without speculation.
         assert {key for key in graphs[0] if key[0] is Phase.VERIFY} == recorded[0]
         assert set(graphs[1]) == recorded[1]
+
+
+def test_drafts_keep_a_batch_within_the_thin_matmul(checkpoint, monkeypatch):
+    """Twelve rows with seven drafts each would take torch's matmul, which rounds a real model differently."""
+    monkeypatch.setattr(NgramProposer, "_continuation", lambda proposer, sequence, limit: [3] * limit)
+    monkeypatch.setattr(NgramProposer, "has_guess", lambda proposer, sequence: True)
+    speculation = {"method": "ngram", "adaptive": False}
+    with LLM(checkpoint("llama-wide-heads"), device="cpu", speculative_config=speculation) as llm:
+        runner = llm._engine.core.executor.worker.runner
+        runner.forward = mock.Mock(wraps=runner.forward)
+        llm.generate(PROMPTS[1:2] * 12, SamplingParams(max_tokens=12, ignore_eos=True))
+    verified = [call.args[0].rows for call in runner.forward.call_args_list if call.args[0].has_drafts]
+    assert max(map(len, verified)) == 12
+    assert max(sum(len(row.token_ids) for row in rows) for rows in verified) == native._THIN_ROWS

@@ -20,7 +20,7 @@ from hpu_mm.planning.cost_model.devices import CARDS
 from hpu_mm.planning.memory.estimate import estimate_memory
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import adapters, chats, head_drafts, on_card
+from tests.support import adapters, chats, fp8, head_drafts, int4, on_card
 from tests.support.checkpoints.heads import HEADS, Drafted, build_head
 from tests.support.head_references import open_reference
 from tests.support.marks import cases
@@ -29,6 +29,8 @@ from tests.support.parity import assert_idle
 
 # These heads have a cache beside a dense target with M-RoPE, a cache beside a hybrid, and no cache.
 KINDS = ["eagle3-angelslim-vl", "mtp-dense", "assistant-e"]
+# These add the optional norms, a window, experts, and an assistant without token clusters.
+VARIANTS = ["eagle3-redhat-qwen3", "eagle3-redhat-window", "mtp-moe", "assistant-dense"]
 BLOCK_SIZE = 4
 
 
@@ -122,7 +124,7 @@ def test_padded_and_overlapped_drafts_equal_the_reference(check, name, form):
 
 @pytest.mark.card
 @pytest.mark.parametrize(
-    ("name", "mode"), cases(KINDS, on_card.MODES, usual=lambda *case: case == (KINDS[0], "lazy"))
+    ("name", "mode"), cases(KINDS + VARIANTS, on_card.MODES, usual=lambda *case: case == (KINDS[0], "lazy"))
 )
 def test_drafts_on_the_card_equal_the_reference(check, name, mode):
     card = check(name, functools.partial(on_card.in_a_fork, on_card.environment(mode)))
@@ -131,7 +133,7 @@ def test_drafts_on_the_card_equal_the_reference(check, name, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", KINDS + VARIANTS)
 def test_drafts_on_two_ranks_equal_the_reference(check, name):
     check(name, device="cpu", tensor_parallel_size=2)
 
@@ -202,3 +204,23 @@ def test_the_estimate_counts_a_head_without_opening_its_weights(tmp_path, name):
     )
     assert with_head.weights_bytes == report.weights_bytes > without.weights_bytes
     assert with_head.memory.block_bytes == report.memory.block_bytes > without.memory.block_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["fp8", "gptq"])
+def test_a_quantized_checkpoint_drafts_with_the_values_that_it_stands_for(
+    case_of, monkeypatch, tmp_path, form
+):
+    monkeypatch.setattr(head_drafts, "SETTINGS", [{"temperature": 0}])
+    case = case_of("mtp-moe")
+    target, speculation = case.drafted
+    if form == "fp8":
+        folders = fp8.write("fp8-block", target, tmp_path)
+    else:
+        folders = int4.write(target, tmp_path, int4.Scheme(form, symmetric=True))
+    narrow, plain = (case._replace(drafted=Drafted(folder, speculation)) for folder in folders)
+    answers, proposals, _, _ = narrow.run(device="cpu")
+    traces = plain.traces(answers)
+    wanted = [head_drafts.reference_drafts(traces[x.seed], x)[0] for x in proposals]
+    assert [x.drafts for x in proposals] == wanted
+    assert sum(map(len, wanted)) > 50
