@@ -61,7 +61,8 @@ PUNCTUATION = [
 ]
 PARAMS = SamplingParams(temperature=0.7, frequency_penalty=0.5, min_tokens=5, max_tokens=100)
 MAX_TOKENS = 60
-DRAFTING = {"device": "cpu", "dtype": "float32", "speculative_config": {"method": "ngram", "adaptive": False}}
+SPECULATION = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
+DRAFTING = {"device": "cpu", "dtype": "float32", "speculative_config": SPECULATION}
 
 
 class Rules:

@@ -77,8 +77,8 @@ def check(drafted, plain_run):
 
 
 def on_the_cpu_cases():
-    """Each drafter runs unpadded. Padded runs take a warm-up, so only each kind of cache has one."""
-    padded = ("mllama-tiny ngram", "gemma3-tiny draft_model", "eagle3-angelslim-vl", "assistant-e")
+    """Each drafter runs unpadded. Padded runs take a warm-up, so most of them are slow tests."""
+    padded = ("mllama-tiny ngram", "gemma3-tiny draft_model")
     return cases(
         DRAFTERS,
         ["exact", "in_place", "gather"],
