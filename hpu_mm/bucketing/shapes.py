@@ -23,11 +23,17 @@ def self_attention_shape(rows: Sequence[Row], is_decode: bool, bounds: StepBound
     size = bounds.limits.block_size
     # A decode row writes its token to the cache first, so that token's block counts too.
     blocks = sum([row.start // size + 1 if is_decode else cdiv(row.start, size) for row in rows])
-    if bounds.windows[CacheKind.KV]:
-        blocks -= sum([bounds.first_visible_block(CacheKind.KV, row.start) for row in rows])
+    blocks -= _blocks_before_windows(rows, bounds)
     if is_decode:
         return Bucket(Phase.DECODE, (len(rows), blocks))
     return Bucket(Phase.PREFILL, (len(rows), sum(len(row.token_ids) for row in rows), blocks))
+
+
+def _blocks_before_windows(rows: Sequence[Row], bounds: StepBounds) -> int:
+    """Returns how many of the rows' KV blocks have left a sliding window, and so are not read."""
+    if not bounds.windows[CacheKind.KV]:
+        return 0
+    return sum([bounds.first_visible_block(CacheKind.KV, row.start) for row in rows])
 
 
 def cross_attention_shape(rows: Sequence[Row], is_decode: bool) -> Bucket | None:
@@ -67,8 +73,7 @@ def verify_shapes(rows: Sequence[Row], bounds: StepBounds) -> list[Bucket]:
     """
     size = bounds.limits.block_size
     blocks = sum([cdiv(row.start + len(row.token_ids), size) for row in rows])
-    if bounds.windows[CacheKind.KV]:
-        blocks -= sum([bounds.first_visible_block(CacheKind.KV, row.start) for row in rows])
+    blocks -= _blocks_before_windows(rows, bounds)
     shapes = [Bucket(Phase.VERIFY, (len(rows), blocks))]
     if bounds.cross_tiles_per_sequence and (cross := cross_attention_shape(rows, is_decode=True)):
         shapes.append(cross._replace(phase=Phase.CROSS_VERIFY))

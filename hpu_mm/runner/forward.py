@@ -26,7 +26,7 @@ from hpu_mm.runner.copier import CopyStage
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.runner.head.follower import HeadFollower, PackedStep
 from hpu_mm.runner.layout import Layout
-from hpu_mm.runner.packer import Packer, query_starts
+from hpu_mm.runner.packer import Packer, row_starts
 from hpu_mm.runner.placement import Indices
 from hpu_mm.runner.rollback import RollbackStage, VerifiedRows
 from hpu_mm.runner.segments import LayerCache, Region, segments_of
@@ -155,7 +155,7 @@ class Forward:
                 )
         bucket, sizes, _, buffer, _ = self_call
         if self._follower and self._graphs.runs(bucket.phase):
-            starts = self._verify_starts(step.rows) if step.has_drafts else query_starts(step.rows)
+            starts = row_starts(step, self._backend.pads)
             layout = self._layouts[sizes.layout]
             self._follower(PackedStep(step.rows, starts, bucket, sizes.tokens, layout, buffer))
         return self._hidden_buffer
@@ -172,12 +172,7 @@ class Forward:
         if not (self._rollback and step.has_drafts and self._graphs.runs(bucket.phase)):
             return None
         rows = bucket.shape[0] if self._backend.pads else len(step.rows)
-        return VerifiedRows(bucket, rows, step.rows, self._verify_starts(step.rows))
-
-    def _verify_starts(self, rows: Sequence[Row]) -> Sequence[int]:
-        """Returns the packed index of each row's first token in a verify step."""
-        stride = self._layouts[_VERIFY].row_stride
-        return range(0, len(rows) * stride, stride) if stride else query_starts(rows)
+        return VerifiedRows(bucket, rows, step.rows, row_starts(step, self._backend.pads))
 
     def _calls(self, step: StepPlan) -> list[_Call]:
         """Picks the step's buckets and uploads its inputs. The first call is that of self-attention.
@@ -195,7 +190,7 @@ class Forward:
         packer = self._packers[sizes[0].layout]
         buffer = packer.pack(step, extents)
         if sizes[0].states:
-            starts = self._verify_starts(rows) if step.has_drafts else ()
+            starts = row_starts(step, self._backend.pads) if step.has_drafts else ()
             pack_states(buffer[packer.layout.states.start :], sizes[0].states, rows, starts)
         inputs = [self._backend.upload(buffer)]
         for row in cross:

@@ -226,18 +226,21 @@ def query_starts(rows: Sequence[Row]) -> list[int]:
     return list(accumulate([len(row.token_ids) for row in rows], initial=0))
 
 
-def verify_token_indices(step: StepPlan, pads: bool) -> Sequence[int]:
-    """Returns the packed index of each token of a verify step, in order.
+def row_starts(step: StepPlan, pads: bool) -> Sequence[int]:
+    """Returns the packed index of each row's first token.
 
-    With padding, each row owns `query_len` packed tokens, however few drafts it has. Without it, the rows'
-    tokens lie end to end, so that the step costs only what its drafts do.
+    In a padded verify step, each row owns `query_len` packed tokens, however few drafts it has. Otherwise the
+    rows' tokens lie end to end, so that an unpadded verify step costs only what its drafts do.
     """
-    if not pads:
-        return range(query_starts(step.rows)[-1])
-    starts = range(0, len(step.rows) * step.query_len, step.query_len)
-    return [
-        start + i for start, row in zip(starts, step.rows, strict=True) for i in range(len(row.token_ids))
-    ]
+    if step.has_drafts and pads:
+        return range(0, len(step.rows) * step.query_len, step.query_len)
+    return query_starts(step.rows)[:-1]
+
+
+def verify_token_indices(step: StepPlan, pads: bool) -> list[int]:
+    """Returns the packed index of each token of a verify step, in order."""
+    starts = zip(row_starts(step, pads), step.rows, strict=True)
+    return [start + offset for start, row in starts for offset in range(len(row.token_ids))]
 
 
 def _item_ends(rows: Sequence[Row]) -> Indices:

@@ -109,7 +109,11 @@ class Backoff:
     """A back-off gives each decode step an `Allowance`, and learns from the outcome of the step."""
 
     def __init__(self, max_drafts: int, pads: bool) -> None:
-        """With `pads`, a verify step takes the same time however many of its positions hold drafts."""
+        """Creates a back-off that allows a row at most `max_drafts` drafts.
+
+        `pads` says that the back end pads steps, so that a verify step takes the same time however many of
+        its positions hold drafts.
+        """
         self._max_drafts = max_drafts
         self._pads = pads
         self._proposed, self._forced = _Acceptance(), _Acceptance()

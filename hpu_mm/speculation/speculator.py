@@ -44,7 +44,7 @@ class Speculator:
         pads: bool,
         max_tokens: int = 0,
     ) -> None:
-        """If `max_tokens` is not 0, drafts fill a step only up to that many tokens."""
+        """Creates a speculator whose drafts fill a step up to `max_tokens` tokens, where 0 means no limit."""
         self._max_tokens = max_tokens
         self.proposer = proposer
         self._scheduler = scheduler

@@ -136,7 +136,7 @@ class Worker:
         return bucket_seconds(self.runner)
 
     def time_drafter_buckets(self) -> dict[Bucket, float]:
-        """Does for a draft model what `time_buckets` does for the target. Without one, the dict is empty."""
+        """Returns the median seconds of each of the draft model's buckets, or nothing without that model."""
         return bucket_seconds(self.draft_runner) if self._drafter else {}
 
     def forward(self, step: StepPlan) -> dict[bytes, str]:
@@ -152,15 +152,15 @@ class Worker:
         return self.runner.collect()
 
     def draft_forward(self, step: StepPlan) -> dict[bytes, str]:
-        """Does for the draft model what `forward` does for the target."""
+        """Launches the draft model's encoder and forward pass, and returns its errors by media key."""
         return self.draft_runner.forward(step)
 
     def draft_sample(self, rows: Sequence[SamplingRow]) -> None:
-        """Does for the draft model what `sample` does for the target."""
+        """Launches sampling for the draft model's last forwarded step."""
         self.draft_runner.sample(rows)
 
     def draft_collect(self) -> StepOutput:
-        """Does for the draft model what `collect` does for the target."""
+        """Waits for the draft model's last sampled step, and returns its tokens."""
         return self.draft_runner.collect()
 
     def draft_with_head(self, rows: Sequence[DraftRow]) -> list[list[int]]:

@@ -25,7 +25,7 @@ from tests.support.checkpoints.heads import HEADS, Drafted, build_head
 from tests.support.head_references import open_reference
 from tests.support.marks import cases
 from tests.support.padded import exact_llm
-from tests.support.parity import assert_idle
+from tests.support.parity import assert_drafted_under_pressure
 
 # These heads have a cache beside a dense target with M-RoPE, a cache beside a hybrid, and no cache.
 KINDS = ["eagle3-angelslim-vl", "mtp-dense", "assistant-e"]
@@ -94,11 +94,7 @@ def check(case_of):
         wanted = [head_drafts.reference_drafts(traces_of(name)[x.seed], x) for x in proposals]
         assert [x.drafts for x in proposals] == wanted
         assert sum(map(len, wanted)) > 50
-        assert stats["spec_drafts"] / 2 < stats["spec_accepted_tokens"] < stats["spec_draft_tokens"]
-        assert stats["preemptions"] > 0
-        assert stats["cached_tokens"] > 0
-        assert (stats["late_compilations"], stats["cpu_fallbacks"]) == (0, 0)
-        assert_idle(stats)
+        assert_drafted_under_pressure(stats)
         return card
 
     return run

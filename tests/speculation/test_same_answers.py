@@ -10,7 +10,7 @@ from tests.support import adapters, chats, drafting, on_card
 from tests.support.checkpoints.heads import HEADS, build_head
 from tests.support.marks import cases
 from tests.support.padded import exact_llm
-from tests.support.parity import assert_idle
+from tests.support.parity import assert_drafted_under_pressure
 
 # The targets are dense, cross-attention, windowed and hybrid. A target is its own draft model.
 TARGETS = ["llama-tiny", "mllama-tiny", "gemma3-tiny", "mistral-tiny", "qwen3.5-tiny"]
@@ -66,11 +66,7 @@ def check(drafted, plain_run):
         work = functools.partial(drafting.run_coached, folder, name, adapter, plain, **options | more)
         results, stats, card = on_card.in_a_fork(on_card.environment(mode), work) if mode else work()
         drafting.assert_same_results(results, plain)
-        assert stats["spec_drafts"] / 2 < stats["spec_accepted_tokens"] < stats["spec_draft_tokens"]
-        assert stats["preemptions"] > 0
-        assert stats["cached_tokens"] > 0
-        assert (stats["late_compilations"], stats["cpu_fallbacks"]) == (0, 0)
-        assert_idle(stats)
+        assert_drafted_under_pressure(stats)
         return card
 
     return run

@@ -54,6 +54,15 @@ def assert_idle(stats):
     assert stats["media_blocks_free"] == stats["media_blocks_total"]
 
 
+def assert_drafted_under_pressure(stats):
+    """Asserts that a run accepted and rejected drafts, preempted and hit the cache, and stayed warm."""
+    assert stats["spec_drafts"] / 2 < stats["spec_accepted_tokens"] < stats["spec_draft_tokens"]
+    assert stats["preemptions"] > 0
+    assert stats["cached_tokens"] > 0
+    assert (stats["late_compilations"], stats["cpu_fallbacks"]) == (0, 0)
+    assert_idle(stats)
+
+
 def assert_promises_kept(seen, expected, options):
     """Asserts the engine's guarantees on a card, given `seen`, the result of the scenario `traffic`."""
     card, stats, profile = seen["card"], seen["stats"], seen["profile"]

@@ -112,7 +112,7 @@ class HeadFollower:
         columns = (layout.token_ids, layout.pending_token_index, layout.media_slots, slot_mapping)
         table[: len(columns)] = [column.of(buffer, tokens) for column in columns]
 
-        starts = np.array(query_starts[: len(rows)])
+        starts = np.array(query_starts)
         row_of, offsets = unroll(np.array([len(row.token_ids) for row in rows]))
         packed = starts[row_of] + offsets
         inputs.previous_cells[starts] = self._cells.before(rows)
