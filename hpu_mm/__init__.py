@@ -10,7 +10,19 @@ from hpu_mm.engine.llm import LLM
 from hpu_mm.errors import ConfigError, DoesNotFitError, EngineError, HpuMmError, ModelError, RequestError
 from hpu_mm.inputs.prompt_types import PromptType, TextPrompt, TokensPrompt
 from hpu_mm.lora.request import LoRARequest
-from hpu_mm.outputs import CompletionOutput, Logprob, RequestOutput, SeenMedia, Segment, Transcript, Word
+from hpu_mm.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    SeenMedia,
+    Segment,
+    Transcript,
+    Word,
+)
+from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
@@ -21,16 +33,20 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "DoesNotFitError",
+    "EmbeddingOutput",
     "EngineArgs",
     "EngineError",
     "HpuMmError",
     "LoRARequest",
     "Logprob",
     "ModelError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "SeenMedia",
     "Segment",
     "StructuredOutputsParams",

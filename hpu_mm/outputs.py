@@ -1,7 +1,10 @@
 """These dataclasses are the results that the Python API returns, under vLLM's and OpenAI's names."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -28,6 +31,8 @@ class CompletionOutput:
     stop_reason: int | str | None = None  # the stop string or token id, or the message of an "error"
     # For word timestamps, this holds each token's weights as an array of [alignment heads, media slots].
     cross_attention: list[Any] = field(default_factory=list, repr=False)
+    # A pooling request has no tokens. This holds its finished vector, or its score as a single value.
+    pooled: NDArray[np.float32] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,39 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    """This class holds the vector of one prompt or chat."""
+
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    """This class holds how well one document answers a query. A higher score is better."""
+
+    score: float
+
+
+Pooled = TypeVar("Pooled", EmbeddingOutput, ScoringOutput)
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    """This class holds one result of `embed` or `score`, with the tokens and the media that gave it."""
+
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    media: list[SeenMedia] = field(default_factory=list)
+    finished: bool = True
 
 
 @dataclass(frozen=True)

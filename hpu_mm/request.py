@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_mm.media import Media
+from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.sampling_params import SamplingParams
 
 UNTIL_THE_END = sys.maxsize  # the `MediaSpan.end` of media that every generated token attends to
@@ -247,6 +248,8 @@ class Request:
     priority: int = 0  # a request with a lower value is scheduled first
     # A model with recurrent layers keeps a snapshot of its state before this token, for a chat's next turn.
     last_turn_start: int = 0
+    # A request with these parameters ends after its prefill, with a vector or a score in place of tokens.
+    pooling: PoolingParams | None = None
 
     @property
     def adapter_key(self) -> bytes:
