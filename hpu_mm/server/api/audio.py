@@ -82,8 +82,9 @@ async def transcribe(task: str, server: ServerState, form: AudioForm | AudioRow,
     given["max_tokens"] = form.max_completion_tokens
     params = replace(server.processor.default_params, **{k: v for k, v in given.items() if v is not None})
     task = _task_for(server, task, form)
+    has_cues = form.response_format in ("srt", "vtt")  # A long segment is cut into cues at its words' times.
     job = Transcription(
-        server.processor, params, form.language, task, timed, form.prompt, adapter, times_words
+        server.processor, params, form.language, task, timed, form.prompt, adapter, times_words or has_cues
     )
     if isinstance(form, AudioForm):
         await job.open(await form.file.read(), call.reservation.reserve_bytes)
@@ -95,7 +96,7 @@ async def transcribe(task: str, server: ServerState, form: AudioForm | AudioRow,
         return EventStream(_events(transcripts, form))
     async for transcript in transcripts:  # noqa: B007 - The last transcript is the whole one.
         pass
-    if form.response_format in ("srt", "vtt"):
+    if has_cues:
         return subtitles(transcript, vtt=form.response_format == "vtt")
     if form.response_format == "text":
         return transcript.text + "\n"
