@@ -20,7 +20,7 @@ from hpu_mm.server.http.errors import ApiError
 from hpu_mm.server.http.parsing import JsonText
 from hpu_mm.server.http.replies import Json, Reply, json_slices
 from hpu_mm.server.settings import ServerSettings
-from hpu_mm.utils.logs import Progress
+from hpu_mm.utils.progress import Progress
 from hpu_mm.utils.validation import brief
 
 logger = logging.getLogger(__name__)

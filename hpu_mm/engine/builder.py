@@ -39,6 +39,7 @@ class EngineBuilder:
 
         The device is left to other processes if `opens_device` is False, or if the ranks run there.
         """
+        logger.info("Opening %s", config.model)  # Importing torch takes seconds, so this line comes first.
         if unread := env.unread_vllm_variables():
             logger.warning("These variables have no effect in hpu-mm: %s", ", ".join(unread))
         if not opens_device:

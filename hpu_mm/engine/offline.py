@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import islice
 
-from tqdm import tqdm
-
 from hpu_mm.engine.local import Engine
 from hpu_mm.inputs.processor import Draft
 from hpu_mm.multimodal.sources import naming
@@ -17,6 +15,7 @@ from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Request
 from hpu_mm.speech.transcription import Transcription
 from hpu_mm.utils.background_loop import BackgroundLoop
+from hpu_mm.utils.progress import Progress
 
 _BATCHES_AHEAD = 8  # Requests are prepared this many prefill batches ahead of the engine.
 
@@ -57,13 +56,21 @@ def run_requests(
     pending = iter(requests)
     # All requests get one arrival time, so that the planner reads a recorded trace as an offline batch.
     arrival_time = time.time()
-    with _aborting(engine), _progress_bar(count, "request", progress) as bar:
+    # A single request has nothing else to count, so its progress is in tokens.
+    total, unit = (None, "token") if count == 1 else (count, "request")
+    counted = 0
+    with _aborting(engine), Progress("Answering", total, unit, is_shown=progress, delay=1) as bar:
         while True:
             wanted = engine.processor.limits.max_num_prefill_seqs - len(engine.core.scheduler.waiting)
             results += (engine.add(request, arrival_time) for request in islice(pending, max(0, wanted)))
             if not engine.has_work:
                 return results
-            bar.update(len({x.result.request_id for x in engine.step() if x.result.metrics.finished_time}))
+            changed = engine.step()
+            if total is None:
+                counted = sum(len(output.token_ids) for output in results[0].outputs)
+            else:
+                counted += len({x.result.request_id for x in changed if x.result.metrics.finished_time})
+            bar.advance(counted - bar.done)
 
 
 def run_transcription(engine: Engine, job: Transcription, background: BackgroundLoop) -> Transcript:
@@ -78,15 +85,15 @@ def run_transcription(engine: Engine, job: Transcription, background: Background
         inbox.put((request, future))
         return await asyncio.wrap_future(future)
 
-    async def transcribe(bar: tqdm) -> Transcript:
+    async def transcribe(bar: Progress) -> Transcript:
         try:
             async for transcript in job.run(answer, 2 * engine.processor.limits.max_num_seqs):  # noqa: B007
-                bar.update()
+                bar.advance()
             return transcript
         finally:
             inbox.put(None)
 
-    with _aborting(engine), _progress_bar(job.num_windows, "window", True) as bar:
+    with _aborting(engine), Progress("Transcribing", job.num_windows, "window", delay=1) as bar:
         transcript = background.start(transcribe(bar))
         while True:
             if engine.has_work and inbox.empty():
@@ -107,8 +114,3 @@ def _aborting(engine: Engine) -> Iterator[None]:
     except BaseException:  # This includes Ctrl-C, as the next call must not inherit these requests.
         engine.abort_all()
         raise
-
-
-def _progress_bar(total: int, unit: str, shown: bool) -> tqdm:
-    hidden = None if shown else True  # With None, tqdm shows the bar only on a terminal.
-    return tqdm(total=total, desc="Generating", unit=unit, disable=hidden, delay=1)

@@ -1,9 +1,8 @@
-"""Sets up logging, as text or JSON lines with a time, a level and a request id, and shows progress."""
+"""Sets up logging, as text or JSON lines with a time, a level and a request id."""
 
 import json
 import logging
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,13 +11,10 @@ from datetime import datetime, timezone
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
-from tqdm import tqdm
 
 from hpu_mm import env
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils.validation import option, validate_fields
-
-logger = logging.getLogger(__name__)
 
 # The server sets this variable while it handles a request, and every log line then carries the id.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -29,7 +25,6 @@ _Level = Annotated[
     BeforeValidator(lambda level: str(level).lower()),
 ]
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_PROGRESS_SECONDS = 10  # Without a terminal, progress is logged at most this often.
 
 
 @dataclass(frozen=True)
@@ -99,31 +94,3 @@ def logging_to_stderr(settings: LogSettings) -> Iterator[None]:
         logging.captureWarnings(False)
         for name in _LOGGERS:
             logging.getLogger(name).removeHandler(handler)
-
-
-class Progress:
-    """This class shows a progress bar, or logs a line every few seconds if stderr is not a terminal."""
-
-    def __init__(self, task: str, total: int, unit: str, done: int = 0, is_shown: bool = True) -> None:
-        self._bar = tqdm(desc=task, total=total, initial=done, unit=unit, disable=None if is_shown else True)
-        self._logs = is_shown and self._bar.disable
-        self._line = f"{task}: %d of {total} {unit}s"
-        self._done = done
-        self._logged_at = time.monotonic()
-
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._bar.close()
-
-    def advance(self) -> None:
-        self._bar.update()
-        self._done += 1
-        if self._logs and time.monotonic() - self._logged_at >= _PROGRESS_SECONDS:
-            logger.info(self._line, self._done)
-            self._logged_at = time.monotonic()
-
-    def clear(self) -> None:
-        """Erases the progress bar, so that a log line can be printed in its place."""
-        self._bar.clear()

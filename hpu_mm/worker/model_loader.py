@@ -21,6 +21,7 @@ from hpu_mm.models.drafters.protocol import DraftHead
 from hpu_mm.models.protocol import Decoder, Model
 from hpu_mm.runner.runner import LoadedModel
 from hpu_mm.utils.numbers import format_bytes
+from hpu_mm.utils.progress import Progress
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,8 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
     loads_all = resolved.limits.allows_media or not resolved.family.inputs
     if loads_all and share > budget:
         raise too_large
-    with backend.on_out_of_memory(lambda: too_large):
+    progress = Progress("Loading the weights", is_shown=backend.group.rank == 0)
+    with backend.on_out_of_memory(lambda: too_large), progress:
         loaded = load_model(resolved, backend, source)
     if packing and isinstance(source, TensorFiles) and not backend.group.rank:
         logger.info(

@@ -15,7 +15,7 @@ from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.runner.runner import Runner
 from hpu_mm.spec import CacheKind
 from hpu_mm.step import NULL_BLOCK, BlockCopy, Row, RowState, StepPlan
-from hpu_mm.utils.logs import Progress
+from hpu_mm.utils.progress import Progress
 from hpu_mm.worker.dummy_steps import DummySteps, dummy_run
 
 _SECONDS_EACH = 0.3  # `_median_seconds` repeats a measurement for about this long.

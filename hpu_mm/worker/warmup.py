@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hpu_mm.bucketing.buckets import Bucket, Phase
 from hpu_mm.runner.runner import Runner
-from hpu_mm.utils.logs import Progress
+from hpu_mm.utils.progress import Progress
 from hpu_mm.worker.dummy_steps import DummySteps, full_dummy_run, serve_step
 
 

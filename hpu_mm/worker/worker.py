@@ -24,6 +24,7 @@ from hpu_mm.runner.head.drafter import DraftRow
 from hpu_mm.runner.runner import LoadedModel, Runner
 from hpu_mm.step import SamplingRow, StepOutput, StepPlan
 from hpu_mm.utils.numbers import format_bytes
+from hpu_mm.utils.progress import Progress
 from hpu_mm.worker.drafter_checks import check_drafter
 from hpu_mm.worker.drafter_config import DrafterConfig, blaming_the_drafter
 from hpu_mm.worker.drafter_memory import LoadedDrafter, memory_planner, require_room_for_weights
@@ -244,7 +245,8 @@ class Worker:
     def _plan_memory(self, loaded: LoadedModel, profile: bool) -> MemoryPlan:
         """Returns the memory plan, made with or without a profile run, and raises if no plan fits."""
         planner = memory_planner(loaded, self._resolved, self._drafter)
-        with self._backend.on_out_of_memory(_out_of_memory):
+        progress = Progress("Profiling the memory", is_shown=profile and self._backend.group.rank == 0)
+        with self._backend.on_out_of_memory(_out_of_memory), progress:
             memory = planner.with_profile() if profile else planner.without_profile()
         if not memory.fits:
             raise planner.does_not_fit_error(memory)
