@@ -93,6 +93,11 @@ class EngineConfig:
         None, "the branch, tag or commit of the tokenizer on the hub"
     )
     hf_overrides: dict[Any, Any] | None = option(None, "values that replace those in the model's config.json")
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto",
+        "what the model does: generate, pooling to embed or rerank, "
+        "or auto for pooling if the checkpoint has a modules.json",
+    )
     chat_template: OptionalPath = option(
         None, "a Jinja chat template to use in place of the model's, as a file or as text"
     )

@@ -39,6 +39,29 @@ def _profile_dir(config: Any) -> dict[str, Any]:
     return {"profile_dir": config.get("torch_profiler_dir")}
 
 
+def _pooling_task(task: Any) -> dict[str, Any]:
+    """Converts vLLM's `task` or `convert` to the setting `runner`."""
+    if task not in ("embed", "embedding", "score"):
+        raise ConfigError(
+            f"the task {brief(task)} is not supported; a model generates, embeds or scores. "
+            "A reranker needs neither task nor convert, so leave both out"
+        )
+    return {"runner": "pooling"}
+
+
+def _pooler_config(config: Any) -> dict[str, Any]:
+    """Converts vLLM's `pooler_config` to the setting `runner`, if it asks only for last-token pooling."""
+    given = config if isinstance(config, Mapping) else getattr(config, "__dict__", {"the value": config})
+    usual = {"pooling_type": "LAST", "seq_pooling_type": "LAST", "task": "embed"}
+    for key, value in given.items():
+        if value not in (None, usual.get(key)):
+            raise ConfigError(
+                f"pooler_config has {key} {brief(value)}, but takes only the pooling_type LAST. "
+                "The checkpoint declares the rest, and a request can set dimensions and use_activation"
+            )
+    return {"runner": "pooling"}
+
+
 def _speculative_key(key: str) -> tuple[str, Callable[[Any], dict[str, Any]]]:
     """Returns the entry of `RENAMED` for an option that is vLLM's shorthand for a key of a setting."""
     return "speculative_config", lambda value: {"speculative_config": {key: value}}
@@ -52,6 +75,10 @@ RENAMED: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     ),
     "shutdown_timeout": ("drain_seconds", lambda seconds: {"drain_seconds": seconds}),
     "profiler_config": ("profile_dir", _profile_dir),
+    "task": ("runner", _pooling_task),
+    "convert": ("runner", _pooling_task),
+    "pooler_config": ("runner", _pooler_config),
+    "override_pooler_config": ("runner", _pooler_config),
     "spec_method": _speculative_key("method"),
     "spec_model": _speculative_key("model"),
     "spec_tokens": _speculative_key("num_speculative_tokens"),

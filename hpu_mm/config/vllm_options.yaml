@@ -7,6 +7,10 @@
 renamed:
   language_model_only: false
   shutdown_timeout: 0
+  task: [auto, generate, transcription]
+  convert: [auto, none]
+  pooler_config: ~
+  override_pooler_config: ~
   profiler_config: ~
   spec_method: ~
   spec_model: ~
@@ -123,9 +127,8 @@ refused:
   give a model in Hugging Face's layout, with safetensors and tokenizer.json:
     {tokenizer_mode: [auto, hf], config_format: [auto, hf], model_impl: [auto, vllm], model_weights: ~,
      model_loader_extra_config: ~, skip_tokenizer_init: false}
-  use vLLM for such models, as only Transformers that generate text run here:
-    {task: [auto, generate, transcription], runner: [auto, generate], convert: [auto, none], pooler_config: ~,
-     override_pooler_config: ~, enable_flash_late_interaction: false, max_lora_cls_labels: ~, diffusion_config: ~,
+  use vLLM for such models, as docs/models.md lists all that run here:
+    {enable_flash_late_interaction: false, max_lora_cls_labels: ~, diffusion_config: ~,
      engram_config: ~, mamba_config: ~, mamba_cache_dtype: auto, mamba_ssm_cache_dtype: auto, mamba_block_size: ~,
      mamba_backend: ~, mamba_ssu_algorithm: ~, mamba_prefill_backend: ~, mamba_cache_philox_rounds: 0,
      enable_mamba_cache_stochastic_rounding: false, enable_mamba_shared_prefix_checkpoint: false,

@@ -16,6 +16,7 @@ from hpu_mm.utils.settings_files import parse_json, unquoted
 from hpu_mm.utils.validation import brief
 
 ADAPTER_CONFIG = "adapter_config.json"
+MODULES = "modules.json"  # sentence-transformers lists the stages of an embedder or a reranker in this file.
 # AutoGPTQ and AutoAWQ keep their settings in these files, and their older releases nowhere else.
 QUANTIZER_FILES = ("quantize_config.json", "quant_config.json")
 # These files, beside the weights, determine a model's answers.
@@ -109,9 +110,11 @@ class Repository:
             raise _gguf_error(self.name)
 
     def _download(self, patterns: list[str]) -> Path:
+        """Downloads the files that match. Sub-folders are searched only if a pattern names one."""
+        ignored = None if any("/" in pattern for pattern in patterns) else ["*/*"]
         with self._explain_hub_errors():
             return Path(
-                snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=["*/*"], **self._source)
+                snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=ignored, **self._source)
             )
 
     @contextmanager

@@ -22,6 +22,8 @@ _ALWAYS_READ = (
     "quantization_config",
     "head_dim",
     "layer_types",
+    # vLLM's users describe a pooling model with these keys.
+    *("classifier_from_token", "is_original_qwen3_reranker", "is_matryoshka", "matryoshka_dimensions"),
 )
 _ROPE_OPTIONS = {
     *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "attention_factor"),

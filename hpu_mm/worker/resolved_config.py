@@ -13,9 +13,10 @@ from hpu_mm.bucketing.buckets import BucketPlan
 from hpu_mm.bucketing.defaults import default_buckets
 from hpu_mm.bucketing.given import GivenBuckets
 from hpu_mm.bucketing.plan_file import given_buckets
-from hpu_mm.config import INSTEAD_OF_INC, EngineConfig, Limits
+from hpu_mm.config import DEFAULT_MAX_MODEL_LEN, INSTEAD_OF_INC, EngineConfig, Limits
 from hpu_mm.errors import ConfigError, DoesNotFitError, ModelError
 from hpu_mm.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, Repository
+from hpu_mm.loading.pooling import Pooling, read_pooling
 from hpu_mm.loading.quantization import Fp8Format, Int4Format, read_quantization, require_method
 from hpu_mm.loading.tensor_sources import TensorFiles
 from hpu_mm.loading.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ class ResolvedConfig:
     given_buckets: GivenBuckets | None
     stored_format: Fp8Format | Int4Format | None  # This is set if the checkpoint's weights are quantized.
     merged_adapter: PeftAdapter | None  # This LoRA adapter is merged into the weights during loading.
+    pooling: Pooling | None = None  # This is set if the model embeds or reranks, and so generates nothing.
     is_drafter: ClassVar[bool] = False
 
     @classmethod
@@ -55,9 +57,10 @@ class ResolvedConfig:
         if adapter and (trained := changed_preprocessing(adapter, checkpoint, config)):
             logger.info("Using the mm_processor_kwargs that the adapter was trained with: %s", trained)
             config = replace(config, mm_processor_kwargs={**trained, **(config.mm_processor_kwargs or {})})
+        pooling = read_pooling(checkpoint, config, adapter)
         family = open_family(checkpoint, config.mm_processor_kwargs or {})
         merged_adapter = PeftAdapter(adapter, family.current_name) if adapter else None
-        resolved = cls(config, checkpoint, family, given, stored_format, merged_adapter)
+        resolved = cls(config, checkpoint, family, given, stored_format, merged_adapter, pooling)
         if env.has_inc_config():
             if not resolved.has_fp8_weights:
                 raise ConfigError(
@@ -93,6 +96,8 @@ class ResolvedConfig:
                 max_positions,
             )
             config = replace(config, max_model_len=max_positions)
+        if self.pooling and not config.max_model_len and (declared := self.pooling.format.max_seq_length):
+            config = replace(config, max_model_len=min(declared, max_positions, DEFAULT_MAX_MODEL_LEN))
         family = self.family
         limits = config.limits(
             max_positions, family.inputs, family.default_prefill_seqs, family.default_max_items

@@ -14,6 +14,7 @@ from tests.support.checkpoints.gemma4 import gemma4
 from tests.support.checkpoints.gemma4_text import gemma4_text
 from tests.support.checkpoints.llamas import idefics3, llama, mistral, mllama
 from tests.support.checkpoints.phi import phi3v
+from tests.support.checkpoints.pooling import embedder, reranker
 from tests.support.checkpoints.qwen import qwen
 from tests.support.checkpoints.qwen3 import EXPERTS, qwen3_vl, qwen_text
 from tests.support.checkpoints.qwen3_5 import qwen3_5
@@ -88,6 +89,10 @@ BUILDERS: dict[str, Callable[[Path, int], None]] = {
     "qwen3.5-text-tiny": partial(qwen3_5, layers="ddad", experts=False, sees=False),
     "qwen3.5-moe-text-tiny": partial(qwen3_5, layers="dda", experts=True, sees=False),
     "smolvlm2-tiny": partial(idefics3, model_type="smolvlm"),
+    "qwen3-embedding-tiny": partial(embedder, sees=False),
+    "qwen3-reranker-tiny": partial(reranker, sees=False),
+    "qwen3-vl-embedding-tiny": partial(embedder, sees=True),
+    "qwen3-vl-reranker-tiny": partial(reranker, sees=True),
 }
 
 # This maps each model type to its small checkpoint. A family without one fails the conformance suite.

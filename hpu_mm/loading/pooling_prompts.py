@@ -1,0 +1,118 @@
+"""This module reads the prompts, chat template and preprocessing that an embedder or a reranker declares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field, StrictBool, StrictStr
+
+from hpu_mm.errors import ModelError
+from hpu_mm.loading.checkpoint import MODULES, Repository
+from hpu_mm.utils import files
+from hpu_mm.utils.validation import PositiveInteger, brief, validate
+
+_SETTINGS = "config_sentence_transformers.json"
+_TRANSFORMER = "sentence_bert_config.json"
+_Prompts = Annotated[dict[StrictStr, StrictStr | None], Field(description="an object of texts")]
+_Groups = Annotated[dict[StrictStr, dict[str, Any]], Field(description="an object of objects")]
+# These keys of `processing_kwargs` shape a batch's tensors or cut its texts, which the engine does itself.
+_BATCHING = {"padding", "padding_side", "pad_to_multiple_of", "truncation", "max_length", "restore_suffix"}
+_BATCHING |= {"return_tensors", "logits_to_keep"}
+# These settings of the Transformer module change its results, and none is supported.
+_REFUSED = ("do_lower_case", "query_expansion", "tokenizer_name_or_path", "config_args", "config_kwargs")
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """A prompt format says how a pooling model's input becomes its prompt.
+
+    The defaults are for a checkpoint that declares nothing: text stays bare, and a chat is ready to answer.
+    """
+
+    prompts: Mapping[str, str] = field(default_factory=dict)  # These are instructions, by name.
+    default_prompt: str = ""
+    # A model that wraps text gets it as a user's turn, after the prompt as a system turn. Any other model
+    # gets the prompt and the text joined directly.
+    wraps_text: bool = False
+    takes_chats: bool = True  # This is False if the model was not trained with its tokenizer's chat template.
+    template: str | None = None  # This replaces the tokenizer's default chat template.
+    template_options: Mapping[str, Any] = field(default_factory=lambda: {"add_generation_prompt": True})
+    add_special_tokens: bool | None = None  # None leaves it to the habit of the model's processor.
+    # Each kind of media maps to the options of transformers' processor for it.
+    preprocessing: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    max_seq_length: int | None = None
+
+
+def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
+    """Returns the format that sentence-transformers would use for the checkpoint, or raises `ModelError`."""
+    if not source.has(MODULES):
+        template = _template_file(source, "reranker") if is_reranker else None
+        return PromptFormat(wraps_text=is_reranker, template=template)
+    settings = source.read_json(_SETTINGS)
+    transformer = source.read_json(_TRANSFORMER)
+    for key in _REFUSED:
+        if transformer.get(key):
+            raise ModelError(f"{source.name} has {key} in {_TRANSFORMER}, which is not supported")
+    stored = validate(f"prompts in {_SETTINGS}", settings.get("prompts") or {}, _Prompts, ModelError)
+    prompts = {name: text or "" for name, text in stored.items()}
+    if (default := settings.get("default_prompt_name")) not in (None, *prompts):
+        raise ModelError(
+            f"{_SETTINGS} has no prompt for its default_prompt_name {brief(default)}; restore the file"
+        )
+    modalities, groups = (
+        validate(f"{key} in {_TRANSFORMER}", transformer.get(key) or {}, _Groups, ModelError)
+        for key in ("modality_config", "processing_kwargs")
+    )
+    options, text, common, image, video = (
+        {key: value for key, value in groups.get(name, {}).items() if key not in _BATCHING}
+        for name in ("chat_template", "text", "common", "image", "video")
+    )
+    text |= common
+    adds = validate("add_special_tokens", text.pop("add_special_tokens", None), StrictBool | None, ModelError)
+    if text:
+        raise ModelError(f"{source.name} has {next(iter(text))} in processing_kwargs, which is not supported")
+    wraps_text = "message" in modalities or is_reranker
+    return PromptFormat(
+        prompts=prompts,
+        default_prompt=prompts.get(default, ""),
+        wraps_text=wraps_text,
+        takes_chats=wraps_text,
+        template=_named_template(source, options.pop("chat_template", None)),
+        template_options={"add_generation_prompt": False} | options,
+        add_special_tokens=adds,
+        preprocessing={"image": image, "video": video},
+        max_seq_length=_max_seq_length(source, transformer, groups),
+    )
+
+
+def _max_seq_length(
+    source: Repository, transformer: Mapping[str, Any], groups: Mapping[str, Any]
+) -> int | None:
+    """Returns the length at which sentence-transformers cuts a prompt. Newer releases tell the tokenizer."""
+    length = (
+        groups.get("text", {}).get("max_length")
+        or transformer.get("max_seq_length")
+        or source.read_json("tokenizer_config.json").get("model_max_length")
+    )
+    length = int(length) if isinstance(length, float) else length  # "No limit" may be saved as 1e30.
+    return validate(f"max_seq_length in {_TRANSFORMER}", length, PositiveInteger | None, ModelError)
+
+
+def _named_template(source: Repository, name: Any) -> str | None:
+    """Returns the chat template that `processing_kwargs` names or holds, or None for the default one."""
+    if name in (None, "default"):
+        return None
+    if "{{" in str(name) or "{%" in str(name):
+        return str(name)
+    stored = source.read_json("tokenizer_config.json").get("chat_template")
+    if isinstance(stored, list):
+        stored = {entry.get("name"): entry.get("template") for entry in stored}
+    template = _template_file(source, str(name)) or (isinstance(stored, dict) and stored.get(name))
+    if not template:
+        raise ModelError(f"{source.name} lacks additional_chat_templates/{name}.jinja; restore the file")
+    return str(template)
+
+
+def _template_file(source: Repository, name: str) -> str | None:
+    path = None if "/" in name else source.fetch(f"additional_chat_templates/{name}.jinja")
+    return files.read_text(path, "chat template") if path else None
