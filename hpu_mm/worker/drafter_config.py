@@ -49,7 +49,8 @@ class DrafterConfig(ResolvedConfig):
             if config.mm_processor_kwargs and _shared_kinds(target, family):
                 family = open_family(checkpoint, config.mm_processor_kwargs)
             settings = _settings(target, checkpoint, family)
-            drafter = cls(settings, checkpoint, family, None, read_quantization(checkpoint), None, target)
+            stored_format = read_quantization(checkpoint)
+            drafter = cls(settings, checkpoint, family, None, stored_format, None, None, target)
             _ = drafter.spec  # Building the spec checks the number of ranks.
         return drafter
 

@@ -43,7 +43,7 @@ class ResolvedConfig:
     given_buckets: GivenBuckets | None
     stored_format: Fp8Format | Int4Format | None  # This is set if the checkpoint's weights are quantized.
     merged_adapter: PeftAdapter | None  # This LoRA adapter is merged into the weights during loading.
-    pooling: Pooling | None = None  # This is set if the model embeds or reranks, and so generates nothing.
+    pooling: Pooling | None  # This is set if the model embeds or reranks, and so generates nothing.
     is_drafter: ClassVar[bool] = False
 
     @classmethod
