@@ -30,6 +30,9 @@ from hpu_mm.sampling_params import MAX_LOGPROBS
 from hpu_mm.utils.validation import Integer, Number, PositiveInteger, option, validate_fields
 
 DEFAULT_MAX_MODEL_LEN = 8192
+_BLOCK_SIZE = 128  # A card's decode attention needs large blocks.
+# A pooling model never decodes, and only whole blocks are shared, so small ones let it share a short query.
+_POOLING_BLOCK_SIZE = 16
 INSTEAD_OF_INC = (
     "use --quantization fp8, which needs no calibration, and --kv-cache-dtype fp8; "
     "an FP8 checkpoint needs no setting"
@@ -54,6 +57,12 @@ class Limits:
     max_video_frames: int
     max_loras: int = 0  # The value is 0 when LoRA is off.
     num_speculative_tokens: int = 0  # A row has at most this many drafts, or 0 when speculation is off.
+    is_pooling: bool = False  # Each request ends with its prefill, and gives a vector or a score.
+
+    @property
+    def max_prompt_len(self) -> int:
+        """Returns the most tokens of a prompt, which must leave room for a token unless it is pooled."""
+        return self.max_model_len - (not self.is_pooling)
 
     @property
     def allows_media(self) -> bool:
@@ -148,7 +157,9 @@ class EngineConfig:
     )
     max_num_seqs: PositiveInteger = option(32, "the maximum number of sequences that run at once")
     max_num_prefill_seqs: PositiveInteger | None = option(
-        None, "the maximum number of prompts in one prefill step (default: 4, or 8 for Qwen3.5)"
+        None,
+        "the maximum number of prompts in one prefill step "
+        "(default: 4, or 8 for Qwen3.5, or max_num_seqs for an embedder or a reranker)",
     )
     max_num_batched_tokens: PositiveInteger = option(
         2048, "the maximum number of tokens in one prefill step; a longer prompt is prefilled in chunks"
@@ -157,7 +168,11 @@ class EngineConfig:
         None,
         "the most media items of each kind in one prompt (default: image=4,video=1, and audio=4 in a chat)",
     )
-    block_size: PositiveInteger = option(128, "the number of tokens in a block of the KV cache")
+    block_size: PositiveInteger | None = option(
+        None,
+        "the number of tokens in a block of the KV cache "
+        f"(default: {_BLOCK_SIZE}, or {_POOLING_BLOCK_SIZE} for an embedder or a reranker)",
+    )
     gpu_memory_utilization: Annotated[Number, Field(gt=0, le=1)] = option(
         0.9, "the fraction of the device's total memory that the engine may use"
     )
@@ -335,6 +350,7 @@ class EngineConfig:
         kinds: Iterable[str],
         prefill_seqs: int = 4,
         max_items: Mapping[str, int] = DEFAULT_MAX_ITEMS,
+        is_pooling: bool = False,
     ) -> Limits:
         """Resolves the limits for a model with `max_positions` positions and the modalities in `kinds`.
 
@@ -357,11 +373,12 @@ class EngineConfig:
             max_num_seqs=self.max_num_seqs,
             max_num_prefill_seqs=prefill_seqs,
             max_num_batched_tokens=min(self.max_num_batched_tokens, prefill_seqs * max_model_len),
-            block_size=self.block_size,
+            block_size=self.block_size or (_POOLING_BLOCK_SIZE if is_pooling else _BLOCK_SIZE),
             max_items={kind: min(int(counts[kind]), max_model_len - 1) for kind in kinds},
             max_video_frames=self.max_video_frames,
             max_loras=self.max_loras if self.enable_lora else 0,
             num_speculative_tokens=self.speculation.num_speculative_tokens if self.speculation else 0,
+            is_pooling=is_pooling,
         )
 
 
