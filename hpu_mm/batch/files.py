@@ -138,6 +138,11 @@ class StoredRow(NamedTuple):
     made_by: Mapping[str, Any] | None  # Only the rows of the first releases have no `made_by`.
     model: str | None  # the model's name in the row's reply
 
+    @property
+    def page(self) -> int | None:
+        """Returns the row's page, from 1, or None if the row is about a whole file."""
+        return self.source.get("page")
+
     @classmethod
     def of(cls, row: Mapping[str, Any], start: int, end: int) -> "StoredRow":
         body = _object(_object(row.get("response")).get("body"))
@@ -166,9 +171,12 @@ class BatchOutput:
     Opening locks the file and indexes its rows. A pipe or a device only gets the rows, and cannot be resumed.
     """
 
-    def __init__(self, name: str, cleanup: ExitStack) -> None:
+    mixes_models = True  # Each row names its model, so the rows that a run keeps may be of any.
+
+    def __init__(self, name: str, cleanup: ExitStack, journal: Path | None = None) -> None:
+        """Opens the output `name`. Its rows are stored in that file, or else in `journal`."""
         self.name = name
-        self._path = Path(name).expanduser()
+        self._path = journal or Path(name).expanduser()
         self.rows: dict[str, StoredRow] = {}
         self._has_waste = False
         self._synced_at = time.monotonic()
@@ -203,6 +211,11 @@ class BatchOutput:
         """Marks a row as stale. It stays in the file until `tidy`, so that a crash loses no answer."""
         del self.rows[key]
         self._has_waste = True
+
+    def show(
+        self, ids: Sequence[str], fate_of: Callable[[StoredRow], Fate], moved: Mapping[str, Any]
+    ) -> None:
+        """Brings a view of the rows up to date before a run, with `tidy`'s arguments. JSONL has no view."""
 
     def tidy(
         self, ids: Sequence[str], fate_of: Callable[[StoredRow], Fate], moved: Mapping[str, Any]
@@ -276,7 +289,7 @@ class BatchOutput:
                     zeros and not remains and content and not self.rows
                 ):
                     raise ConfigError(
-                        f"line {number} of {self.name} is not a row of hpu-mm's; give --output a new file"
+                        f"line {number} of {self._path} is not a row of hpu-mm's; give --output a new file"
                     )
                 if not raw.endswith(b"\n"):
                     self._file.truncate(start)

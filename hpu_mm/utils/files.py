@@ -14,6 +14,8 @@ from typing import BinaryIO
 
 from hpu_mm.errors import ConfigError
 
+DRAFT_PREFIX = ".hpu-mm-"  # The temporary folders of `replacing` start with this.
+
 
 def read_text(path: str | Path, what: str) -> str:
     """Returns a file's text, with plain newlines. `what` names the kind of file in error messages."""
@@ -89,10 +91,13 @@ def write_text(path: str | Path, text: str) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Opens a temporary file that atomically replaces `path`, with the same permissions, on a clean exit."""
+def replacing(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """Opens a temporary file that atomically replaces `path`, with the same permissions, on a clean exit.
+
+    The temporary file lies under the folder `scratch`, or else beside `path`.
+    """
     target = path.resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hpu-mm-") as folder:
+    with tempfile.TemporaryDirectory(dir=scratch or target.parent, prefix=DRAFT_PREFIX) as folder:
         draft = Path(folder, target.name)
         with draft.open("wb") as file:
             yield file

@@ -19,6 +19,8 @@ class Kind(Enum):
     """
 
     ROWS = "the rows of a batch or a folder", rb'\{"id": "batch_req_'
+    SHEET = "the rows of a folder", rb'"?file"?[,;\t]"?page"?[,;\t]"?error\b'
+    VECTORS = "vectors", rb'PK\x03\x04.{26}format\.npy|\{"format": \d+, "file": .*"embedding"'
     GOLDEN = "a golden file", rb'\{\s*"format": \d+,\s*"model": "\w+",\s*"inputs"'
     TIMINGS = "timings", rb'\{\s*"format": \d+,.*"model_hash"'
     QA_RESULTS = "QA results", rb'\{\s*"format": \d+,.*"cards"'
