@@ -15,6 +15,7 @@ from hpu_mm.utils.logs import LogSettings, logging_to_stderr
 
 # Each command is a module of this package. Its docstring is the command's help, and `run` carries it out.
 # The module may define `add_options`, and may set `TAKES_MODEL = False` to omit the MODEL argument.
+# A command that starts no engine sets `TAKES_SETTINGS = False`, which omits the engine's flags.
 _COMMANDS = ("generate", "serve", "run-batch", "plan", "profile", "warmup", "qa", "bench", "doctor")
 
 
@@ -33,7 +34,7 @@ def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
         if hasattr(module, "add_options"):
             module.add_options(command)
-        command.add_common_options()
+        command.add_common_options(getattr(module, "TAKES_SETTINGS", True))
         command.set_defaults(run=module.run)
     return parser
 

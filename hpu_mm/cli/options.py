@@ -37,13 +37,14 @@ class CommandParser(Parser):
         )
         self.add_argument("--model", dest="model_flag", metavar="MODEL", help="the model, given as a flag")
 
-    def add_common_options(self) -> None:
-        """Adds `--config`, the logging flags and a flag for each engine setting."""
+    def add_common_options(self, takes_settings: bool) -> None:
+        """Adds `--config`, the logging flags and, if `takes_settings`, a flag for each engine setting."""
         self.add_argument(
             "--config", metavar="FILE.yaml", help="read flags from a YAML file; flags on the command line win"
         )
         add_settings(self, "logs", options_of(LogSettings).values())
-        add_settings(self, "engine", _OPTIONS.values())
+        if takes_settings:
+            add_settings(self, "engine", _OPTIONS.values())
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         actions = self._option_string_actions

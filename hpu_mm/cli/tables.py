@@ -9,6 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hpu_mm.utils.validation import printable
+
+_FIRST_ROWS = 20
+_CELL_CHARS = 100
+
 
 def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(result), flush=True)
@@ -23,3 +28,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figur
         table.add_row(*map(str, row))
     width = None if sys.stdout.isatty() else 1000  # Rows are not wrapped in a file or a pipe.
     Console(markup=False, highlight=False, width=width).print(table)
+
+
+def print_first_rows(headings: Sequence[str], rows: Sequence[Sequence[object]], where_all_are: str) -> None:
+    """Prints the start of a long table of users' texts, with each cell cut to one short, printable line."""
+
+    def shortened(cell: object) -> str:
+        text = " ".join(str(cell).split())
+        return printable(text if len(text) <= _CELL_CHARS else f"{text[: _CELL_CHARS - 3]}...")
+
+    print_table(headings, (list(map(shortened, row)) for row in rows[:_FIRST_ROWS]), [])
+    if len(rows) > _FIRST_ROWS:
+        print(f"{len(rows) - _FIRST_ROWS:,} more rows are not shown; {where_all_are}.")

@@ -1,6 +1,7 @@
 """Validates settings against their pydantic annotations, and words the errors for users."""
 
 import math
+import re
 import reprlib
 from dataclasses import MISSING, Field, field, fields
 from functools import cache
@@ -16,6 +17,7 @@ from hpu_mm.errors import HpuMmError
 _ABRIDGED = reprlib.Repr()
 _ABRIDGED.maxlevel = 2
 _ABRIDGED.maxstring = _ABRIDGED.maxother = _ABRIDGED.maxlong = 200
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 _TYPE_WORDS = {bool: "True or False", int: "an integer", float: "a number", str: "a string", dict: "a dict"}
 _BOUND_WORDS = {
@@ -41,6 +43,14 @@ def brief(value: Any) -> str:
     """Returns a repr of at most 60 characters, so that an error message never echoes a large payload."""
     text = _ABRIDGED.repr(value[:60] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def printable(text: str) -> str:
+    """Returns the text with control characters and lone surrogates written as backslash escapes.
+
+    XML cannot hold most of these characters, and a terminal would act on them.
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _from_numpy(value: Any) -> Any:
