@@ -29,14 +29,16 @@ class EngineError(RuntimeError):
     """The engine has failed or is closed, through no fault of the request. Start a new engine."""
 
 
-def prompt_too_long(size: str, max_model_len: int, fix: str = "shorten the prompt") -> RequestError:
+def prompt_too_long(
+    size: str, max_model_len: int, fix: str = "shorten the prompt", has_answer: bool = True
+) -> RequestError:
     """Returns the error for a prompt that does not fit the context length.
 
     `size` is the message's opening clause, such as "the prompt has 9000 tokens". The message ends with
     OpenAI's sentence, because clients search for those words.
     """
     return RequestError(
-        f"{size}, and max_model_len is {max_model_len}, which includes the answer; "
+        f"{size}, and max_model_len is {max_model_len}{', which includes the answer' * has_answer}; "
         f"{fix}, or raise max_model_len. "
         f"This model's maximum context length is {max_model_len} tokens."
     )

@@ -10,7 +10,7 @@ import itertools
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from hpu_mm.chat import conversation
@@ -36,6 +36,7 @@ _SWITCHES = {
     *("enable_thinking", "thinking", "reasoning_effort", "date_string"),
 }
 _MAX_CHECKED_VARIABLES = 32  # the most unknown variables that are checked for typos, since the search is slow
+_CACHED_ROLES = 16  # The rules remember this many sequences of roles, which clients choose.
 _TOOLS = [{"type": "function", "function": {"name": "tool", "description": "probe0x", "parameters": {}}}]
 
 
@@ -55,6 +56,7 @@ class TemplateRules:
         self.prints_kind = cache(self._prints_kind)
         self.prints_role = cache(self._prints_role)
         self.tags_calls = cache(self._tags_calls)
+        self.prints_roles = lru_cache(_CACHED_ROLES)(self._prints_roles)
 
     @cached_property
     def prints_strings(self) -> bool:
@@ -161,6 +163,13 @@ class TemplateRules:
     def _prints_role(self, role: str) -> bool:
         """Returns whether the template prints a message with this role in the middle of a conversation."""
         return self._prints([*self._exchange(), self._says(role), self._says("user")])
+
+    def _prints_roles(self, roles: tuple[str, ...], as_parts: bool) -> bool:
+        """Returns whether the template prints messages of these roles, given as lists of parts or strings."""
+        texts = ((role, next(self._markers)) for role in roles)
+        return self._prints(
+            [{"role": role, "content": [_text_part(x)] if as_parts else x} for role, x in texts]
+        )
 
     def _prints_parts(self, place: str, with_media: bool) -> bool:
         """Returns whether the template prints content that is a list of parts at this place in a chat.
@@ -382,6 +391,35 @@ def as_messages(
         calls = {"tool_calls": list(turn.calls)} if turn.calls else {}
         messages.append({**turn.extras, "role": turn.role, "content": content, **calls})
     return messages
+
+
+def as_unchanged_messages(
+    turns: Sequence[Turn], options: Mapping[str, Any], rules: TemplateRules, media_text: MediaText, gap: str
+) -> list[Message]:
+    """Converts turns of any role into message dicts, and raises if the template would not print them all.
+
+    The contents are strings, joined by `gap`, or lists of parts. A text model's template is first tried with
+    strings, and a multimodal model's, which has no `gap`, with lists.
+    """
+    roles = tuple(turn.role for turn in turns)
+    forms = [as_parts for as_parts in (not gap, bool(gap)) if rules.prints_roles(roles, as_parts)]
+    if not forms:
+        raise RequestError(
+            f"the chat template does not print each of the roles {brief(', '.join(roles))}; "
+            "send others, or give a chat_template that does"
+        )
+    if any(turn.calls for turn in turns):
+        raise RequestError("this model takes no tool calls; put them into a message's text")
+    numbers = {part.kind: itertools.count(1) for turn in turns for part in turn.media}
+
+    def content(parts: Sequence[str | MediaPart]) -> Any:
+        if forms[0]:
+            return [_text_part(x) if isinstance(x, str) else {"type": x.kind} for x in parts or [""]]
+        return gap.join(
+            x if isinstance(x, str) else media_text(x.kind, next(numbers[x.kind]), options) for x in parts
+        )
+
+    return [{**turn.extras, "role": turn.role, "content": content(turn.parts)} for turn in turns]
 
 
 def _place(turn: Turn, is_first: bool) -> str:

@@ -8,6 +8,7 @@ from pydantic import Field, StrictStr
 from hpu_mm.chat.conversation import MediaPart
 from hpu_mm.config import EngineConfig, Limits
 from hpu_mm.errors import RequestError, prompt_too_long
+from hpu_mm.inputs.prompts import WRONG_CONTENT
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import Media
 from hpu_mm.multimodal.sources import Sources, leaves
@@ -16,7 +17,7 @@ from hpu_mm.request import Request, RequestOptions
 from hpu_mm.sampling_params import MAX_LISTED_TOKENS, SamplingParams
 from hpu_mm.spec import ModelSpec
 from hpu_mm.utils.nesting import levels
-from hpu_mm.utils.validation import Integer, brief, validate
+from hpu_mm.utils.validation import Integer, brief, is_integer, validate
 
 _PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
 _MAX_BYTES_PER_TOKEN = 16  # A whole prompt may average this many bytes per token. Prose has about 4.
@@ -29,7 +30,16 @@ _Salt = Annotated[StrictStr, Field(max_length=1024, description="a string of at 
 class RequestChecks:
     """This class checks requests against the limits. A failed check raises a `RequestError` with the fix."""
 
-    def __init__(self, spec: ModelSpec, limits: Limits, tokenizer: Tokenizer, config: EngineConfig) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        config: EngineConfig,
+        generates: bool = True,
+    ) -> None:
+        self._generates = generates  # A pooling model's prompt may fill the context, as no answer follows.
+        self.max_model_len = limits.max_model_len
         self._spec = spec
         self._limits = limits
         self._tokenizer = tokenizer
@@ -57,7 +67,7 @@ class RequestChecks:
 
     def check_chars(self, count: int) -> None:
         if count > self.max_text_bytes:
-            raise self._too_long(f"over {self.max_text_bytes} characters")
+            raise self._too_long(f"over {self.max_text_bytes} characters", can_truncate=False)
 
     def check_text(self, text: str, is_truncated: bool = False) -> None:
         """Refuses a text that is over `max_text_bytes`, or could not fit even in the longest tokens.
@@ -70,13 +80,19 @@ class RequestChecks:
             or (not is_truncated and len(text) > max_tokens * self._tokenizer.longest_token)
             or len(text.encode(errors="replace")) > self.max_text_bytes
         ):
-            raise self._too_long(f"{len(text)} characters")
+            raise self._too_long(f"{len(text)} characters", can_truncate=not is_truncated)
 
     def check_length(self, token_ids: Sequence[Any], media_tokens: int = 0) -> None:
-        """Refuses a prompt that leaves no room in the context for a single token of the answer."""
-        if len(token_ids) >= self._limits.max_model_len:
+        """Refuses a prompt that leaves no room in the context for a single token of any answer."""
+        if len(token_ids) + self._generates > self._limits.max_model_len:
             share = f" ({media_tokens} of them for media)" if media_tokens else ""
-            raise self._too_long(f"{len(token_ids)} tokens{share}")
+            raise self._too_long(f"{len(token_ids)} tokens{share}", can_truncate=not media_tokens)
+
+    def integers(self, token_ids: Sequence[Any]) -> list[int]:
+        """Returns a caller's token ids as plain integers, or raises if they are anything else."""
+        if not (set(map(type, token_ids)) <= {int} or all(map(is_integer, token_ids))):
+            raise RequestError(WRONG_CONTENT)
+        return list(map(int, token_ids))
 
     def check_tokens(self, token_ids: Sequence[int]) -> None:
         _check_ids("the prompt", token_ids, self._spec.embedded_tokens)
@@ -102,7 +118,10 @@ class RequestChecks:
         The media must not have more tiles than the profile run covered, and its prompt may not be truncated.
         """
         self.check_length(request.token_ids, sum(len(span.positions) for span in request.spans))
-        if request.spans and len(self.truncated(request.token_ids, request.params)) < len(request.token_ids):
+        keep = request.pooling and request.pooling.truncate_prompt_tokens
+        if request.spans and (keep or len(self.truncated(request.token_ids, request.params))) < len(
+            request.token_ids
+        ):
             raise RequestError("truncate_prompt_tokens cannot cut a prompt that has media; shorten its text")
         if not (media := self._spec.media):
             return
@@ -164,8 +183,9 @@ class RequestChecks:
             keep = max(1, self._limits.max_model_len - (params.max_tokens or 1))
         return token_ids[:keep] if params.truncation_side == "right" else token_ids[-keep:]
 
-    def _too_long(self, size: str) -> RequestError:
-        return prompt_too_long(f"the prompt has {size}", self._limits.max_model_len)
+    def _too_long(self, size: str, can_truncate: bool) -> RequestError:
+        fix = "shorten the prompt" + ", set truncate_prompt_tokens" * (can_truncate and not self._generates)
+        return prompt_too_long(f"the prompt has {size}", self._limits.max_model_len, fix, self._generates)
 
 
 def _check_ids(owner: str, token_ids: Sequence[int], end: int) -> None:

@@ -2,7 +2,7 @@
 
 It works in three stages of rising cost, and each stage refuses all that it can:
 
-1. `draft_chat` or `draft_prompt` renders and tokenizes the text, and compiles any grammar.
+1. `draft_chat`, `draft_prompt` or `pooling` renders and tokenizes the text, and compiles any grammar.
 2. `outline` downloads the media and reads its headers, which give the request's exact size.
 3. `finish` reserves host memory for that size, and only then decodes the media into tiles.
 """
@@ -13,16 +13,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from hpu_mm.chat.conversation import Turn
 from hpu_mm.chat.thinking import TAGS_BY_PARSER, Thinking
 from hpu_mm.constraints.answer_rules import AnswerRules, ChatStyle
 from hpu_mm.constraints.compiler import ConstraintCompiler
 from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.inputs.checks import RequestChecks
+from hpu_mm.inputs.draft import Draft as Draft
 from hpu_mm.inputs.footprint import BYTES_PER_TOKEN, host_bytes
 from hpu_mm.inputs.long_audio import join_windows
 from hpu_mm.inputs.media_loader import MediaLoader, MediaPlan
 from hpu_mm.inputs.messages import parse_chat, sources_of
-from hpu_mm.inputs.prompts import WRONG_CONTENT, parse_prompt
+from hpu_mm.inputs.pooling import PoolingInputs
+from hpu_mm.inputs.prompts import Prompt, parse_prompt
 from hpu_mm.inputs.turn_marker import last_turn_start, turn_marker
 from hpu_mm.loading.generation_config import GenerationDefaults
 from hpu_mm.lora.conventions import end_ids, read_conventions
@@ -33,28 +36,22 @@ from hpu_mm.multimodal.documents import Documents
 from hpu_mm.multimodal.download import download_all
 from hpu_mm.multimodal.pools import JobCost, WorkerPools
 from hpu_mm.multimodal.sources import Origin, Sources, all_leaves, can_be_read_twice, parsing_cost
+from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import Conventions, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
-from hpu_mm.utils.validation import brief, is_integer
+from hpu_mm.utils.validation import brief
 from hpu_mm.worker.model_loader import adapter_targets
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
 _NO_OPTIONS = RequestOptions()
 _PLAIN = ChatStyle()
+_NO_SAMPLING = SamplingParams(max_tokens=1, temperature=0)  # A pooling request ends after its prefill.
 
 ReserveBytes = Callable[[int], None]  # This callback reserves host memory, and raises if over budget.
 
 
 def no_budget(size: int) -> None:
     """Reserves nothing, for callers whose host memory has no limit."""
-
-
-class Draft(NamedTuple):
-    """A draft is a request whose text is tokenized, and whose media has not been opened yet."""
-
-    request: Request  # Its prompt has one placeholder token for each media item.
-    sources: Sources
-    settings: Mapping[str, Any]  # the request's `mm_processor_kwargs`
 
 
 class Outline(NamedTuple):
@@ -94,7 +91,7 @@ class Processor:
             if not self.thinking:
                 raise ConfigError(f"this model has no {tags.opening} token; leave out reasoning_parser")
 
-        self.checks = RequestChecks(spec, limits, tokenizer, config)
+        self.checks = RequestChecks(spec, limits, tokenizer, config, generates=not resolved.pooling)
         self.constraints = ConstraintCompiler(tokenizer, spec.vocab_size)
         self.rules = AnswerRules(
             self.constraints, tokenizer, self.tool_format, spec.vocab_size, limits.max_model_len, config
@@ -106,6 +103,33 @@ class Processor:
             adapter_targets(resolved) if config.enable_lora else None,
             partial(read_conventions, base=checkpoint, tokenizer=tokenizer, config=config),
         )
+        self._pooling = resolved.pooling and PoolingInputs(
+            resolved.pooling,
+            self._prompter,
+            self.checks,
+            config.default_chat_template_kwargs or {},
+            self._read_chat,
+            self._draft_pooled,
+        )
+
+    @property
+    def pooling(self) -> PoolingInputs:
+        """Returns what drafts an embedder's or a reranker's requests, and raises for any other model."""
+        if not self._pooling:
+            raise RequestError(
+                "this model generates text, and neither embeds nor scores; use an embedder or a reranker, "
+                "or set runner to pooling for one that has no modules.json"
+            )
+        return self._pooling
+
+    def require_generation(self) -> None:
+        """Raises `RequestError` if the model is an embedder or a reranker."""
+        if self._pooling:
+            kind, use = {
+                "embed": ("an embedder", "llm.embed, /v1/embeddings or hpu-mm embed"),
+                "score": ("a reranker", "llm.score, /v1/rerank or /v1/score"),
+            }[self._pooling.task]
+            raise RequestError(f"this model is {kind}, and generates no text; use {use}")
 
     @property
     def is_speech_model(self) -> bool:
@@ -115,6 +139,7 @@ class Processor:
     @property
     def speech(self) -> SpeechPrompter:
         """Returns the prompter of a speech model, and raises `RequestError` for any other model."""
+        self.require_generation()
         if not isinstance(self._prompter, SpeechPrompter):
             if "audio" in self.family.inputs:
                 raise RequestError(
@@ -126,7 +151,8 @@ class Processor:
     def load_tables(self) -> None:
         """Builds the tokenizer's and the grammars' tables now, so that the first request need not wait."""
         _ = self.tokenizer.longest_token
-        self.constraints.load_vocabulary()
+        if not self._pooling:
+            self.constraints.load_vocabulary()
 
     def encode(self, text: str, add_start: bool, is_truncated: bool = False) -> list[int]:
         """Tokenizes a text, after refusing one that is too long to fit however it is tokenized."""
@@ -145,10 +171,9 @@ class Processor:
         style: ChatStyle = _PLAIN,
     ) -> Draft:
         """Renders and tokenizes a chat. It opens documents too, because each page takes a placeholder."""
-        documents = Documents(self.config, self.limits.max_items.get("image"))
-        turns = parse_chat(messages, origin, self.checks.check_chars, documents.pages_of)
+        self.require_generation()
+        turns = self._read_chat(messages, origin)
         template_options = {**(self.config.default_chat_template_kwargs or {}), **template_options}
-        self.checks.check_counts(sources_of(turns))
         self.checks.check_template_input([turns, template_options])
         templates = options.adapter.conventions.chat_templates if options.adapter else ()
         text, turns = self._prompter.render(turns, template_options, templates)
@@ -166,6 +191,7 @@ class Processor:
         options: RequestOptions = _NO_OPTIONS,
     ) -> Draft:
         """Tokenizes a prompt in vLLM's form: a string, or a dict with text or token ids, and media."""
+        self.require_generation()
         text, token_ids, sources, settings, cache_salt = parse_prompt(prompt)
         self.checks.check_counts(sources)
         sources = self._prompter.in_order(text or "", sources)
@@ -173,10 +199,9 @@ class Processor:
             token_ids = self.encode(text or "", add_start and bool(text), bool(params.truncate_prompt_tokens))
         else:
             self.checks.check_length(self.checks.truncated(token_ids, params))
-            if not (set(map(type, token_ids)) <= {int} or all(map(is_integer, token_ids))):
-                raise RequestError(WRONG_CONTENT)
+            token_ids = self.checks.integers(token_ids)
         options = options if cache_salt is None else options._replace(cache_salt=cache_salt)
-        return self._draft(text, list(map(int, token_ids)), sources, params, settings, options, _PLAIN)
+        return self._draft(text, token_ids, sources, params, settings, options, _PLAIN)
 
     async def outline(self, draft: Draft, reserve_bytes: ReserveBytes = no_budget) -> Outline:
         """Downloads a draft's media on the event loop, and reads the headers in a worker thread."""
@@ -237,6 +262,21 @@ class Processor:
     ) -> Request:
         """Turns a prompt into a complete request, in the calling thread. Its media must need no download."""
         return self._decode(self.outline_local(self.draft_prompt(prompt, params, add_start, options)))
+
+    def _read_chat(self, messages: Any, origin: Origin) -> list[Turn]:
+        """Parses messages into turns, opens their documents, and checks the numbers of their media."""
+        documents = Documents(self.config, self.limits.max_items.get("image"))
+        turns = parse_chat(messages, origin, self.checks.check_chars, documents.pages_of)
+        self.checks.check_counts(sources_of(turns))
+        return turns
+
+    def _draft_pooled(self, prompt: Prompt, pooling: PoolingParams, options: RequestOptions) -> Draft:
+        """Checks a pooling model's tokenized prompt, and marks its request as one that generates nothing."""
+        token_ids = list(prompt.token_ids or ())
+        draft = self._draft(
+            prompt.text, token_ids, prompt.media, _NO_SAMPLING, prompt.settings, options, _PLAIN
+        )
+        return draft._replace(request=replace(draft.request, pooling=pooling))
 
     def _draft(
         self,

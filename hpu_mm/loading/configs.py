@@ -10,6 +10,7 @@ from pydantic import Field, StrictBool
 
 from hpu_mm.errors import ConfigError, HpuMmError, ModelError, RequestError
 from hpu_mm.loading.checkpoint import Checkpoint, Repository
+from hpu_mm.loading.pooling_prompts import with_declared_preprocessing
 from hpu_mm.utils.validation import Number, PositiveInteger, brief, validate
 
 Rules = Mapping[str, Any]  # Each setting's name maps to the pydantic annotation that validates it.
@@ -92,7 +93,8 @@ def read_video_preprocessor(checkpoint: Repository) -> dict[str, Any]:
     In that case transformers uses the image processor's settings.
     """
     nested = checkpoint.read_json("processor_config.json").get("video_processor")
-    return nested or checkpoint.read_json("video_preprocessor_config.json")
+    stored = nested or checkpoint.read_json("video_preprocessor_config.json")
+    return with_declared_preprocessing(checkpoint, "video", stored)
 
 
 def read_preprocessor(checkpoint: Repository) -> dict[str, Any]:
@@ -103,7 +105,7 @@ def read_preprocessor(checkpoint: Repository) -> dict[str, Any]:
     stored = nested.get("image_processor") or nested.get("feature_extractor")
     if not (stored := stored or checkpoint.read_json("preprocessor_config.json")):
         raise ModelError(f"{checkpoint.name} has no usable preprocessor_config.json; restore the file")
-    return stored
+    return with_declared_preprocessing(checkpoint, "image", stored)
 
 
 class ProcessorSettings:

@@ -5,9 +5,14 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpu_mm.loading.checkpoint import SETTINGS_FILES, Repository
+from hpu_mm.loading.checkpoint import MODULES, SETTINGS_FILES, Repository
 
 _SAMPLED_BYTES = 4096
+# These files of sentence-transformers determine an embedder's vectors or a reranker's scores.
+_POOLING_FILES = (
+    *(MODULES, "config_sentence_transformers.json", "sentence_bert_config.json"),
+    *("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors", "additional_chat_templates/*.jinja"),
+)
 
 
 def tensor_samples(path: Path, also_middle: bool = False) -> Iterator[bytes]:
@@ -27,5 +32,6 @@ def tensor_samples(path: Path, also_middle: bool = False) -> Iterator[bytes]:
 
 def settings_files(repository: Repository) -> Iterator[bytes]:
     """Yields the name and the content of each config, tokenizer and template file."""
-    for path in sorted({path for pattern in SETTINGS_FILES for path in repository.folder.glob(pattern)}):
+    patterns = SETTINGS_FILES + _POOLING_FILES * repository.has(MODULES)
+    for path in sorted({path for pattern in patterns for path in repository.folder.glob(pattern)}):
         yield path.name.encode() + path.read_bytes()

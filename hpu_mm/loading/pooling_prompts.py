@@ -21,6 +21,12 @@ _BATCHING |= {"return_tensors", "logits_to_keep"}
 # These settings of the Transformer module change its results, and none is supported.
 _REFUSED = ("do_lower_case", "query_expansion", "tokenizer_name_or_path", "config_args", "config_kwargs")
 
+# `processing_kwargs` may hold these settings for each kind of media.
+_MEDIA_SETTINGS = {
+    "image": {"size", "min_pixels", "max_pixels"},
+    "video": {"size", "fps", "num_frames", "min_frames", "max_frames"},
+}
+
 
 @dataclass(frozen=True)
 class PromptFormat:
@@ -38,8 +44,6 @@ class PromptFormat:
     template: str | None = None  # This replaces the tokenizer's default chat template.
     template_options: Mapping[str, Any] = field(default_factory=lambda: {"add_generation_prompt": True})
     add_special_tokens: bool | None = None  # None leaves it to the habit of the model's processor.
-    # Each kind of media maps to the options of transformers' processor for it.
-    preprocessing: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     max_seq_length: int | None = None
 
 
@@ -53,6 +57,11 @@ def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
     for key in _REFUSED:
         if transformer.get(key):
             raise ModelError(f"{source.name} has {key} in {_TRANSFORMER}, which is not supported")
+    for key in ("processor_kwargs", "tokenizer_args"):
+        if names := set(transformer.get(key) or ()) - {"padding_side", "trust_remote_code"}:
+            raise ModelError(
+                f"{source.name} has {min(names)} in {key}; move it into the processor's own config"
+            )
     stored = validate(f"prompts in {_SETTINGS}", settings.get("prompts") or {}, _Prompts, ModelError)
     prompts = {name: text or "" for name, text in stored.items()}
     if (default := settings.get("default_prompt_name")) not in (None, *prompts):
@@ -63,9 +72,9 @@ def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
         validate(f"{key} in {_TRANSFORMER}", transformer.get(key) or {}, _Groups, ModelError)
         for key in ("modality_config", "processing_kwargs")
     )
-    options, text, common, image, video = (
+    options, text, common = (
         {key: value for key, value in groups.get(name, {}).items() if key not in _BATCHING}
-        for name in ("chat_template", "text", "common", "image", "video")
+        for name in ("chat_template", "text", "common")
     )
     text |= common
     adds = validate("add_special_tokens", text.pop("add_special_tokens", None), StrictBool | None, ModelError)
@@ -80,9 +89,21 @@ def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
         template=_named_template(source, options.pop("chat_template", None)),
         template_options={"add_generation_prompt": False} | options,
         add_special_tokens=adds,
-        preprocessing={"image": image, "video": video},
         max_seq_length=_max_seq_length(source, transformer, groups),
     )
+
+
+def with_declared_preprocessing(source: Repository, kind: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an image or video processor's `stored` settings, under those that `processing_kwargs` has."""
+    groups = source.read_json(_TRANSFORMER).get("processing_kwargs") if source.has(MODULES) else None
+    declared = validate(f"processing_kwargs in {_TRANSFORMER}", groups or {}, _Groups, ModelError).get(
+        kind, {}
+    )
+    if names := declared.keys() - _MEDIA_SETTINGS[kind] - _BATCHING:
+        raise ModelError(f"{source.name} has {min(names)} in processing_kwargs, which is not supported")
+    # `size` is another spelling of the two limits on pixels, so it replaces those too.
+    replaced = ("min_pixels", "max_pixels") if "size" in declared else ()
+    return {name: value for name, value in stored.items() if name not in replaced} | declared
 
 
 def _max_seq_length(

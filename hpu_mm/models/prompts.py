@@ -13,6 +13,7 @@ from hpu_mm.chat.conversation import Turn
 from hpu_mm.chat.templates import (
     TemplateRules,
     as_messages,
+    as_unchanged_messages,
     require_read,
     rewritten,
     without_dropped_texts,
@@ -58,6 +59,9 @@ class Prompter:
         """
         self.tokenizer = tokenizer
         self.placeholders = placeholders
+        # A message's text parts are joined directly for a multimodal model, as transformers' processors do,
+        # and by a newline for a text model, as vLLM does.
+        self._gap = "" if placeholders else "\n"
         self._literals = {
             kind: tokenizer.decode([token]) for kind, token in placeholders.items() if token != STAND_IN
         }
@@ -88,11 +92,16 @@ class Prompter:
         turns = rewritten(turns, tools, rules, self.tool_format)
         turns, restore_texts = without_dropped_texts(turns, rules, self.tool_format)
         options = {**options, "tools": tools if tools and rules.prints_tools else None}
-        # A message's text parts are joined directly for a multimodal model, as transformers' processors do,
-        # and by a newline for a text model, as vLLM does.
-        gap = "" if self.placeholders else "\n"
-        messages = as_messages(turns, options, rules, self.media_text, gap)
+        messages = as_messages(turns, options, rules, self.media_text, self._gap)
         return restore_texts(self.tokenizer.render(template, messages, options)), turns
+
+    def render_unchanged(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> str:
+        """Applies the chat template as `render` does, but refuses the turns that `render` would rewrite."""
+        turns = list(map(self._quoted_turn, turns))
+        template, rules = self._template_for(options, (), uses_tools=False)
+        require_read(template, turns, options)
+        messages = as_unchanged_messages(turns, options, rules, self.media_text, self._gap)
+        return self.tokenizer.render(template, messages, options)
 
     def media_text(self, kind: str, number: int, options: Mapping[str, Any]) -> str:
         """Returns the text that the family's chat template prints for a media item.
