@@ -38,8 +38,13 @@ class PoolingFormat:
         plain, marked = tokenizer.encode("a"), tokenizer.encode("a", add_start=True)
         start = marked.index(plain[0])
         self._before, self._after = marked[:start], marked[start + len(plain) :]
+        self._default_prompt = declared.default_prompt
+        # A user's own template may have its instruction built in, and print no system turn.
+        roles, options = ("system", *self._roles), self.options({}, is_chat=False)
+        if tokenizer.is_template_given and not prompter.prints_roles(roles, options):
+            self._default_prompt = ""
         try:
-            self._sample = self.render(self.instructed(self.plain_turns()), self.options({}, is_chat=False))
+            self._sample = self.render(self.instructed(self.plain_turns()), options)
         except RequestError as error:
             raise ConfigError(f"this model cannot {pooling.task} as it is set up: {error}") from None
 
@@ -66,7 +71,7 @@ class PoolingFormat:
                 raise RequestError(f"this model has no prompt named {brief(prompt_name)}; use one of {names}")
             prompt_name = None
         if instruction is None:
-            instruction = prompts.get(prompt_name, self._declared.default_prompt)
+            instruction = prompts.get(prompt_name, self._default_prompt)
         return [Turn("system", [instruction]), *turns] if instruction else turns
 
     def options(self, given: Mapping[str, Any], is_chat: bool) -> dict[str, Any]:
