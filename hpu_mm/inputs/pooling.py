@@ -75,7 +75,12 @@ class PoolingInputs:
         is_instructed = prompt_name is not None or instruction is not None
         is_chat = _is_chat(given)
         if not is_chat and not _is_content(given):
-            if isinstance(given, Mapping) and origin is not Origin.CALLER:  # Its media could name any file.
+            # Only a local caller may give the media of a prompt's dict, where a string names any file.
+            if (
+                isinstance(given, Mapping)
+                and given.keys() != {"prompt_token_ids"}
+                and origin is not Origin.CALLER
+            ):
                 raise RequestError('an input that is an object needs "content", with a list of parts')
             prompt = parse_prompt({"prompt_token_ids": given} if isinstance(given, list | tuple) else given)
             settings = settings if prompt.settings is None else prompt.settings
