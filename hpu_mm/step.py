@@ -118,7 +118,8 @@ class StepPlan(NamedTuple):
     is_decode: bool  # A decode step continues answers. A prefill step packs prompt chunks end to end.
     rows: Sequence[Row]
     encode: Sequence[EncodeWork] = ()  # These pieces are encoded before the rows.
-    # These are the indices of the rows that reach the end of their sequence, and so sample a token.
+    # These are the indices of the rows that reach the end of their sequence, and so sample a token or
+    # are pooled.
     sampled_rows: Sequence[int] = ()
     load_adapters: Sequence[tuple[int, Adapter]] = ()  # These (LoRA slot, adapter) pairs are loaded first.
     block_copies: Sequence[BlockCopy] = ()  # These copies run before the step writes to any cache.
@@ -212,3 +213,6 @@ class StepOutput(NamedTuple):
     tokens: Sequence[SampledToken]
     # This maps a row's index to the logprobs of each of the row's `next_token_ids`.
     prompt_logprobs: Mapping[int, Sequence[SampledToken]]
+    # A pooling model has no tokens, but the pooler's output for each of `sampled_rows`. An entry is None if
+    # the model computed NaN or overflowing values for the row.
+    pooled: Sequence[NDArray[np.float32] | None] = ()

@@ -84,6 +84,15 @@ class StepBounds:
         """
         return self.is_private(cache) or (self.has_states and cache in self.windows)
 
+    @property
+    def shares_within_step(self) -> bool:
+        """Returns whether a prefill row may read the KV blocks that an earlier row of its own step writes.
+
+        Every layer writes a step's keys and values before it reads any context, so that is safe unless a hit
+        needs a copy, which runs before the step. Only a pooling model's hits never do.
+        """
+        return self.limits.is_pooling and not any(map(self.has_copies, self.windows))
+
     def first_visible_block(self, cache: CacheKind, position: int) -> int:
         """Returns the index, in a sequence's block table, of the first block that a token attends to."""
         window = self.windows[cache]
@@ -135,8 +144,8 @@ class StepBounds:
 
     @property
     def _last_chunk_start(self) -> int:
-        """Returns the last position at which a chunk can start. A prompt leaves room for one output token."""
-        last_token = self.limits.max_model_len - 2
+        """Returns the last position at which a chunk can start."""
+        last_token = self.limits.max_prompt_len - 1
         return last_token - last_token % self.chunk_alignment
 
     @property
@@ -160,7 +169,7 @@ class StepBounds:
             if context_blocks
             else 0
         )
-        return min(self.limits.max_num_batched_tokens, self.limits.max_model_len - 1 - start)
+        return min(self.limits.max_num_batched_tokens, self.limits.max_prompt_len - start)
 
     def max_decode_blocks(self, batch: int) -> int:
         """Returns the most KV blocks that a decode bucket of `batch` rows has to hold."""
@@ -180,13 +189,16 @@ class StepBounds:
         The scheduler can cut any larger step down to one of these, so a plan that holds them never stalls.
         """
         batch = self.limits.max_num_seqs
+        decodes = not self.limits.is_pooling
         for context in range(self.context_blocks + 1):
             yield Bucket(Phase.PREFILL, (1, self.longest_chunk(context), context))
-        yield Bucket(Phase.DECODE, (batch, self.max_decode_blocks(batch)))
+        if decodes:
+            yield Bucket(Phase.DECODE, (batch, self.max_decode_blocks(batch)))
         for phase, tower in self.towers.items():
             yield Bucket(phase, (tower.piece_tiles,))
         if self.cross_tiles_per_sequence:
             yield Bucket(Phase.CROSS_PREFILL, (self.longest_chunk(0), self.cross_tiles_per_sequence))
+        if self.cross_tiles_per_sequence and decodes:
             yield Bucket(Phase.CROSS_DECODE, (batch, self.max_cross_decode_tiles(batch)))
 
     def uncovered_step(self, buckets: BucketPlan) -> Bucket | None:

@@ -27,6 +27,7 @@ class Phase(str, Enum):
     CROSS_DECODE = "cross_decode"
     CROSS_VERIFY = "cross_verify"
     SAMPLER = "sampler"
+    POOLER = "pooler"  # This phase replaces the sampler in a model that gives vectors or scores.
     COPY = "copy"  # This phase copies or swaps cache blocks.
 
 
@@ -46,6 +47,7 @@ AXES = {
     Phase.CROSS_DECODE: ("batch", "tiles"),
     Phase.CROSS_VERIFY: ("batch", "tiles"),
     Phase.SAMPLER: ("batch", "method", "logprobs", "edits", "masked"),
+    Phase.POOLER: ("batch",),
     Phase.COPY: ("kv_blocks", "media_blocks", "window_blocks"),  # A bucket copies in only one `CacheKind`.
 }
 
@@ -135,7 +137,7 @@ class BucketPlan:
         expected uses in `hits`. Ties put decode and sampler buckets before the other phases, and small
         buckets before large ones.
         """
-        often = (Phase.SAMPLER, *DECODE_PHASES)
+        often = (Phase.SAMPLER, Phase.POOLER, *DECODE_PHASES)
 
         def rank(bucket: Bucket) -> tuple[float, bool, float]:
             plain_sampler = bucket.phase is Phase.SAMPLER and not any(bucket.shape[2:])

@@ -49,6 +49,7 @@ _VERIFY_SHARE = 0.5  # A verify phase has at most this many buckets for each buc
 
 _MIN_CHUNK_TOKENS = 128
 _MIN_CONTEXT_TOKENS = 1024
+_MIN_POOLED_CONTEXT_TOKENS = 256  # A pooling step's context is often only one instruction or query.
 _MIN_DECODE_TOKENS = 1024
 # From this prompt length on, a single prompt gets a separate bucket, whose causal attention skips half of the
 # scores.
@@ -67,14 +68,18 @@ _SCORED_AT_ONCE = 32  # Some sampler bucket computes prompt logprobs for at leas
 
 def default_buckets(bounds: StepBounds) -> BucketPlan:
     """Returns the default bucket plan, which covers every step that the bounds allow."""
-    shapes = {Phase.PREFILL: _prefill(bounds), Phase.DECODE: _decode(bounds), Phase.COPY: _copy(bounds)}
+    shapes = {Phase.PREFILL: _prefill(bounds), Phase.COPY: _copy(bounds)}
     shapes |= {phase: iter(encoder_shapes(tower)) for phase, tower in bounds.towers.items()}
     if bounds.cross_tiles_per_sequence:
         shapes[Phase.CROSS_PREFILL] = _cross_prefill(bounds)
-        shapes[Phase.CROSS_DECODE] = _cross_decode(bounds)
     ordered = {phase: sorted(listed) for phase, listed in shapes.items()}
     # Prompts are packed, so their number costs little: prefill buckets are ordered by tokens and context.
     ordered[Phase.PREFILL].sort(key=itemgetter(1, 2))
+    if bounds.limits.is_pooling:  # The pooler's padding rows cost almost nothing, so one bucket is enough.
+        return BucketPlan(ordered | {Phase.POOLER: [(bounds.limits.max_num_prefill_seqs,)]})
+    ordered[Phase.DECODE] = sorted(_decode(bounds))
+    if bounds.cross_tiles_per_sequence:
+        ordered[Phase.CROSS_DECODE] = sorted(_cross_decode(bounds))
     plan = BucketPlan(ordered | {Phase.SAMPLER: list(_sampler(bounds))})
     plan.shapes |= verify_buckets(bounds, plan.shapes)
     return plan
@@ -157,7 +162,7 @@ def _prefill(bounds: StepBounds) -> Iterator[Shape]:
     # Packed prompts attend under one dense mask, whose cost grows with their total context. So all the
     # prompts of a step together get only as much context as one prompt can have.
     coarse = _timed_ladder(*span, _CHUNKS_WITH_CONTEXT, _MIN_CHUNK_TOKENS)
-    least = cdiv(_MIN_CONTEXT_TOKENS, limits.block_size)
+    least = cdiv(_MIN_POOLED_CONTEXT_TOKENS if limits.is_pooling else _MIN_CONTEXT_TOKENS, limits.block_size)
     for tokens in coarse:
         is_full = tokens == limits.max_num_batched_tokens
         fixed = (1 + _ROWS_PER_READ / tokens) * _KEYS_PER_TOKEN / limits.block_size

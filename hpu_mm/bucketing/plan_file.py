@@ -15,15 +15,14 @@ from hpu_mm.utils.settings_files import Value
 from hpu_mm.utils.stored_files import require_known_format
 
 FORMAT = 1
-_REQUIRED = (Phase.PREFILL, Phase.DECODE)
-_STORED = (*_REQUIRED, *ENCODER_PHASES, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
+_STORED = (Phase.PREFILL, Phase.DECODE, *ENCODER_PHASES, Phase.CROSS_PREFILL, Phase.CROSS_DECODE)
 
 
 def write_plan(path: str, plan: BucketPlan, notes: Mapping[str, Any]) -> None:
     """Writes the plan as JSON with one bucket on each line, so that it is easy to edit by hand.
 
-    The buckets for verifying, sampling and copying are left out, because the engine derives them. `notes`
-    become extra keys for human readers, and are never read back.
+    The buckets for verifying, sampling, pooling and copying are left out, because the engine derives them.
+    `notes` become extra keys for human readers, and are never read back.
     """
     phases = [phase for phase in _STORED if plan.shapes[phase]]
     entries = {"format": json.dumps(FORMAT)} | {key: json.dumps(note) for key, note in notes.items()}
@@ -37,7 +36,7 @@ def write_plan(path: str, plan: BucketPlan, notes: Mapping[str, Any]) -> None:
     )
 
 
-def parse_plan(text: str, origin: str) -> GivenBuckets:
+def parse_plan(text: str, origin: str, is_pooling: bool = False) -> GivenBuckets:
     """Parses a JSON bucket plan, and raises `ConfigError` if it is invalid. `origin` names the file."""
     document = Value.parse(text, origin)
     content = document.entries("a plan")
@@ -49,7 +48,7 @@ def parse_plan(text: str, origin: str) -> GivenBuckets:
         if close := difflib.get_close_matches(key, [name for name in names if name not in content], 1, 0.87):
             raise content[key].error(f"a plan has no phase {key}; did you mean {close[0]}?")
     shapes = {phase: _shapes(phase, content[phase.value]) for phase in _STORED if phase.value in content}
-    for phase in _REQUIRED:
+    for phase in (Phase.PREFILL,) if is_pooling else (Phase.PREFILL, Phase.DECODE):
         if not shapes.get(phase):
             raise document.error(f'the plan needs "{phase.value}": a list of {_form(phase)}')
     hits = _hits(content["hits"]) if "hits" in content else {}
@@ -87,7 +86,7 @@ def _hits(listed: Value) -> dict[Bucket, float]:
     return hits
 
 
-def given_buckets(bucket_plan: str | None) -> GivenBuckets | None:
+def given_buckets(bucket_plan: str | None, is_pooling: bool = False) -> GivenBuckets | None:
     """Returns the buckets from the `bucket_plan` file or from vLLM's variables, or None if neither is set.
 
     Raises `ConfigError` if more than one source sets the buckets.
@@ -103,4 +102,5 @@ def given_buckets(bucket_plan: str | None) -> GivenBuckets | None:
     what = "bucket plan" if bucket_plan else FILE_VARIABLE
     text = files.read_text(path, what)
     is_json = text.lstrip().startswith("{") or (bucket_plan and not is_bucket_file(text))
-    return (parse_plan if is_json else parse_bucket_file)(text, f"{what} {path}")
+    origin = f"{what} {path}"
+    return parse_plan(text, origin, is_pooling) if is_json else parse_bucket_file(text, origin)

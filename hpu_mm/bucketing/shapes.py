@@ -4,12 +4,13 @@ The scheduler and the runner both measure with them, so the two always agree on 
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import MAX_SMALL_K, Bucket, BucketPlan, Method, Phase
 from hpu_mm.spec import TOKEN_CACHES, CacheKind
-from hpu_mm.step import Row, SamplingRow, StepPlan
+from hpu_mm.step import NULL_BLOCK, Row, SamplingRow, StepPlan
 from hpu_mm.utils.numbers import cdiv
 
 # The next two numbers estimate the time of a cross-attention prefill call, in units of one token's pass
@@ -26,7 +27,23 @@ def self_attention_shape(rows: Sequence[Row], is_decode: bool, bounds: StepBound
     blocks -= _blocks_before_windows(rows, bounds)
     if is_decode:
         return Bucket(Phase.DECODE, (len(rows), blocks))
+    if bounds.shares_within_step:
+        blocks -= sum(shared_context_blocks(rows, size))
     return Bucket(Phase.PREFILL, (len(rows), sum(len(row.token_ids) for row in rows), blocks))
+
+
+def shared_context_blocks(rows: Sequence[Row], block_size: int) -> list[int]:
+    """Returns, for each prefill row, how many leading blocks of its context the row before it also reads.
+
+    One entry of the block table serves such a block for a whole run of rows, such as a query's documents.
+    """
+    counts = [0]
+    for before, row in pairwise(rows):
+        most = min(before.start, row.start) // block_size
+        pairs = zip(before.block_table[:most], row.block_table, strict=False)
+        # The rows of a dummy step have only null blocks, which stand for distinct ones.
+        counts.append(next((i for i, (a, b) in enumerate(pairs) if a != b or a == NULL_BLOCK), most))
+    return counts
 
 
 def _blocks_before_windows(rows: Sequence[Row], bounds: StepBounds) -> int:

@@ -81,7 +81,7 @@ class _LinearPlan(GivenBuckets):
                 self._sizes("PROMPT_QUERY", size, size, limits.max_num_batched_tokens, tokens),
                 self._sizes("PROMPT_CTX", 0, 2, bounds.context_blocks, contexts),
             )
-        if self.linear or any(name.startswith("DECODE") for name in self.axes):
+        if defaults[Phase.DECODE] and (self.linear or any(name.startswith("DECODE") for name in self.axes)):
             batches, blocks = zip(*defaults[Phase.DECODE], strict=True)
             listed[Phase.DECODE] = self._product(
                 self._sizes("DECODE_BS", 1, 2, rows, batches),

@@ -57,7 +57,7 @@ class Completion:
         is_scored = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)
         self._detokenizer = None
-        if params.detokenize:
+        if params.detokenize and not request.pooling:
             self._detokenizer = Detokenizer(
                 tokenizer, request.token_ids, params.skip_special_tokens, request.marker_ids
             )
@@ -125,6 +125,7 @@ class Completion:
             output.finish_reason,
             output.stop_reason,
             output.cross_attention[first:],
+            output.pooled,
         )
 
     def finish(self, reason: FinishReason, cause: int | str | None = None) -> None:

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hpu_mm import env
 from hpu_mm.config import EngineConfig
 from hpu_mm.constraints.compiler import ConstraintCompiler
+from hpu_mm.engine.pooling import finished_vector
 from hpu_mm.engine.protocol import PromptScores, SequenceUpdate
 from hpu_mm.errors import ComputeError, ConfigError, RequestError
 from hpu_mm.executors.base import Executor
@@ -42,11 +46,12 @@ class _Tracked:
         finish_reason: FinishReason | None = None,
         error: RequestError | None = None,
         prompt_scores: PromptScores | None = None,
+        pooled: NDArray[np.float32] | None = None,
     ) -> SequenceUpdate:
         sequence = self.sequence
         progress = self.scheduled_time, sequence.num_cached_tokens or 0, sequence.num_preemptions
         return SequenceUpdate(
-            self.request_id, self.index, token, finish_reason, error, prompt_scores, *progress
+            self.request_id, self.index, token, finish_reason, error, prompt_scores, *progress, pooled
         )
 
 
@@ -133,7 +138,7 @@ class EngineCore:
             self.speculator.clear()
 
     def step(self) -> list[SequenceUpdate]:
-        """Launches one step, and returns an update for each new token, chunk of prompt logprobs or failure.
+        """Launches one step, and returns an update for each token, vector, chunk of logprobs or failure.
 
         On a back end that overlaps steps, the tokens are those of the previous step, which the host reads
         while the device runs this one. Ranks in other processes then get one message a step: the previous
@@ -147,7 +152,10 @@ class EngineCore:
         updates += self._forward_and_collect(step, started) if step else self._collect()
         updates += self._await_masks(is_idle=step is None)
         if step and self.has_work:
-            self.executor.submit(Worker.sample, self.scheduler.sampling_rows(step))
+            if self.report.pooling_task:
+                self.executor.submit(Worker.pool)
+            else:
+                self.executor.submit(Worker.sample, self.scheduler.sampling_rows(step))
             self._in_flight = step
         overlaps = self.report.overlaps_steps and not (step and step.has_drafts)
         return updates if overlaps else updates + self._collect()
@@ -155,7 +163,11 @@ class EngineCore:
     def counters(self) -> dict[str, int]:
         """Returns the scheduler's totals, queue lengths and block counts. It asks no rank, so it is cheap."""
         scheduler = self.scheduler
-        running = len(scheduler.running)
+        # A pooled sequence frees its blocks while its last step is still in flight.
+        pooling = self._in_flight.rows if self._in_flight and self.report.pooling_task else ()
+        running = len(
+            scheduler.running.keys() | {x.sequence_id for x in pooling if x.sequence_id in self._tracked}
+        )
         queues = {"running": running, "waiting": len(self._tracked) - running}
         drafts = self.speculator.counters() if self.speculator else dict.fromkeys(COUNTERS, 0)
         return vars(scheduler.stats) | queues | drafts | scheduler.caches.block_counts()
@@ -221,6 +233,8 @@ class EngineCore:
         """Hands the tokens of the step in flight to the scheduler, and returns that step's updates."""
         step, self._in_flight = self._in_flight, None
         assert step is not None
+        if self.report.pooling_task:
+            return [self._pooled_update(*ended) for ended in self.scheduler.update_pooled(step, output)]
         if self.speculator:
             self.speculator.record(step, output)
         updates = [
@@ -240,6 +254,16 @@ class EngineCore:
             elif sequence.sampling.pending_mask:
                 self._awaiting_masks[sequence.id] = tracked
         return updates
+
+    def _pooled_update(self, sequence: Sequence, vector: NDArray[np.float32] | None) -> SequenceUpdate:
+        """Retires a pooled sequence, and returns its only update, which has its result or its failure."""
+        tracked, request = self._tracked[sequence.id], sequence.request
+        if vector is None:
+            return self._fail(tracked, _divergence_error(request))
+        self._retire(tracked)
+        assert request.pooling is not None
+        pooled = finished_vector(vector, request.pooling, is_score=self.report.pooling_task == "score")
+        return tracked.update(finish_reason="stop", pooled=pooled)
 
     def _prompt_update(
         self, tracked: _Tracked, start: int, tokens: abc.Sequence[SampledToken]
@@ -292,7 +316,7 @@ class EngineCore:
         del siblings[tracked.index]
         if not siblings:
             del self._by_request[tracked.request_id]
-        if self.recorder and sequence.num_output_tokens:
+        if self.recorder and (sequence.num_output_tokens or sequence.awaits_vector):
             self.recorder.add(arrival_of(sequence, tracked.arrival_time))
 
 

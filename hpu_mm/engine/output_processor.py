@@ -160,8 +160,12 @@ class OutputProcessor:
         is_last_window = window + 1 == len(opened.windows)
         if update.error:
             answer.fail(update.error)
-        elif update.token:
-            answer.add(update.token, update.finish_reason, is_last_window)
+        elif update.token or update.pooled is not None:
+            if update.token:
+                answer.add(update.token, update.finish_reason, is_last_window)
+            else:
+                answer.output.pooled = update.pooled
+                answer.finish("stop")
             if metrics.first_token_time is None:
                 metrics.first_token_time = time.time()
                 result.num_cached_tokens = update.num_cached_tokens

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hpu_mm.errors import RequestError
 from hpu_mm.outputs import FinishReason
 from hpu_mm.request import Request
@@ -20,7 +23,7 @@ class PromptScores(NamedTuple):
 
 
 class SequenceUpdate(NamedTuple):
-    """An update reports what one step did for one answer: a new token, prompt scores or an error."""
+    """An update reports what one step did for one answer: a token, prompt scores, a vector or an error."""
 
     request_id: str
     answer_index: int  # which of the request's `n` answers this update belongs to
@@ -31,6 +34,7 @@ class SequenceUpdate(NamedTuple):
     scheduled_time: float | None  # when the sequence's first prefill step began, in seconds since the epoch
     num_cached_tokens: int  # how many of the prompt's tokens came from the prefix cache
     num_preemptions: int
+    pooled: NDArray[np.float32] | None = None  # a pooling request's finished vector, or its score
 
 
 class Start(NamedTuple):

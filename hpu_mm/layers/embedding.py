@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hpu_mm.backends.kernels import MAX_TENSOR_BYTES
 from hpu_mm.layers.linear import Linear
@@ -77,3 +78,22 @@ class Head:
     def __call__(self, hidden: Tensor, adapters: AdapterMask) -> Tensor:
         """Returns the whole vocabulary's logits on every rank, so that all ranks sample the same token."""
         return self.group.all_gather(self.linear(hidden, adapters))[:, : self.vocab_size]
+
+
+class LabelHead(Head):
+    """A pooling model's LM head has only the rows of `Weights.label_ids`, of which an embedder has none.
+
+    Every rank holds those rows in float32, because a score is a small difference of two large logits.
+    """
+
+    def __init__(self, weights: Weights, vocab_size: int, width: int) -> None:
+        """Reads the rows from `weights`, which is the view of the LM head or of a tied embedding."""
+        name, source = f"{weights.prefix}weight", weights.source
+        rows = [source.read(name, (vocab_size, width), (slice(x, x + 1),)) for x in weights.label_ids or ()]
+        if rows:
+            source.elements_read.setdefault(name, len(rows) * width)
+            self.rows = weights.backend.place(torch.cat(rows), torch.float32)
+
+    def __call__(self, hidden: Tensor, adapters: AdapterMask) -> Tensor:
+        """Returns the logit of each label, in the order of `Weights.label_ids`."""
+        return functional.linear(hidden.float(), self.rows)

@@ -82,6 +82,8 @@ class Weights:
     is_whole: bool = False  # If this is true, every rank reads these tensors whole, whatever their axes say.
     # Layers add themselves to this list as they are built, and every view that `at` returns shares it.
     built_layers: list[object] = field(default_factory=list)
+    # A pooling model needs the logits of only these tokens. With None, the whole LM head is loaded.
+    label_ids: tuple[int, ...] | None = None
 
     @property
     def name(self) -> str:

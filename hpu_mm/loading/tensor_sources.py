@@ -129,16 +129,18 @@ class TensorFiles(TensorSource):
         paths: Sequence[Path],
         quantization: Fp8Format | Int4Format | None = None,
         widened_dtype: torch.dtype = torch.float32,
+        may_be_bare: bool = False,
     ) -> None:
         """Reads the files' headers. `quantization` is what the config declares.
 
-        4-bit matrices will be returned in `widened_dtype`.
+        4-bit matrices will be returned in `widened_dtype`. With `may_be_bare`, the files may hold a network
+        that was saved without the class that adds the LM head, and its tensors get that class's names.
         """
         super().__init__()
         self._scale_block = quantization.block if isinstance(quantization, Fp8Format) else DEFAULT_BLOCK
         self._widened_dtype = widened_dtype
         stored = {tensor.name: tensor for path in paths for tensor in read_tensors(path)}
-        self._tensors = _with_repaired_names(stored)
+        self._tensors = _with_repaired_names(_with_model_prefix(stored) if may_be_bare else stored)
         self._has_repaired_names = self._tensors.keys() != stored.keys()
         self.stored_bytes = sum(tensor.nbytes for tensor in self._tensors.values())
         self._packed: dict[str, PackedMatrix] = {}
@@ -343,6 +345,13 @@ class TensorFiles(TensorSource):
                 f"{height} x {width} block of {[rows, columns]}; check the quantization_config in config.json"
             )
         return scales, self._scale_block
+
+
+def _with_model_prefix(stored: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+    """Returns the tensors with `model.` before their names, unless some name has that part already."""
+    if any("model" in name.split(".") for name in stored):
+        return stored
+    return {name if name.startswith("lm_head.") else f"model.{name}": x for name, x in stored.items()}
 
 
 def _with_repaired_names(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -19,7 +19,7 @@ from hpu_mm.config import Limits
 from hpu_mm.errors import ConfigError
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.attention.rotary import CosSin
-from hpu_mm.layers.embedding import Embedding, Head
+from hpu_mm.layers.embedding import Embedding, Head, LabelHead
 from hpu_mm.layers.linear import Linear
 from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.layers.weights import Axis, Weights
@@ -97,6 +97,8 @@ def llama_layers(
 class LlamaDecoder(Decoder):
     """A Llama decoder is the token embedding, the given layers, the final RMSNorm and the LM head."""
 
+    can_pool = True
+
     def __init__(
         self,
         trunk: Weights,
@@ -112,12 +114,17 @@ class LlamaDecoder(Decoder):
         self.norm = config.norm(trunk.at("norm"), config.hidden_size)
         # An LM head with different values in the checkpoint wins over `tie_word_embeddings`.
         is_tied = config.tied and not head.is_untied_from(trunk.at("embed_tokens"))
-        self.lm_head = Head(
-            head, config.vocab_size, config.hidden_size, self.embed_tokens if is_tied else None
-        )
+        sizes = config.vocab_size, config.hidden_size
+        if head.label_ids is None:
+            self.lm_head = Head(head, *sizes, self.embed_tokens if is_tied else None)
+        else:
+            self.lm_head = LabelHead(trunk.at("embed_tokens") if is_tied else head, *sizes)
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         return self.embed_tokens(token_ids)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden)
 
     def logits(self, hidden: Tensor, adapters: AdapterMask) -> Tensor:
         return self.lm_head(self.norm(hidden), adapters)
@@ -127,6 +134,8 @@ class Llama(Family):
     """This family loads text-only Llama checkpoints, and is the base class of the other text models."""
 
     since = "0"  # This is the first release of transformers that knows the model.
+    # An embedder's adapter was trained on the bare network, whose tensors have no prefix.
+    old_prefixes: Mapping[str, str] = {r"(?=(layers|embed_tokens|norm)\b)": "model."}
 
     def __init__(self, checkpoint: Checkpoint, processor_settings: Mapping[str, Any]) -> None:
         if processor_settings:

@@ -27,6 +27,7 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.layers.attention.batch import ForwardBatch
 from hpu_mm.layers.attention.rotary import CosSin
 from hpu_mm.layers.lora import AdapterMask, Adapters
+from hpu_mm.layers.pooler import Pooler
 from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.tokenizer import Tokenizer
@@ -70,6 +71,9 @@ class Decoder(ABC):
     # Each table maps positions of shape [axes, tokens] to RoPE's cosines and sines. A layer picks its table
     # by `AttentionSpec.rope_table`.
     rotary_tables: Sequence[Callable[[Tensor], CosSin]] = ()
+    # A decoder that can embed and rerank implements `final_norm`. If it was built with `Weights.label_ids`,
+    # its `logits` are those of only these tokens.
+    can_pool = False
 
     @abstractmethod
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
@@ -91,6 +95,10 @@ class Decoder(ABC):
     @abstractmethod
     def logits(self, hidden: Tensor, adapters: AdapterMask) -> Tensor:
         """Returns the logits for the last layer's hidden states, by the final norm and the LM head."""
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        """Returns the last layer's hidden states after the final norm, where an embedder pools them."""
+        raise NotImplementedError("a decoder that sets can_pool must override final_norm")
 
     def process_logits(self, logits: Tensor, arguments: Tensor) -> Tensor:
         """Applies a model-specific logits processor on the device, after the constraints' token masks.
@@ -168,6 +176,7 @@ class Model(NamedTuple):
     decoder: Decoder
     encoder: Encoder | None = None  # This is None if the model or the limits allow no media.
     adapters: Adapters | None = None  # These are the LoRA slots, which exist only with `enable_lora`.
+    pooler: Pooler | None = None  # An embedder or a reranker has this, and samples no tokens.
 
 
 class MediaInput(ABC):

@@ -75,7 +75,7 @@ class Forward:
         graphs: Graphs,
         copier: CopyStage,
         bounds: StepBounds,
-        last_token_ids: Tensor,
+        last_token_ids: Tensor | None,
         query_buffers: Mapping[int, Tensor],
         head: DraftHead | None = None,
     ) -> None:
@@ -107,7 +107,15 @@ class Forward:
             self._layouts.append(Layout.of_verify(graphs.buckets, spec, bounds, backend.pads))
         max_tokens = max(layout.token_ids.capacity for layout in self._layouts)
         self._packers = [
-            Packer(layout, bounds.windows, caches.block_sizes, caches.placements, copier.compact, max_tokens)
+            Packer(
+                layout,
+                bounds.windows,
+                caches.block_sizes,
+                caches.placements,
+                copier.compact,
+                max_tokens,
+                bounds.shares_within_step,
+            )
             for layout in self._layouts
         ]
         # The buffer has a spare last row, which the padding of a cross-attention segment reads and writes.
@@ -116,9 +124,12 @@ class Forward:
         if spec.layer_input_size:
             shape = (max_tokens, len(spec.attention), spec.layer_input_size)
             self._layer_inputs = backend.zeros(*shape, dtype=backend.activation_dtype)
-        self._follower = head and HeadFollower(
-            head, spec, backend, caches, graphs, bounds.limits, last_token_ids, self._hidden_buffer
-        )
+        self._follower = None
+        if head:
+            assert last_token_ids is not None
+            self._follower = HeadFollower(
+                head, spec, backend, caches, graphs, bounds.limits, last_token_ids, self._hidden_buffer
+            )
         self._taps = self._follower.taps if self._follower else {}
         self._tap_region = backend.region(_copy_tokens)
         self._embed_region = backend.region(self._embed)
@@ -311,6 +322,7 @@ class Forward:
         layout = self._layouts[layout_index]
         token_ids = layout.token_ids.of(packed_inputs, tokens)
         if layout_index == _DECODE and self._backend.overlaps_steps:
+            assert self._last_token_ids is not None
             pending = layout.pending_token_index.of(packed_inputs, tokens)
             token_ids = torch.where(pending > 0, self._last_token_ids.index_select(0, pending), token_ids)
         hidden = self._decoder.embed(token_ids, layout.positions_of(packed_inputs, tokens))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpu_mm.bucketing.shapes import shared_context_blocks
 from hpu_mm.runner.layout import Column, Layout
 from hpu_mm.runner.placement import Indices, Placement
 from hpu_mm.spec import CacheKind
@@ -36,6 +37,8 @@ class _Readers(NamedTuple):
     query_ends: Indices
     context_lens: Indices  # The reader's first query has this index in its sequence.
     cached_lens: Indices  # The reader finds this many of the sequence's tokens in the cache.
+    # For this many leading blocks, the reader uses the entries of the reader before it.
+    shared_blocks: Indices | None = None
 
 
 class Packer(NamedTuple):
@@ -51,6 +54,7 @@ class Packer(NamedTuple):
     placements: Sequence[Placement]
     compact: Callable[[CacheKind, Indices, int], None]  # This is `CopyStage.compact`.
     padding_row: int  # Cross-attention's padding reads and writes this spare row of the hidden buffer.
+    merges_shared_blocks: bool = False  # Neighbouring prefill rows list the KV blocks that they share once.
 
     def pack(self, step: StepPlan, extents: Mapping[CacheKind, int]) -> Indices:
         """Returns the buffer with the step's tokens, positions, slot mappings and block tables.
@@ -112,7 +116,10 @@ class Packer(NamedTuple):
         rows = np.arange(len(query_lens))
         # The block table covers a prefill chunk's context only, but a decode row also reads its new tokens.
         if not step.is_decode:
-            return _Readers(rows, query_starts, query_starts + query_lens, context_lens, context_lens)
+            shared = None
+            if self.merges_shared_blocks:
+                shared = np.array(shared_context_blocks(step.rows, self.block_sizes[CacheKind.KV]))
+            return _Readers(rows, query_starts, query_starts + query_lens, context_lens, context_lens, shared)
         if self.layout.row_stride or not step.has_drafts:
             return _Readers(rows, rows, rows + 1, context_lens, context_lens + query_lens)
         queries = np.arange(len(row_of))
@@ -130,19 +137,24 @@ class Packer(NamedTuple):
         """Writes the block table and the slot mapping of one self-attention cache."""
         columns = self.layout.caches[cache]
         size = self.block_sizes[cache]
-        rows, query_starts, query_ends, context_lens, cached_lens = readers
+        rows, query_starts, query_ends, context_lens, cached_lens, shared_blocks = readers
         table_lens = _lengths(tables)
         table_starts = table_lens.cumsum() - table_lens
         block_ids = _flatten(tables, table_lens)
 
         window = self.windows[cache]
         firsts = np.maximum(context_lens + 1 - window, 0) // size if window else np.zeros_like(context_lens)
+        if shared_blocks is not None:
+            firsts = shared_blocks
         reader_of, offsets = unroll(-(-cached_lens // size) - firsts)
         offsets += firsts[reader_of]
+        last_reader_of = (
+            reader_of if shared_blocks is None else _last_sharers(shared_blocks, reader_of, offsets)
+        )
         entries = [
             np.minimum(size, cached_lens[reader_of] - offsets * size),
             query_starts[reader_of],
-            query_ends[reader_of],
+            query_ends[last_reader_of],
         ]
         if columns.block_starts:
             entries.append((query_starts - context_lens)[reader_of] + offsets * size)
@@ -241,6 +253,16 @@ def verify_token_indices(step: StepPlan, pads: bool) -> list[int]:
     """Returns the packed index of each token of a verify step, in order."""
     starts = zip(row_starts(step, pads), step.rows, strict=True)
     return [start + offset for start, row in starts for offset in range(len(row.token_ids))]
+
+
+def _last_sharers(shared_blocks: Indices, reader_of: Indices, offsets: Indices) -> Indices:
+    """Returns, for each entry of a block table, the last reader of the unbroken run that shares its block.
+
+    An entry belongs to the reader in `reader_of`, and lists the block at `offsets` in that reader's table.
+    """
+    is_later = np.arange(len(shared_blocks) + 1) > reader_of[:, None]
+    ends_run = is_later & (np.append(shared_blocks, 0) <= offsets[:, None])
+    return ends_run.argmax(1) - 1
 
 
 def _item_ends(rows: Sequence[Row]) -> Indices:

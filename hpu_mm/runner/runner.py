@@ -6,6 +6,8 @@ exception is prompt logprobs, for which `sample` waits too.
 Steps can overlap. The next step's `forward` may come before this step's `collect`, because a decode row can
 read its input token on the device. The next step's `sample` must come after `collect`, so that penalties and
 token masks know every earlier token.
+
+A pooling model has no sampler. Its steps call `pool` in place of `sample`, and `collect` returns vectors.
 """
 
 from collections.abc import Sequence
@@ -27,6 +29,7 @@ from hpu_mm.runner.forward import Forward
 from hpu_mm.runner.graphs import Graphs
 from hpu_mm.runner.head.drafter import HeadDrafter
 from hpu_mm.runner.packer import query_starts, verify_token_indices
+from hpu_mm.runner.pooler import PendingVectors, PoolerStage
 from hpu_mm.runner.sampler import PendingTokens, SamplerStage
 from hpu_mm.spec import CacheKind
 from hpu_mm.step import Row, SampledToken, SamplingRow, StepOutput, StepPlan
@@ -66,24 +69,31 @@ class Runner:
         self._encoder = None
         if model.encoder:
             self._encoder = EncoderStage(model, backend, caches, graphs, bounds, loaded.encoder_graphs)
-        self._sampler = SamplerStage(model, backend, graphs, bounds.limits)
-        self.max_pending_bytes = self._sampler.max_pending_bytes
+        last_token_ids = None
+        if model.pooler:
+            self._pooler = PoolerStage(model.pooler, backend, graphs)
+            self.max_pending_bytes = self._pooler.max_pending_bytes
+        else:
+            self._sampler = SamplerStage(model, backend, graphs, bounds.limits)
+            self.max_pending_bytes = self._sampler.max_pending_bytes
+            last_token_ids = self._sampler.last_token_ids
         self._alignment = None
         query_buffers = {}
         if model.spec.alignment_heads:
             self._alignment = AlignmentStage(model.spec, backend, caches, graphs, bounds.query_len)
             self.max_pending_bytes += self._alignment.max_pending_bytes
             query_buffers = self._alignment.query_buffers
-        last_token_ids, head = self._sampler.last_token_ids, loaded.head
+        head = loaded.head
         self._forward = Forward(
             model, backend, caches, graphs, copier, bounds, last_token_ids, query_buffers, head
         )
         self.head_drafter = None
         if head:
             self.head_drafter = HeadDrafter(head, model.spec, backend, caches, graphs, copier, bounds)
-        # This holds the last forwarded step and its hidden states, for `sample`.
+        # This holds the last forwarded step and its hidden states, for `sample` or `pool`.
         self._forwarded: tuple[StepPlan, Tensor] | None = None
         self._pending_tokens: PendingTokens | None = None
+        self._pending_vectors: PendingVectors | None = None
         self._sampled_drafts: StepPlan | None = None  # The pending tokens verify this step's drafts.
         self._prompt_logprobs: dict[int, list[SampledToken]] = {}
         self._warm_compilations = self._warm_fallbacks = 0
@@ -163,11 +173,24 @@ class Runner:
             self._pending_tokens = pending
             self._sampled_drafts = step if step.has_drafts else None
 
+    @torch.inference_mode()
+    def pool(self) -> None:
+        """Launches the pooler on the last token of each prompt that the last forwarded step finished."""
+        self._pending_vectors = None
+        if self._forwarded and self._forwarded[0].sampled_rows:
+            step, hidden = self._forwarded
+            starts = query_starts(step.rows)
+            self._pending_vectors = self._pooler(hidden, [starts[i + 1] - 1 for i in step.sampled_rows])
+
     def collect(self) -> StepOutput:
         """Waits for the tokens of the last `sample` call, and returns them with the prompt logprobs.
 
-        After a verify step, it also commits the accepted tokens, so no `forward` may come before it.
+        After a verify step, it also commits the accepted tokens, so no `forward` may come before it. After
+        `pool`, it waits for the vectors instead.
         """
+        if vectors := self._pending_vectors:
+            self._pending_vectors = None
+            return StepOutput((), {}, vectors.download())
         pending = self._pending_tokens
         self._pending_tokens = None
         tokens = pending.download() if pending else []

@@ -10,11 +10,16 @@ later replaces the placeholders with the sampled tokens.
 A sequence is admitted with all the cache blocks that its prefill needs, so only decoding can run out of
 blocks. When it does, a sequence is preempted and later recomputed. `policy.py` chooses which sequence is
 admitted next and which is preempted, and `caches/` has a manager for each kind of cache.
+
+A pooling model's sequences end with their prefill, and `update_pooled` takes the place of `update`.
 """
 
 from collections import abc
 from itertools import islice
 from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
@@ -87,22 +92,24 @@ class Scheduler:
             return
         if sequence.id in self.running:
             self._stop_running(sequence)
-        else:
+        elif not sequence.awaits_vector:
             self.waiting.remove(sequence)
             self.encoder_cache.stop_expecting(sequence.media)
 
     def schedule(self, add_drafts: AddDrafts | None = None) -> StepPlan | None:
         """Plans the next step and counts it as computed.
 
-        Returns None if nothing can run until a token in flight or a late token mask arrives. Pass
+        Returns None if nothing can run until a result in flight or a late token mask arrives. Pass
         `add_drafts` only if no step is in flight, and `update` a verify step before scheduling the next.
         """
         step = self._schedule_decode() if self._decode_is_due else None
         step = step or self._schedule_prefill() or self._schedule_decode()
         self._decode_is_due = not (step and step.is_decode)
-        # The caches always have room for one request of the maximum length, so only a pending token or token
-        # mask can keep every sequence from running.
-        assert step or any(s.num_placeholders or s.awaits_token_mask for s in self._unfinished.values())
+        # The caches always have room for one request of the maximum length, so only a pending token, token
+        # mask or vector can keep every sequence from running.
+        assert step or any(
+            s.num_placeholders or s.awaits_token_mask or s.awaits_vector for s in self._unfinished.values()
+        )
         if step and step.is_decode and add_drafts:
             step = add_drafts(step)
         return step and self._advance(step)
@@ -168,6 +175,18 @@ class Scheduler:
         self.stats.generated_tokens += sum(len(tokens) for _, tokens in updated)
         return updated
 
+    def update_pooled(
+        self, step: StepPlan, output: StepOutput
+    ) -> list[tuple[Sequence, NDArray[np.float32] | None]]:
+        """Removes the sequences that the step pooled, and returns each with its vector or with None."""
+        ended = []
+        for index, vector in zip(step.sampled_rows, output.pooled, strict=True):
+            if sequence := self._unfinished.get(step.rows[index].sequence_id):
+                sequence.finish_reason = "error" if vector is None else "stop"
+                self.remove(sequence)
+                ended.append((sequence, vector))
+        return ended
+
     def fail_media(self, step: StepPlan, key: bytes) -> list[Sequence]:
         """Removes and returns the admitted sequences that read a media item on which the encoder failed.
 
@@ -175,6 +194,8 @@ class Scheduler:
         and the whole prefix cache is reset, because the step's KV blocks may hold wrong values.
         """
         in_step = {row.sequence_id for row in step.rows}
+        if self.bounds.shares_within_step:  # A sequence without a row may have hit the step's blocks.
+            in_step |= self.running.keys()
         readers = []
         for sequence in self._unfinished.values():
             # `_advance` has already dropped the spans that end in this step from `active_spans`.
@@ -200,7 +221,7 @@ class Scheduler:
         The step has no rows if the first prompt's media needs more encoding than one step allows. Returns
         None if there is nothing to prefill or encode.
         """
-        prefilling = [sequence for sequence in self.running.values() if not sequence.is_decoding]
+        prefilling = [s for s in self.running.values() if not (s.is_decoding or s.awaits_vector)]
         rows: list[Row] = []
         encode: list[EncodeWork] = []
         token_budget = self._limits.max_num_batched_tokens
@@ -221,6 +242,8 @@ class Scheduler:
                 break
             rows.append(row)
             token_budget -= num_tokens
+            if self.bounds.shares_within_step:
+                self.caches.kv.cache_prefix(sequence, row.start + num_tokens)
         if self._snapshots and rows:
             next_up = list(islice(self.waiting, self._limits.max_num_prefill_seqs))
             rows = self._snapshots.added_to(rows, next_up)
@@ -309,7 +332,7 @@ class Scheduler:
         """
         if not self._prefix_caching or sequence.scores_prompt:
             return 0
-        # The last token is always computed, because its logits give the next token.
+        # The last token is always computed, because its hidden state gives the next token or the vector.
         return len(sequence.token_ids) - 1
 
     def _longest_hit(self, sequence: Sequence) -> int:
@@ -428,6 +451,13 @@ class Scheduler:
                 continue
 
             sampled_rows.append(index)
+            if self._limits.is_pooling:
+                sequence.awaits_vector = True
+                # The device runs steps in order, so the next step may already use the sequence's blocks. A
+                # sequence with snapshots keeps running, so that they can still be dropped if it fails.
+                if not self._snapshots:
+                    self._stop_running(sequence)
+                continue
             sequence.token_ids.append(0)
             sequence.num_placeholders += 1
             sequence.pending_token_index = len(sampled_rows)  # The index starts at 1; 0 means a known token.

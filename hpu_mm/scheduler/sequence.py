@@ -49,6 +49,7 @@ class Sequence:
         self.is_decoding = False
         # This is True while the sequence's token mask is late. Decode steps skip the sequence meanwhile.
         self.awaits_token_mask = False
+        self.awaits_vector = False  # This is True once the step that pools the sequence has been scheduled.
         self.last_step = 0  # This is the number of the latest step that included the sequence.
         self.num_preemptions = 0
         self.slot = 0  # While the sequence runs, it holds this one of the slots 1 to `max_num_seqs`.

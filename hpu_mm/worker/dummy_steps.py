@@ -43,6 +43,10 @@ def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
         others = sum(len(x.token_ids) for x in step.rows) - 1
         runner.sample([row._replace(history=History((), ()) if row.bias else None), *[row] * others])
         runner.collect()
+    elif size.phase is Phase.POOLER:
+        runner.forward(step._replace(sampled_rows=range(len(step.rows))))
+        runner.pool()
+        runner.collect()
     else:
         if runner.head_drafter and size.phase is Phase.VERIFY:
             runner.head_drafter.dummy_run(size, step, [Method.GREEDY] * (runner.bounds.query_len - 1))
@@ -87,6 +91,7 @@ class DummySteps:
             Phase.CROSS_DECODE: self._cross_decode,
             Phase.CROSS_VERIFY: self._cross_verify,
             Phase.SAMPLER: self._sampler,
+            Phase.POOLER: self._pooler,
             Phase.COPY: self._copy,
         }
         return builders[bucket.phase](*bucket.shape)  # type: ignore[operator]
@@ -99,8 +104,8 @@ class DummySteps:
         for index, (count, blocks) in enumerate(
             zip(_shares(tokens, batch), _shares(context_blocks, batch), strict=True)
         ):
-            count = min(count, self._limits.max_model_len - 1)
-            start = min(blocks * self._limits.block_size, self._limits.max_model_len - 1 - count)
+            count = min(count, self._limits.max_prompt_len)
+            start = min(blocks * self._limits.block_size, self._limits.max_prompt_len - count)
             state = RowState(snapshots=[Snapshot(count, NULL_BLOCK)] * MAX_ROW_SNAPSHOTS)
             rows.append(self._row(index, count, start)._replace(state=state))
         return StepPlan(False, rows)
@@ -165,6 +170,9 @@ class DummySteps:
         if batch <= self._limits.max_num_seqs or self._bounds.query_len == 1:
             return StepPlan(True, self._short_rows(batch))
         return self._short_verify(batch)
+
+    def _pooler(self, batch: int) -> StepPlan:
+        return StepPlan(False, [self._row(index, 1, 0) for index in range(batch)])
 
     def _copy(self, *counts: int) -> StepPlan:
         copies = [

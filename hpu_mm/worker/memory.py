@@ -169,7 +169,8 @@ class MemoryPlanner:
         """
         max_blocks = self._num_blocks(smallest.cache_budget)
         profile = copy.deepcopy(smallest.profile)
-        if self._decode_sizes(max_blocks) != self._decode_sizes(self._min_blocks):
+        decodes = not self._limits.is_pooling
+        if decodes and self._decode_sizes(max_blocks) != self._decode_sizes(self._min_blocks):
             self._profile(max_blocks, DECODE_PHASES, profile)
         memory = self._refitted(max_blocks, profile)
         return memory if memory.fits else smallest

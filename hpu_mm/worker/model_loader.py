@@ -9,10 +9,11 @@ from torch import Tensor
 
 from hpu_mm.backends.base import Backend
 from hpu_mm.backends.meta import MetaBackend
-from hpu_mm.errors import DoesNotFitError
+from hpu_mm.errors import DoesNotFitError, ModelError
 from hpu_mm.layers.experts import built_experts
 from hpu_mm.layers.linear import Linear, built_linears
 from hpu_mm.layers.lora import Adapters, LoraSlots
+from hpu_mm.layers.pooler import Pooler, label_ids
 from hpu_mm.layers.weights import Weights, full_shape
 from hpu_mm.loading.tensor_sources import RandomTensors, TensorFiles, TensorSource
 from hpu_mm.lora.library import AdaptableModel
@@ -46,7 +47,7 @@ def load_within_budget(resolved: ResolvedConfig, backend: Backend) -> LoadedMode
         # An adapter is merged into the exact weights, so that their sum is rounded only once.
         is_exact = resolved.merged_adapter or itemsize > 2
         source = resolved.tensor_files(torch.float32 if is_exact else backend.dtype)
-    if isinstance(source, TensorFiles) and not (config.quantization or resolved.head):
+    if isinstance(source, TensorFiles) and not (config.quantization or resolved.head or resolved.pooling):
         share = source.nbytes(itemsize, 1 if backend.has_fp8 else itemsize) // backend.group.size
     else:
         share = estimated_bytes(resolved, backend)
@@ -86,13 +87,17 @@ def load_model(resolved: ResolvedConfig, backend: Backend, source: TensorSource)
     """
     head_source = _head_source(resolved, backend, source)  # A missing head is refused before the long wait.
     quantizes = partial(_quantizes, resolved, backend.has_fp8 and not source.is_checkpoint)
-    weights = Weights(with_merged_adapter(resolved, source), backend, quantizes)
+    weights = Weights(
+        with_merged_adapter(resolved, source), backend, quantizes, label_ids=_label_ids(resolved)
+    )
     decoder, encoder = resolved.family.load(weights, resolved.spec, resolved.limits)
     weights.source.require_all_read(resolved.unused_tensors)
     weights_bytes = _loaded_bytes(weights, sum(source.elements_read.values()))
     head, head_bytes = _load_head(resolved, backend, head_source, decoder)
     adapters = _add_slots(resolved, backend, built_linears(weights)) if resolved.config.enable_lora else None
-    model = Model(resolved.spec, decoder, encoder, adapters)
+    pooler = _load_pooler(resolved, weights, decoder)
+    weights_bytes += pooler.nbytes if pooler else 0
+    model = Model(resolved.spec, decoder, encoder, adapters, pooler)
     return LoadedModel(model, backend, weights_bytes + head_bytes, resolved.config.encoder_graphs, head)
 
 
@@ -109,7 +114,7 @@ def adapter_targets(resolved: ResolvedConfig) -> AdaptableModel:
     The model is built on the meta device, so no weights are read.
     """
     family = resolved.family
-    weights = Weights(TensorSource(), _meta_backend(resolved))
+    weights = Weights(TensorSource(), _meta_backend(resolved), label_ids=_label_ids(resolved))
     family.load(weights, resolved.spec, resolved.limits)
     parts = [part for linear in built_linears(weights) for part in linear.parts]
     shapes = {family.current_name(part.name): full_shape((part.outputs, part.inputs)) for part in parts}
@@ -124,6 +129,24 @@ def estimated_bytes(resolved: ResolvedConfig, backend: Backend) -> int:
     meta.has_fp8 = backend.has_fp8
     meta.kernels.has_fp8_experts = backend.kernels.has_fp8_experts
     return load_model(resolved, meta, TensorSource()).weights_bytes
+
+
+def _label_ids(resolved: ResolvedConfig) -> tuple[int, ...] | None:
+    return label_ids(resolved.pooling) if resolved.pooling else None
+
+
+def _load_pooler(resolved: ResolvedConfig, weights: Weights, decoder: Decoder) -> Pooler | None:
+    """Returns the pooler of an embedder or a reranker, or None for a model that generates."""
+    if not (pooling := resolved.pooling):
+        return None
+    if not decoder.can_pool:
+        raise ModelError(
+            f"the decoder of {resolved.checkpoint.name}, {type(decoder).__name__}, cannot embed or rerank; "
+            "set runner to generate, or use a model such as Qwen3-Embedding"
+        )
+    if pooling.task == "score":
+        return Pooler(weights, pooling, lambda hidden: decoder.logits(hidden, None))
+    return Pooler(weights, pooling, decoder.final_norm)
 
 
 def _head_source(resolved: ResolvedConfig, backend: Backend, target: TensorSource) -> TensorSource:

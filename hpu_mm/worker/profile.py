@@ -24,6 +24,7 @@ LIMITS_BY_PHASE = {
     Phase.CROSS_DECODE: "max_num_seqs or limit_mm_per_prompt",
     Phase.CROSS_VERIFY: "num_speculative_tokens, max_num_seqs or limit_mm_per_prompt",
     Phase.SAMPLER: "max_num_seqs",
+    Phase.POOLER: "max_num_prefill_seqs",
     Phase.COPY: "block_size",
 }
 

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -49,7 +49,6 @@ class ResolvedConfig:
     @classmethod
     def read(cls, config: EngineConfig) -> "ResolvedConfig":
         """Reads the model's config files, and raises if the settings cannot work with that model."""
-        given = given_buckets(config.bucket_plan)
         checkpoint, adapter, stored_format = _open_model(config)
         if config.quantization and config.quantization != "fp8":
             require_method(config.quantization, stored_format, checkpoint.name)
@@ -58,7 +57,10 @@ class ResolvedConfig:
             logger.info("Using the mm_processor_kwargs that the adapter was trained with: %s", trained)
             config = replace(config, mm_processor_kwargs={**trained, **(config.mm_processor_kwargs or {})})
         pooling = read_pooling(checkpoint, config, adapter)
+        given = given_buckets(config.bucket_plan, is_pooling=pooling is not None)
         family = open_family(checkpoint, config.mm_processor_kwargs or {})
+        if pooling:
+            _require_poolable(config, checkpoint, family)
         merged_adapter = PeftAdapter(adapter, family.current_name) if adapter else None
         resolved = cls(config, checkpoint, family, given, stored_format, merged_adapter, pooling)
         if env.has_inc_config():
@@ -99,9 +101,18 @@ class ResolvedConfig:
         if self.pooling and not config.max_model_len and (declared := self.pooling.format.max_seq_length):
             config = replace(config, max_model_len=min(declared, max_positions, DEFAULT_MAX_MODEL_LEN))
         family = self.family
-        limits = config.limits(
-            max_positions, family.inputs, family.default_prefill_seqs, family.default_max_items
+        limits_with = partial(
+            config.limits,
+            max_positions,
+            family.inputs,
+            max_items=family.default_max_items,
+            is_pooling=self.pooling is not None,
         )
+        limits = limits_with(prefill_seqs=family.default_prefill_seqs)
+        # It takes many short prompts to fill a pooling step. They are packed, so their number costs nothing
+        # unless each has a recurrent state.
+        if self.pooling and not family.describe(limits).has_states:
+            limits = limits_with(prefill_seqs=config.max_num_seqs)
         item_tokens = min(self.family.whole_item_tokens, limits.max_model_len)
         if limits.allows_media and limits.max_num_batched_tokens < item_tokens:
             logger.warning(
@@ -146,13 +157,16 @@ class ResolvedConfig:
     def unused_tensors(self) -> str:
         """Returns a regular expression for the checkpoint's tensors that need not be loaded.
 
-        The expression also matches the tensors of any tower whose media the limits forbid.
+        The expression also matches the tensors of any tower whose media the limits forbid, and an embedder's
+        LM head.
         """
-        return f"{self.family.unused_tensors}|{self.family.idle_tower_tensors(self.limits)}"
+        unused = f"{self.family.unused_tensors}|{self.family.idle_tower_tensors(self.limits)}"
+        return rf"{unused}|\blm_head\." if self.pooling and self.pooling.task == "embed" else unused
 
     def tensor_files(self, widened_dtype: torch.dtype = torch.float32) -> TensorFiles:
         """Opens the checkpoint's weights, whose 4-bit matrices will be widened to `widened_dtype`."""
-        return TensorFiles(self.checkpoint.weight_files(), self.stored_format, widened_dtype)
+        paths = self.checkpoint.weight_files()
+        return TensorFiles(paths, self.stored_format, widened_dtype, may_be_bare=self.pooling is not None)
 
     @cached_property
     def tokenizer_files(self) -> Repository:
@@ -204,7 +218,7 @@ class ResolvedConfig:
             blocks.kv,
             window_blocks=blocks.window,
             windows=self.spec.windows,
-            decodes_in_place=self.config.decode_attention == "in_place",
+            decodes_in_place=self.config.decode_attention == "in_place" and not self.pooling,
             has_states=self.spec.has_states,
             state_blocks=blocks.state,
         )
@@ -243,6 +257,19 @@ class ResolvedConfig:
         """Raises `ConfigError` if the user's buckets miss a step that caches of these sizes allow."""
         if self.given_buckets:
             self.given_buckets.require_coverage(self.bounds(blocks))
+
+
+def _require_poolable(config: EngineConfig, checkpoint: Checkpoint, family: Family) -> None:
+    """Raises `ConfigError` if a model that should embed or rerank is a speech model, or has a drafter."""
+    if family.needs_media:
+        raise ConfigError(
+            f"{checkpoint.name} is a speech model, which cannot embed or rerank; set runner to generate"
+        )
+    if config.speculation:
+        raise ConfigError(
+            f"{checkpoint.name} embeds or reranks, and generates no tokens to draft; "
+            "leave out speculative_config"
+        )
 
 
 def _open_model(config: EngineConfig) -> tuple[Checkpoint, Repository | None, Fp8Format | Int4Format | None]:

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import profiler
 
@@ -66,6 +66,7 @@ class StartupReport(NamedTuple):
     # An unpadded decode step of more tokens than this takes other kernels, which round differently and are
     # bound by arithmetic. Drafts therefore never make a step larger. The value is 0 if there is no such size.
     max_thin_tokens: int = 0
+    pooling_task: Literal["embed", "score"] | None = None  # This is None for a model that generates.
 
 
 class Worker:
@@ -148,8 +149,12 @@ class Worker:
         """Launches sampling for the last forwarded step, with one entry of `rows` for each sampled row."""
         self.runner.sample(rows)
 
+    def pool(self) -> None:
+        """Launches the pooler for the last forwarded step, in a model that has no sampler."""
+        self.runner.pool()
+
     def collect(self) -> StepOutput:
-        """Waits for the last sampled step, and returns its tokens and prompt logprobs."""
+        """Waits for the last sampled or pooled step, and returns its tokens and logprobs, or its vectors."""
         return self.runner.collect()
 
     def draft_forward(self, step: StepPlan) -> dict[bytes, str]:
@@ -224,6 +229,7 @@ class Worker:
             warmed=warmed,
             max_thin_tokens=0 if backend.pads else backend.max_replayed_rows,
             drafter=drafter,
+            pooling_task=self._resolved.pooling.task if self._resolved.pooling else None,
         )
 
     def _scheduler_bounds(self, resolved: ResolvedConfig, blocks: NumBlocks) -> StepBounds:

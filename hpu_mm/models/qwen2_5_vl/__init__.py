@@ -36,7 +36,7 @@ class Qwen25Vl(Family):
 
     media_tensors = r"^(model\.)?visual\."
     old_prefixes = {
-        r"(?=visual)": "model.",
+        r"(?=visual|language_model\.(layers|embed_tokens|norm))": "model.",
         r"language_model\.(?=lm_head)": "",
         r"(language_model\.)?model\.(?=layers|embed_tokens|norm)": "model.language_model.",
     }

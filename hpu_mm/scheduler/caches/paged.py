@@ -117,15 +117,19 @@ class PagedManager:
         table.blocks = table.blocks[:needed]
 
     def commit(self, sequence: Sequence) -> None:
-        table = self._tables[sequence.id]
         # A block waits while any of its tokens is still being sampled, because its hash needs the token ids.
-        full_blocks = min(sequence.num_computed_tokens, sequence.num_known_tokens) // self._block_size
+        self.cache_prefix(sequence, min(sequence.num_computed_tokens, sequence.num_known_tokens))
+        if self._has_window:
+            self._slide(sequence, self._tables[sequence.id])
+
+    def cache_prefix(self, sequence: Sequence, length: int) -> None:
+        """Adds the full blocks among the sequence's first `length` tokens to the prefix cache."""
+        table = self._tables[sequence.id]
+        full_blocks = length // self._block_size
         if full_blocks > table.hashed:
             for index in range(table.hashed, full_blocks) if self._prefix_caching else ():
                 self.pool.cache_block(table.blocks[index], sequence.block_hash(index, self._block_size))
             table.hashed = full_blocks
-        if self._has_window:
-            self._slide(sequence, table)
 
     def free(self, sequence: Sequence) -> None:
         table = self._tables.pop(sequence.id)
