@@ -17,7 +17,7 @@ from pydantic import Field, StrictBool, StrictStr
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError, ModelError
 from hpu_mm.loading.checkpoint import MODULES, Checkpoint, Repository
-from hpu_mm.loading.pooling_prompts import PromptFormat, read_prompt_format
+from hpu_mm.loading.pooling_prompts import PromptFormat, read_prompt_format, with_declared_preprocessing
 from hpu_mm.loading.tokenizer import load_tokenizer
 from hpu_mm.utils.validation import Integer, PositiveInteger, brief, validate
 
@@ -104,9 +104,27 @@ def read_pooling(
         pooling = _undeclared(checkpoint, stored)
     else:
         return None
+    _require_own_network(checkpoint.name, stored)
+    for kind in ("image", "video"):
+        if with_declared_preprocessing(source, kind, {}) != with_declared_preprocessing(checkpoint, kind, {}):
+            raise ModelError(
+                f"{source.name} declares other {kind} sizes than its base model; merge the two, and load that"
+            )
     sizes = _field("config.json", stored, "matryoshka_dimensions", _Sizes | None)
     form = read_prompt_format(source, is_reranker=pooling.task == "score")
     return replace(pooling, matryoshka_dimensions=tuple(sizes or ()), format=form)
+
+
+def _require_own_network(name: str, stored: Mapping[str, Any]) -> None:
+    """Raises if config.json changes the family's causal network, as many embedders do."""
+    text = {**stored, **(stored.get("text_config") or {})}
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
+        raise ModelError(f"{name} has bidirectional attention, and hpu-mm pools only causal models")
+    if own_class := (stored.get("auto_map") or {}).get("AutoModel"):
+        raise ModelError(
+            f"{name} runs its own code, {own_class}, which hpu-mm never does. If that code equals "
+            'transformers\' own, give hf_overrides {"auto_map": null}'
+        )
 
 
 def _from_modules(source: Repository, stored: Mapping[str, Any]) -> Pooling:

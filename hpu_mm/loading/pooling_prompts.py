@@ -9,12 +9,13 @@ from pydantic import Field, StrictBool, StrictStr
 from hpu_mm.errors import ModelError
 from hpu_mm.loading.checkpoint import MODULES, Repository
 from hpu_mm.utils import files
-from hpu_mm.utils.validation import PositiveInteger, brief, validate
+from hpu_mm.utils.validation import Number, PositiveInteger, brief, validate
 
 _SETTINGS = "config_sentence_transformers.json"
 _TRANSFORMER = "sentence_bert_config.json"
 _Prompts = Annotated[dict[StrictStr, StrictStr | None], Field(description="an object of texts")]
 _Groups = Annotated[dict[StrictStr, dict[str, Any]], Field(description="an object of objects")]
+_Size = Annotated[dict[StrictStr, PositiveInteger], Field(description="an object of positive integers")]
 # These keys of `processing_kwargs` shape a batch's tensors or cut its texts, which the engine does itself.
 _BATCHING = {"padding", "padding_side", "pad_to_multiple_of", "truncation", "max_length", "restore_suffix"}
 _BATCHING |= {"return_tensors", "logits_to_keep"}
@@ -22,9 +23,13 @@ _BATCHING |= {"return_tensors", "logits_to_keep"}
 _REFUSED = ("do_lower_case", "query_expansion", "tokenizer_name_or_path", "config_args", "config_kwargs")
 
 # `processing_kwargs` may hold these settings for each kind of media.
-_MEDIA_SETTINGS = {
-    "image": {"size", "min_pixels", "max_pixels"},
-    "video": {"size", "fps", "num_frames", "min_frames", "max_frames"},
+_MEDIA_SETTINGS: dict[str, dict[str, Any]] = {
+    "image": {"size": _Size, "min_pixels": PositiveInteger, "max_pixels": PositiveInteger},
+    "video": {
+        "size": _Size,
+        "fps": Annotated[Number, Field(gt=0)],
+        **dict.fromkeys(("num_frames", "min_frames", "max_frames"), PositiveInteger),
+    },
 }
 
 
@@ -54,14 +59,6 @@ def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
         return PromptFormat(wraps_text=is_reranker, template=template)
     settings = source.read_json(_SETTINGS)
     transformer = source.read_json(_TRANSFORMER)
-    for key in _REFUSED:
-        if transformer.get(key):
-            raise ModelError(f"{source.name} has {key} in {_TRANSFORMER}, which is not supported")
-    for key in ("processor_kwargs", "tokenizer_args"):
-        if names := set(transformer.get(key) or ()) - {"padding_side", "trust_remote_code"}:
-            raise ModelError(
-                f"{source.name} has {min(names)} in {key}; move it into the processor's own config"
-            )
     stored = validate(f"prompts in {_SETTINGS}", settings.get("prompts") or {}, _Prompts, ModelError)
     prompts = {name: text or "" for name, text in stored.items()}
     if (default := settings.get("default_prompt_name")) not in (None, *prompts):
@@ -72,6 +69,7 @@ def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
         validate(f"{key} in {_TRANSFORMER}", transformer.get(key) or {}, _Groups, ModelError)
         for key in ("modality_config", "processing_kwargs")
     )
+    _require_supported(source, transformer, modalities, is_reranker)
     options, text, common = (
         {key: value for key, value in groups.get(name, {}).items() if key not in _BATCHING}
         for name in ("chat_template", "text", "common")
@@ -93,14 +91,39 @@ def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
     )
 
 
+def _require_supported(
+    source: Repository, transformer: Mapping[str, Any], modalities: Mapping[str, Any], is_reranker: bool
+) -> None:
+    """Raises for a setting of the Transformer module that would give other results than the engine's."""
+    for key in _REFUSED:
+        if transformer.get(key):
+            raise ModelError(f"{source.name} has {key} in {_TRANSFORMER}, which is not supported")
+    for key in ("processor_kwargs", "tokenizer_args"):
+        if names := set(transformer.get(key) or ()) - {"padding_side", "trust_remote_code"}:
+            raise ModelError(
+                f"{source.name} has {min(names)} in {key}; move it into the processor's own config"
+            )
+    tasks = ("text-generation", "any-to-any") if is_reranker else ("feature-extraction",)
+    if (task := transformer.get("transformer_task", tasks[0])) not in tasks:
+        raise ModelError(f"{source.name} has the transformer_task {brief(task)}, which is not supported")
+    plain = ["forward", "logits" if is_reranker else "last_hidden_state"]
+    for entry in modalities.values():
+        if (read := [entry.get("method"), entry.get("method_output_name")]) != plain:
+            raise ModelError(
+                f"{source.name} takes {read[1]} from {read[0]}, and only {plain[1]} is supported"
+            )
+
+
 def with_declared_preprocessing(source: Repository, kind: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns an image or video processor's `stored` settings, under those that `processing_kwargs` has."""
     groups = source.read_json(_TRANSFORMER).get("processing_kwargs") if source.has(MODULES) else None
     declared = validate(f"processing_kwargs in {_TRANSFORMER}", groups or {}, _Groups, ModelError).get(
         kind, {}
     )
-    if names := declared.keys() - _MEDIA_SETTINGS[kind] - _BATCHING:
-        raise ModelError(f"{source.name} has {min(names)} in processing_kwargs, which is not supported")
+    for name, value in declared.items():
+        if name not in _MEDIA_SETTINGS[kind]:
+            raise ModelError(f"{source.name} has {name} in processing_kwargs, which is not supported")
+        validate(f"{name} in {_TRANSFORMER}", value, _MEDIA_SETTINGS[kind][name], ModelError)
     # `size` is another spelling of the two limits on pixels, so it replaces those too.
     replaced = ("min_pixels", "max_pixels") if "size" in declared else ()
     return {name: value for name, value in stored.items() if name not in replaced} | declared
