@@ -48,6 +48,8 @@ class Line(NamedTuple):
     number: int
     content: bytes
     former_id: str | None = None  # its id in the first releases' rows (no `made_by`), if that differs
+    page: int | None = None  # the one page of a file that the line asks about, in a run by page
+    fault: str | None = None  # why the line cannot run, if its input already knows
 
 
 def key_of(content: bytes) -> str:

@@ -1,119 +1,113 @@
-"""Turns a folder or a glob into a batch, with one request for each media file."""
+"""Turns listed files into a batch, with one request for each file or for each of its pages."""
 
-import glob
-import hashlib
 import json
 import logging
-import mimetypes
 import os
-from collections import deque
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpu_mm.batch.files import Fate, Line, StoredRow, key_of
+from hpu_mm.batch.listing import ListedFile, Listing
+from hpu_mm.batch.questions import Json, Question
+from hpu_mm.config import EngineConfig
 from hpu_mm.errors import ConfigError, RequestError
+from hpu_mm.inputs.questions import media_part
+from hpu_mm.multimodal.documents import FEWER_PAGES, count_pages
+from hpu_mm.multimodal.pools import MAX_PARALLEL_JOBS
 from hpu_mm.utils.files import sha256_of
-from hpu_mm.utils.validation import is_number
+from hpu_mm.utils.page_ranges import ALL_PAGES, PageRanges
+from hpu_mm.utils.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-_KINDS = {  # Python's mimetypes module does not know these extensions on every system.
-    **dict.fromkeys((".pdf", ".heic", ".heif", ".avif", ".webp", ".jfif"), "image"),
-    **dict.fromkeys((".mkv", ".m4v", ".ts"), "video"),
-    **dict.fromkeys((".m4a", ".flac", ".ogg", ".opus", ".amr", ".caf"), "audio"),
-}
-
-# These default token limits are part of the ids of the first releases' rows, which have no `made_by`.
-_FORMER_TOKENS = 256
-_FORMER_JSON_TOKENS = 1024
-CUT_OFF = "raise --max-tokens or --max-model-len, leave out --stop, or bound the schema"
+_FILES_PER_JOB = 32  # One process counts the pages of this many PDFs, as starting it takes far longer.
 
 
-def names_several(source: str) -> bool:
-    """Tells whether `--input` names a folder or a glob, and not a single batch file."""
-    path = os.path.expanduser(source)  # noqa: PTH111 - Unlike Path's, these never raise.
-    return os.path.isdir(path) or (glob.has_magic(path) and not os.path.exists(path))  # noqa: PTH110, PTH112
+class _File(NamedTuple):
+    """A file holds what one pass over a listed file has found. No line reads the whole file again."""
+
+    listed: ListedFile
+    place: str  # its path, with the folder resolved
+    sha256: str  # This is empty if the file cannot be read.
+    num_pages: int | RequestError | None  # This is None for a video or a recording, or if nothing needs it.
+
+
+class _Item(NamedTuple):
+    """An item is what one line asks about: a whole file, some of its pages, or one page."""
+
+    file: _File
+    pages: PageRanges | None = None  # None stands for the whole file.
+    page: int | None = None  # the row's `page`, which only a run by page has
 
 
 class FolderInput:
-    """A folder input yields one batch line for each file.
+    """A folder input yields one batch line for each file, or with `per_page` for each page.
 
-    A line's id hashes the file's name, its content and the request, so any change makes the file run again.
+    A line's id hashes the file's name, its content and the request, so any change makes the line run again.
     """
 
     def __init__(
         self,
-        source: str,
-        kinds: Collection[str],
-        options: dict[str, Any],
-        prompt: str | None,
-        transcribes: bool,
+        listing: Listing,
+        question: Question,
+        config: EngineConfig,
+        pages: PageRanges | None = None,
+        per_page: bool = False,
     ) -> None:
-        """Lists and hashes the files. `options` are the fields of each chat's or transcription's body."""
-        self._transcribes = transcribes
-        self._options = options
-        self._prompt = prompt
-        self._files = _media_files(source, kinds, transcribes)
-        self._names = list(self._files)
-        self._hashes = [_content_hash(path) for path, _ in self._files.values()]
-        self._lines = [self._line(number, name) for number, name in enumerate(self._files, 1)]
-        self._places = [_place(path) for path, _ in self._files.values()]
-        self._indices = {place: index for index, place in enumerate(self._places)}
+        """Hashes the files and counts their pages. A file gives those of `pages` that it has."""
+        self.question = question
+        self.per_page = per_page
+        self._root = listing.root
+        files = _read_files(listing.files, config, counts_pages=per_page or pages is not None)
+        self._files = {file.place: file for file in files}
+        self._items = [item for file in files for item in _items_of(file, pages or ALL_PAGES, per_page)]
+        if pages:
+            _report_short_files(files, pages, has_items=bool(self._items))
+        self._ids = [self._ids_of(item) for item in self._items]
+        self._indices: dict[str, dict[int | None, int]] = {place: {} for place in self._files}
+        for index, item in enumerate(self._items):
+            self._indices[item.file.place][item.page] = index
         self._has_early_rows = False  # True if a file has a row from the first releases (no `made_by`)
-        root = Path(source).expanduser()
-        self._root = root if root.is_dir() else Path()
 
     def __iter__(self) -> Iterator[Line]:
-        return iter(self._lines)
+        for number, (item, (key, former_key)) in enumerate(zip(self._items, self._ids, strict=True), 1):
+            file = item.file
+            part = media_part(str(file.listed.path.absolute()), file.listed.kind, item.pages)
+            fault = str(file.num_pages) if isinstance(file.num_pages, RequestError) else None
+            content = self._entry(item, self.question.request(part))
+            yield Line(key, number, content, former_key, item.page, fault)
 
     def match(self, rows: Mapping[str, StoredRow]) -> None:
-        """Gives a file a path-specific id if an equal file in another folder has a row under the same id."""
-        for index, (line, place) in enumerate(zip(self._lines, self._places, strict=True)):
-            stored = [rows[key] for key in (line.id, line.former_id or "") if key in rows]
+        """Gives a line a path-specific id if an equal file in another folder has a row under the same id."""
+        hash_of = cache(_content_hash)
+        for index, ((file, *_), (key, former_key)) in enumerate(zip(self._items, self._ids, strict=True)):
+            stored = [rows[known] for known in (key, former_key or "") if known in rows]
             self._has_early_rows |= any(row.made_by is None for row in stored)
-            other = rows[line.id].source.get("path") if line.id in rows else None
-            is_twin = other not in (None, place) and _content_hash(Path(str(other))) == self._hashes[index]
-            path_id = f"{key_of(line.id.encode() + os.fsencode(place))}_1"
+            other = rows[key].source.get("path") if key in rows else None
+            is_twin = other not in (None, file.place) and hash_of(Path(str(other))) == file.sha256
+            path_id = f"{key_of(key.encode() + os.fsencode(file.place))}_1"
             if is_twin or path_id in rows:
-                self._lines[index] = line._replace(id=path_id, former_id=None)
+                self._ids[index] = path_id, None
 
     def place_of(self, line: Line) -> str:
-        return self._names[line.number - 1]
+        name = self._items[line.number - 1].file.listed.name
+        return f"{name}, page {line.page}" if line.page else name
 
-    def source_of(self, line: Line, entry: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns a row's `source`: the file's path and hash, and the options of its request."""
-        options = {name: value for name, value in self._options.items() if value is not None}
-        if "structured_outputs" in options:  # A schema may be far longer than the answer.
-            options["structured_outputs"] = hashlib.sha256(
-                json.dumps(options["structured_outputs"]).encode()
-            ).hexdigest()
-        return {
-            "path": self._places[line.number - 1],
-            "sha256": self._hashes[line.number - 1],
-            "options": {"prompt": self._prompt, **options},
-        }
+    def source_of(self, line: Line, entry: Mapping[str, Any]) -> Json:
+        """Returns a row's `source`: the file's path, hash and chosen pages, and the request's options."""
+        file, pages, page = self._items[line.number - 1]
+        chosen = {"page": page} if page else {"pages": str(pages)} if pages else {}
+        return {"path": file.place, "sha256": file.sha256, **chosen, "options": self.question.options}
 
-    def extra_fields(self, reply: Any) -> dict[str, Any]:
-        """Returns a row's `answer`, parsed if a schema was given. Raises if JSON or reasoning was cut off."""
-        if "choices" not in reply:
-            return {"answer": reply["text"]}
-        (choice,) = reply["choices"]
-        text = choice["message"]["content"]
-        is_cut = choice["finish_reason"] == "length"
-        if "structured_outputs" not in self._options:
-            if is_cut and not text and choice["message"].get("reasoning"):
-                raise RequestError(
-                    "the answer was cut off while the model was still thinking; raise --max-tokens"
-                )
-            return {"answer": text.strip()}
-        if not is_whole_json(text, is_cut or isinstance(choice["stop_reason"], str)):
-            raise RequestError(f"the answer's JSON was cut off; {CUT_OFF}")
-        return {"answer": json.loads(text)}
+    def extra_fields(self, reply: Any) -> Json:
+        return self.question.fields(reply)
 
     def fate_of(self, row: StoredRow, names: Container[str], answered: Container[str]) -> Fate:
-        """Decides whether a stored answer whose id matches no current file is "kept", "gone" or "replaced".
+        """Decides whether a stored answer whose id matches no current line is "kept", "gone" or "replaced".
 
         It is "replaced" only if the file at the same path has new content or a newer answer, and "gone" if no
         file is there. A row from the first releases (it has no `made_by`) records no path. It may belong to
@@ -123,114 +117,111 @@ class FolderInput:
             if not self._has_early_rows:
                 return "gone" if row.is_gone else "kept"
             return "kept" if row.name not in names and os.path.exists(self._root / row.name) else "gone"  # noqa: PTH110
-        if (index := self._indices.get(path)) is None:
+        if path not in self._files:
             return "kept" if os.path.exists(path) else "gone"  # noqa: PTH110
-        line = self._lines[index]
-        is_other_content = self._hashes[index] not in ("", row.source.get("sha256"))
-        # An old answer is kept until the file has a new one, so a prompt that only fails loses nothing.
-        return "replaced" if is_other_content or line.id in answered else "kept"
+        if self._files[path].sha256 not in ("", row.source.get("sha256")):
+            return "replaced"
+        # An old answer is kept until it has a new one, so a prompt that only fails loses nothing.
+        successors = [self._ids[index][0] for index in self._successors(row, self._indices[path])]
+        return "replaced" if successors and all(key in answered for key in successors) else "kept"
 
-    def _line(self, number: int, name: str) -> Line:
-        path, kind = self._files[name]
+    def in_page_order(self, ids: Sequence[str], rows: Mapping[str, StoredRow]) -> list[str]:
+        """Returns the lines' `ids`, with the stored answers to the files' other pages in their places.
 
-        def entry(file: str, options: dict[str, Any]) -> bytes:
-            if self._transcribes:
-                request = {"url": "/v1/audio/transcriptions", "body": options | {"file_url": file}}
-            else:
-                part = (
-                    {"type": kind, kind: file}
-                    if kind in ("video", "audio")
-                    else {"type": "file", "file": {"file_data": file}}
-                )
-                messages = [{"role": "user", "content": [part, self._prompt]}]
-                request = {"body": options | {"messages": messages}}
-            return json.dumps({"custom_id": name, **request}).encode()
+        Runs over several ranges of pages thus add up to the output of a single run.
+        """
+        rank = {place: index for index, place in enumerate(self._files)}
+        order = {
+            key: (rank[item.file.place], item.page or 0) for key, item in zip(ids, self._items, strict=True)
+        }
+        for key, row in rows.items():
+            file = self._files.get(str(row.source.get("path")))
+            is_valid = file and row.is_answered and row.source.get("sha256") == file.sha256
+            if file and is_valid and row.page and not self._successors(row, self._indices[file.place]):
+                order[key] = rank[file.place], row.page
+        return sorted(order, key=order.__getitem__)
 
-        def id_with(options: dict[str, Any]) -> str:
-            return f"{key_of(entry(self._hashes[number - 1], options))}_1"
+    def _successors(self, row: StoredRow, indices: Mapping[int | None, int]) -> list[int]:
+        """Returns the lines whose answers take the place of a stored row. `indices` are its file's lines."""
+        if row.page is None:
+            return list(indices.values())
+        if None not in indices:
+            return [indices[row.page]] if row.page in indices else []
+        pages = self._items[indices[None]].pages
+        return [indices[None]] if pages is None or row.page in pages else []
 
-        former_id = None
-        if kind != "audio" and self._options["max_tokens"] is None:
-            limit = _FORMER_JSON_TOKENS if "structured_outputs" in self._options else _FORMER_TOKENS
-            former_id = id_with(self._options | {"max_tokens": limit})
-        return Line(id_with(self._options), number, entry(str(path.absolute()), self._options), former_id)
+    def _ids_of(self, item: _Item) -> tuple[str, str | None]:
+        """Returns an item's id, and its id in the first releases' rows if that differs."""
+        part = media_part(item.file.sha256, item.file.listed.kind, item.pages)
+        former = self.question.former_request(part)
+        key = f"{key_of(self._entry(item, self.question.request(part)))}_1"
+        return key, f"{key_of(self._entry(item, former))}_1" if former else None
+
+    def _entry(self, item: _Item, request: Json) -> bytes:
+        # A file whose pages cannot be counted must not share the id of an answer about the whole file.
+        is_uncounted = isinstance(item.file.num_pages, RequestError)
+        page = {"page": item.page} if item.page or is_uncounted else {}
+        return json.dumps({"custom_id": item.file.listed.name, **page, **request}).encode()
 
 
-def is_whole_json(text: str, is_cut: bool) -> bool:
-    """Tells whether an answer is complete JSON.
+def naming_page_flags(error: Exception) -> Exception:
+    """Returns an error whose advice about a document's pages names the command's flags, and not `pages`."""
+    if isinstance(error, RequestError) and FEWER_PAGES in str(error):
+        advice = "ask about each page with --per-page, choose fewer with --pages"
+        return type(error)(str(error).replace(FEWER_PAGES, advice))
+    return error
 
-    A number that was cut off still parses, but has lost digits.
-    """
-    try:
-        return not (is_number(json.loads(text)) and is_cut)
-    except ValueError:
-        return False
+
+def _items_of(file: _File, wanted: PageRanges, per_page: bool) -> list[_Item]:
+    if not isinstance(file.num_pages, int):
+        return [_Item(file)]
+    pages = wanted.within(file.num_pages)
+    if per_page:
+        return [_Item(file, PageRanges(((page, page),)), page) for page in pages]
+    return [_Item(file, pages if len(pages) < file.num_pages else None)] if pages else []
+
+
+def _report_short_files(files: Sequence[_File], pages: PageRanges, has_items: bool) -> None:
+    """Warns of the files that have none of `pages`, and raises if that leaves nothing to ask about."""
+    counts = {file.listed.name: file.num_pages for file in files if isinstance(file.num_pages, int)}
+    if not has_items:
+        longest = max(counts, key=counts.__getitem__)
+        raise ConfigError(f"--pages {pages} chooses nothing, as {longest} ends at page {counts[longest]}")
+    if left_out := [name for name, count in counts.items() if not pages.within(count)]:
+        logger.warning(
+            "%d files have none of --pages %s, and get no row, such as %s", len(left_out), pages, left_out[0]
+        )
+    if counts and pages.exceeds(most := max(counts.values())):
+        logger.warning("--pages %s goes past page %d, which is the last of any file", pages, most)
+
+
+def _read_files(listed: Sequence[ListedFile], config: EngineConfig, counts_pages: bool) -> list[_File]:
+    """Hashes the files in parallel, and counts their pages if the run needs that."""
+
+    def read(group: Sequence[ListedFile]) -> list[_File]:
+        paged = [file.path for file in group if counts_pages and file.kind not in ("video", "audio")]
+        counts = dict(zip(paged, count_pages(paged, config), strict=True))
+        return [_File(x, _place(x.path), _content_hash(x.path), counts.get(x.path)) for x in group]
+
+    size = min(_FILES_PER_JOB, -(-len(listed) // MAX_PARALLEL_JOBS))
+    groups = [listed[start : start + size] for start in range(0, len(listed), size)]
+    files: list[_File] = []
+    with (
+        Progress("Reading", len(listed), "file", delay=1) as progress,
+        ThreadPoolExecutor(MAX_PARALLEL_JOBS) as pool,
+    ):
+        try:
+            for file in (file for group in pool.map(read, groups) for file in group):
+                files.append(file)
+                progress.advance()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return files
 
 
 def _place(path: Path) -> str:
     """Returns a file's path with its folder resolved. A file that is itself a link keeps its name."""
     return str(path.parent.resolve() / path.name)
-
-
-def _media_files(source: str, kinds: Collection[str], transcribes: bool) -> dict[str, tuple[Path, str]]:
-    """Returns each media file's path and kind, by name. Hidden files, like macOS's ._ files, are skipped."""
-    root = Path(source).expanduser()
-    pattern = f"{glob.escape(str(root))}/**" if root.is_dir() else str(root)
-    paths = sorted(Path(name) for name in set(_matches(pattern)) if os.path.isfile(name))  # noqa: PTH113
-    found = {}
-    skipped = []
-    for path in paths:
-        name = str(path.relative_to(root) if root.is_dir() else path)
-        kind = _KINDS.get(path.suffix.lower()) or (mimetypes.guess_type(path)[0] or "").partition("/")[0]
-        # A speech model takes a video's sound track.
-        kind = "audio" if kind == "video" and transcribes else kind
-        if kind in kinds:
-            found[name] = (path, kind)
-        else:
-            skipped.append(name)
-    if not found:
-        raise ConfigError(
-            f"{source} has no {' or '.join(kinds) or 'media'} files that this model takes; check it"
-        )
-    if skipped:
-        logger.warning(
-            "%d files are not media that this model takes, and are left out, such as %s",
-            len(skipped),
-            skipped[0],
-        )
-    return found
-
-
-def _matches(pattern: str) -> Iterator[str]:
-    """Yields what `glob` does, but lets ** enter each folder only once, however many links lead to it."""
-    before, stars, after = f"/{pattern}/".partition("/**/")
-    if not stars:
-        yield from glob.glob(pattern)  # noqa: PTH207
-        return
-    roots = glob.glob(before[1:] + "/") if before else [""]  # noqa: PTH207
-    for folder in _folders_under(roots):
-        yield from _matches(os.path.join(glob.escape(folder), after[:-1] or "*"))  # noqa: PTH118
-
-
-def _folders_under(roots: list[str]) -> Iterator[str]:
-    """Yields each folder once. Links are followed last, so a folder gets its real name where possible."""
-    pending = deque(sorted(roots))
-    seen = set()
-    while pending:
-        folder = pending.popleft()
-        if (real := os.path.realpath(folder)) in seen:
-            continue
-        seen.add(real)
-        yield folder
-        for child in sorted(glob.glob(os.path.join(glob.escape(folder), "*", ""))):  # noqa: PTH118, PTH207
-            if not Path(child).is_symlink():
-                pending.appendleft(child)
-            elif not any(
-                Path(os.path.realpath(root)).is_relative_to(os.path.realpath(child)) for root in roots
-            ):
-                pending.append(
-                    child
-                )  # A link to a parent folder is skipped, as it would lead out of the tree.
 
 
 def _content_hash(path: Path) -> str:

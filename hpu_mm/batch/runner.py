@@ -4,11 +4,10 @@ import asyncio
 import logging
 import sys
 from collections import Counter, deque
-from contextlib import ExitStack
 from typing import Any
 
 from hpu_mm.batch.files import FORMAT, BatchInput, BatchOutput, Line, StoredRow
-from hpu_mm.batch.folders import FolderInput
+from hpu_mm.batch.folders import FolderInput, naming_page_flags
 from hpu_mm.batch.provenance import Provenance, difference, difference_by_name
 from hpu_mm.errors import ConfigError, EngineError, RequestError
 from hpu_mm.server.api.audio import AudioRow
@@ -37,16 +36,15 @@ _RETRY_SECONDS = 1.0
 class BatchJob:
     """A batch job sends each line that has no current answer through the server's handlers, without HTTP."""
 
-    def __init__(
-        self, source: BatchInput | FolderInput, target: str, server: ServerState, cleanup: ExitStack
-    ) -> None:
+    def __init__(self, source: BatchInput | FolderInput, output: BatchOutput, server: ServerState) -> None:
         """Finds the lines left to run, and refuses an output that another model, adapter or setting wrote."""
         self._input = source
         self._server = server
         self._models = server.models
         self._provenance = Provenance(server.processor)
         self._max_model_len = server.processor.limits.max_model_len
-        self.output = BatchOutput(target, cleanup)
+        self.output = output
+        self._is_by_page = isinstance(source, FolderInput) and source.per_page
         self._ids: list[str] = []  # the id of each line's row, in the input's order
         self._done: set[str] = set()  # the ids of the lines whose stored answer is still current
         self._names: set[str] = set()
@@ -86,7 +84,8 @@ class BatchJob:
         self._budget = HostBudget(ServerSettings(max_queue=sys.maxsize), max_num_seqs)
         running: deque[asyncio.Task[Json]] = deque()
         seen: set[str] = set()
-        with Progress("Answering", self.total, "request", self.total - self.left) as progress:
+        unit = "page" if self._is_by_page else "request"
+        with Progress("Answering", self.total, unit, self.total - self.left) as progress:
             try:
                 for line in self._input:
                     entry = _parse_line(line, seen)
@@ -104,7 +103,9 @@ class BatchJob:
     def finish(self) -> None:
         """Tidies the output into the input's order, and warns of cut answers and unlogged failures."""
         answered = {key for key, row in self.output.rows.items() if row.is_answered}
-        self.output.tidy(self._ids, lambda row: self._input.fate_of(row, self._names, answered), self._moved)
+        self.output.tidy(
+            self._order(), lambda row: self._input.fate_of(row, self._names, answered), self._moved
+        )
         rows = filter(None, map(self.output.rows.get, self._ids))
         if cut := [row.name for row in rows if row.is_answered and row.is_cut]:
             limit = "--max-tokens" if isinstance(self._input, FolderInput) else "their max_tokens"
@@ -116,6 +117,12 @@ class BatchJob:
             )
         if unlisted := self.failed - min(len(self._causes), _LISTED_CAUSES):
             logger.warning("%d more lines failed; each row has its cause under error", unlisted)
+
+    def _order(self) -> list[str]:
+        """Returns the ids of the rows that end the output, in their order."""
+        if isinstance(self._input, FolderInput):
+            return self._input.in_page_order(self._ids, self.output.rows)
+        return self._ids
 
     def _plan(self, line: Line, entry: Json) -> None:
         """Marks a line as done if its stored row is current. Raises if another model or setting made it."""
@@ -187,7 +194,7 @@ class BatchJob:
         except Exception as cause:
             if self._server.engine.failure:  # The engine has died, which is not this line's fault.
                 raise EngineError(str(self._server.engine.failure)) from None
-            failure = ApiError.of(cause)
+            failure = ApiError.of(naming_page_flags(cause) if isinstance(self._input, FolderInput) else cause)
             status = failure.status
             content = failure.body
             error = {
@@ -203,6 +210,7 @@ class BatchJob:
             "id": line.id,
             "format": FORMAT,
             "custom_id": entry.get("custom_id"),
+            **({"page": line.page} if self._is_by_page else {}),
             **extra_fields,
             "response": {"status_code": status, "request_id": line.id, "body": content},
             "error": error,
@@ -252,9 +260,9 @@ def _parse_line(line: Line, seen: set[str]) -> Json:
         return {"fault": f"the line is not JSON in UTF-8 ({error}); correct it"}
     if not isinstance(entry, dict) or not isinstance(custom_id := entry.get("custom_id"), str | int):
         return {"fault": 'the line must be an object with "custom_id", "url" and "body"'}
-    fault = None
+    fault = line.fault
     url = entry.setdefault("url", "/v1/chat/completions")
-    if str(custom_id) in seen:
+    if str(custom_id) in seen and not line.page:
         fault = f"the custom_id {brief(custom_id)} is on an earlier line too; give each its own"
     elif (
         not isinstance(url, str) or url not in _BODIES or entry.get("method", "POST") not in ("POST", "post")

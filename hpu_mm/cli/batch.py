@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from hpu_mm.batch.files import BatchInput
+from hpu_mm.batch.files import BatchInput, BatchOutput
 from hpu_mm.batch.folders import FolderInput
+from hpu_mm.batch.printed import PrintedAnswers
 from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.client import EngineClient
@@ -41,7 +42,12 @@ def run_batch(
         source = folder(processor) if folder else BatchInput(arguments.input, config, cleanup)
         models = ServedModels(processor, (), arguments.lora_modules or ())
         server = ServerState(engine, processor, models, Origin.CALLER if folder else Origin.BATCH_FILE)
-        batch = BatchJob(source, arguments.output, server, cleanup)
+        output = (
+            BatchOutput(arguments.output, cleanup)
+            if arguments.output
+            else PrintedAnswers(arguments.json, cleanup)
+        )
+        batch = BatchJob(source, output, server)
         if batch.left:
             engine.start()
             engine.wait_until_ready()

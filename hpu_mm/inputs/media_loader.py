@@ -25,7 +25,7 @@ from hpu_mm.models.prompts import Items, Prompter
 from hpu_mm.models.protocol import MediaInput
 from hpu_mm.models.speech import SpeechPrompter
 from hpu_mm.multimodal.audio import AudioWindow, Recording
-from hpu_mm.multimodal.documents import Page
+from hpu_mm.multimodal.documents import FEWER_PAGES, Page
 from hpu_mm.multimodal.images import OpenedImage, ResizedImage
 from hpu_mm.multimodal.opened import DecodableMedia, OpenedMedia
 from hpu_mm.multimodal.pools import JobCost
@@ -94,9 +94,12 @@ class MediaLoader:
         plan = self._plan_within(items, context, is_shrunk=False)
         max_tokens = request.params.max_tokens or context
         room = max(1, min(max_tokens, context // 2) if max_tokens < context else context // _ANSWER_SHARE)
-        if len(self._prompter.place(request, plan.layouts).token_ids) + room <= context:
+        if (length := len(self._prompter.place(request, plan.layouts).token_ids)) + room <= context:
             return plan
-        budget = self._largest_fitting_budget(request, items, room)
+        has_pages = sum(isinstance(split_options(x)[0], Page) for x in sources.get("image", ())) > 1
+        budget = self._largest_fitting_budget(request, items, room, FEWER_PAGES if has_pages else "send less")
+        if has_pages and budget is None and length + (request.pooling is None) > context:
+            raise prompt_too_long(f"the prompt has {length} tokens", context, FEWER_PAGES)
         return plan if budget is None else self._plan_within(items, budget, is_shrunk=True)
 
     def load(
@@ -206,11 +209,14 @@ class MediaLoader:
         with _preprocessing_errors(item.extent):
             return self._inputs[item.kind].layout(item.extent, item.settings, item.max_tokens)
 
-    def _largest_fitting_budget(self, request: Request, items: OpenedByKind, room: int) -> int | None:
+    def _largest_fitting_budget(
+        self, request: Request, items: OpenedByKind, room: int, fix: str
+    ) -> int | None:
         """Returns the largest token budget per item that leaves the answer `room` tokens, by binary search.
 
         The answer may get less if there is a video, or if the items are at their smallest. Returns None if no
-        item can shrink, and raises if even the smallest items leave too little room.
+        item can shrink, and raises an error that advises `fix` if even the smallest items leave too little
+        room.
         """
         context = self._max_model_len
 
@@ -230,7 +236,7 @@ class MediaLoader:
         media_took_the_room = spare < 1 or len(request.token_ids) + least_room <= context
         if spare < least_room and (can_shrink or (can_scale and media_took_the_room)):
             size = f"the prompt has {prompt_length(1)} tokens with its media at the smallest automatic size"
-            fix = "send less" + ", set a lower max_pixels in mm_processor_kwargs" * can_scale
+            fix += ", set a lower max_pixels in mm_processor_kwargs" * can_scale
             raise prompt_too_long(size, context, fix)
         if not can_shrink:
             return None

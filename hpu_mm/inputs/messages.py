@@ -11,13 +11,17 @@ from pydantic import TypeAdapter
 from hpu_mm.chat.conversation import MediaPart, Turn
 from hpu_mm.chat.tool_formats import MAX_ARGUMENT_DEPTH
 from hpu_mm.errors import RequestError
-from hpu_mm.multimodal.sources import Origin, Sources, leaves, with_options
+from hpu_mm.multimodal.documents import TextFile
+from hpu_mm.multimodal.sources import Origin, Sources, kind_of, leaves, with_options
 from hpu_mm.utils.nesting import nesting_depth
+from hpu_mm.utils.page_ranges import PageRanges
 from hpu_mm.utils.validation import brief
 
 MAX_MESSAGES = 8192
 _MAX_PARTS = 16_384  # This limit counts the parts and tool calls of all messages together.
 _MAX_LISTED = 4096  # One part may list this many items, such as a video's frames.
+_MAX_BYTES_PER_CHAR = 4
+_MAX_NAME_CHARS = 255  # Only the end of a file's name is read, for its extension.
 _JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _KINDS = {
     **dict.fromkeys(("image_url", "image_pil", "image", "input_image"), "image"),
@@ -43,17 +47,18 @@ _JPEG_FRAMES = "data:video/jpeg;base64,"  # In this form of vLLM's, commas separ
 
 
 def parse_chat(
-    messages: Any, origin: Origin, check_chars: Callable[[int], None], pages_of: Callable[[Any], list[Any]]
+    messages: Any, origin: Origin, check_chars: Callable[[int], None], pages_of: Callable[..., list[Any]]
 ) -> list[Turn]:
     """Returns the turns of a conversation.
 
-    `check_chars` gets the length of the tool calls' arguments before they are parsed, and `pages_of` opens a
-    document and returns its pages.
+    `check_chars` gets the length of the tool calls' arguments and of text files before they are parsed, and
+    `pages_of` is `Documents.pages_of`.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("a conversation must be a list of at least one message")
     _check_sizes(messages, check_chars)
     turns = []
+    text_bytes = 0
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError(f'message {index} must be a dict with "role" and "content"')
@@ -66,13 +71,17 @@ def parse_chat(
         try:
             parts: list[str | MediaPart] = []
             given: Sequence[Any] = [content] if isinstance(content, str) else content
-            for part in given:
-                if _is_document(part):
-                    document = _document(part, origin)
-                    options = _options_of({**part["file"], **part}, "file", "file_data")
-                    parts += (MediaPart("image", with_options(page, options)) for page in pages_of(document))
-                else:
+            for number, part in enumerate(given, 1):
+                if not _is_document(part):
                     parts.append(_parse_part(part, origin))
+                elif isinstance(document := _open_document(part, origin, pages_of), TextFile):
+                    text_bytes += document.size
+                    check_chars(text_bytes // _MAX_BYTES_PER_CHAR)
+                    text = document.read()
+                    # Some templates join parts with nothing between them, which would merge two words.
+                    parts.append(text + "\n" * (number < len(given) and not text.endswith("\n")))
+                else:
+                    parts += document
             if isinstance(message.get("refusal"), str):
                 parts.append(message["refusal"])
             calls = list(map(_parse_call, _calls_of(message)))
@@ -142,15 +151,28 @@ def _is_document(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "file"
 
 
-def _document(part: Any, origin: Origin) -> Any:
+def _open_document(
+    part: Any, origin: Origin, pages_of: Callable[..., list[Any]]
+) -> list[MediaPart] | TextFile:
+    """Opens a `file` part. Its `pages` and other options may stand in the part or under its "file"."""
     file = part.get("file")
     if not isinstance(file, Mapping) or not (data := file.get("file_data")):
         raise RequestError(
             'a part of type file needs {"file_data": DATA_URL} under "file"; no file is stored here'
         )
-    if isinstance(data, str) and data.startswith(_BARE_BASE64):
-        return f"data:;base64,{data}"
-    return origin.typed(data)
+    keys = {**file, **{key: value for key, value in part.items() if value is not None}}
+    options = _options_of(keys, "file", "file_data", "pages")
+    chosen = None if keys.get("pages") is None else PageRanges.parse(keys["pages"])
+    name = keys["filename"][-_MAX_NAME_CHARS:] if isinstance(keys.get("filename"), str) else ""
+    if isinstance(data, str) and (
+        data.startswith(_BARE_BASE64)
+        or (origin is Origin.HTTP and kind_of(name) == "text" and ":" not in data[:8])
+    ):
+        data = f"data:;base64,{data}"
+    pages = pages_of(origin.typed(data), chosen, name)
+    if isinstance(pages[0], TextFile):
+        return pages[0]
+    return [MediaPart("image", with_options(page, options)) for page in pages]
 
 
 def _options_of(part: Any, *content_keys: str) -> dict[str, Any]:

@@ -1,11 +1,15 @@
-"""This module splits a PDF or a multi-page TIFF into pages, each of which enters the prompt as an image."""
+"""This module opens what a `file` part holds: a PDF's or a TIFF's pages as images, a picture, or text."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+import mimetypes
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -15,14 +19,25 @@ from hpu_mm.media import Extent
 from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.images import OpenedImage, page_offsets
 from hpu_mm.multimodal.opened import DecodableMedia
-from hpu_mm.multimodal.pools import JobCost
-from hpu_mm.multimodal.sources import FileContent, file_digest, is_remote, open_file, resolve_file
+from hpu_mm.multimodal.pools import JobCost, cpu_deadline
+from hpu_mm.multimodal.sources import (
+    FileContent,
+    file_digest,
+    is_remote,
+    kind_of,
+    open_file,
+    resolve_file,
+    url_scheme,
+)
+from hpu_mm.utils.files import decode_text
+from hpu_mm.utils.page_ranges import ALL_PAGES, MAX_PAGES, PageRanges
 from hpu_mm.utils.validation import brief
 
 _PDF_READER = Path(__file__).with_name("pdf_reader.py")
 # The PDF reader exits with these two statuses.
 _NEEDS_PASSWORD = 3
 _LACKS_FONT = 4
+_COUNT_MANY = -1  # This argument makes the PDF reader count the pages of a list of files.
 _PIXELS_PER_POINT = 2  # This renders pages at 144 dpi.
 _MAX_PAGE_PIXELS = 2**23
 _MAX_PAGE_SIDE = 2**13
@@ -30,6 +45,12 @@ _CPU_SECONDS = 10  # This limits one run of the PDF reader, which lists the page
 _READER_BYTES = 2**29
 # No header tells what a PDF page costs to render, so every run of the PDF reader counts as a large job.
 READING_COST = JobCost(_READER_BYTES // 8, 2**30)
+FEWER_PAGES = 'choose fewer pages with the file part\'s "pages"'  # The commands put their flags in its place.
+_CACHED_DOCUMENTS = 16
+_SETTLING_SECONDS = 2  # No file system has coarser timestamps than this.
+_HEAD_BYTES = 4096
+_CONTROL_CHARACTER = re.compile("[\x00-\x06]")  # Binary files have these, and text files never do.
+_NETPBM_HEADER = re.compile(rb"P[1-6f]\s+[#\d]")
 
 
 class Page(DecodableMedia):
@@ -40,13 +61,13 @@ class Page(DecodableMedia):
 
     def __init__(
         self,
-        document_digest: Callable[[], bytes],
+        document_identity: Callable[[], bytes],
         position: int,
         extent: Extent,
         cost: JobCost,
         render: Callable[[], Image.Image],
     ) -> None:
-        self._document_digest = document_digest
+        self._document_identity = document_identity
         self._position = position  # This is the page's index in a PDF, or its file offset in a TIFF.
         self.extent = extent
         self.cost = cost
@@ -54,10 +75,32 @@ class Page(DecodableMedia):
 
     def identity(self) -> Iterator[bytes]:
         yield b"page %d" % self._position
-        yield self._document_digest()
+        yield self._document_identity()
 
     def decode(self) -> Image.Image:
         return self._render()
+
+
+class TextFile(NamedTuple):
+    """A text file has not been decoded yet, so that its size can be checked first."""
+
+    file: FileContent
+
+    @property
+    def size(self) -> int:
+        return len(self.file) if isinstance(self.file, bytes) else self.file.stat().st_size
+
+    def read(self) -> str:
+        with open_file(self.file) as reader:
+            return decode_text(reader.read())
+
+
+class _Contents(NamedTuple):
+    """The contents of a document say how many pages it has, and where the first of them are."""
+
+    count: int  # For a TIFF, this counts only as far as the pages were listed.
+    sizes: Sequence[Sequence[float]] = ()  # the width and height of a PDF's pages, in points
+    offsets: Sequence[int] = ()  # the file offsets of an image's pages
 
 
 class Documents:
@@ -68,45 +111,47 @@ class Documents:
         self._max_images = max_images
         self._num_pages = 0
 
-    def pages_of(self, source: Any) -> list[Any]:
-        """Returns a document's pages without rendering any, and counts them against the limit on images.
+    def pages_of(self, source: Any, pages: PageRanges | None = None, filename: str = "") -> list[Any]:
+        """Returns the chosen pages of a document, without rendering any. By default, all are chosen.
 
-        A PDF or a multi-page TIFF gives a `Page` for each page, and any other image gives its file, unopened.
-        It raises `RequestError` for an http: or https: URL, and once the request has too many pages.
+        A PDF or a multi-page TIFF gives a `Page` for each page. Any other image gives its file, unopened,
+        and text gives a `TextFile`; both count as page 1. It raises `RequestError` for an http: or https:
+        URL, for a page that the document lacks, and once the request has too many pages.
         """
-        if self._max_images is None:
-            raise RequestError("this model takes no images, and so no documents; send only text")
         if is_remote(source):
             raise RequestError("a document is not downloaded from a URL; send its content as file_data")
         if (file := resolve_file(source, self._config)) is None:
             raise RequestError("a document's file_data must be a data URL, bytes or a path")
-        room = self._max_images - self._num_pages
-        digest = cache(partial(file_digest, file))  # The file is hashed once for all of its pages.
-        if _is_pdf(file):
-            reader = IsolatedDecoder(_PDF_READER, file)
-            listed = json.loads(_run_pdf_reader(reader, room))
-            self._count_pages(listed["count"], str(listed["count"]))
-            sizes = [self._pdf_page_size(index, *points) for index, points in enumerate(listed["sizes"])]
-            return [
-                Page(digest, index, Extent(*size), READING_COST, partial(_render_page, reader, index, size))
-                for index, size in enumerate(sizes)
-            ]
-        offsets = page_offsets(file, room + 1)
-        self._count_pages(len(offsets), f"at least {len(offsets)}")
-        if len(offsets) == 1:
-            return [file]
-        images = {offset: OpenedImage(file, self._config, offset) for offset in offsets}
-        return [Page(digest, offset, page.extent, page.cost, page.decode) for offset, page in images.items()]
-
-    def _count_pages(self, count: int, count_in_words: str) -> None:
-        if not count:
-            raise RequestError("the PDF has no pages; send a complete file")
-        self._num_pages += count
-        if self._num_pages > (self._max_images or 0):
+        if _is_text(file, _declared_kind(source, filename)):
+            _chosen(pages, 1)
+            return [TextFile(file)]
+        if self._max_images is None:
+            raise RequestError("this model takes no images, and so no documents; send only text")
+        version = _version_of(file)
+        max_pages = MAX_PAGES + 1 if pages else self._max_images - self._num_pages + 1
+        contents = _cached_contents(file, version, max_pages) if version else _contents(file, max_pages)
+        chosen = _chosen(pages, contents.count)
+        self._num_pages += len(chosen)
+        if self._num_pages > self._max_images:
+            size = "the document has" + " at least" * (not pages and len(contents.offsets) == max_pages)
             raise RequestError(
-                f"the document has {count_in_words} pages, and the limit is {self._max_images} images in a "
-                "prompt; send fewer pages, or raise limit_mm_per_prompt"
+                f"{'the choice has' if pages else size} {len(chosen)} pages, and the limit is "
+                f"{self._max_images} images in a prompt; {FEWER_PAGES}, or raise limit_mm_per_prompt"
             )
+        if len(contents.offsets) == 1:
+            return [file]
+        # A file on disk is known by its version, because hashing it for each page would take quadratic time.
+        identity = cache(lambda: version or file_digest(file))
+        if contents.offsets:
+            offsets = [contents.offsets[page - 1] for page in chosen]
+            images = [(offset, OpenedImage(file, self._config, offset)) for offset in offsets]
+            return [Page(identity, offset, page.extent, page.cost, page.decode) for offset, page in images]
+        reader = IsolatedDecoder(_PDF_READER, file)
+        sizes = {page - 1: self._pdf_page_size(page - 1, *contents.sizes[page - 1]) for page in chosen}
+        return [
+            Page(identity, index, Extent(*size), READING_COST, partial(_render_page, reader, index, size))
+            for index, size in sizes.items()
+        ]
 
     def _pdf_page_size(self, index: int, width: float, height: float) -> tuple[int, int]:
         """Converts a PDF page's size from points to pixels, at a lower resolution if the page is huge."""
@@ -117,6 +162,93 @@ class Documents:
             _PIXELS_PER_POINT, math.sqrt(max_pixels / (width * height)), _MAX_PAGE_SIDE / max(width, height)
         )
         return max(1, int(width * scale)), max(1, int(height * scale))
+
+
+def count_pages(paths: Sequence[Path], config: EngineConfig) -> list[int | RequestError]:
+    """Returns how many pages each local file has, or the error that a request for any of them would get."""
+    pdfs = []
+    for path in paths:
+        with suppress(RequestError):
+            if path.is_file() and _is_pdf(path):
+                pdfs.append(path)
+    counted: dict[Path, int] = {}
+    if len(pdfs) > 1:  # One process counts them all. A PDF at which it fails is then opened alone.
+        reader = IsolatedDecoder(_PDF_READER, json.dumps(list(map(str, pdfs))).encode())
+        output = reader.run([_COUNT_MANY], _CPU_SECONDS, _READER_BYTES).output
+        counted = dict(zip(pdfs, map(int, output.split()), strict=False))
+
+    def count(path: Path) -> int | RequestError:
+        try:
+            resolve_file(path, config)
+            if _is_text(path, kind_of(path)):
+                return 1
+            return len(_chosen(ALL_PAGES, counted.get(path) or _contents(path, MAX_PAGES + 1).count))
+        except RequestError as error:
+            return type(error)(str(error))  # Without its traceback, the error keeps no decoder alive.
+
+    return list(map(count, paths))
+
+
+def _chosen(pages: PageRanges | None, count: int) -> PageRanges:
+    """Returns the pages to read of a document with `count` pages, and raises if it lacks any of `pages`."""
+    if not count:
+        raise RequestError("the PDF has no pages; send a complete file")
+    if pages is None:
+        return PageRanges(((1, count),))
+    if count > MAX_PAGES:
+        raise RequestError(f"the document has over {MAX_PAGES:,} pages; split it into several files")
+    if pages.exceeds(count):
+        raise RequestError(
+            f"the file ends at page {count}, so it lacks some of the pages {brief(str(pages))}"
+        )
+    return pages.within(count)
+
+
+def _contents(file: FileContent, max_pages: int) -> _Contents:
+    """Lists a document's first `max_pages` pages."""
+    if _is_pdf(file):
+        return _Contents(**json.loads(_run_pdf_reader(IsolatedDecoder(_PDF_READER, file), max_pages)))
+    with cpu_deadline(_CPU_SECONDS):
+        offsets = page_offsets(file, max_pages)
+    return _Contents(len(offsets), offsets=offsets)
+
+
+@lru_cache(_CACHED_DOCUMENTS)
+def _cached_contents(file: Path, version: bytes, max_pages: int) -> _Contents:
+    """Lists the pages of one version of a file only once, however many requests ask for one of them."""
+    return _contents(file, max_pages)
+
+
+def _version_of(file: FileContent) -> bytes | None:
+    """Returns bytes that change whenever a file on disk does, or None if its timestamps cannot show that.
+
+    As in Git's index, a file that has only just changed is not trusted, since timestamps may be coarse.
+    """
+    with suppress(OSError):
+        if isinstance(file, Path) and abs(time.time() - (status := file.stat()).st_ctime) > _SETTLING_SECONDS:
+            fields = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            return repr(fields).encode()
+    return None
+
+
+def _declared_kind(source: Any, filename: str) -> str:
+    """Returns the kind of file that a name or a data URL's media type declares, or "" if neither does."""
+    if isinstance(source, str) and url_scheme(source) == "data":
+        media_type = source[len("data:") : _HEAD_BYTES].partition(";")[0].lower()
+        return kind_of(filename) or kind_of(f"file{mimetypes.guess_extension(media_type) or ''}")
+    return kind_of(filename if isinstance(source, bytes | bytearray) else source)
+
+
+def _is_text(file: FileContent, declared_kind: str) -> bool:
+    """Tells whether a file holds text. A damaged file that is declared as media stays an error."""
+    if declared_kind not in ("text", ""):
+        return False
+    with open_file(file) as reader:
+        head = reader.read(_HEAD_BYTES)
+    if head.startswith(b"%PDF-") or _CONTROL_CHARACTER.search(decode_text(head)):
+        return False
+    # Of the formats that are read, only these two may begin with nothing but text.
+    return declared_kind == "text" or not (_is_pdf(file) or _NETPBM_HEADER.match(head))
 
 
 def _is_pdf(file: FileContent) -> bool:

@@ -7,12 +7,14 @@ own. The script imports nothing from `hpu_mm`, so that it starts quickly.
 import ctypes
 import json
 import sys
+from contextlib import suppress
 
 import pypdfium2
 
 # The script exits with these two statuses. With LACKS_FONT, its output is the font's name.
 NEEDS_PASSWORD = 3
 LACKS_FONT = 4
+COUNT_MANY = -1  # With this as `max_pages`, standard input is not a PDF, but a JSON list of PDFs' paths.
 _NO_EXTENT = 0.1  # A glyph's box is empty if a side has fewer points than this.
 _WHITE = (255, 255, 255, 255)
 
@@ -23,12 +25,14 @@ def main(max_pages: int, *wanted: int) -> int:
     If `wanted` gives a page's index, a width and a height, the output is that page's RGB bytes. The function
     returns the script's exit status.
     """
+    if max_pages == COUNT_MANY:
+        return _count_many(json.load(sys.stdin))
     try:
         document = pypdfium2.PdfDocument(sys.stdin.buffer)
     except pypdfium2.PdfiumError as error:
         return NEEDS_PASSWORD if "password" in str(error).lower() else 1
     if not wanted:
-        sizes = list(map(document.get_page_size, range(min(len(document), max_pages))))
+        sizes = [_size_of(document, index) for index in range(min(len(document), max_pages))]
         print(json.dumps({"count": len(document), "sizes": sizes}))
         return 0
     index, width, height = wanted
@@ -46,6 +50,25 @@ def main(max_pages: int, *wanted: int) -> int:
         raw.FPDF_FFLDraw(document.formenv, *area)
     sys.stdout.buffer.write(bitmap.buffer)
     return 0
+
+
+def _count_many(paths: list[str]) -> int:
+    """Prints each PDF's page count on a line of its own, with 0 for a file that cannot be read."""
+    for path in paths:
+        count = 0
+        with suppress(pypdfium2.PdfiumError, OSError), open(path, "rb") as file:  # noqa: PTH123
+            document = pypdfium2.PdfDocument(file)
+            count = len(document)
+            document.close()
+        print(count, flush=True)  # The counts so far survive a file that crashes this process.
+    return 0
+
+
+def _size_of(document: pypdfium2.PdfDocument, index: int) -> tuple[float, float]:
+    """Returns a page's size in points. A damaged page gives zeros, so that the others stay readable."""
+    with suppress(pypdfium2.PdfiumError):
+        return document.get_page_size(index)
+    return 0, 0
 
 
 def _missing_font(page: pypdfium2.PdfPage) -> bytes | None:

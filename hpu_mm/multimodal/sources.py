@@ -7,6 +7,7 @@ A `str` is always a URL and is never opened as a path, so a remote client cannot
 import base64
 import hashlib
 import io
+import mimetypes
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -35,6 +36,13 @@ _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
 # Base64 decoding holds the GIL, so one call on a file of 256 MiB would freeze the event loop for seconds.
 _BASE64_CHUNK = 2**22
 _WORK_PER_FILE_BYTE = 16  # A file may consist of tiny chunks or packets, which Python parses one at a time.
+_TEXT_SUFFIXES = ".txt .text .md .markdown .rst .csv .tsv .json .yaml .yml .xml .html .htm .log .srt .vtt"
+_KINDS = {  # Python's mimetypes module does not know these extensions on every system.
+    **dict.fromkeys((".pdf", ".heic", ".heif", ".avif", ".webp", ".jfif"), "image"),
+    **dict.fromkeys((".mkv", ".m4v", ".ts"), "video"),
+    **dict.fromkeys((".m4a", ".flac", ".ogg", ".opus", ".amr", ".caf"), "audio"),
+    **dict.fromkeys(_TEXT_SUFFIXES.split(), "text"),
+}
 
 
 class Origin(Enum):
@@ -67,6 +75,13 @@ class Origin(Enum):
         if not isinstance(leaf, str):
             return leaf
         return Path(leaf) if self is Origin.CALLER and not _has_scheme(leaf) else self.url(leaf)
+
+
+def kind_of(name: str | Path) -> str:
+    """Returns "image", "video", "audio" or "text" by a file's extension, or "". A PDF counts as an image."""
+    suffix = Path(name).suffix.lower()
+    guessed = (mimetypes.guess_type(f"file{suffix}")[0] or "").partition("/")[0]
+    return _KINDS.get(suffix) or (guessed if guessed in ("image", "video", "audio") else "")
 
 
 def url_scheme(url: str) -> str:

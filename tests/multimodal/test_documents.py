@@ -76,6 +76,7 @@ def test_a_page_that_never_ends_is_given_up(monkeypatch):
         ([file_part(saved(PAGES * 9, "TIFF"))], "at least 5 pages"),
         ([file_part(saved(PAGES, "TIFF"))] * 3, "the limit is 4"),
         ([file_part(b"%PDF-1.7 and no more")], "PDF cannot be read"),
+        ([{"type": "file", "file": {"file_data": b"\0\1 binary"}}], "not in a supported format"),
         ([file_part(b"plain text")], "not in a supported format"),
         ([{"type": "file", "file": {"file_id": "a"}}], "needs .*file_data"),
         (
