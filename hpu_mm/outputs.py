@@ -108,6 +108,7 @@ class PoolingRequestOutput(Generic[Pooled]):
     num_cached_tokens: int = 0
     media: list[SeenMedia] = field(default_factory=list)
     finished: bool = True
+    error: str | None = None  # If the model failed on this input, this says why, and the values are NaN.
 
 
 @dataclass(frozen=True)

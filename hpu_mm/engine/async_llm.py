@@ -9,17 +9,29 @@ from typing import TYPE_CHECKING, Any
 
 from hpu_mm.config import serving_config
 from hpu_mm.engine.client import EngineClient
+from hpu_mm.engine.pooling_calls import PoolingCall, embed_call, score_call
 from hpu_mm.engine.streams import Stream, join_deltas
 from hpu_mm.errors import RequestError
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.multimodal.pools import JobCost
-from hpu_mm.multimodal.sources import Origin
-from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
+from hpu_mm.multimodal.sources import Origin, naming
+from hpu_mm.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    Transcript,
+)
+from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import Adapter, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from hpu_mm.inputs.processor import Draft
+
+_STEPS_AHEAD = 3  # A call of `embed` or `score` keeps enough requests open to fill this many steps.
 
 
 class AsyncLLM:
@@ -68,18 +80,63 @@ class AsyncLLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Answers one conversation, and yields the whole result so far each time that it has grown."""
-        from hpu_mm.inputs.messages import has_documents
-        from hpu_mm.multimodal.documents import READING_COST
-
         params = (sampling_params or self._processor.default_params).clone()
         options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
         return self._results(
             partial(self._processor.draft_chat, messages, params, options, mm_processor_kwargs),
-            READING_COST if has_documents(messages) else JobCost.of_text(0),
+            _drafting_cost(messages),
             request_id,
             lora_request,
             priority,
         )
+
+    async def embed(
+        self,
+        prompts: Any,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        prompt_name: str | None = None,
+        instruction: str | None = None,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Returns the results of `LLM.embed`. Cancelling the call aborts its requests."""
+        call = embed_call(
+            self._processor.pooling,
+            prompts,
+            pooling_params,
+            prompt_name=prompt_name,
+            instruction=instruction,
+            settings=mm_processor_kwargs,
+        )
+        return await self._pool(call, lora_request, priority)
+
+    async def score(
+        self,
+        queries: Any,
+        documents: Any,
+        /,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        instruction: str | None = None,
+        chat_template: str | None = None,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Returns the results of `LLM.score`. Cancelling the call aborts its requests."""
+        call = score_call(
+            self._processor.pooling,
+            queries,
+            documents,
+            pooling_params,
+            lora_request,
+            instruction,
+            settings=mm_processor_kwargs,
+            template_options={"chat_template": chat_template},
+        )
+        return await self._pool(call, lora_request, priority)
 
     async def transcribe(
         self, audio: Any, sampling_params: SamplingParams | None = None, **options: Any
@@ -119,6 +176,37 @@ class AsyncLLM:
     async def _adapter(self, request: LoRARequest | None) -> Adapter | None:
         return None if request is None else await asyncio.to_thread(self._processor.adapters.get, request)
 
+    async def _pool(
+        self, call: PoolingCall[Pooled], lora_request: LoRARequest | None, priority: int
+    ) -> list[PoolingRequestOutput[Pooled]]:
+        """Runs a call's requests as one client. Only a few steps' media is decoded at a time."""
+        options = RequestOptions(await self._adapter(lora_request), None, priority)
+        client = self._engine.new_client()
+        pending = enumerate(call.jobs)
+        answered: dict[int, RequestOutput] = {}
+
+        async def work() -> None:
+            for index, job in pending:
+                with naming("request", job.owner):
+                    draft = partial(job.draft, options=options)
+                    drafted = await self._processor.pools.run(_drafting_cost(job.inputs), draft)
+                    request = await self._processor.finish(drafted)
+                stream = self._engine.submit([request], client, is_streamed=False)
+                try:
+                    outputs = [delta.output async for delta in stream]
+                finally:
+                    stream.abort()
+                answered[index] = replace(stream.results[0], outputs=outputs)
+
+        at_once = min(len(call.jobs), _STEPS_AHEAD * self._processor.limits.max_num_prefill_seqs)
+        workers = [asyncio.create_task(work()) for _ in range(at_once)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return call.results([answered[index] for index in range(len(call.jobs))])
+
     async def _results(
         self,
         draft: Callable[..., "Draft"],
@@ -149,3 +237,11 @@ class AsyncLLM:
                 self._streams.pop(request_id, None)
             if stream:
                 stream.abort()
+
+
+def _drafting_cost(messages: Any) -> JobCost:
+    """Returns the cost of drafting these messages, which is high only if a document must be opened."""
+    from hpu_mm.inputs.messages import has_documents
+    from hpu_mm.multimodal.documents import READING_COST
+
+    return READING_COST if has_documents(messages) else JobCost.of_text(0)

@@ -7,11 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
+from hpu_mm.engine.jobs import Job, one_each
 from hpu_mm.engine.metrics import Metric, metrics_of
+from hpu_mm.engine.pooling_calls import PoolingCall, embed_call, score_call
 from hpu_mm.errors import RequestError
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.multimodal.sources import Origin, naming
-from hpu_mm.outputs import RequestOutput, Transcript
+from hpu_mm.outputs import (
+    EmbeddingOutput,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    Transcript,
+)
+from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.utils.background_loop import BackgroundLoop
@@ -86,6 +96,64 @@ class LLM:
         return self._run(
             listed, sampling_params, lora_request, priority, self._processor.draft_prompt, use_tqdm
         )
+
+    def embed(
+        self,
+        prompts: Any,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        prompt_name: str | None = None,
+        instruction: str | None = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Returns a vector for one prompt or chat, or for each of a list of them.
+
+        A chat gets the instruction and the template that the checkpoint declares. A prompt of `generate` is
+        taken as it is, unless `prompt_name`, such as "query", or an `instruction` is given.
+        """
+        call = embed_call(
+            self._processor.pooling,
+            prompts,
+            pooling_params,
+            prompt_name=prompt_name,
+            instruction=instruction,
+            settings=mm_processor_kwargs,
+        )
+        return self._pool(call, lora_request, priority, use_tqdm)
+
+    def score(
+        self,
+        queries: Any,
+        documents: Any,
+        /,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        instruction: str | None = None,
+        chat_template: str | None = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores each document against one query, or against the query at its own place in a list.
+
+        A query or a document is a string or `{"content": parts}`. A reranker reads each pair. An embedder
+        gives the cosine of the two vectors, made with its prompts for queries and for documents.
+        """
+        call = score_call(
+            self._processor.pooling,
+            queries,
+            documents,
+            pooling_params,
+            lora_request,
+            instruction,
+            settings=mm_processor_kwargs,
+            template_options={"chat_template": chat_template},
+        )
+        return self._pool(call, lora_request, priority, use_tqdm)
 
     def transcribe(
         self,
@@ -186,26 +254,39 @@ class LLM:
         build: Callable[..., "Draft"],
         show: bool,
     ) -> list[RequestOutput]:
+        """Generates the answers to `inputs`, each of which `build` drafts with its sampling parameters."""
+        cloned = self._cloned(params, len(inputs))
+        jobs = [Job(partial(build, inputs[index], each), index) for index, each in enumerate(cloned)]
+        return self._run_jobs(jobs, len(jobs), lora_requests, priorities, show)
+
+    def _pool(
+        self, call: PoolingCall[Pooled], lora_requests: Any, priorities: Any, show: bool
+    ) -> list[PoolingRequestOutput[Pooled]]:
+        return call.results(self._run_jobs(call.jobs, call.num_results, lora_requests, priorities, show))
+
+    def _run_jobs(
+        self, jobs: Sequence[Job], num_results: int, lora_requests: Any, priorities: Any, show: bool
+    ) -> list[RequestOutput]:
         """Checks every input before any runs, so that a bad one wastes no work, and then runs them all."""
         from hpu_mm.engine.offline import run_drafts
 
-        lora_requests = _one_each("lora_request", lora_requests, len(inputs))
-        priorities = _one_each("priority", priorities or 0, len(inputs))
+        lora_requests = one_each("lora_request", lora_requests, num_results)
+        priorities = one_each("priority", priorities or 0, num_results)
         with self._lock:
             engine = self._open_engine()
             drafts = []
-            for index, each in enumerate(self._cloned(params, len(inputs))):
+            for draft, index, _ in jobs:
                 with naming("request", index):
                     options = RequestOptions(
                         self._processor.adapters.get(lora_requests[index]), None, priorities[index]
                     )
-                    drafts.append(build(inputs[index], each, options=options))
+                    drafts.append(draft(options=options))
                     self._processor.check_headers(drafts[-1])
             return run_drafts(engine, drafts, show)
 
     def _cloned(self, params: Params, count: int) -> list[SamplingParams]:
         """Returns a copy of the sampling parameters for each request, safe from later changes."""
-        listed = _one_each(
+        listed = one_each(
             "sampling_params", self._processor.default_params if params is None else params, count
         )
         if not all(isinstance(each, SamplingParams) for each in listed):
@@ -214,12 +295,3 @@ class LLM:
             )
         clones = {key: each.clone() for key, each in {id(each): each for each in listed}.items()}
         return [clones[id(each)] for each in listed]
-
-
-def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
-    """Returns a list with one value for each request, from such a list or from a single value for all."""
-    if not isinstance(given, list | tuple):
-        return [given] * count
-    if len(given) != count:
-        raise RequestError(f"there are {len(given)} {name} for {count} requests; give one for each")
-    return given

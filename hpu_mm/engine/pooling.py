@@ -20,3 +20,8 @@ def finished_vector(raw: NDArray[np.float32], params: PoolingParams, is_score: b
 
 def _unit(vector: NDArray[np.float64]) -> NDArray[np.float64]:
     return vector / max(float(np.linalg.norm(vector)), _MIN_LENGTH)
+
+
+def cosine(a: NDArray[np.float32], b: NDArray[np.float32]) -> float:
+    """Returns the cosine of the angle between two vectors, which is an embedder's score for their inputs."""
+    return float(_unit(a.astype(np.float64)) @ _unit(b.astype(np.float64)))
