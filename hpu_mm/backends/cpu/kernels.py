@@ -22,6 +22,11 @@ _MIN_FLASH_QUERIES = 16
 # Large results are recycled, because the system would otherwise clear their pages again in each layer.
 _HUGE_PAGE = 2**21
 _MAX_POOLED_BYTES = 2**27
+# torch gives float32 matmuls to MKL, which reaches half of oneDNN's rate on AMD's processors. oneDNN builds a
+# kernel for each new shape, which only a matmul of this many rows and multiplications repays.
+_MIN_ONEDNN_ROWS = 32
+_MIN_ONEDNN_PRODUCTS = 2**26
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 
 
 class TorchKernels(Kernels):
@@ -32,6 +37,12 @@ class TorchKernels(Kernels):
     def pack_weight(self, weight: Tensor) -> Matrix:
         """Converts an [outputs, inputs] matrix to the layout that `linear` reads."""
         return weight
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        rows = x.numel() // x.shape[-1]
+        if _HAS_ONEDNN and rows >= _MIN_ONEDNN_ROWS and rows * weight.numel() >= _MIN_ONEDNN_PRODUCTS:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return functional.linear(x, weight, bias)
 
     def attention(
         self,
