@@ -45,7 +45,7 @@ def test_only_a_declaration_or_a_setting_makes_a_model_pool(checkpoint, caplog):
 @pytest.mark.parametrize("name", [EMBEDDERS[0], RERANKERS[0]])
 def test_a_checkpoint_that_the_library_saved_again_reads_the_same(name, checkpoint, tmp_path):
     """The library writes its newest spellings, and moves `max_seq_length` into the tokenizer's config."""
-    model = reference.model.__wrapped__(checkpoint(name))
+    model = reference.fresh(checkpoint(name)).model
     model.max_seq_length = 300
     model.save(str(tmp_path), create_model_card=False)
     saved, published = vars(read(tmp_path)), vars(read(checkpoint(name)))
@@ -67,7 +67,7 @@ def test_a_scores_activation_is_the_librarys(settings, config, is_sigmoid, copy)
     folder = copy(RERANKERS[0])
     edit_json(folder / SETTINGS, **settings)
     edit_json(folder / "config.json", **config)
-    theirs = type(reference.model.__wrapped__(folder).activation_fn).__name__
+    theirs = type(reference.fresh(folder).model.activation_fn).__name__
     assert read(folder).use_activation == is_sigmoid == (theirs == "Sigmoid")
 
 

@@ -7,12 +7,12 @@ given the model's own processor without that part, and a video's reference comes
 from functools import cache
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from hpu_mm.qa.references.base import FLOAT32, SplitChat
+from hpu_mm.qa.references.base import SplitChat
+from hpu_mm.qa.references.pooling import PoolingReference, library_input
 from hpu_mm.qa.references.qwen3_vl import Qwen3VlReference
 
 TOLERANCE = 1e-4
@@ -34,39 +34,37 @@ def _processor(folder, **options):
     return WithoutVideoProcessor(pixels, tokenizer, None, chat_template=templates)
 
 
-@cache
-def model(folder):
-    """Returns the checkpoint as a `CrossEncoder` or a `SentenceTransformer`, in float32."""
-    library = pytest.importorskip("sentence_transformers")
-    kind = library.CrossEncoder if (folder / "1_LogitScore").exists() else library.SentenceTransformer
-    with mock.patch.object(transformers.AutoProcessor, "from_pretrained", _processor):
-        return kind(str(folder), device="cpu", model_kwargs=dict(FLOAT32))
+def without_video_processor():
+    """Returns a context in which sentence-transformers loads Qwen3-VL without needing torchvision."""
+    return mock.patch.object(transformers.AutoProcessor, "from_pretrained", _processor)
 
 
-def _as_input(given):
-    """Converts a text, or a list of texts and pictures with the pictures first, to the library's form."""
-    if isinstance(given, str):
-        return given
-    parts = {"image": [x for x in given if not isinstance(x, str)]}
-    parts["text"] = "".join(x for x in given if isinstance(x, str))
-    return {kind: value for kind, value in parts.items() if value}
+def fresh(folder):
+    pytest.importorskip("sentence_transformers")
+    with without_video_processor():
+        return PoolingReference(folder, is_reranker=(folder / "1_LogitScore").exists())
+
+
+loaded = cache(fresh)
 
 
 def token_ids(folder, given, prompt=None, **processing):
-    """Returns the tokens that the library makes of an input, or of a reranker's pair, which is a tuple."""
-    library = model(folder)
-    given = tuple(map(_as_input, given)) if isinstance(given, tuple) else _as_input(given)
-    prompt = library.prompts.get(library.default_prompt_name) if prompt is None else prompt
-    return library.preprocess([given], prompt, processing_kwargs=processing)["input_ids"][0].tolist()
+    """Returns the tokens that the library makes of an input, or of a reranker's pair, which is a tuple.
+
+    An input is a text, or a list of pictures and then texts.
+    """
+    model = loaded(folder).model
+    given = tuple(map(library_input, given)) if isinstance(given, tuple) else library_input(given)
+    prompt = model.prompts.get(model.default_prompt_name) if prompt is None else prompt
+    return model.preprocess([given], prompt, processing_kwargs=processing)["input_ids"][0].tolist()
 
 
 def vectors(folder, inputs, **options):
-    return np.stack([model(folder).encode(_as_input(given), **options) for given in inputs])
+    return loaded(folder).vectors(inputs, **options)
 
 
 def scores(folder, query, documents, **options):
-    pairs = ([(_as_input(query), _as_input(document))] for document in documents)
-    return np.concatenate([model(folder).predict(pair, **options) for pair in pairs])
+    return loaded(folder).scores(query, documents, **options)
 
 
 @torch.no_grad()
