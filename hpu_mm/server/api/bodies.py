@@ -239,7 +239,21 @@ class Prediction(Body):
     content: Any
 
 
-class Conversation(Body):
+class PromptOptions(Body):
+    """This class has the fields that pass options to the chat template and to media preprocessing."""
+
+    chat_template_kwargs: Table[Any] = Field({})
+    mm_processor_kwargs: Table[Any] | None = None
+    media_io_kwargs: Table[Any] | None = None
+
+    def template_options(self) -> Json:
+        """Returns the chat template's variables. A template is a program, so a request may not bring one."""
+        if reserved := self.chat_template_kwargs.keys() & _TEMPLATE_ARGUMENTS:
+            raise RequestError(f"chat_template_kwargs may not set {min(reserved)}; leave it out")
+        return self.chat_template_kwargs
+
+
+class Conversation(PromptOptions):
     """This class has the fields that decide how a chat becomes a prompt."""
 
     messages: Messages | None = None
@@ -248,22 +262,16 @@ class Conversation(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: Table[Any] = Field({})
-    mm_processor_kwargs: Table[Any] | None = None
-    media_io_kwargs: Table[Any] | None = None
 
     @property
     def offered_tools(self) -> list[Tool]:
         return self.tools
 
     def template_options(self) -> Json:
-        """Returns the chat template's variables. A template is a program, so a request may not bring one."""
-        if reserved := self.chat_template_kwargs.keys() & _TEMPLATE_ARGUMENTS:
-            raise RequestError(f"chat_template_kwargs may not set {min(reserved)}; leave it out")
         effort = self.reasoning_effort
         return {
             **({"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}),
-            **self.chat_template_kwargs,
+            **super().template_options(),
             "tools": [tool.plain() for tool in self.offered_tools] or None,
             "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
             "continue_final_message": self.continue_final_message,

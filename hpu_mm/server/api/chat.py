@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import asdict, replace
 
-from hpu_mm.config.setting_types import video_sampling
 from hpu_mm.constraints.answer_rules import ChatStyle
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import has_documents
@@ -68,9 +67,7 @@ def draft_conversation(
     server: ServerState, body: Conversation, params: SamplingParams, options: RequestOptions, style: ChatStyle
 ) -> Draft:
     """Renders and tokenizes a body's messages. Documents are opened, but other media is left unread."""
-    sampling = video_sampling(body.media_io_kwargs, RequestError)
-    has_video = "video" in server.processor.limits.max_items
-    settings = (sampling if has_video else {}) | (body.mm_processor_kwargs or {})
+    settings = server.media_settings(body)
     add_start = bool(body.add_special_tokens)
     return server.processor.draft_chat(
         body.messages, params, body.template_options(), settings, server.origin, add_start, options, style

@@ -56,7 +56,8 @@ class Generation:
         self._server = server
         self._body = body
         self._call = call
-        self.stream = call.stream = server.engine.submit(requests, is_streamed=body.stream)
+        self.stream = server.engine.submit(requests, is_streamed=body.stream)
+        call.streams.append(self.stream)
         # A bound method would make a reference cycle, which would keep the body alive after the reply.
         self.stream.on_delta = partial(_count_delta, call.reservation)
         call.reservation.callback(self.stream.abort)

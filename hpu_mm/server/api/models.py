@@ -83,6 +83,9 @@ class ServedModels:
 
         def card(name: str, created: int, **more: str | None) -> Json:
             facts = {"owned_by": "hpu-mm", "max_model_len": self._processor.limits.max_model_len}
+            if pooling := self._processor.resolved.pooling:
+                facts["task"] = pooling.task
+                facts |= {"dimensions": self._processor.pooling.dimensions} if pooling.task == "embed" else {}
             return {"id": name, "object": "model", "created": created, **facts, **more}
 
         adapters = (card(name, x.created, root=x.path, parent=self.name) for name, x in self._entries.items())

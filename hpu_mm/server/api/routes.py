@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hpu_mm.server.api import audio, chat, completions, messages, responses, tokenize
 from hpu_mm.server.api.bodies import Body, ChatBody
 from hpu_mm.server.api.models import LoadLoraBody, UnloadLoraBody
+from hpu_mm.server.api.pooling import cohere, embeddings, scores
 from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import Reply
@@ -28,6 +29,14 @@ ROUTES = {
     "/v1/messages/count_tokens": Route("count", messages.MessagesBody, messages.count_tokens),
     "/v1/audio/transcriptions": Route("transcribe", audio.AudioForm, partial(audio.transcribe, "transcribe")),
     "/v1/audio/translations": Route("translate", audio.AudioForm, partial(audio.transcribe, "translate")),
+    "/v1/embeddings": Route("embed", embeddings.EmbeddingBody, embeddings.create_embeddings),
+    "/v2/embed": Route("cohere_embed", cohere.CohereEmbedBody, cohere.create_embeddings),
+    "/pooling": Route("pool", embeddings.PoolBody, embeddings.pool),
+    "/classify": Route("classify", embeddings.ClassifyBody, embeddings.classify),
+    **dict.fromkeys(("/score", "/v1/score"), Route("score", scores.ScoreBody, scores.score)),
+    **dict.fromkeys(
+        ("/rerank", "/v1/rerank", "/v2/rerank"), Route("rerank", scores.RerankBody, scores.rerank)
+    ),
     "/tokenize": Route("tokenize", tokenize.TokenizeBody, tokenize.tokenize),
     "/detokenize": Route("detokenize", tokenize.DetokenizeBody, tokenize.detokenize),
 }

@@ -1,15 +1,21 @@
 """`ServerState` holds what the handlers of all APIs share, whether they serve HTTP or a batch file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from hpu_mm.config.setting_types import video_sampling
 from hpu_mm.engine.client import EngineClient
+from hpu_mm.errors import RequestError
 from hpu_mm.inputs.processor import Processor
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.request import Adapter
+from hpu_mm.server.api.bodies import PromptOptions
 from hpu_mm.server.api.models import ServedModels
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.errors import ApiError
+from hpu_mm.server.http.replies import EncodedList, Json
 
 # A grammar adds this much work to a job's cost. Compiling one may take a second, so the job must not run in
 # the pool for quick jobs.
@@ -41,3 +47,15 @@ class ServerState:
         """Estimates the cost of tokenizing a body, which picks the worker pool for that job."""
         chars = min(call.body_bytes, self.processor.checks.max_text_bytes)
         return JobCost.of_text(chars, _GRAMMAR_WORK * has_grammar)
+
+    def media_settings(self, body: PromptOptions) -> Json:
+        """Returns a body's mm_processor_kwargs, together with its options for sampling a video."""
+        sampling = video_sampling(body.media_io_kwargs, RequestError)
+        has_video = "video" in self.processor.limits.max_items
+        return (sampling if has_video else {}) | (body.mm_processor_kwargs or {})
+
+    async def encoded_list(self, items: Sequence[Any], call: Call) -> EncodedList:
+        """Encodes a reply's list off the event loop, for a list that echoes what may be a large body."""
+        encoded = await self.processor.pools.run(self.text_cost(call), EncodedList, items)
+        call.reservation.reserve_output_bytes(sum(map(len, encoded.runs)))
+        return encoded

@@ -63,9 +63,13 @@ class Reservation(ExitStack):
         self._is_open = True
         self.callback(self._release_all)
 
+    @property
+    def max_answers(self) -> int:
+        return self._budget.answers.limit
+
     def reserve_answers(self, count: int) -> None:
         """Reserves places in the queue. Raises a 429 if it is full, or a 400 if it could never hold them."""
-        if count > (limit := self._budget.answers.limit):
+        if count > (limit := self.max_answers):
             raise RequestError(
                 f"the request asks for {count} answers, and the queue holds {limit}; ask for fewer"
             )

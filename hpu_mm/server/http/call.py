@@ -22,5 +22,6 @@ class Call:
     body_bytes: int = 0
     status: int = NO_REPLY
     refusal: str | None = None  # the error's message, which a stream may get after its status of 200
-    stream: Stream | None = None  # The trace span reads token counts and timings from this.
-    is_shrunk_to_fit: bool = False  # True if the request's media was scaled down to fit into the context
+    # The trace span reads token counts and timings from these streams.
+    streams: list[Stream] = field(default_factory=list)
+    is_shrunk_to_fit: bool = False  # True if media was scaled down, or an input was cut, to fit the context

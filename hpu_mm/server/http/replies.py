@@ -31,7 +31,14 @@ class EventStream(NamedTuple):
     error_event: Callable[[ApiError], Json] | None = None
 
 
-Reply = Json | EventStream | str
+class Binary(NamedTuple):
+    """A binary reply has raw bytes, and headers that describe them."""
+
+    content: bytes
+    headers: dict[str, str]
+
+
+Reply = Json | EventStream | Binary | str
 
 
 class EncodedList:
@@ -100,6 +107,8 @@ def response_of(reply: Reply, call: Call) -> Response:
     """Turns what a handler returned into an HTTP response."""
     if isinstance(reply, str):
         return PlainTextResponse(reply)
+    if isinstance(reply, Binary):
+        return Response(reply.content, headers=reply.headers, media_type="application/octet-stream")
     if isinstance(reply, EventStream):
         headers = {"Cache-Control": "no-cache"}
         return StreamingResponse(_event_text(reply, call), media_type="text/event-stream", headers=headers)

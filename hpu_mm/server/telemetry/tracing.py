@@ -54,7 +54,7 @@ class Tracer:
         yield "http.route", handler
         yield "http.response.status_code", call.status
         yield "gen_ai.request.id", call.id
-        if not (results := call.stream.results if call.stream else []):
+        if not (results := [result for stream in call.streams for result in stream.results]):
             return
         answers = (output for result in results for output in result.outputs)
         yield "gen_ai.response.model", self._model

@@ -1,0 +1,200 @@
+"""Runs the many inputs of one request through the engine, a window of them at a time.
+
+Every input is tokenized first, so a bad text is refused before the model runs. An input's media is decoded
+only when its turn comes, and is freed with its result. So a request for 2,048 pages holds about as much host
+memory, and as many places in the queue, as a request for 64.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpu_mm.errors import RequestError
+from hpu_mm.inputs.footprint import BYTES_PER_CHAR, BYTES_PER_TOKEN
+from hpu_mm.inputs.messages import has_documents
+from hpu_mm.inputs.processor import Draft
+from hpu_mm.multimodal.documents import READING_COST
+from hpu_mm.multimodal.pools import JobCost
+from hpu_mm.multimodal.sources import naming
+from hpu_mm.request import Request, RequestOptions
+from hpu_mm.server.api.pooling.bodies import PoolingBody
+from hpu_mm.server.api.state import ServerState
+from hpu_mm.server.http.call import Call
+from hpu_mm.server.http.replies import Json
+
+Vector = NDArray[np.float32]
+
+MAX_REPEATED_CHARS = 2**24
+_PREPARED_AT_ONCE = 4  # One request gets this many threads, so that other requests' jobs run in between.
+_WINDOW_BYTES = 2**28  # No further input is decoded while a request's unfinished inputs hold this much.
+_BYTES_PER_RESULT_TOKEN = 8  # A result's list of tokens points to the integers that its draft reserved.
+
+
+class Input(NamedTuple):
+    """An input is one prompt of a request: a text or a chat to embed, or a query with one document."""
+
+    draft: Callable[[], Draft]
+    content: Any  # This is what the client sent, which decides how costly `draft` is.
+    name: tuple[str, int] | None  # An error starts with this, such as "document 3".
+
+    def named(self) -> AbstractContextManager[None]:
+        return naming(*self.name) if self.name else nullcontext()
+
+
+class PoolingJob:
+    """A job admits one request of a pooling route, and turns its inputs into vectors or scores."""
+
+    def __init__(self, server: ServerState, body: PoolingBody, call: Call, num_inputs: int) -> None:
+        """Reserves the window's places in the queue, or raises a 400, 404, 429 or 503."""
+        self._server = server
+        self._call = call
+        self._model = server.models.name_of(body.model)
+        # Two batches keep the engine busy, since the next one is prepared while the first one runs.
+        self._window = min(num_inputs, 2 * server.processor.limits.max_num_seqs, call.reservation.max_answers)
+        adapter = server.admit(body.model, self._window, call)
+        options = RequestOptions(adapter, body.cache_salt, body.priority)
+        server.processor.checks.check_options(options)
+        # Every draft of the request takes these arguments.
+        self.shared: Json = {
+            "origin": server.origin,
+            "options": options,
+            "instruction": body.instruction,
+            "settings": server.media_settings(body),
+            "template_options": body.template_options(),
+        }
+        self._client = server.engine.new_client()  # The inputs share one client's fair share of the batch.
+        self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        self._window_bytes = 0
+        self._input_ended = asyncio.Event()
+        self._kept: Request | None = None
+        self.prompt_tokens = 0
+        self._cached_tokens = 0
+
+    async def run(self, inputs: Sequence[Input], query: Any = None) -> list[Vector]:
+        """Returns each input's result. `query` is what all the inputs begin with, if they are pairs."""
+        processor = self._server.processor
+        if len(inputs) > 1:
+            await processor.pools.run(
+                self._server.text_cost(self._call), self._check_repeats, query, len(inputs)
+            )
+        drafts: dict[int, Draft] = {}
+        results: dict[int, Vector] = {}
+
+        async def tokenize(index: int) -> None:
+            drafts[index] = await self._draft(inputs[index])
+
+        async def answer(index: int) -> None:
+            with inputs[index].named():
+                results[index] = await self._answer(drafts.pop(index))
+
+        await _for_each(tokenize, len(inputs), _PREPARED_AT_ONCE)
+        if isinstance(query, dict) and len(inputs) > 1:
+            # Live requests share the tiles of equal media, so keeping one pair decodes the query only once.
+            with inputs[0].named():
+                self._kept = await processor.finish(drafts[0], self._call.reservation.reserve_bytes)
+        await _for_each(answer, len(inputs), self._window)
+        return [results[index] for index in range(len(inputs))]
+
+    def head(self, id_prefix: str) -> Json:
+        """Returns the fields that start a reply, with the usage of all the inputs."""
+        usage = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": 0,
+            "total_tokens": self.prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+        reply_id = f"{id_prefix}-{self._call.id}"
+        return {"id": reply_id, "created": int(time.time()), "model": self._model, "usage": usage}
+
+    def _check_repeats(self, query: Any, count: int) -> None:
+        """Refuses a small body that would make a huge job, because each input repeats a long text."""
+        repeated = [query, *(self.shared[name] for name in ("instruction", "settings", "template_options"))]
+        chars = len(json.dumps(repeated, ensure_ascii=False, default=lambda media: None))
+        if chars * count > MAX_REPEATED_CHARS:
+            raise RequestError(
+                f"the query, the instruction and the options have {chars:,} characters, which each of the "
+                f"{count:,} inputs repeats, and the limit is {MAX_REPEATED_CHARS:,} in all; "
+                "shorten them, or send several requests"
+            )
+
+    async def _draft(self, given: Input) -> Draft:
+        with given.named():
+            draft = await self._server.processor.pools.run(self.cost_of(given.content), given.draft)
+        request = draft.request
+        size = BYTES_PER_TOKEN * len(request.token_ids) + BYTES_PER_CHAR * len(request.prompt or "")
+        self._call.reservation.reserve_bytes(size)
+        return draft
+
+    def cost_of(self, content: Any) -> JobCost:
+        """Estimates the cost of drafting a chat, an item or a pair. Opening a document is costly."""
+        messages = content if isinstance(content, list | tuple) else [content]
+        return READING_COST if has_documents(messages) else self._server.text_cost(self._call)
+
+    async def _answer(self, draft: Draft) -> Vector:
+        """Decodes one input's media when the window has room, and runs the input."""
+        reservation = self._call.reservation
+        sizes: list[int] = []
+
+        def reserve(size: int) -> None:
+            reservation.reserve_bytes(size)
+            sizes.append(size)
+
+        async with self._preparing:
+            while self._window_bytes >= _WINDOW_BYTES:
+                self._input_ended.clear()
+                await self._input_ended.wait()
+            request = await self._server.processor.finish(draft, reserve)
+        kept = {id(span.media) for span in self._kept.spans} if self._kept else ()
+        counted_twice = sum(span.media.nbytes for span in request.spans if id(span.media) in kept)
+        reservation.release_bytes(counted_twice)
+        held = sum(sizes) - counted_twice
+        self._window_bytes += held
+        pooled = await self._pooled(request)
+        reservation.reserve_output_bytes(pooled.nbytes + _BYTES_PER_RESULT_TOKEN * len(request.token_ids))
+        reservation.release_bytes(held)
+        self._window_bytes -= held
+        self._input_ended.set()
+        return pooled
+
+    async def _pooled(self, request: Request) -> Vector:
+        """Runs one request, and counts its tokens. Cancelling the task aborts the request."""
+        call = self._call
+        stream = self._server.engine.submit([request], self._client, is_streamed=False)
+        call.streams.append(stream)
+        try:
+            (delta,) = [delta async for delta in stream]
+        finally:
+            stream.abort()
+        if delta.error:
+            raise delta.error
+        assert delta.output.pooled is not None
+        assert request.pooling is not None
+        self.prompt_tokens += len(request.token_ids)
+        self._cached_tokens += stream.results[0].num_cached_tokens
+        is_full = len(request.token_ids) >= self._server.processor.limits.max_model_len
+        is_cut = is_full and request.pooling.truncate_prompt_tokens is not None
+        call.is_shrunk_to_fit |= request.is_shrunk_to_fit or is_cut
+        return delta.output.pooled
+
+
+async def _for_each(work: Callable[[int], Awaitable[None]], count: int, at_once: int) -> None:
+    """Runs `work` for each index below `count`, `at_once` at a time. One failure cancels all the others."""
+    indices = iter(range(count))
+
+    async def worker() -> None:
+        for index in indices:
+            await work(index)
+
+    workers = [asyncio.create_task(worker()) for _ in range(min(count, at_once))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for task in workers:
+            task.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
