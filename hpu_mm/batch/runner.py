@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 # A line may call these routes. An audio line names its recording by URL, where HTTP uploads a file.
 _BODIES: dict[str, Any] = {
-    **{path: ROUTES[path].body for path in ("/v1/chat/completions", "/v1/completions")},
+    **{path: ROUTES[path].body for path in ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")},
+    **{path: route.body for path, route in ROUTES.items() if route.name in ("score", "rerank")},
     **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), AudioRow),
 }
 _LISTED_CAUSES = 10
@@ -223,8 +224,10 @@ class BatchJob:
         if entry["fault"]:
             raise RequestError(entry["fault"])
         body = _BODIES[entry["url"]].model_validate(entry.get("body"))
-        if body.stream:
+        if getattr(body, "stream", False):
             raise RequestError("stream is not supported in a batch; leave it out")
+        if getattr(body, "encoding_format", "").startswith("bytes"):
+            raise RequestError("a batch's rows cannot hold raw bytes; set encoding_format to float or base64")
         while True:
             with Reservation(self._budget) as call.reservation:
                 try:

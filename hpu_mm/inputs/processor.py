@@ -108,7 +108,7 @@ class Processor:
             self._prompter,
             self.checks,
             config.default_chat_template_kwargs or {},
-            self._read_chat,
+            self.read_chat,
             self._draft_pooled,
         )
 
@@ -172,7 +172,7 @@ class Processor:
     ) -> Draft:
         """Renders and tokenizes a chat. It opens documents too, because each page takes a placeholder."""
         self.require_generation()
-        turns = self._read_chat(messages, origin)
+        turns = self.read_chat(messages, origin)
         template_options = {**(self.config.default_chat_template_kwargs or {}), **template_options}
         self.checks.check_template_input([turns, template_options])
         templates = options.adapter.conventions.chat_templates if options.adapter else ()
@@ -263,7 +263,7 @@ class Processor:
         """Turns a prompt into a complete request, in the calling thread. Its media must need no download."""
         return self._decode(self.outline_local(self.draft_prompt(prompt, params, add_start, options)))
 
-    def _read_chat(self, messages: Any, origin: Origin) -> list[Turn]:
+    def read_chat(self, messages: Any, origin: Origin) -> list[Turn]:
         """Parses messages into turns, opens their documents, and checks the numbers of their media."""
         documents = Documents(self.config, self.limits.max_items.get("image"))
         turns = parse_chat(messages, origin, self.checks.check_chars, documents.pages_of)

@@ -292,6 +292,9 @@ def test_the_api_describes_every_body(server):
         "/v1/messages": ["messages"],
         "/v1/messages/count_tokens": ["messages"],
         "/v1/responses": ["input"],
+        **dict.fromkeys(("/v1/embeddings", "/v2/embed", "/pooling", "/classify")),
+        **{path: ["queries", "documents"] for path in ("/score", "/v1/score")},
+        **{path: ["query", "documents"] for path in ("/rerank", "/v1/rerank", "/v2/rerank")},
         "/tokenize": None,
         "/detokenize": ["tokens"],
     }

@@ -3,6 +3,8 @@
 import base64
 import io
 
+import pypdfium2
+
 
 def saved(pages, kind, **options):
     """Returns the images as one PDF or TIFF file. A PDF has 144 dpi, at which the engine renders pages."""
@@ -11,6 +13,11 @@ def saved(pages, kind, **options):
     options = {"resolution": 144, "quality": 100, "subsampling": 0} if kind == "PDF" else options
     pages[0].save(buffer, kind, save_all=True, append_images=pages[1:], **options)
     return buffer.getvalue()
+
+
+def rendered(pdf):
+    """Returns a PDF's pages as pictures at 144 dpi."""
+    return [page.render(scale=2).to_pil().convert("RGB") for page in pypdfium2.PdfDocument(pdf)]
 
 
 def file_part(content):

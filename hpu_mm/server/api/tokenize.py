@@ -6,8 +6,9 @@ from hpu_mm.constraints.answer_rules import ChatStyle
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.footprint import BYTES_PER_CHAR, BYTES_PER_TOKEN
 from hpu_mm.inputs.messages import has_documents
-from hpu_mm.inputs.processor import Processor
+from hpu_mm.inputs.processor import Draft, Processor
 from hpu_mm.multimodal.documents import READING_COST
+from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import RequestOptions
 from hpu_mm.server.api.bodies import MAX_TOKEN_IDS, Body, Conversation, at_most
 from hpu_mm.server.api.chat import draft_conversation
@@ -40,9 +41,8 @@ async def tokenize(server: ServerState, body: TokenizeBody, call: Call) -> Json:
         tokens = await run(cost, processor.encode, body.prompt, body.add_special_tokens is not False)
     else:
         call.reservation.reserve_answers(1)
-        arguments = server, body, processor.default_params, options, ChatStyle()
         draft = await run(
-            READING_COST if has_documents(body.messages) else cost, draft_conversation, *arguments
+            READING_COST if has_documents(body.messages) else cost, _draft, server, body, options
         )
         tokens = list((await processor.outline(draft, call.reservation.reserve_bytes)).request.token_ids)
     call.reservation.reserve_bytes(BYTES_PER_TOKEN * len(tokens) * (3 if body.return_token_strs else 1))
@@ -50,6 +50,23 @@ async def tokenize(server: ServerState, body: TokenizeBody, call: Call) -> Json:
     pieces = await run(cost, spell, tokens) if body.return_token_strs else None
     limit = processor.limits.max_model_len
     return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces}
+
+
+def _draft(server: ServerState, body: TokenizeBody, options: RequestOptions) -> Draft:
+    """Drafts a chat as the route that answers it would, which for an embedder is `/v1/embeddings`."""
+    processor = server.processor
+    if not processor.limits.is_pooling:
+        return draft_conversation(server, body, processor.default_params, options, ChatStyle())
+    defaults = Conversation.model_fields.keys() - body.model_fields_set  # The checkpoint declares its own.
+    return processor.pooling.draft_embedding(
+        body.messages,
+        PoolingParams(),
+        origin=server.origin,
+        options=options,
+        settings=server.media_settings(body),
+        template_options={name: x for name, x in body.template_options().items() if name not in defaults},
+        add_special_tokens=body.add_special_tokens,
+    )
 
 
 async def detokenize(server: ServerState, body: DetokenizeBody, call: Call) -> Json:

@@ -59,15 +59,13 @@ def as_item(given: Any) -> Item:
         return given["content"] if isinstance(given["content"], str) else given
     fields = {key: value for key, value in given.items() if value is not None} if type(given) is dict else {}
     if not (fields and fields.keys() <= {"text", "image"} and all(type(x) is str for x in fields.values())):
-        raise RequestError('it must be a string, {"content": [parts]}, {"text": TEXT} or {"image": URL}')
+        raise RequestError(
+            'an input must be a string, {"content": [parts]}, {"text": TEXT} or {"image": URL}'
+        )
     if "image" not in fields:
         return str(fields["text"])
     text = [{"type": "text", "text": fields["text"]}] if "text" in fields else []
     return {"content": [_image_part(fields["image"]), *text]}
-
-
-def as_chat(item: Json) -> list[Json]:
-    return [{"role": "user", "content": item["content"]}]
 
 
 def _image_part(image: str) -> Json:

@@ -73,9 +73,9 @@ async def embed(server: ServerState, body: EmbeddingBody, call: Call) -> tuple[P
     job = PoolingJob(server, body, call, len(given))
 
     def draft(content: Any) -> Draft:
-        if body.messages is not None and not isinstance(content, list):
-            raise RequestError("a chat must be a list of messages")
-        if body.messages is None and not _is_chat(content):
+        if not _is_chat(content):
+            if body.messages is not None:
+                raise RequestError('a chat must be a list of messages, each with "role" and "content"')
             content = {"prompt_token_ids": content} if isinstance(content, list) else as_item(content)
         return pooling.draft_embedding(
             content,

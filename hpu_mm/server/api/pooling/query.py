@@ -4,11 +4,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hpu_mm.chat.conversation import MediaPart, Turn
+from hpu_mm.chat.conversation import MediaPart
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
-from hpu_mm.inputs.messages import parse_chat, sources_of
-from hpu_mm.multimodal.documents import Documents, Page
+from hpu_mm.inputs.messages import sources_of
+from hpu_mm.multimodal.documents import Page
 from hpu_mm.multimodal.download import download_all
 from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.multimodal.pools import JobCost
@@ -22,7 +22,6 @@ from hpu_mm.multimodal.sources import (
     split_options,
     with_options,
 )
-from hpu_mm.server.api.pooling.bodies import as_chat
 from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import Json
@@ -36,14 +35,7 @@ async def open_query(server: ServerState, query: Json, cost: JobCost, count: int
     """Returns a query whose parts hold opened pictures and downloaded files, for use in `count` pairs."""
     processor = server.processor
     config = processor.config
-
-    def parse() -> Turn:
-        documents = Documents(config, processor.limits.max_items.get("image"))
-        (turn,) = parse_chat(as_chat(query), server.origin, processor.checks.check_chars, documents.pages_of)
-        processor.checks.check_counts(sources_of([turn]))
-        return turn
-
-    turn = await processor.pools.run(cost, parse)
+    (turn,) = await processor.pools.run(cost, processor.read_chat, [{"role": "user", **query}], server.origin)
     sources = await download_all(sources_of([turn]), config, call.reservation.reserve_bytes)
     opened = await processor.pools.run(parsing_cost(sources), _open_all, sources, config, count)
     items = {kind: iter(listed) for kind, listed in opened.items()}

@@ -4,14 +4,14 @@ from functools import partial
 from itertools import cycle
 from typing import Any, ClassVar
 
-import numpy as np
 from pydantic import AliasChoices, Field
 
+from hpu_mm.engine.pooling import cosine
 from hpu_mm.errors import RequestError
 from hpu_mm.multimodal.sources import naming
 from hpu_mm.server.api.bodies import OFF, NoopFields
 from hpu_mm.server.api.pooling.bodies import Item, PoolingBody, as_item, listed
-from hpu_mm.server.api.pooling.job import Input, PoolingJob, Vector
+from hpu_mm.server.api.pooling.job import Input, PoolingJob
 from hpu_mm.server.api.pooling.query import open_query
 from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
@@ -114,11 +114,7 @@ async def _cosines(
     inputs = [Input(partial(query, x), x, ("query", index)) for index, x in enumerate(queries)]
     inputs += (Input(partial(document, x), x, ("document", index)) for index, x in enumerate(documents))
     vectors = await job.run(inputs)
-    return list(map(_cosine, cycle(vectors[: len(queries)]), vectors[len(queries) :]))
-
-
-def _cosine(first: Vector, second: Vector) -> float:
-    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12))
+    return list(map(cosine, cycle(vectors[: len(queries)]), vectors[len(queries) :]))
 
 
 def _items(given: Any, name: str = "document", field: str = "documents") -> list[Item]:
