@@ -100,8 +100,9 @@ class PoolingInputs:
             media = [{"type": kind, kind: item} for kind, items in prompt.media.items() for item in items]
             given = {"content": media or text}
         messages = given if is_chat else [{"role": "user", **given}]
-        turns = self._format.instructed(self._read_chat(messages, origin), prompt_name, instruction)
+        turns = self._read_chat(messages, origin)
         variables = self._format.options(template_options or {}, is_chat or bool(sources_of(turns)))
+        turns = self._format.instructed(turns, variables, prompt_name, instruction)
         return self._rendered(turns, variables, params, options, settings, add_special_tokens)
 
     def draft_pair(
@@ -130,6 +131,11 @@ class PoolingInputs:
                 raise RequestError(f'a {role} must be a string or {{"content": [parts]}}, not {brief(side)}')
         if isinstance(query, str) and isinstance(document, str) and self._format.is_rendered(query, document):
             # Scripts for vLLM put the template's head on the query, and its tail on each document.
+            if instruction is not None or max_tokens_per_query or max_tokens_per_doc:
+                raise RequestError(
+                    "this pair is already in the model's template, so it takes no instruction and no limit "
+                    "for a side; send the plain query and document"
+                )
             return self._as_it_is(Prompt(query + document, None, {}, settings, None), params, options, False)
         messages = [{"role": role, "content": _content_of(side)} for role, side in sides.items()]
         query_turn, document_turn = self._read_chat(messages, origin)
@@ -139,7 +145,7 @@ class PoolingInputs:
         ]
         variables = self._format.options(template_options or {}, is_chat=True)
         instruction = variables.pop("instruction", None) if instruction is None else instruction
-        turns = self._format.instructed(turns, instruction=instruction)
+        turns = self._format.instructed(turns, variables, instruction=instruction)
         return self._rendered(turns, variables, params, options, settings, None)
 
     def _resolved(self, params: PoolingParams) -> PoolingParams:
@@ -196,10 +202,10 @@ class PoolingInputs:
             token_ids = self._format.encode(prompt.text or "", add_special_tokens is not False)
         else:
             token_ids = self._checks.integers(prompt.token_ids)
-        turns = self._format.instructed(self._format.plain_turns())
+        variables = self._format.options({}, is_chat=False)
+        turns = self._format.instructed(self._format.plain_turns(), variables)
         prompt = prompt._replace(token_ids=token_ids, media=sources)
-        prompt = self._truncated(prompt, params, turns, self._format.options({}, is_chat=False))
-        return self._make_draft(prompt, params, options)
+        return self._make_draft(self._truncated(prompt, params, turns, variables), params, options)
 
     def _truncated(
         self, prompt: Prompt, params: PoolingParams, turns: list[Turn], variables: Mapping[str, Any]

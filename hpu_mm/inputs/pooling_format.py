@@ -38,13 +38,9 @@ class PoolingFormat:
         plain, marked = tokenizer.encode("a"), tokenizer.encode("a", add_start=True)
         start = marked.index(plain[0])
         self._before, self._after = marked[:start], marked[start + len(plain) :]
-        self._default_prompt = declared.default_prompt
-        # A user's own template may have its instruction built in, and print no system turn.
-        roles, options = ("system", *self._roles), self.options({}, is_chat=False)
-        if tokenizer.is_template_given and not prompter.prints_roles(roles, options):
-            self._default_prompt = ""
+        options = self.options({}, is_chat=False)
         try:
-            self._sample = self.render(self.instructed(self.plain_turns()), options)
+            self._sample = self.render(self.instructed(self.plain_turns(), options), options)
         except RequestError as error:
             raise ConfigError(f"this model cannot {pooling.task} as it is set up: {error}") from None
 
@@ -52,10 +48,13 @@ class PoolingFormat:
         """Returns the model's plainest input: a text, or a query and a document."""
         return [Turn(role, ["a"]) for role in self._roles]
 
-    def instructed(self, turns: list[Turn], prompt_name: Any = None, instruction: Any = None) -> list[Turn]:
+    def instructed(
+        self, turns: list[Turn], options: Mapping[str, Any], prompt_name: Any = None, instruction: Any = None
+    ) -> list[Turn]:
         """Returns the turns after a system turn with the instruction, the named prompt or the default one.
 
-        A chat's own system turn takes the place of the default prompt.
+        A chat's own system turn takes the place of the default prompt. As in vLLM, a user's own template in
+        `options` gets no default prompt either, since such a template has its own.
         """
         prompts = self._declared.prompts
         if not isinstance(instruction, str | None):
@@ -71,7 +70,9 @@ class PoolingFormat:
                 raise RequestError(f"this model has no prompt named {brief(prompt_name)}; use one of {names}")
             prompt_name = None
         if instruction is None:
-            instruction = prompts.get(prompt_name, self._default_prompt)
+            is_declared = options["chat_template"] in (self._template, _BARE)
+            is_declared &= not self._tokenizer.is_template_given
+            instruction = prompts.get(prompt_name, self._declared.default_prompt if is_declared else "")
         return [Turn("system", [instruction]), *turns] if instruction else turns
 
     def options(self, given: Mapping[str, Any], is_chat: bool) -> dict[str, Any]:

@@ -103,11 +103,6 @@ class Prompter:
         messages = as_unchanged_messages(turns, options, rules, self.media_text, self._gap)
         return self.tokenizer.render(template, messages, options)
 
-    def prints_roles(self, roles: tuple[str, ...], options: Mapping[str, Any]) -> bool:
-        """Tells whether the chat template prints a message of each of these roles, in some form."""
-        _, rules = self._template_for(options, (), uses_tools=False)
-        return rules.prints_roles(roles, False) or rules.prints_roles(roles, True)
-
     def media_text(self, kind: str, number: int, options: Mapping[str, Any]) -> str:
         """Returns the text that the family's chat template prints for a media item.
 

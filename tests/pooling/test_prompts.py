@@ -15,7 +15,7 @@ from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import pooling_reference as reference
 from tests.support.chats import picture, user
-from tests.support.checkpoints.pooling import DEFAULT_PROMPT, QUERY_PROMPT, edit_json
+from tests.support.checkpoints.pooling import DEFAULT_PROMPT, QUERY_PROMPT, TEXT_RERANKER, edit_json
 from tests.support.pooling_reference import EMBEDDERS, RERANKERS
 
 PLAIN = PoolingParams()
@@ -105,6 +105,8 @@ def test_a_pair_gets_the_rerankers_template(name, checkpoint, opened):
     assert paired(processor, "cats", "dogs", template_options={"instruction": "Find pets."}) == expected
     head, marker, tail = processor.tokenizer.decode(expected).partition("<Document>")
     assert paired(processor, head, marker + tail) == expected
+    with pytest.raises(RequestError, match="already in the model's template"):
+        paired(processor, head, marker + tail, instruction="Find cars.")
 
 
 def test_pictures_are_placed_as_the_reference_places_them(checkpoint, opened):
@@ -185,6 +187,15 @@ def test_a_reranker_without_modules_json_needs_its_template(checkpoint, tmp_path
         open_processor(folder, hf_overrides=overrides)
     processor = open_processor(folder, hf_overrides=overrides, chat_template=moved, runner="pooling")
     assert paired(processor, "cats", "dogs") == expected
+
+
+def test_a_users_template_keeps_its_own_instruction(checkpoint, opened):
+    template = TEXT_RERANKER.replace("Match them.", "Find pets.")
+    expected = reference.token_ids(checkpoint(RERANKERS[0]), ("cats", "dogs"), "Find pets.")
+    assert paired(opened(RERANKERS[0], chat_template=template), "cats", "dogs") == expected
+    assert (
+        paired(opened(RERANKERS[0]), "cats", "dogs", template_options={"chat_template": template}) == expected
+    )
 
 
 def test_a_template_for_strings_gets_its_pictures_as_placeholders(checkpoint, opened):
