@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.answer_options import is_whole_json
 from hpu_mm.inputs.questions import chat_about, with_descriptions
-from hpu_mm.utils.validation import is_number
 
 Json = dict[str, Any]
 
@@ -90,17 +90,6 @@ class TranscriptQuestion(Question):
 
     def fields(self, reply: Json) -> Json:
         return {"answer": reply["text"]}
-
-
-def is_whole_json(text: str, is_cut: bool) -> bool:
-    """Tells whether an answer is complete JSON.
-
-    A number that was cut off still parses, but has lost digits.
-    """
-    try:
-        return not (is_number(json.loads(text)) and is_cut)
-    except ValueError:
-        return False
 
 
 def _given(options: Json) -> Json:

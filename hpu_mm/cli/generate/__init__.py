@@ -10,7 +10,6 @@ from hpu_mm.cli.batch import run_batch
 from hpu_mm.cli.generate.flags import (
     BATCH_FLAGS,
     MEDIA_FLAGS,
-    SAMPLING,
     SPEECH_FLAGS,
     TEXT_FLAGS,
     add_page_options,
@@ -25,6 +24,7 @@ from hpu_mm.cli.options import add_lora_modules, engine_config, refuse_unread
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.answer_options import SAMPLING
 from hpu_mm.multimodal.sources import kind_of
 from hpu_mm.utils import files
 from hpu_mm.utils.stored_files import Kind

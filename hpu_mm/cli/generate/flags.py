@@ -4,16 +4,10 @@ import argparse
 from typing import Any
 
 from hpu_mm.cli.options import refuse_unread
-from hpu_mm.errors import ConfigError
+from hpu_mm.inputs.answer_options import SAMPLING, read_schema, sampling_with
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
-from hpu_mm.utils import files
 from hpu_mm.utils.page_ranges import PageRanges
-from hpu_mm.utils.settings_files import parse_json
 
-# A JSON object counts as a schema if it has any of these keys.
-_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-# These are the sampling flags, with their defaults.
-SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "stop": None, "ignore_eos": False}
 # Each mode of the command refuses the groups of flags that it would ignore.
 MEDIA_FLAGS = ("image", "video", "audio")
 SPEECH_FLAGS = ("language", "task", "timestamps", "format")
@@ -47,32 +41,12 @@ def refuse_speech_flags(arguments: argparse.Namespace) -> None:
 def sampling_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns each sampling option from its flag, or else `--override-generation-config`, or its default."""
     given = {name: getattr(arguments, name) for name in SAMPLING}
-    overrides = getattr(arguments, "override_generation_config", None) or {}
-    chosen = [*overrides.items(), *given.items()]
-    return SAMPLING | {name: value for name, value in chosen if name in SAMPLING and value is not None}
+    return sampling_with(getattr(arguments, "override_generation_config", None), given)
 
 
 def params_of(arguments: argparse.Namespace) -> SamplingParams:
-    structure = _structured_outputs(arguments.json_schema)
+    given = arguments.json_schema
+    structure = None if given is None else StructuredOutputsParams(json=read_schema(given, "--json-schema"))
     return SamplingParams(
         max_tokens=arguments.max_tokens, structured_outputs=structure, **sampling_of(arguments)
     )
-
-
-def _structured_outputs(given: str | None) -> StructuredOutputsParams | None:
-    """Reads `--json-schema`, which is inline JSON or a file's path, and raises if it holds no schema."""
-    if given is None:
-        return None
-    if given.lstrip().startswith("{"):
-        schema = parse_json(given, "--json-schema")
-    else:
-        schema = parse_json(files.read_text(given, "--json-schema"), f"--json-schema {given}")
-    for wrapper in ("json_schema", "schema"):  # OpenAI's `response_format` wraps the schema in these keys.
-        if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
-            schema = schema[wrapper]
-    if not isinstance(schema, dict) or not schema.keys() & _SCHEMA_KEYWORDS:
-        raise ConfigError(
-            "--json-schema has no JSON schema keyword, so answers would not be constrained; write a schema "
-            'such as {"type": "object", "properties": {"total": {"type": "number"}}}'
-        )
-    return StructuredOutputsParams(json=schema)

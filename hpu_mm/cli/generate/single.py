@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpu_mm.batch.folders import naming_page_flags
-from hpu_mm.batch.questions import CUT_OFF, is_whole_json
-from hpu_mm.cli.generate.flags import MEDIA_FLAGS, SAMPLING, pages_of
+from hpu_mm.batch.questions import CUT_OFF
+from hpu_mm.cli.generate.flags import MEDIA_FLAGS, pages_of
 from hpu_mm.cli.options import refuse_unread
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.answer_options import SAMPLING, is_whole_json
 from hpu_mm.inputs.questions import chat_about, media_part
 from hpu_mm.multimodal.documents import count_pages
 from hpu_mm.multimodal.sources import Origin, can_be_read_twice, kind_of
