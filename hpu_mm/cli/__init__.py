@@ -16,7 +16,18 @@ from hpu_mm.utils.logs import LogSettings, logging_to_stderr
 # Each command is a module of this package. Its docstring is the command's help, and `run` carries it out.
 # The module may define `add_options`, and may set `TAKES_MODEL = False` to omit the MODEL argument.
 # A command that starts no engine sets `TAKES_SETTINGS = False`, which omits the engine's flags.
-_COMMANDS = ("generate", "serve", "run-batch", "plan", "profile", "warmup", "qa", "bench", "doctor")
+_COMMANDS = (
+    "generate",
+    "serve",
+    "run-batch",
+    "plan",
+    "profile",
+    "warmup",
+    "qa",
+    "compare",
+    "bench",
+    "doctor",
+)
 
 
 def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:

@@ -8,12 +8,14 @@ from typing import Any
 
 from hpu_mm.cli.options import add_lora_modules, engine_settings, refuse_unread
 from hpu_mm.cli.outputs import protect_files
-from hpu_mm.cli.tables import print_json, print_table
+from hpu_mm.cli.tables import print_first_rows, print_json, print_table
 from hpu_mm.errors import HpuMmError
 from hpu_mm.qa import record_golden, run_card
 from hpu_mm.qa.card import CHECKS, read_card
+from hpu_mm.qa.labels.accuracy import Accuracy
 from hpu_mm.utils import files
 from hpu_mm.utils.stored_files import Kind
+from hpu_mm.utils.validation import printable
 
 TAKES_MODEL = False
 
@@ -67,16 +69,18 @@ def run(arguments: argparse.Namespace) -> int:
             *result.notices,
             *(c.detail for c in result.with_status("failed") if result.is_bad_input),
         ]:
-            print(reports.printable(f"hpu-mm: {result.card}: {notice}"), file=sys.stderr)
+            print(printable(f"hpu-mm: {result.card}: {notice}"), file=sys.stderr)
     if arguments.json:
         print_json(reports.as_json(results))
     else:
         rows = [(r.card, c.name, c.status, c.detail) for r in results for c in r.checks]
-        print_table(
-            ("Card", "Check", "Result", "Detail"), (list(map(reports.printable, row)) for row in rows), []
-        )
+        print_table(("Card", "Check", "Result", "Detail"), (list(map(printable, row)) for row in rows), [])
+        for result in results:
+            for check in result.checks:
+                if check.labels:
+                    _print_labels(f"{result.card}, {check.name}", check.labels)
         for check in (check for result in results for check in result.with_status("failed")):
-            print(reports.printable(f"To repeat: {check.repeat}"))
+            print(printable(f"To repeat: {check.repeat}"))
     if arguments.junit:
         reports.write_junit(arguments.junit, results)
     if arguments.results:
@@ -88,6 +92,18 @@ def run(arguments: argparse.Namespace) -> int:
     if any(r.with_status("failed") or (arguments.strict and r.with_status("skipped")) for r in ran):
         return 1
     return 0 if len(ran) == len(results) else 2
+
+
+def _print_labels(title: str, labels: Accuracy) -> None:
+    """Prints the accuracy of each field of a dataset, and the first misses."""
+    if fields := labels.by_field:
+        print(printable(f"\nFields of {title}"))
+        rows = [(printable(name), share) for name, share in fields.items()]
+        print_table(("Field", "Correct answers"), rows, [])
+    if misses := labels.miss_rows:
+        print(printable(f"\nMisses of {title}"))
+        headings = "Line", "Item", "Field", "Expected", "Answer"
+        print_first_rows(headings, misses, "--results and --report list them all")
 
 
 def _protect_files(arguments: argparse.Namespace, overrides: dict[str, Any]) -> None:
@@ -105,4 +121,5 @@ def _protect_files(arguments: argparse.Namespace, overrides: dict[str, Any]) -> 
     if arguments.record:
         outputs = [(path, Kind.GOLDEN) for path in goldens]
     inputs = [*arguments.cards, *(() if arguments.record else goldens)]
+    inputs += (card.dataset.path for card in cards if card.dataset)
     protect_files(arguments, [card.config for card in cards], outputs, inputs)

@@ -231,7 +231,7 @@ def accuracy(harness: Harness) -> str:
         f"{len(questions) - len(wrong)} of {len(questions)} drawn pictures are named correctly; "
         f"the required share is {floor:g}"
     )
-    if 1 - len(wrong) / len(questions) < floor:
+    if (len(questions) - len(wrong)) / len(questions) < floor:
         evidence = replace(evidence_of(questions[wrong[0]]), answer=texts[wrong[0]])
         raise CheckFailedError(detail, replace(evidence, wrong_token=f"the answer should say {wrong[0]}"))
     return detail

@@ -16,7 +16,9 @@ from pydantic import Field
 from hpu_mm.config import EngineConfig
 from hpu_mm.config.vllm_options import vllm_options
 from hpu_mm.errors import ConfigError
+from hpu_mm.inputs.answer_options import read_schema
 from hpu_mm.lora.request import LoRARequest, lora_module
+from hpu_mm.qa.labels.dataset import Dataset
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
 from hpu_mm.utils.stored_files import require_known_format
@@ -29,6 +31,8 @@ _SETTINGS = options_of(EngineConfig)
 # A card may set these vLLM options, which are ignored with a notice.
 _WITHOUT_EFFECT = [name for name, option in vllm_options().items() if option.fate == "accepted"]
 _TOP_LEVEL_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds", "lora_modules")
+# The keys after `dataset` describe the job that it measures, and are named after the flags of `generate`.
+_DATASET_KEYS = ("dataset", "prompt", "system", "json_schema", "max_tokens")
 _INTEL_KEYS = ("model_name", "num_prompts", "limit_mm_per_prompt_image")
 _INTEL_DEFAULTS = {
     "dtype": "bfloat16",
@@ -76,6 +80,7 @@ class QaCard:
     # This is true if the user listed the checks, and false if they follow from the settings.
     lists_checks: bool = False
     adapters: tuple[LoRARequest, ...] = ()  # Each adapter is checked in a LoRA slot, after the base model.
+    dataset: Dataset | None = None  # With one, `accuracy` runs on its labels and not on drawn pictures.
 
     def golden_of(self, adapter: LoRARequest | None) -> Path:
         """Returns the path of an adapter's golden file, or of the base model's for None.
@@ -99,7 +104,7 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
     folder = Path(path).expanduser().parent
     if version := content.get("format"):
         require_known_format("the card", version.integer("format", 1), FORMAT, version.error)
-    _require_known(content, [*_TOP_LEVEL_KEYS, *_INTEL_KEYS, *_SETTINGS, *_WITHOUT_EFFECT])
+    _require_known(content, [*_TOP_LEVEL_KEYS, *_DATASET_KEYS, *_INTEL_KEYS, *_SETTINGS, *_WITHOUT_EFFECT])
     engine = _section(content, "engine", [*_SETTINGS, *_WITHOUT_EFFECT])
     if twice := sorted(engine.keys() & content.keys()):
         raise engine[twice[0]].error(f"{twice[0]} appears twice; keep one")
@@ -139,15 +144,19 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
     golden = content["golden"].text("golden") if "golden" in content else f"{Path(path).stem}.golden.json"
     notices = [f"{name} means nothing here, and is ignored" for name in given if name in _WITHOUT_EFFECT]
     thresholds = Thresholds(**_options(content, "thresholds", Thresholds))
+    checks = _checks(content, thresholds)
+    if "dataset" in content and "workload" in content and checks == ("accuracy",):
+        notices.append("workload does not apply to a dataset, whose answers the key max_tokens limits")
     return QaCard(
         config,
         folder / golden,
-        _checks(content, thresholds),
+        checks,
         _workload(content),
         thresholds,
         notices,
         "checks" in content,
         tuple(adapters),
+        _dataset(content, folder),
     )
 
 
@@ -195,10 +204,40 @@ def _workload(content: Mapping[str, Value]) -> Workload:
     return Workload(**given)
 
 
+def _dataset(content: Mapping[str, Value], folder: Path) -> Dataset | None:
+    """Returns the card's dataset, if it has one. The label file is not opened yet."""
+    given = {name: content[name] for name in _DATASET_KEYS if name in content}
+    if "dataset" not in given:
+        for name in given:
+            raise given[name].error(
+                f"{name} applies only to a dataset; add the key dataset, or remove {name}"
+            )
+        return None
+
+    def text(name: str) -> str | None:
+        return given[name].text(name) if name in given else None
+
+    def beside(name: str) -> Path:
+        return folder / os.path.expanduser(given[name].text(name).strip().replace("\\", "/"))  # noqa: PTH111
+
+    schema = None
+    if value := given.get("json_schema"):
+        inline = value.as_argument("json_schema")
+        try:
+            schema = read_schema(
+                inline if inline.lstrip()[:1] == "{" else str(beside("json_schema")), "json_schema"
+            )
+        except ConfigError as error:
+            raise value.error(str(error)) from None
+    max_tokens = given["max_tokens"].integer("max_tokens", 1) if "max_tokens" in given else None
+    return Dataset(beside("dataset"), text("prompt"), text("system"), schema, max_tokens)
+
+
 def _checks(content: Mapping[str, Value], thresholds: Thresholds) -> tuple[str, ...]:
     """Returns the checks that the card lists, in their usual order, or else the default ones.
 
-    By default every check runs, except that accuracy, speed and fp8 each need a threshold in the card.
+    By default every check runs, except that accuracy, speed and fp8 each need a threshold in the card. A
+    card with a dataset runs accuracy, and another check only if it has that check's threshold or golden file.
     """
     if "checks" not in content:
         speed = (thresholds.tokens_per_second, thresholds.first_token_seconds) != (None, None)
@@ -207,7 +246,10 @@ def _checks(content: Mapping[str, Value], thresholds: Thresholds) -> tuple[str, 
             "speed": speed,
             "fp8": thresholds.mean_fp8_shift is not None,
         }
-        return tuple(name for name in CHECKS if wanted.get(name, True))
+        if has_dataset := "dataset" in content:
+            limits = thresholds.max_logprob_error, thresholds.mean_logprob_error
+            wanted |= {"accuracy": True, "parity": "golden" in content or limits != (None, None)}
+        return tuple(name for name in CHECKS if wanted.get(name, not has_dataset))
     listed = {item.text("a check").strip().lower(): item for item in content["checks"].items("checks")}
     _require_known(listed, CHECKS)
     if not listed:

@@ -1,6 +1,5 @@
 """This module writes QA results as JSON, as JUnit XML, and as a single HTML page."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,21 +9,12 @@ from xml.etree import ElementTree
 from PIL.Image import Image
 
 from hpu_mm.multimodal.pixels import encode_image_url
+from hpu_mm.qa.labels.comparison import RESULTS_FORMAT
 from hpu_mm.qa.results import CardResult, CheckResult
 from hpu_mm.utils import files
 from hpu_mm.utils.html import date_and_time, write_page
+from hpu_mm.utils.validation import printable
 from hpu_mm.utils.versions import versions
-
-FORMAT = 1  # This is the version of the JSON and JUnit reports' format.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Returns the text with control characters and lone surrogates written as backslash escapes.
-
-    XML cannot hold most of these characters, and a terminal would act on them.
-    """
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def as_json(results: Sequence[CardResult]) -> dict[str, Any]:
@@ -38,12 +28,12 @@ def as_json(results: Sequence[CardResult]) -> dict[str, Any]:
             "limits": r.limits,
             "notices": r.notices,
             "not_run": r.not_run,
-            "checks": list(map(_fields, r.checks)),
+            "checks": [_fields(c) | ({"labels": c.labels.as_json()} if c.labels else {}) for c in r.checks],
         }
         for r in results
     ]
     passed = not any(result.with_status("failed") for result in results)
-    head = {"format": FORMAT, "date": date_and_time(), "passed": passed, "verdict": verdict(results)}
+    head = {"format": RESULTS_FORMAT, "date": date_and_time(), "passed": passed, "verdict": verdict(results)}
     return head | {"versions": versions(), "cards": cards}
 
 
@@ -63,6 +53,20 @@ def _fields(check: CheckResult) -> dict[str, Any]:
         name: getattr(check.evidence, name) for name in ("prompt", "answer", "wrong_token") if check.evidence
     }
     return {name: getattr(check, name) for name in ("name", "status", "detail", "seconds", "repeat")} | shown
+
+
+def _label_lines(check: CheckResult) -> list[str]:
+    """Returns a line for each field's accuracy and for each miss, if the check ran on a dataset."""
+    if not check.labels:
+        return []
+    return [
+        *(f"field {name}: {share}" for name, share in check.labels.by_field.items()),
+        *(
+            f"line {row.line}, {', '.join(filter(None, (row.item, row.field)))}: "
+            f"expected {row.expected!r}, got {row.answer!r}"
+            for row in check.labels.miss_rows
+        ),
+    ]
 
 
 def write_junit(path: str, results: Sequence[CardResult]) -> None:
@@ -89,7 +93,7 @@ def write_junit(path: str, results: Sequence[CardResult]) -> None:
         )
         properties = add(suite, "properties")
         for name, value in {
-            "format": FORMAT,
+            "format": RESULTS_FORMAT,
             "model": result.model,
             "device": result.device,
             "limits": result.limits,
@@ -106,14 +110,13 @@ def write_junit(path: str, results: Sequence[CardResult]) -> None:
                 time=f"{check.seconds:.3f}",
             )
             if check.status == "passed":
-                add(case, "system-out").text = printable(check.detail)
+                add(case, "system-out").text = printable("\n".join([check.detail, *_label_lines(check)]))
             else:
                 outcome = add(
                     case, "failure" if check.status == "failed" else "skipped", message=check.detail
                 )
-                outcome.text = printable(
-                    "\n".join(f"{name}: {value}" for name, value in _fields(check).items())
-                )
+                lines = [f"{name}: {value}" for name, value in _fields(check).items()]
+                outcome.text = printable("\n".join([*lines, *_label_lines(check)]))
     ElementTree.indent(root)
     files.write_text(
         path, '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

@@ -6,6 +6,7 @@ from typing import Literal
 from PIL.Image import Image
 
 from hpu_mm.qa.card import CHECKS
+from hpu_mm.qa.labels.accuracy import Accuracy
 
 Status = Literal["passed", "failed", "skipped"]
 
@@ -30,6 +31,7 @@ class CheckResult:
     evidence: Evidence | None = None
     seconds: float = 0.0
     repeat: str = ""  # This shell command runs the check again.
+    labels: Accuracy | None = None  # Only the accuracy check on a dataset has this measurement.
 
 
 @dataclass

@@ -21,6 +21,8 @@ from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.errors import ConfigError, DoesNotFitError, EngineError, HpuMmError
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.qa.card import CHECKS, QaCard, read_card
+from hpu_mm.qa.labels.accuracy import Accuracy
+from hpu_mm.qa.labels.dataset import read_labels
 from hpu_mm.qa.results import CannotRunError, CardResult, CheckFailedError, CheckResult
 
 if TYPE_CHECKING:
@@ -95,40 +97,49 @@ def _run(card: QaCard, result: CardResult) -> None:
 
     The checks run on the base model, and then again with each LoRA adapter.
     """
+    dataset = card.dataset if "accuracy" in card.checks else None
+    labels, notices = read_labels(dataset) if dataset else ([], [])
+    result.notices += notices
     builder = EngineBuilder(card.config)
     # These modules import torch, which must not be imported before the device is set up.
     from hpu_mm.qa import answers, rank_hooks, resources
     from hpu_mm.qa.golden import uses_fp8
     from hpu_mm.qa.harness import Harness
+    from hpu_mm.qa.labels.measure import Questions
     from hpu_mm.qa.workload import Prompts
 
     processor = builder.processor
     # FP8 may be declared only in the checkpoint, where reading the card could not see it.
-    if uses_fp8(processor) and not card.lists_checks:
+    if uses_fp8(processor) and not (card.lists_checks or card.dataset):
         card = replace(card, checks=tuple(name for name in CHECKS if name in (*card.checks, "fp8")))
+    questions = Questions(processor, dataset, labels) if dataset else None
     subjects = []
     # The reference runs first, while the engine has not yet taken the host's memory.
     for adapter in (None, *card.adapters):
         prompts = Prompts(processor, card.workload, processor.adapters.get(adapter))
-        golden = _golden(card, card.golden_of(adapter), _merged(card, adapter) if adapter else processor)
-        subjects.append((f" ({adapter.lora_name})" if adapter else "", prompts, golden))
+        golden = _golden(card, adapter, processor)
+        subjects.append((adapter, prompts, golden))
 
     engine = builder.build()
     with closing(engine):
         result.device = f"{engine.core.report.device}, {engine.core.report.dtype}"
         result.limits = f"{processor.limits}, tensor_parallel_size {card.config.tensor_parallel_size}"
         result.facts = engine.core.executor.call(rank_hooks.device_facts)
-        for suffix, prompts, golden in subjects:
+        for adapter, prompts, golden in subjects:
+            suffix = f" ({adapter.lora_name})" if adapter else ""
             harness = Harness(card, engine, prompts, golden)
             for name in card.checks:
                 logger.info("Checking %s%s", name, suffix)
-                check = getattr(answers, name, None) or getattr(resources, name)
-                result.checks.append(_check(name + suffix, partial(check, harness)))
+                if name == "accuracy" and questions:
+                    check = partial(questions.measure, engine, adapter, card.thresholds.accuracy)
+                else:
+                    check = partial(getattr(answers, name, None) or getattr(resources, name), harness)
+                result.checks.append(_check(name + suffix, check))
                 engine.abort_all()
 
 
-def _golden(card: QaCard, path: Path, processor: "Processor") -> "Golden | Exception | None":
-    """Returns the reference's answers, from the golden file at `path`, or computed now if there is none.
+def _golden(card: QaCard, adapter: LoRARequest | None, processor: "Processor") -> "Golden | Exception | None":
+    """Returns the reference's answers, from the golden file, or computed now if there is none.
 
     An exception is returned and not raised. The result is None if no check needs the answers.
     """
@@ -139,6 +150,8 @@ def _golden(card: QaCard, path: Path, processor: "Processor") -> "Golden | Excep
     is_noisy = card.config.dtype != "float32" or uses_fp8(processor)
     if not ({"parity", "fp8"} & set(card.checks) or ("invariance" in card.checks and is_noisy)):
         return None
+    processor = _merged(card, adapter) if adapter else processor
+    path = card.golden_of(adapter)
     inputs = processor, Prompts(processor, card.workload), card.workload.max_tokens
     try:
         return Golden.read(path, *inputs) if path.exists() else Golden.compute(*inputs)
@@ -146,11 +159,14 @@ def _golden(card: QaCard, path: Path, processor: "Processor") -> "Golden | Excep
         return error
 
 
-def _check(name: str, run: Callable[[], str]) -> CheckResult:
+def _check(name: str, run: Callable[[], str | Accuracy]) -> CheckResult:
     """Runs one check, and returns its outcome and duration. No error of the check escapes."""
     started = time.perf_counter()
     try:
-        result = CheckResult(name, "passed", run())
+        if isinstance(found := run(), Accuracy):
+            result = CheckResult(name, "passed" if found.passes else "failed", found.summary, labels=found)
+        else:
+            result = CheckResult(name, "passed", found)
     except CannotRunError as error:
         result = CheckResult(name, "skipped", str(error))
     except Exception as error:

@@ -1,0 +1,1 @@
+"""This package measures a model's accuracy on a user's own labels, and compares two such measurements."""
