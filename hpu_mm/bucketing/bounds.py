@@ -1,5 +1,6 @@
 """This module works out the largest steps that the scheduler may ask for, which a bucket plan must cover."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class StepBounds:
     has_states: bool = False  # The model has recurrent layers.
     state_blocks: int = 0  # The state cache has this many blocks, for running sequences and for snapshots.
     resumes_prefill: bool = False  # A sequence may return from decode to prefill, as a draft model's does.
+    max_cached_tokens: int | None = None  # Past this many idle tokens, a cache evicts before it grows.
 
     @property
     def towers(self) -> dict[Phase, TowerBounds]:
@@ -58,6 +60,10 @@ class StepBounds:
             return {}
         first = {Phase.ENCODER: TowerBounds(self.encoder, self.piece_tiles, self.item_tiles)}
         return first | ({Phase.AUDIO_ENCODER: self.audio_tower} if self.audio_tower else {})
+
+    def max_idle_blocks(self, block_size: int) -> float:
+        """Returns how many idle blocks of this size a cache keeps while it still has empty ones."""
+        return self.max_cached_tokens / block_size if self.max_cached_tokens and block_size else math.inf
 
     def phase_of(self, piece: MediaPiece) -> Phase:
         """Returns the phase that encodes the piece."""

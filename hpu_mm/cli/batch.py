@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hpu_mm.batch.files import BatchInput, BatchOutput
@@ -20,6 +21,9 @@ from hpu_mm.utils.stored_files import Kind
 if TYPE_CHECKING:
     from hpu_mm.inputs.processor import Processor
 
+# A folder's requests share only their start, such as a system message, so more would only take memory.
+_FOLDER_CACHED_TOKENS = 8192
+
 
 def run_batch(
     arguments: argparse.Namespace, folder: Callable[["Processor"], FolderInput] | None = None
@@ -30,6 +34,8 @@ def run_batch(
     not run again. The status is 1 if every row failed or, with `--strict`, if any did.
     """
     config = engine_config(arguments)
+    if folder and config.max_cached_tokens is None:
+        config = replace(config, max_cached_tokens=_FOLDER_CACHED_TOKENS)
     protect_files(arguments, [config], [(arguments.output, Kind.ROWS)])
     with ExitStack() as cleanup:
         engine = EngineClient(config)

@@ -207,6 +207,11 @@ class EngineConfig:
     enable_prefix_caching: StrictBool = option(
         True, "reuse the KV cache blocks of a prefix that prompts share"
     )
+    max_cached_tokens: PositiveInteger | None = option(
+        None,
+        "how many tokens of finished requests the prefix cache and the encoder cache keep "
+        "(default: all that fit, or 8,192 in a folder run)",
+    )
     speculative_config: dict[Any, Any] | None = option(
         None,
         'how to draft tokens for speculative decoding, such as {"method": "ngram", '

@@ -221,6 +221,7 @@ class ResolvedConfig:
             decodes_in_place=self.config.decode_attention == "in_place" and not self.pooling,
             has_states=self.spec.has_states,
             state_blocks=blocks.state,
+            max_cached_tokens=self.config.max_cached_tokens,
         )
         if not (media := self.spec.media):
             return bounds

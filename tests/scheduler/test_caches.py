@@ -70,6 +70,28 @@ def test_held_media_never_share_a_block(choices):
         assert len(set(blocks)) == len(blocks) == 6 - cache.num_free
 
 
+def test_a_limit_on_idle_blocks_keeps_a_shared_prefix_and_touches_few_blocks():
+    pool, cache, kv_blocks, media_blocks = (
+        BlockPool(999, max_idle=4),
+        EncoderCache(999, max_idle=4),
+        set(),
+        set(),
+    )
+    for page in range(50):
+        keys = [b"system", b"%d a" % page, b"%d b" % page]
+        shared = cached_prefix(pool, keys)
+        assert len(shared) == min(page, 1)
+        blocks = pool.allocate(3 - len(shared), shared)
+        for block, key in zip(blocks, keys, strict=True):
+            pool.cache_block(block, key)
+        pool.free(blocks)
+        encode(cache, media := item(page, 2))
+        kv_blocks.update(blocks)
+        media_blocks.update(cache.blocks(media))
+        cache.release(media)
+    assert (len(kv_blocks), len(media_blocks), pool.num_free, cache.num_free) == (7, 6, 999, 999)
+
+
 def test_media_that_a_queued_request_needs_is_evicted_last():
     cache, (awaited, other, new) = EncoderCache(4), (item(key, 2) for key in range(3))
     cache.expect([awaited])

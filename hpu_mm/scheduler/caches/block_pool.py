@@ -1,5 +1,6 @@
 """The block pool allocates the blocks of one cache, and keeps the prefix cache over them."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
@@ -10,11 +11,13 @@ class BlockPool:
     """The block pool allocates cache blocks by reference count, so that sequences can share a prefix.
 
     A block is in use, empty or idle. An idle block has no user, but still holds a cached prefix that a later
-    prompt may hit. Idle blocks count as free, and are evicted in LRU order once no empty block is left.
+    prompt may hit. Idle blocks count as free, and are evicted in LRU order once no empty block is left, or
+    once there are more than `max_idle`. On the CPU, a block takes memory only from its first use on.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, max_idle: float = math.inf) -> None:
         self.size = size
+        self._max_idle = max_idle
         self._empty = list(range(NULL_BLOCK + size, NULL_BLOCK, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # The first block is the next to be evicted.
         self._users: Counter[int] = Counter()
@@ -44,7 +47,7 @@ class BlockPool:
         """
         for block in shared:
             self._idle.pop(block, None)
-        blocks = (*shared, *(self._empty.pop() if self._empty else self._evict() for _ in range(count)))
+        blocks = (*shared, *(self._take() for _ in range(count)))
         self._users.update(blocks)
         return blocks
 
@@ -87,7 +90,9 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def _evict(self) -> int:
+    def _take(self) -> int:
+        if self._empty and len(self._idle) <= self._max_idle:
+            return self._empty.pop()
         block, _ = self._idle.popitem(last=False)
         self._uncache(block)
         return block

@@ -4,6 +4,7 @@ A block holds the output for one tile: embeddings that replace placeholder token
 model, keys and values. This module only allocates block ids; the tensors are in `runner/caches.py`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -29,8 +30,10 @@ class _Entry:
 class EncoderCache:
     """The encoder cache allocates blocks to media items, and evicts whole unused items in LRU order."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, max_idle: float = math.inf) -> None:
+        """Past `max_idle` blocks, idle items are evicted even while other blocks are still empty."""
         self.size = size
+        self._max_idle = max_idle
         self.num_free = size  # This counts the blocks that are empty or belong to an idle item.
         self._empty = list(range(NULL_BLOCK + size, NULL_BLOCK, -1))
         self._entries: dict[bytes, _Entry] = {}
@@ -87,8 +90,9 @@ class EncoderCache:
 
     def allocate(self, count: int) -> tuple[int, ...]:
         """Reserves blocks that belong to no item, such as those for a copy of one, until `free`."""
+        blocks = self._take(count)
         self.num_free -= count
-        return self._take(count)
+        return blocks
 
     def free(self, blocks: tuple[int, ...]) -> None:
         self.num_free += len(blocks)
@@ -127,7 +131,7 @@ class EncoderCache:
 
     def _take(self, count: int) -> tuple[int, ...]:
         """Returns `count` empty blocks, evicting idle items as needed. Expected items are evicted last."""
-        while len(self._empty) < count:
+        while len(self._empty) < count or self.num_free - len(self._empty) > self._max_idle:
             key = next((key for key in self._idle if key not in self._expected), next(iter(self._idle)))
             del self._idle[key]
             self._empty += reversed(self._entries.pop(key).blocks)

@@ -28,7 +28,7 @@ class MediaManager:
     """This `CacheManager` allocates the blocks of the encoder cache, and keeps `Sequence.active_spans`."""
 
     def __init__(self, bounds: StepBounds) -> None:
-        self.cache = EncoderCache(bounds.media_blocks)
+        self.cache = EncoderCache(bounds.media_blocks, bounds.max_idle_blocks(bounds.media_block_size))
         self._is_private = bounds.is_private(CacheKind.MEDIA)
         self._readers: dict[int, _Reader] = {}  # The keys are the ids of the running sequences.
         self._claimed: set[bytes] = set()  # This is the union of the readers' claims.

@@ -33,7 +33,7 @@ class PagedManager:
     """
 
     def __init__(self, bounds: StepBounds, cache: CacheKind, prefix_caching: bool) -> None:
-        self.pool = BlockPool(bounds.cache_size(cache))
+        self.pool = BlockPool(bounds.cache_size(cache), bounds.max_idle_blocks(bounds.limits.block_size))
         self._bounds = bounds
         self._cache = cache
         self._prefix_caching = prefix_caching
