@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import sys
-from collections import Counter, deque
+from collections import Counter
+from functools import partial
 from typing import Any
 
 from hpu_mm.batch.files import FORMAT, BatchInput, BatchOutput, Line, StoredRow
 from hpu_mm.batch.folders import FolderInput, naming_page_flags
 from hpu_mm.batch.provenance import Provenance, difference, difference_by_name
+from hpu_mm.batch.window import run_in_order
 from hpu_mm.errors import ConfigError, EngineError, RequestError
+from hpu_mm.multimodal.pools import MAX_PARALLEL_JOBS
 from hpu_mm.server.api.audio import AudioRow
 from hpu_mm.server.api.routes import ROUTES
 from hpu_mm.server.api.state import ServerState
@@ -31,6 +34,7 @@ _BODIES: dict[str, Any] = {
     **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), AudioRow),
 }
 _LISTED_CAUSES = 10
+_OPEN_LINES_PER_SEQUENCE = 4  # Rows wait for earlier ones, so one long answer must not empty the batch.
 _RETRY_SECONDS = 1.0
 
 
@@ -77,29 +81,17 @@ class BatchJob:
     def failed(self) -> int:
         return self._causes.total()
 
-    async def run(
-        self,
-    ) -> None:
-        """Runs the remaining lines, 4 * `max_num_seqs` at a time, and writes their rows in input order."""
+    async def run(self) -> None:
+        """Runs the remaining lines, several at a time, and writes their rows in input order."""
         max_num_seqs = self._server.processor.config.max_num_seqs
         self._budget = HostBudget(ServerSettings(max_queue=sys.maxsize), max_num_seqs)
-        running: deque[asyncio.Task[Json]] = deque()
         seen: set[str] = set()
+        entries = ((line, _parse_line(line, seen)) for line in self._input)
+        rows = (self._row(line, entry) for line, entry in entries if line.id not in self._done)
         unit = "page" if self._is_by_page else "request"
         with Progress("Answering", self.total, unit, self.total - self.left) as progress:
-            try:
-                for line in self._input:
-                    entry = _parse_line(line, seen)
-                    if line.id not in self._done:
-                        running.append(asyncio.create_task(self._row(line, entry)))
-                    if len(running) == 4 * max_num_seqs:
-                        self._write(await running.popleft(), progress)
-                while running:
-                    self._write(await running.popleft(), progress)
-            finally:
-                for task in running:
-                    task.cancel()
-                await asyncio.gather(*running, return_exceptions=True)
+            write = partial(self._write, progress=progress)
+            await run_in_order(rows, write, _OPEN_LINES_PER_SEQUENCE * max_num_seqs, self._max_unfinished)
 
     def finish(self) -> None:
         """Tidies the output into the input's order, and warns of cut answers and unlogged failures."""
@@ -118,6 +110,17 @@ class BatchJob:
             )
         if unlisted := self.failed - min(len(self._causes), _LISTED_CAUSES):
             logger.warning("%d more lines failed; each row has its cause under error", unlisted)
+
+    def _max_unfinished(self) -> int:
+        """Returns how many lines may be under way, each of which may hold decoded media.
+
+        A folder's lines run only as far ahead of the engine as keeps the decoders and two prefill steps
+        supplied. A batch file's lines may wait for downloads, so only the window limits them.
+        """
+        if not isinstance(self._input, FolderInput):
+            return sys.maxsize
+        ahead = MAX_PARALLEL_JOBS + 2 * self._server.processor.limits.max_num_prefill_seqs
+        return self._server.engine.stats["running"] + ahead
 
     def _order(self) -> list[str]:
         """Returns the ids of the rows that end the output, in their order."""

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from hpu_mm import SamplingParams
-from hpu_mm.batch import folders
+from hpu_mm.batch import folders, runner
 from hpu_mm.multimodal import documents
 from tests.support import chats
 from tests.support.documents import saved
@@ -74,6 +74,7 @@ def test_each_page_gets_its_own_answer_and_a_bad_file_costs_one_row(ask, llm, sc
     assert [row.get("answer") for row in rows_of(out)] == answers
 
 
+@pytest.mark.lengthy
 def test_ranges_add_up_and_a_changed_file_loses_its_stale_pages(ask, scans, out):
     counts, errors = ask(scans, "--per-page", "--pages", "2, 5\u20139")
     assert (counts, places(out)) == ((4, 0, 0), "a2 a5 a6 b2")
@@ -87,6 +88,7 @@ def test_ranges_add_up_and_a_changed_file_loses_its_stale_pages(ask, scans, out)
     assert (ask(scans, "--per-page", "--pages=2")[0], places(out)) == ((1, 0, 1), "a2 b1 b2 c1")
 
 
+@pytest.mark.lengthy
 def test_whole_files_and_pages_replace_each_other_but_never_with_an_error(ask, llm, scans, out):
     counts, errors = ask(scans)
     assert (counts, places(out)) == ((2, 1, 0), "a! b c")
@@ -99,6 +101,7 @@ def test_whole_files_and_pages_replace_each_other_but_never_with_an_error(ask, l
     assert rows_of(out)[0]["source"]["pages"] == "1,4"
 
 
+@pytest.mark.lengthy
 def test_one_document_by_page(ask, run, llm, mllama, scans, out):
     command = ["generate", mllama, "--file", scans / "a.tif", "--prompt=a", "--system=Be brief.", *SMALL]
     wanted = [answer_to(llm, page, "a", system="Be brief.") for page in PAGES[4:]]
@@ -122,6 +125,7 @@ def test_pages_that_overflow_the_context_name_the_flag(run, checkpoint, tmp_path
     assert (status, "tokens" in errors, "--per-page" in errors) == (2, True, True), errors
 
 
+@pytest.mark.lengthy
 def test_no_page_reads_the_whole_document_again(ask, scans, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "_SETTLING_SECONDS", 0)
     reads = []
@@ -136,6 +140,25 @@ def test_no_page_reads_the_whole_document_again(ask, scans, tmp_path, monkeypatc
     reads.clear()
     assert ask(shutil.copy(scans / "a.tif", tmp_path), "--per-page")[0] == (6, 0, 0)
     assert reads.count("sha256_of") == 2  # The run hashes the copy, and its twin that has the stored rows.
+
+
+@pytest.mark.lengthy
+def test_few_pages_are_decoded_ahead_of_the_engine(ask, tmp_path, monkeypatch):
+    (path := tmp_path / "long.tif").write_bytes(saved(PAGES * 5, "TIFF"))
+    monkeypatch.setattr(runner, "MAX_PARALLEL_JOBS", 2)
+    reply, waiting, most = runner.BatchJob._reply, set(), set()
+
+    async def counted(job, entry, call):
+        waiting.add(entry["page"])
+        most.add(len(waiting))
+        try:
+            return await reply(job, entry, call)
+        finally:
+            waiting.remove(entry["page"])
+
+    monkeypatch.setattr(runner.BatchJob, "_reply", counted)
+    assert ask(path, "--per-page", "--max-num-seqs=3", "--max-num-prefill-seqs=1")[0] == (30, 0, 0)
+    assert 4 <= max(most) <= 3 + 2 + 2 * 1
 
 
 def test_text_files_are_input_unless_they_lie_among_media_or_belong_to_a_run(ask, run, llm, mllama, tmp_path):
@@ -154,6 +177,7 @@ def test_text_files_are_input_unless_they_lie_among_media_or_belong_to_a_run(ask
     assert (counts, f"'{notes}/**/*.txt'" in errors, places(output)) == ((1, 0, 0), True, "a b c")
 
 
+@pytest.mark.lengthy
 def test_the_model_sees_a_schemas_descriptions(ask, run, mllama, scans, out):
     def schema(**keys):
         return ["--json-schema", json.dumps({"enum": [True], **keys})]

@@ -1,0 +1,44 @@
+"""Runs a batch's jobs concurrently within a sliding window, and hands on their results in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.02  # The limit on unfinished jobs is read again this often, as it may have risen.
+
+
+async def run_in_order(
+    jobs: Iterator[Coroutine[Any, Any, T]],
+    deliver: Callable[[T], None],
+    max_open: int,
+    max_unfinished: Callable[[], int],
+) -> None:
+    """Runs `jobs`, and delivers each result as soon as it and all before it are there.
+
+    A job is open from its start to its delivery. Only an unfinished job holds decoded media, so those have a
+    limit of their own. If a job or a delivery raises, the other jobs are cancelled.
+    """
+    window: deque[asyncio.Task[T]] = deque()
+    has_more = True
+    try:
+        while has_more or window:
+            while window and window[0].done():
+                deliver(window.popleft().result())
+            unfinished = [task for task in window if not task.done()]
+            while has_more and len(window) < max_open and len(unfinished) < max_unfinished():
+                if (job := next(jobs, None)) is None:
+                    has_more = False
+                else:
+                    window.append(asyncio.create_task(job))
+                    unfinished.append(window[-1])
+            if has_more and len(window) < max_open:
+                await asyncio.wait(unfinished, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            elif window:
+                await asyncio.wait([window[0]])
+    finally:
+        for task in window:
+            task.cancel()
+        await asyncio.gather(*window, return_exceptions=True)
