@@ -8,6 +8,7 @@ from hpu_mm import RequestError
 from hpu_mm.config import EngineConfig
 from hpu_mm.multimodal import documents
 from hpu_mm.multimodal.documents import Documents
+from hpu_mm.utils.page_ranges import PageRanges
 from tests.support import chats
 from tests.support.documents import file_part, saved, stream, vector_pdf
 
@@ -30,6 +31,39 @@ def test_a_documents_pages_are_the_prompts_images(llm):
         )
         assert as_file.prompt_token_ids == as_images.prompt_token_ids
         assert as_file.outputs[0].token_ids == as_images.outputs[0].token_ids != swapped.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("kind", ["PDF", "TIFF"])
+def test_chosen_pages_come_from_the_file_as_it_is_now(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(documents, "_SETTLING_SECONDS", 0)
+    path, identities = tmp_path / "scan", set()
+    for widths in (range(20, 29), range(30, 42)):
+        path.write_bytes(saved([chats.picture(0, (width, 20)) for width in widths], kind))
+        pages = Documents(EngineConfig(model="m"), 4).pages_of(path, PageRanges.parse("9, 2-3"))
+        assert [page.decode().width for page in pages] == [widths[1], widths[2], widths[8]]
+        identities |= {b"".join(page.identity()) for page in pages}
+    assert len(identities) == 6
+
+
+def test_a_bad_file_spoils_only_its_own_count(tmp_path):
+    locked = "/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{0}> /U <{0}> >> /ID [<00> <00>]".format(
+        "ab" * 32
+    )
+    contents = {
+        "a.pdf": saved(PAGES, "PDF"),
+        "locked.pdf": vector_pdf("").replace(b"/Root", f"{locked} /Root".encode()),
+        "torn.pdf": b"%PDF-1.7 and no more",
+        "empty.pdf": b"",
+        "b.pdf": saved(PAGES * 2, "PDF"),
+        "c.tif": saved(PAGES * 3, "TIFF"),
+        "d.md": b"A PDF starts with %PDF-1.7",
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    counts = documents.count_pages([tmp_path / name for name in contents], EngineConfig(model="m"))
+    assert [str(count).partition(";")[0] for count in counts] == [
+        *("2", "the PDF needs a password", "the PDF cannot be read", "the file is empty", "4", "6", "1")
+    ]
 
 
 def test_a_page_is_drawn_as_a_viewer_shows_it():
@@ -77,6 +111,17 @@ def test_a_page_that_never_ends_is_given_up(monkeypatch):
         ([file_part(saved(PAGES, "TIFF"))] * 3, "the limit is 4"),
         ([file_part(b"%PDF-1.7 and no more")], "PDF cannot be read"),
         ([{"type": "file", "file": {"file_data": b"\0\1 binary"}}], "not in a supported format"),
+        (
+            [file_part(saved(PAGES, "PDF")) | {"pages": "2-3"}],
+            "ends at page 2, so it lacks some of the pages",
+        ),
+        ([file_part(saved(PAGES[:1], "TIFF")) | {"pages": 2}], "ends at page 1"),
+        (
+            [file_part(saved(PAGES * 3, "TIFF")) | {"pages": "2-"}],
+            "the choice has 5 pages, and the limit is 4",
+        ),
+        ([file_part(saved(PAGES, "PDF")) | {"page": 1}], "did you mean pages"),
+        ([{"type": "file", "file": {"file_data": b"a " * 2**20}}] * 3, "the prompt has over .* characters"),
         ([file_part(b"plain text")], "not in a supported format"),
         ([{"type": "file", "file": {"file_id": "a"}}], "needs .*file_data"),
         (

@@ -114,6 +114,28 @@ def test_three_apis_give_one_answer_to_one_conversation(server):
         assert (message.stop_reason, usage.cache_read_input_tokens > 0) == ("max_tokens", True)
 
 
+def test_three_apis_take_a_choice_of_pages_and_a_text_file(server):
+    notes = base64.b64encode("Caf\u00e9\r\n".encode("utf-16")).decode()
+
+    def answer(*parts):
+        reply = server.client.chat.completions.create(messages=[chats.user(*parts)], max_tokens=8, **GREEDY)
+        return reply.choices[0].message.content
+
+    wanted = answer(file_part(saved([chats.picture(2)], "PDF")), "Caf\u00e9\n", "what?")
+    assert wanted != answer(file_part(SCAN) | {"pages": 1}, "Caf\u00e9\n", "what?")
+    files = [file_part(SCAN)["file"] | {"pages": "2"}, {"filename": "notes.txt", "file_data": notes}]
+    assert answer(*({"type": "file", "file": file} for file in files), "what?") == wanted
+    content = [*({"type": "input_file", **file} for file in files), text("what?", "input_text")]
+    ask = GREEDY | {"input": [{"role": "user", "content": content}], "max_output_tokens": 8}
+    assert server.client.responses.create(**ask).output_text == wanted
+    scan = {"type": "document", "source": base64_source(base64.b64encode(SCAN).decode()), "pages": [2]}
+    content = [scan, {"type": "document", "source": base64_source(notes)}, text("what?")]
+    ask = GREEDY | {"messages": [{"role": "user", "content": content}], "max_tokens": 8}
+    assert server.anthropic.messages.create(**ask).content[0].text == wanted
+    with pytest.raises(openai.BadRequestError, match=r"6 pages.*choose fewer pages with the file part"):
+        answer(file_part(saved([chats.picture(2)] * 6, "PDF")))
+
+
 def events_of(server, path, body):
     lines = server.http.post(path, json=body | {"stream": True}).text.strip().split("\n\n")
     named = [(name, json.loads(data.removeprefix("data: "))) for name, data in (x.split("\n") for x in lines)]
