@@ -197,6 +197,7 @@ REFUSALS = [
     (EMBED, {"input": "a", "chat_template": "{{ 1 }}"}, "chat_template is not supported"),
     (EMBED, {"input": "a", "chat_template_kwargs": {"chat_template": "1"}}, "may not set chat_template"),
     (EMBED, {"input": ["a"] * 2000, "instruction": "a" * 9000}, "which each of the 2,000 inputs repeats"),
+    (EMBED, {"input": ["a"] * 513, "encoding_format": "bytes"}, "ask for bytes_only"),
     ("/pooling", {"input": "a", "task": "token_embed"}, "task is not supported"),
     ("/classify", {"input": "a"}, "no classifiers"),
     ("/v2/embed", {"texts": ["a"], "images": ["b"]}, "exactly one of"),

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+import weakref
 from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
+from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.server.api.pooling import job, query
 from hpu_mm.server.http.budget import Reservation
@@ -76,7 +78,8 @@ def test_reranking_texts_pictures_and_pages(client, model):
     assert echoed[1] == {"text": TEXTS[1], "multi_modal": None}
     assert echoed[3] == {"text": None, "multi_modal": given[3]["content"]}
     best = answered(client, "/v1/rerank", query=QUERY, documents=given, top_n=2, return_documents=False)
-    assert [list(x.items())[0::2] for x in best["results"]] == [[("index", x["index"])] for x in results[:2]]
+    assert [x["index"] for x in best["results"]] == [x["index"] for x in results[:2]]
+    assert best["results"][0].keys() == {"index", "relevance_score"}
 
     page = reference.scores(model, [documents.rendered(pdf)[0], "cats"], plain[:3])
     asked = item(documents.file_part(pdf) | {"pages": "1"}, "cats")
@@ -140,6 +143,22 @@ def test_pictures_are_counted_and_decoded_a_window_at_a_time(client, peak_bytes,
     monkeypatch.setattr(job, "_PREPARED_AT_ONCE", 1)
     assert peak(12) < 4 * one
     assert re.search(r"hpu_mm:queue_bytes\S+ 0.0", client.get("/metrics").text)
+
+
+def test_a_pdf_is_open_only_in_its_turn(client, monkeypatch):
+    """Each open PDF holds a file descriptor, of which a process may have fewer than a request has inputs."""
+    alive, counts, run = weakref.WeakSet(), [], IsolatedDecoder.run
+
+    def watched(self, *arguments):
+        alive.add(self)
+        counts.append(len(alive))
+        return run(self, *arguments)
+
+    monkeypatch.setattr(IsolatedDecoder, "run", watched)
+    monkeypatch.setattr(job, "_PREPARED_AT_ONCE", 1)
+    pdfs = [documents.saved([chats.picture(seed, (64, 64))], "PDF") for seed in range(4)]
+    assert len(scored(client, queries="cats", documents=[item(documents.file_part(x)) for x in pdfs])) == 4
+    assert max(counts) <= 2
 
 
 def test_a_repeated_query_is_counted(client, peak_bytes):

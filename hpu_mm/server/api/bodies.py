@@ -242,7 +242,7 @@ class Prediction(Body):
 class PromptOptions(Body):
     """This class has the fields that pass options to the chat template and to media preprocessing."""
 
-    chat_template_kwargs: Table[Any] = Field({})
+    chat_template_kwargs: Table[Any] = Field(default={})
     mm_processor_kwargs: Table[Any] | None = None
     media_io_kwargs: Table[Any] | None = None
 

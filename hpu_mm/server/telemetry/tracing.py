@@ -61,12 +61,13 @@ class Tracer:
         yield "gen_ai.usage.prompt_tokens", sum(len(result.prompt_token_ids) for result in results)
         yield "gen_ai.usage.completion_tokens", sum(len(answer.token_ids) for answer in answers)
         times = results[0].metrics
+        finished_time = max(result.metrics.finished_time or 0 for result in results)
         for name, start, end in (
             ("time_in_queue", times.arrival_time, times.first_scheduled_time),
             ("time_to_first_token", times.arrival_time, times.first_token_time),
             ("time_in_model_prefill", times.first_scheduled_time, times.first_token_time),
-            ("time_in_model_decode", times.first_token_time, times.finished_time),
-            ("e2e", times.arrival_time, times.finished_time),
+            ("time_in_model_decode", times.first_token_time, finished_time),
+            ("e2e", times.arrival_time, finished_time),
         ):
             if start and end:
                 yield f"gen_ai.latency.{name}", end - start

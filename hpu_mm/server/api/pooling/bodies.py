@@ -23,7 +23,7 @@ class PoolingBody(PromptOptions):
     instruction: str | None = None
     # Older releases of vLLM call this field `normalize` for a vector, and `activation` for a score.
     use_activation: bool | None = Field(
-        None, validation_alias=AliasChoices("use_activation", "normalize", "activation")
+        default=None, validation_alias=AliasChoices("use_activation", "normalize", "activation")
     )
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None

@@ -16,6 +16,8 @@ from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import Binary, EncodedList, Json, Reply
 
+_MAX_DESCRIBED = 512  # The header `metadata` then stays within the 64 KiB that HTTP clients read.
+
 
 class EmbeddingBody(PoolingBody):
     """This class validates a request for vectors. An input is a text, token ids, a chat or an item."""
@@ -111,6 +113,11 @@ async def _reply(
     server: ServerState, body: EmbeddingBody, call: Call, id_prefix: str, kind: str, key: str
 ) -> Reply:
     """Embeds the inputs, and writes each vector under `key` in an object of this `kind`, or as raw bytes."""
+    if body.encoding_format == "bytes" and len(body.inputs) > _MAX_DESCRIBED:
+        raise RequestError(
+            "the encoding_format bytes describes each vector in a header, which has room for "
+            f"{_MAX_DESCRIBED}; send fewer inputs, or ask for bytes_only"
+        )
     job, vectors = await embed(server, body, call)
     head = job.head(id_prefix)
     packing: Json = {"dtype": body.embed_dtype, "endianness": body.endianness}

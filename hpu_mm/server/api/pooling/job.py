@@ -1,8 +1,8 @@
 """Runs the many inputs of one request through the engine, a window of them at a time.
 
-Every input is tokenized first, so a bad text is refused before the model runs. An input's media is decoded
-only when its turn comes, and is freed with its result. So a request for 2,048 pages holds about as much host
-memory, and as many places in the queue, as a request for 64.
+The texts are tokenized first, so a bad one is refused before the model runs. An input's media is opened only
+when its turn comes, and is freed with its result. So a request for 2,048 pages holds about as many decoded
+pixels, and as many places in the queue, as a request for 64.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.footprint import BYTES_PER_CHAR, BYTES_PER_TOKEN
 from hpu_mm.inputs.messages import has_documents
-from hpu_mm.inputs.processor import Draft
+from hpu_mm.inputs.processor import Draft, ReserveBytes
 from hpu_mm.multimodal.documents import READING_COST
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import naming
@@ -70,6 +70,7 @@ class PoolingJob:
         }
         self._client = server.engine.new_client()  # The inputs share one client's fair share of the batch.
         self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        self._drafts: dict[int, Draft] = {}
         self._window_bytes = 0
         self._input_ended = asyncio.Event()
         self._kept: Request | None = None
@@ -78,28 +79,29 @@ class PoolingJob:
 
     async def run(self, inputs: Sequence[Input], query: Any = None) -> list[Vector]:
         """Returns each input's result. `query` is what all the inputs begin with, if they are pairs."""
-        processor = self._server.processor
-        if len(inputs) > 1:
-            await processor.pools.run(
-                self._server.text_cost(self._call), self._check_repeats, query, len(inputs)
-            )
-        drafts: dict[int, Draft] = {}
+        server = self._server
+        count = len(inputs)
+        if count > 1:
+            await server.processor.pools.run(server.text_cost(self._call), self._check_repeats, query, count)
         results: dict[int, Vector] = {}
 
         async def tokenize(index: int) -> None:
-            drafts[index] = await self._draft(inputs[index])
+            # An open PDF holds a file descriptor, so an input with a document waits for its turn.
+            if not _has_documents(inputs[index].content):
+                with inputs[index].named():
+                    self._drafts[index] = await self._draft(inputs[index])
 
         async def answer(index: int) -> None:
             with inputs[index].named():
-                results[index] = await self._answer(drafts.pop(index))
+                results[index] = await self._answer(index, inputs[index])
 
-        await _for_each(tokenize, len(inputs), _PREPARED_AT_ONCE)
-        if isinstance(query, dict) and len(inputs) > 1:
+        await _for_each(tokenize, count, _PREPARED_AT_ONCE)
+        if isinstance(query, dict) and count > 1:
             # Live requests share the tiles of equal media, so keeping one pair decodes the query only once.
             with inputs[0].named():
-                self._kept = await processor.finish(drafts[0], self._call.reservation.reserve_bytes)
-        await _for_each(answer, len(inputs), self._window)
-        return [results[index] for index in range(len(inputs))]
+                self._kept = await self._finish(0, inputs[0], self._call.reservation.reserve_bytes)
+        await _for_each(answer, count, self._window)
+        return [results[index] for index in range(count)]
 
     def head(self, id_prefix: str) -> Json:
         """Returns the fields that start a reply, with the usage of all the inputs."""
@@ -124,19 +126,21 @@ class PoolingJob:
             )
 
     async def _draft(self, given: Input) -> Draft:
-        with given.named():
-            draft = await self._server.processor.pools.run(self.cost_of(given.content), given.draft)
+        draft = await self._server.processor.pools.run(self.cost_of(given.content), given.draft)
         request = draft.request
         size = BYTES_PER_TOKEN * len(request.token_ids) + BYTES_PER_CHAR * len(request.prompt or "")
         self._call.reservation.reserve_bytes(size)
         return draft
 
+    async def _finish(self, index: int, given: Input, reserve_bytes: ReserveBytes) -> Request:
+        draft = self._drafts.pop(index, None) or await self._draft(given)
+        return await self._server.processor.finish(draft, reserve_bytes)
+
     def cost_of(self, content: Any) -> JobCost:
         """Estimates the cost of drafting a chat, an item or a pair. Opening a document is costly."""
-        messages = content if isinstance(content, list | tuple) else [content]
-        return READING_COST if has_documents(messages) else self._server.text_cost(self._call)
+        return READING_COST if _has_documents(content) else self._server.text_cost(self._call)
 
-    async def _answer(self, draft: Draft) -> Vector:
+    async def _answer(self, index: int, given: Input) -> Vector:
         """Decodes one input's media when the window has room, and runs the input."""
         reservation = self._call.reservation
         sizes: list[int] = []
@@ -149,7 +153,7 @@ class PoolingJob:
             while self._window_bytes >= _WINDOW_BYTES:
                 self._input_ended.clear()
                 await self._input_ended.wait()
-            request = await self._server.processor.finish(draft, reserve)
+            request = await self._finish(index, given, reserve)
         kept = {id(span.media) for span in self._kept.spans} if self._kept else ()
         counted_twice = sum(span.media.nbytes for span in request.spans if id(span.media) in kept)
         reservation.release_bytes(counted_twice)
@@ -181,6 +185,10 @@ class PoolingJob:
         is_cut = is_full and request.pooling.truncate_prompt_tokens is not None
         call.is_shrunk_to_fit |= request.is_shrunk_to_fit or is_cut
         return delta.output.pooled
+
+
+def _has_documents(content: Any) -> bool:
+    return has_documents(content if isinstance(content, list | tuple) else [content])
 
 
 async def _for_each(work: Callable[[int], Awaitable[None]], count: int, at_once: int) -> None:
