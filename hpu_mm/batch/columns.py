@@ -15,8 +15,10 @@ _SCHEMA_BUDGET = 500_000  # This allows a few thousand columns. Objects beyond t
 # A spreadsheet runs a cell that starts with one of these signs. East Asian Excel also takes their wide forms.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
-# A spreadsheet reads these as numbers, and so loses leading zeros, digits past the 15th, or a code's "E".
-_CODE = re.compile(r"\s*-?(0[0-9]+(\.[0-9]+)?|[0-9]{16,}|[0-9]+[eE][0-9]+)\s*")
+# A spreadsheet would turn these texts into other values: "007" into 7, a bar code into 4.00638E+12, "12E3"
+# into 12000, and "1/2" into a date.
+_CODE = re.compile(r"\s*-?(0\d+(\.\d+)?|\d{12,}|\d+[eE]\d+|\d\d?[-/]\d\d?)\s*", re.ASCII)
+_EXACT_INTEGERS = 10**15  # A spreadsheet keeps 15 digits of a number.
 
 Keys = tuple[str, ...]  # the keys that lead to a value within an answer
 
@@ -94,7 +96,7 @@ def _cell(value: Any) -> str:
     """Spells a JSON value. An apostrophe goes before text that a spreadsheet would run or lose digits of."""
     if value is None:
         return ""
-    if isinstance(value, float):
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) < _EXACT_INTEGERS):
         return json.dumps(value)
     text = value.replace("\0", "\ufffd") if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     is_formula = _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from hpu_mm.batch.files import BatchOutput, Fate, StoredRow
+from hpu_mm.batch.questions import Question
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
 
@@ -40,14 +41,14 @@ def journal_of(output: str | Path) -> Path:
 class JournaledOutput(BatchOutput, ABC):
     """A journaled output stores rows in the journal, and a subclass writes the user's file from them.
 
-    `options` are this run's, as a row's `source` records them. Deleting the user's file starts over.
+    Deleting the user's file starts over.
     """
 
     mixes_models = False  # A view does not show which model made each row.
 
-    def __init__(self, name: str, options: Mapping[str, Any], cleanup: ExitStack) -> None:
+    def __init__(self, name: str, question: Question, cleanup: ExitStack) -> None:
         self.name = name
-        self._options = json.loads(json.dumps(options))
+        self._options = json.loads(json.dumps(question.options))
         self._journal = journal_of(name)
         self._view = self._journal.with_suffix("")
         self._hashes: dict[str, str] = {}
@@ -106,7 +107,7 @@ class JournaledOutput(BatchOutput, ABC):
         old, new = shlex.quote(str(self._view)), shlex.quote(str(aside))
         raise ConfigError(
             f"{self.name} was edited or saved by another program, so hpu-mm leaves it alone. To keep it and "
-            f"lose no answer, run `mv {old} {new} && touch {old}` and then this command again. To start "
+            f"lose no answer, run `mv -n {old} {new} && touch {old}` and then this command again. To start "
             "over, delete it"
         )
 
@@ -129,21 +130,23 @@ class JournaledOutput(BatchOutput, ABC):
         self, ids: Sequence[str], fate_of: Callable[[StoredRow], Fate], moved: Mapping[str, Any]
     ) -> list[Entry]:
         """Returns the rows that `tidy` keeps, by file and page. Files that the input lacks come first."""
-        current = [
-            Entry(row, moved.get(key, row.source)["path"], "current")
+        listed = [
+            Entry(row, moved.get(key, row.source)["path"], self._state_by_options(row))
             for key in ids
             if (row := self.rows.get(key))
         ]
-        listed = set(ids)
-        others = [
-            Entry(row, row.source["path"], "gone" if fate == "gone" else self._state_of(row))
-            for key, row in self.rows.items()
-            if row.is_answered and key not in listed and (fate := fate_of(row)) != "replaced"
-        ]
-        paths = dict.fromkeys(entry.path for entry in current)
+        paths = dict.fromkeys(entry.path for entry in listed)
+        others = []
+        keys = set(ids)
+        for key, row in self.rows.items():
+            if key not in keys and row.is_answered and (fate := fate_of(row)) != "replaced":
+                path = row.source["path"]
+                # If the run has rows for this file, it asks something else, which has no answer yet.
+                state = "outdated" if path in paths else "gone" if fate == "gone" else self._state_of(row)
+                others.append(Entry(row, path, state))
         other_paths = sorted({entry.path for entry in others} - paths.keys(), key=Path)
         ranks = {path: rank for rank, path in enumerate([*other_paths, *paths])}
-        return sorted([*others, *current], key=lambda entry: (ranks[entry.path], entry.row.page or 0))
+        return sorted([*others, *listed], key=lambda entry: (ranks[entry.path], entry.row.page or 0))
 
     def _state_of(self, row: StoredRow) -> State:
         """Tells whether a row that this run does not ask for, such as one of another folder, still holds."""
@@ -151,6 +154,7 @@ class JournaledOutput(BatchOutput, ABC):
             self._hashes[path] = row.source["sha256"]  # A file that cannot be read is not known to differ.
             with suppress(OSError), Path(path).open("rb") as file:
                 self._hashes[path] = files.sha256_of(file).hex()
-        if self._hashes[path] != row.source["sha256"]:
-            return "changed"
+        return self._state_by_options(row) if self._hashes[path] == row.source["sha256"] else "changed"
+
+    def _state_by_options(self, row: StoredRow) -> State:
         return "current" if row.source["options"] == self._options else "outdated"

@@ -15,6 +15,10 @@ from hpu_mm.multimodal.sources import kind_of
 logger = logging.getLogger(__name__)
 
 
+class NothingToReadError(ConfigError):
+    """This error says that a folder has no file of a kind that the model takes."""
+
+
 class ListedFile(NamedTuple):
     """A listed file is one input of a folder run."""
 
@@ -54,7 +58,9 @@ def list_folder(source: str, kinds: Collection[str], excluded: Iterable[str | Pa
     taken = [file for file in files if file.kind in kinds]
     media = [file for file in taken if file.kind != "text"]
     if not taken:
-        raise ConfigError(f"{source} has no {' or '.join(kinds)} files that this model takes; check it")
+        raise NothingToReadError(
+            f"{source} has no {' or '.join(kinds)} files that this model takes; check it"
+        )
     if others := [file.name for file in files if file.kind not in kinds]:
         logger.warning(
             "%d files are not media that this model takes, and are left out, such as %s",

@@ -4,10 +4,11 @@ import asyncio
 import logging
 import sys
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hpu_mm.batch.files import FORMAT, BatchInput, BatchOutput, Line, StoredRow
+from hpu_mm.batch.files import FORMAT, BatchInput, BatchOutput, Fate, Line, StoredRow
 from hpu_mm.batch.folders import FolderInput, naming_page_flags
 from hpu_mm.batch.provenance import Provenance, difference, difference_by_name
 from hpu_mm.batch.window import run_in_order
@@ -70,12 +71,14 @@ class BatchJob:
             if (
                 row.is_answered
                 and key not in current
-                and source.fate_of(row, self._names, current) == "replaced"
+                and (not output.mixes_models or source.fate_of(row, self._names, current) == "replaced")
             ):
                 self._require_same_provenance(row, {})
         self.total = len(self._ids)
         self.left = self.total - len(self._done)
         self._causes: Counter[str] = Counter()
+        if self.left:
+            output.show(self._order(), self._fates(), self._moved)
 
     @property
     def failed(self) -> int:
@@ -95,10 +98,7 @@ class BatchJob:
 
     def finish(self) -> None:
         """Tidies the output into the input's order, and warns of cut answers and unlogged failures."""
-        answered = {key for key, row in self.output.rows.items() if row.is_answered}
-        self.output.tidy(
-            self._order(), lambda row: self._input.fate_of(row, self._names, answered), self._moved
-        )
+        self.output.tidy(self._order(), self._fates(), self._moved)
         rows = filter(None, map(self.output.rows.get, self._ids))
         if cut := [row.name for row in rows if row.is_answered and row.is_cut]:
             limit = "--max-tokens" if isinstance(self._input, FolderInput) else "their max_tokens"
@@ -121,6 +121,11 @@ class BatchJob:
             return sys.maxsize
         ahead = MAX_PARALLEL_JOBS + 2 * self._server.processor.limits.max_num_prefill_seqs
         return self._server.engine.stats["running"] + ahead
+
+    def _fates(self) -> Callable[[StoredRow], Fate]:
+        """Returns the function that decides, given the answers so far, what becomes of any other row."""
+        answered = {key for key, row in self.output.rows.items() if row.is_answered}
+        return lambda row: self._input.fate_of(row, self._names, answered)
 
     def _order(self) -> list[str]:
         """Returns the ids of the rows that end the output, in their order."""

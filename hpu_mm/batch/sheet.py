@@ -14,7 +14,9 @@ from typing import Any
 from hpu_mm.batch.columns import Columns, csv_line
 from hpu_mm.batch.journal import Entry, JournaledOutput, journal_of
 from hpu_mm.batch.mirror import MirroredFile
+from hpu_mm.batch.questions import Question
 from hpu_mm.utils import files
+from hpu_mm.utils.stored_files import Kind, kind_in
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +27,19 @@ _NOTES = {  # The `error` column holds these notes, so that a row with an empty 
 }
 
 
+def is_sheet(output: str | None) -> bool:
+    """Tells whether an output is a CSV file. One that already holds JSON Lines rows goes on as it began."""
+    return Path(output or "").suffix.lower() == ".csv" and kind_in(str(output)) is not Kind.ROWS
+
+
 class SheetOutput(JournaledOutput):
     """A sheet output shows each row as its file, page and error, and its answer or that answer's fields."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], cleanup: ExitStack, schema: Any = None) -> None:
-        self._columns = Columns(schema)
+    def __init__(self, name: str, question: Question, cleanup: ExitStack) -> None:
+        self._columns = Columns(question.schema)
         self._has_answer_column = True
         self._mirror = MirroredFile(Path(name).expanduser(), journal_of(name))
-        super().__init__(name, options, cleanup)
+        super().__init__(name, question, cleanup)
 
     def append(self, row: dict[str, Any], text: Iterable[str]) -> None:
         super().append(row, text)

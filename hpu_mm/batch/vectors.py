@@ -1,4 +1,4 @@
-"""Writes the vectors of a folder run as a NumPy archive or as JSON Lines.
+"""Asks for the vectors of a folder run, and writes them as a NumPy archive or as JSON Lines.
 
 Both hold only current vectors, so that a search never finds a file that is gone or has changed.
 """
@@ -17,6 +17,7 @@ import numpy as np
 
 from hpu_mm.batch.journal import Entry, JournaledOutput, journal_of
 from hpu_mm.batch.mirror import MirroredFile
+from hpu_mm.batch.questions import Json, Question
 from hpu_mm.utils import files
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,23 @@ _SIGNATURE = b"hpu-mm vectors"  # This is the archive's comment, which `numpy.sa
 _FLOAT = "<f4"
 
 
+class EmbeddingQuestion(Question):
+    """An embedding question asks for a vector. Its row keeps only the reply, with the vector in base64."""
+
+    def __init__(self, fields: Json) -> None:
+        """`fields` are those of each request's body, besides its input."""
+        self.options = {name: value for name, value in fields.items() if value is not None}
+
+    def request(self, part: Json) -> Json:
+        packing = {"encoding_format": "base64", "endianness": "little"}
+        return {"url": "/v1/embeddings", "body": self.options | packing | {"input": {"content": [part]}}}
+
+    def fields(self, reply: Json) -> Json:
+        return {}
+
+
 class _VectorOutput(JournaledOutput):
-    """A vector output shows the rows whose replies hold one vector each, in base64."""
+    """A vector output shows the rows of an `EmbeddingQuestion`."""
 
     def _write_view(self, entries: Sequence[Entry], is_complete: bool) -> None:
         current = [entry for entry in entries if entry.state == "current" and entry.row.is_answered]
@@ -85,9 +101,9 @@ class VectorArchive(_VectorOutput):
 class VectorLines(_VectorOutput):
     """Vector lines are a JSON Lines file with one vector on each line, which grows as the vectors arrive."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], cleanup: ExitStack) -> None:
+    def __init__(self, name: str, question: Question, cleanup: ExitStack) -> None:
         self._mirror = MirroredFile(Path(name).expanduser(), journal_of(name))
-        super().__init__(name, options, cleanup)
+        super().__init__(name, question, cleanup)
 
     def append(self, row: dict[str, Any], text: Iterable[str]) -> None:
         super().append(row, text)

@@ -1,4 +1,4 @@
-"""Runs a batch file or a folder, for the commands `generate --input` and `run-batch`."""
+"""Runs a batch file or a folder, for the commands `generate --input`, `run-batch` and `embed`."""
 
 import argparse
 import asyncio
@@ -12,9 +12,12 @@ from typing import TYPE_CHECKING
 from hpu_mm.batch.files import BatchInput, BatchOutput
 from hpu_mm.batch.folders import FolderInput
 from hpu_mm.batch.printed import PrintedAnswers
+from hpu_mm.batch.questions import Question
+from hpu_mm.batch.sheet import SheetOutput, is_sheet
 from hpu_mm.cli.options import engine_config
 from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.client import EngineClient
+from hpu_mm.errors import ConfigError
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.utils.stored_files import Kind
 
@@ -26,13 +29,22 @@ _FOLDER_CACHED_TOKENS = 8192
 
 
 def run_batch(
-    arguments: argparse.Namespace, folder: Callable[["Processor"], FolderInput] | None = None
+    arguments: argparse.Namespace,
+    folder: Callable[["Processor"], FolderInput] | None = None,
+    view: Callable[[str, Question, ExitStack], BatchOutput] | None = None,
 ) -> int:
     """Answers each line of the batch file `--input`, or each file of a folder, and returns the exit status.
 
-    `folder` builds the folder's input from the model's processor. Rows that `--output` already answers are
-    not run again. The status is 1 if every row failed or, with `--strict`, if any did.
+    `folder` builds the folder's input from the model's processor. `view` opens a folder's `--output`, which
+    is otherwise a CSV file or JSON Lines, as its name says. Rows that it already answers are not run again.
+    The status is 1 if every row failed or, with `--strict`, if any did.
     """
+    view = view or (SheetOutput if is_sheet(arguments.output) else None)
+    if view and not folder:
+        raise ConfigError(
+            f"{arguments.output} would be a CSV file, which has a row for each file of a folder; a batch "
+            "file's replies are JSON Lines, so give the output a name that ends in .jsonl"
+        )
     config = engine_config(arguments)
     if folder and config.max_cached_tokens is None:
         config = replace(config, max_cached_tokens=_FOLDER_CACHED_TOKENS)
@@ -48,11 +60,12 @@ def run_batch(
         source = folder(processor) if folder else BatchInput(arguments.input, config, cleanup)
         models = ServedModels(processor, (), arguments.lora_modules or ())
         server = ServerState(engine, processor, models, Origin.CALLER if folder else Origin.BATCH_FILE)
-        output = (
-            BatchOutput(arguments.output, cleanup)
-            if arguments.output
-            else PrintedAnswers(arguments.json, cleanup)
-        )
+        if view and isinstance(source, FolderInput):
+            output = view(arguments.output, source.question, cleanup)
+        elif arguments.output:
+            output = BatchOutput(arguments.output, cleanup)
+        else:
+            output = PrintedAnswers(arguments.json, cleanup)
         batch = BatchJob(source, output, server)
         if batch.left:
             engine.start()

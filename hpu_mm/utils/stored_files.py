@@ -46,18 +46,22 @@ def require_known_format(
         )
 
 
-def require_replaceable(path: str | Path, kind: Kind) -> None:
-    """Raises if `path` is a non-empty file of another kind than `kind`, which writing would destroy."""
+def kind_in(path: str | Path) -> Kind | None:
+    """Returns the kind of an output's present content, or None unless it is a regular file with content."""
     target = Path(path).expanduser()
     try:
         if not target.is_file():
-            return
+            return None
         with target.open("rb") as file:
             head = without_byte_order_mark(file.read(_HEAD_BYTES)).strip()
     except OSError as error:
         raise ConfigError(f"{path} cannot be written: {error.strerror}; choose another path") from error
-    found = next(known for known in Kind if re.match(known.value[1], head, re.DOTALL))
-    if head and found is not kind:
+    return next(known for known in Kind if re.match(known.value[1], head, re.DOTALL)) if head else None
+
+
+def require_replaceable(path: str | Path, kind: Kind) -> None:
+    """Raises if `path` is a non-empty file of another kind than `kind`, which writing would destroy."""
+    if (found := kind_in(path)) and found is not kind:
         raise ConfigError(
             f"{path} holds {found.value[0]}, which would be lost; choose another path, or remove the file"
         )

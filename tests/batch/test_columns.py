@@ -23,7 +23,7 @@ def object_of(**properties):
     "text",
     [
         *("=1+1", "+49 30 1234", "-2+3", "- a list", "@SUM(A1)", " =1", "\t1", "\r1", "\n=1", "\uff1d1", "-"),
-        *("007", "00.5", "-007", "4111111111111111", "12E3"),
+        *("007", "00.5", "-007", "4111111111111111", "4006381333931", "12E3", "1/2", "10-12"),
     ],
 )
 def test_text_that_a_spreadsheet_would_run_or_change_gets_an_apostrophe(text):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpu_mm.batch.folders import FolderInput
 from hpu_mm.batch.listing import names_several
+from hpu_mm.batch.sheet import is_sheet
 from hpu_mm.cli.batch import run_batch
 from hpu_mm.cli.generate.flags import (
     BATCH_FLAGS,
@@ -83,7 +84,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--output",
         metavar="OUT",
-        help="write the answers to this file; repeating a batch command runs only the rows without an answer",
+        help="write the answers to this file, as a spreadsheet if it is a .csv; a rerun resumes a batch",
     )
     add("--strict", action="store_true", help="exit with 1 if any line of a batch has no answer")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
@@ -115,11 +116,16 @@ def run(arguments: argparse.Namespace) -> int:
     """Runs a batch, a transcription or a single prompt, whichever the flags ask for."""
     media = [*arguments.image, *arguments.video, *arguments.audio]
     pages_of(arguments)  # A mistyped range is refused before the model is read.
-    is_csv = Path(arguments.output or "").suffix.lower() == ".csv"
+    is_csv = is_sheet(arguments.output)
     if not arguments.input and (arguments.per_page or (is_csv and len(media) == 1)):
         return _run_named(arguments)
     if arguments.input or (arguments.output and not (arguments.prompt or any(media))):
         return _run_several(arguments)
+    if is_csv and media:
+        raise RequestError(
+            "a CSV file has a row for each file, but this is one question about several; add --per-page or "
+            "give --input to ask about each, or give --output a name that ends in .txt"
+        )
     refuse_unread(arguments, BATCH_FLAGS, "a single answer")
     params = params_of(arguments)
     config = engine_config(arguments)
