@@ -224,6 +224,7 @@ def _settings(resolved: ResolvedConfig) -> dict[str, Any]:
     }
     settings["limit_mm_per_prompt"] = settings.pop("max_items")
     del settings["num_speculative_tokens"]
+    del settings["is_pooling"]  # The buckets' phases show this, and `plan` refuses such a model.
     settings |= _speculation(config)
     settings["max_lora_rank"] = config.max_lora_rank * config.enable_lora
     settings |= {name: getattr(config, name) for name in _SETTINGS}
