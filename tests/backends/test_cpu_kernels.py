@@ -317,3 +317,13 @@ def test_a_short_first_prompt_does_not_break_the_kernel_cache(checkpoint, tmp_pa
     for prompt in ("Hello", "Hello " * 40):
         command = [sys.executable, "-c", code, checkpoint("llama-tiny"), prompt]
         assert subprocess.check_output(command, env=env, text=True) == "True\n"
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize("rows", [(65,), (3, 40)])
+def test_a_large_float32_matmul_keeps_its_precision(rows, has_bias):
+    """The matmul is large enough for oneDNN, and its input is a strided view, as a split projection's is."""
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(*rows, 2000)[..., 9:1033], torch.randn(1030, 1024), torch.randn(1030)
+    expected = x.double() @ weight.double().T + bias * has_bias
+    assert (THEIRS.linear(x, weight, bias if has_bias else None) - expected).abs().max() < 5e-4

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hpu_mm.backends.attention import Attention, AttentionInputs, KVCache, Slots
 from hpu_mm.backends.cpu.kernels import CompiledKernels, TorchKernels
+from hpu_mm.backends.isolation import is_bounded
 from hpu_mm.backends.kernels import MASKED
 from hpu_mm.spec import AttentionSpec
 
@@ -32,7 +33,7 @@ class _QueryRun:
     ) -> None:
         skipped, offset = divmod(keys.start, block_size)
         block_ids = block_ids[skipped:]
-        self._queries = queries
+        self.queries = queries
         self._block_size = block_size
         self._block_ids = torch.tensor(block_ids)
         self._keys = slice(offset, offset + len(keys))
@@ -43,7 +44,7 @@ class _QueryRun:
 
     def attend(self, kernels: TorchKernels, query: Tensor, cache: KVCache) -> Tensor:
         keys, values = (self._read(kernels, slots, query.dtype)[None].transpose(1, 2) for slots in cache)
-        query = query[self._queries]
+        query = query[self.queries]
         # With one query, the heads that share a KV head become rows of one matmul, which reads the keys once.
         if len(query) == 1:
             grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1])
@@ -69,6 +70,7 @@ class ExactMetadata(NamedTuple):
     # These are the inputs of the paged decode kernel, which replaces `runs`: the batch's block ids, and each
     # row's first entry and length from `index_rows`.
     paged: tuple[Tensor, Tensor] | None = None
+    is_prefill: bool = False
 
 
 class ExactAttention(Attention):
@@ -96,12 +98,50 @@ class ExactAttention(Attention):
             rows = self._paged_kernels.index_rows(table, inputs.num_queries)
             return ExactMetadata(slot_mapping, inputs.block_size, [], (table.block_ids, rows))
         self._kernels.forbid_replay()
-        return ExactMetadata(slot_mapping, inputs.block_size, _query_runs(inputs, self.spec))
+        return ExactMetadata(
+            slot_mapping, inputs.block_size, _query_runs(inputs, self.spec), None, not inputs.is_decode
+        )
 
     def __call__(
         self, query: Tensor, key: Tensor | None, value: Tensor | None, metadata: ExactMetadata, cache: KVCache
     ) -> Tensor:
-        slot_mapping, block_size, runs, paged = metadata
+        if metadata.is_prefill and key is not None and value is not None:
+            is_sound = is_bounded(key) & is_bounded(value)
+            if not is_sound.all():
+                return self._attend_around(is_sound, query, key, value, metadata, cache)
+        return self._attend(query, key, value, metadata, cache)
+
+    def _attend_around(
+        self,
+        is_sound: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        metadata: ExactMetadata,
+        cache: KVCache,
+    ) -> Tensor:
+        """Computes a prefill step in which some keys or values are NaN or huge, and fails from those on.
+
+        A masked NaN would still reach the earlier tokens of its chunk, whose blocks other requests may share.
+        So the step attends to zeros in its place, and the cache then gets NaN, which fails any later reader.
+        """
+        keeps = is_sound[:, None, None]
+        output = self._attend(query, key.where(keeps, 0), value.where(keeps, 0), metadata, cache)
+        assert metadata.slot_mapping is not None
+        marked = key.where(keeps, torch.nan), value.where(keeps, torch.nan)
+        self._kernels.write_slots(cache, metadata.slot_mapping, *marked)
+        # The runs attend again, because one may read the blocks that an earlier run of this step has written.
+        again = self._attend(query, None, None, metadata, cache)
+        for run in metadata.runs:
+            sound = int(is_sound[run.queries].cumprod(0).sum())
+            if sound < run.queries.stop - run.queries.start:
+                again[run.queries][:sound] = output[run.queries][:sound]
+        return again
+
+    def _attend(
+        self, query: Tensor, key: Tensor | None, value: Tensor | None, metadata: ExactMetadata, cache: KVCache
+    ) -> Tensor:
+        slot_mapping, block_size, runs, paged, _ = metadata
         if key is not None and value is not None:
             assert slot_mapping is not None
             self._kernels.write_slots(cache, slot_mapping, key, value)
