@@ -46,11 +46,13 @@ def _unpadded_shapes(bounds: StepBounds, buckets: BucketPlan) -> Iterator[Bucket
     """Yields a small and a large shape for each phase that the model has, as far as the limits allow."""
     longest = bounds.longest_chunk(0)
     lengths = (min(_SHORT_PROMPT, longest), longest)
-    batches = (1, min(bounds.limits.max_num_seqs, bounds.kv_blocks))
+    batches = () if bounds.limits.is_pooling else (1, min(bounds.limits.max_num_seqs, bounds.kv_blocks))
     row_blocks = cdiv(_CONTEXT, bounds.limits.block_size)
     for phase, tower in bounds.towers.items():
         yield from (Bucket(phase, shape) for shape in (min(buckets.shapes[phase]), (tower.piece_tiles,)))
     yield from (Bucket(Phase.PREFILL, (1, tokens, 0)) for tokens in lengths)
+    if bounds.limits.is_pooling:
+        yield Bucket(Phase.POOLER, (bounds.limits.max_num_prefill_seqs,))
     for batch in batches:
         yield Bucket(Phase.DECODE, (batch, min(batch * row_blocks, bounds.max_decode_blocks(batch))))
     if bounds.cross_tiles_per_sequence:

@@ -127,6 +127,10 @@ def _load(
             "bench generates only text and images, and this model takes audio; "
             "time the model with --steps, or with a QA card"
         )
+    if processor and processor.limits.is_pooling:
+        raise ConfigError(
+            "bench's load generates tokens, and this model embeds or reranks; time the model with --steps"
+        )
     images = arguments.images or (0, max_items.get("image", 0))
     sizes = (arguments.image_side, arguments.words)
     (warm_up,) = synthetic_load(1, (min(1, images[1]),) * 2, *sizes, (4, 4), None, seed + 1)

@@ -128,6 +128,11 @@ def _question(arguments: argparse.Namespace) -> "Question":
     from hpu_mm.worker.resolved_config import ResolvedConfig
 
     resolved = ResolvedConfig.read(config)
+    if resolved.pooling:
+        raise ConfigError(
+            "plan predicts only generation, and this model embeds or reranks; "
+            "size it with hpu-mm profile, and time it with hpu-mm bench --steps"
+        )
     drafter = DrafterConfig.of(resolved)
     # A folder with only a config.json can be planned too, but then the two tokenizers cannot be compared.
     if drafter and all(model.checkpoint.has("tokenizer.json") for model in (resolved, drafter)):

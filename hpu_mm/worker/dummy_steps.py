@@ -44,7 +44,7 @@ def serve_step(runner: Runner, size: Bucket, step: StepPlan) -> None:
         runner.sample([row._replace(history=History((), ()) if row.bias else None), *[row] * others])
         runner.collect()
     elif size.phase is Phase.POOLER:
-        runner.forward(step._replace(sampled_rows=range(len(step.rows))))
+        runner.forward(step)
         runner.pool()
         runner.collect()
     else:
@@ -172,7 +172,8 @@ class DummySteps:
         return self._short_verify(batch)
 
     def _pooler(self, batch: int) -> StepPlan:
-        return StepPlan(False, [self._row(index, 1, 0) for index in range(batch)])
+        """Returns a step that pools one row `batch` times, as a user's prefill buckets may hold no more."""
+        return StepPlan(False, [self._row(0, 1, 0)], sampled_rows=[0] * batch)
 
     def _copy(self, *counts: int) -> StepPlan:
         copies = [

@@ -56,11 +56,9 @@ class ResolvedConfig:
         if adapter and (trained := changed_preprocessing(adapter, checkpoint, config)):
             logger.info("Using the mm_processor_kwargs that the adapter was trained with: %s", trained)
             config = replace(config, mm_processor_kwargs={**trained, **(config.mm_processor_kwargs or {})})
-        pooling = read_pooling(checkpoint, config, adapter)
-        given = given_buckets(config.bucket_plan, is_pooling=pooling is not None)
         family = open_family(checkpoint, config.mm_processor_kwargs or {})
-        if pooling:
-            _require_poolable(config, checkpoint, family)
+        pooling = _pooling_of(config, checkpoint, family, adapter)
+        given = given_buckets(config.bucket_plan, is_pooling=pooling is not None)
         merged_adapter = PeftAdapter(adapter, family.current_name) if adapter else None
         resolved = cls(config, checkpoint, family, given, stored_format, merged_adapter, pooling)
         if env.has_inc_config():
@@ -260,17 +258,21 @@ class ResolvedConfig:
             self.given_buckets.require_coverage(self.bounds(blocks))
 
 
-def _require_poolable(config: EngineConfig, checkpoint: Checkpoint, family: Family) -> None:
-    """Raises `ConfigError` if a model that should embed or rerank is a speech model, or has a drafter."""
-    if family.needs_media:
+def _pooling_of(
+    config: EngineConfig, checkpoint: Checkpoint, family: Family, adapter: Repository | None
+) -> Pooling | None:
+    """Returns how the model pools, if it does. A speech model cannot, nor can a model with speculation."""
+    if family.needs_media and config.runner == "pooling":
         raise ConfigError(
             f"{checkpoint.name} is a speech model, which cannot embed or rerank; set runner to generate"
         )
-    if config.speculation:
+    pooling = read_pooling(checkpoint, config, adapter)
+    if pooling and config.speculation:
         raise ConfigError(
             f"{checkpoint.name} embeds or reranks, and generates no tokens to draft; "
             "leave out speculative_config"
         )
+    return pooling
 
 
 def _open_model(config: EngineConfig) -> tuple[Checkpoint, Repository | None, Fp8Format | Int4Format | None]:

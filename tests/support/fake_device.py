@@ -25,6 +25,7 @@ from hpu_mm.speculation.speculator import Speculator
 from hpu_mm.step import MAX_ROW_SNAPSHOTS, NO_MEDIA, SampledToken, StepOutput
 
 LENGTH, IMAGE_TOKEN, TURN_TOKEN, MEDIA_BLOCK = 40, 9, 1, 2
+POOLED_VALUES = 2**24
 ITEMS = [
     Media(
         tuple(MediaPiece(np.zeros((tiles, 1), np.uint8)) for tiles in pieces),
@@ -71,7 +72,7 @@ def advanced(recurrent, token, tiles, adapter):
     return hash((recurrent, token, tuple(sorted(tiles)), adapter))
 
 
-def answer_alone(request, count, bounds):
+def answer_alone(request, count, bounds, vocab_size=3):
     """Returns the prompt and the `count` tokens that the fake model generates without a scheduler."""
     tokens, states, recurrent = list(request.token_ids), [], 0
     while len(tokens) < len(request.token_ids) + count:
@@ -90,8 +91,13 @@ def answer_alone(request, count, bounds):
             recurrent = advanced(recurrent, tokens[position], seen, request.adapter_key)
             contexts += [[recurrent]] * bounds.has_states
             states.append(state_of(position, tokens[position], contexts, seen, request.adapter_key))
-        tokens.append(states[-1][1] % 3)
+        tokens.append(states[-1][1] % vocab_size)
     return tokens
+
+
+def vector_alone(request, bounds):
+    """Returns the one value that the fake model pools from the prompt without a scheduler."""
+    return answer_alone(request, 1, bounds, POOLED_VALUES)[-1]
 
 
 class Oracle(Proposer):
@@ -123,7 +129,16 @@ class Device:
         self.placements = [Placement(self.bounds.cache_size(cache)) for cache in CacheKind]
         self.layout = Layout(4 * LENGTH, 4 * LENGTH, [24 * LENGTH] * len(CacheKind), 1)
         sizes = [MEDIA_BLOCK if cache is CacheKind.MEDIA else self.size for cache in CacheKind]
-        self.packer = Packer(self.layout, self.bounds.windows, sizes, self.placements, self.compact, 0)
+        self.packer = Packer(
+            self.layout,
+            self.bounds.windows,
+            sizes,
+            self.placements,
+            self.compact,
+            0,
+            self.bounds.shares_within_step,
+        )
+        self.vectors = {}  # This holds each pooled sequence's value, by its id.
         self.adapters, self.launches, self.tokens, self.in_flight = {0: b""}, deque(), [], None
         self.swaps = 0
         self.recurrent = {}  # This holds the state cache's blocks, which never move.
@@ -152,7 +167,10 @@ class Device:
     def collect(self, launches):
         for _ in range(launches):
             self.launches.popleft()()
-        if step := self.in_flight:
+        if (step := self.in_flight) and self.bounds.limits.is_pooling:
+            ended = self.scheduler.update_pooled(step, StepOutput((), {}, self.tokens))
+            self.vectors |= {sequence.id: vector for sequence, vector in ended}
+        elif step:
             output = StepOutput(list(map(SampledToken, self.tokens)), {})
             if step.has_drafts and self.bounds.has_states:
                 rows = zip(step.rows, query_starts(step.rows), step.kept_tokens(output.tokens), strict=False)
@@ -277,4 +295,6 @@ class Device:
                 assert place, "a token was written to the null block"
                 self.memory[cache].setdefault(place, {})[offset] = states[-1]
         sampled = states if step.has_drafts else [states[starts[row + 1] - 1] for row in step.sampled_rows]
-        self.tokens = [state[1] % 3 for state in sampled]
+        self.tokens = [
+            state[1] % (POOLED_VALUES if self.bounds.limits.is_pooling else 3) for state in sampled
+        ]
