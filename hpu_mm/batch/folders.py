@@ -83,6 +83,7 @@ class FolderInput:
 
     def match(self, rows: Mapping[str, StoredRow]) -> None:
         """Gives a line a path-specific id if an equal file in another folder has a row under the same id."""
+        self._report_undescribed(rows)
         hash_of = cache(_content_hash)
         for index, ((file, *_), (key, former_key)) in enumerate(zip(self._items, self._ids, strict=True)):
             stored = [rows[known] for known in (key, former_key or "") if known in rows]
@@ -126,7 +127,7 @@ class FolderInput:
         return "replaced" if successors and all(key in answered for key in successors) else "kept"
 
     def in_page_order(self, ids: Sequence[str], rows: Mapping[str, StoredRow]) -> list[str]:
-        """Returns the lines' `ids`, with the stored answers to the files' other pages in their places.
+        """Returns the lines' `ids`, with the stored rows of the files' other pages in their places.
 
         Runs over several ranges of pages thus add up to the output of a single run.
         """
@@ -136,10 +137,17 @@ class FolderInput:
         }
         for key, row in rows.items():
             file = self._files.get(str(row.source.get("path")))
-            is_valid = file and row.is_answered and row.source.get("sha256") == file.sha256
+            is_valid = file and row.source.get("sha256") == file.sha256
             if file and is_valid and row.page and not self._successors(row, self._indices[file.place]):
                 order[key] = rank[file.place], row.page
         return sorted(order, key=order.__getitem__)
+
+    def _report_undescribed(self, rows: Mapping[str, StoredRow]) -> None:
+        """Says why rows run again whose command is this run's, but whose model saw no descriptions."""
+        options = json.loads(json.dumps(self.question.options))
+        ours = (row for row in rows.values() if row.is_answered and row.source.get("path") in self._files)
+        if options.pop("shows_descriptions", False) and any(x.source.get("options") == options for x in ours):
+            logger.warning("Some rows were made without the schema's descriptions, and are answered again")
 
     def _successors(self, row: StoredRow, indices: Mapping[int | None, int]) -> list[int]:
         """Returns the lines whose answers take the place of a stored row. `indices` are its file's lines."""

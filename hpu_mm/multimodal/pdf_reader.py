@@ -26,6 +26,7 @@ def main(max_pages: int, *wanted: int) -> int:
     returns the script's exit status.
     """
     if max_pages == COUNT_MANY:
+        sys.stdin.seek(0)
         return _count_many(json.load(sys.stdin))
     try:
         document = pypdfium2.PdfDocument(sys.stdin.buffer)

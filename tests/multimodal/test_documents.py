@@ -45,7 +45,11 @@ def test_chosen_pages_come_from_the_file_as_it_is_now(tmp_path, monkeypatch, kin
     assert len(identities) == 6
 
 
-def test_a_bad_file_spoils_only_its_own_count(tmp_path):
+def test_one_process_counts_many_pdfs_and_a_bad_file_spoils_only_its_own_count(tmp_path, monkeypatch):
+    opened_alone, list_pages = [], documents._contents
+    monkeypatch.setattr(
+        documents, "_contents", lambda x, most: opened_alone.append(x.name) or list_pages(x, most)
+    )
     locked = "/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{0}> /U <{0}> >> /ID [<00> <00>]".format(
         "ab" * 32
     )
@@ -64,6 +68,7 @@ def test_a_bad_file_spoils_only_its_own_count(tmp_path):
     assert [str(count).partition(";")[0] for count in counts] == [
         *("2", "the PDF needs a password", "the PDF cannot be read", "the file is empty", "4", "6", "1")
     ]
+    assert opened_alone == ["locked.pdf", "torn.pdf", "c.tif"]
 
 
 def test_a_page_is_drawn_as_a_viewer_shows_it():
