@@ -241,6 +241,10 @@ class Processor:
         else:
             self._media.check_headers(draft.sources, draft.settings)
 
+    def finish_local(self, draft: Draft) -> Request:
+        """Returns a draft's complete request, in the calling thread. Its media must need no download."""
+        return self._decode(self.outline_local(draft))
+
     def from_chat(
         self,
         messages: Any,
@@ -249,9 +253,7 @@ class Processor:
         options: RequestOptions = _NO_OPTIONS,
     ) -> Request:
         """Turns a chat into a complete request, in the calling thread. Its media must need no download."""
-        return self._decode(
-            self.outline_local(self.draft_chat(messages, params, template_options, options=options))
-        )
+        return self.finish_local(self.draft_chat(messages, params, template_options, options=options))
 
     def from_prompt(
         self,
@@ -261,7 +263,7 @@ class Processor:
         add_start: bool = True,
     ) -> Request:
         """Turns a prompt into a complete request, in the calling thread. Its media must need no download."""
-        return self._decode(self.outline_local(self.draft_prompt(prompt, params, add_start, options)))
+        return self.finish_local(self.draft_prompt(prompt, params, add_start, options))
 
     def read_chat(self, messages: Any, origin: Origin) -> list[Turn]:
         """Parses messages into turns, opens their documents, and checks the numbers of their media."""

@@ -149,7 +149,7 @@ def invariance(harness: Harness) -> str:
 
     with harness.scheduling(prefix_caching=False):
         compare("in one batch", harness.run(requests))
-    chunk = _small_chunk(harness, max(len(request.token_ids) for request in requests))
+    chunk = small_chunk(harness, max(len(request.token_ids) for request in requests))
     with harness.scheduling(prefix_caching=False, max_num_batched_tokens=chunk):
         compare(f"in chunks of {chunk} tokens", harness.run(requests))
     with harness.scheduling(prefix_caching=True):
@@ -170,7 +170,7 @@ def invariance(harness: Harness) -> str:
     return f"{tried}; {_describe_errors(worst, limits)}"
 
 
-def _small_chunk(harness: Harness, longest: int) -> int:
+def small_chunk(harness: Harness, longest: int) -> int:
     """Returns a small chunk size for chunked prefill that the warmed-up buckets can serve.
 
     The chunk is smaller than a KV block only if the buckets allow that, since they may expect every chunk to

@@ -118,7 +118,7 @@ class Harness:
         """
         original = self.engine.core.scheduler
         bounds = replace(original.bounds, limits=replace(self.limits, **smaller_limits))
-        self.engine.core.scheduler = Scheduler(bounds, original.buckets, prefix_caching)
+        self.engine.core.scheduler = Scheduler(bounds, original.buckets, prefix_caching, original.bounds)
         try:
             yield
         finally:

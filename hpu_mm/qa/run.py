@@ -73,6 +73,8 @@ def record_golden(path: str | Path, **overrides: Any) -> Path:
     from hpu_mm.qa.workload import Prompts
 
     for golden, processor in processors.items():
+        if processor.resolved.pooling:
+            raise ConfigError("an embedder or a reranker has no golden file; run the card without --record")
         require_same_model(golden, processor)
     try:
         for golden, processor in processors.items():
@@ -102,7 +104,7 @@ def _run(card: QaCard, result: CardResult) -> None:
     result.notices += notices
     builder = EngineBuilder(card.config)
     # These modules import torch, which must not be imported before the device is set up.
-    from hpu_mm.qa import answers, rank_hooks, resources
+    from hpu_mm.qa import answers, pooled, rank_hooks, resources
     from hpu_mm.qa.golden import uses_fp8
     from hpu_mm.qa.harness import Harness
     from hpu_mm.qa.labels.measure import Questions
@@ -112,26 +114,34 @@ def _run(card: QaCard, result: CardResult) -> None:
     # FP8 may be declared only in the checkpoint, where reading the card could not see it.
     if uses_fp8(processor) and not (card.lists_checks or card.dataset):
         card = replace(card, checks=tuple(name for name in CHECKS if name in (*card.checks, "fp8")))
+    pools = processor.resolved.pooling is not None
+    if dataset:
+        processor.require_generation()
+    elif pools and not card.lists_checks:  # A check with a threshold stays, and is reported as skipped.
+        card = replace(card, checks=tuple(name for name in card.checks if name not in ("images", "fp8")))
     questions = Questions(processor, dataset, labels) if dataset else None
     subjects = []
     # The reference runs first, while the engine has not yet taken the host's memory.
     for adapter in (None, *card.adapters):
         prompts = Prompts(processor, card.workload, processor.adapters.get(adapter))
-        golden = _golden(card, adapter, processor)
-        subjects.append((adapter, prompts, golden))
+        golden = None if pools else _golden(card, adapter, processor)
+        expected = pooled.expected_for(card, processor, prompts) if pools else None
+        subjects.append((adapter, prompts, golden, expected))
 
     engine = builder.build()
     with closing(engine):
         result.device = f"{engine.core.report.device}, {engine.core.report.dtype}"
         result.limits = f"{processor.limits}, tensor_parallel_size {card.config.tensor_parallel_size}"
         result.facts = engine.core.executor.call(rank_hooks.device_facts)
-        for adapter, prompts, golden in subjects:
+        for adapter, prompts, golden, expected in subjects:
             suffix = f" ({adapter.lora_name})" if adapter else ""
             harness = Harness(card, engine, prompts, golden)
             for name in card.checks:
                 logger.info("Checking %s%s", name, suffix)
                 if name == "accuracy" and questions:
                     check = partial(questions.measure, engine, adapter, card.thresholds.accuracy)
+                elif pools:
+                    check = partial(pooled.check, name, harness, expected)
                 else:
                     check = partial(getattr(answers, name, None) or getattr(resources, name), harness)
                 result.checks.append(_check(name + suffix, check))

@@ -13,6 +13,7 @@ import numpy as np
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.processor import Processor
 from hpu_mm.media import SAMPLE_RATE, Extent
+from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.qa import synthetic
 from hpu_mm.qa.card import Workload
 from hpu_mm.qa.references.base import TEMPLATE_VARIABLES
@@ -20,6 +21,7 @@ from hpu_mm.qa.synthetic import Chat
 from hpu_mm.request import UNTIL_THE_END, Adapter, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
 
+QUERY = "which picture has two colours"
 # These are the images' widths and heights, as multiples of a unit.
 _SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2)]
 _UNITS = (224, 112, 56, 28)  # These units, in pixels, are tried in turn until a prompt fits in the context.
@@ -30,6 +32,7 @@ class Prompts:
     """This class builds a QA card's seeded chats for one model, and turns them into engine requests."""
 
     def __init__(self, processor: Processor, workload: Workload, adapter: Adapter | None = None) -> None:
+        self.adapter = adapter
         self._request_options = RequestOptions(adapter)
         self._processor = processor
         self._workload = workload
@@ -41,8 +44,10 @@ class Prompts:
         """Returns a greedy request of fixed length with logprobs.
 
         `settings` override its sampling parameters. If `may_think` is false, the chat template is asked to
-        turn the model's thinking off.
+        turn the model's thinking off. A pooling model embeds the chat, or scores it for `QUERY`.
         """
+        if self._processor.resolved.pooling:
+            return self._pooling_request(chat)
         defaults: dict[str, Any] = {
             "temperature": 0,
             "max_tokens": self._workload.max_tokens,
@@ -101,6 +106,14 @@ class Prompts:
                 if item.num_blocks >= media.largest.num_blocks:
                     return _LARGE_SIDES[index::-1]
         return _LARGE_SIDES[::-1]
+
+    def _pooling_request(self, chat: Chat) -> Request:
+        inputs, options = self._processor.pooling, self._request_options
+        if inputs.task == "embed":
+            draft = inputs.draft_embedding(chat, PoolingParams(), options=options)
+        else:
+            draft = inputs.draft_pair(QUERY, chat[0], PoolingParams(), options=options)
+        return self._processor.finish_local(draft)
 
     def _rng(self, *keys: int) -> np.random.Generator:
         return np.random.default_rng([self._workload.seed, *keys])

@@ -47,14 +47,21 @@ AddDrafts = abc.Callable[[StepPlan], StepPlan]  # Such a function may turn a dec
 class Scheduler:
     """The scheduler admits waiting sequences, plans each step, and applies the step's sampled tokens."""
 
-    def __init__(self, bounds: StepBounds, buckets: BucketPlan, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        bounds: StepBounds,
+        buckets: BucketPlan,
+        prefix_caching: bool,
+        runner_bounds: StepBounds | None = None,
+    ) -> None:
+        """If `bounds` are narrower than the runner's, `runner_bounds` keeps the encoder's calls the same."""
         self.bounds = bounds
         self.buckets = buckets
         self.stats = SchedulerStats()
         self._limits = bounds.limits
         self._block_size = bounds.limits.block_size
         self._prefix_caching = prefix_caching
-        self._encoder = EncoderScheduler(bounds, buckets)
+        self._encoder = EncoderScheduler(runner_bounds or bounds, buckets)
         self._max_scored_tokens = max(_MAX_SCORED_TOKENS, self._block_size, bounds.whole_item_tokens)
         self._has_cross_phases = bounds.cross_tiles_per_sequence > 0
         self._block_budgets: dict[tuple[Phase, int], int] = {}  # This memoizes `_block_budget`.

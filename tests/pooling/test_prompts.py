@@ -242,3 +242,13 @@ def test_a_model_refuses_the_other_kinds_of_work(opened):
         embedded(reranker, "a")
     with pytest.raises(RequestError, match="generates text"):
         embedded(opened(RERANKERS[0], runner="generate"), "a")
+
+
+def test_generate_refuses_an_embedder_before_it_writes_a_row(checkpoint, run, tmp_path):
+    picture(0).save(tmp_path / "a.png")
+    output = tmp_path / "answers.jsonl"
+    status, _, error = run(
+        "generate", checkpoint(EMBEDDERS[1]), "--input", tmp_path, "--prompt=a", "--output", output
+    )
+    assert (status, output.exists()) == (2, False)
+    assert "hpu-mm embed" in error

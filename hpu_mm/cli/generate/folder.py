@@ -44,6 +44,7 @@ def folder_input(
 
 def question_of(arguments: argparse.Namespace, params: SamplingParams, processor: "Processor") -> Question:
     """Returns the question that `generate`'s flags ask about each file."""
+    processor.require_generation()
     options = sampling_of(arguments)
     if processor.is_speech_model:
         refuse_unread(arguments, TEXT_FLAGS, "a folder of recordings")
