@@ -18,6 +18,7 @@ from hpu_mm.utils.logs import LogSettings, logging_to_stderr
 # A command that starts no engine sets `TAKES_SETTINGS = False`, which omits the engine's flags.
 _COMMANDS = (
     "generate",
+    "embed",
     "serve",
     "run-batch",
     "plan",

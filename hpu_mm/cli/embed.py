@@ -1,16 +1,18 @@
 """Make a vector for each picture, page or text file of a folder, and store them for search."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpu_mm.batch.folders import FolderInput
-from hpu_mm.batch.listing import NothingToReadError
+from hpu_mm.batch.listing import NothingToReadError, names_several
 from hpu_mm.batch.vectors import EmbeddingQuestion, VectorArchive, VectorLines
 from hpu_mm.cli.batch import run_batch
 from hpu_mm.cli.generate.flags import pages_of
 from hpu_mm.cli.generate.folder import folder_input
 from hpu_mm.errors import ConfigError
+from hpu_mm.multimodal.sources import kind_of
 from hpu_mm.pooling_params import PoolingParams
 
 if TYPE_CHECKING:
@@ -56,14 +58,15 @@ def run(arguments: argparse.Namespace) -> int:
     def folder(processor: "Processor") -> FolderInput:
         # A wrong model or option is refused once here, and not again for every page.
         processor.pooling.draft_embedding("a", params, **prompts)
-        try:
-            return folder_input(arguments, processor, EmbeddingQuestion(sizes | prompts))
-        except NothingToReadError:
-            if processor.limits.max_items.get("image"):
-                raise
-            raise ConfigError(
-                f"{arguments.input} has no text files, and this model embeds only text; for pictures and "
-                "PDFs, use an embedder that reads images, or first save their text in .txt files"
-            ) from None
+        question = EmbeddingQuestion(sizes | prompts)
+        if processor.limits.max_items.get("image"):
+            return folder_input(arguments, processor, question)
+        if names_several(arguments.input) or kind_of(arguments.input) in ("text", ""):
+            with suppress(NothingToReadError):
+                return folder_input(arguments, processor, question)
+        raise ConfigError(
+            f"this model embeds only text, and --input {arguments.input} names no text file; for pictures "
+            "and PDFs, use an embedder that reads images, or first save their text in .txt files"
+        )
 
     return run_batch(arguments, folder, view)
