@@ -40,14 +40,14 @@ class Run(NamedTuple):
 
 
 def scanned_page(number: int) -> Image.Image:
-    """Returns an invoice with a scanner's noise, which takes about 400 kB as a JPEG."""
+    """Returns an invoice with a scanner's noise, which takes about 0.5 MB as a JPEG."""
     rng = random.Random(number)
     prices = {name: rng.randrange(5, 900) for name in rng.sample(GOODS, 4)}
     lines = [f"INVOICE {1000 + number}", "", *(f"{name}: ${price}" for name, price in prices.items())]
     page = Image.new("L", A4_AT_150_DPI, 235)
     text = "\n".join([*lines, "", f"Total: ${sum(prices.values())}"])
     ImageDraw.Draw(page).multiline_text((120, 150), text, 20, ImageFont.load_default(72), spacing=40)
-    noise = np.random.default_rng(number).integers(-10, 11, A4_AT_150_DPI[::-1])
+    noise = np.random.default_rng(number).integers(-18, 19, A4_AT_150_DPI[::-1])
     return Image.fromarray((np.asarray(page) + noise).astype(np.uint8))
 
 

@@ -61,6 +61,7 @@ class FolderInput:
         """Hashes the files and counts their pages. A file gives those of `pages` that it has."""
         self.question = question
         self.per_page = per_page
+        self.has_pictures = any(file.kind == "image" for file in listing.files)
         self._root = listing.root
         files = _read_files(listing.files, config, counts_pages=per_page or pages is not None)
         self._files = {file.place: file for file in files}

@@ -111,16 +111,21 @@ class BatchJob:
         if unlisted := self.failed - min(len(self._causes), _LISTED_CAUSES):
             logger.warning("%d more lines failed; each row has its cause under error", unlisted)
 
-    def _max_unfinished(self) -> int:
+    def _max_unfinished(self, num_written: int) -> int:
         """Returns how many lines may be under way, each of which may hold decoded media.
 
         A folder's lines run only as far ahead of the engine as keeps the decoders and two prefill steps
         supplied. A batch file's lines may wait for downloads, so only the window limits them.
+
+        A CPU takes seconds to encode a picture, and each such step delays every running answer by a token.
+        Pictures therefore get a slow start there, with one more line for each row that has been written.
         """
         if not isinstance(self._input, FolderInput):
             return sys.maxsize
-        ahead = MAX_PARALLEL_JOBS + 2 * self._server.processor.limits.max_num_prefill_seqs
-        return self._server.engine.stats["running"] + ahead
+        engine = self._server.engine
+        limit = engine.stats["running"] + MAX_PARALLEL_JOBS + 2 * engine.processor.limits.max_num_prefill_seqs
+        is_slow = engine.report and engine.report.device == "CPU" and self._input.has_pictures
+        return min(limit, 1 + num_written) if is_slow else limit
 
     def _fates(self) -> Callable[[StoredRow], Fate]:
         """Returns the function that decides, given the answers so far, what becomes of any other row."""

@@ -14,21 +14,24 @@ async def run_in_order(
     jobs: Iterator[Coroutine[Any, Any, T]],
     deliver: Callable[[T], None],
     max_open: int,
-    max_unfinished: Callable[[], int],
+    max_unfinished: Callable[[int], int],
 ) -> None:
     """Runs `jobs`, and delivers each result as soon as it and all before it are there.
 
     A job is open from its start to its delivery. Only an unfinished job holds decoded media, so those have a
-    limit of their own. If a job or a delivery raises, the other jobs are cancelled.
+    limit of their own, which `max_unfinished` gives for the number of deliveries so far. If a job or a
+    delivery raises, the other jobs are cancelled.
     """
     window: deque[asyncio.Task[T]] = deque()
     has_more = True
+    num_delivered = 0
     try:
         while has_more or window:
             while window and window[0].done():
                 deliver(window.popleft().result())
+                num_delivered += 1
             unfinished = [task for task in window if not task.done()]
-            while has_more and len(window) < max_open and len(unfinished) < max_unfinished():
+            while has_more and len(window) < max_open and len(unfinished) < max_unfinished(num_delivered):
                 if (job := next(jobs, None)) is None:
                     has_more = False
                 else:

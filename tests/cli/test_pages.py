@@ -146,11 +146,11 @@ def test_no_page_reads_the_whole_document_again(ask, scans, tmp_path, monkeypatc
 def test_few_pages_are_decoded_ahead_of_the_engine(ask, tmp_path, monkeypatch):
     (path := tmp_path / "long.tif").write_bytes(saved(PAGES * 5, "TIFF"))
     monkeypatch.setattr(runner, "MAX_PARALLEL_JOBS", 2)
-    reply, waiting, most = runner.BatchJob._reply, set(), set()
+    reply, waiting, most = runner.BatchJob._reply, set(), []
 
     async def counted(job, entry, call):
         waiting.add(entry["page"])
-        most.add(len(waiting))
+        most.append(len(waiting))
         try:
             return await reply(job, entry, call)
         finally:
@@ -158,6 +158,7 @@ def test_few_pages_are_decoded_ahead_of_the_engine(ask, tmp_path, monkeypatch):
 
     monkeypatch.setattr(runner.BatchJob, "_reply", counted)
     assert ask(path, "--per-page", "--max-num-seqs=3", "--max-num-prefill-seqs=1")[0] == (30, 0, 0)
+    assert most[:2] == [1, 1]  # The first row waits for no other page.
     assert 4 <= max(most) <= 3 + 2 + 2 * 1
 
 
