@@ -32,7 +32,7 @@ _SETTINGS = options_of(EngineConfig)
 _WITHOUT_EFFECT = [name for name, option in vllm_options().items() if option.fate == "accepted"]
 _TOP_LEVEL_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds", "lora_modules")
 # The keys after `dataset` describe the job that it measures, and are named after the flags of `generate`.
-_DATASET_KEYS = ("dataset", "prompt", "system", "json_schema", "max_tokens")
+_DATASET_KEYS = ("dataset", "input", "prompt", "system", "json_schema", "max_tokens")
 _INTEL_KEYS = ("model_name", "num_prompts", "limit_mm_per_prompt_image")
 _INTEL_DEFAULTS = {
     "dtype": "bfloat16",
@@ -230,7 +230,8 @@ def _dataset(content: Mapping[str, Value], folder: Path) -> Dataset | None:
         except ConfigError as error:
             raise value.error(str(error)) from None
     max_tokens = given["max_tokens"].integer("max_tokens", 1) if "max_tokens" in given else None
-    return Dataset(beside("dataset"), text("prompt"), text("system"), schema, max_tokens)
+    inputs = beside("input") if "input" in given else None
+    return Dataset(beside("dataset"), text("prompt"), text("system"), schema, max_tokens, inputs)
 
 
 def _checks(content: Mapping[str, Value], thresholds: Thresholds) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import logging
 import math
 import os
 import unicodedata
@@ -22,6 +23,8 @@ from hpu_mm.utils.nesting import nesting_depth
 from hpu_mm.utils.page_ranges import PageRanges
 from hpu_mm.utils.validation import brief, is_number
 
+logger = logging.getLogger(__name__)
+
 _KEYS = ("prompt", "expected", "file", "files", "page", "pages", "id")
 # Other tools name a line's media with these keys. Ignoring one would ask the question without its picture.
 _OTHER_NAMES_OF_FILE = ("image", "images", "image_path", "path", "filename", "file_name", "file_path", "pdf")
@@ -37,6 +40,7 @@ class Dataset:
     system: str | None = None
     schema: dict[str, Any] | None = None
     max_tokens: int | None = None  # Without a limit, an answer may fill the context.
+    folder: Path | None = None  # The lines name their files relative to this, or else to the label file.
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,11 @@ def read_labels(dataset: Dataset) -> tuple[list[Label], list[str]]:
         count = len({label.line for label, _ in missing})
         cause = f"dataset {dataset.path}, line {label.line}: there is no file {path}"
         if count == len(labels):
-            raise ConfigError(f"{cause}; name each file relative to the dataset's folder")
+            raise ConfigError(
+                f"{cause}; name files relative to the dataset, or give the card their folder as input"
+            )
         notices.append(f"{cause}; lines that lack a file, and so count as misses: {count}")
+        logger.warning("%s", notices[-1])  # A long run is better stopped now than read about at its end.
     if reader.ignored:
         notices.append(f"the dataset's {', '.join(map(brief, reader.ignored))} is not read")
     if repeats := len(labels) - len(reader.fingerprints):
@@ -125,7 +132,7 @@ class _LabelReader:
 
     def _locate(self, name: str) -> Path:
         """Returns a file's path. Where the exact name is absent, case and Unicode form do not count."""
-        path = self._dataset.path.parent
+        path = self._dataset.folder or self._dataset.path.parent
         for part in Path(os.path.expanduser(name)).parts:  # noqa: PTH111 - Unlike Path's, these never raise.
             is_there = os.path.lexists(path / part)
             alike = [] if is_there else self._listing(path).get(_folded(part), [])
@@ -218,7 +225,8 @@ def _listing(folder: Path) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     with suppress(OSError, ValueError):
         for path in folder.iterdir():
-            names.setdefault(_folded(path.name), []).append(path.name)
+            spelling = os.fsencode(path.name).decode(errors="replace")  # The locale need not be UTF-8.
+            names.setdefault(_folded(spelling), []).append(path.name)
     return names
 
 

@@ -18,6 +18,8 @@ from hpu_mm.utils.validation import is_number
 _ENDING = regex.compile(r"(?r)[\s\p{Terminal_Punctuation}…]*")
 # Word processors and web pages put these characters in place of the plain ones that a keyboard has.
 _TYPOGRAPHY = str.maketrans("\xa0\u202f\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2212", "  ''\"\"----")
+# East Asian keyboards type these wide forms of the characters of a number.
+_WIDE_FORMS = {ord(character) + 0xFEE0: character for character in "0123456789+-.,"}
 _FENCED = re.compile(r"```(?:json\w*)?(.*?)```", re.DOTALL | re.IGNORECASE)
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?")
 _GROUPED_NUMBER = re.compile(r"([-+]?[1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
@@ -37,7 +39,7 @@ def number_in(text: str) -> Decimal | None:
 
     The two forms that depend on the country are read as in English: 1,234 is whole, and 1.234 is not.
     """
-    text = normalized(text)
+    text = normalized(text).translate(_WIDE_FORMS)
     if _PLAIN_NUMBER.fullmatch(text):
         return Decimal(text)
     if grouped := _GROUPED_NUMBER.fullmatch(text):

@@ -6,13 +6,16 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
-from hpu_mm.utils.settings_files import parse_json
+from hpu_mm.utils.settings_files import Value
 
 _DELIMITERS = ",;\t"
 _TITLE_LINES = 20  # A table's header must be among this many first lines.
@@ -53,28 +56,43 @@ def _objects(text: str) -> Iterator[Record]:
         if gap.end() == len(text):
             return
         line += text.count("\n", start, start := gap.end())
-        values, end = _object_at(text, start, line)
-        if not isinstance(values, dict):
-            raise BadLineError(
-                line, 'the line must be an object, such as {"prompt": "...", "expected": "..."}'
-            )
+        if text[start] != "{":
+            raise BadLineError(line, 'the line must be an object, such as {"prompt": "...", "expected": 3}')
+        values, end = _object_at(text, start, line, opens_line=not end or "\n" in gap[0])
         yield Record(line, values)
 
 
-def _object_at(text: str, start: int, line: int) -> tuple[Any, int]:
-    """Returns the value at `start` and its end. It may be JSON over several lines, or lenient JSON on one."""
-    end = text.find("\n", start) % (len(text) + 1)
-    if text[start] != "{":
-        return None, end
-    try:
-        return parse_json(text[start:end].rstrip().removesuffix(","), "the line"), end
-    except ConfigError:
-        pass
+def _object_at(text: str, start: int, line: int, opens_line: bool) -> tuple[Any, int]:
+    """Returns the object at `start` and its end. It is lenient JSON on one line, or else strict JSON."""
+    if opens_line:
+        end = text.find("\n", start) % (len(text) + 1)
+        if values := _lenient_object(text[start:end].rstrip().removesuffix(",")):
+            return values, end
     try:
         return json.JSONDecoder().raw_decode(text, start)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "too deep or too long")
         raise BadLineError(line, f"the line is not JSON ({cause}); correct it") from None
+
+
+def _lenient_object(text: str) -> Any:
+    """Parses JSON that may have odd quotes, comments or trailing commas, and returns None for other text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ConfigError):
+        value = Value.parse(text, "the line")
+        values = value.plain("the line")
+        return None if _lacks_a_value(value.node) else values
+    return None
+
+
+def _lacks_a_value(node: yaml.Node) -> bool:
+    """Tells whether a key has no value. YAML would read {"total": 12,50} as a total of 12 and the key 50."""
+    if isinstance(node, yaml.MappingNode):
+        return any(_lacks_a_value(value) for _, value in node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return any(map(_lacks_a_value, node.value))
+    return bool(node.start_mark.index == node.end_mark.index)
 
 
 def _rows(text: str) -> Iterator[Record]:

@@ -127,6 +127,7 @@ def test_a_table_without_a_schema_gives_the_labels_of_json_lines(read):
     [
         ('{"prompt": "a", "expected": "b"', "the line is not JSON"),
         ('{"prompt": "a" "expected": "b"}', "the line is not JSON"),
+        ('{"prompt": "a", "expected": {"total": 12,50}}', "the line is not JSON"),
         ("prompt: a", "the line must be an object"),
         ('{"prompt": "a"}', "the line has no expected answer"),
         ('{"prompt": "a", "expected": {}}', "the line has no expected answer"),
@@ -159,7 +160,7 @@ def test_a_broken_line_gets_its_number_and_cause(read, line, message):
         (TABLE.replace("paid", "total"), "line 1: the column total appears twice"),
         (TABLE.partition("\n")[2], "line 1: the table needs a header"),
         (TABLE.partition("\n")[0], "has no labels"),
-        (TABLE.replace("new/", "old/"), "line 2: there is no file .*old/café.png; name each file relative"),
+        (TABLE.replace("new/", "old/"), "line 2: there is no file .*old/café.png; name files relative"),
     ],
     ids=lambda value: value[-20:],
 )

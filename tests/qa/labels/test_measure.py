@@ -1,5 +1,6 @@
 """These tests run `hpu-mm qa` on datasets, with labels that are taken from the model's own answers."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -9,10 +10,11 @@ from transformers import AutoTokenizer
 
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.local import Engine
+from hpu_mm.inputs.processor import Processor
 from hpu_mm.qa import run_card
 from hpu_mm.qa.golden import Golden
 from tests.planning.test_fitting import Page
-from tests.support import adapters, chats, reference
+from tests.support import adapters, chats, documents, reference
 
 LIMITS = "--device=cpu", "--dtype=float32", "--max-model-len=512", "--max-num-seqs=2", "--block-size=16"
 MARKUP = "<script>[bold]&\x1b"
@@ -79,6 +81,42 @@ def test_known_misses_give_exactly_that_accuracy(run, card, mllama, monkeypatch)
     ((case,),) = JUnitXml.fromfile("out.xml")
     assert f"line 2, 0.png: expected '{shown}', got " in case.result[0].text
     assert "line 3, torn.png: " in case.result[0].text
+
+
+@pytest.mark.lengthy
+def test_a_corrected_spreadsheet_measures_the_job_that_wrote_it(run, card, mllama, monkeypatch):
+    requests = []
+    finish = Processor.finish
+
+    async def recording(self, *arguments):
+        request = await finish(self, *arguments)
+        params = {name: getattr(request.params, name) for name in ("temperature", "top_k", "max_tokens")}
+        requests.append((request.token_ids, [span.media.key for span in request.spans], params))
+        return request
+
+    monkeypatch.setattr(Processor, "finish", recording)
+    Path("job/data/a.pdf").write_bytes(documents.saved([chats.picture(seed) for seed in range(3)], "PDF"))
+    chats.picture(3).save("job/data/b.png")
+    Path("job/schema.json").write_text(json.dumps(SCHEMA))
+    job = "--prompt=Read it.", "--system=Be exact.", "--json-schema=job/schema.json", "--per-page"
+    assert run("generate", mllama, "--input=job/data", "--output=rows.csv", *job, *LIMITS, "--strict")[0] == 0
+    generated, requests[:] = sorted(requests), []
+    rows = list(csv.DictReader(Path("rows.csv").read_text("utf-8-sig").splitlines()))
+    rows[1]["sum.due"] = "4"
+    with Path("job/labels.csv").open("w", newline="", encoding="utf-16") as file:
+        writer = csv.DictWriter(file, list(rows[0]), delimiter=";")
+        writer.writeheader()
+        writer.writerows(rows)
+    path = Path("job/card.yaml")
+    path.write_text(
+        f"model: {mllama}\ndataset: labels.csv\ninput: data\n"
+        "prompt: Read it.\nsystem: Be exact.\njson_schema: schema.json"
+    )
+    labels = json.loads(run("qa", path, *LIMITS, "--json")[1])["cards"][0]["checks"][0]["labels"]
+    assert sorted(requests) == generated
+    assert {name: share["correct"] for name, share in labels["fields"].items()} == {"kind": 4, "sum.due": 3}
+    (miss,) = labels["misses"]
+    assert (miss["line"], miss["file"], miss["pages"], miss["wrong_fields"]) == (3, "a.pdf", "2", ["sum.due"])
 
 
 @pytest.mark.lengthy
