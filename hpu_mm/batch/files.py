@@ -235,7 +235,7 @@ class BatchOutput:
         }
         kept = [key for key, fate in fates.items() if fate != "replaced"]
         if kept:
-            logger.warning("%s keeps %d rows whose lines are no longer in the input", self.name, len(kept))
+            logger.warning("%s keeps %d rows whose lines are no longer in the input", self._path, len(kept))
         order = [*kept, *(key for key in ids if key in self.rows)]
         gone = {key for key in kept if fates[key] == "gone"}
         remarked = {key for key in order if key in moved or self.rows[key].is_gone != (key in gone)}

@@ -25,6 +25,7 @@ _NOTES = {  # The `error` column holds these notes, so that a row with an empty 
     "changed": "stale: the file has changed since this answer",
     "outdated": "stale: this answer is to another prompt or other options",
 }
+_BOOLEANS = {"TRUE": "true", "FALSE": "false"}  # A spreadsheet saves JSON's two words in capitals.
 
 
 def is_sheet(output: str | None) -> bool:
@@ -85,4 +86,5 @@ def _cells(path: Path) -> Iterator[list[str]]:
     """Yields the rows of a CSV file that are not blank. The header's first cell shows the delimiter."""
     text = files.decode_text(path.read_bytes())
     delimiter = next((sign for sign in ";\t" if text.startswith((f"file{sign}", f'"file"{sign}'))), ",")
-    return filter(any, csv.reader(io.StringIO(text), delimiter=delimiter))
+    for row in filter(any, csv.reader(io.StringIO(text), delimiter=delimiter)):
+        yield [_BOOLEANS.get(cell, cell) for cell in row]

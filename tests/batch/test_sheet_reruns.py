@@ -130,12 +130,13 @@ def saved(rows, encoding="utf-8", **dialect):
 
 
 def test_a_file_saved_again_resumes_only_if_its_cells_are_the_same(ask, out):
-    flags = (schema_of(ANSWER), "--max-tokens=99")
+    flags = (schema_of(ANSWER | {"paid": True}), "--max-tokens=99")
     ask(*flags)
     whole, rows = out.read_bytes(), table(out)
     out.with_stem("rows-edited").write_text("earlier edits")
     for content in [
-        saved([*rows, [""] * 5], "cp1252", delimiter=";"),
+        whole.replace(b"true", b"TRUE"),
+        saved([*rows, [""] * 6], "cp1252", delimiter=";"),
         saved(rows, "utf-16", delimiter="\t", quoting=csv.QUOTE_ALL, lineterminator="\n"),
     ]:
         out.write_bytes(content)
