@@ -119,6 +119,23 @@ def test_word_times_cost_no_step_and_need_no_named_heads(checkpoint, make):
     assert all(0 <= earlier <= later <= 1.7 for earlier, later in pairwise(times_of(heard)))
 
 
+def test_the_command_gives_the_word_times_of_the_python_api(tiny, run, tmp_path):
+    recording = tmp_path / "talks" / "a.wav"
+    recording.parent.mkdir()
+    recording.write_bytes(audio_file([CLIP[0]], CLIP[1]))
+    with LLM(tiny, **SMALL) as llm:
+        params = SamplingParams(temperature=0, max_tokens=12)
+        words = words_of(llm.transcribe(recording, params, language="en", word_timestamps=True))
+    assert words
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    command = ["generate", tiny, *flags, "--language=en", "--max-tokens=12", "--word-timestamps"]
+    printed = run(*command, "--audio", recording)[1]
+    assert printed == "".join(f"[{word.start:.2f} - {word.end:.2f}] {word.word}\n" for word in words)
+    run(*command, "--input", recording.parent, "--output", tmp_path / "rows.jsonl")
+    row = json.loads((tmp_path / "rows.jsonl").read_text())
+    assert [Word(**word) for word in row["response"]["body"]["words"]] == words
+
+
 def test_a_window_counts_as_one_request_in_the_metrics(tiny):
     form = {"response_format": "verbose_json", "timestamp_granularities[]": "word", "temperature": "0.1"}
     form |= {"seed": "0", "frequency_penalty": "2"}  # without the penalty, random weights may repeat one word

@@ -70,6 +70,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print each segment of the transcript with its start and end time",
     )
+    add("--word-timestamps", action="store_true", help="print each word with its start and end time")
     add(
         "--format",
         choices=("text", "srt", "vtt"),

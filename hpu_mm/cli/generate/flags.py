@@ -10,7 +10,7 @@ from hpu_mm.utils.page_ranges import PageRanges
 
 # Each mode of the command refuses the groups of flags that it would ignore.
 MEDIA_FLAGS = ("image", "video", "audio")
-SPEECH_FLAGS = ("language", "task", "timestamps", "format")
+SPEECH_FLAGS = ("language", "task", "timestamps", "word_timestamps", "format")
 TEXT_FLAGS = ("json_schema", "system", "raw", "stop", "ignore_eos", "pages", "per_page")
 BATCH_FLAGS = ("strict", "lora_modules")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from hpu_mm.batch.folders import FolderInput
 from hpu_mm.batch.listing import list_folder, list_named, names_several
 from hpu_mm.batch.questions import ChatQuestion, Question, TranscriptQuestion
+from hpu_mm.batch.sheet import is_sheet
 from hpu_mm.cli.generate.flags import TEXT_FLAGS, pages_of, refuse_speech_flags, sampling_of
 from hpu_mm.cli.options import refuse_unread
 from hpu_mm.errors import RequestError
@@ -56,6 +57,11 @@ def question_of(arguments: argparse.Namespace, params: SamplingParams, processor
             "response_format": arguments.format or ("verbose_json" if arguments.timestamps else "json"),
             "max_completion_tokens": arguments.max_tokens,
         }
+        if is_sheet(arguments.output):
+            refuse_unread(arguments, ("timestamps", "word_timestamps"), "a CSV file, which has no times")
+        if arguments.word_timestamps:
+            refuse_unread(arguments, ["format"], "--word-timestamps in a folder run, whose rows are JSON")
+            options |= {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
         return TranscriptQuestion(options)
     if not (arguments.prompt or "").strip():
         raise RequestError("a folder needs a --prompt, which is asked about each file")
