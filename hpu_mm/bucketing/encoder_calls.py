@@ -85,6 +85,10 @@ class EncoderCalls:
             return tiles > self._piece_tiles
         return tiles <= self.spec.packed_tiles and self.spec.work(tiles) <= self._part_work
 
+    def can_occur(self, tiles: int) -> bool:
+        """Returns whether a call may have this size. Only a shared call is larger than the largest piece."""
+        return tiles <= self._piece_tiles or self.is_shared(self._padded(tiles))
+
     def capacity(self, tiles: int) -> int:
         """Returns how many tiles of media a bucket of this size takes."""
         return tiles // STACKED_TILES if self.spec.stacked_pieces and self.is_shared(tiles) else tiles

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from hpu_mm import env
 from hpu_mm.backends.base import Peak
 from hpu_mm.bucketing.buckets import Bucket, BucketPlan, Phase
+from hpu_mm.bucketing.encoder_calls import EncoderCalls
 from hpu_mm.worker.dummy_steps import DummySteps, serve_step
 from hpu_mm.worker.worker import Worker
 
@@ -49,6 +50,8 @@ def run_edges(worker: Worker) -> int:
     buckets = runner.graphs.buckets
     steps = DummySteps(runner.spec, runner.bounds, buckets)
     edges = [edge for bucket in buckets for edge in dict.fromkeys((bucket, _lower_edge(buckets, bucket)))]
+    towers = EncoderCalls.of_each_tower(runner.bounds, buckets)
+    edges = [x for x in edges if x.phase not in towers or towers[x.phase].can_occur(*x.shape)]
     for edge in edges:
         serve_step(runner, edge, steps.filling(edge))
     return len(edges)

@@ -30,6 +30,7 @@ def outcomes(result):
         EMBEDDERS + RERANKERS,
         ("float32", "bfloat16"),
         usual=lambda *case: case in ((EMBEDDERS[0], "bfloat16"), (RERANKERS[1], "float32")),
+        quick=lambda *case: False,
     ),
 )
 def test_a_sound_engine_passes(name, dtype, card, monkeypatch):
@@ -40,7 +41,7 @@ def test_a_sound_engine_passes(name, dtype, card, monkeypatch):
     assert outcomes(result) == passed | dict.fromkeys(("shapes", "memory"), "skipped"), result.checks
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", cases(("float32", "bfloat16"), quick=lambda dtype: dtype == "float32"))
 def test_a_lost_end_token_fails_parity(dtype, card, monkeypatch):
     monkeypatch.setattr(PoolingFormat, "adds_special_tokens", lambda *_: False)
     result = run_card(card(EMBEDDERS[0]), ["parity", "invariance"], device="cpu", dtype=dtype)
@@ -81,7 +82,8 @@ def test_what_cannot_be_checked_says_why(card, run):
 
 @pytest.mark.card
 @pytest.mark.parametrize(
-    ("name", "mode"), cases((RERANKERS[0], EMBEDDERS[1]), on_card.MODES, usual=lambda *case: False)
+    ("name", "mode"),
+    cases((RERANKERS[0], EMBEDDERS[1]), on_card.MODES, usual=lambda *case: case == (EMBEDDERS[1], "lazy")),
 )
 def test_the_resource_checks_pass_on_the_card(name, mode, card):
     flags = "--checks=invariance,shapes,memory,leaks", "--dtype=float32", "--strict"
