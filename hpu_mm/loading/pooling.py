@@ -200,7 +200,7 @@ def _require_last_token(source: Repository, module: _Module) -> None:
 def _dense(source: Repository, module: _Module, width: int) -> Dense:
     """Returns a Dense module that takes `width` values. Its weights are downloaded if necessary."""
     name, config = _module_config(source, module)
-    plain = {"use_residual": False}
+    plain: dict[str, Any] = {"use_residual": False}
     plain |= dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
     for key, value in plain.items():
         if config.get(key) not in (None, value):

@@ -31,7 +31,7 @@ class PoolingReference:
 
         kind = CrossEncoder if is_reranker else SentenceTransformer
         self.model: Any = kind(str(folder), device="cpu", model_kwargs=dict(FLOAT32))
-        processor = self.model[0].processor
+        processor: Any = self.model[0].processor
         pixels = getattr(processor, "image_processor", None)
         if with_pillow := getattr(transformers, f"{type(pixels).__name__}Pil", None):
             processor.image_processor = with_pillow.from_pretrained(folder)
