@@ -17,7 +17,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
 from hpu_mm.media import Extent
 from hpu_mm.multimodal.decoder_process import IsolatedDecoder
-from hpu_mm.multimodal.images import OpenedImage, page_offsets
+from hpu_mm.multimodal.images import OpenedImage, UnknownFormatError, page_offsets
 from hpu_mm.multimodal.opened import DecodableMedia
 from hpu_mm.multimodal.pools import JobCost, cpu_deadline
 from hpu_mm.multimodal.sources import (
@@ -29,7 +29,7 @@ from hpu_mm.multimodal.sources import (
     resolve_file,
     url_scheme,
 )
-from hpu_mm.utils.files import decode_text
+from hpu_mm.utils.files import decode_text, without_byte_order_mark
 from hpu_mm.utils.page_ranges import ALL_PAGES, MAX_PAGES, PageRanges
 from hpu_mm.utils.validation import brief
 
@@ -49,7 +49,7 @@ FEWER_PAGES = 'choose fewer pages with the file part\'s "pages"'  # The commands
 _CACHED_DOCUMENTS = 16
 _SETTLING_SECONDS = 2  # No file system has coarser timestamps than this.
 _HEAD_BYTES = 4096
-_CONTROL_CHARACTER = re.compile("[\x00-\x06]")  # Binary files have these, and text files never do.
+_CONTROL_BYTE = re.compile(rb"[\x00-\x06]")  # Binary files have these, and text files never do.
 _NETPBM_HEADER = re.compile(rb"P[1-6f]\s+[#\d]")
 
 
@@ -98,7 +98,7 @@ class TextFile(NamedTuple):
 class _Contents(NamedTuple):
     """The contents of a document say how many pages it has, and where the first of them are."""
 
-    count: int  # For a TIFF, this counts only as far as the pages were listed.
+    num_pages: int  # For a TIFF, this counts only as far as the pages were listed.
     sizes: Sequence[Sequence[float]] = ()  # the width and height of a PDF's pages, in points
     offsets: Sequence[int] = ()  # the file offsets of an image's pages
 
@@ -130,7 +130,7 @@ class Documents:
         version = _version_of(file)
         max_pages = MAX_PAGES + 1 if pages else self._max_images - self._num_pages + 1
         contents = _cached_contents(file, version, max_pages) if version else _contents(file, max_pages)
-        chosen = _chosen(pages, contents.count)
+        chosen = _chosen(pages, contents.num_pages)
         self._num_pages += len(chosen)
         if self._num_pages > self._max_images:
             size = "the document has" + " at least" * (not pages and len(contents.offsets) == max_pages)
@@ -182,7 +182,7 @@ def count_pages(paths: Sequence[Path], config: EngineConfig) -> list[int | Reque
             resolve_file(path, config)
             if _is_text(path, kind_of(path)):
                 return 1
-            return len(_chosen(ALL_PAGES, counted.get(path) or _contents(path, MAX_PAGES + 1).count))
+            return len(_chosen(ALL_PAGES, counted.get(path) or _contents(path, MAX_PAGES + 1).num_pages))
         except RequestError as error:
             return type(error)(str(error))  # Without its traceback, the error keeps no decoder alive.
 
@@ -207,9 +207,16 @@ def _chosen(pages: PageRanges | None, count: int) -> PageRanges:
 def _contents(file: FileContent, max_pages: int) -> _Contents:
     """Lists a document's first `max_pages` pages."""
     if _is_pdf(file):
-        return _Contents(**json.loads(_run_pdf_reader(IsolatedDecoder(_PDF_READER, file), max_pages)))
-    with cpu_deadline(_CPU_SECONDS):
-        offsets = page_offsets(file, max_pages)
+        listed = json.loads(_run_pdf_reader(IsolatedDecoder(_PDF_READER, file), max_pages))
+        return _Contents(listed["count"], sizes=listed["sizes"])
+    try:
+        with cpu_deadline(_CPU_SECONDS):
+            offsets = page_offsets(file, max_pages)
+    except UnknownFormatError:
+        raise RequestError(
+            "the file is not in a supported format; save it as a PDF, as a picture such as a PNG or a JPEG, "
+            "or as plain text in UTF-8"
+        ) from None
     return _Contents(len(offsets), offsets=offsets)
 
 
@@ -245,7 +252,9 @@ def _is_text(file: FileContent, declared_kind: str) -> bool:
         return False
     with open_file(file) as reader:
         head = reader.read(_HEAD_BYTES)
-    if head.startswith(b"%PDF-") or _CONTROL_CHARACTER.search(decode_text(head)):
+    if without_byte_order_mark(head) != head:  # UTF-16 has zero bytes, and so is known only by its mark.
+        return b"%PDF-" not in head[:8]
+    if head.startswith(b"%PDF-") or _CONTROL_BYTE.search(head):
         return False
     # Of the formats that are read, only these two may begin with nothing but text.
     return declared_kind == "text" or not (_is_pdf(file) or _NETPBM_HEADER.match(head))

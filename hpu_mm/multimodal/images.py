@@ -69,6 +69,10 @@ _SEND_AS_DOCUMENT = 'send it as a part of type "file", or each page as an image'
 _shared_image_lock = threading.RLock()  # Several requests may share one lazily opened PIL image.
 
 
+class UnknownFormatError(RequestError):
+    """A file is in none of the image formats that are read."""
+
+
 class OpenedImage(DecodableMedia):
     """An opened image has had its header read and checked against the limits, but no pixel decoded.
 
@@ -301,7 +305,7 @@ def _read_header(reader: BinaryIO) -> Image.Image:
                 return factory(reader, "")
     if prefix.startswith(b"%PDF-"):
         raise RequestError(f"the file is a PDF; {_SEND_AS_DOCUMENT}")
-    raise RequestError(f"the image is not in a supported format; convert it to {', '.join(_FORMATS)}")
+    raise UnknownFormatError(f"the image is not in a supported format; convert it to {', '.join(_FORMATS)}")
 
 
 def _slowdown(image: Any, file: FileContent | None) -> int:

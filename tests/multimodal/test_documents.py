@@ -45,6 +45,13 @@ def test_chosen_pages_come_from_the_file_as_it_is_now(tmp_path, monkeypatch, kin
     assert len(identities) == 6
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_text_file_is_known_whatever_its_first_bytes_spell(encoding):
+    for text in ("BM is a brand", "P1,P2\n1,2", "a" * 2046 + "\U0001f600 ends the head"):
+        (file,) = Documents(EngineConfig(model="m"), None).pages_of(text.encode(encoding))
+        assert file.read() == text
+
+
 def test_one_process_counts_many_pdfs_and_a_bad_file_spoils_only_its_own_count(tmp_path, monkeypatch):
     opened_alone, list_pages = [], documents._contents
     monkeypatch.setattr(
@@ -115,7 +122,7 @@ def test_a_page_that_never_ends_is_given_up(monkeypatch):
         ([file_part(saved(PAGES * 9, "TIFF"))], "at least 5 pages"),
         ([file_part(saved(PAGES, "TIFF"))] * 3, "the limit is 4"),
         ([file_part(b"%PDF-1.7 and no more")], "PDF cannot be read"),
-        ([{"type": "file", "file": {"file_data": b"\0\1 binary"}}], "not in a supported format"),
+        ([{"type": "file", "file": {"file_data": b"\0\1 binary"}}], "save it as a PDF, .* or as plain text"),
         (
             [file_part(saved(PAGES, "PDF")) | {"pages": "2-3"}],
             "ends at page 2, so it lacks some of the pages",
