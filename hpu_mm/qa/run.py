@@ -138,6 +138,7 @@ def _run(card: QaCard, result: CardResult) -> None:
             harness = Harness(card, engine, prompts, golden)
             for name in card.checks:
                 logger.info("Checking %s%s", name, suffix)
+                check: Callable[[], str | Accuracy]
                 if name == "accuracy" and questions:
                     check = partial(questions.measure, engine, adapter, card.thresholds.accuracy)
                 elif pools:

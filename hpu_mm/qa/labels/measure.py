@@ -28,10 +28,9 @@ class Questions:
     """This class turns a dataset's labels into requests, runs them, and scores their answers."""
 
     def __init__(self, processor: Processor, dataset: Dataset, labels: Sequence[Label]) -> None:
-        """Raises if the model cannot answer a chat, or the schema is invalid. It needs no weights."""
-        if processor.is_speech_model or processor.resolved.pooling:
-            kind = "transcribes" if processor.is_speech_model else "embeds or reranks"
-            raise ConfigError(f"a dataset needs a model that answers prompts, but this model only {kind}")
+        """Raises for a speech model, or if the schema is invalid. It needs no weights."""
+        if processor.is_speech_model:
+            raise ConfigError("a dataset needs a model that answers prompts, but this model only transcribes")
         self._processor = processor
         self._dataset = dataset
         self._labels = labels
