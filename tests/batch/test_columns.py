@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from hpu_mm.batch.columns import Columns, csv_line
+from hpu_mm.qa.labels import records
 
 
 def cells_of(line):
@@ -28,6 +29,8 @@ def object_of(**properties):
 )
 def test_text_that_a_spreadsheet_would_run_or_change_gets_an_apostrophe(text):
     assert cells_of(csv_line([text, 1])) == [f"'{text}", "1"]
+    # A corrected copy of the spreadsheet is a label file, whose reader must remove that apostrophe.
+    assert records._TEXT_MARK.sub("", f"'{text}") == text
 
 
 @pytest.mark.parametrize(
