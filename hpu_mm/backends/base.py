@@ -52,7 +52,7 @@ class Backend(ABC):
     is_broken = False  # This turns true after a failure that makes every later result untrustworthy.
     # The profiler records these members of torch's `ProfilerActivity`.
     profiled_devices: tuple[str, ...] = ("CPU",)
-    collectives = "gloo"  # Tensor parallelism uses this torch.distributed back end.
+    collectives = "gloo"  # Tensor parallelism uses this torch.distributed back end, if there is one.
     group = Group()
 
     @property

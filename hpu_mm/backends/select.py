@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _STACK = "habana_frameworks"
+_GAUDI_SETTINGS = ("recipe_cache", "fast_softmax", "compiler_inference_mode")
 
 
 class RankInfo(NamedTuple):
@@ -39,9 +40,9 @@ def set_up_stack(config: EngineConfig) -> bool:
     """Sets the environment variables that Intel's Gaudi software reads on import, unless it is already
     imported.
 
-    Returns False, and sets nothing, if the config asks for the CPU or the software is not installed.
+    Returns False, and sets nothing, if the config asks for another device or the software is not installed.
     """
-    if config.device == "cpu" or not has_stack():
+    if not config.may_use_card or not has_stack():
         return False
     if f"{_STACK}.torch" not in sys.modules:
         env.prepare_gaudi_stack(prefer_lazy=has_intel_torch(metadata.version("torch")))
@@ -56,18 +57,8 @@ def open_backend(config: EngineConfig, rank_info: RankInfo | None = None) -> "Ba
     size = config.tensor_parallel_size
     if rank_info and size > 1:
         env.prepare_rank(rank_info.rank, rank_info.local_rank, size, rank_info.host)
-    backend = None if config.device == "cpu" else _open_card(config, rank_info.local_rank if rank_info else 0)
-    if backend is None:
-        env.prefer_huge_pages()
-        from hpu_mm.backends.cpu import CpuBackend
-
-        backend = CpuBackend(config.dtype, size, "fp8" in (config.quantization, config.kv_cache_dtype))
-        if config.recipe_cache:
-            logger.warning("recipe_cache has no effect on the CPU, which compiles no recipes")
-        if config.fast_softmax:
-            logger.warning("fast_softmax has no effect on the CPU")
-        if config.compiler_inference_mode:
-            logger.warning("compiler_inference_mode has no effect on the CPU")
+    card = _open_card(config, rank_info.local_rank if rank_info else 0) if config.may_use_card else None
+    backend = card or _open_other_device(config)
     if rank_info and size > 1:
         from hpu_mm.backends.group import DistributedGroup
 
@@ -76,6 +67,22 @@ def open_backend(config: EngineConfig, rank_info: RankInfo | None = None) -> "Ba
         )
     logger.info("Running on %s in %s", backend.name, str(backend.dtype).removeprefix("torch."))
     return backend
+
+
+def _open_other_device(config: EngineConfig) -> "Backend":
+    """Opens a GPU if the config asks for one, and otherwise the CPU. Each Gaudi setting gets a warning."""
+    for setting in _GAUDI_SETTINGS:
+        if getattr(config, setting):
+            logger.warning("%s has no effect on the %s", setting, "GPU" if config.device == "cuda" else "CPU")
+    if config.device == "cuda":
+        from hpu_mm.backends.cuda import open_gpu
+
+        return open_gpu(config)
+    env.prefer_huge_pages()
+    from hpu_mm.backends.cpu import CpuBackend
+
+    rounds_to_fp8 = "fp8" in (config.quantization, config.kv_cache_dtype)
+    return CpuBackend(config.dtype, config.tensor_parallel_size, rounds_to_fp8)
 
 
 def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":

@@ -28,7 +28,7 @@ def benchmark(
         request_of(processor, job)
     engine = builder.build()
     with closing(engine):
-        if baseline == "optimum-habana" and engine.core.report.device == "CPU":
+        if baseline == "optimum-habana" and not engine.core.report.device.startswith("Gaudi"):
             raise ConfigError("--baseline optimum-habana needs a Gaudi card; use --baseline transformers")
         # The warm-up job must not appear in a recorded trace.
         recorder, engine.core.recorder = engine.core.recorder, None
@@ -52,9 +52,11 @@ def benchmark(
     reference.model.to(getattr(torch, dtype))
     if baseline == "optimum-habana":
         reference.model, reference.generation_options = optimum_habana.on_card(reference.model)
-    measure_baseline(
-        reference, jobs if baseline == "optimum-habana" else [warm_up], processor.limits.max_num_seqs
-    )
+    elif builder.resolved.config.device == "cuda":
+        reference.model.cuda()
+    # An accelerator prepares kernels for each new shape, so there the baseline warms up on the whole load.
+    is_on_cpu = reference.model.device.type == "cpu" and baseline != "optimum-habana"
+    measure_baseline(reference, [warm_up] if is_on_cpu else jobs, processor.limits.max_num_seqs)
     theirs = measure_baseline(reference, jobs, processor.limits.max_num_seqs)
     theirs |= {"name": baseline, "dtype": dtype}
     return found | {"baseline": theirs, "speedup": theirs["seconds"] / found["seconds"]}

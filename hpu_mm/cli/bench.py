@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         result, show = benchmark_steps(builder), _print_steps
     elif arguments.compare:
-        if config.device == "cpu" or not has_stack():
+        if not (config.may_use_card and has_stack()):
             raise ConfigError(
                 "--compare chooses among a Gaudi's settings; run the command on a host with a card"
             )

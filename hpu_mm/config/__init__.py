@@ -128,8 +128,8 @@ class EngineConfig:
         "qwen3 or deepseek_r1 for <think> tags, or gemma4 for a thought channel, to return the thinking "
         "apart from the answer (default: Qwen3, Qwen3.5 and Gemma 4 models do so)",
     )
-    device: Literal["auto", "hpu", "cpu"] = option(
-        "auto", "the device to run on: hpu, cpu, or auto for a Gaudi card if there is one"
+    device: Literal["auto", "hpu", "cpu", "cuda"] = option(
+        "auto", "the device to run on: hpu, cpu, cuda, or auto for a Gaudi card if there is one, else the CPU"
     )
     dtype: Dtype = option(
         "auto", "the dtype of weights and activations: bfloat16, float32, or auto for bfloat16"
@@ -330,6 +330,10 @@ class EngineConfig:
     def kernels_off(self) -> list[str]:
         """Returns the names in `disabled_kernels` as a list."""
         return (self.disabled_kernels or "").replace(",", " ").split()
+
+    @property
+    def may_use_card(self) -> bool:
+        return self.device in ("auto", "hpu")
 
     @property
     def runs_in_process(self) -> bool:

@@ -72,7 +72,9 @@ def probes(backend: Backend) -> Iterator[Probe]:
     yield Probe("penalties and bias", partial(_penalties_and_bias, backend), report)
     yield Probe("pixels and audio", partial(_media_operators, backend), "set encoder_graphs to false")
     yield Probe("graph replay", partial(_replay, backend), "set enforce_eager")
-    yield Probe("collectives", partial(_collectives, backend), "check the cards' links, or set enforce_eager")
+    if backend.collectives:
+        remedy = "check the cards' links, or set enforce_eager"
+        yield Probe("collectives", partial(_collectives, backend), remedy)
     # A Gaudi does not count the recipes of single operators, so the count is probed only where regions are
     # compiled.
     if backend.compiles_regions:

@@ -120,7 +120,7 @@ def test_a_bad_image_in_a_shared_call_costs_only_its_own_request(checkpoint, mon
     asked = [
         [chats.user(picture, "what?")] for picture in (*SMALL_PICTURES[:3], chats.picture(5, (140, 140)))
     ]
-    with engine(folder, max_model_len=128, max_num_seqs=4) as llm:
+    with engine(folder, max_model_len=128, max_num_seqs=4, encoder_graphs=False) as llm:
         with monkeypatch.context() as patch:
             patch.setattr(QwenTower, "embed", embed)
             if fault == "huge":

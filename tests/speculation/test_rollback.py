@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hpu_mm import LLM
+from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.step import NO_TOKEN
 from tests.speculation import test_verify as verify
 from tests.support import on_card
@@ -34,6 +35,7 @@ def test_rejected_drafts_leave_no_trace_even_if_they_are_nan(checkpoint, recordi
         decoder = runner._forward._decoder
         embed = decoder.embed
         decoder.embed = lambda ids, *rest: torch.where(ids[:, None] == poison, torch.nan, embed(ids, *rest))
+        runner.graphs.drop(*Phase)  # A replay would not run the changed function.
         kept, rejected = verify.decode_with_drafts(runner, recording, wrong_token=poison)
     assert NO_TOKEN in [token.token_id for token in rejected]
     verify.assert_same_tokens(kept, recording)

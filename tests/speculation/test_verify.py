@@ -174,6 +174,7 @@ def test_a_nan_in_a_rejected_draft_reaches_no_kept_token(checkpoint, cache, engi
         decoder = runner._forward._decoder
         embed = decoder.embed
         decoder.embed = lambda ids, *rest: torch.where(ids[:, None] == poison, torch.nan, embed(ids, *rest))
+        runner.graphs.drop(*Phase)  # A replay would not run the changed function.
         kept, rejected = decode_with_drafts(runner, recording, wrong_token=poison)
     assert NO_TOKEN in [token.token_id for token in rejected]
     assert_same_tokens(kept, recording)

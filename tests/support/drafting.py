@@ -22,7 +22,13 @@ SETTINGS = [
     {"temperature": 0},
     {"temperature": 0.8, "top_p": 0.9, "top_k": 30},
     {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3},
-    {"temperature": 1.0, "structured_outputs": StructuredOutputsParams(json=FORM), "ignore_eos": False},
+    # With its usual seed, this request has a draw so near a token's edge that rounding decides it.
+    {
+        "temperature": 1.0,
+        "seed": 7,
+        "structured_outputs": StructuredOutputsParams(json=FORM),
+        "ignore_eos": False,
+    },
     {"temperature": 1.2, "frequency_penalty": -0.5, "n": 2},
     {"temperature": 0.7, "min_tokens": 6, "stop_token_ids": list(range(100, 180)), "ignore_eos": False},
     {"temperature": 0, "bad_words": ["the picture"], "logit_bias": {7: 2.0}, "stop": ["ba"]},

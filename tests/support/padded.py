@@ -1,12 +1,17 @@
-"""Provides a CPU engine that runs steps as a card does: padded to buckets, and overlapped with the host."""
+"""Provides a CPU engine that runs steps as a card does: padded to buckets, and overlapped with the host.
+
+With PADDED_DEVICE=cuda in the environment, every such engine of one rank runs in CUDA graphs instead.
+"""
 
 import json
+import os
 import tempfile
 from unittest import mock
 
 from hpu_mm import LLM
 from hpu_mm.backends import cpu
 from hpu_mm.backends.cpu import CpuBackend
+from hpu_mm.backends.cuda import CudaBackend
 
 PLAN = {"format": 1, "prefill": [[2, 16, 0], [4, 4096, 4096]], "decode": [[2, 16], [4096, 2**20]]}
 
@@ -16,7 +21,13 @@ class OverlappingCpu(CpuBackend):
 
 
 def padded_llm(folder, **options):
-    with tempfile.NamedTemporaryFile("w") as plan, mock.patch.object(cpu, "CpuBackend", OverlappingCpu):
+    if options.get("tensor_parallel_size", 1) == 1:
+        options["device"] = os.environ.get("PADDED_DEVICE", "cpu")
+    with (
+        tempfile.NamedTemporaryFile("w") as plan,
+        mock.patch.object(cpu, "CpuBackend", OverlappingCpu),
+        mock.patch.object(CudaBackend, "has_dedicated_memory", False),  # The tests' workers share the GPU.
+    ):
         json.dump(PLAN, plan)
         plan.flush()
         llm = exact_llm(folder, bucket_plan=plan.name, **options)

@@ -1,4 +1,4 @@
-"""This module holds the default references, which run transformers' own model classes on the CPU.
+"""This module holds the default references, which run transformers' own model classes.
 
 A reference gives the answers that the engine must match. To be an independent check, the code here shares
 nothing with the engine but the checkpoint.
@@ -130,7 +130,10 @@ class Reference:
 
     def forward(self, inputs: Inputs, logits_to_keep: int) -> Any:
         """Calls the model with its KV cache on. A `logits_to_keep` of 0 keeps the logits of all tokens."""
-        return self.model(**inputs, use_cache=True, logits_to_keep=logits_to_keep)
+        placed = {name: x.to(self.model.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        output = self.model(**placed, use_cache=True, logits_to_keep=logits_to_keep)
+        output.logits = output.logits.cpu()
+        return output
 
     def batch(self, chats: Sequence[SplitChat]) -> Any:
         """Returns the inputs for one padded batch, or None if only a subclass's `prompt` can prepare them."""
@@ -147,7 +150,7 @@ class Reference:
         that cannot be batched answers one conversation at a time.
         """
         if (inputs := self.batch(list(map(SplitChat.of, conversations)))) is None:
-            with torch.autocast("cpu", self.model.dtype, enabled=self.model.dtype != torch.float32):
+            with self._autocast(self.model.dtype):
                 list(map(self.greedy, conversations, lengths))
             return
         sizes = {"min_new_tokens": max(lengths), "max_new_tokens": max(lengths)}
@@ -161,8 +164,11 @@ class Reference:
         # The buffers are left alone, so that the RoPE frequencies stay exact.
         for parameter in self.model.parameters():
             parameter.data = parameter.data.bfloat16()
-        with torch.autocast("cpu", torch.bfloat16):
+        with self._autocast(torch.bfloat16):
             yield
+
+    def _autocast(self, dtype: torch.dtype) -> torch.autocast:
+        return torch.autocast(self.model.device.type, dtype, enabled=dtype != torch.float32)
 
     def round_to_fp8(
         self, has_fp8_weight: Callable[[str], bool], has_fp8_cache: Callable[[str], bool]

@@ -6,6 +6,7 @@ import re
 import string
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,9 @@ def _merges() -> Iterator[tuple[str, str]]:
     yield from syllables
     words = ["".join(pair) for pair in syllables]
     yield from (("Ġ", word) for word in [*string.ascii_lowercase, *words])
-    yield from itertools.product(["Ġ" + word for word in words] + words, words)
+    pairs = list(itertools.product(["Ġ" + word for word in words] + words, words))
+    yield from pairs
+    yield from itertools.product(map("".join, pairs), words)  # Only a vocabulary of true size gets this far.
 
 
 def byte_tokenizer(size: int, specials: list[str], added=(), joins=()) -> Tokenizer:
@@ -121,7 +124,9 @@ def _draw(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 
 def random_weights(shapes: dict[str, torch.Size], tokenizer: Tokenizer, seed: int) -> Tensors:
-    weights = {name: _draw(name, shape, seed).bfloat16() for name, shape in shapes.items()}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch draws each tensor in one thread.
+        drawn = pool.map(lambda name: _draw(name, shapes[name], seed).bfloat16(), shapes)
+        weights = dict(zip(shapes, drawn, strict=True))
     head = next(tensor for name, tensor in weights.items() if "lm_head" in name)
     for token_id, row in enumerate(head):
         text = tokenizer.decode([token_id])
