@@ -59,7 +59,7 @@ def test_spellings(line, settings):
             "--pipeline-parallel-size 2 is not supported; use --tensor-parallel-size",
         ),
         ("--speculative-config.method medusa", "method must be one of 'ngram', 'draft_model'"),
-        ("--task embed", "task 'embed' is not supported"),
+        ("--task reward", "task 'reward' is not supported"),
         ("--tool-call-parser minimax_m3_py", "hermes"),
         ("--tensor_paralel_size 8", "did you mean --tensor-parallel-size?"),
         ("--swap-space", "needs a value"),
