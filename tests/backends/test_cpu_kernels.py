@@ -307,6 +307,22 @@ def test_a_model_on_these_kernels_is_within_the_references_noise(checkpoint, tmp
 
 
 @pytest.mark.slow
+def test_a_kernel_from_the_disk_cache_gives_the_bits_of_a_fresh_one(tmp_path):
+    code = """
+import torch
+from hpu_mm.backends.attention import KVCache, Slots
+from hpu_mm.backends.cpu.widening import WideningKernels
+torch.manual_seed(0)
+cache = KVCache(*(Slots(torch.randn(896, 3, 64).bfloat16()) for _ in range(2)))
+query, blocks, rows = torch.randn(1, 9, 64), torch.arange(7), torch.tensor([[0, 883]])
+print(WideningKernels().read_blocks(query, cache, blocks, rows, 128).tolist())
+"""
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    fresh, cached = (subprocess.check_output([sys.executable, "-c", code], env=env) for _ in range(2))
+    assert fresh == cached
+
+
+@pytest.mark.slow
 def test_a_short_first_prompt_does_not_break_the_kernel_cache(checkpoint, tmp_path):
     """Checks that a second process can compile prefill attention against the first one's Numba cache."""
     code = "import sys, hpu_mm; print(hpu_mm.LLM(sys.argv[1]).generate(sys.argv[2])[0].finished)"

@@ -44,8 +44,13 @@ def with_options(decorator: Any, function: Callable[..., Any]) -> Any:
 
 
 def compiled(parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Returns a decorator that compiles a function with Numba when it is first called."""
-    return functools.partial(with_options, functools.partial(numba.njit, nogil=True, parallel=parallel))
+    """Returns a decorator that compiles a function with Numba when it is first called.
+
+    The function is inlined into each kernel that calls it. A call could reach either of two copies, which sum
+    in different orders, depending on whether the kernel was just compiled or was read from the disk cache.
+    """
+    njit = functools.partial(numba.njit, nogil=True, parallel=parallel, forceinline=not parallel)
+    return functools.partial(with_options, njit)
 
 
 def address_type(given: Any) -> Any:
