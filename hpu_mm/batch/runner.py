@@ -36,6 +36,8 @@ _BODIES: dict[str, Any] = {
 }
 _LISTED_CAUSES = 10
 _OPEN_LINES_PER_SEQUENCE = 4  # Rows wait for earlier ones, so one long answer must not empty the batch.
+# Encoding takes most of a CPU's time, so a larger batch would gain little, and hold more tiles and KV blocks.
+_MAX_CPU_PICTURES = 8
 _RETRY_SECONDS = 1.0
 
 
@@ -125,7 +127,7 @@ class BatchJob:
         engine = self._server.engine
         limit = engine.stats["running"] + MAX_PARALLEL_JOBS + 2 * engine.processor.limits.max_num_prefill_seqs
         is_slow = engine.report and engine.report.device == "CPU" and self._input.has_pictures
-        return min(limit, 1 + num_written) if is_slow else limit
+        return min(limit, 1 + num_written, _MAX_CPU_PICTURES) if is_slow else limit
 
     def _fates(self) -> Callable[[StoredRow], Fate]:
         """Returns the function that decides, given the answers so far, what becomes of any other row."""
