@@ -1,6 +1,8 @@
 """Shows how far a long task has come, as a bar on a terminal and as log lines elsewhere."""
 
 import logging
+import os
+import sys
 import threading
 import time
 
@@ -40,7 +42,7 @@ class Progress:
             total=total,
             initial=done,
             unit=unit,
-            disable=None if is_shown else True,  # With None, tqdm draws only on a terminal.
+            disable=not (is_shown and _can_draw()),
             delay=delay,
             leave=total is not None,
             miniters=0,
@@ -101,3 +103,11 @@ class Progress:
             facts.append(f"about {tqdm.format_interval(item_seconds * (self._total - self.done))} left")
         logger.info("%s", f"{self._task}: {', '.join(facts)}" if facts else self._task)
         self._has_logged = True
+
+
+def _can_draw() -> bool:
+    """Tells whether stderr is a terminal with a size. A CI job's may have none, where tqdm draws nothing."""
+    try:
+        return all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError, AttributeError):
+        return False

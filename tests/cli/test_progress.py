@@ -1,8 +1,11 @@
 """A long task shows its progress from its start, and goes on showing it while nothing ends."""
 
-import io
+import fcntl
 import logging
+import os
 import queue
+import struct
+import termios
 from logging.handlers import QueueHandler
 from types import SimpleNamespace
 
@@ -47,11 +50,17 @@ def test_a_hidden_or_quick_task_shows_nothing(clock, caplog, options):
     assert not caplog.messages
 
 
-def test_a_terminal_gets_a_bar_and_no_log_lines(clock, caplog, monkeypatch):
-    terminal = io.StringIO()
-    terminal.isatty = lambda: True
-    monkeypatch.setattr("sys.stderr", terminal)
-    with Progress("Answering", 2, "page") as shown:
-        shown.advance(2)
-    assert "2/2" in terminal.getvalue()
-    assert not caplog.messages
+@pytest.mark.parametrize(("size", "has_bar"), [((24, 80), True), ((0, 0), False)])
+def test_a_terminal_gets_a_bar_or_without_a_size_log_lines(clock, caplog, monkeypatch, size, has_bar):
+    reader, writer = os.openpty()
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
+    with (
+        os.fdopen(reader, "rb") as screen,
+        os.fdopen(writer, "w") as terminal,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr("sys.stderr", terminal)
+        with Progress("Answering", 2, "page") as shown:
+            shown.advance(2)
+        print("end", file=terminal, flush=True)
+        assert (b"2/2" in screen.readline(), bool(caplog.messages)) == (has_bar, not has_bar)
