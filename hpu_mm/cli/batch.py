@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpu_mm.batch.files import BatchInput, BatchOutput
@@ -19,13 +20,15 @@ from hpu_mm.cli.outputs import protect_files
 from hpu_mm.engine.client import EngineClient
 from hpu_mm.errors import ConfigError
 from hpu_mm.multimodal.sources import Origin
-from hpu_mm.utils.stored_files import Kind
+from hpu_mm.utils.stored_files import Kind, kind_in
 
 if TYPE_CHECKING:
     from hpu_mm.inputs.processor import Processor
 
 # A folder's requests share only their start, such as a system message, so more would only take memory.
 _FOLDER_CACHED_TOKENS = 8192
+# An output with such a name would hold JSON Lines, which the program for that name cannot open.
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".tsv", ".parquet", ".srt", ".vtt")
 
 
 def run_batch(
@@ -45,6 +48,10 @@ def run_batch(
             f"{arguments.output} would be a CSV file, which has a row for each file of a folder; a batch "
             "file's replies are JSON Lines, so give the output a name that ends in .jsonl"
         )
+    suffix = Path(arguments.output or "").suffix.lower()
+    if not view and suffix in _OTHER_FORMATS and kind_in(arguments.output) is not Kind.ROWS:
+        names = ".csv for a spreadsheet, or in .jsonl" if folder else ".jsonl"
+        raise ConfigError(f"rows are not written as {suffix}; give the output a name that ends in {names}")
     config = engine_config(arguments)
     if folder and config.max_cached_tokens is None:
         config = replace(config, max_cached_tokens=_FOLDER_CACHED_TOKENS)

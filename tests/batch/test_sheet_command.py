@@ -75,6 +75,8 @@ def test_a_folder_of_recordings(run, checkpoint, tmp_path):
         ("generate model --input in.jsonl --output new.csv", ".jsonl"),
         ("run-batch model -i in.jsonl -o new.csv", ".jsonl"),
         ("generate model --prompt=a --file a.png --file b.png --output new.csv", "--per-page"),
+        ("generate model --prompt=a --input . --output new.XLSX", "ends in .csv"),
+        ("generate model --input . --output new.srt", "not written as .srt"),
         ("generate model --prompt=a --output sheet.csv", "would be lost"),
     ],
 )
