@@ -6,6 +6,7 @@ import os
 from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from hpu_mm.batch.files import Fate, Line, StoredRow, key_of
 from hpu_mm.batch.listing import ListedFile, Listing
 from hpu_mm.batch.questions import Json, Question
 from hpu_mm.config import EngineConfig
+from hpu_mm.config.flags import with_flag_names
 from hpu_mm.errors import ConfigError, RequestError
-from hpu_mm.inputs.questions import media_part
-from hpu_mm.multimodal.documents import FEWER_PAGES, count_pages
+from hpu_mm.inputs.questions import cause_of, media_part
+from hpu_mm.multimodal.documents import count_pages
 from hpu_mm.multimodal.pools import MAX_PARALLEL_JOBS
 from hpu_mm.utils.files import sha256_of
 from hpu_mm.utils.page_ranges import ALL_PAGES, PageRanges
@@ -173,12 +175,14 @@ class FolderInput:
         return json.dumps({"custom_id": item.file.listed.name, **page, **request}).encode()
 
 
-def naming_page_flags(error: Exception) -> Exception:
-    """Returns an error whose advice about a document's pages names the command's flags, and not `pages`."""
-    if isinstance(error, RequestError) and FEWER_PAGES in str(error):
-        advice = "ask about each page with --per-page, choose fewer with --pages"
-        return type(error)(str(error).replace(FEWER_PAGES, advice))
-    return error
+def naming_flags(error: Exception) -> Exception:
+    """Returns an error whose advice names the command's flags, and not a request's parts or the settings."""
+    if not isinstance(error, RequestError):
+        return error
+    advice = "ask about each page with --per-page, choose fewer with --pages"
+    named = copy(error)
+    named.args = (with_flag_names(cause_of(error, advice)),)
+    return named
 
 
 def _items_of(file: _File, wanted: PageRanges, per_page: bool) -> list[_Item]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from hpu_mm.batch.files import FORMAT, BatchInput, BatchOutput, Fate, Line, StoredRow
-from hpu_mm.batch.folders import FolderInput, naming_page_flags
+from hpu_mm.batch.folders import FolderInput, naming_flags
 from hpu_mm.batch.provenance import Provenance, difference, difference_by_name
 from hpu_mm.batch.window import run_in_order
 from hpu_mm.errors import ConfigError, EngineError, RequestError
@@ -102,14 +102,13 @@ class BatchJob:
         """Tidies the output into the input's order, and warns of cut answers and unlogged failures."""
         self.output.tidy(self._order(), self._fates(), self._moved)
         rows = filter(None, map(self.output.rows.get, self._ids))
-        if cut := [row.name for row in rows if row.is_answered and row.is_cut]:
+        if cut := [row for row in rows if row.is_answered and row.is_cut]:
             limit = "--max-tokens" if isinstance(self._input, FolderInput) else "their max_tokens"
-            logger.warning(
-                "%d answers were cut short, such as that of %s; raise %s, or --max-model-len",
-                len(cut),
-                cut[0],
-                limit,
-            )
+            place = f"{cut[0].name}, page {cut[0].page}" if cut[0].page else cut[0].name
+            fact = f"{len(cut)} answers were cut short, such as that of {place}"
+            if len(cut) == 1:
+                fact = f"The answer of {place} was cut short"
+            logger.warning("%s; raise %s, or --max-model-len", fact, limit)
         if unlisted := self.failed - min(len(self._causes), _LISTED_CAUSES):
             logger.warning("%d more lines failed; each row has its cause under error", unlisted)
 
@@ -210,7 +209,7 @@ class BatchJob:
         except Exception as cause:
             if self._server.engine.failure:  # The engine has died, which is not this line's fault.
                 raise EngineError(str(self._server.engine.failure)) from None
-            failure = ApiError.of(naming_page_flags(cause) if isinstance(self._input, FolderInput) else cause)
+            failure = ApiError.of(naming_flags(cause) if isinstance(self._input, FolderInput) else cause)
             status = failure.status
             content = failure.body
             error = {

@@ -57,7 +57,7 @@ class _VectorOutput(JournaledOutput):
                 *(self.name, len(others), others[0].path),
             )
         if failed := sum(not entry.row.is_answered for entry in entries):
-            logger.warning("%s lacks %d vectors; their rows in %s say why", self.name, failed, self._path)
+            logger.warning("%s lacks %d of its vectors; %s says why", self.name, failed, self._path)
 
     @abstractmethod
     def _write_vectors(self, entries: Sequence[Entry], is_complete: bool) -> None:

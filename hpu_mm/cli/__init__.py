@@ -8,7 +8,8 @@ from importlib import import_module
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from hpu_mm import __version__
-from hpu_mm.cli.options import CommandParser, Parser, settings_of, with_flag_names
+from hpu_mm.cli.options import CommandParser, Parser, settings_of
+from hpu_mm.config.flags import with_flag_names
 from hpu_mm.config.vllm_options import merged_settings, translate_vllm_options
 from hpu_mm.errors import DoesNotFitError, EngineError, HpuMmError
 from hpu_mm.utils.logs import LogSettings, logging_to_stderr

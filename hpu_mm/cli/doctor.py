@@ -2,9 +2,10 @@
 
 import argparse
 
-from hpu_mm.cli.options import engine_settings, with_flag_names
+from hpu_mm.cli.options import engine_settings
 from hpu_mm.cli.tables import print_json, print_table
 from hpu_mm.config import EngineConfig
+from hpu_mm.config.flags import with_flag_names
 from hpu_mm.qa.doctor import examine
 
 TAKES_MODEL = False

@@ -9,7 +9,6 @@ from typing import Any
 from hpu_mm.cli.vllm_syntax import split_arguments, suggestion
 from hpu_mm.config import EngineConfig, flag_name
 from hpu_mm.config.flags import add_settings
-from hpu_mm.config.vllm_options import vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils.logs import LogSettings
 from hpu_mm.utils.validation import options_of
@@ -73,12 +72,6 @@ class CommandParser(Parser):
                     getattr(parsed, action.dest).remove(values[-1])
                     return values[-1]
         return self.error("the following arguments are required: MODEL")
-
-
-def with_flag_names(message: str) -> str:
-    """Returns the message with setting names such as `max_num_seqs` spelled as command-line flags."""
-    names = "|".join(name for name in (*_OPTIONS, *vllm_options()) if "_" in name)
-    return re.sub(rf"(?<![\w/.-])({names})(?![\w/-]|\.\w)", lambda match: flag_name(match[0]), message)
 
 
 def settings_of(kind: Any, arguments: argparse.Namespace) -> dict[str, Any]:

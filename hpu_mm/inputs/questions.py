@@ -1,9 +1,12 @@
 """Builds the chat that asks one question about some files, as the commands send it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any
+
+from hpu_mm.multimodal.documents import FEWER_PAGES
 
 _FIELDS_HEADING = "Answer in JSON, with these fields:"
 _MAX_DEPTH = 64  # The fields of a deeper schema are not described.
@@ -22,6 +25,14 @@ def chat_about(
     """Returns the messages that ask `prompt` about `parts`, with the descriptions in the answer's schema."""
     question = {"role": "user", "content": [*parts, with_descriptions(prompt, schema)]}
     return [{"role": "system", "content": system}, question] if system else [question]
+
+
+def cause_of(error: Exception, fewer_pages: str) -> str:
+    """Returns why a chat from `chat_about` was refused, for a user who never saw its messages or parts.
+
+    `fewer_pages` tells that user how to ask about fewer pages.
+    """
+    return re.sub(r"\Amessage \d+: ", "", str(error)).replace(FEWER_PAGES, fewer_pages)
 
 
 def with_descriptions(prompt: str, schema: Any) -> str:

@@ -110,7 +110,7 @@ def test_every_engine_argument_is_a_flag():
     [
         ([], 2, "required: --prompt"),
         (["--prompt", ""], 2, "the prompt is empty"),
-        (["--prompt=a", "--image=missing.png"], 2, "message 0: missing.png cannot be read"),
+        (["--prompt=a", "--image=missing.png"], 2, "error: missing.png cannot be read"),
         (["--prompt=a", "--temperature=-1"], 2, "temperature must be"),
         (["--prompt=a", "--max-num-seqs=0"], 2, "--max-num-seqs must be"),
         (["--prompt=a", "--limit-mm-per-prompt=four"], 2, "neither a JSON object"),

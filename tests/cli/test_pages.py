@@ -93,7 +93,10 @@ def test_whole_files_and_pages_replace_each_other_but_never_with_an_error(ask, l
     counts, errors = ask(scans)
     assert (counts, places(out)) == ((2, 1, 0), "a! b c")
     assert "--per-page" in errors
-    assert "--per-page" in rows_of(out)[0]["error"]["message"]
+    assert rows_of(out)[0]["error"]["message"] == (
+        "a.tif: the document has at least 5 pages, and the limit is 4 images in a prompt; ask about each "
+        "page with --per-page, choose fewer with --pages, or raise --limit-mm-per-prompt"
+    )
     assert (ask(scans, "--per-page")[0], places(out)) == ((9, 0, 0), "a1 a2 a3 a4 a5 a6 b1 b2 c1")
     assert (ask(scans)[0], places(out)) == ((2, 1, 0), "a1 a2 a3 a4 a5 a6 a! b c")
     assert (ask(scans, "--pages=1,4")[0], places(out)) == ((2, 0, 1), "a a2 a3 a5 a6 b c")

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpu_mm.batch.folders import naming_page_flags
+from hpu_mm.batch.folders import naming_flags
 from hpu_mm.batch.questions import CUT_OFF
 from hpu_mm.cli.generate.flags import MEDIA_FLAGS, pages_of
 from hpu_mm.cli.options import refuse_unread
@@ -38,10 +38,10 @@ def answer(arguments: argparse.Namespace, params: SamplingParams, builder: Engin
     try:
         request = asyncio.run(processor.finish(_draft(arguments, params, processor)))
     except RequestError as error:
-        raise naming_page_flags(error) from None
+        raise naming_flags(error) from None
     from hpu_mm.engine.offline import run_requests  # This module imports torch.
 
-    (result,) = run_requests(builder.build(), [request], 1, progress=False)
+    (result,) = run_requests(builder.build(), [request], 1, progress=True)
     (output,) = result.outputs
     if output.finish_reason == "error":
         raise RequestError(str(output.stop_reason))
