@@ -42,6 +42,11 @@ class LabelTypes:
                 others[column.lower()] = cell or None
         answer, error = others.pop("answer", None), others.pop("error", None)
         if error and not has_values:  # The fields are empty because the request failed, and so label nothing.
+            if not (others.get("expected") or answer):
+                raise ValueError(
+                    f"generate failed on this row ({brief(error)}), so it has no label; type in the right "
+                    "values, or delete each row that has an error and no values"
+                )
             fields = {}
         return others | {"expected": others.get("expected") or fields or answer}
 

@@ -9,7 +9,7 @@ from hpu_mm.engine.local import Engine
 from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.inputs.answer_options import is_whole_json, sampling_with
 from hpu_mm.inputs.processor import Draft, Processor
-from hpu_mm.inputs.questions import chat_about, media_part
+from hpu_mm.inputs.questions import cause_of, chat_about, media_part
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.multimodal.documents import READING_COST
 from hpu_mm.multimodal.sources import kind_of
@@ -62,7 +62,7 @@ class Questions:
             draft = await processor.pools.run(READING_COST, self._draft, label, options)
             return label, await processor.finish(draft)
         except RequestError as error:
-            return label, str(error)
+            return label, cause_of(error, "give each page a line of its own")
         except Exception as error:  # Even a fault of ours costs only the line that met it.
             logger.exception("Line %d of the dataset raised an unexpected error", label.line)
             return label, f"{type(error).__name__}: {error}"
@@ -83,12 +83,16 @@ class Questions:
         """Yields each label's score as its answer ends, so that only the running requests take memory.
 
         Each step first waits for as many requests as it could admit, so timing cannot change the batches.
+        A CPU takes seconds to encode a picture, so labels with files get a slow start there, as in a folder
+        run: one more may run for each answer. The first answers, and so the time left, then come early.
         """
+        is_slow = engine.core.report.device == "CPU" and any(label.paths for label in self._labels)
+        max_running = 1 if is_slow else len(self._labels)
         running: dict[str, Label] = {}
         arrival_time = time.time()
         while True:
             has_room = len(engine.core.scheduler.waiting) < self._processor.limits.max_num_prefill_seqs
-            if has_room and (entry := next(prepared, None)):
+            if has_room and len(running) < max_running and (entry := next(prepared, None)):
                 label, request = entry
                 if isinstance(request, str):
                     yield Score.of_failure(label, request)
@@ -97,6 +101,7 @@ class Questions:
             elif engine.has_work:
                 for answer in engine.step():
                     if answer.result.finished:
+                        max_running += 1
                         yield self._score(running.pop(answer.result.request_id), answer.result)
             else:
                 return

@@ -42,6 +42,8 @@ class Record(NamedTuple):
 
 def read_records(path: Path) -> Iterator[Record]:
     """Yields a label file's records, and raises `BadLineError` at the first mistake of syntax."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ConfigError(f"dataset {path} is a workbook; save it as CSV, and name that file")
     text = files.without_code_fence(files.read_text(path, "dataset"))
     return _rows(text) if path.suffix.lower() in (".csv", ".tsv") else _objects(text)
 

@@ -156,7 +156,7 @@ def test_a_broken_line_gets_its_number_and_cause(read, line, message):
         (TABLE.replace("2024-03-01", "3/1/2024"), "line 2: day must be a date in the form"),
         (TABLE.replace('"', ""), "line 2: the row has more cells than the header"),
         (TABLE.replace('Söhne"', "Söhne"), "line 2: the row is not valid CSV"),
-        (TABLE + "new/a.pdf,3,the PDF cannot be read", "line 4: the line has no expected answer"),
+        (TABLE + "new/a.pdf,3,the PDF cannot be read", r"line 4: generate failed on this row \(.the PDF"),
         (TABLE.replace("paid", "total"), "line 1: the column total appears twice"),
         (TABLE.partition("\n")[2], "line 1: the table needs a header"),
         (TABLE.partition("\n")[0], "has no labels"),
@@ -167,6 +167,12 @@ def test_a_broken_line_gets_its_number_and_cause(read, line, message):
 def test_a_broken_table_gets_its_line_and_cause(read, content, message):
     with pytest.raises(ConfigError, match=message):
         read_table(read, content)
+
+
+def test_a_workbook_is_to_be_saved_as_csv(tmp_path):
+    (path := tmp_path / "labels.XLSX").write_bytes(b"PK\x03\x04")
+    with pytest.raises(ConfigError, match="save it as CSV"):
+        read_labels(Dataset(path))
 
 
 def test_doubtful_lines_get_a_notice(read):

@@ -152,6 +152,21 @@ def test_requests_run_in_batches_of_a_bounded_size(card, checkpoint, monkeypatch
     assert (len(result.checks[0].labels.scores), result.notices[0][:23]) == (12, "workload does not apply")
 
 
+def test_the_first_picture_on_a_cpu_waits_for_no_other(run, card, monkeypatch):
+    sizes = []
+    step = Engine.step
+
+    def counting(self):
+        sizes.append(len(self.core.scheduler.running) + len(self.core.scheduler.waiting))
+        return step(self)
+
+    monkeypatch.setattr(Engine, "step", counting)
+    path = card([{"file": "a.png", "prompt": prompt, "expected": "a"} for prompt in "abc"], "max_tokens: 2")
+    chats.picture(0, (40, 40)).save("job/data/a.png")
+    assert run("qa", path, *LIMITS)[0] == 0
+    assert (sizes[0], max(sizes)) == (1, 2)
+
+
 def test_mistakes_are_found_before_the_model_loads(run, card, checkpoint, monkeypatch):
     monkeypatch.delattr(EngineBuilder, "build")
     line = {"prompt": "a", "expected": "b"}
