@@ -19,6 +19,7 @@ from hpu_mm.utils.validation import brief
 _BARE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 # Many text embedders write a task into their query prompt in this way.
 _TASK_PROMPT = re.compile(r"(Instruct: ).*(\nQuery: ?)", re.DOTALL)
+_SIDES = ("query", "document")  # These are a reranker's roles, and the names of an embedder's prompts.
 
 
 class PoolingFormat:
@@ -30,7 +31,7 @@ class PoolingFormat:
         self._prompter = prompter
         self._default_options = default_options
         self._tokenizer = tokenizer = prompter.tokenizer
-        self._roles = ("query", "document") if pooling.task == "score" else ("user",)
+        self._roles = _SIDES if pooling.task == "score" else ("user",)
         stored = next(iter(tokenizer.chat_templates), _BARE)
         self._template = stored if tokenizer.is_template_given else declared.template or stored
         self.wraps_text = declared.wraps_text or tokenizer.is_template_given
@@ -65,9 +66,12 @@ class PoolingFormat:
             return turns
         if prompt_name is not None and prompt_name not in list(prompts):
             # Search code names these two for every model, and sentence-transformers allows both for any.
-            if prompt_name not in ("query", "document"):
-                names = ", ".join(dict.fromkeys(("query", "document", *prompts)))
+            if prompt_name not in _SIDES:
+                names = ", ".join(dict.fromkeys((*_SIDES, *prompts)))
                 raise RequestError(f"this model has no prompt named {brief(prompt_name)}; use one of {names}")
+            # A model with a prompt for only one side has none for the other, whatever its default is.
+            if prompts.keys() & _SIDES:
+                return turns
             prompt_name = None
         if instruction is None:
             is_declared = options["chat_template"] in (self._template, _BARE)
@@ -117,12 +121,13 @@ class PoolingFormat:
     def truncated(
         self, token_ids: list[int], keep: int, side: str | None, turns: list[Turn], options: Mapping[str, Any]
     ) -> list[int]:
-        """Returns `keep` of the tokens, cutting only the last turn that has content.
+        """Returns `keep` of the tokens, cutting only the last turn, not counting an empty assistant turn.
 
         The tokens around that turn's content are found by rendering `turns` with two different fillers there.
         They hold the instruction, any query, the template's tail and the pooled token.
         """
-        last = max((index for index, turn in enumerate(turns) if any(turn.parts)), default=len(turns) - 1)
+        counted = (index for index, turn in enumerate(turns) if turn.role != "assistant" or any(turn.parts))
+        last = max(counted, default=0)
         filled = ([*turns[:last], turns[last]._replace(parts=[x]), *turns[last + 1 :]] for x in "ab")
         adds = self.adds_special_tokens(options) or self._after == token_ids[-len(self._after) :]
         prompts = [token_ids, *(self.encode(self.render(chat, options), adds) for chat in filled)]

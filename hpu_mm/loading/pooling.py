@@ -80,7 +80,7 @@ class _Module(NamedTuple):
 
 
 def read_pooling(
-    checkpoint: Checkpoint, config: EngineConfig, adapter: Repository | None = None
+    checkpoint: Checkpoint, config: EngineConfig, adapter: Repository | None, takes_media: bool
 ) -> Pooling | None:
     """Returns how the model pools, or None if it generates.
 
@@ -111,7 +111,7 @@ def read_pooling(
                 f"{source.name} declares other {kind} sizes than its base model; merge the two, and load that"
             )
     sizes = _field("config.json", stored, "matryoshka_dimensions", _Sizes | None)
-    form = read_prompt_format(source, is_reranker=pooling.task == "score")
+    form = read_prompt_format(source, is_reranker=pooling.task == "score", takes_media=takes_media)
     return replace(pooling, matryoshka_dimensions=tuple(sizes or ()), format=form)
 
 

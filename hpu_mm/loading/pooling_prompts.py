@@ -52,7 +52,7 @@ class PromptFormat:
     max_seq_length: int | None = None
 
 
-def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
+def read_prompt_format(source: Repository, is_reranker: bool, takes_media: bool) -> PromptFormat:
     """Returns the format that sentence-transformers would use for the checkpoint, or raises `ModelError`."""
     if not source.has(MODULES):
         template = _template_file(source, "reranker") if is_reranker else None
@@ -79,13 +79,19 @@ def read_prompt_format(source: Repository, is_reranker: bool) -> PromptFormat:
     if text:
         raise ModelError(f"{source.name} has {next(iter(text))} in processing_kwargs, which is not supported")
     wraps_text = "message" in modalities or is_reranker
+    # Files without a `modality_config` describe only plain text, so they are silent on pairs and on media.
+    # Those get the format that they have without modules.json.
+    is_silent = not modalities and (is_reranker or takes_media)
+    template = _named_template(source, options.pop("chat_template", None))
+    if is_silent and is_reranker:
+        template = template or _template_file(source, "reranker")
     return PromptFormat(
         prompts=prompts,
         default_prompt=prompts.get(default, ""),
         wraps_text=wraps_text,
-        takes_chats=wraps_text,
-        template=_named_template(source, options.pop("chat_template", None)),
-        template_options={"add_generation_prompt": False} | options,
+        takes_chats=wraps_text or is_silent,
+        template=template,
+        template_options={"add_generation_prompt": is_silent} | options,
         add_special_tokens=adds,
         max_seq_length=_max_seq_length(source, transformer, groups),
     )

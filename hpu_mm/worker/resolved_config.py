@@ -266,7 +266,7 @@ def _pooling_of(
         raise ConfigError(
             f"{checkpoint.name} is a speech model, which cannot embed or rerank; set runner to generate"
         )
-    pooling = read_pooling(checkpoint, config, adapter)
+    pooling = read_pooling(checkpoint, config, adapter, takes_media=bool(family.inputs))
     if pooling and config.speculation:
         raise ConfigError(
             f"{checkpoint.name} embeds or reranks, and generates no tokens to draft; "

@@ -58,6 +58,14 @@ def test_a_text_gets_the_declared_prompt_and_end_token(name, checkpoint, opened)
         assert embedded(processor, text, instruction="") == reference.token_ids(folder, text, "")
 
 
+def test_a_document_never_gets_the_query_prompt(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(EMBEDDERS[0]), tmp_path / "model")
+    declared = {"prompts": {"query": QUERY_PROMPT}, "default_prompt_name": "query"}
+    edit_json(folder / "config_sentence_transformers.json", **declared)
+    expected = reference.token_ids(folder, "cats", reference.loaded(folder).model.prompts["document"] or "")
+    assert embedded(open_processor(folder), "cats", prompt_name="document") == expected
+
+
 def test_an_instruction_is_a_system_turn_or_a_prefix(checkpoint, opened):
     text_model, vision_model = EMBEDDERS
     expected = reference.token_ids(checkpoint(text_model), "cats", QUERY_PROMPT)
@@ -121,6 +129,14 @@ def test_pictures_are_placed_as_the_reference_places_them(checkpoint, opened):
     assert paired(opened(name), content(wide, "cats"), content(tall)) == expected
 
 
+def test_a_picture_that_just_fills_the_context_is_not_shrunk(checkpoint, opened):
+    name, page = EMBEDDERS[1], picture(0, (640, 640))
+    expected = reference.token_ids(checkpoint(name), [page])
+    assert embedded(opened(name, max_model_len=len(expected)), [user(page)]) == expected
+    with pytest.raises(RequestError, match="max_model_len is 400; send less"):
+        embedded(opened(name, max_model_len=400), [user(page, page)])
+
+
 def test_a_typed_placeholder_stays_text(opened):
     text = "a <|image_pad|> b <|video_pad|> c"
     for name in (EMBEDDERS[1], RERANKERS[1]):
@@ -157,6 +173,11 @@ def test_truncation_keeps_the_tail_and_the_pooled_token(name, checkpoint, opened
         assert embedded(processor, whole, PoolingParams(truncate_prompt_tokens=150)) == expected
 
 
+def test_truncation_never_cuts_the_query_of_an_empty_document(opened):
+    with pytest.raises(RequestError, match="no room"):
+        paired(opened(RERANKERS[0]), LONG, "", PoolingParams(truncate_prompt_tokens=150))
+
+
 def test_each_side_of_a_pair_can_be_limited(opened):
     processor = opened(RERANKERS[0])
     limits = {"max_tokens_per_query": 2, "max_tokens_per_doc": 4}
@@ -187,6 +208,18 @@ def test_a_reranker_without_modules_json_needs_its_template(checkpoint, tmp_path
         open_processor(folder, hf_overrides=overrides)
     processor = open_processor(folder, hf_overrides=overrides, chat_template=moved, runner="pooling")
     assert paired(processor, "cats", "dogs") == expected
+
+
+def test_files_that_describe_only_text_leave_pictures_and_pairs_their_template(checkpoint, tmp_path):
+    embedder, reranker = (
+        shutil.copytree(checkpoint(name), tmp_path / name, ignore=shutil.ignore_patterns("sentence_bert*"))
+        for name in (EMBEDDERS[1], RERANKERS[1])
+    )
+    processor, page = open_processor(embedder), picture(0, (64, 64))
+    assert embedded(processor, [user(page)]) == reference.token_ids(checkpoint(EMBEDDERS[1]), [page])
+    assert embedded(processor, "cats") == reference.token_ids(embedder, "cats")
+    expected = reference.token_ids(checkpoint(RERANKERS[1]), ("cats", "dogs"))
+    assert paired(open_processor(reranker), "cats", "dogs") == expected
 
 
 def test_a_users_template_keeps_its_own_instruction(checkpoint, opened):
