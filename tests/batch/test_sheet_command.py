@@ -77,7 +77,8 @@ def test_a_folder_of_recordings(run, checkpoint, tmp_path):
         ("generate model --prompt=a --file a.png --file b.png --output new.csv", "--per-page"),
         ("generate model --prompt=a --input . --output new.XLSX", "ends in .csv"),
         ("generate model --input . --output new.srt", "not written as .srt"),
-        ("generate model --prompt=a --output sheet.csv", "would be lost"),
+        ("generate model --prompt=a --output new.csv", "ends in .txt"),
+        ("warmup model --timings sheet.csv", "would be lost"),
     ],
 )
 def test_what_has_no_row_for_each_file_is_refused(run, tmp_path, monkeypatch, words, advice):

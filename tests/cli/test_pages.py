@@ -120,6 +120,13 @@ def test_one_document_by_page(ask, run, llm, mllama, scans, out):
     assert [row["source"]["options"]["system"] for row in rows_of(out)] == ["Be long."] * 2
 
 
+def test_the_broken_one_of_several_files_is_named(run, mllama, scans):
+    (scans / "cut.pdf").write_bytes(b"%PDF-1.4")
+    files = ["--file", scans / "b.pdf", "--file", scans / "cut.pdf"]
+    status, _, errors = run("generate", mllama, *files, "--prompt=a", *SMALL)
+    assert (status, "cut.pdf: the PDF cannot be read" in errors) == (2, True), errors
+
+
 @pytest.mark.parametrize("name", ["smolvlm2-tiny", "qwen2-vl-tiny"])
 def test_pages_that_overflow_the_context_name_the_flag(run, checkpoint, tmp_path, name):
     (path := tmp_path / "a.tif").write_bytes(saved([chats.picture(0, (200, 200))] * 16, "TIFF"))

@@ -122,10 +122,11 @@ def run(arguments: argparse.Namespace) -> int:
         return _run_named(arguments)
     if arguments.input or (arguments.output and not (arguments.prompt or any(media))):
         return _run_several(arguments)
-    if is_csv and media:
+    if is_csv:
+        about = "several; add --per-page or give --input to ask about each" if media else "none; give --file"
         raise RequestError(
-            "a CSV file has a row for each file, but this is one question about several; add --per-page or "
-            "give --input to ask about each, or give --output a name that ends in .txt"
+            f"a CSV file has a row for each file, but this is one question about {about}, "
+            "or give --output a name that ends in .txt"
         )
     refuse_unread(arguments, BATCH_FLAGS, "a single answer")
     params = params_of(arguments)

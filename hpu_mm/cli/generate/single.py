@@ -76,6 +76,8 @@ def _draft(arguments: argparse.Namespace, params: SamplingParams, processor: "Pr
     pages = pages_of(arguments)
     if pages and not any(map(_is_local, arguments.image)):
         raise RequestError("--pages chooses the pages of a local --file; give one")
+    if len(arguments.image) > 1:
+        _require_readable([Path(name) for name in arguments.image if _is_local(name)], processor.config)
     parts = [
         *(_file_part(name, pages, processor.config) for name in arguments.image),
         *(media_part(name, kind) for kind in ("video", "audio") for name in media[kind]),
@@ -87,6 +89,14 @@ def _draft(arguments: argparse.Namespace, params: SamplingParams, processor: "Pr
 
 def _is_local(given: str) -> bool:
     return isinstance(Origin.CALLER.typed(given), Path)
+
+
+def _require_readable(paths: list[Path], config: EngineConfig) -> None:
+    """Raises for a document that cannot be opened, with its name, which the chat's own error would lack."""
+    documents = [path for path in paths if path.is_file()]
+    for path, count in zip(documents, count_pages(documents, config), strict=True):
+        if isinstance(count, RequestError):
+            raise RequestError(f"{path}: {count}")
 
 
 def _file_part(given: str, pages: PageRanges | None, config: EngineConfig) -> dict[str, Any]:

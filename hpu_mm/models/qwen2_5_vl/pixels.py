@@ -151,7 +151,8 @@ class QwenPixels(MediaInput):
             grid = max(self._shrunk_grid(extent, max(1, max_tokens // pairs)), least, key=math.prod)
         if (tokens := pairs * math.prod(grid)) > max_tokens:
             fix = "lower max_pixels in mm_processor_kwargs"
-            raise prompt_too_long(f"the {_kind_of(extent)} makes {tokens} tokens", max_tokens + 1, fix)
+            size = f"the {_kind_of(extent)} alone makes {tokens} tokens"
+            raise prompt_too_long(size, max_tokens + 1, fix, has_answer=False)
         return self._layout_of(grid, extent)
 
     def prepare(self, content: Image.Image | Video, settings: Mapping[str, Any], max_tokens: int) -> Media:

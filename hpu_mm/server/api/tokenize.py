@@ -57,6 +57,8 @@ def _draft(server: ServerState, body: TokenizeBody, options: RequestOptions) -> 
     processor = server.processor
     if not processor.limits.is_pooling:
         return draft_conversation(server, body, processor.default_params, options, ChatStyle())
+    if processor.pooling.task == "score":
+        raise RequestError("this model is a reranker, and reads no chats; tokenize a prompt in their place")
     defaults = Conversation.model_fields.keys() - body.model_fields_set  # The checkpoint declares its own.
     return processor.pooling.draft_embedding(
         body.messages,
