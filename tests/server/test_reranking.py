@@ -209,6 +209,7 @@ def test_bad_requests_name_their_fault(client):
         ("/v2/embed", {"texts": ["a"]}, "is a reranker"),
         ("/v1/chat/completions", {"messages": chat("a")}, "is a reranker"),
     ]
+    others.append(("/tokenize", {"messages": chat("a")}, "reads no chats"))
     assert_refused(client, [("/v1/rerank", pair | body, words) for body, words in refusals] + others)
 
 
