@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hpu_mm.config import serving_config
 from hpu_mm.engine.client import EngineClient
-from hpu_mm.engine.pooling_calls import PoolingCall, embed_call, score_call
+from hpu_mm.engine.pooling.calls import PoolingCall, embed_call, score_call
 from hpu_mm.engine.streams import Stream, join_deltas
 from hpu_mm.errors import RequestError
 from hpu_mm.lora.request import LoRARequest

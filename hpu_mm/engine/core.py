@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hpu_mm import env
 from hpu_mm.config import EngineConfig
 from hpu_mm.constraints.compiler import ConstraintCompiler
-from hpu_mm.engine.pooling import finished_vector
+from hpu_mm.engine.pooling.vectors import finished_vector
 from hpu_mm.engine.protocol import PromptScores, SequenceUpdate
 from hpu_mm.errors import ComputeError, ConfigError, RequestError
 from hpu_mm.executors.base import Executor

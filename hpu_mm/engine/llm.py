@@ -9,7 +9,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.jobs import Job, one_each
 from hpu_mm.engine.metrics import Metric, metrics_of
-from hpu_mm.engine.pooling_calls import PoolingCall, embed_call, score_call
+from hpu_mm.engine.pooling.calls import PoolingCall, embed_call, score_call
 from hpu_mm.errors import RequestError
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.multimodal.sources import Origin, naming

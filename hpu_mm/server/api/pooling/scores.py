@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from hpu_mm.engine.pooling import cosine
+from hpu_mm.engine.pooling.vectors import cosine
 from hpu_mm.errors import RequestError
 from hpu_mm.multimodal.sources import naming
 from hpu_mm.server.api.bodies import OFF, NoopFields

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_mm.engine.jobs import Job, one_each
-from hpu_mm.engine.pooling import cosine
+from hpu_mm.engine.pooling.vectors import cosine
 from hpu_mm.errors import RequestError
 from hpu_mm.outputs import EmbeddingOutput, Pooled, PoolingRequestOutput, RequestOutput, ScoringOutput
 from hpu_mm.pooling_params import PoolingParams
