@@ -127,6 +127,6 @@ def test_qwen_clamps_its_largest_image_to_the_context(checkpoint):
         checkpoint("qwen2.5-vl-tiny"), device="cpu", max_model_len=128, mm_processor_kwargs=settings
     ) as llm:
         for part in (chats.picture(0, (4000, 3000)), chats.video(0, 70, (56, 56))):
-            with pytest.raises(ValueError, match="is 128, which includes the answer; lower max_pixels"):
+            with pytest.raises(ValueError, match=r"alone makes .* is 128; lower max_pixels"):
                 llm.chat([chats.user(part)])
         assert llm.chat([chats.user(chats.picture(0))])[0].finished
