@@ -71,7 +71,7 @@ def test_every_tensor_of_a_true_size_is_read(name):
 def test_fp8_leaves_the_towers_alone(monkeypatch):
     views = []
     monkeypatch.setattr(
-        "hpu_mm.worker.model_loader.Weights", lambda *x: views.append(Weights(*x)) or views[0]
+        "hpu_mm.worker.model_loader.Weights", lambda *x, **y: views.append(Weights(*x, **y)) or views[0]
     )
     meta_load("gemma-4-e2b", quantization="fp8")
     narrow = [x.parts[0].name for x in built_linears(views[0]) if x.weight.nbytes < 2 * math.prod(x.shape)]
