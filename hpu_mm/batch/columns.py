@@ -9,11 +9,10 @@ from typing import Any
 
 from hpu_mm.constraints.alternatives import Budget, ToolSchema
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.answer_options import FORMULA_START, OWN_COLUMNS
 
-_OWN_COLUMNS = ("file", "page", "error", "answer")
 _SCHEMA_BUDGET = 500_000  # This allows a few thousand columns. Objects beyond those stay whole, as JSON.
-# A spreadsheet runs a cell that starts with one of these signs. East Asian Excel also takes their wide forms.
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_FORMULA = re.compile(rf"[\t\r]|{FORMULA_START}")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 # A spreadsheet would turn these texts into other values: "007" into 7, a bar code into 4.00638E+12, "12E3"
 # into 12000, and "1/2" into a date.
@@ -31,7 +30,7 @@ class Columns:
         self._budget = Budget(_SCHEMA_BUDGET)
         self._objects: set[Keys] = set()  # the objects whose fields have columns
         self._names: dict[Keys, str] = {}
-        taken = set(_OWN_COLUMNS)
+        taken = set(OWN_COLUMNS)
         for keys in self._fields(schema, (), []):
             name = ".".join(keys)
             while name in taken:

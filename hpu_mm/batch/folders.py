@@ -21,6 +21,7 @@ from hpu_mm.inputs.questions import cause_of, media_part
 from hpu_mm.multimodal.documents import count_pages
 from hpu_mm.multimodal.pools import MAX_PARALLEL_JOBS
 from hpu_mm.utils.files import sha256_of
+from hpu_mm.utils.numbers import cdiv
 from hpu_mm.utils.page_ranges import ALL_PAGES, PageRanges
 from hpu_mm.utils.progress import Progress
 
@@ -216,7 +217,7 @@ def _read_files(listed: Sequence[ListedFile], config: EngineConfig, counts_pages
         counts = dict(zip(paged, count_pages(paged, config), strict=True))
         return [_File(x, _place(x.path), _content_hash(x.path), counts.get(x.path)) for x in group]
 
-    size = min(_FILES_PER_JOB, -(-len(listed) // MAX_PARALLEL_JOBS))
+    size = min(_FILES_PER_JOB, cdiv(len(listed), MAX_PARALLEL_JOBS))
     groups = [listed[start : start + size] for start in range(0, len(listed), size)]
     files: list[_File] = []
     with (

@@ -27,6 +27,7 @@ from hpu_mm.outputs import (
 from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import Adapter, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
+from hpu_mm.utils.concurrency import for_each
 
 if TYPE_CHECKING:
     from hpu_mm.inputs.processor import Draft
@@ -182,29 +183,22 @@ class AsyncLLM:
         """Runs a call's requests as one client. Only a few steps' media is decoded at a time."""
         options = RequestOptions(await self._adapter(lora_request), None, priority)
         client = self._engine.new_client()
-        pending = enumerate(call.jobs)
         answered: dict[int, RequestOutput] = {}
 
-        async def work() -> None:
-            for index, job in pending:
-                with naming("request", job.owner):
-                    draft = partial(job.draft, options=options)
-                    drafted = await self._processor.pools.run(_drafting_cost(job.inputs), draft)
-                    request = await self._processor.finish(drafted)
-                stream = self._engine.submit([request], client, is_streamed=False)
-                try:
-                    outputs = [delta.output async for delta in stream]
-                finally:
-                    stream.abort()
-                answered[index] = replace(stream.results[0], outputs=outputs)
+        async def answer(index: int) -> None:
+            job = call.jobs[index]
+            with naming("request", job.owner):
+                draft = partial(job.draft, options=options)
+                drafted = await self._processor.pools.run(_drafting_cost(job.inputs), draft)
+                request = await self._processor.finish(drafted)
+            stream = self._engine.submit([request], client, is_streamed=False)
+            try:
+                outputs = [delta.output async for delta in stream]
+            finally:
+                stream.abort()
+            answered[index] = replace(stream.results[0], outputs=outputs)
 
-        at_once = min(len(call.jobs), _STEPS_AHEAD * self._processor.limits.max_num_prefill_seqs)
-        workers = [asyncio.create_task(work()) for _ in range(at_once)]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
+        await for_each(answer, len(call.jobs), _STEPS_AHEAD * self._processor.limits.max_num_prefill_seqs)
         return call.results([answered[index] for index in range(len(call.jobs))])
 
     async def _results(

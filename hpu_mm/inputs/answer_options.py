@@ -1,4 +1,4 @@
-"""Holds the sampling and the schema of a job's answers, so that `qa` measures just what `generate` runs."""
+"""Holds a job's sampling, schema and CSV conventions, so that `qa` measures just what `generate` runs."""
 
 import json
 from collections.abc import Mapping
@@ -11,6 +11,10 @@ from hpu_mm.utils.validation import is_number
 
 # These are a job's sampling options, with their defaults.
 SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "stop": None, "ignore_eos": False}
+# A job's CSV file has these columns of its own. A field of the same name gets one such as `answer.page`.
+OWN_COLUMNS = ("file", "page", "error", "answer")
+# A spreadsheet runs a cell that starts with one of these signs. East Asian Excel also takes their wide forms.
+FORMULA_START = r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]"
 # A JSON object counts as a schema if it has any of these keys.
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 

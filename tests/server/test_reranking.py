@@ -16,6 +16,7 @@ from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.server.api.pooling import job, query
 from hpu_mm.server.http.budget import Reservation
+from hpu_mm.utils.concurrency import for_each
 from tests.support import chats, documents
 from tests.support import pooling_reference as reference
 from tests.support.pooling_routes import answered, assert_close, assert_refused, chat
@@ -180,7 +181,7 @@ def test_one_failure_cancels_the_other_inputs():
 
     async def run():
         with pytest.raises(ValueError, match="2"):
-            await job._for_each(work, 100, 3)
+            await for_each(work, 100, 3)
         assert (started, cancelled) == ([0, 1, 2], [0, 1])
 
     asyncio.run(run())

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
+from hpu_mm.inputs.answer_options import OWN_COLUMNS
 from hpu_mm.qa.labels.matching import json_in, number_in, truth_in
 from hpu_mm.utils.validation import brief
 
 Schema = Mapping[str, Any]
 
-# `generate` writes these columns itself. A field of the same name gets a column such as `answer.page`.
-_OWN_COLUMNS = ("file", "page", "error", "answer")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _MAX_REFERENCES = 16  # A chain of references in a schema is followed this far, since it may be a circle.
 
@@ -35,7 +34,7 @@ class LabelTypes:
         others: dict[str, Any] = {}
         has_values = False
         for column, cell in row.items():
-            if column.lower() not in _OWN_COLUMNS and (path := self._path_of(column)):
+            if column.lower() not in OWN_COLUMNS and (path := self._path_of(column)):
                 _put(fields, path, cell)
                 has_values |= bool(cell)
             else:

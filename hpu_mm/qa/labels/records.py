@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from hpu_mm.errors import ConfigError
+from hpu_mm.inputs.answer_options import FORMULA_START
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
 
@@ -25,7 +26,7 @@ _FILES_ENTRY = re.compile(r'"files?"\s*:\s*("[^"\n]*"|\[(?:\s*"[^"\n]*"\s*,?)*)'
 # Group 1 matches the escapes that a path may need. Any other backslash in a path is a Windows separator.
 _BACKSLASH = re.compile(r"(\\[\\/]|\\u[0-9a-fA-F]{4})|\\")
 # An apostrophe before a cell keeps a spreadsheet from running it as a formula, or from dropping its digits.
-_TEXT_MARK = re.compile(r"\A'(?=\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|\s*[\d.eE/-]+\Z)")
+_TEXT_MARK = re.compile(rf"\A'(?={FORMULA_START}|\s*[\d.eE/-]+\Z)")
 
 
 class BadLineError(Exception):

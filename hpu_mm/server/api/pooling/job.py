@@ -8,7 +8,7 @@ pixels, and as many places in the queue, as a request for 64.
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from hpu_mm.server.api.pooling.bodies import PoolingBody
 from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import Json
+from hpu_mm.utils.concurrency import for_each
 
 Vector = NDArray[np.float32]
 
@@ -95,12 +96,12 @@ class PoolingJob:
             with inputs[index].named():
                 results[index] = await self._answer(index, inputs[index])
 
-        await _for_each(tokenize, count, _PREPARED_AT_ONCE)
+        await for_each(tokenize, count, _PREPARED_AT_ONCE)
         if isinstance(query, dict) and count > 1:
             # Live requests share the tiles of equal media, so keeping one pair decodes the query only once.
             with inputs[0].named():
                 self._kept = await self._finish(0, inputs[0], self._call.reservation.reserve_bytes)
-        await _for_each(answer, count, self._window)
+        await for_each(answer, count, self._window)
         return [results[index] for index in range(count)]
 
     def head(self, id_prefix: str) -> Json:
@@ -189,20 +190,3 @@ class PoolingJob:
 
 def _has_documents(content: Any) -> bool:
     return has_documents(content if isinstance(content, list | tuple) else [content])
-
-
-async def _for_each(work: Callable[[int], Awaitable[None]], count: int, at_once: int) -> None:
-    """Runs `work` for each index below `count`, `at_once` at a time. One failure cancels all the others."""
-    indices = iter(range(count))
-
-    async def worker() -> None:
-        for index in indices:
-            await work(index)
-
-    workers = [asyncio.create_task(worker()) for _ in range(min(count, at_once))]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for task in workers:
-            task.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)
