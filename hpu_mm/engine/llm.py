@@ -24,7 +24,7 @@ from hpu_mm.outputs import (
 from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import RequestOptions
 from hpu_mm.sampling_params import SamplingParams
-from hpu_mm.utils.background_loop import BackgroundLoop
+from hpu_mm.utils.concurrency import BackgroundLoop
 
 if TYPE_CHECKING:
     from hpu_mm.config.engine_args import EngineArgs

@@ -14,7 +14,7 @@ from hpu_mm.multimodal.sources import naming
 from hpu_mm.outputs import CompletionOutput, RequestOutput, Transcript
 from hpu_mm.request import Request
 from hpu_mm.speech.transcription import Transcription
-from hpu_mm.utils.background_loop import BackgroundLoop
+from hpu_mm.utils.concurrency import BackgroundLoop
 from hpu_mm.utils.progress import Progress
 
 _BATCHES_AHEAD = 8  # Requests are prepared this many prefill batches ahead of the engine.

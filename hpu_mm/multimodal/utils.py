@@ -20,7 +20,7 @@ from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.multimodal.pixels import encode_image_url
 from hpu_mm.multimodal.sources import Origin, is_remote
 from hpu_mm.multimodal.videos import open_video
-from hpu_mm.utils.background_loop import BackgroundLoop
+from hpu_mm.utils.concurrency import BackgroundLoop
 
 __all__ = ["encode_image_url", "fetch_audio", "fetch_image", "fetch_video"]
 

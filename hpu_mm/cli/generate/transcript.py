@@ -11,7 +11,7 @@ from hpu_mm.errors import RequestError
 from hpu_mm.multimodal.sources import Origin
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.speech.subtitles import subtitles
-from hpu_mm.utils.background_loop import BackgroundLoop
+from hpu_mm.utils.concurrency import BackgroundLoop
 
 
 def transcribe(arguments: argparse.Namespace, params: SamplingParams, builder: EngineBuilder) -> str:

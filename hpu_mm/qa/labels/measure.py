@@ -18,7 +18,7 @@ from hpu_mm.qa.labels.accuracy import Accuracy, Score
 from hpu_mm.qa.labels.dataset import Dataset, Label
 from hpu_mm.request import Request, RequestOptions
 from hpu_mm.sampling_params import StructuredOutputsParams
-from hpu_mm.utils.background_loop import BackgroundLoop
+from hpu_mm.utils.concurrency import BackgroundLoop
 from hpu_mm.utils.progress import Progress
 
 logger = logging.getLogger(__name__)
