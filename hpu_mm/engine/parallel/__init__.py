@@ -1,0 +1,1 @@
+"""Data parallelism runs several engines behind one process, and routes each request to one of them."""
