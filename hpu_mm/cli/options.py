@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
+from hpu_mm.cli.help import Formatter, Listing, full_help, help_about, short_help
 from hpu_mm.cli.vllm_syntax import split_arguments, suggestion
 from hpu_mm.config import EngineConfig, flag_name
 from hpu_mm.config.flags import add_settings
@@ -19,6 +20,9 @@ _OPTIONS = options_of(EngineConfig)
 class Parser(argparse.ArgumentParser):
     """This argument parser reports a usage error in one line, without printing the whole usage text."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=Formatter, **options)
+
     def error(self, message: str) -> Any:
         self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
 
@@ -28,6 +32,10 @@ class CommandParser(Parser):
 
     Options that only vLLM has are collected in the `vllm_options` attribute of the parsed arguments.
     """
+
+    def __init__(self, listing: Listing, **options: Any) -> None:
+        super().__init__(**options)
+        self._listing = listing
 
     def add_model(self) -> None:
         """Adds MODEL, which may be given as a positional argument or as `--model`."""
@@ -39,13 +47,17 @@ class CommandParser(Parser):
     def add_common_options(self, takes_settings: bool) -> None:
         """Adds `--config`, the logging flags and, if `takes_settings`, a flag for each engine setting."""
         self.add_argument(
-            "--config", metavar="FILE.yaml", help="read flags from a YAML file; flags on the command line win"
+            "--config", metavar="FILE.yaml", help="read flags from a YAML file; the command line wins"
         )
         add_settings(self, "logs", options_of(LogSettings).values())
         if takes_settings:
             add_settings(self, "engine", _OPTIONS.values())
 
+    def format_help(self) -> str:
+        return short_help(self, self._listing)
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._answer_help(list(takewhile(lambda word: word != "--", args)))
         actions = self._option_string_actions
         words, vllm_only = split_arguments(args, actions)
         parsed, unknown = super().parse_known_args(words, namespace)
@@ -58,6 +70,22 @@ class CommandParser(Parser):
             if parsed.model is None and not getattr(parsed, "url", None):
                 parsed.model = self._swallowed_model(parsed, words)
         return parsed, unknown
+
+    def _answer_help(self, words: list[str]) -> None:
+        """Prints the page that `--help=all` or `--help=WORD` asks for, and exits.
+
+        argparse cannot read that value, because it would also take MODEL for one in `--help MODEL`.
+        """
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            if word == "--help=all" or (word, following) == ("--help", "all"):
+                page = full_help(self, self._listing)
+            elif word.startswith("--help="):
+                topic = word.removeprefix("--help=")
+                page = help_about(self, self._listing, topic) or self.error(f"no flag mentions {topic!r}")
+            else:
+                continue
+            print(page, end="", flush=True)
+            self.exit()
 
     def _swallowed_model(self, parsed: argparse.Namespace, words: list[str]) -> str:
         """Takes the model back from a flag with several values, which consumes it in `--api-key KEY MODEL`.

@@ -77,7 +77,7 @@ def _printed(*arguments):
 
 def flag_lines():
     for command in ("generate", "serve", "plan", "profile", "warmup", "qa", "bench", "doctor"):
-        for listed in re.findall(r"^  (-.*?)(?:  |$)", _printed(command, "--help"), re.MULTILINE):
+        for listed in re.findall(r"^  (-.*?)(?:  |$)", _printed(command, "--help=all"), re.MULTILINE):
             yield from (f"{command} {flag}" for flag in re.findall(r"--[\w-]+", listed))
 
 

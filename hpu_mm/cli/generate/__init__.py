@@ -41,7 +41,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="the user's message, which follows the media; in a transcription, text before the recording",
     )
-    add("--system", metavar="TEXT", help="a system message, which comes before the media and the prompt")
+    add("--system", metavar="TEXT", help="a system message, before the media and the prompt")
     add(
         "--image",
         "--file",
@@ -63,18 +63,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--task",
         choices=("transcribe", "translate"),
-        help="transcribe in the recording's language, or translate to English",
+        metavar="TASK",
+        help="transcribe, or translate to English",
     )
     add(
         "--timestamps",
         action="store_true",
-        help="print each segment of the transcript with its start and end time",
+        help="print each segment with its start and end time",
     )
     add("--word-timestamps", action="store_true", help="print each word with its start and end time")
     add(
         "--format",
         choices=("text", "srt", "vtt"),
-        help="the transcript's format (default: by the suffix of --output)",
+        metavar="FORMAT",
+        help="the transcript's format: text, srt or vtt (default: by the suffix of --output)",
     )
     add(
         "--json-schema",
@@ -89,12 +91,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--strict", action="store_true", help="exit with 1 if any line of a batch has no answer")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-    add_lora_modules(parser, "LoRA adapters that a batch file's lines may name as their model")
+    add_lora_modules(parser, "LoRA adapters that a batch file's lines may name")
     add(
         "--max-tokens",
         type=int,
         metavar="N",
-        help="the most tokens in an answer (default: as many as the context allows)",
+        help="the most tokens in an answer (default: all that fit)",
     )
     add("--temperature", type=float, metavar="X", help="the sampling temperature; 0 is greedy (default: 0)")
     add(
@@ -108,7 +110,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--stop",
         action="append",
         metavar="TEXT",
-        help="end the answer before this text; repeat the flag for more",
+        help="end the answer before this text; may be repeated",
     )
     add("--ignore-eos", action="store_true", help="keep generating past the model's end-of-sequence token")
 
