@@ -1,5 +1,7 @@
 """Defines the exceptions that hpu-mm raises. Each message names the cause and the fix."""
 
+import copy
+
 
 class HpuMmError(ValueError):
     """This is the base class of the errors that a wrong setting, model or request causes."""
@@ -20,6 +22,19 @@ class DoesNotFitError(HpuMmError):
 class RequestError(HpuMmError):
     """A request is invalid. Only that request fails, and the engine stays usable."""
 
+    def at(self, place: str) -> "RequestError":
+        """Returns a copy whose message starts with the part of the request at fault, such as "image 0"."""
+        error = copy.copy(self)
+        error.args = (f"{place}: {self}",)
+        return error
+
+
+class ContextError(RequestError):
+    """The prompt does not fit the context. Each API words this so that agents know to compact their chat."""
+
+    tokens: int  # the prompt's length, which is an estimate if the text was too long to tokenize
+    max_tokens: int  # the limit that `tokens` exceeds
+
 
 class ComputeError(RequestError):
     """A valid request failed, in the encoder, the model or a host resource. The engine stays usable."""
@@ -29,16 +44,17 @@ class EngineError(RuntimeError):
     """The engine has failed or is closed, through no fault of the request. Start a new engine."""
 
 
-def prompt_too_long(
-    size: str, max_model_len: int, fix: str = "shorten the prompt", has_answer: bool = True
-) -> RequestError:
-    """Returns the error for a prompt that does not fit the context length.
+def prompt_too_long(size: str, tokens: int, max_model_len: int, fix: str, room: int) -> ContextError:
+    """Returns the error for a prompt of `tokens` tokens that does not leave `room` tokens for its answer.
 
     `size` is the message's opening clause, such as "the prompt has 9000 tokens". The message ends with
     OpenAI's sentence, because clients search for those words.
     """
-    return RequestError(
-        f"{size}, and max_model_len is {max_model_len}{', which includes the answer' * has_answer}; "
+    error = ContextError(
+        f"{size}, and max_model_len is {max_model_len}{', which includes the answer' * bool(room)}; "
         f"{fix}, or raise max_model_len. "
         f"This model's maximum context length is {max_model_len} tokens."
     )
+    error.tokens = tokens
+    error.max_tokens = max_model_len if tokens > max_model_len else max_model_len - room
+    return error

@@ -21,6 +21,7 @@ from hpu_mm.utils.validation import Integer, brief, is_integer, validate
 
 _PLURALS = {"image": "images", "video": "videos", "audio": "audio clips"}
 _MAX_BYTES_PER_TOKEN = 16  # A whole prompt may average this many bytes per token. Prose has about 4.
+_CHARS_PER_TOKEN = 4  # This estimates the length of a text that is refused before it is tokenized.
 _MAX_TEMPLATE_VALUES = 2**17
 _MAX_TEMPLATE_DEPTH = 64
 _Priority = Annotated[Integer, Field(ge=-(2**63), le=2**63 - 1)]
@@ -67,7 +68,7 @@ class RequestChecks:
 
     def check_chars(self, count: int) -> None:
         if count > self.max_text_bytes:
-            raise self._too_long(f"over {self.max_text_bytes} characters", can_truncate=False)
+            raise self._too_much_text(f"over {self.max_text_bytes} characters", count, can_truncate=False)
 
     def check_text(self, text: str, is_truncated: bool = False) -> None:
         """Refuses a text that is over `max_text_bytes`, or could not fit even in the longest tokens.
@@ -80,13 +81,15 @@ class RequestChecks:
             or (not is_truncated and len(text) > max_tokens * self._tokenizer.longest_token)
             or len(text.encode(errors="replace")) > self.max_text_bytes
         ):
-            raise self._too_long(f"{len(text)} characters", can_truncate=not is_truncated)
+            raise self._too_much_text(f"{len(text)} characters", len(text), can_truncate=not is_truncated)
 
     def check_length(self, token_ids: Sequence[Any], media_tokens: int = 0) -> None:
         """Refuses a prompt that leaves no room in the context for a single token of any answer."""
         if len(token_ids) + self._generates > self._limits.max_model_len:
             share = f" ({media_tokens} of them for media)" if media_tokens else ""
-            raise self._too_long(f"{len(token_ids)} tokens{share}", can_truncate=not media_tokens)
+            raise self._too_long(
+                f"{len(token_ids)} tokens{share}", len(token_ids), can_truncate=not media_tokens
+            )
 
     def integers(self, token_ids: Sequence[Any]) -> list[int]:
         """Returns a caller's token ids as plain integers, or raises if they are anything else."""
@@ -183,9 +186,12 @@ class RequestChecks:
             keep = max(1, self._limits.max_model_len - (params.max_tokens or 1))
         return token_ids[:keep] if params.truncation_side == "right" else token_ids[-keep:]
 
-    def _too_long(self, size: str, can_truncate: bool) -> RequestError:
+    def _too_much_text(self, size: str, chars: int, can_truncate: bool) -> RequestError:
+        return self._too_long(size, max(chars // _CHARS_PER_TOKEN, self.max_model_len + 1), can_truncate)
+
+    def _too_long(self, size: str, tokens: int, can_truncate: bool) -> RequestError:
         fix = "shorten the prompt" + ", set truncate_prompt_tokens" * (can_truncate and not self._generates)
-        return prompt_too_long(f"the prompt has {size}", self._limits.max_model_len, fix, self._generates)
+        return prompt_too_long(f"the prompt has {size}", tokens, self.max_model_len, fix, self._generates)
 
 
 def _check_ids(owner: str, token_ids: Sequence[int], end: int) -> None:

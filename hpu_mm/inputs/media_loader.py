@@ -101,7 +101,7 @@ class MediaLoader:
         has_pages = sum(isinstance(split_options(x)[0], Page) for x in sources.get("image", ())) > 1
         budget = self._largest_fitting_budget(request, items, room, FEWER_PAGES if has_pages else "send less")
         if has_pages and budget is None and length + has_answer > context:
-            raise prompt_too_long(f"the prompt has {length} tokens", context, FEWER_PAGES, has_answer)
+            raise prompt_too_long(f"the prompt has {length} tokens", length, context, FEWER_PAGES, has_answer)
         return plan if budget is None else self._plan_within(items, budget, is_shrunk=True)
 
     def load(
@@ -239,7 +239,7 @@ class MediaLoader:
         if spare < least_room and (can_shrink or (can_scale and media_took_the_room)):
             size = f"the prompt has {prompt_length(1)} tokens with its media at the smallest automatic size"
             fix += ", set a lower max_pixels in mm_processor_kwargs" * can_scale
-            raise prompt_too_long(size, context, fix, has_answer=room > 0)
+            raise prompt_too_long(size, prompt_length(1), context, fix, least_room)
         if not can_shrink:
             return None
         if items.get("video"):  # A video has no minimum size, so it shares the spare tokens with the answer.

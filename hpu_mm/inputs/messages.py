@@ -86,7 +86,7 @@ def parse_chat(
                 parts.append(message["refusal"])
             calls = list(map(_parse_call, _calls_of(message)))
         except RequestError as error:
-            raise type(error)(f"message {index}: {error}") from None
+            raise error.at(f"message {index}") from None
         extras = {key: value for key, value in message.items() if value is not None and key not in _READ_KEYS}
         if "reasoning" in extras:  # Our replies use both names, but templates read only one.
             extras.setdefault("reasoning_content", extras["reasoning"])

@@ -147,7 +147,7 @@ def naming(what: str, index: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise type(error)(f"{what} {index}: {error}") from error.__cause__
+        raise error.at(f"{what} {index}") from error.__cause__
 
 
 def resolve_file(source: Any, config: EngineConfig) -> FileContent | None:

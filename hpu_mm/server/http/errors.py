@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hpu_mm.errors import ComputeError, EngineError, HpuMmError
+from hpu_mm.errors import ComputeError, ContextError, EngineError, HpuMmError
 from hpu_mm.utils.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
+        self.code: int | str = status
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -37,6 +38,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, ValidationError):
             return cls.of_fields(error.errors(include_url=False, include_context=False, include_input=False))
+        if isinstance(error, ContextError):
+            return ContextApiError(error)
         if isinstance(error, ComputeError):
             return cls(500, str(error))
         if isinstance(error, HpuMmError):
@@ -63,7 +66,7 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "BadRequestError" if self.status < 500 else "InternalServerError")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     @property
     def anthropic_body(self) -> dict[str, Any]:
@@ -75,6 +78,19 @@ class ApiError(Exception):
     @property
     def headers(self) -> dict[str, str]:
         return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+
+
+class ContextApiError(ApiError):
+    """This error has OpenAI's code and Anthropic's words for a full context, on which agents compact."""
+
+    def __init__(self, cause: ContextError) -> None:
+        super().__init__(400, str(cause))
+        self.code = "context_length_exceeded"
+        self._opening = f"prompt is too long: {cause.tokens} tokens > {cause.max_tokens} maximum"
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        return ApiError(self.status, f"{self._opening}; {self}").anthropic_body
 
 
 def _nearness(problem: Mapping[str, Any]) -> tuple[bool, int]:
