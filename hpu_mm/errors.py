@@ -56,5 +56,5 @@ def prompt_too_long(size: str, tokens: int, max_model_len: int, fix: str, room: 
         f"This model's maximum context length is {max_model_len} tokens."
     )
     error.tokens = tokens
-    error.max_tokens = max_model_len if tokens > max_model_len else max_model_len - room
+    error.max_tokens = max_model_len if tokens > max_model_len else max_model_len - max(room, 1)
     return error

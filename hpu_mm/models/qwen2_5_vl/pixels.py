@@ -152,7 +152,7 @@ class QwenPixels(MediaInput):
         if (tokens := pairs * math.prod(grid)) > max_tokens:
             fix = "lower max_pixels in mm_processor_kwargs"
             size = f"the {_kind_of(extent)} alone makes {tokens} tokens"
-            raise prompt_too_long(size, tokens, max_tokens + 1, fix, room=1)
+            raise prompt_too_long(size, tokens, max_tokens + 1, fix, room=0)
         return self._layout_of(grid, extent)
 
     def prepare(self, content: Image.Image | Video, settings: Mapping[str, Any], max_tokens: int) -> Media:
