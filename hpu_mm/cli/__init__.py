@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -69,18 +70,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if words and words[0].startswith("--help="):  # Without a command, there is only one page of help.
         words = ["--help"]
+    vllm_options: dict[str, Any] = {}
     try:
         # Only the chosen command is imported, so that `serve` and `generate` never load the planner.
         chosen = [word for word in words[:1] if word in _COMMANDS]
         arguments = build_parser(chosen or _COMMANDS).parse_args(words)
+        vllm_options = arguments.vllm_options
         with logging_to_stderr(LogSettings(**settings_of(LogSettings, arguments))):
             if not sys.stderr.isatty():
                 disable_progress_bars()
-            translated = translate_vllm_options(arguments.vllm_options)
+            translated = translate_vllm_options(vllm_options)
             vars(arguments).update(merged_settings(vars(arguments), translated))
             return arguments.run(arguments) or 0
     except (HpuMmError, EngineError) as error:
-        print(f"hpu-mm: error: {with_flag_names(str(error))}", file=sys.stderr)
+        print(f"hpu-mm: error: {with_flag_names(str(error), vllm_options)}", file=sys.stderr)
         return 1 if isinstance(error, DoesNotFitError | EngineError) else 2
     except KeyboardInterrupt:
         return 130

@@ -20,6 +20,12 @@ class Listing(NamedTuple):
     usual: Collection[str] = ()  # `--help` describes these beside the command's own options.
     # These do nothing for the command. It takes them only so that one config file can serve every command.
     unused: Collection[str] = ()
+    refused: Collection[str] = ()  # The command ends with an error if one of these asks for anything.
+
+    @property
+    def idle(self) -> set[str]:
+        """Returns the settings that the command ignores or refuses, which nothing describes or suggests."""
+        return {*self.unused, *self.refused}
 
 
 _MODEL = ("device", "max_model_len", "quantization", "tensor_parallel_size")
@@ -33,6 +39,7 @@ _ANSWERS = (*_SCHEMAS, "generation_config", "override_generation_config", "reaso
 _REQUESTS = (*_URLS, *_ANSWERS, "max_media_bytes", "truncation", "scheduling_policy", "record_trace", "seed")
 _DEVICE = ("device", "dtype", "tensor_parallel_size", "enforce_eager", "disabled_kernels")
 _STACK = ("distributed_executor_backend", "fast_softmax", "compiler_inference_mode", "recipe_cache")
+_SEVERAL_ENGINES = ("data_parallel_size",)
 
 LISTINGS = {
     "generate": Listing((*_MODEL, "limit_mm_per_prompt", "data_parallel_size"), ("profile_dir",)),
@@ -49,11 +56,11 @@ LISTINGS = {
     ),
     # The planner copies every setting into the `serve` command that it prints.
     "plan": Listing([name for name in _MEMORY if name != "device"]),
-    "profile": Listing(_MEMORY, (*_REQUESTS, "profile_dir")),
+    "profile": Listing(_MEMORY, (*_REQUESTS, "profile_dir"), _SEVERAL_ENGINES),
     "warmup": Listing((*_MEMORY, "recipe_cache"), (*_REQUESTS, "profile_dir")),
-    "qa": Listing((*_MODEL, "dtype", "kv_cache_dtype", "recipe_cache"), ("profile_dir",)),
+    "qa": Listing((*_MODEL, "dtype", "kv_cache_dtype", "recipe_cache"), ("profile_dir",), _SEVERAL_ENGINES),
     "compare": Listing(),
-    "bench": Listing(_LIMITS, (*_URLS, *_SCHEMAS, "profile_dir")),
+    "bench": Listing(_LIMITS, (*_URLS, *_SCHEMAS, "profile_dir"), _SEVERAL_ENGINES),
     "doctor": Listing(_DEVICE, options_of(EngineConfig).keys() - {*_DEVICE, *_STACK, "worker_timeout"}),
 }
 
@@ -97,12 +104,16 @@ def short_help(parser: argparse.ArgumentParser, listing: Listing) -> str:
 
 
 def full_help(parser: argparse.ArgumentParser, listing: Listing) -> str:
-    """Describes every flag that the command uses, and names those that it only accepts."""
+    """Describes every flag that the command uses, and only names the others."""
     page = _page_of(parser)
     for title, actions in _groups(parser, listing).items():
         _add_section(page, title, actions)
-    unused = [flag for x in parser._actions if x.dest in listing.unused for flag in x.option_strings]
-    _add_section(page, "accepted, but without effect on this command", [], "", unused)
+    for title, names in (
+        ("accepted, but without effect on this command", listing.unused),
+        ("refused by this command", listing.refused),
+    ):
+        flags = [flag for action in parser._actions if action.dest in names for flag in action.option_strings]
+        _add_section(page, title, [], "", flags)
     page.add_text("docs/from-vllm.md says what becomes of each option that only vLLM has.")
     return page.format_help()
 
@@ -125,7 +136,7 @@ def _groups(parser: argparse.ArgumentParser, listing: Listing) -> dict[str, list
     groups: dict[str, list[argparse.Action]] = {}
     for group in parser._action_groups:
         title = "options" if group in (parser._positionals, parser._optionals) else str(group.title)
-        used = (x for x in group._group_actions if x.dest not in listing.unused)
+        used = (x for x in group._group_actions if x.dest not in listing.idle)
         groups.setdefault(title, []).extend(x for x in used if x.help != argparse.SUPPRESS)
     return groups
 

@@ -59,10 +59,10 @@ class CommandParser(Parser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._answer_help(list(takewhile(lambda word: word != "--", args)))
         actions = self._option_string_actions
-        words, vllm_only = split_arguments(args, actions)
+        words, vllm_only = split_arguments(args, actions, self._listing.idle)
         parsed, unknown = super().parse_known_args(words, namespace)
         if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
-            self.error(f"unrecognized arguments: {flag}{suggestion(flag, actions)}")
+            self.error(f"unrecognized arguments: {flag}{suggestion(flag, actions, self._listing.idle)}")
         parsed.vllm_options = vllm_only
         if "model_flag" in parsed:
             parsed.model = parsed.model or parsed.model_flag

@@ -1,23 +1,23 @@
 """Translates vLLM's command-line syntax: underscores, short flags, dotted keys and `--config` files."""
 
 import argparse
-import difflib
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
 from hpu_mm.config import flag_name
-from hpu_mm.config.flags import merged
-from hpu_mm.config.vllm_options import vllm_options
+from hpu_mm.config.flags import merged, with_flag_names
+from hpu_mm.config.vllm_options import advice_for_unknown, vllm_options, with_renamed
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils import files
 from hpu_mm.utils.settings_files import Value
 
 Actions = Mapping[str, argparse.Action]  # This type maps each flag to its argparse action.
 
+_SIMILAR = 0.75  # A flag is suggested from this similarity on, which two swapped letters of --port keep.
 _SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -30,12 +30,15 @@ _SHORT_FLAGS = {
 }
 
 
-def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], dict[str, Any]]:
+def split_arguments(
+    words: Iterable[str], actions: Actions, idle: Collection[str]
+) -> tuple[list[str], dict[str, Any]]:
     """Splits a command line into the words for argparse and the options that only vLLM has.
 
-    The second result maps each such option's name to its parsed value.
+    The second result maps each such option's name to its parsed value. `idle` has the settings that the
+    command ignores or refuses.
     """
-    remaining = deque(_with_config_file(list(_normalized(words)), actions))
+    remaining = deque(_with_config_file(list(_normalized(words)), actions, idle))
     for_argparse: list[str] = []
     vllm_only: dict[str, Any] = {}
     while remaining:
@@ -69,10 +72,21 @@ def split_arguments(words: Iterable[str], actions: Actions) -> tuple[list[str], 
     return for_argparse, vllm_only
 
 
-def suggestion(flag: str, actions: Actions) -> str:
-    """Returns " (did you mean --flag?)" if a known flag is spelled like `flag`, or else an empty string."""
-    close = difflib.get_close_matches(flag, [*actions, *map(flag_name, vllm_options())], n=1, cutoff=0.8)
-    return f" (did you mean {close[0]}?)" if close else ""
+def suggestion(flag: str, actions: Actions, idle: Collection[str]) -> str:
+    """Returns advice in brackets for an unknown flag, such as " (did you mean --flag?)", or an empty string.
+
+    The advice names only flags that work, so it names none of the settings in `idle`.
+    """
+
+    def name_of(flag: str) -> str:
+        return flag.lstrip("-").partition(".")[0].replace("-", "_")
+
+    working = [name_of(x) for x, action in actions.items() if x.startswith("--") and action.dest not in idle]
+    advice = advice_for_unknown(name_of(flag), [*with_renamed(working), *idle], _SIMILAR, flag_name) or ""
+    advice = with_flag_names(advice)
+    if set(re.findall(r"--[\w-]+", advice)) - set(map(flag_name, with_renamed(working))):
+        advice = "this command has no use for that setting"
+    return advice and f" ({advice})"
 
 
 def _normalized(words: Iterable[str]) -> Iterator[str]:
@@ -101,7 +115,7 @@ def _parsed(text: str) -> Any:
         return text
 
 
-def _with_config_file(words: list[str], actions: Actions) -> list[str]:
+def _with_config_file(words: list[str], actions: Actions, idle: Collection[str]) -> list[str]:
     """Expands `--config FILE` into flags, leaving out those that the command line also gives."""
     place = next((i for i, word in enumerate(words) if word.partition("=")[0] == "--config"), None)
     if place is None:
@@ -122,19 +136,19 @@ def _with_config_file(words: list[str], actions: Actions) -> list[str]:
         word
         for name, value in entries.items()
         if flag_name(name) not in given and actions.get(flag_name(name)) not in given_actions
-        for word in _words_of(name, value, actions)
+        for word in _words_of(name, value, actions, idle)
     ]
     return [f"--config={path}", *from_file, *words]
 
 
-def _words_of(name: str, value: Value, actions: Actions) -> list[str]:
+def _words_of(name: str, value: Value, actions: Actions, idle: Collection[str]) -> list[str]:
     """Converts one entry of a config file to command-line words, and raises if the key is unknown."""
     setting, dot, path = name.partition(".")
     flag = flag_name(setting) + dot + path
     action = actions.get(flag_name(setting))
     option = vllm_options().get(setting) or vllm_options().get(setting.removeprefix("no_"))
     if not (action or option) or name == "config":
-        raise value.error(f"{flag} is no option{suggestion(flag, actions)}; remove it")
+        raise value.error(f"{flag} is no option{suggestion(flag, actions, idle)}; remove it")
     if action.nargs == 0 if action else option and option.is_switch:
         opposite = f"--no-{flag[2:]}"
         return [flag] if value.flag(name) else [opposite] * (opposite in actions or not action)

@@ -1,6 +1,5 @@
 """This package defines the engine's settings, from which `LLM`'s arguments and the CLI's flags derive."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
@@ -24,7 +23,13 @@ from hpu_mm.config.setting_types import (
     video_sampling,
 )
 from hpu_mm.config.speculative import SpeculativeConfig, warn_of_keys_without_effect
-from hpu_mm.config.vllm_options import merged_settings, translate_vllm_options, vllm_options
+from hpu_mm.config.vllm_options import (
+    advice_for_unknown,
+    merged_settings,
+    translate_vllm_options,
+    vllm_options,
+    with_renamed,
+)
 from hpu_mm.errors import ConfigError
 from hpu_mm.sampling_params import MAX_LOGPROBS
 from hpu_mm.utils.validation import Integer, Number, PositiveInteger, option, validate_fields
@@ -296,8 +301,9 @@ class EngineConfig:
         foreign = {name: arguments.pop(name) for name in sorted(arguments.keys() - known)}
         for name in foreign:
             if name not in vllm_options():
-                close = difflib.get_close_matches(name, [*known, *vllm_options()], n=1)
-                hint = f"did you mean {close[0]}?" if close else f"the arguments are {', '.join(known)}"
+                hint = (
+                    advice_for_unknown(name, with_renamed(known)) or f"the arguments are {', '.join(known)}"
+                )
                 raise ConfigError(f"unknown argument {name}; {hint}")
         given = {name: x for name, x in arguments.items() if x is not None or name in ("model", "seed")}
         translated = translate_vllm_options(foreign)

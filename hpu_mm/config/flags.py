@@ -9,17 +9,21 @@ from decimal import Decimal
 from typing import Any
 
 from hpu_mm.config import EngineConfig, flag_name
-from hpu_mm.config.vllm_options import vllm_options
 from hpu_mm.utils.validation import options_of, plain_type
 
 # As in vLLM, a lower-case suffix is a power of 1000, and an upper-case one a power of 1024.
 _SCALES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def with_flag_names(message: str) -> str:
-    """Returns the message with setting names such as `max_num_seqs` spelled as command-line flags."""
-    names = "|".join(name for name in (*options_of(EngineConfig), *vllm_options()) if "_" in name)
-    return re.sub(rf"(?<![\w/.-])({names})(?![\w/-]|\.\w)", lambda match: flag_name(match[0]), message)
+def with_flag_names(message: str, given: Iterable[str] = ()) -> str:
+    """Returns the message with setting names such as `max_num_seqs` spelled as command-line flags.
+
+    An option of vLLM is spelled so only if it is in `given`, because keys of config.json have such names too.
+    A name after "did you mean" is a key of a file or of a JSON object, and stays as it is.
+    """
+    names = "|".join(name for name in (*options_of(EngineConfig), *given) if "_" in name)
+    pattern = rf"(?<![\w/.-])(?<!did you mean )({names})(?![\w/-]|\.\w)"
+    return re.sub(pattern, lambda match: flag_name(match[0]), message)
 
 
 def add_settings(parser: argparse.ArgumentParser, title: str, options: Iterable[Field[Any]]) -> None:

@@ -1,7 +1,8 @@
 """Translates, ignores or refuses each vLLM option that is not a setting here, as vllm_options.yaml lists."""
 
+import difflib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from importlib import resources
 from typing import Any, Literal, NamedTuple
@@ -12,6 +13,8 @@ from hpu_mm.errors import ConfigError
 from hpu_mm.utils.validation import brief
 
 logger = logging.getLogger(__name__)
+
+_MISSPELLED = 0.85  # A name that is this similar to an option of vLLM counts as a misspelling of it.
 
 
 class VllmOption(NamedTuple):
@@ -104,6 +107,29 @@ def vllm_options() -> dict[str, VllmOption]:
         for note, options in groups.items()
         for name, values in options.items()
     }
+
+
+def advice_for_unknown(
+    name: str, working: Collection[str], cutoff: float = 0.6, spelled: Callable[[str], str] = str
+) -> str | None:
+    """Returns what to do about an unknown name, or None if no known name is as similar as `cutoff`.
+
+    Only a name in `working` is suggested, as `spelled` writes it. A misspelling of an option that is ignored
+    or refused gets that option's own advice, since correcting it would not help.
+    """
+    options = {known: option for known, option in vllm_options().items() if known not in working}
+    for known in difflib.get_close_matches(name, [*working, *options], 1, max(cutoff, _MISSPELLED)):
+        if (option := options.get(known)) and option.fate != "renamed":
+            return option.note if option.fate == "refused" else f"leave it out, as {option.note}"
+        if option and option.note in working:
+            return f"did you mean {spelled(option.note)}?"
+    close = difflib.get_close_matches(name, working, 1, cutoff)
+    return f"did you mean {spelled(close[0])}?" if close else None
+
+
+def with_renamed(settings: Collection[str]) -> list[str]:
+    """Returns the settings, and each option of vLLM that stands for one of them."""
+    return [*settings, *(name for name, (setting, _) in RENAMED.items() if setting in settings)]
 
 
 def merged_settings(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:

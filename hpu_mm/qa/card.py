@@ -3,7 +3,6 @@
 The model cards of Intel's own vision tests are read too.
 """
 
-import difflib
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from urllib.parse import quote
 from pydantic import Field
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.config.vllm_options import vllm_options
+from hpu_mm.config.vllm_options import advice_for_unknown, vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.inputs.answer_options import read_schema
 from hpu_mm.lora.request import LoRARequest, lora_module
@@ -30,6 +29,7 @@ CHECKS = ("parity", "fp8", "images", "invariance", "shapes", "memory", "leaks", 
 _SETTINGS = options_of(EngineConfig)
 # A card may set these vLLM options, which are ignored with a notice.
 _WITHOUT_EFFECT = [name for name, option in vllm_options().items() if option.fate == "accepted"]
+_NEVER_SUGGESTED = {*_WITHOUT_EFFECT, "data_parallel_size"}  # The checks run on one engine.
 _TOP_LEVEL_KEYS = ("format", "model", "golden", "checks", "engine", "workload", "thresholds", "lora_modules")
 # The keys after `dataset` describe the job that it measures, and are named after the flags of `generate`.
 _DATASET_KEYS = ("dataset", "input", "prompt", "system", "json_schema", "max_tokens")
@@ -169,10 +169,8 @@ def _require_known(entries: Mapping[str, Value], known: Collection[str]) -> None
     """Raises for the first key that is not in `known`, and suggests a similar key if there is one."""
     for name, value in entries.items():
         if name not in known:
-            close = difflib.get_close_matches(name, list(known), n=1)
-            raise value.error(
-                f"unknown key {brief(name)}; " + (f"did you mean {close[0]}?" if close else "remove the key")
-            )
+            advice = advice_for_unknown(name, set(known) - _NEVER_SUGGESTED)
+            raise value.error(f"unknown key {brief(name)}; {advice or 'remove the key'}")
 
 
 def _section(content: Mapping[str, Value], name: str, known: Collection[str]) -> dict[str, Value]:
