@@ -12,7 +12,7 @@ TAKES_MODEL = False
 
 
 def run(arguments: argparse.Namespace) -> int:
-    facts, checks = examine(EngineConfig(model="none", **engine_settings(arguments)))
+    facts, checks = examine(EngineConfig.from_arguments(model="none", **engine_settings(arguments)))
     rows = [(check.name, check.status, with_flag_names(check.detail)) for check in checks]
     if arguments.json:
         print_json(

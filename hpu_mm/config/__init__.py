@@ -1,5 +1,6 @@
 """This package defines the engine's settings, from which `LLM`'s arguments and the CLI's flags derive."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
@@ -22,7 +23,7 @@ from hpu_mm.config.setting_types import (
     Quantization,
     video_sampling,
 )
-from hpu_mm.config.speculative import SpeculativeConfig, warn_of_keys_without_effect
+from hpu_mm.config.speculative import SpeculativeConfig, notices_of_ignored_keys
 from hpu_mm.config.vllm_options import (
     advice_for_unknown,
     merged_settings,
@@ -33,6 +34,8 @@ from hpu_mm.config.vllm_options import (
 from hpu_mm.errors import ConfigError
 from hpu_mm.sampling_params import MAX_LOGPROBS
 from hpu_mm.utils.validation import Integer, Number, PositiveInteger, option, validate_fields
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_MODEL_LEN = 8192
 _BLOCK_SIZE = 128  # A card's decode attention needs large blocks.
@@ -312,7 +315,8 @@ class EngineConfig:
                 f"{server_settings[0]} is a setting of the server, not the engine; leave it out"
             )
         config = cls(**merged_settings(given, translated))
-        warn_of_keys_without_effect(config.speculative_config or {})
+        for notice in notices_of_ignored_keys(config.speculative_config):
+            logger.warning("%s", notice)
         return config
 
     def __post_init__(self) -> None:

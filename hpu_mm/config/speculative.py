@@ -1,6 +1,5 @@
 """Reads `speculative_config`, which says how the engine drafts tokens for speculative decoding."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
@@ -10,8 +9,6 @@ from pydantic import Field, StrictBool, StrictStr
 from hpu_mm.config.setting_types import OptionalPath
 from hpu_mm.errors import ConfigError
 from hpu_mm.utils.validation import PositiveInteger, brief, validate
-
-logger = logging.getLogger(__name__)
 
 MAX_SPECULATIVE_TOKENS = 16
 MAX_PROMPT_LOOKUP = 32
@@ -75,10 +72,13 @@ class SpeculativeConfig:
             )
 
 
-def warn_of_keys_without_effect(given: Mapping[Any, Any]) -> None:
-    for key, reason in _KEYS_WITHOUT_EFFECT.items():
-        if given.get(key) is not None:
-            logger.warning("%s in speculative_config has no effect in hpu-mm: %s", key, reason)
+def notices_of_ignored_keys(given: Mapping[Any, Any] | None) -> list[str]:
+    """Returns a sentence for each key of a `speculative_config` that is accepted but has no effect."""
+    return [
+        f"{key} in speculative_config has no effect in hpu-mm: {reason}"
+        for key, reason in _KEYS_WITHOUT_EFFECT.items()
+        if given and given.get(key) is not None
+    ]
 
 
 def _with_implied_keys(keys: dict[Any, Any]) -> dict[Any, Any]:

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from pydantic import Field
 
 from hpu_mm.config import EngineConfig
+from hpu_mm.config.speculative import notices_of_ignored_keys
 from hpu_mm.config.vllm_options import advice_for_unknown, vllm_options
 from hpu_mm.errors import ConfigError
 from hpu_mm.inputs.answer_options import read_schema
@@ -143,6 +144,7 @@ def read_card(path: str | Path, overrides: Mapping[str, Any]) -> QaCard:
 
     golden = content["golden"].text("golden") if "golden" in content else f"{Path(path).stem}.golden.json"
     notices = [f"{name} means nothing here, and is ignored" for name in given if name in _WITHOUT_EFFECT]
+    notices += notices_of_ignored_keys(config.speculative_config)
     thresholds = Thresholds(**_options(content, "thresholds", Thresholds))
     checks = _checks(content, thresholds)
     if "dataset" in content and "workload" in content and checks == ("accuracy",):

@@ -56,6 +56,14 @@ def test_a_command_warns_once_of_a_key_without_effect(run, tmp_path):
     assert errors.count("disable_by_batch_size in speculative_config has no effect") == 1, errors
 
 
+@pytest.mark.parametrize("command", ["doctor", "qa"])
+def test_qa_and_doctor_warn_once_too(run, tmp_path, command):
+    (tmp_path / "card.yaml").write_text(f"model: {tmp_path}")
+    cards = [tmp_path / "card.yaml"] * (command == "qa")
+    _, _, errors = run(command, *cards, "--device=cpu", "-sc.method=ngram", "-sc.disable_by_batch_size=4")
+    assert errors.count("disable_by_batch_size in speculative_config has no effect") == 1, errors
+
+
 def test_a_key_without_effect_gets_one_warning(caplog):
     assert read(speculative_config={"method": "ngram", "draft_tensor_parallel_size": 1}).method == "ngram"
     assert caplog.text.count("draft_tensor_parallel_size in speculative_config has no effect") == 1
