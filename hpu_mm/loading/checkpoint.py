@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm as hub_tqdm
 
 from hpu_mm.errors import ConfigError, ModelError
 from hpu_mm.utils import files
@@ -112,10 +113,9 @@ class Repository:
     def _download(self, patterns: list[str]) -> Path:
         """Downloads the files that match. Sub-folders are searched only if a pattern names one."""
         ignored = None if any("/" in pattern for pattern in patterns) else ["*/*"]
-        with self._explain_hub_errors():
-            return Path(
-                snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=ignored, **self._source)
-            )
+        wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored}
+        with self._explain_hub_errors(), _delayed_bars() as bars:
+            return Path(snapshot_download(self.name, tqdm_class=bars, **wanted, **self._source))
 
     @contextmanager
     def _explain_hub_errors(self) -> Iterator[None]:
@@ -249,3 +249,21 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         if _ROPE_KEYS & overrides.keys() and isinstance(scaling, dict):
             changed["rope_parameters"] = scaling | theta if "rope_theta" in overrides else theta | scaling
     return changed
+
+
+@contextmanager
+def _delayed_bars() -> Iterator[type[hub_tqdm]]:
+    """Yields a class of progress bars that appear only after a second, so files that are cached get none."""
+    with ExitStack() as open_bars:
+
+        class DelayedBar(hub_tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"delay": 1.0})
+                open_bars.callback(self.close)  # The hub leaves bars open, which pushes later ones down.
+
+            def refresh(self, *arguments: Any, **options: Any) -> None:
+                """Draws the bar once the delay is over. The hub calls this, and tqdm's ignores the delay."""
+                if not self.disable and self.format_dict["elapsed"] >= self.delay:
+                    super().refresh(*arguments, **options)
+
+        yield DelayedBar

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import enable_progress_bars
 from safetensors.torch import load_file, save_file
 
 from hpu_mm import LLM, ModelError
@@ -91,6 +93,25 @@ def test_a_gated_repository_says_how_to_get_access(monkeypatch):
         ModelError, match=r"gated repository: request access at https://huggingface.co/a/b.*HF_TOKEN"
     ):
         LLM("a/b", device="cpu")
+
+
+@pytest.mark.parametrize(("seconds", "is_drawn"), [(0, False), (5, True)])
+def test_only_a_download_that_takes_time_draws_a_bar(monkeypatch, tmp_path, seconds, is_drawn):
+    screen, bars = io.StringIO(), []
+
+    def download(name, tqdm_class, **_):
+        """Uses its bar as the hub does, which redraws it and never closes it."""
+        bars.append(bar := tqdm_class(total=9, file=screen))
+        bar.start_t -= seconds
+        bar.set_description("Download complete")
+        return tmp_path
+
+    monkeypatch.setattr(checkpoint_module, "snapshot_download", download)
+    monkeypatch.setattr(checkpoint_module, "hf_hub_download", lambda *_, **__: None)
+    enable_progress_bars()  # A command without a terminal has turned them off for the whole process.
+    checkpoint_module.Repository("a/b")
+    assert bool(screen.getvalue()) == is_drawn
+    assert [bar.disable for bar in bars] == [True]
 
 
 def test_a_path_that_is_not_there(tmp_path):
