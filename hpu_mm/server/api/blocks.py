@@ -1,5 +1,6 @@
 """Groups a chat's events into content blocks, which the Responses and Messages APIs both list."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from hpu_mm.server.api.bodies import ChatBody
 from hpu_mm.server.api.chat import start_chat
 from hpu_mm.server.api.events import ChatEvent
 from hpu_mm.server.api.state import ServerState
+from hpu_mm.server.http import replies
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import EncodedList, EventStream, Json, Reply
 from hpu_mm.utils.validation import brief
@@ -54,17 +56,24 @@ class BlockStream:
         self._logprobs = EncodedList()  # the logprobs of tokens whose text is still held back
 
     async def start(self, server: ServerState, as_chat: Callable[[], Json], call: Call) -> "BlockStream":
-        """Starts the chat and waits for its first token, so that an early failure still gets its status."""
+        """Starts the chat and waits for its first token, so that an early failure still gets its status.
+
+        The wait ends when a keep-alive is due, because the reply must begin before one can be sent.
+        """
         body = await server.processor.pools.run(
             server.text_cost(call), lambda: ChatBody.model_validate(as_chat() | {"stream": True})
         )
         self.chat = await start_chat(server, body, call)
         self._events = self.chat.events()
-        self._first = await anext(self._events)
+        self._first = asyncio.ensure_future(anext(self._events))
+        call.reservation.callback(self._first.cancel)
+        await asyncio.wait([self._first], timeout=replies.KEEP_ALIVE_SECONDS)
+        if self._first.done():
+            self._first.result()  # This call raises the request's error, if it has failed.
         return self
 
     async def __aiter__(self) -> AsyncIterator[BlockChange]:
-        event: ChatEvent | None = self._first
+        event: ChatEvent | None = await self._first
         while event:
             for change in self._changes(event):
                 yield change

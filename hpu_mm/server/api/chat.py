@@ -82,15 +82,28 @@ async def create_completion(server: ServerState, body: ChatBody, call: Call) -> 
     async def about_prompt() -> Json:
         return await chat.prompt_fields(chat.stream.results[0]) | chat.media_field()
 
+    has_ended: dict[int, bool] = {}  # This has an entry for each answer that the stream has begun.
+
+    def content_of(event: ChatEvent) -> Json:
+        choice = _choice(body, event, is_first=event.answer_index not in has_ended)
+        has_ended[event.answer_index] = bool(event.finish_reason)
+        return {"choices": [choice]}
+
     async def contents() -> AsyncIterator[Json]:
-        begun: set[int] = set()
+        is_first = True
         async for event in chat.events():
-            extras = {} if begun else await about_prompt()
-            yield extras | {"choices": [_choice(body, event, is_first=event.answer_index not in begun)]}
-            begun.add(event.answer_index)
+            yield (await about_prompt() if is_first else {}) | content_of(event)
+            is_first = False
+
+    def keep_alive() -> list[Json]:
+        """Returns an empty delta of an unfinished answer, since many clients index `choices` unchecked."""
+        if (index := next((x for x in range(body.n) if not has_ended.get(x)), None)) is None:
+            return []
+        extras = {} if has_ended else chat.media_field()
+        return [chat.chunk(head, extras | content_of(ChatEvent.empty(index)))]
 
     if body.stream:
-        return EventStream(chat.chunks(head, contents()))
+        return EventStream(chat.chunks(head, contents()), keep_alive=keep_alive)
     answers = defaultdict(list)
     async for event in chat.events():
         answers[event.answer_index].append(event)

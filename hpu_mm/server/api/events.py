@@ -39,6 +39,10 @@ class ChatEvent(NamedTuple):
     finish_reason: str | None  # "tool_calls" takes the place of "stop" if there are calls
     stop_reason: int | str | None
 
+    @classmethod
+    def empty(cls, answer_index: int) -> "ChatEvent":
+        return cls(answer_index, "", 0, "", [], [], EncodedList(), None, None)
+
 
 def join_events(events: Sequence[ChatEvent]) -> ChatEvent:
     """Joins all events of one answer into a single event."""

@@ -103,13 +103,16 @@ class Generation:
         return {name: value for name, value in fields.items() if value is not None or not body.stream}
 
     async def chunks(self, head: Json, contents: AsyncIterator[Json]) -> AsyncIterator[Json]:
-        """Adds the head to the content of each chunk, and the usage as `stream_options` asks."""
-        options = self._body.stream_options
+        """Yields a chunk for each content, and then the usage if `stream_options` asks for it."""
         async for content in contents:
-            usage = self.usage.as_json() if options.continuous_usage_stats else None
-            yield {**head, **content, "usage": usage} if options.include_usage else head | content
-        if options.include_usage:
+            yield self.chunk(head, content)
+        if self._body.stream_options.include_usage:
             yield head | {"choices": [], "usage": self.usage.as_json()}
+
+    def chunk(self, head: Json, content: Json) -> Json:
+        options = self._body.stream_options
+        usage = self.usage.as_json() if options.continuous_usage_stats else None
+        return {**head, **content, "usage": usage} if options.include_usage else head | content
 
 
 def token_ids_field(body: GenerationBody, token_ids: list[int]) -> Json:

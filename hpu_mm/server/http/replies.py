@@ -6,16 +6,19 @@ are encoded as they are generated, and a large reply is sent in slices.
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.types import Send
 
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.errors import ApiError
 
 Json = dict[str, Any]
 
+KEEP_ALIVE_SECONDS = 5  # A stream that has been silent for this long sends a keep-alive.
 _SLICE_CHARS = 2**18
 _ITEMS_AT_ONCE = 256  # The JSON encoder holds the GIL, which the event loop needs too.
 
@@ -25,10 +28,15 @@ class EventStream(NamedTuple):
 
     OpenAI's older APIs send unnamed events and end with `[DONE]`. Responses and Messages name each event by
     its type, and give `error_event`, which words a failure in their own form.
+
+    A stream is silent while its request waits in the queue, during a long prefill, and while a tool call is
+    held back. `keep_alive` then returns events that add nothing to the answer. An SSE comment would not do,
+    because agents' idle timers count parsed events.
     """
 
     events: AsyncIterator[Json]
     error_event: Callable[[ApiError], Json] | None = None
+    keep_alive: Callable[[], Sequence[Json]] | None = None
 
 
 class Binary(NamedTuple):
@@ -110,8 +118,7 @@ def response_of(reply: Reply, call: Call) -> Response:
     if isinstance(reply, Binary):
         return Response(reply.content, headers=reply.headers, media_type="application/octet-stream")
     if isinstance(reply, EventStream):
-        headers = {"Cache-Control": "no-cache"}
-        return StreamingResponse(_event_text(reply, call), media_type="text/event-stream", headers=headers)
+        return _EventResponse(reply, call)
     slices = json_slices(reply)
     if len(first := next(slices)) < _SLICE_CHARS:
         return Response(first, media_type="application/json")
@@ -126,19 +133,55 @@ async def _paced(first: str, slices: Iterator[str]) -> AsyncIterator[str]:
         yield text
 
 
-async def _event_text(stream: EventStream, call: Call) -> AsyncIterator[str]:
-    def slices_of(event: Json) -> Iterator[str]:
-        return json_slices(
-            event, f"event: {event['type']}\ndata: " if stream.error_event else "data: ", "\n\n"
-        )
+class _EventResponse(StreamingResponse):
+    """This response sends an event stream, and a second task sends its keep-alives while it is silent.
 
-    try:
-        async for event in stream.events:
-            for text in slices_of(event):
-                yield text
-    except Exception as cause:  # The status has been sent, so the error goes out as an event.
-        error = ApiError.of(cause)
-        call.refusal = str(error)
-        yield "".join(slices_of(stream.error_event(error) if stream.error_event else error.body))
-    if not stream.error_event:
-        yield "data: [DONE]\n\n"
+    One task for the whole stream costs far less than a timeout on each event.
+    """
+
+    def __init__(self, stream: EventStream, call: Call) -> None:
+        # The second header stops nginx from buffering the events.
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__((), media_type="text/event-stream", headers=headers)
+        self._stream = stream
+        self._call = call
+        self._sending = asyncio.Lock()  # This lock keeps the slices of two events apart, and in their order.
+        self._last_sent = time.monotonic()
+
+    async def stream_response(self, send: Send) -> None:
+        stream = self._stream
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        keeping_alive = asyncio.ensure_future(self._keep_alive(send))
+        try:
+            async for event in self._events():
+                await self._send(send, [event])
+        finally:
+            keeping_alive.cancel()
+        await send({"type": "http.response.body", "body": b"" if stream.error_event else b"data: [DONE]\n\n"})
+
+    async def _events(self) -> AsyncIterator[Json]:
+        stream = self._stream
+        try:
+            async for event in stream.events:
+                yield event
+        except Exception as cause:  # The status has been sent, so the error goes out as an event.
+            error = ApiError.of(cause)
+            self._call.refusal = str(error)
+            yield stream.error_event(error) if stream.error_event else error.body
+
+    async def _keep_alive(self, send: Send) -> None:
+        while self._stream.keep_alive:
+            if (remaining := self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(remaining)
+            elif self._sending.locked():  # The client is slow to read, so the stream is not silent.
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            else:
+                await self._send(send, self._stream.keep_alive())
+
+    async def _send(self, send: Send, events: Sequence[Json]) -> None:
+        async with self._sending:
+            for event in events:
+                head = f"event: {event['type']}\ndata: " if self._stream.error_event else "data: "
+                for text in json_slices(event, head, "\n\n"):
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            self._last_sent = time.monotonic()

@@ -25,5 +25,5 @@ async def count_tokens(server: ServerState, body: MessagesBody, call: Call) -> R
 async def create(server: ServerState, body: MessagesBody, call: Call) -> Reply:
     """Answers a message, as one reply or as a stream of events."""
     writer = MessageWriter(await BlockStream().start(server, body.as_chat, call))
-    events = EventStream(writer.events(), lambda error: error.anthropic_body)
+    events = EventStream(writer.events(), lambda error: error.anthropic_body, lambda: [{"type": "ping"}])
     return await whole_or_streamed(events, body.stream, writer.message)
