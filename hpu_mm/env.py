@@ -1,4 +1,4 @@
-"""Reads and sets the environment variables that hpu-mm uses."""
+"""Reads and sets the environment variables that hpu-mm uses, and reads the limits of its container."""
 
 import atexit
 import os
@@ -6,13 +6,16 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from hpu_mm.errors import ConfigError
 
 _RAY_CLUSTER_FILE = "ray_bootstrap_config.yaml"
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _BUCKET_VARIABLE = re.compile(r"VLLM_(.*BUCKET|MULTIMODAL_RESOLUTIONS)")
 _READ_VARIABLES = (
     *("VLLM_SKIP_WARMUP", "VLLM_GRAPH_RESERVED_MEM", "VLLM_API_KEY", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
@@ -77,6 +80,20 @@ def set_recipe_cache(setting: str) -> None:
     os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = setting
 
 
+def has_recipe_cache() -> bool:
+    """Tells whether the user has given Intel's stack a folder for compiled graphs, by its own variable."""
+    return bool(os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", "").partition(",")[0])
+
+
+def host_memory() -> int:
+    """Returns the bytes of the host's memory, or its container's limit if that is lower."""
+    total = psutil.virtual_memory().total
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path(path).read_text()))
+    return int(total)
+
+
 def graph_share() -> float | None:
     """Returns the largest fraction of free memory that HPU graphs may take, from VLLM_GRAPH_RESERVED_MEM.
 
@@ -99,6 +116,24 @@ def bucket_variables() -> dict[str, str]:
 def allow_collectives_in_graphs() -> None:
     """Turns on lazy collectives, so that an HPU graph can capture an all-reduce."""
     os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+
+
+def visible_modules() -> list[int]:
+    """Returns the module ids in HABANA_VISIBLE_MODULES. The list is empty if every card may be used."""
+    text = os.environ.get("HABANA_VISIBLE_MODULES", "").strip()
+    try:
+        return list(dict.fromkeys(map(int, text.split(",")))) if text not in ("", "all") else []
+    except ValueError:
+        raise ConfigError(f"HABANA_VISIBLE_MODULES must list module ids, as in 0,1, not {text!r}") from None
+
+
+def pin_only_module() -> None:
+    """Makes a process whose HABANA_VISIBLE_MODULES names one card open that card.
+
+    Intel's stack reads that list only for a group of ranks. A lone process would take the first free card.
+    """
+    if len(modules := visible_modules()) == 1:
+        os.environ.setdefault("HLS_MODULE_ID", str(modules[0]))
 
 
 def prepare_rank(rank: int, local_rank: int, size: int, host: str) -> None:
@@ -125,6 +160,24 @@ def rank_environment(ranks: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // ranks))
     return {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads, **child_environment()}
+
+
+def engine_environment(number: int, modules: Sequence[int], threads: int) -> dict[str, str]:
+    """Returns the environment for one of several engines, whose ranks take `modules` and `threads` each.
+
+    OMP_NUM_THREADS, if it is set, takes the place of `threads`.
+    """
+    count = os.environ.get("OMP_NUM_THREADS") or str(threads)
+    variables = {"OMP_NUM_THREADS": count, "NUMBA_NUM_THREADS": count, **child_environment()}
+    if modules:
+        variables["HABANA_VISIBLE_MODULES"] = ",".join(map(str, modules))
+        variables.pop("HLS_MODULE_ID", None)  # It would send every engine to the same card.
+    return variables | {"HPU_MM_ENGINE": str(number)}
+
+
+def engine_number() -> str | None:
+    """Returns the number of the engine that this process belongs to, if there are several."""
+    return os.environ.get("HPU_MM_ENGINE")
 
 
 def engine_variables() -> dict[str, str]:

@@ -5,6 +5,7 @@ Each combination of model, dtype, card and software has a separate folder.
 
 import hashlib
 import json
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,16 @@ FORMAT = 1
 # bucket plan.
 _MAX_MEGABYTES = 16384
 _BLOCKS_FILES = {False: "blocks.json", True: "drafter-blocks.json"}  # The key is True for a draft model.
+_WARM_UPS = "warm-ups"  # This folder has an empty file for each set of settings whose warm-up has finished.
+# These settings choose the shapes and operators that warm-up compiles, within one folder of the cache.
+_SHAPE_SETTINGS = (
+    *("runner", "enable_lora", "max_loras", "max_lora_rank", "max_model_len", "max_num_seqs"),
+    *("max_num_prefill_seqs", "max_num_batched_tokens", "limit_mm_per_prompt", "block_size"),
+    *("gpu_memory_utilization", "num_gpu_blocks_override", "window_cache_seqs", "num_state_snapshots"),
+    *("enforce_eager", "encoder_graphs", "disabled_kernels", "decode_attention", "fast_softmax"),
+    *("enable_prefix_caching", "speculative_config", "max_logprobs", "mm_processor_kwargs"),
+    *("media_io_kwargs", "max_video_frames"),
+)
 _DRIVER = Path("/sys/class/accel")
 
 
@@ -32,6 +43,7 @@ class RecipeCache:
     """
 
     def __init__(self, root: str, config: EngineConfig) -> None:
+        self._config = config
         local = Path(config.model).expanduser()
         self._key: dict[str, Any] = {
             "format": FORMAT,
@@ -80,6 +92,20 @@ class RecipeCache:
             files.write_text(key_file, json.dumps(self._key | {"card": card}, indent=2) + "\n")
         elif filled_on != card:
             raise ConfigError(f"{self.folder} was not filled on a {card}; give another recipe_cache folder")
+
+    def is_warm(self) -> bool:
+        """Tells whether a warm-up with these settings has finished. A wrong answer costs only time."""
+        return os.path.exists(self._warm_up_mark())  # noqa: PTH110 - Unlike Path's, it never raises.
+
+    def mark_warm(self) -> None:
+        with suppress(ConfigError):  # a cache that is already filled may be mounted read-only
+            files.write_text(self._warm_up_mark(), "")
+
+    def _warm_up_mark(self) -> Path:
+        config = self._config
+        plan = config.bucket_plan and _content_hash(Path(config.bucket_plan).expanduser())
+        shapes = [getattr(config, name) for name in _SHAPE_SETTINGS], plan, env.bucket_variables()
+        return self.folder / _WARM_UPS / hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]
 
     def block_counts(self, of_drafter: bool = False) -> list[tuple[int, int, int, int]]:
         """Returns the numbers of blocks in each kind of cache that earlier starts recorded."""

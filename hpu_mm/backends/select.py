@@ -49,6 +49,17 @@ def set_up_stack(config: EngineConfig) -> bool:
     return True
 
 
+def count_cards() -> int:
+    """Returns how many cards Intel's Gaudi software sees, without opening one. It imports that software."""
+    try:
+        from hpu_mm.backends import hpu
+    except Exception as error:  # Intel's software asserts on import that its versions match
+        raise ConfigError(
+            f"Intel's Gaudi software does not load ({error}); repair the installation, or set device to cpu"
+        ) from error
+    return hpu.card_count()
+
+
 def open_backend(config: EngineConfig, rank_info: RankInfo | None = None) -> "Backend":
     """Returns the back end for `config.device`, and joins the tensor-parallel group if there is one.
 
@@ -99,18 +110,14 @@ def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
             logger.warning("recipe_cache takes effect only if this process has not used the card yet")
         if recipes:
             recipes.enable()
-        try:
-            from hpu_mm.backends import hpu
-        except Exception as error:  # Intel's software asserts on import that its versions match
-            raise ConfigError(
-                f"Intel's Gaudi software does not load ({error}); "
-                "repair the installation, or set device to cpu"
-            ) from error
-        if 0 < (cards := hpu.card_count()) <= local_rank:
+        env.pin_only_module()
+        if 0 < (cards := count_cards()) <= local_rank:
             raise ConfigError(
                 f"this host has {cards} Gaudi cards; lower tensor_parallel_size, or add hosts with Ray"
             )
         if cards:
+            from hpu_mm.backends import hpu
+
             if recipes:
                 recipes.record_card(hpu.card_name())
             backend = hpu.open_card(config)

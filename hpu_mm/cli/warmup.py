@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hpu_mm.bucketing.buckets import AXES
@@ -25,7 +26,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = engine_config(arguments)
+    # One engine fills the recipe cache for all the engines of data parallelism.
+    config = replace(engine_config(arguments), data_parallel_size=1)
     protect_files(arguments, [config], [(arguments.timings, Kind.TIMINGS)])
     report = _warm_up(EngineBuilder(config), arguments.timings)
     device = report.device

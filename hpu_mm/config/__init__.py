@@ -41,6 +41,7 @@ DEFAULT_MAX_MODEL_LEN = 8192
 _BLOCK_SIZE = 128  # A card's decode attention needs large blocks.
 # A pooling model never decodes, and only whole blocks are shared, so small ones let it share a short query.
 _POOLING_BLOCK_SIZE = 16
+_MAX_ENGINES = 64  # Each engine is a process, so a mistyped number must not exhaust the host.
 INSTEAD_OF_INC = (
     "use --quantization fp8, which needs no calibration, and --kv-cache-dtype fp8; "
     "an FP8 checkpoint needs no setting"
@@ -237,6 +238,9 @@ class EngineConfig:
     tensor_parallel_size: PositiveInteger = option(
         1, "the number of cards to split the model over, by tensor parallelism"
     )
+    data_parallel_size: Annotated[Integer, Field(ge=1, le=_MAX_ENGINES)] = option(
+        1, "the number of engines to run on this host, each with its own cards, by data parallelism"
+    )
     distributed_executor_backend: ExecutorName = option(
         None,
         "how the workers run: mp for local processes, or ray for Ray actors (default: mp for several cards)",
@@ -330,6 +334,13 @@ class EngineConfig:
         video_sampling(self.media_io_kwargs, ConfigError)
         if self.speculative_config:
             SpeculativeConfig.of(self.speculative_config)
+        if self.data_parallel_size > 1 and self.device == "cuda":
+            raise ConfigError("device cuda runs on one GPU; leave out data_parallel_size")
+        if self.data_parallel_size > 1 and self.distributed_executor_backend == "ray":
+            raise ConfigError(
+                "data_parallel_size runs its engines on this host, without Ray; leave out "
+                "distributed_executor_backend, or run hpu_mm.server.replicas with Ray Serve"
+            )
 
     @property
     def speculation(self) -> SpeculativeConfig | None:

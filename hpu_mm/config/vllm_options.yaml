@@ -93,8 +93,8 @@ refused:
      cp_kv_cache_interleave_size: 1, enable_hc_sp: false, nnodes: 1, node_rank: 0, master_addr: ~, master_port: ~,
      headless: false, headless_client_handshake_address: ~, enable_eplb: false, eplb_config: ~,
      enable_elastic_ep: false, elastic_ep_max_dp_size: ~}
-  run several replicas, with Ray Serve or Kubernetes:
-    {data_parallel_size: 1, data_parallel_size_local: 1, data_parallel_rank: ~, data_parallel_start_rank: ~,
+  use data_parallel_size on one host, and replicas with Ray Serve or Kubernetes on several:
+    {data_parallel_size_local: 1, data_parallel_rank: ~, data_parallel_start_rank: ~,
      data_parallel_address: ~, data_parallel_rpc_port: ~, data_parallel_backend: mp, data_parallel_hybrid_lb: false,
      data_parallel_external_lb: false, data_parallel_multi_port_external_lb: false,
      data_parallel_coordinator_startup_timeout_seconds: ~, data_parallel_supervisor_port: ~,

@@ -40,7 +40,8 @@ class AsyncLLM:
 
     It takes the arguments of `LLM`, but by default it has a random seed and refuses media from private
     addresses. Its constructor returns once the model is warm. Media is decoded in worker threads. Leaving the
-    iterator of `generate` or `chat` early aborts its request.
+    iterator of `generate` or `chat` early aborts its request. With `data_parallel_size`, it runs that many
+    engines. If one of them dies, its requests raise `EngineError`, and it is started again.
     """
 
     def __init__(self, model: Any, **options: Any) -> None:
@@ -161,7 +162,7 @@ class AsyncLLM:
             stream.abort()
 
     def stats(self) -> dict[str, Any]:
-        """Returns the totals since warm-up and the state of the caches, without waiting for a step."""
+        """Returns the totals since warm-up and the state of the caches, summed over the engines."""
         return dict(self._engine.stats)
 
     def close(self) -> None:
@@ -198,7 +199,8 @@ class AsyncLLM:
                 stream.abort()
             answered[index] = replace(stream.results[0], outputs=outputs)
 
-        await for_each(answer, len(call.jobs), _STEPS_AHEAD * self._processor.limits.max_num_prefill_seqs)
+        per_step = len(self._engine.engines) * self._processor.limits.max_num_prefill_seqs
+        await for_each(answer, len(call.jobs), _STEPS_AHEAD * per_step)
         return call.results([answered[index] for index in range(len(call.jobs))])
 
     async def _results(

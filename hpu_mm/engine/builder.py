@@ -39,6 +39,11 @@ class EngineBuilder:
 
         The device is left to other processes if `opens_device` is False, or if the ranks run there.
         """
+        if opens_device and config.data_parallel_size > 1:
+            raise ConfigError(
+                "data_parallel_size needs hpu-mm serve, a run over a folder or a batch file, or AsyncLLM; "
+                "LLM and the other commands run one engine, so leave it out"
+            )
         logger.info("Opening %s", config.model)  # Importing torch takes seconds, so this line comes first.
         if unread := env.unread_vllm_variables():
             logger.warning("These variables have no effect in hpu-mm: %s", ", ".join(unread))

@@ -17,7 +17,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +29,10 @@ from hpu_mm.utils import shared_memory
 _LENGTH = struct.Struct("<Q")  # Each pickle on the socket follows its length.
 _READ_BYTES = 2**18
 _CLOSE = object()
+
+_SharedFile = tuple[shared_memory.SharedPickle, int | None]
+_adapter_files: "weakref.WeakKeyDictionary[Adapter, _SharedFile]" = weakref.WeakKeyDictionary()
+_adapter_lock = threading.Lock()  # Each engine's channel has its own writer thread.
 
 
 class _Share(NamedTuple):
@@ -91,6 +95,8 @@ class Channel:
         """Ends the writer thread after the queued messages, and waits up to `seconds` for that."""
         self._outbox.put(_CLOSE)
         self._writer.join(seconds)
+        while not (self._writer.is_alive() or self._outbox.empty()):
+            self._outbox.get()  # The other end has died, and an unsent request must not keep its media alive.
 
     def _write_all(self) -> None:
         while self._write_next():
@@ -132,16 +138,9 @@ class Channel:
         """
         if (handle := self._sent.get(value)) is not None:
             return handle
-        pickled, descriptor = shared_memory.dump(value)
-        try:
-            if descriptor is not None:
-                # Our own arrays become views of the shared memory, so that the host holds one copy, not two.
-                vars(value).update(vars(shared_memory.load(pickled, descriptor)))
-            handle = next(self._next_handles)
+        handle = next(self._next_handles)
+        with _in_shared_memory(value) as (pickled, descriptor):
             self._write(_Share(handle, pickled), descriptor)
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
         self._sent[value] = handle
         weakref.finalize(value, self._outbox.put, _Forget(handle))
         return handle
@@ -198,6 +197,44 @@ class Channel:
                     on_message(command)
             case _:
                 on_message(message)
+
+
+@contextmanager
+def _in_shared_memory(value: Media | Adapter | ConstraintSpec) -> Iterator[_SharedFile]:
+    """Yields an object's pickle, and the descriptor of the shared memory that its large arrays have moved to.
+
+    An adapter's file stays open while the adapter lives, so that every engine maps the same copy. Media is
+    too plentiful to keep a descriptor each.
+    """
+    if isinstance(value, Adapter):
+        with _adapter_lock:
+            if (file := _adapter_files.get(value)) is None:
+                file = _adapter_files[value] = _move_to_shared_memory(value)
+                weakref.finalize(value, _close, file)
+        yield file
+        return
+    file = _move_to_shared_memory(value)
+    try:
+        yield file
+    finally:
+        _close(file)
+
+
+def _move_to_shared_memory(value: Media | Adapter | ConstraintSpec) -> _SharedFile:
+    """Makes an object's large arrays views of a new file, so that the host holds one copy, not two."""
+    file = pickled, descriptor = shared_memory.dump(value)
+    try:
+        if descriptor is not None:
+            vars(value).update(vars(shared_memory.load(pickled, descriptor)))
+    except BaseException:
+        _close(file)
+        raise
+    return file
+
+
+def _close(file: _SharedFile) -> None:
+    if (descriptor := file[1]) is not None:
+        os.close(descriptor)
 
 
 class _HandlePickler(pickle.Pickler):

@@ -1,4 +1,4 @@
-"""The engine client lets event loops submit requests to a core that runs in another process."""
+"""The engine client lets event loops submit requests to cores that run in other processes."""
 
 import asyncio
 import itertools
@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from hpu_mm import env
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine import protocol
-from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.loop import as_failure
-from hpu_mm.engine.process import CoreProcess, CoreThread
+from hpu_mm.engine.parallel.group import WATCH_SECONDS, EngineGroup
+from hpu_mm.engine.parallel.member import Member
+from hpu_mm.engine.parallel.stats import summed
 from hpu_mm.engine.streams import TOKENS_PER_MERGED_DELTA, Delta, Stream, join_deltas
-from hpu_mm.errors import EngineError
+from hpu_mm.errors import ComputeError, EngineError
 from hpu_mm.outputs import CompletionOutput
 from hpu_mm.request import Request
 
@@ -27,65 +27,88 @@ if TYPE_CHECKING:
     from hpu_mm.engine.completion import Completion
     from hpu_mm.worker.worker import StartupReport
 
+_ALL_RESTARTING = "every engine is restarting; try again shortly"
+
+
+class _Submitted(NamedTuple):
+    """This record says where an open request's output goes, and which engine the request went to."""
+
+    stream: Stream
+    position: int  # the request's position among those of the stream
+    engine: Member
+
 
 class EngineClient:
-    """The client owns the core's process, and streams each request's output to the loop that submitted it.
+    """The client owns a group of engines, and streams each request's output to the loop that submitted it.
 
-    One thread of the client handles the core's replies and the callers' submissions in the order of their
-    arrival, so the output processor needs no lock. Any thread may call the public methods.
+    One thread of the client handles the engines' replies and the callers' submissions in the order of their
+    arrival, so neither the output processor nor the group needs a lock. Any thread may call the public
+    methods. Requests are numbered in that order, so a seeded run draws alike with any number of engines.
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        """Starts the core's process and reads the model's config. No weights are loaded before `start`."""
+        """Starts the engines' processes and reads the model's config. Only `start` loads any weights."""
         # This event is set when start-up has ended, whether or not it succeeded.
         self.started = threading.Event()
-        self.failure: Exception | None = None
-        self.report: StartupReport | None = None
-        self.stats: dict[str, Any] = {}  # Figures that come from the ranks may be a second old.
-        # The client's thread calls this after each step, with the answers that changed.
-        self.on_step: Callable[[list[Completion]], None] = lambda answers: None
-        self._refusal: str | None = None  # the reason for refusing new requests while the core still runs
+        self.failure: Exception | None = None  # An engine that is being restarted does not set this.
+        # The client's thread calls this after each step, with the engine and the answers that changed.
+        self.on_step: Callable[[Member, list[Completion]], None] = lambda engine, answers: None
+        self._refusal: str | None = None  # the reason for refusing new requests while the engines still run
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # guards `failure`, `_refusal`, `_open_streams` and `_calls`
         self._open_streams: dict[Stream, int] = {}  # how many of each stream's requests are unfinished
-        self._streams: dict[str, tuple[Stream, int]] = {}  # each request's stream and position, by its id
-        self._calls: dict[int, Future[None]] = {}
+        self._submitted: dict[str, _Submitted] = {}  # by request id
+        self._calls: dict[int, tuple[Member, Future[None]]] = {}
         self._numbers = itertools.count()
-        self._heard_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="hpu-mm client", daemon=True)
-        self._core, builder = _open_core(config, lambda reply: self._tasks.put(partial(self._handle, reply)))
-        self.processor = builder.processor
+        self._group = EngineGroup(config, lambda *reply: self._tasks.put(partial(self._handle, *reply)))
+        self.engines: Sequence[Member] = self._group.members
+        self.processor = self._group.processor
 
     def start(self) -> None:
-        """Tells the core to load the model and warm up, and returns without waiting for it."""
+        """Tells the engines to load the model and warm up, and returns without waiting for them."""
         # This module imports torch, which must be imported after the device has been set up.
         from hpu_mm.engine.output_processor import OutputProcessor
 
-        send = self._core.send
         self._outputs = OutputProcessor(
-            self.processor.tokenizer,
-            self.processor.spec.vocab_size,
-            lambda *arguments: send(protocol.Add(*arguments)),
-            lambda *arguments: send(protocol.Abort(*arguments)),
+            self.processor.tokenizer, self.processor.spec.vocab_size, self._group.add, self._group.abort
         )
-        send(protocol.Start())
+        self._group.start()
         self._thread.start()
         self.processor.load_tables()
 
     def wait_until_ready(self) -> None:
-        """Blocks until warm-up has ended, and raises the error if the core has failed."""
+        """Blocks until every engine has been warm, and raises the error if the group has failed."""
         self.started.wait()
         if self.failure:
             raise self.failure
 
     @property
     def is_ready(self) -> bool:
-        return self.started.is_set() and self.failure is None
+        """Returns whether start-up has succeeded, and at least one engine is serving."""
+        return self.started.is_set() and self.failure is None and bool(self._group.serving)
 
     @property
-    def silent_seconds(self) -> float:
-        """Returns the seconds since a warm core last replied. Heartbeats keep this low while it is idle."""
-        return time.monotonic() - self._heard_at if self.is_ready else 0.0
+    def why_not_ready(self) -> str:
+        if self.failure:
+            return str(self.failure)
+        return _ALL_RESTARTING if self.started.is_set() else "the engine is warming up; wait for /health"
+
+    @property
+    def is_hung(self) -> bool:
+        """Returns whether all the serving engines have long been silent. An idle one sends heartbeats."""
+        heard_at = max((engine.heard_at for engine in self._group.serving), default=time.monotonic())
+        return time.monotonic() - heard_at > self._group.hung_seconds
+
+    @property
+    def report(self) -> "StartupReport | None":
+        """Returns the first engine's report of its start-up, which the others' resemble."""
+        return self.engines[0].report
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """Returns the sums of the engines' statistics."""
+        return self.engines[0].stats if len(self.engines) == 1 else summed(x.stats for x in self.engines)
 
     def new_client(self) -> int:
         """Returns a new client number. Requests with one number share a quota of the running sequences."""
@@ -124,14 +147,18 @@ class EngineClient:
             stream.abort()
 
     async def call(self, method: Literal["start_profile", "stop_profile"]) -> None:
-        """Runs a method of the core between two steps, and raises what it raised."""
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
+        """Runs a method of every serving engine's core between two steps, and raises what any raised."""
+        calls = []
         with self._lock:
             self._require_open()
-            self._calls[call_id := next(self._numbers)] = done
-        self._core.send(protocol.Call(call_id, method))
-        await asyncio.wrap_future(done)
+            for engine in self._group.serving:
+                done: Future[None] = Future()
+                done.set_running_or_notify_cancel()
+                self._calls[call_id := next(self._numbers)] = engine, done
+                engine.send(protocol.Call(call_id, method))
+                calls.append(asyncio.wrap_future(done))
+        for error in filter(None, await asyncio.gather(*calls, return_exceptions=True)):
+            raise error
 
     def cut_off(self, cause: str) -> None:
         """Ends every open request with an `EngineError` at once, and refuses later ones."""
@@ -143,12 +170,11 @@ class EngineClient:
             stream.put(EngineError(cause))
 
     def close(self) -> None:
-        """Ends the core's process. Open requests get an `EngineError`."""
-        is_warm = self.report is not None
+        """Ends the engines' processes. Open requests get an `EngineError`."""
         self._tasks.put(partial(self._fail, EngineError("the engine is closed")))
         if self._thread.is_alive():
             self._thread.join()
-        self._core.close(is_warm)
+        self._group.close()
 
     def _require_open(self) -> None:
         if cause := self.failure or self._refusal:
@@ -157,85 +183,93 @@ class EngineClient:
     def _run(self) -> None:
         try:
             while self.failure is None:
-                self._tasks.get()()
+                with suppress(queue.Empty):
+                    self._tasks.get(timeout=WATCH_SECONDS)()
+                for engine, error in self._group.silence_errors():
+                    self._restart(engine, error)
         except BaseException as error:
             self._fail(as_failure(error))
 
-    def _handle(self, reply: protocol.Reply) -> None:
-        self._heard_at = time.monotonic()
+    def _handle(self, engine: Member, restarts: int, reply: protocol.Reply) -> None:
+        if restarts != engine.restarts:
+            return  # The reply comes from a process that has been given up.
+        self._group.note(engine, reply)
         match reply:
-            case protocol.Stepped(updates, stats):
-                self.stats = self.stats | stats
-                self._publish(self._outputs.process(updates))
-            case protocol.Ready():
-                self.report, self.stats = reply
+            case protocol.Stepped(updates):
+                self._publish(engine, self._outputs.process(updates))
+            case protocol.Ready() if all(member.report for member in self.engines):
                 self.started.set()
             case protocol.Undeliverable(request_id, error):
-                self._publish(self._outputs.abort(request_id, error))
+                self._publish(engine, self._outputs.abort(request_id, error))
             case protocol.CallDone(call_id, call_error):
                 with self._lock:
-                    done = self._calls.pop(call_id)
+                    _, done = self._calls.pop(call_id)
                 if call_error:
                     done.set_exception(call_error)
                 else:
                     done.set_result(None)
             case protocol.Failed(failure):
-                self._fail(failure)
+                self._restart(engine, failure)
 
     def _add(self, requests: Sequence[Request], stream: Stream, arrival_time: float, client: int) -> None:
+        if not self._group.serving:
+            with self._lock:
+                del self._open_streams[stream]
+            _deliver([(stream, EngineError(self.why_not_ready))])
+            return
         stream.results = [self._outputs.add(request, arrival_time, client) for request in requests]
         for position, result in enumerate(stream.results):
-            self._streams[result.request_id] = stream, position
+            engine = self._group.engine_of(result.request_id)
+            self._submitted[result.request_id] = _Submitted(stream, position, engine)
 
     def _abort(self, stream: Stream) -> None:
-        self._publish(
-            [answer for result in stream.results for answer in self._outputs.abort(result.request_id)]
-        )
+        for result in stream.results:
+            if submitted := self._submitted.get(result.request_id):
+                self._publish(submitted.engine, self._outputs.abort(result.request_id))
 
-    def _publish(self, answers: list["Completion"]) -> None:
+    def _publish(self, engine: Member, answers: list["Completion"]) -> None:
         """Sends the new output of these answers to their streams, and forgets finished requests."""
-        self.on_step(answers)
+        self.on_step(engine, answers)
         deltas: list[tuple[Stream, Delta | Exception]] = []
         for answer in answers:
-            stream, position = self._streams[answer.result.request_id]
+            stream, position, _ = self._submitted[answer.result.request_id]
             if answer.output.finish_reason or answer.num_unsent_tokens >= stream.min_tokens:
                 deltas.append((stream, Delta(position, answer.take_delta(), answer.error)))
         for request_id in {
             answer.result.request_id for answer in answers if answer.result.metrics.finished_time
         }:
-            stream, _ = self._streams.pop(request_id)
+            stream = self._submitted.pop(request_id).stream
             with self._lock:
                 self._open_streams[stream] -= 1
                 if not self._open_streams[stream]:
                     del self._open_streams[stream]
         _deliver(deltas)
 
+    def _restart(self, engine: Member, cause: Exception) -> None:
+        """Restarts a dead engine and ends the streams that it served, or raises the group's failure."""
+        lost = self._group.restart(engine, cause)
+        message = f"engine {engine.number} died and is restarting ({cause}); send the request again"
+        error = ComputeError(message)
+        answers = [answer for request_id in lost for answer in self._outputs.abort(request_id, error)]
+        streams = {self._submitted[answer.result.request_id].stream for answer in answers}
+        _deliver([(stream, EngineError(message)) for stream in streams])
+        self._publish(engine, answers)
+        for stream in streams:  # A call's other prompts may be running on other engines.
+            self._abort(stream)
+        self._end_calls([engine], message)
+
     def _fail(self, failure: Exception) -> None:
-        """Records why the core has stopped, and gives that error to every open stream and call."""
+        """Records why the group has stopped, and gives that error to every open stream and call."""
         with self._lock:
             self.failure = failure
         _deliver([(stream, EngineError(str(failure))) for stream in self._open_streams])
-        for done in self._calls.values():
-            done.set_exception(EngineError(str(failure)))
+        self._end_calls(self.engines, str(failure))
         self.started.set()
 
-
-def _open_core(
-    config: EngineConfig, on_reply: Callable[[protocol.Reply], None]
-) -> tuple[CoreProcess | CoreThread, EngineBuilder]:
-    """Starts the core, and returns its handle and the builder that holds this process's `Processor`.
-
-    The core's process, if it has one, starts first, so that both processes import torch at the same time.
-    """
-    if not env.core_has_own_process():
-        builder = EngineBuilder(config)
-        return CoreThread(builder, on_reply), builder
-    process = CoreProcess(config, on_reply)
-    try:
-        return process, EngineBuilder(config, opens_device=False)
-    except BaseException:
-        process.close(is_warm=False)
-        raise
+    def _end_calls(self, engines: Sequence[Member], cause: str) -> None:
+        with self._lock:
+            for call_id in [key for key, (engine, _) in self._calls.items() if engine in engines]:
+                self._calls.pop(call_id)[1].set_exception(EngineError(cause))
 
 
 def _deliver(deltas: list[tuple[Stream, Delta | Exception]]) -> None:

@@ -15,7 +15,7 @@ from hpu_mm import env
 from hpu_mm.config import EngineConfig
 from hpu_mm.constraints.compiler import ConstraintCompiler
 from hpu_mm.engine.pooling.vectors import finished_vector
-from hpu_mm.engine.protocol import PromptScores, SequenceUpdate
+from hpu_mm.engine.protocol import AdaptersInUse, PromptScores, SequenceUpdate
 from hpu_mm.errors import ComputeError, ConfigError, RequestError
 from hpu_mm.executors.base import Executor
 from hpu_mm.outputs import FinishReason
@@ -176,6 +176,15 @@ class EngineCore:
         """Returns the scheduler's counters, and the first rank's figures on memory, buckets and padding."""
         budget = {"device_memory_budget_bytes": self.report.memory.budget}
         return self.counters() | budget | self.executor.call(Worker.stats)
+
+    def adapters_in_use(self) -> AdaptersInUse:
+        if not self._config.enable_lora:
+            return AdaptersInUse()
+        running, waiting = set(), set()
+        for sequence_id, tracked in self._tracked.items():
+            if adapter := tracked.sequence.request.adapter:
+                (running if sequence_id in self.scheduler.running else waiting).add(adapter.key)
+        return AdaptersInUse(frozenset(running), frozenset(waiting))
 
     def start_profile(self) -> None:
         """Starts torch's profiler on every rank, unless it is running. Raises if no profile folder is set."""

@@ -55,10 +55,10 @@ def _run_steps(
         if is_due and not had_work:
             core.executor.check_health()
         if is_due or (had_work and not core.has_work):
-            send(Stepped(updates, core.stats()))
-            stats_read_at = time.monotonic()
+            stats, stats_read_at = core.stats(), time.monotonic()
         else:
-            send(Stepped(updates, core.counters()))
+            stats = core.counters()
+        send(Stepped(updates, stats, core.adapters_in_use()))
 
 
 def _apply_commands(

@@ -9,7 +9,7 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from hpu_mm.engine.loop import as_failure, serve_commands
 from hpu_mm.engine.protocol import Command, Failed, Reply, Shutdown, Undeliverable
 from hpu_mm.errors import ComputeError, EngineError
 from hpu_mm.utils import gc_control
-from hpu_mm.utils.child_process import connect_to_parent, describe_exit, start_child
+from hpu_mm.utils.child_process import connect_to_parent, describe_exit, end_session, on_cpus, start_child
 from hpu_mm.utils.logs import LogSettings, log_to_stderr
 
 if TYPE_CHECKING:
@@ -35,10 +35,22 @@ _EXIT_SECONDS = 10  # how long a core may take to release its card before it is 
 class CoreProcess:
     """This handle starts the engine's process, sends it commands, and reports its replies and its death."""
 
-    def __init__(self, config: EngineConfig, on_reply: Callable[[Reply], None]) -> None:
-        """Starts the process, which opens the device and reads the model's config, but loads no weights."""
+    def __init__(
+        self,
+        config: EngineConfig,
+        on_reply: Callable[[Reply], None],
+        variables: Mapping[str, str] | None = None,
+        cpus: Set[int] = frozenset(),
+    ) -> None:
+        """Starts the process, which opens the device and reads the model's config, but loads no weights.
+
+        It has the environment `variables` and runs on `cpus`. By default, both are those of this process.
+        """
         self._on_reply = on_reply
-        self._process, connection = start_child(__name__, env.child_environment() | _ray_address())
+        self._is_closed = False
+        variables = variables or env.child_environment() | _ray_address()
+        with on_cpus(cpus):
+            self._process, connection = start_child(__name__, variables, has_own_session=True)
         self._channel = Channel(
             connection, on_reply, self._report_death, lambda *args: on_reply(_undeliverable(*args))
         )
@@ -48,14 +60,16 @@ class CoreProcess:
         self._channel.send(command)
 
     def close(self, is_warm: bool) -> None:
-        """Ends the process. A warm core gets time to release its card, and any other is killed at once."""
+        """Ends the process and its ranks. Only a warm core gets time to release its cards itself."""
+        if self._is_closed:
+            return
         if is_warm:
             self.send(Shutdown())
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
-        self._process.kill()
-        self._process.wait()
-        self._channel.finish_writing(0)
+        end_session(self._process)
+        self._is_closed = True
+        self._channel.finish_writing(_EXIT_SECONDS)
         if self._process.stdin:
             self._process.stdin.close()
 

@@ -75,11 +75,19 @@ class Ready(NamedTuple):
     stats: dict[str, Any]
 
 
+class AdaptersInUse(NamedTuple):
+    """This record has the keys of the LoRA adapters whose sequences are running, and are waiting."""
+
+    running: frozenset[bytes] = frozenset()
+    waiting: frozenset[bytes] = frozenset()
+
+
 class Stepped(NamedTuple):
     """This reply follows every step. An idle core sends one without updates each second, as a heartbeat."""
 
     updates: list[SequenceUpdate]
     stats: dict[str, Any]  # the entries of `EngineCore.stats` that were read again since the last reply
+    adapters: AdaptersInUse
 
 
 class CallDone(NamedTuple):

@@ -18,7 +18,7 @@ from hpu_mm.backends.select import RankInfo
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import EngineError
 from hpu_mm.executors.link import Link, Parcel
-from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, free_port
+from hpu_mm.executors.remote import Failure, Rank, RemoteExecutor, reserved_port
 from hpu_mm.utils.child_process import connect_to_parent, describe_exit, start_child
 from hpu_mm.utils.logs import LogSettings
 
@@ -42,8 +42,8 @@ class ProcessExecutor(RemoteExecutor):
             self._links.append(Link(connection))
         for rank, link in enumerate(self._links):
             link.send((config, rank, LogSettings.of_this_process()))
-        port = free_port(_LOOPBACK)
-        self._open_ranks(RankInfo(rank, rank, _LOOPBACK, port) for rank in range(self._size))
+        with reserved_port(_LOOPBACK) as port:
+            self._open_ranks(RankInfo(rank, rank, _LOOPBACK, port) for rank in range(self._size))
 
     def check_health(self) -> None:
         if not self._failure and (dead := self._dead()):

@@ -1,9 +1,11 @@
 """This module holds what the process executor and the Ray executor share: the calls and their failures."""
 
 import socket
+import sys
 import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
@@ -92,9 +94,20 @@ class Rank:
 
 def free_port(host: str) -> int:
     """Returns a TCP port that is unused on `host` at this moment."""
-    with socket.socket() as probe:
-        probe.bind((host, 0))
-        return int(probe.getsockname()[1])
+    with reserved_port(host) as port:
+        return port
+
+
+@contextmanager
+def reserved_port(host: str) -> Iterator[int]:
+    """Yields an unused TCP port, which a rank may listen on and no other engine is offered meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        port = int(holder.getsockname()[1])
+        if sys.platform != "linux":  # Only Linux lets a second socket bind the port while this one is open.
+            holder.close()
+        yield port
 
 
 class RemoteExecutor(Executor):

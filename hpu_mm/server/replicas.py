@@ -18,6 +18,7 @@ from ray import serve
 from hpu_mm import env
 from hpu_mm.config import EngineConfig, serving_config
 from hpu_mm.engine.client import EngineClient
+from hpu_mm.errors import ConfigError
 from hpu_mm.executors.on_ray import join_or_start_cluster, rank_resources
 from hpu_mm.server.settings import ServerSettings
 from hpu_mm.utils.logs import LogSettings, log_to_stderr
@@ -95,6 +96,8 @@ def application(arguments: Mapping[str, Any]) -> Any:
     logs = LogSettings(**{name: given.pop(name) for name in options_of(LogSettings) if name in given})
     settings = ServerSettings.from_arguments(given)
     config = serving_config(**given)
+    if config.data_parallel_size > 1:
+        raise ConfigError("Ray Serve runs one engine in each replica; give replicas, not data_parallel_size")
     join_or_start_cluster()
     # With the Ray executor, a replica's ranks reserve their own devices.
     ranks = 0 if config.distributed_executor_backend == "ray" else config.tensor_parallel_size

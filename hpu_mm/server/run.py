@@ -1,4 +1,4 @@
-"""Runs the server until a signal drains it, or until its engine dies."""
+"""Runs the server until a signal drains it, or until its engines have failed for good."""
 
 import asyncio
 import logging
@@ -61,7 +61,7 @@ def serve(
     async def watch_engine() -> None:
         while not engine.started.is_set():
             await asyncio.sleep(_WATCH_SECONDS)
-        if engine.is_ready:
+        if not engine.failure:
             gc_control.freeze_heap()
             log_startup_report(engine)
             host, port = listener.getsockname()[:2]

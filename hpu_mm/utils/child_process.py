@@ -10,7 +10,11 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
+
+import psutil
 
 # `python -m` would run a second copy of a module that importing the package has already imported. The empty
 # entry that `-c` adds to `sys.path` is dropped, so that files in the working directory shadow no module.
@@ -18,13 +22,17 @@ _BOOTSTRAP = (
     "import sys; sys.path = list(filter(None, sys.path)); "
     "import importlib; importlib.import_module(sys.argv[1]).main()"
 )
+_KILL_SECONDS = 30  # A killed process may stay this long in a driver that is releasing its device.
 
 
-def start_child(module: str, variables: Mapping[str, str]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+def start_child(
+    module: str, variables: Mapping[str, str], has_own_session: bool = False
+) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Runs `module.main()` in a new process, and returns that process and a socket connected to it.
 
     `variables` is the child's whole environment, and `main` must call `connect_to_parent` to get its end of
-    the socket. The child's stdout goes to our stderr, because our stdout may carry results.
+    the socket. The child's stdout goes to our stderr, because our stdout may carry results. With
+    `has_own_session`, `end_session` can later find the child's own children, even after the child has died.
     """
     parent_end, child_end = socket.socketpair()
     for end in (parent_end, child_end):
@@ -32,9 +40,52 @@ def start_child(module: str, variables: Mapping[str, str]) -> tuple["subprocess.
     with child_end:
         command = [sys.executable, "-c", _BOOTSTRAP, module, str(child_end.fileno())]
         process = subprocess.Popen(
-            command, pass_fds=[child_end.fileno()], stdin=subprocess.PIPE, stdout=2, env=variables
+            command,
+            pass_fds=[child_end.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=2,
+            env=variables,
+            start_new_session=has_own_session,
         )
     return process, parent_end
+
+
+@contextmanager
+def on_cpus(cpus: Set[int]) -> Iterator[None]:
+    """Confines the children that this thread starts to `cpus`, if any, from their first instruction on."""
+    if not cpus:
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+def end_session(leader: "subprocess.Popen[bytes]") -> None:
+    """Kills a child that has its own session, and all that it started, and waits until they are gone."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
+    deadline = time.monotonic() + _KILL_SECONDS
+    while _has_live_process(leader.pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    with suppress(ChildProcessError):  # As a container's first process, we inherit the orphans.
+        while os.waitpid(-leader.pid, os.WNOHANG)[0]:
+            pass
+
+
+def _has_live_process(group: int) -> bool:
+    """Tells whether a process group has a member that may hold files. A zombie without threads holds none."""
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group:
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    return True
+    return False
 
 
 def connect_to_parent() -> socket.socket:

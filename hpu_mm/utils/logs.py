@@ -61,6 +61,7 @@ class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         """Formats one log line, escaping control characters so that a client's text cannot forge a line."""
         about = f"[{current_id}] " if (current_id := request_id.get()) else ""
+        about += f"[engine {engine}] " if (engine := env.engine_number()) else ""
         message = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], record.message.strip())
         return f"{_time_of(record)} {record.levelname} {about}{message}"
 
@@ -69,6 +70,7 @@ class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _time_of(record), "level": record.levelname, "message": record.getMessage()}
         line |= {"request_id": current_id} if (current_id := request_id.get()) else {}
+        line |= {"engine": engine} if (engine := env.engine_number()) else {}
         line |= {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
         return json.dumps(line | getattr(record, "fields", {}))
 

@@ -109,6 +109,8 @@ class Worker:
             logger.warning("VLLM_SKIP_WARMUP is set, so each bucket compiles when it is first used")
         if self._backend.recipe_cache:
             self._backend.recipe_cache.add_block_counts(memory.blocks)
+            if warmed:
+                self._backend.recipe_cache.mark_warm()
             if memory.drafter:
                 self._backend.recipe_cache.add_block_counts(memory.drafter.plan.blocks, of_drafter=True)
         for runner in self._runners:

@@ -4,9 +4,8 @@ The CPU compiles nothing for a new shape, so steps run unpadded by default.
 """
 
 import math
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from hpu_mm import env
 from hpu_mm.backends.attention import Attention
 from hpu_mm.backends.base import Backend, Function, Peak
 from hpu_mm.backends.cpu.attention import ExactAttention
@@ -27,7 +27,6 @@ from hpu_mm.spec import AttentionSpec, DeltaNetSpec
 
 # Only decode steps of up to this many rows are replayed, because each batch size needs a recording.
 _MAX_REPLAYED_ROWS = 32
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def bfloat16_kernels() -> TorchKernels:
@@ -105,11 +104,7 @@ class CpuBackend(Backend):
         The total is `utilization` times the host's memory or its container's limit, and no more than was
         available when the back end started.
         """
-        total = psutil.virtual_memory().total
-        for path in _CONTAINER_LIMITS:
-            with suppress(OSError, ValueError):
-                total = min(total, int(Path(path).read_text()))
-        return min(int(utilization * total), self._available) // self._ranks
+        return min(int(utilization * env.host_memory()), self._available) // self._ranks
 
     def memory_in_use(self) -> int:
         return self._tracker.live

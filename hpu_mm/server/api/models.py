@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
@@ -73,6 +73,10 @@ class ServedModels:
 
     def name_of(self, model: str | None) -> str:
         return model if model is not None and model in self._entries else self.name
+
+    def names_of(self, adapter_keys: Set[bytes]) -> list[str]:
+        """Returns every name under which one of these adapters is loaded."""
+        return [name for name, entry in list(self._entries.items()) if entry.adapter.key in adapter_keys]
 
     def card(self, model: str) -> Json:
         self.adapter(model)

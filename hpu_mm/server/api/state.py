@@ -34,7 +34,7 @@ class ServerState:
 
     def require_ready(self) -> None:
         if not self.engine.is_ready:
-            raise ApiError(503, str(self.engine.failure or "the engine is warming up; wait for /health"))
+            raise ApiError(503, self.engine.why_not_ready)
 
     def admit(self, model: str | None, num_answers: int, call: Call) -> Adapter | None:
         """Reserves queue places, and returns `model`'s LoRA adapter. It may raise a 400, 404, 429 or 503."""

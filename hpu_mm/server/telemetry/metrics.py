@@ -14,6 +14,8 @@ from prometheus_fastapi_instrumentator import metrics as http_metrics
 from hpu_mm.engine.client import EngineClient
 from hpu_mm.engine.completion import Completion
 from hpu_mm.engine.metrics import BUCKET_HITS, PADDING, Counter, Gauge, Metric, cache_usage, metrics_of
+from hpu_mm.engine.parallel.member import Member
+from hpu_mm.server.api.models import ServedModels
 from hpu_mm.server.http.budget import HostBudget
 
 logger = logging.getLogger(__name__)
@@ -43,17 +45,20 @@ _DRAFT_COUNTS = ("spec_draft_tokens", "spec_accepted_tokens")
 
 
 class Metrics:
-    """This collector observes the engine's steps and the server's requests, and renders `/metrics`."""
+    """This collector observes the engines' steps and the server's requests, and renders `/metrics`."""
 
-    def __init__(self, engine: EngineClient, model: str, budget: HostBudget, replica: int | None) -> None:
+    def __init__(
+        self, engine: EngineClient, models: ServedModels, budget: HostBudget, replica: int | None
+    ) -> None:
         self.open_requests = 0
         # Behind Ray Serve, this function takes our metric families and returns those of every replica.
         self.peers: Callable[[list[Family]], Awaitable[list[list[Family]]]] | None = None
         self._budget = budget
         self._engine = engine
-        self._model = model
-        self._replica = replica or 0
-        self._labels = labels = [model, str(self._replica)]
+        self._models = models
+        self._first_number = replica or 0
+        # These are each engine's labels. What the server counts for all its engines has the first one's.
+        self._labels = [[models.name, str(self._first_number + x.number)] for x in engine.engines]
         self._registry = registry = prometheus_client.CollectorRegistry()
         self._histograms = {}
         for name, meaning in _HISTOGRAMS.items():
@@ -61,14 +66,18 @@ class Metrics:
             histogram = prometheus_client.Histogram(
                 f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=edges
             )
-            self._histograms[name] = histogram.labels(*labels)
+            self._histograms[name] = [histogram.labels(*labels) for labels in self._labels]
 
         def counter(name: str, meaning: str, *more_labels: str) -> prometheus_client.Counter:
             return prometheus_client.Counter(name, meaning, [*_LABELS, *more_labels], registry=registry)
 
         endings = counter("vllm:request_success", "Answers that ended", "finished_reason")
-        self._endings = {x: endings.labels(*labels, x) for x in ("stop", "length", "abort", "error")}
-        self._rejections = counter("vllm:admission_rejections", "Requests that got a 429").labels(*labels)
+        self._endings = {
+            reason: [endings.labels(*labels, reason) for labels in self._labels]
+            for reason in ("stop", "length", "abort", "error")
+        }
+        rejections = counter("vllm:admission_rejections", "Requests that got a 429")
+        self._rejections = rejections.labels(*self._labels[0])
         self._statuses = counter("hpu_mm:http_responses", "Requests, by their exact status", "code")
         http: Any = {
             "registry": registry,
@@ -78,7 +87,7 @@ class Metrics:
             http_metrics.requests(**http),
             http_metrics.latency(should_include_status=False, buckets=_SECONDS, **http),
         )
-        self._computed_tokens = 0
+        self._computed_tokens = [0] * len(engine.engines)
         registry.register(self)  # type: ignore[arg-type]
         engine.on_step = self._observe_step
 
@@ -97,11 +106,11 @@ class Metrics:
     def count_request(self, info: http_metrics.Info, status: int) -> None:
         for observe in filter(None, self._http):
             observe(info)
-        self._statuses.labels(*self._labels, str(status)).inc()
+        self._statuses.labels(*self._labels[0], str(status)).inc()
         self._rejections.inc(status == 429)
 
     def collect(self) -> Iterator[Family]:
-        """Yields the engine's counters and gauges. The registry calls this at each scrape."""
+        """Yields the engines' counters and gauges. The registry calls this at each scrape."""
         # These two metric families are always exported, although they have no series if steps are not padded.
         always = Family(*PADDING, "gauge"), Family(*BUCKET_HITS, "counter")
         families = {family.name: family for family in always}
@@ -112,7 +121,7 @@ class Metrics:
         return iter(families.values())
 
     async def log_throughput(self) -> None:
-        """Logs the token rates and the queue every ten seconds, if the engine has run a step in that time."""
+        """Logs the token rates and the queue every ten seconds, if any engine has run a step in that time."""
         before: dict[str, Any] = {}
         while True:
             await asyncio.sleep(_LOG_SECONDS)
@@ -130,9 +139,25 @@ class Metrics:
             before = now
 
     def _engine_metrics(self) -> Iterator[Metric]:
-        if not (stats := self._engine.stats):
+        for engine, values in zip(self._engine.engines, self._labels, strict=True):
+            labels = dict(zip(_LABELS, values, strict=True))
+            is_up = engine.is_serving and not self._engine.failure
+            yield Gauge("hpu_mm:engine_up", labels, is_up, "1 while the engine is warm and takes requests")
+            yield Counter("hpu_mm:engine_restarts", labels, engine.restarts, "Restarts after a death")
+            if engine.report:
+                yield from self._metrics_of(engine, labels)
+            if not engine.number:
+                used = self._budget.memory.used
+                yield Gauge("hpu_mm:queue_bytes", labels, used, "Host memory that requests hold")
+
+    def _metrics_of(self, engine: Member, labels: dict[str, str]) -> Iterator[Metric]:
+        """Yields the metrics of an engine that has been warm, and may now be restarting."""
+        stats = engine.stats
+        yield from metrics_of(stats, self._models.name, self._first_number + engine.number)
+        by_reason = labels | {"reason": "capacity"}
+        yield Gauge("vllm:num_requests_waiting_by_reason", by_reason, stats["waiting"], "Queued sequences")
+        if not engine.is_serving:
             return
-        yield from metrics_of(stats, self._model, self._replica)
         limits = self._engine.processor.limits
         tokens = stats["kv_blocks_total"] * limits.block_size
         cache = {
@@ -142,21 +167,22 @@ class Metrics:
             "kv_cache_max_concurrency": round(tokens / limits.max_model_len, 2),
             "enable_prefix_caching": self._engine.processor.config.enable_prefix_caching,
         }
-        labels = dict(zip(_LABELS, self._labels, strict=True))
-        yield Gauge("hpu_mm:queue_bytes", labels, self._budget.memory.used, "Host memory that requests hold")
-        by_reason = labels | {"reason": "capacity"}
-        yield Gauge("vllm:num_requests_waiting_by_reason", by_reason, stats["waiting"], "Queued sequences")
         settings = labels | {name: str(value) for name, value in cache.items()}
         yield Gauge("vllm:cache_config_info", settings, 1, "The KV cache's settings, as labels")
+        if limits.max_loras:
+            running, waiting = (",".join(self._models.names_of(keys)) for keys in engine.adapters)
+            lists = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}
+            adapters = labels | lists | {"max_lora": str(limits.max_loras)}
+            # As in vLLM, the value is the time, by which a gateway picks the newest of several series.
+            yield Gauge("vllm:lora_requests_info", adapters, time.time(), "The adapters in use, as labels")
 
-    def _observe_step(self, answers: list[Completion]) -> None:
-        """Records the latencies and lengths of the answers that a step changed."""
-        now = time.time()
-        stats = self._engine.stats
-        computed = stats["prefill_tokens"] + stats["generated_tokens"]
-        if computed > self._computed_tokens:
-            self._histograms["iteration_tokens_total"].observe(computed - self._computed_tokens)
-            self._computed_tokens = computed
+    def _observe_step(self, engine: Member, answers: list[Completion]) -> None:
+        """Records the latencies and lengths of the answers that an engine's step changed."""
+        now, number = time.time(), engine.number
+        computed = engine.count("prefill_tokens") + engine.count("generated_tokens")
+        if (step_tokens := computed - self._computed_tokens[number]) > 0:
+            self._histograms["iteration_tokens_total"][number].observe(step_tokens)
+            self._computed_tokens[number] = computed
         observed: list[tuple[str, float]] = []
         ended = {}
         for answer in answers:
@@ -166,14 +192,14 @@ class Metrics:
             if reason not in ("abort", "error"):
                 observed += _time_new_tokens(answer, now)
             if reason:
-                self._endings[reason].inc()
+                self._endings[reason][number].inc()
                 observed += _answer_figures(answer, now)
             if answer.result.metrics.finished_time:
                 ended[answer.result.request_id] = answer
         for answer in ended.values():
             observed += _request_figures(answer, self._engine.processor.limits.max_model_len)
         for name, value in observed:
-            self._histograms[name].observe(value)
+            self._histograms[name][number].observe(value)
 
 
 def _time_new_tokens(answer: Completion, now: float) -> list[tuple[str, float]]:

@@ -11,8 +11,6 @@ from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.replies import error_response, json_response
 from hpu_mm.server.telemetry.metrics import Metrics
 
-_HUNG_TIMEOUTS = 5  # An engine that is silent for this many times `worker_timeout` counts as hung.
-
 
 def add_probes(app: FastAPI, server: ServerState, metrics: Metrics) -> None:
     engine = server.engine
@@ -22,14 +20,13 @@ def add_probes(app: FastAPI, server: ServerState, metrics: Metrics) -> None:
     @app.get("/ready")
     @app.get("/ping")
     async def health() -> Response:
-        """Answers the readiness probe, which passes while the engine is warm and has not failed."""
+        """Answers the readiness probe, which passes after warm-up, while any engine is serving."""
         return Response(status_code=200 if engine.is_ready else 503)
 
     @app.get("/live")
     async def live() -> Response:
         """Answers the liveness probe, which passes in warm-up and fails only where a restart would help."""
-        is_hung = engine.silent_seconds > _HUNG_TIMEOUTS * config.worker_timeout
-        return Response(status_code=503 if engine.failure or is_hung else 200)
+        return Response(status_code=503 if engine.failure or engine.is_hung else 200)
 
     @app.get("/load")
     async def load() -> Response:
