@@ -13,7 +13,7 @@ import pytest
 from tests.support import chats
 from tests.support.costly import CHAT, HELLO, TEXT, with_images
 from tests.support.scripted import events
-from tests.support.serving import data_url, serving, shared_mappings, wait_for
+from tests.support.serving import data_url, have_ended, serving, shared_mappings, wait_for
 
 LIMITS = ["--dtype=float32", "--max-model-len=32768", "--max-num-seqs=8"]
 ENDLESS = {"model": "m", "min_tokens": 25000}
@@ -38,15 +38,6 @@ def endless_picture_stream(server, picture=0):
         lines = reply.iter_lines()
         assert "choices" in next(lines)
         yield lines
-
-
-def have_ended(processes):
-    def has_ended(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return all(map(has_ended, processes))
 
 
 def probe(server, path):
