@@ -17,6 +17,7 @@ class Call:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     method: str = ""
     path: str = ""  # without the root path
+    client: str = ""  # the User-Agent header
     # The `Guard` middleware sets the call's share of the host budget, except on the routes in `PROBES`.
     reservation: Reservation = field(init=False)
     body_bytes: int = 0

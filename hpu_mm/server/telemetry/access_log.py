@@ -43,6 +43,7 @@ class AccessLog:
         request = Request(scope)
         method = request.method if request.method in _METHODS else "OTHER"
         scope["call"] = call = Call(method=method, path=_path_of(scope))
+        call.client = request.headers.get("user-agent", "")
         if _REQUEST_ID.fullmatch(given := request.headers.get("x-request-id", "")):
             call.id = given
 

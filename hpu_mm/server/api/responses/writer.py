@@ -1,49 +1,64 @@
 """Writes a chat's content blocks as the events and the final response of the Responses API."""
 
-import time
-import uuid
-from collections.abc import AsyncIterator, Iterator
-from itertools import count
-from typing import Any
+import json
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
+from itertools import chain
 
-from hpu_mm.server.api.blocks import (
-    BlockChange,
-    BlockStream,
-    ContentBlock,
-)
-from hpu_mm.server.api.responses.body import ResponsesBody
-from hpu_mm.server.http.errors import ApiError
+from hpu_mm.server.api.blocks import BlockChange, BlockStream, ContentBlock
+from hpu_mm.server.api.responses.envelope import Envelope
+from hpu_mm.server.api.responses.toolbox import Toolbox
+from hpu_mm.server.api.responses.tools import FunctionTool
 from hpu_mm.server.http.replies import Json
 
 _ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
-_TEXT_EVENTS = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_PART_TYPES = {"thinking": "reasoning_text", "text": "output_text"}
+# These calls have events for their text. Each entry has the events' name and the key of that text.
+_CALL_TEXTS = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 
 
 class Writer:
     """The writer turns a chat's content blocks into the Responses API's events and final response."""
 
-    def __init__(self, body: ResponsesBody, blocks: BlockStream) -> None:
-        self._body = body
+    def __init__(
+        self, envelope: Envelope, toolbox: Toolbox, blocks: BlockStream, new_call_id: Callable[[], str]
+    ) -> None:
+        self._envelope = envelope
+        self._event = envelope.event
+        self._toolbox = toolbox
         self._blocks = blocks
-        self._key = uuid.uuid4().hex
-        self._created = int(time.time())
-        self._numbers = count()
+        self._new_call_id = new_call_id
+        self._output: list[Json] = []
+        self._status = "completed"
+        envelope.head |= blocks.chat.media_field()
 
     async def events(self) -> AsyncIterator[Json]:
-        for name in ("created", "in_progress"):
-            yield self._event(name, response=self._head() | {"status": "in_progress", "output": []})
+        yield self._envelope.progress("created")
+        yield self._envelope.progress()
+        closing: list[BlockChange] = []  # A block's status depends on whether another block follows it.
         async for change in self._blocks:
-            for event in self._events_of(change):
+            if change.what == "closed":
+                closing = [change]
+                continue
+            for event in chain.from_iterable(map(self._events_of, [*closing, change])):
                 yield event
+            closing = []
+        if self._blocks.finish_reason == "length":
+            self._status = "incomplete"
+        for event in chain.from_iterable(map(self._events_of, closing)):
+            yield event
         response = self.response()
         yield self._event(response["status"], response=response)
 
     def response(self) -> Json:
         usage = self._blocks.chat.usage
-        return self._head() | {
+        return self._envelope.head | {
             "status": self._status,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "output": list(map(self._item, self._blocks.blocks)),
+            "output": self._output,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -53,72 +68,86 @@ class Writer:
             },
         }
 
-    def failure(self, error: ApiError) -> Json:
-        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
-        return self._event(
-            "failed", response=self._head() | {"status": "failed", "output": [], "error": cause}
-        )
-
-    @property
-    def _status(self) -> str:
-        return "incomplete" if self._blocks.finish_reason == "length" else "completed"
-
-    def _head(self) -> Json:
-        echoed = {"instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice"}
-        return {
-            "id": f"resp_{self._key}",
-            "object": "response",
-            "created_at": self._created,
-            "model": self._blocks.chat.model,
-            "error": None,
-            "store": False,
-            **self._blocks.chat.media_field(),
-            **self._body.model_dump(include=echoed | {"parallel_tool_calls", "text", "metadata"}),
-        }
-
-    def _id_of(self, block: ContentBlock) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._key}_{block.index}"
-
-    def _item(self, block: ContentBlock, is_whole: bool = True) -> Json:
-        is_last = block is self._blocks.blocks[-1] and self._blocks.finish_reason
-        status = "in_progress" if not is_whole else self._status if is_last else "completed"
-        item: Json = {"id": self._id_of(block), "status": status}
-        if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
-        content = [self._part(block)] if is_whole else []
-        if block.kind == "thinking":
-            return item | {"type": "reasoning", "summary": [], "content": content}
-        return item | {"type": "message", "role": "assistant", "content": content}
-
-    def _part(self, block: ContentBlock) -> Json:
-        part: Json = {"type": _TEXT_EVENTS[block.kind], "text": block.text}
-        return part | {"annotations": [], "logprobs": block.logprobs} if block.kind == "text" else part
-
     def _events_of(self, change: BlockChange) -> Iterator[Json]:
         block = change.block
-        name = _TEXT_EVENTS[block.kind]
-        has_part = block.kind != "call"
-        place = {"item_id": self._id_of(block), "output_index": block.index} | (
-            {"content_index": 0} if has_part else {}
-        )
-        scores = {"logprobs": change.logprobs or block.logprobs} if block.kind == "text" else {}
-        if change.what == "opened":
-            yield self._event("output_item.added", output_index=block.index, item=self._item(block, False))
-            if has_part:
-                yield self._event("content_part.added", **place, part=self._part(block))
-        elif change.what == "grew":
-            yield self._event(f"{name}.delta", **place, **scores, delta=change.piece)
-        else:
-            whole = {"text": block.text} if has_part else {"name": block.name, "arguments": block.text}
-            yield self._event(f"{name}.done", **place, **scores, **whole)
-            if has_part:
-                yield self._event("content_part.done", **place, part=self._part(block))
-            yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+        is_input = block.kind == "text" and self._toolbox.forced_grammar is not None
+        if block.kind != "call" and not is_input:
+            yield from self._text_events(change)
+        elif not is_input and isinstance(self._toolbox[block.name].tool, FunctionTool):
+            yield from self._call_events(change, {"name": self._toolbox[block.name].tool.own_name})
+        elif change.what == "closed":
+            yield from self._checked_call(block)
 
-    def _event(self, kind: str, /, **content: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **content}
+    def _checked_call(self, block: ContentBlock) -> Iterator[Json]:
+        """Yields all events of a call whose item has typed fields, and which was therefore held back.
+
+        A call that is cut off or breaks its tool's schema becomes text, so that the client never runs it.
+        """
+        call = block
+        if block.kind == "text":
+            text = json.dumps({"input": block.text}) * (self._status == "completed")
+            call = ContentBlock("call", block.index, self._new_call_id(), self._toolbox.forced or "", [text])
+        if (fields := self._toolbox[call.name].tool.call_fields(call.text)) is not None:
+            for change in _whole(call, fields.get("input", "")):
+                yield from self._call_events(change, fields)
+            return
+        text = block.text if block.kind == "text" else f"{block.name}({block.text})"
+        for change in _whole(replace(block, kind="text", pieces=[text]), text):
+            yield from self._text_events(change)
+
+    def _call_events(self, change: BlockChange, fields: Json) -> Iterator[Json]:
+        block = change.block
+        tool, space = self._toolbox[block.name]
+        name, key = _CALL_TEXTS.get(tool.CALL, ("", ""))
+        place = {"item_id": self._id_of(block), "output_index": block.index}
+        if change.what == "grew":
+            if name:
+                yield self._event(f"{name}.delta", **place, delta=change.piece)
+            return
+        item = {"type": tool.CALL, "call_id": block.call_id, **fields}
+        item |= {"namespace": space.name} if space else {}
+        if change.what == "opened":
+            yield self._added(block, item | ({key: ""} if name else {}))
+            return
+        if name:
+            item.setdefault(key, block.text)
+            yield self._event(f"{name}.done", **place, name=item["name"], **{key: item[key]})
+        # A checked call is whole even if the answer reached its limit afterwards.
+        yield self._done(block, item if isinstance(tool, FunctionTool) else item | {"status": "completed"})
+
+    def _text_events(self, change: BlockChange) -> Iterator[Json]:
+        block = change.block
+        name = _PART_TYPES[block.kind]
+        place = {"item_id": self._id_of(block), "output_index": block.index, "content_index": 0}
+        is_text = block.kind == "text"
+        scores = {"logprobs": change.logprobs or block.logprobs} if is_text else {}
+        if change.what == "grew":
+            yield self._event(f"{name}.delta", **place, **scores, delta=change.piece)
+            return
+        item: Json = (
+            {"type": "message", "role": "assistant"} if is_text else {"type": "reasoning", "summary": []}
+        )
+        part: Json = {"type": name, "text": "", **({"annotations": [], **scores} if is_text else {})}
+        if change.what == "opened":
+            yield self._added(block, item | {"content": []})
+            yield self._event("content_part.added", **place, part=part)
+        else:
+            part["text"] = block.text
+            yield self._event(f"{name}.done", **place, **scores, text=part["text"])
+            yield self._event("content_part.done", **place, part=part)
+            yield self._done(block, item | {"content": [part]})
+
+    def _added(self, block: ContentBlock, item: Json) -> Json:
+        item = {"id": self._id_of(block), "status": "in_progress"} | item
+        return self._event("output_item.added", output_index=block.index, item=item)
+
+    def _done(self, block: ContentBlock, item: Json) -> Json:
+        self._output.append({"id": self._id_of(block), "status": self._status} | item)
+        return self._event("output_item.done", output_index=block.index, item=self._output[-1])
+
+    def _id_of(self, block: ContentBlock) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._envelope.key}_{block.index}"
+
+
+def _whole(block: ContentBlock, text: str) -> list[BlockChange]:
+    return [BlockChange("opened", block), BlockChange("grew", block, text), BlockChange("closed", block)]
