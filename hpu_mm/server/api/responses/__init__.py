@@ -25,6 +25,5 @@ async def respond(server: ServerState, body: ResponsesBody, call: Call) -> Reply
             raise
         return EventStream(envelope.refusal(ApiError.of(error)), envelope.failure)
     writer = Writer(envelope, body.toolbox, blocks, server.processor.tool_format.new_id)
-    return await whole_or_streamed(
-        EventStream(writer.events(), envelope.failure), body.stream, writer.response
-    )
+    stream = EventStream(writer.events(), envelope.failure, writer.keep_alive)
+    return await whole_or_streamed(stream, body.stream, writer.response)

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -47,8 +47,8 @@ class Envelope:
     def event(self, kind: str, /, **content: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **content}
 
-    def progress(self, kind: str = "in_progress") -> Json:
-        return self.event(kind, response=self.head | {"status": "in_progress", "output": []})
+    def progress(self, kind: str = "in_progress", output: Sequence[Json] = ()) -> Json:
+        return self.event(kind, response=self.head | {"status": "in_progress", "output": list(output)})
 
     def failure(self, error: ApiError) -> Json:
         general = "server_error" if error.status >= 500 else "invalid_prompt"

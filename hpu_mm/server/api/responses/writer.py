@@ -32,6 +32,7 @@ class Writer:
         self._blocks = blocks
         self._new_call_id = new_call_id
         self._output: list[Json] = []
+        self._open: ContentBlock | None = None  # the text or reasoning that is being written
         self._status = "completed"
         envelope.head |= blocks.chat.media_field()
 
@@ -52,6 +53,13 @@ class Writer:
             yield event
         response = self.response()
         yield self._event(response["status"], response=response)
+
+    def keep_alive(self) -> list[Json]:
+        """Returns an event with the output so far, since a client may take it as the response's new state."""
+        output = list(self._output)
+        if block := self._open:
+            output.append({"id": self._id_of(block), "status": "in_progress"} | _text_item(block))
+        return [self._envelope.progress(output=output)]
 
     def response(self) -> Json:
         usage = self._blocks.chat.usage
@@ -119,23 +127,19 @@ class Writer:
         block = change.block
         name = _PART_TYPES[block.kind]
         place = {"item_id": self._id_of(block), "output_index": block.index, "content_index": 0}
-        is_text = block.kind == "text"
-        scores = {"logprobs": change.logprobs or block.logprobs} if is_text else {}
+        scores = {"logprobs": change.logprobs or block.logprobs} if block.kind == "text" else {}
         if change.what == "grew":
             yield self._event(f"{name}.delta", **place, **scores, delta=change.piece)
             return
-        item: Json = (
-            {"type": "message", "role": "assistant"} if is_text else {"type": "reasoning", "summary": []}
-        )
-        part: Json = {"type": name, "text": "", **({"annotations": [], **scores} if is_text else {})}
         if change.what == "opened":
-            yield self._added(block, item | {"content": []})
-            yield self._event("content_part.added", **place, part=part)
+            self._open = block
+            yield self._added(block, _text_item(block) | {"content": []})
+            yield self._event("content_part.added", **place, part=_part(block) | {"text": ""})
         else:
-            part["text"] = block.text
-            yield self._event(f"{name}.done", **place, **scores, text=part["text"])
-            yield self._event("content_part.done", **place, part=part)
-            yield self._done(block, item | {"content": [part]})
+            self._open = None
+            yield self._event(f"{name}.done", **place, **scores, text=block.text)
+            yield self._event("content_part.done", **place, part=_part(block))
+            yield self._done(block, _text_item(block))
 
     def _added(self, block: ContentBlock, item: Json) -> Json:
         item = {"id": self._id_of(block), "status": "in_progress"} | item
@@ -147,6 +151,17 @@ class Writer:
 
     def _id_of(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._envelope.key}_{block.index}"
+
+
+def _text_item(block: ContentBlock) -> Json:
+    if block.kind == "thinking":
+        return {"type": "reasoning", "summary": [], "content": [_part(block)]}
+    return {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+
+def _part(block: ContentBlock) -> Json:
+    part: Json = {"type": _PART_TYPES[block.kind], "text": block.text}
+    return part | {"annotations": [], "logprobs": block.logprobs} if block.kind == "text" else part
 
 
 def _whole(block: ContentBlock, text: str) -> list[BlockChange]:
