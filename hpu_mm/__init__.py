@@ -12,6 +12,7 @@ from hpu_mm.inputs.prompt_types import PromptType, TextPrompt, TokensPrompt
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.outputs import (
     CompletionOutput,
+    DroppedMedia,
     EmbeddingOutput,
     Logprob,
     PoolingRequestOutput,
@@ -33,6 +34,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "DoesNotFitError",
+    "DroppedMedia",
     "EmbeddingOutput",
     "EngineArgs",
     "EngineError",

@@ -2,6 +2,9 @@
 
 import copy
 
+USE_TRUNCATION = "set truncation to auto so that the oldest media makes way"
+_LAST_FIX = ", or raise max_model_len"
+
 
 class HpuMmError(ValueError):
     """This is the base class of the errors that a wrong setting, model or request causes."""
@@ -35,6 +38,12 @@ class ContextError(RequestError):
     tokens: int  # the prompt's length, which is an estimate if the text was too long to tokenize
     max_tokens: int  # the limit that `tokens` exceeds
 
+    def with_fix(self, fix: str) -> "ContextError":
+        """Returns a copy whose message offers one more fix, ahead of raising max_model_len."""
+        error = copy.copy(self)
+        error.args = (str(self).replace(_LAST_FIX, f", {fix}{_LAST_FIX}"),)
+        return error
+
 
 class ComputeError(RequestError):
     """A valid request failed, in the encoder, the model or a host resource. The engine stays usable."""
@@ -52,7 +61,7 @@ def prompt_too_long(size: str, tokens: int, max_model_len: int, fix: str, room: 
     """
     error = ContextError(
         f"{size}, and max_model_len is {max_model_len}{', which includes the answer' * bool(room)}; "
-        f"{fix}, or raise max_model_len. "
+        f"{fix}{_LAST_FIX}. "
         f"This model's maximum context length is {max_model_len} tokens."
     )
     error.tokens = tokens

@@ -48,6 +48,15 @@ class SeenMedia:
     frames: int
 
 
+@dataclass(frozen=True)
+class DroppedMedia:
+    """This class names a part of a chat that the model did not see, because `truncation` dropped it."""
+
+    kind: str  # "image", "video", "audio" or "document"
+    index: int  # the part's place among the chat's parts of that kind, from 0
+    pages: int | None = None  # If the model saw the end of a document, this counts the pages before that.
+
+
 @dataclass
 class RequestMetrics:
     """Request metrics record when a request reached each stage, in seconds since the epoch."""
@@ -71,6 +80,7 @@ class RequestOutput:
     num_cached_tokens: int = 0
     metrics: RequestMetrics = field(default_factory=RequestMetrics)
     media: list[SeenMedia] = field(default_factory=list)  # the items, in the order of the prompt
+    dropped_media: list[DroppedMedia] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_mm.media import Media
+from hpu_mm.outputs import DroppedMedia
 from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.sampling_params import SamplingParams
 
@@ -238,6 +239,7 @@ class Request:
     # The text keeps these tokens even with `skip_special_tokens`, since they mark thinking and tool calls.
     marker_ids: frozenset[int] = frozenset()
     is_shrunk_to_fit: bool = False  # True if the media was scaled down to fit into the context
+    dropped_media: tuple[DroppedMedia, ...] = ()  # what `truncation` took out of the chat
     is_probe: bool = False  # True for an internal request on behalf of another; the metrics leave it out
     # The family's prompter sets these numbers, and only the family's `Decoder.process_logits` reads them.
     logits_processor_args: tuple[float, ...] = ()

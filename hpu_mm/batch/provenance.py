@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SETTINGS = (
     *("quantization", "kv_cache_dtype", "fast_softmax", "hf_overrides", "default_chat_template_kwargs"),
     *("override_generation_config", "reasoning_parser", "mm_processor_kwargs", "media_io_kwargs"),
-    *("max_video_frames", "seed"),
+    *("max_video_frames", "truncation", "seed"),
 )
 _HASH_DIGITS = 16
 

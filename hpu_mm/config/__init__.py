@@ -37,6 +37,8 @@ from hpu_mm.utils.validation import Integer, Number, PositiveInteger, option, va
 
 logger = logging.getLogger(__name__)
 
+Truncation = Literal["auto", "disabled"]
+
 DEFAULT_MAX_MODEL_LEN = 8192
 _BLOCK_SIZE = 128  # A card's decode attention needs large blocks.
 # A pooling model never decodes, and only whole blocks are shared, so small ones let it share a short query.
@@ -176,6 +178,11 @@ class EngineConfig:
     limit_mm_per_prompt: ItemCounts | None = option(
         None,
         "the most media items of each kind in one prompt (default: image=4,video=1, and audio=4 in a chat)",
+    )
+    truncation: Truncation = option(
+        "disabled",
+        "what happens to a chat with more media than fits: disabled refuses it, and auto drops its oldest "
+        "media; a request's own truncation wins",
     )
     block_size: PositiveInteger | None = option(
         None,

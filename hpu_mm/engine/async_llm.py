@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hpu_mm.config import serving_config
+from hpu_mm.config import Truncation, serving_config
 from hpu_mm.engine.client import EngineClient
 from hpu_mm.engine.pooling.calls import PoolingCall, embed_call, score_call
 from hpu_mm.engine.streams import Stream, join_deltas
@@ -80,12 +80,20 @@ class AsyncLLM:
         priority: int = 0,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        truncation: Truncation | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Answers one conversation, and yields the whole result so far each time that it has grown."""
         params = (sampling_params or self._processor.default_params).clone()
         options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
         return self._results(
-            partial(self._processor.draft_chat, messages, params, options, mm_processor_kwargs),
+            partial(
+                self._processor.draft_chat,
+                messages,
+                params,
+                options,
+                mm_processor_kwargs,
+                truncation=truncation,
+            ),
             _drafting_cost(messages),
             request_id,
             lora_request,

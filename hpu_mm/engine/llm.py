@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hpu_mm.config import EngineConfig
+from hpu_mm.config import EngineConfig, Truncation
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.engine.jobs import Job, one_each
 from hpu_mm.engine.metrics import Metric, metrics_of
@@ -65,6 +65,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        truncation: Truncation | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of conversations, and returns a result for each, in order."""
         options = {
@@ -75,7 +76,12 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
 
-        build = partial(self._processor.draft_chat, template_options=options, settings=mm_processor_kwargs)
+        build = partial(
+            self._processor.draft_chat,
+            template_options=options,
+            settings=mm_processor_kwargs,
+            truncation=truncation,
+        )
 
         several = isinstance(messages, list | tuple) and any(isinstance(x, list | tuple) for x in messages)
         return self._run(

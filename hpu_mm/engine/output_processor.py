@@ -93,6 +93,7 @@ class OutputProcessor:
             outputs=[],
             metrics=RequestMetrics(arrival_time),
             media=[SeenMedia(span.media.kind, *span.media.seen) for span in request.spans],
+            dropped_media=list(request.dropped_media),
         )
         opened = _OpenRequest(request, result, client, self._tokenizer)
         result.outputs = [answer.output for answer in opened.answers]

@@ -7,7 +7,7 @@ from pydantic import Field, StrictStr
 
 from hpu_mm.chat.conversation import MediaPart
 from hpu_mm.config import EngineConfig, Limits
-from hpu_mm.errors import RequestError, prompt_too_long
+from hpu_mm.errors import USE_TRUNCATION, RequestError, prompt_too_long
 from hpu_mm.inputs.prompts import WRONG_CONTENT
 from hpu_mm.loading.tokenizer import Tokenizer
 from hpu_mm.media import Media
@@ -100,7 +100,7 @@ class RequestChecks:
     def check_tokens(self, token_ids: Sequence[int]) -> None:
         _check_ids("the prompt", token_ids, self._spec.embedded_tokens)
 
-    def check_counts(self, sources: Sources) -> None:
+    def check_counts(self, sources: Sources, can_truncate: bool = False) -> None:
         """Refuses more media items, or more video frames given as URLs, than the limits allow."""
         max_items = self._limits.max_items
         for kind, listed in sources.items():
@@ -108,9 +108,10 @@ class RequestChecks:
                 taken = " and ".join(["text", *max_items])
                 raise RequestError(f"this model takes no {_PLURALS[kind]}; send only {taken}")
             if len(listed) > max_items.get(kind, 0):
+                fix = "send fewer" + f", {USE_TRUNCATION}" * (can_truncate and max_items[kind] > 0)
                 raise RequestError(
                     f"the request has {len(listed)} {_PLURALS[kind]}, and the limit is "
-                    f"{max_items[kind]}; send fewer, or raise limit_mm_per_prompt"
+                    f"{max_items[kind]}; {fix}, or raise limit_mm_per_prompt"
                 )
         for video in sources.get("video", ()):
             check_frame_count(sum(isinstance(leaf, str) for leaf in leaves(video)), self._config)

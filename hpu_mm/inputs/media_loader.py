@@ -13,13 +13,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.config.setting_types import video_sampling
 from hpu_mm.errors import RequestError, prompt_too_long
+from hpu_mm.inputs.answer_room import AnswerRoom
 from hpu_mm.media import SAMPLE_RATE, Audio, Extent, Media
 from hpu_mm.models.prompts import Items, Prompter
 from hpu_mm.models.protocol import MediaInput
@@ -39,8 +40,6 @@ OpenedByKind = Mapping[str, Sequence[OpenedMedia]]
 
 _PIXEL_LIMITS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _LOW_DETAIL_SIDE = 512  # This is the longer side, in pixels, of an image with OpenAI's detail "low".
-_ANSWER_SHARE = 4  # Media leaves a quarter of the context to an answer that has no `max_tokens`.
-_MIN_ANSWER_TOKENS = 256  # A request is refused if its shrunk media would leave the answer fewer tokens.
 
 
 class MediaPlan(NamedTuple):
@@ -80,23 +79,31 @@ class MediaLoader:
         # Requests that are alive together share the tiles of equal items. The last one to end frees them.
         self._loaded: WeakValueDictionary[bytes, Media] = WeakValueDictionary()
 
-    def plan(self, request: Request, sources: Sources, settings: Mapping[str, Any]) -> MediaPlan:
-        """Reads the header of every item, and shrinks items where the prompt would leave no room to answer.
+    def open(self, sources: Sources, settings: Mapping[str, Any]) -> OpenedByKind:
+        """Reads the header of every item. `settings` are the request's mm_processor_kwargs.
 
-        `request` has one placeholder token for each item, and `settings` are its mm_processor_kwargs. The
-        http: and https: URLs in `sources` must have been downloaded.
+        The http: and https: URLs in `sources` must have been downloaded.
         """
-        items = {
+        return {
             kind: [self._open(kind, index, source, settings) for index, source in enumerate(listed)]
             for kind, listed in sources.items()
         }
+
+    def prompt_length(self, request: Request, items: OpenedByKind, max_tokens: int) -> int:
+        """Returns the length of the prompt, if each item is scaled towards a budget of `max_tokens`."""
+        layouts = self._plan_within(items, max_tokens, is_shrunk=True).layouts
+        return len(self._prompter.place(request, layouts).token_ids)
+
+    def plan(self, request: Request, sources: Sources, items: OpenedByKind) -> MediaPlan:
+        """Lays the opened items out, and shrinks them where the prompt would leave no room to answer.
+
+        `request` has one placeholder token for each item.
+        """
         context = self._max_model_len
         plan = self._plan_within(items, context, is_shrunk=False)
-        max_tokens = request.params.max_tokens or context
-        room = max(1, min(max_tokens, context // 2) if max_tokens < context else context // _ANSWER_SHARE)
+        room = AnswerRoom.of(request, context)
         has_answer = request.pooling is None
-        room *= has_answer
-        if (length := len(self._prompter.place(request, plan.layouts).token_ids)) + room <= context:
+        if (length := len(self._prompter.place(request, plan.layouts).token_ids)) + room.wanted <= context:
             return plan
         has_pages = sum(isinstance(split_options(x)[0], Page) for x in sources.get("image", ())) > 1
         budget = self._largest_fitting_budget(request, items, room, FEWER_PAGES if has_pages else "send less")
@@ -212,39 +219,33 @@ class MediaLoader:
             return self._inputs[item.kind].layout(item.extent, item.settings, item.max_tokens)
 
     def _largest_fitting_budget(
-        self, request: Request, items: OpenedByKind, room: int, fix: str
+        self, request: Request, items: OpenedByKind, room: AnswerRoom, fix: str
     ) -> int | None:
-        """Returns the largest token budget per item that leaves the answer `room` tokens, by binary search.
+        """Returns the largest token budget per item that leaves the answer its room, by binary search.
 
         The answer may get less if there is a video, or if the items are at their smallest. Returns None if no
         item can shrink, and raises an error that advises `fix` if even the smallest items leave too little
         room.
         """
         context = self._max_model_len
-
-        @cache
-        def prompt_length(max_tokens: int) -> int:
-            layouts = self._plan_within(items, max_tokens, is_shrunk=True).layouts
-            return len(self._prompter.place(request, layouts).token_ids)
-
+        prompt_length = cache(partial(self.prompt_length, request, items))
         spare = context - prompt_length(1)
-        least_room = min(room, _MIN_ANSWER_TOKENS, context // _ANSWER_SHARE)
         can_scale = any(
             self._inputs[kind].fewest_tokens(item.extent, item.settings)
             for kind, listed in items.items()
             for item in listed
         )
         can_shrink = prompt_length(1) < prompt_length(context)
-        media_took_the_room = spare < 1 or len(request.token_ids) + least_room <= context
-        if spare < least_room and (can_shrink or (can_scale and media_took_the_room)):
+        media_took_the_room = spare < 1 or len(request.token_ids) + room.least <= context
+        if spare < room.least and (can_shrink or (can_scale and media_took_the_room)):
             size = f"the prompt has {prompt_length(1)} tokens with its media at the smallest automatic size"
             fix += ", set a lower max_pixels in mm_processor_kwargs" * can_scale
-            raise prompt_too_long(size, prompt_length(1), context, fix, least_room)
+            raise prompt_too_long(size, prompt_length(1), context, fix, room.least)
         if not can_shrink:
             return None
-        if items.get("video"):  # A video has no minimum size, so it shares the spare tokens with the answer.
-            room = min(room, max(least_room, spare // 2))
-        return max(1, bisect_right(range(1, context), context - room, key=prompt_length))
+        # A video has no minimum size, so it shares the spare tokens with the answer.
+        kept = room.share_of(spare) if items.get("video") else room.wanted
+        return max(1, bisect_right(range(1, context), context - kept, key=prompt_length))
 
     def _split_into_windows(self, items: OpenedByKind) -> Iterator[OpenedByKind]:
         """Yields the items once for each window of their recording, or just once if there is none."""

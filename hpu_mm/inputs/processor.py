@@ -15,17 +15,21 @@ from typing import Any, NamedTuple
 
 from hpu_mm.chat.conversation import Turn
 from hpu_mm.chat.thinking import TAGS_BY_PARSER, Thinking
+from hpu_mm.config import Truncation
 from hpu_mm.constraints.answer_rules import AnswerRules, ChatStyle
 from hpu_mm.constraints.compiler import ConstraintCompiler
-from hpu_mm.errors import ConfigError, RequestError
+from hpu_mm.errors import USE_TRUNCATION, ConfigError, ContextError, RequestError
 from hpu_mm.inputs.checks import RequestChecks
 from hpu_mm.inputs.draft import Draft as Draft
+from hpu_mm.inputs.draft import TruncatedChat
 from hpu_mm.inputs.footprint import BYTES_PER_TOKEN, host_bytes
+from hpu_mm.inputs.full_context import with_room_to_answer
 from hpu_mm.inputs.long_audio import join_windows
 from hpu_mm.inputs.media_loader import MediaLoader, MediaPlan
 from hpu_mm.inputs.messages import parse_chat, sources_of
 from hpu_mm.inputs.pooling import PoolingInputs
 from hpu_mm.inputs.prompts import Prompt, parse_prompt
+from hpu_mm.inputs.truncation import History
 from hpu_mm.inputs.turn_marker import last_turn_start, turn_marker
 from hpu_mm.loading.generation_config import GenerationDefaults
 from hpu_mm.lora.conventions import end_ids, read_conventions
@@ -39,7 +43,7 @@ from hpu_mm.multimodal.sources import Origin, Sources, all_leaves, can_be_read_t
 from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import Conventions, Request, RequestOptions
 from hpu_mm.sampling_params import SamplingParams
-from hpu_mm.utils.validation import brief
+from hpu_mm.utils.validation import brief, validate
 from hpu_mm.worker.model_loader import adapter_targets
 from hpu_mm.worker.resolved_config import ResolvedConfig
 
@@ -90,6 +94,9 @@ class Processor:
             self.thinking = Thinking.of(tokenizer, tags)
             if not self.thinking:
                 raise ConfigError(f"this model has no {tags.opening} token; leave out reasoning_parser")
+
+        if resolved.pooling and config.truncation == "auto":
+            raise ConfigError("an embedder or a reranker reads all media of an input; leave out truncation")
 
         self.checks = RequestChecks(spec, limits, tokenizer, config, generates=not resolved.pooling)
         self.constraints = ConstraintCompiler(tokenizer, spec.vocab_size)
@@ -169,19 +176,41 @@ class Processor:
         add_start: bool = False,
         options: RequestOptions = _NO_OPTIONS,
         style: ChatStyle = _PLAIN,
+        truncation: Truncation | None = None,
     ) -> Draft:
-        """Renders and tokenizes a chat. It opens documents too, because each page takes a placeholder."""
+        """Renders and tokenizes a chat. It opens documents too, because each page takes a placeholder.
+
+        With a `truncation` of "auto", media over the limits on counts is dropped here, before any download.
+        """
         self.require_generation()
-        turns = self.read_chat(messages, origin)
         template_options = {**(self.config.default_chat_template_kwargs or {}), **template_options}
-        self.checks.check_template_input([turns, template_options])
         templates = options.adapter.conventions.chat_templates if options.adapter else ()
-        text, turns = self._prompter.render(turns, template_options, templates)
-        sources = self._prompter.in_order(text, sources_of(turns))
-        token_ids = self.encode(text, add_start, bool(params.truncate_prompt_tokens))
-        self._prompter.check_placeholders(token_ids, {kind: len(items) for kind, items in sources.items()})
-        style = style._replace(thinking=self.thinking, functions=functions_of(template_options.get("tools")))
-        return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, options, style)
+
+        def draft_turns(turns: list[Turn]) -> Draft:
+            self.checks.check_template_input([turns, template_options])
+            text, turns = self._prompter.render(turns, template_options, templates)
+            sources = self._prompter.in_order(text, sources_of(turns))
+            token_ids = self.encode(text, add_start, bool(params.truncate_prompt_tokens))
+            self._prompter.check_placeholders(token_ids, {kind: len(x) for kind, x in sources.items()})
+            functions = functions_of(template_options.get("tools"))
+            styled = style._replace(thinking=self.thinking, functions=functions)
+            return self._draft(text.replace(QUOTE, ""), token_ids, sources, params, settings, options, styled)
+
+        def draft_history(history: History) -> Draft:
+            self.checks.check_counts(sources_of(turns := history.turns))
+            draft = draft_turns(turns)
+            return draft._replace(request=replace(draft.request, dropped_media=history.dropped))
+
+        truncation = self.config.truncation if truncation is None else truncation
+        if validate("truncation", truncation, Truncation, RequestError) == "disabled":
+            return draft_turns(self.read_chat(messages, origin, can_truncate=True))._replace(
+                can_truncate=True
+            )
+        documents = Documents(self.config, self.limits.max_items.get("image"))
+        turns = parse_chat(messages, origin, self.checks.check_chars, documents.unopened)
+        history = History.within(turns, self.limits.max_items)
+        draft = draft_history(history)
+        return draft._replace(truncated=TruncatedChat(history, draft.sources, draft_history))
 
     def draft_prompt(
         self,
@@ -210,7 +239,10 @@ class Processor:
         # The prompt's tokens are reserved first, because the draft holds them during a long download.
         reserve_bytes(BYTES_PER_TOKEN * len(draft.request.token_ids))
         draft = draft._replace(sources=await download_all(draft.sources, self.config, reserve_bytes))
-        return await self.pools.run(parsing_cost(draft.sources), self.outline_local, draft)
+        cost = parsing_cost(draft.sources)
+        if draft.truncated:  # The chat may be tokenized again.
+            cost = cost._replace(memory=cost.memory + JobCost.of_text(len(draft.request.prompt or "")).memory)
+        return await self.pools.run(cost, self.outline_local, draft)
 
     async def finish(self, draft: Draft, reserve_bytes: ReserveBytes = no_budget) -> Request:
         """Returns a draft's complete request: downloads its media, reserves host memory, and then decodes."""
@@ -227,9 +259,16 @@ class Processor:
         """Sizes a draft's media from its headers, in the calling thread. The media must need no download."""
         if not any(draft.sources.values()):
             return Outline(draft, MediaPlan({}, {}, is_shrunk=False), draft.request)
-        plan = self._media.plan(draft.request, draft.sources, draft.settings)
-        draft = draft._replace(request=replace(draft.request, is_shrunk_to_fit=plan.is_shrunk))
-        return Outline(draft, plan, self._place(draft.request, plan.layouts))
+        items = self._media.open(draft.sources, draft.settings)
+        draft, items = with_room_to_answer(draft, items, self._media, self.limits.max_model_len)
+        try:
+            plan = self._media.plan(draft.request, draft.sources, items)
+            draft = draft._replace(request=replace(draft.request, is_shrunk_to_fit=plan.is_shrunk))
+            return Outline(draft, plan, self._place(draft.request, plan.layouts))
+        except ContextError as error:
+            if draft.can_truncate and sum(map(len, items.values())) > 1:
+                raise error.with_fix(USE_TRUNCATION) from None
+            raise
 
     def check_headers(self, draft: Draft) -> None:
         """Raises for a bad media header or a prompt that is too long, without a download or reading a pipe.
@@ -265,11 +304,11 @@ class Processor:
         """Turns a prompt into a complete request, in the calling thread. Its media must need no download."""
         return self.finish_local(self.draft_prompt(prompt, params, add_start, options))
 
-    def read_chat(self, messages: Any, origin: Origin) -> list[Turn]:
+    def read_chat(self, messages: Any, origin: Origin, can_truncate: bool = False) -> list[Turn]:
         """Parses messages into turns, opens their documents, and checks the numbers of their media."""
-        documents = Documents(self.config, self.limits.max_items.get("image"))
+        documents = Documents(self.config, self.limits.max_items.get("image"), can_truncate)
         turns = parse_chat(messages, origin, self.checks.check_chars, documents.pages_of)
-        self.checks.check_counts(sources_of(turns))
+        self.checks.check_counts(sources_of(turns), can_truncate)
         return turns
 
     def _draft_pooled(self, prompt: Prompt, pooling: PoolingParams, options: RequestOptions) -> Draft:

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from hpu_mm.config import EngineConfig
-from hpu_mm.errors import RequestError
+from hpu_mm.errors import USE_TRUNCATION, RequestError
 from hpu_mm.media import Extent
 from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.images import OpenedImage, UnknownFormatError, page_offsets
@@ -103,12 +104,21 @@ class _Contents(NamedTuple):
     offsets: Sequence[int] = ()  # the file offsets of an image's pages
 
 
+@dataclass(frozen=True)
+class UnopenedDocument:
+    """An unopened document is a file with pages, which have not been counted yet."""
+
+    # This returns as many of the last pages as a prompt may have, and the number of pages before them.
+    last_pages: Callable[[], tuple[list[Any], int]]
+
+
 class Documents:
     """This class opens one request's documents, and counts their pages against the limit on images."""
 
-    def __init__(self, config: EngineConfig, max_images: int | None) -> None:
+    def __init__(self, config: EngineConfig, max_images: int | None, can_truncate: bool = False) -> None:
         self._config = config
         self._max_images = max_images
+        self._can_truncate = can_truncate  # True if the setting `truncation` would drop earlier documents
         self._num_pages = 0
 
     def pages_of(self, source: Any, pages: PageRanges | None = None, filename: str = "") -> list[Any]:
@@ -118,10 +128,7 @@ class Documents:
         and text gives a `TextFile`; both count as page 1. It raises `RequestError` for an http: or https:
         URL, for a page that the document lacks, and once the request has too many pages.
         """
-        if is_remote(source):
-            raise RequestError("a document is not downloaded from a URL; send its content as file_data")
-        if (file := resolve_file(source, self._config)) is None:
-            raise RequestError("a document's file_data must be a data URL, bytes or a path")
+        file = self._file_of(source)
         if _is_text(file, _declared_kind(source, filename)):
             _chosen(pages, 1)
             return [TextFile(file)]
@@ -131,13 +138,50 @@ class Documents:
         max_pages = MAX_PAGES + 1 if pages else self._max_images - self._num_pages + 1
         contents = _cached_contents(file, version, max_pages) if version else _contents(file, max_pages)
         chosen = _chosen(pages, contents.num_pages)
+        can_truncate = self._can_truncate and self._num_pages > 0
         self._num_pages += len(chosen)
         if self._num_pages > self._max_images:
             size = "the document has" + " at least" * (not pages and len(contents.offsets) == max_pages)
+            fix = FEWER_PAGES + f", {USE_TRUNCATION}" * can_truncate
             raise RequestError(
                 f"{'the choice has' if pages else size} {len(chosen)} pages, and the limit is "
-                f"{self._max_images} images in a prompt; {FEWER_PAGES}, or raise limit_mm_per_prompt"
+                f"{self._max_images} images in a prompt; {fix}, or raise limit_mm_per_prompt"
             )
+        return self._pages(file, version, contents, list(chosen))
+
+    def unopened(self, source: Any, pages: PageRanges | None = None, filename: str = "") -> list[Any]:
+        """Does what `pages_of` does, but gives one `UnopenedDocument` in place of any pages.
+
+        A file is looked at only if neither its name nor its media type says that it is not text.
+        """
+        if not (max_images := self._max_images):
+            return self.pages_of(source, pages, filename)
+        if (kind := _declared_kind(source, filename)) in ("text", ""):
+            source = self._file_of(source)
+            if _is_text(source, kind):
+                _chosen(pages, 1)
+                return [TextFile(source)]
+
+        def last_pages() -> tuple[list[Any], int]:
+            version = _version_of(file := self._file_of(source))
+            most = MAX_PAGES + 1
+            contents = _cached_contents(file, version, most) if version else _contents(file, most)
+            chosen = list(_chosen(pages or ALL_PAGES, contents.num_pages))
+            kept = chosen[-max_images:]
+            return self._pages(file, version, contents, kept), len(chosen) - len(kept)
+
+        return [UnopenedDocument(last_pages)]
+
+    def _file_of(self, source: Any) -> FileContent:
+        if is_remote(source):
+            raise RequestError("a document is not downloaded from a URL; send its content as file_data")
+        if (file := resolve_file(source, self._config)) is None:
+            raise RequestError("a document's file_data must be a data URL, bytes or a path")
+        return file
+
+    def _pages(
+        self, file: FileContent, version: bytes | None, contents: _Contents, chosen: Sequence[int]
+    ) -> list[Any]:
         if len(contents.offsets) == 1:
             return [file]
         # A file on disk is known by its version, because hashing it for each page would take quadratic time.

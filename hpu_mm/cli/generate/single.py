@@ -56,6 +56,8 @@ def answer(arguments: argparse.Namespace, params: SamplingParams, builder: Engin
     if request.is_shrunk_to_fit:
         sizes = ", ".join(f"{item.width} x {item.height}" for item in result.media)
         logger.warning("The media was scaled down to fit --max-model-len, and the model saw %s", sizes)
+    if result.dropped_media:
+        logger.warning("--truncation auto dropped media; the model saw the last %d items", len(result.media))
     if arguments.json:
         fields = {name: getattr(output, name) for name in ("text", "token_ids", "finish_reason")}
         media_seen = list(map(asdict, result.media))

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
+from hpu_mm.config import Truncation
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import MAX_MESSAGES
 from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -262,6 +263,7 @@ class Conversation(PromptOptions):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    truncation: Truncation | None = None  # None leaves it to the server's setting.
 
     @property
     def offered_tools(self) -> list[Tool]:

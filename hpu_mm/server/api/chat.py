@@ -29,14 +29,21 @@ class Chat(Generation):
         style = request, processor.tokenizer, processor.tool_format, processor.thinking
         self._parsers = [AnswerParser(body, *style) for _ in range(body.n)]
         self._is_resized = any(span.media.is_resized for span in request.spans)
+        self._dropped_field = dropped_field(request)
 
     async def events(self) -> AsyncIterator[ChatEvent]:
         async for _, delta in self:
             yield self._parsers[delta.index].parse(delta)
 
     def media_field(self) -> Json:
-        """Returns the reply's `media` field with the sizes that the model saw, if any item was resized."""
-        return {"media": list(map(asdict, self.stream.results[0].media))} if self._is_resized else {}
+        """Returns the reply's fields about media: the sizes that the model saw, and what it did not see."""
+        sizes = {"media": list(map(asdict, self.stream.results[0].media))} if self._is_resized else {}
+        return sizes | self._dropped_field
+
+
+def dropped_field(request: Request) -> Json:
+    """Returns a reply's `dropped_media` field, if `truncation` has dropped anything."""
+    return {"dropped_media": list(map(asdict, request.dropped_media))} if request.dropped_media else {}
 
 
 async def start_chat(server: ServerState, body: ChatBody, call: Call) -> Chat:
@@ -59,7 +66,7 @@ async def start_chat(server: ServerState, body: ChatBody, call: Call) -> Chat:
     request = await processor.finish(
         await processor.pools.run(cost, make_draft), call.reservation.reserve_bytes
     )
-    call.is_shrunk_to_fit = request.is_shrunk_to_fit
+    call.is_shrunk_to_fit = request.is_shrunk_to_fit or bool(request.dropped_media)
     return Chat(server, body, call, request)
 
 
@@ -70,7 +77,15 @@ def draft_conversation(
     settings = server.media_settings(body)
     add_start = bool(body.add_special_tokens)
     return server.processor.draft_chat(
-        body.messages, params, body.template_options(), settings, server.origin, add_start, options, style
+        body.messages,
+        params,
+        body.template_options(),
+        settings,
+        server.origin,
+        add_start,
+        options,
+        style,
+        body.truncation,
     )
 
 

@@ -11,7 +11,7 @@ from hpu_mm.multimodal.documents import READING_COST
 from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.request import RequestOptions
 from hpu_mm.server.api.bodies import MAX_TOKEN_IDS, Body, Conversation, at_most
-from hpu_mm.server.api.chat import draft_conversation
+from hpu_mm.server.api.chat import draft_conversation, dropped_field
 from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import Json
@@ -37,6 +37,7 @@ async def tokenize(server: ServerState, body: TokenizeBody, call: Call) -> Json:
     run, cost = processor.pools.run, server.text_cost(call)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages")
+    dropped: Json = {}
     if body.prompt is not None:
         tokens = await run(cost, processor.encode, body.prompt, body.add_special_tokens is not False)
     else:
@@ -44,12 +45,13 @@ async def tokenize(server: ServerState, body: TokenizeBody, call: Call) -> Json:
         draft = await run(
             READING_COST if has_documents(body.messages) else cost, _draft, server, body, options
         )
-        tokens = list((await processor.outline(draft, call.reservation.reserve_bytes)).request.token_ids)
+        request = (await processor.outline(draft, call.reservation.reserve_bytes)).request
+        tokens, dropped = list(request.token_ids), dropped_field(request)
     call.reservation.reserve_bytes(BYTES_PER_TOKEN * len(tokens) * (3 if body.return_token_strs else 1))
     spell = processor.tokenizer.reference.convert_ids_to_tokens
     pieces = await run(cost, spell, tokens) if body.return_token_strs else None
     limit = processor.limits.max_model_len
-    return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces}
+    return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces} | dropped
 
 
 def _draft(server: ServerState, body: TokenizeBody, options: RequestOptions) -> Draft:
@@ -59,6 +61,8 @@ def _draft(server: ServerState, body: TokenizeBody, options: RequestOptions) -> 
         return draft_conversation(server, body, processor.default_params, options, ChatStyle())
     if processor.pooling.task == "score":
         raise RequestError("this model is a reranker, and reads no chats; tokenize a prompt in their place")
+    if body.truncation == "auto":
+        raise RequestError("an embedder reads all media of an input; leave out truncation")
     defaults = Conversation.model_fields.keys() - body.model_fields_set  # The checkpoint declares its own.
     return processor.pooling.draft_embedding(
         body.messages,
