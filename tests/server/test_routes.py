@@ -166,7 +166,7 @@ def with_image(url):
     ("change", "status", "message"),
     [
         ({"model": "other\ud800"}, 404, "this server has m"),
-        ({"use_beam_search": True}, 400, "use_beam_search is not supported"),
+        ({"watermarking": True}, 400, "watermarking is not supported"),
         ({"store": True}, 400, "store is not supported"),
         ({"best_of": 3}, 400, "best_of above n is not supported"),
         ({"n": 21}, 400, "the queue holds 20"),

@@ -125,10 +125,9 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
         **dict.fromkeys(("user", "metadata", "safety_identifier", "request_id", "session_id"), ANY_VALUE),
         **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"), ANY_VALUE),
         **dict.fromkeys(("service_tier", "stream_interval", "guided_decoding_backend"), ANY_VALUE),
-        # These fields only tune a feature, such as beam search, that another field would have to turn on.
-        **dict.fromkeys(("length_penalty", "early_stopping", "mm_payload"), ANY_VALUE),
+        "mm_payload": ANY_VALUE,  # This field only tunes a feature that another field would have to turn on.
         "spaces_between_special_tokens": ANY_VALUE,  # vLLM reads it only for slow tokenizers.
-        **dict.fromkeys(("use_beam_search", "watermarking", "store"), OFF),
+        **dict.fromkeys(("watermarking", "store"), OFF),
         **dict.fromkeys(
             ("logits_processors", "logprob_token_ids", "vllm_xargs", "return_token_offsets"), OFF
         ),
@@ -153,6 +152,9 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
     guided_choice: Strings | None = None
     guided_grammar: str | None = None
     best_of: int | None = None
+    use_beam_search: bool = False  # The search has `n` beams, and only it reads the next two fields.
+    length_penalty: float = Field(1.0, ge=-32, le=32)  # A beam's length to this power must not overflow.
+    early_stopping: bool = False
     allowed_token_ids: Annotated[list[int], at_most(MAX_TOKEN_IDS)] | None = None
     bad_words: Strings | None = None
     truncation_side: Literal["left", "right"] | None = None

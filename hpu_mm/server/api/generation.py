@@ -10,6 +10,7 @@ from hpu_mm.inputs.footprint import BYTES_PER_LOGPROB, BYTES_PER_TOKEN
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.outputs import CompletionOutput, RequestOutput
 from hpu_mm.request import Request, RequestOptions
+from hpu_mm.server.api.beams import BeamStream
 from hpu_mm.server.api.bodies import GenerationBody
 from hpu_mm.server.api.logprobs import encode_prompt_logprobs
 from hpu_mm.server.api.state import ServerState
@@ -56,7 +57,11 @@ class Generation:
         self._server = server
         self._body = body
         self._call = call
-        self.stream = server.engine.submit(requests, is_streamed=body.stream)
+        self.stream = (
+            BeamStream(server, body, requests, call.reservation)
+            if body.use_beam_search
+            else server.engine.submit(requests, is_streamed=body.stream)
+        )
         call.streams.append(self.stream)
         # A bound method would make a reference cycle, which would keep the body alive after the reply.
         self.stream.on_delta = partial(_count_delta, call.reservation)
