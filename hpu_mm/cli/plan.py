@@ -127,7 +127,7 @@ def _question(arguments: argparse.Namespace) -> "Question":
     from hpu_mm.worker.drafter_config import DrafterConfig
     from hpu_mm.worker.resolved_config import ResolvedConfig
 
-    resolved = ResolvedConfig.read(config)
+    resolved = ResolvedConfig.read(replace(config, data_parallel_size=1))  # The planner models one replica.
     if resolved.pooling:
         raise ConfigError(
             "plan predicts only generation, and this model embeds or reranks; "
@@ -165,6 +165,7 @@ def _question(arguments: argparse.Namespace) -> "Question":
         targets=targets,
         fixed=engine_settings(arguments),
         plan_file=arguments.output,
+        replicas=config.data_parallel_size,
     )
 
 

@@ -45,6 +45,7 @@ class Question(NamedTuple):
     targets: LatencyTargets = LatencyTargets()
     fixed: Collection[str] = ()  # The user set these settings, so the search keeps them.
     plan_file: str | None = None  # The buckets will be written to this file.
+    replicas: int = 1  # This many replicas share the traffic, unless latency targets decide their number.
 
 
 class CardsRange(NamedTuple):
@@ -81,6 +82,15 @@ class Proposal:
     @property
     def bounds(self) -> StepBounds:
         return self.estimate.bounds
+
+    @property
+    def replicas(self) -> int:
+        return self.deployment.replicas if self.deployment else self.question.replicas
+
+    @property
+    def launches_given_replicas(self) -> bool:
+        """Returns whether the user asked for several replicas in place of latency targets, and they fit."""
+        return self.question.replicas > 1 and not any(self.question.targets) and self.succeeds
 
     @cached_property
     def drafting(self) -> list[DraftingCost]:
@@ -140,7 +150,7 @@ def propose(question: Question) -> Proposal:
     if not ((given.memory.fits or timings) and (question.traffic or question.fits_buckets)):
         return _describe(question, given, None)
     times = timings.times if timings else estimated_times(question.resolved, question.device)
-    return _describe(question, given, times)
+    return _describe(question, given, times, question.replicas)
 
 
 def _describe(

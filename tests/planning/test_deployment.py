@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from hpu_mm.cli import build_parser
+from hpu_mm.cli.options import engine_config
 from hpu_mm.config import EngineConfig
 from hpu_mm.planning.traffic.synthetic import RequestSizes, synthetic_traffic
 from hpu_mm.worker.resolved_config import ResolvedConfig
@@ -33,11 +34,15 @@ def test_the_fewest_cards(run, tmp_path):
     assert (predicted["arrivals_per_second"], predicted["notices"]) == (60 / cards, [])
     assert predicted["per_token_ms"] == deployment["per_token_ms"]
 
-    settings = [f"--{word}" for word in shlex.split(deployment["command"])[5:]]
-    assert f"--bucket_plan={plan}" in settings
+    command = shlex.split(deployment["command"])
+    assert (command[:3], deployment["needs_ray"]) == (["hpu-mm", "serve", str(model)], False)
+    settings = command[3:]
+    given = dict(zip(settings[::2], settings[1::2], strict=True))
+    assert (given["--bucket-plan"], given["--data-parallel-size"]) == (str(plan), str(cards))
 
     def served(count):
-        return json.loads(run("plan", model, f"--rate={60 / count}", *sizes[:2], *settings, "--json")[1])
+        flags = *settings, f"--data-parallel-size={count}", "--json"
+        return json.loads(run("plan", model, "--rate=60", *sizes[:2], *flags)[1])
 
     def meets(metrics):
         return metrics["first_token_ms"]["p99"] <= 400 and metrics["per_token_ms"]["p99"] <= 60
@@ -54,7 +59,7 @@ def test_the_fewest_cards(run, tmp_path):
         assert met == (count >= fewest, count >= cards, count >= most)
 
     text = page.read_text()
-    for words in (f"to {most} at its slow end", "FP8 weights", f"bucket_plan={plan}", "range of the p99"):
+    for words in (f"to {most} at its slow end", "FP8 weights", f"--bucket-plan {plan}", "range of the p99"):
         assert words in text
 
 
@@ -67,6 +72,30 @@ def test_a_target_that_only_fast_steps_meet_and_one_that_none_do(run, checkpoint
     assert (found["cards_needed"], found["cards_needed_range"]) == (1, [1, None])
     status, printed, _ = run(*ask, f"--per-token-ms={alone / 2}")
     assert (status, "No number of cards meets" in printed, "The given replica" in printed) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "start", "reason"),
+    [
+        ("--data-parallel-size=8", "hpu-mm serve", None),
+        pytest.param(
+            "--data-parallel-size=4 --tensor-parallel-size=2", "hpu-mm serve", None, marks=pytest.mark.slow
+        ),
+        ("--data-parallel-size=9 --tensor-parallel-size=2", "serve run", "its 18 cards take 3 hosts"),
+    ],
+)
+def test_the_command_needs_ray_only_for_several_hosts_and_says_so(run, checkpoint, flags, start, reason):
+    ask = [checkpoint("llama-tiny"), *SMALL, *flags.split()]
+    *_, note, command = run("plan", *ask)[1].splitlines()
+    assert command.startswith(start)
+    if reason:
+        assert f"needs Ray, because {reason}" in note
+        assert ("replicas=9" in command, "data_parallel_size" in command) == (True, False)
+    else:
+        assert "Ray" not in note
+        words = shlex.split(command)[1:], ["serve", *map(str, ask)]
+        printed, asked = (engine_config(build_parser().parse_args(each)) for each in words)
+        assert printed == asked
 
 
 def images_of(name, side=None, images=(1, 1), **settings):

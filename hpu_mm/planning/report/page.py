@@ -39,7 +39,7 @@ def write_report(path: str, proposal: Proposal) -> None:
         fits=estimate.memory.fits,
         verdict=summary.verdict(proposal),
         replica=summary.replica_line(proposal),
-        is_deployed=proposal.deployment is not None,
+        is_deployed=proposal.deployment is not None or proposal.launches_given_replicas,
         caveat=summary.CAVEAT,
         facts=summary.facts(proposal),
         memory=memory_rows(estimate.memory, estimate.weights_bytes),

@@ -1,19 +1,15 @@
 """Formats a forecast and a deployment for the terminal, for JSON and for the HTML report."""
 
-import json
-import shlex
 from collections.abc import Callable
-from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-from hpu_mm.config import flag_name
 from hpu_mm.planning.proposal import Proposal
+from hpu_mm.planning.report.launch import launch_fields, launch_lines
 from hpu_mm.planning.report.traffic_summary import traffic_facts, traffic_fields
 from hpu_mm.planning.search import MAX_REPLICAS
 from hpu_mm.planning.simulation.forecast import Forecast
 from hpu_mm.utils.numbers import cdiv
-from hpu_mm.utils.validation import options_of
 
 _FIGURES = ("tokens_per_second", "requests_per_second", "first_token_ms", "per_token_ms")
 _SEARCHED = ("tensor_parallel_size", "quantization", "max_num_seqs", "max_num_batched_tokens")
@@ -43,9 +39,9 @@ def predicted_fields(forecast: Forecast) -> dict[str, Any]:
 
 
 def deployment_fields(proposal: Proposal) -> dict[str, Any]:
-    """Returns the JSON output's fields on the cards and the deployment, if there are latency targets."""
+    """Returns the JSON output's fields on the cards and the deployment, if the question asks for one."""
     if not any(proposal.question.targets):
-        return {}
+        return {"deployment": launch_fields(proposal)} if proposal.launches_given_replicas else {}
     deployment, cards, forecast = proposal.deployment, proposal.cards_range, proposal.forecast
     if not (deployment and cards and forecast):
         return dict.fromkeys(("cards_needed", "cards_needed_range", "deployment"))
@@ -54,10 +50,9 @@ def deployment_fields(proposal: Proposal) -> dict[str, Any]:
         "cards_needed": deployment.cards,
         "cards_needed_range": [cards.fewest, cards.most],
         "deployment": {
-            "replicas": deployment.replicas,
+            **launch_fields(proposal),
             **{name: getattr(config, name) for name in _SEARCHED},
             **{name: forecast.metrics[name] for name in _FIGURES},
-            "command": launch_command(proposal, deployment.replicas),
         },
     }
 
@@ -120,11 +115,11 @@ def speed_facts(forecast: Forecast) -> list[tuple[str, str]]:
 def deployment_lines(proposal: Proposal) -> list[str]:
     """Returns sentences on the cards needed and last the launch command, or only why no deployment works.
 
-    The list is empty if there are no latency targets.
+    Without latency targets, there is only the command for the given `data_parallel_size`, if that is over 1.
     """
     targets = proposal.question.targets
     if not any(targets):
-        return []
+        return launch_lines(proposal) if proposal.launches_given_replicas else []
     deployment, cards, forecast = proposal.deployment, proposal.cards_range, proposal.forecast
     if not (deployment and cards and forecast):
         return [
@@ -152,38 +147,12 @@ def deployment_lines(proposal: Proposal) -> list[str]:
             f"Range of cards: {cards.fewest} at the fast end of the estimate, to {cards.most} at its slow end"
             + (", which needs other settings." if cards.needs_other_settings else ".")
         )
+    if (given := proposal.question.replicas) not in (1, deployment.replicas):
+        verdict = "more than" if given > deployment.replicas else "fewer than"
+        lines.append(f"--data-parallel-size {given} gives {verdict} the replicas that the targets need.")
     if proposal.has_fitted_buckets and not proposal.question.plan_file:
         lines.append("These figures need the fitted buckets. Give --output, and the command will use them.")
-    return [*lines, launch_command(proposal, deployment.replicas)]
-
-
-def launch_command(proposal: Proposal, replicas: int) -> str:
-    """Returns the shell command that starts the replicas: `hpu-mm serve` for one, or else Ray Serve."""
-    resolved = proposal.estimate.resolved
-    config = resolved.config
-    # Buckets that the user gave, and that the planner kept, stay where they are.
-    if proposal.question.plan_file and (proposal.has_fitted_buckets or not resolved.given_buckets):
-        config = replace(config, bucket_plan=proposal.question.plan_file)
-    changed = {
-        name: json.dumps(value, separators=(",", ":"))
-        if isinstance(value, dict | list | bool)
-        else str(value)
-        for name, option in options_of(config).items()
-        if (value := getattr(config, name)) != option.default
-    }
-    if replicas > 1:
-        settings = {"model": config.model, "replicas": replicas, **changed}
-        return shlex.join(
-            ["serve", "run", "hpu_mm.server.replicas:application", *(f"{k}={v}" for k, v in settings.items())]
-        )
-    words = ["hpu-mm", "serve", config.model]
-    for name, text in changed.items():
-        value = getattr(config, name)
-        if isinstance(value, bool):
-            words.append(flag_name(name if value else f"no_{name}"))
-        else:
-            words += [flag_name(name), *(value if isinstance(value, list) else [text])]
-    return shlex.join(words)
+    return [*lines, *launch_lines(proposal)]
 
 
 def _number(value: float) -> str:
