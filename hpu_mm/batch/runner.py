@@ -88,7 +88,7 @@ class BatchJob:
 
     async def run(self) -> None:
         """Runs the remaining lines, several at a time, and writes their rows in input order."""
-        max_num_seqs = self._server.processor.config.max_num_seqs
+        max_num_seqs = len(self._server.engine.engines) * self._server.processor.config.max_num_seqs
         self._budget = HostBudget(ServerSettings(max_queue=sys.maxsize), max_num_seqs)
         seen: set[str] = set()
         entries = ((line, _parse_line(line, seen)) for line in self._input)
@@ -115,8 +115,8 @@ class BatchJob:
     def _max_unfinished(self, num_written: int) -> int:
         """Returns how many lines may be under way, each of which may hold decoded media.
 
-        A folder's lines run only as far ahead of the engine as keeps the decoders and two prefill steps
-        supplied. A batch file's lines may wait for downloads, so only the window limits them.
+        A folder's lines run only as far ahead of the engines as keeps the decoders and two prefill steps
+        of each supplied. A batch file's lines may wait for downloads, so only the window limits them.
 
         A CPU takes seconds to encode a picture, and each such step delays every running answer by a token.
         Pictures therefore get a slow start there, with one more line for each row that has been written.
@@ -124,9 +124,11 @@ class BatchJob:
         if not isinstance(self._input, FolderInput):
             return sys.maxsize
         engine = self._server.engine
-        limit = engine.stats["running"] + MAX_PARALLEL_JOBS + 2 * engine.processor.limits.max_num_prefill_seqs
+        engines = len(engine.engines)
+        prefills = 2 * engines * engine.processor.limits.max_num_prefill_seqs
+        limit = engine.stats["running"] + MAX_PARALLEL_JOBS + prefills
         is_slow = engine.report and engine.report.device == "CPU" and self._input.has_pictures
-        return min(limit, 1 + num_written, _MAX_CPU_PICTURES) if is_slow else limit
+        return min(limit, engines + num_written, engines * _MAX_CPU_PICTURES) if is_slow else limit
 
     def _fates(self) -> Callable[[StoredRow], Fate]:
         """Returns the function that decides, given the answers so far, what becomes of any other row."""
@@ -196,7 +198,7 @@ class BatchJob:
         progress.advance()
 
     async def _row(self, line: Line, entry: Json) -> Json:
-        """Runs one line, and returns its output row, with any error in it. A dead engine raises instead."""
+        """Runs one line, and returns its output row, with any error in it. A failed group raises instead."""
         error = None
         extra_fields: Json = {}
         call = Call(body_bytes=len(line.content))
@@ -207,7 +209,7 @@ class BatchJob:
             content = {"text": reply} if isinstance(reply, str) else reply
             extra_fields = self._input.extra_fields(content)
         except Exception as cause:
-            if self._server.engine.failure:  # The engine has died, which is not this line's fault.
+            if self._server.engine.failure:  # No engine will serve again, which is not this line's fault.
                 raise EngineError(str(self._server.engine.failure)) from None
             failure = ApiError.of(naming_flags(cause) if isinstance(self._input, FolderInput) else cause)
             status = failure.status
@@ -234,7 +236,11 @@ class BatchJob:
         }
 
     async def _reply(self, entry: Json, call: Call) -> Reply:
-        """Runs one line's request. Where an HTTP client would get a 429, the line waits and tries again."""
+        """Runs one line's request. Where an HTTP client would get a 429 or a 503, the line tries again.
+
+        A line that was lost with one of several engines thus runs again. If the line itself kills engines,
+        their repeated deaths end the run.
+        """
         if entry["fault"]:
             raise RequestError(entry["fault"])
         body = _BODIES[entry["url"]].model_validate(entry.get("body"))
@@ -248,8 +254,8 @@ class BatchJob:
                     # This reserves memory for any files that the body holds as base64.
                     call.reservation.reserve_bytes(call.body_bytes)
                     return await ROUTES[entry["url"]].handler(self._server, body, call)
-                except ApiError as error:
-                    if error.status != 429:
+                except (ApiError, EngineError) as error:
+                    if self._server.engine.failure or ApiError.of(error).status not in (429, 503):
                         raise
             await asyncio.sleep(_RETRY_SECONDS)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,22 +24,32 @@ async def run_in_order(
     delivery raises, the other jobs are cancelled.
     """
     window: deque[asyncio.Task[T]] = deque()
+    unfinished: set[asyncio.Task[T]] = set()
+    job_ended = asyncio.Event()
     has_more = True
     num_delivered = 0
+
+    def on_end(task: asyncio.Task[T]) -> None:
+        unfinished.remove(task)
+        job_ended.set()
+
     try:
         while has_more or window:
             while window and window[0].done():
                 deliver(window.popleft().result())
                 num_delivered += 1
-            unfinished = [task for task in window if not task.done()]
             while has_more and len(window) < max_open and len(unfinished) < max_unfinished(num_delivered):
                 if (job := next(jobs, None)) is None:
                     has_more = False
                 else:
-                    window.append(asyncio.create_task(job))
-                    unfinished.append(window[-1])
+                    window.append(task := asyncio.create_task(job))
+                    unfinished.add(task)
+                    task.add_done_callback(on_end)
             if has_more and len(window) < max_open:
-                await asyncio.wait(unfinished, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                # Waiting on the jobs themselves would cost time for each of them whenever one ends.
+                job_ended.clear()
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(job_ended.wait(), _POLL_SECONDS)
             elif window:
                 await asyncio.wait([window[0]])
     finally:

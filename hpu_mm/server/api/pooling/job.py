@@ -56,8 +56,9 @@ class PoolingJob:
         self._server = server
         self._call = call
         self._model = server.models.name_of(body.model)
-        # Two batches keep the engine busy, since the next one is prepared while the first one runs.
-        self._window = min(num_inputs, 2 * server.processor.limits.max_num_seqs, call.reservation.max_answers)
+        # Two batches keep an engine busy, since the next one is prepared while the first one runs.
+        batches = 2 * len(server.engine.engines) * server.processor.limits.max_num_seqs
+        self._window = min(num_inputs, batches, call.reservation.max_answers)
         adapter = server.admit(body.model, self._window, call)
         options = RequestOptions(adapter, body.cache_salt, body.priority)
         server.processor.checks.check_options(options)
