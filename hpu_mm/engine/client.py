@@ -18,7 +18,7 @@ from hpu_mm.engine.loop import as_failure
 from hpu_mm.engine.parallel.group import WATCH_SECONDS, EngineGroup
 from hpu_mm.engine.parallel.member import Member
 from hpu_mm.engine.parallel.stats import summed
-from hpu_mm.engine.streams import TOKENS_PER_MERGED_DELTA, Delta, Stream, join_deltas
+from hpu_mm.engine.streams import TOKENS_PER_MERGED_DELTA, Delta, Stream, delta_interval, join_deltas
 from hpu_mm.errors import ComputeError, EngineError
 from hpu_mm.outputs import CompletionOutput
 from hpu_mm.request import Request
@@ -231,9 +231,13 @@ class EngineClient:
         """Sends the new output of these answers to their streams, and forgets finished requests."""
         self.on_step(engine, answers)
         deltas: list[tuple[Stream, Delta | Exception]] = []
+        now, interval = time.monotonic(), delta_interval(len(answers) * len(self.engines))
         for answer in answers:
+            if now < answer.next_delta_time and not answer.output.finish_reason:
+                continue
             stream, position, _ = self._submitted[answer.result.request_id]
             if answer.output.finish_reason or answer.num_unsent_tokens >= stream.min_tokens:
+                answer.next_delta_time = now + interval
                 deltas.append((stream, Delta(position, answer.take_delta(), answer.error)))
         for request_id in {
             answer.result.request_id for answer in answers if answer.result.metrics.finished_time

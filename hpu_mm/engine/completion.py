@@ -53,6 +53,7 @@ class Completion:
         # For inter-token latency, the server's metrics keep when they last saw the answer, and its length.
         self.last_token_time: float | None = None
         self.num_timed_tokens = 0
+        self.next_delta_time = 0.0  # The client sends no delta of an unfinished answer before this time.
         self._params = params = request.params
         is_scored = params.logprobs is not None
         self.output = CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)

@@ -14,6 +14,9 @@ T = TypeVar("T")
 
 TOKENS_PER_MERGED_DELTA = 64
 _MAX_BACKLOG = 4096  # Past this many unread deltas, new ones are merged to save memory.
+_UNPACED_ANSWERS = 64  # While at most this many answers are generated at once, each token is sent at once.
+_DELTAS_A_SECOND = 2500  # Writing this many events takes about a quarter of the server's event loop.
+_MAX_DELTA_SECONDS = 0.25
 
 
 class Delta(NamedTuple):
@@ -84,6 +87,15 @@ class Stream:
             return False
         vars(last).update(vars(join_deltas([last, delta.output])))
         return True
+
+
+def delta_interval(num_answers: int) -> float:
+    """Returns the least seconds between two deltas of one answer, while `num_answers` are being generated.
+
+    An event costs the server several times what a token does, so one event for each token could not keep up
+    with a host's cards. An answer's first and last deltas never wait.
+    """
+    return 0.0 if num_answers <= _UNPACED_ANSWERS else min(num_answers / _DELTAS_A_SECOND, _MAX_DELTA_SECONDS)
 
 
 def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:

@@ -3,12 +3,16 @@
 import asyncio
 import gc
 import threading
+from contextlib import closing
 
 import pytest
 
 from hpu_mm import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from hpu_mm.backends.cpu import CpuBackend
+from hpu_mm.config import EngineConfig
 from hpu_mm.constraints import grammars, matchers
+from hpu_mm.engine import streams
+from hpu_mm.engine.client import EngineClient
 from hpu_mm.media import Media
 from hpu_mm.models.mllama.tower import MllamaEncoder
 from hpu_mm.server.api.bodies import ChatBody
@@ -113,3 +117,23 @@ def test_a_long_recording_queues_only_a_few_windows_at_a_time(checkpoint):
             engine.step()
     assert (len(request.windows) > 10, most, result.finished) == (True, 8, True)
     assert [len(output.token_ids) for output in result.outputs] == [3 * len(request.windows)] * 4
+
+
+@pytest.mark.parametrize(("count", "is_paced"), [(4, False), (5, True)])
+def test_many_streams_get_fewer_deltas_with_the_same_tokens(mllama, llm, monkeypatch, count, is_paced):
+    for name, value in {"_UNPACED_ANSWERS": 4, "_DELTAS_A_SECOND": 1e-3, "_MAX_DELTA_SECONDS": 600}.items():
+        monkeypatch.setattr(streams, name, value)
+    params = SamplingParams(n=count, seed=0, max_tokens=12, ignore_eos=True)
+
+    async def main():
+        with closing(EngineClient(EngineConfig(model=mllama, **CPU))) as engine:
+            engine.start()
+            engine.wait_until_ready()
+            return [x.output async for x in engine.submit([engine.processor.from_prompt("a", params)])]
+
+    deltas = asyncio.run(main())
+    for wanted in llm.generate("a", params)[0].outputs:
+        own = [delta for delta in deltas if delta.index == wanted.index]
+        whole = streams.join_deltas(own)
+        assert (whole.text, whole.token_ids, len(own[0].token_ids)) == (wanted.text, wanted.token_ids, 1)
+        assert (len(own) < 12) == is_paced
