@@ -4,7 +4,6 @@ A `str` is always a URL and is never opened as a path, so a remote client cannot
 `Origin.CALLER` turns a string into a `Path`.
 """
 
-import base64
 import hashlib
 import io
 import mimetypes
@@ -16,6 +15,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib import parse, request
+
+import pybase64
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.errors import RequestError
@@ -33,8 +34,6 @@ _MAX_URL_CHARS = 2**15  # This limits every URL except a data URL.
 # Base64 needs only these escapes. `urllib.parse.unquote` would allocate an object for every escape in a URL.
 _PERCENT_ESCAPES = {f"%{byte:02{case}}".encode(): bytes([byte]) for byte in b"+/=\r\n " for case in "xX"}
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
-# Base64 decoding holds the GIL, so one call on a file of 256 MiB would freeze the event loop for seconds.
-_BASE64_CHUNK = 2**22
 _WORK_PER_FILE_BYTE = 16  # A file may consist of tiny chunks or packets, which Python parses one at a time.
 _TEXT_SUFFIXES = ".txt .text .md .markdown .rst .csv .tsv .json .yaml .yml .xml .html .htm .log .srt .vtt"
 _KINDS = {  # Python's mimetypes module does not know these extensions on every system.
@@ -253,6 +252,8 @@ def _decode_data_url(url: str) -> bytes:
     start = url.find(",") + 1
     if url[max(0, start - 8) : start].lower() != ";base64,":
         raise RequestError("a data URL must look like data:image/png;base64,...")
+    with suppress(ValueError):  # Plain base64 needs no repair, which would take longer than decoding it.
+        return pybase64.b64decode(url[start:], validate=True)
     try:
         digits = url[start:].encode("ascii")
         if b"%" in digits:
@@ -260,10 +261,7 @@ def _decode_data_url(url: str) -> bytes:
                 digits = digits.replace(escape, byte)
         digits = digits.translate(_URL_SAFE_ALPHABET, delete=b" \t\r\n=")
         digits += b"=" * (-len(digits) % 4)
-        decoded = io.BytesIO()
-        for offset in range(0, len(digits), _BASE64_CHUNK):
-            decoded.write(base64.b64decode(digits[offset : offset + _BASE64_CHUNK], validate=True))
-        return decoded.getvalue()
+        return pybase64.b64decode(digits, validate=True)
     except ValueError as error:
         raise RequestError("the data is not valid base64; encode the file again") from error
 

@@ -160,12 +160,11 @@ def test_downloads_have_limits(tmp_path, served):
         load_image(f"{served}/a.png", max_media_bytes=100)
 
 
-@given(content=st.binary(min_size=1, max_size=200), form=st.integers(0, 2))
+@given(content=st.binary(min_size=1, max_size=200), form=st.integers(0, 3))
 def test_a_data_url_in_any_spelling(content, form):
     wrapped, url_safe = base64.encodebytes(content).decode(), base64.urlsafe_b64encode(content).decode()
-    payload = [wrapped, quote(wrapped, safe=""), url_safe.rstrip("=")][form]
-    with mock.patch("hpu_mm.multimodal.sources._BASE64_CHUNK", 16):
-        assert resolve_file(f"data:;BASE64,{payload}", EngineConfig(model="m")) == content
+    payload = [wrapped, quote(wrapped, safe=""), url_safe.rstrip("="), wrapped.replace("\n", "")][form]
+    assert resolve_file(f"data:;BASE64,{payload}", EngineConfig(model="m")) == content
 
 
 @pytest.mark.parametrize("kind", ["WEBP", "AVIF"])

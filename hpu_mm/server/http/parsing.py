@@ -1,6 +1,7 @@
 """Reads request bodies. JSON is parsed off the event loop, and refused early if it has too many values."""
 
 import json
+import re
 import sys
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ _BYTES_PER_VALUE = 100  # about what a parsed value takes as a Python object
 _MAX_DIGITS = 100  # Python needs quadratic time to parse an integer.
 _COUNTED_AT_ONCE = 2**16
 _MAX_FORM_FIELDS = 64
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD]")  # In base64, this search is eight times as fast as `in`.
 
 
 class JsonText:
@@ -41,6 +43,8 @@ class JsonText:
         for start in range(0, len(chunk), _COUNTED_AT_ONCE):
             part = chunk[start : start + _COUNTED_AT_ONCE]
             self.content += part
+            if not any(mark in part for mark in b":[{,"):
+                continue  # Most of a large body is base64, and looking for a byte is faster than counting it.
             self._keys += (keys := len(part) - len(part.translate(None, b":[{")))
             self.values += keys + part.count(b",")
             if self._is_too_large:
@@ -56,7 +60,7 @@ class JsonText:
         self.content.clear()
         if reservation:
             # Python stores a whole string at the width of its widest character.
-            widened = 4 * len(text) if "\\ud" in text or "\\uD" in text else sys.getsizeof(text)
+            widened = 4 * len(text) if _ESCAPED_SURROGATE.search(text) else sys.getsizeof(text)
             decoded_files = size * 3 // 4  # This covers the decoded files, as the whole body may be base64.
             reservation.reserve_bytes(max(0, widened - size) + decoded_files + _BYTES_PER_VALUE * self.values)
         return json.loads(text, parse_int=_integer)
