@@ -41,8 +41,8 @@ LIMITS = {"dtype": "float32", "max_model_len": 4096, "max_num_seqs": 96, "limit_
 STREAM = {"temperature": 0, "max_tokens": 3500, "ignore_eos": True}
 
 
-def use_waiting_back_end() -> None:
-    """Makes the CPU back end act as a card that takes `STEP_SECONDS` a step while the host runs ahead."""
+def use_waiting_back_end(step_seconds: float = STEP_SECONDS) -> None:
+    """Makes the CPU back end act as a card that takes `step_seconds` a step while the host runs ahead."""
 
     def graph(backend, function):
         results = []
@@ -54,7 +54,7 @@ def use_waiting_back_end() -> None:
         return replay
 
     def forward(runner, step):
-        runner.busy_until = max(time.perf_counter(), getattr(runner, "busy_until", 0)) + STEP_SECONDS
+        runner.busy_until = max(time.perf_counter(), getattr(runner, "busy_until", 0)) + step_seconds
         return real_forward(runner, step)
 
     def sample(runner, rows):
