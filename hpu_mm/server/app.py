@@ -49,7 +49,9 @@ def create_app(engine: EngineClient, settings: ServerSettings, replica: int | No
     app.state.cut_off = asyncio.Event()
 
     # A request passes the middleware in the reverse of this order.
-    max_body_bytes = settings.body_limit(config.max_media_bytes * processor.is_speech_model)
+    is_speech, limits = processor.is_speech_model, processor.limits
+    chats_with_media = limits.allows_media and not (limits.is_pooling or is_speech)
+    max_body_bytes = settings.body_limit(config.max_media_bytes * is_speech, chats_with_media)
     app.add_middleware(Guard, settings.api_key, max_body_bytes, budget, app.state.cut_off)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
         # The CORS middleware runs before the API key check, because a preflight request has no key, and a web

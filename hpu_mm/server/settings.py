@@ -38,7 +38,7 @@ class ServerSettings:
     max_body_bytes: PositiveInteger | None = option(
         None,
         "the maximum size of a request body, in bytes "
-        "(default: 64 MiB; for a speech model, enough for --max-media-bytes)",
+        "(default: 64 MiB; for chats with media, 256 MiB; for a speech model, enough for --max-media-bytes)",
     )
     max_queue: NonNegativeInteger = option(
         1024, "the maximum number of answers that may wait beyond --max-num-seqs; further requests get a 429"
@@ -66,9 +66,12 @@ class ServerSettings:
             given["api_key"] = env.api_key()
         return cls(**given)
 
-    def body_limit(self, max_audio_bytes: int) -> int:
-        """Returns the maximum size of a request body in bytes. The default fits the largest recording."""
-        return self.max_body_bytes or max(2**26, max_audio_bytes + 2**20)
+    def body_limit(self, max_audio_bytes: int, chats_with_media: bool) -> int:
+        """Returns the maximum size of a request body in bytes.
+
+        The default fits the largest recording, or a chat of 100 screenshots, which every turn sends again.
+        """
+        return self.max_body_bytes or max(2**28 if chats_with_media else 2**26, max_audio_bytes + 2**20)
 
     def __post_init__(self) -> None:
         keys = self.api_key if isinstance(self.api_key, list | tuple) else [self.api_key]

@@ -233,7 +233,7 @@ def test_thinking_is_a_block_of_its_own(checkpoint):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         ({"store": True}, "store is not supported"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "forces the hosted tool"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "nothing is stored"),
         ({"input": [{"role": "user", "content": [3]}]}, "list of objects"),

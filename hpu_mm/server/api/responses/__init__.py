@@ -15,6 +15,7 @@ __all__ = ["ResponsesBody", "respond"]
 
 async def respond(server: ServerState, body: ResponsesBody, call: Call) -> Reply:
     """Creates a response, as one reply or as a stream of events."""
+    body.truncation = body.truncation or server.processor.config.truncation  # The response echoes it.
     envelope = Envelope(body, server.models.name_of(body.model))
     try:
         blocks = await BlockStream().start(server, body.as_chat, call)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, create_model, model_validator
 
+from hpu_mm.config import Truncation
 from hpu_mm.server.api import hosted_tools
 from hpu_mm.server.api.blocks import (
     given_fields,
@@ -95,7 +96,6 @@ class ResponsesBody(_VllmFields):  # type: ignore[misc]
         # These fields only tell OpenAI how to route or bill a request.
         **dict.fromkeys(("access_programs", "request_country", "storage_routing"), ANY_VALUE),
         "image": ({}, {"context_compression": "auto"}, {"context_compression": "disabled"}),
-        "truncation": ("disabled",),
     }
 
     model: str | None = None
@@ -116,6 +116,7 @@ class ResponsesBody(_VllmFields):  # type: ignore[misc]
     client_metadata: Json | None = None  # Only Codex sends this label.
     context_management: Annotated[list[Json], at_most(8)] = Field([])
     stream: bool = False
+    truncation: Truncation | None = None  # None leaves it to the server's setting.
 
     @model_validator(mode="before")
     @classmethod
@@ -151,6 +152,7 @@ class ResponsesBody(_VllmFields):  # type: ignore[misc]
         return given_fields(self, "model", "temperature", "top_p", "parallel_tool_calls", *_VLLM_FIELDS) | {
             "messages": messages_of(items, instructions, self.toolbox),
             "max_completion_tokens": self.max_output_tokens,
+            "truncation": self.truncation,
             "response_format": {"type": form.get("type"), "json_schema": schema or None},
             "reasoning_effort": effort,
             "logprobs": _LOGPROBS in self.include or bool(self.top_logprobs),

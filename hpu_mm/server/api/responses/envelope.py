@@ -36,6 +36,7 @@ class Envelope:
             "model": self._model,
             "error": None,
             "store": False,
+            "truncation": body.truncation,
             **body.model_dump(include=_ECHOED),
             **body.model_dump(include={"text", "tool_choice"}, exclude_none=True),
             "tools": [tool.model_dump() for tool in served],
