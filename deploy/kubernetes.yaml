@@ -1,6 +1,7 @@
 # This manifest runs the server with one card for each replica. The cluster needs Intel's Gaudi device
 # plugin, the image from the Dockerfile, and a secret:
 #   kubectl create secret generic hpu-mm --from-literal=HF_TOKEN=... --from-literal=VLLM_API_KEY=...
+# For eight cards in one pod, add --data-parallel-size=8 to the arguments, and multiply the resources by eight.
 apiVersion: apps/v1
 kind: StatefulSet  # Each replica gets a separate volume, because the recipe cache must be on a local disk.
 metadata:

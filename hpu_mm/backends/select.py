@@ -5,6 +5,7 @@ Intel's Gaudi software must be configured before torch is imported, so this modu
 
 import logging
 import sys
+from collections.abc import Callable
 from importlib import metadata, util
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -118,8 +119,9 @@ def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
         if cards:
             from hpu_mm.backends import hpu
 
+            name = _acquire(hpu.card_name)
             if recipes:
-                recipes.record_card(hpu.card_name())
+                recipes.record_card(name)
             backend = hpu.open_card(config)
             backend.recipe_cache = recipes
             return backend
@@ -127,6 +129,20 @@ def _open_card(config: EngineConfig, local_rank: int) -> "Backend | None":
     if config.device == "hpu":
         raise ConfigError(f"device is hpu, but {missing}; make a card available, or set device to cpu")
     return None
+
+
+def _acquire(card_name: Callable[[], str]) -> str:
+    """Returns the card's name. Asking for it opens the card, which fails while another process holds it."""
+    try:
+        return card_name()
+    except RuntimeError as error:
+        if "acquire failed" not in str(error):
+            raise
+        modules = ",".join(map(str, env.visible_modules()))
+        raise ConfigError(
+            f"no Gaudi card is free{f' among the modules {modules}' * bool(modules)} ({error}); "
+            "see with hl-smi which are in use, and name free ones in HABANA_VISIBLE_MODULES"
+        ) from error
 
 
 def has_intel_torch(version: str) -> bool:

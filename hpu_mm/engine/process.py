@@ -21,7 +21,7 @@ from hpu_mm.engine.loop import as_failure, serve_commands
 from hpu_mm.engine.protocol import Command, Failed, Reply, Shutdown, Undeliverable
 from hpu_mm.errors import ComputeError, EngineError
 from hpu_mm.utils import gc_control
-from hpu_mm.utils.child_process import connect_to_parent, describe_exit, end_session, on_cpus, start_child
+from hpu_mm.utils.child_process import connect_to_parent, describe_exit, end_child, on_cpus, start_child
 from hpu_mm.utils.logs import LogSettings, log_to_stderr
 
 if TYPE_CHECKING:
@@ -44,13 +44,16 @@ class CoreProcess:
     ) -> None:
         """Starts the process, which opens the device and reads the model's config, but loads no weights.
 
-        It has the environment `variables` and runs on `cpus`. By default, both are those of this process.
+        One of several engines has its own environment `variables`, and runs on `cpus`. It also has its own
+        session, so that its ranks can be ended before its successor needs their cards.
         """
         self._on_reply = on_reply
-        self._is_closed = False
-        variables = variables or env.child_environment() | _ray_address()
         with on_cpus(cpus):
-            self._process, connection = start_child(__name__, variables, has_own_session=True)
+            self._process, connection = start_child(
+                __name__, variables or env.child_environment() | _ray_address(), variables is not None
+            )
+        self._ending = threading.Lock()
+        self._has_ended = False
         self._channel = Channel(
             connection, on_reply, self._report_death, lambda *args: on_reply(_undeliverable(*args))
         )
@@ -61,14 +64,11 @@ class CoreProcess:
 
     def close(self, is_warm: bool) -> None:
         """Ends the process and its ranks. Only a warm core gets time to release its cards itself."""
-        if self._is_closed:
-            return
         if is_warm:
             self.send(Shutdown())
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
-        end_session(self._process)
-        self._is_closed = True
+        self._end()
         self._channel.finish_writing(_EXIT_SECONDS)
         if self._process.stdin:
             self._process.stdin.close()
@@ -82,6 +82,14 @@ class CoreProcess:
             self._on_reply(Failed(as_failure(error)))
         else:
             self._on_reply(Failed(EngineError(f"the engine's process {describe_exit(status)}")))
+            self._end()
+
+    def _end(self) -> None:
+        """Kills what is left of the engine. It does so only once, as another process may later get its id."""
+        with self._ending:
+            if not self._has_ended:
+                end_child(self._process)
+                self._has_ended = True
 
 
 class CoreThread:

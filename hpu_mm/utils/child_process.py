@@ -32,7 +32,7 @@ def start_child(
 
     `variables` is the child's whole environment, and `main` must call `connect_to_parent` to get its end of
     the socket. The child's stdout goes to our stderr, because our stdout may carry results. With
-    `has_own_session`, `end_session` can later find the child's own children, even after the child has died.
+    `has_own_session`, `end_child` can later find the child's own children, even after the child has died.
     """
     parent_end, child_end = socket.socketpair()
     for end in (parent_end, child_end):
@@ -64,16 +64,17 @@ def on_cpus(cpus: Set[int]) -> Iterator[None]:
         os.sched_setaffinity(0, own)
 
 
-def end_session(leader: "subprocess.Popen[bytes]") -> None:
-    """Kills a child that has its own session, and all that it started, and waits until they are gone."""
+def end_child(child: "subprocess.Popen[bytes]") -> None:
+    """Kills a child and, if it has its own session, all that it started. It waits until they are gone."""
+    child.kill()
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader.pid, signal.SIGKILL)
-    leader.wait()
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
     deadline = time.monotonic() + _KILL_SECONDS
-    while _has_live_process(leader.pid) and time.monotonic() < deadline:
+    while _has_live_process(child.pid) and time.monotonic() < deadline:
         time.sleep(0.05)
     with suppress(ChildProcessError):  # As a container's first process, we inherit the orphans.
-        while os.waitpid(-leader.pid, os.WNOHANG)[0]:
+        while os.waitpid(-child.pid, os.WNOHANG)[0]:
             pass
 
 

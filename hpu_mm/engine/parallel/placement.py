@@ -43,7 +43,9 @@ def place_engines(config: EngineConfig) -> list[Placement]:
     cores = _physical_cores()
     shares = divide_cores(cores, [cards[own[0]] if own else frozenset() for own in modules])
     alone = replace(config, data_parallel_size=1)
-    if not cards:  # The share is fixed now, because an engine that restarts finds the others' memory in use.
+    if cards:  # An engine whose card has vanished must fail, and not go on with the CPU.
+        alone = replace(alone, device="hpu")
+    else:  # The share is fixed now, because an engine that restarts finds the others' memory in use.
         usable = min(config.gpu_memory_utilization, psutil.virtual_memory().available / env.host_memory())
         alone = replace(alone, gpu_memory_utilization=usable / count)
     profiles = config.profile_dir or env.profile_dir()

@@ -31,6 +31,10 @@ def log_startup_report(engine: EngineClient) -> None:
         return
     if pooling := engine.processor.resolved.pooling:
         logger.info("%s", _describe(pooling))
+    if len(engine.engines) > 1:
+        logger.info(
+            "All %d engines are warm; the limits and the memory below are each one's", len(engine.engines)
+        )
     logger.info("Limits: %s", report.bounds.limits)
     for name, size, note in memory_rows(report.memory, report.weights_bytes):
         logger.info("Memory: %-16s %10s  %s", name, size, note)
