@@ -1,9 +1,12 @@
 """These tests cover LoRA adapters that the server offers as models."""
 
-import pytest
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import adapters, chats, reference
-from tests.support.serving import as_json, serving
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import adapters, chats, reference, scripted
+from tests.support.serving import as_json, serving, wait_for
 
 CHAT = chats.mixed_chats()[0]
 FLAGS = ["--device=cpu", "--dtype=float32", "--max-model-len=128", "--enable-lora"]
@@ -42,6 +45,32 @@ def test_adapters_are_listed_loaded_and_unloaded(mllama, tmp_path, monkeypatch):
         assert wanted["b"] == logprobs(server, "a")
         assert [post("unload", lora_name=name) for name in "aam"] == [200, 404, 404]
         assert server.http.post("/v1/completions", json={"model": "a", "prompt": "hi"}).status_code == 404
+
+
+@pytest.mark.lengthy
+def test_a_metric_names_the_adapters_that_run_and_wait(checkpoint, tmp_path):
+    model = checkpoint("llama-tiny")
+    for seed, name in enumerate("abc"):
+        adapters.write(model, tmp_path / name, seed, target_modules=["q_proj"])
+    modules = {"lora_modules": [f"{name}={tmp_path / name}" for name in "abc"]}
+
+    def in_use():
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        (info,) = (x for family in families for x in family.samples if x.name == "vllm:lora_requests_info")
+        return [info.labels[name] for name in ("max_lora", "running_lora_adapters", "waiting_lora_adapters")]
+
+    def ask(name, tokens):
+        body = {"model": name, "prompt": "a", "max_tokens": tokens, "ignore_eos": True}
+        return pool.submit(client.post, "/v1/completions", json=body)
+
+    with scripted.in_process(model, modules, enable_lora=True) as client, ThreadPoolExecutor(2) as pool:
+        assert in_use() == ["1", "", ""]
+        replies = [ask("b", 1000)]
+        wait_for(lambda: in_use() == ["1", "b", ""], 20)
+        replies.append(ask("a", 1))
+        wait_for(lambda: in_use() == ["1", "b", "a"], 20)
+        assert all(reply.result().is_success for reply in replies)
+        wait_for(lambda: in_use() == ["1", "", ""], 20)
 
 
 @pytest.mark.parametrize(
