@@ -7,9 +7,7 @@ Scheduling is asynchronous. `schedule` plans a step and counts it as computed at
 each token that the step will sample. The next step can therefore be planned while this one runs. `update`
 later replaces the placeholders with the sampled tokens.
 
-A sequence is admitted with all the cache blocks that its prefill needs, so only decoding can run out of
-blocks. When it does, a sequence is preempted and later recomputed. `policy.py` chooses which sequence is
-admitted next and which is preempted, and `caches/` has a manager for each kind of cache.
+`admission.py` starts and preempts the sequences, and `fitting.py` says how much of a step fits a bucket.
 
 A pooling model's sequences end with their prefill, and `update_pooled` takes the place of `update`.
 """
@@ -23,16 +21,11 @@ from numpy.typing import NDArray
 
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import BucketPlan, Phase
-from hpu_mm.bucketing.shapes import cross_attention_shape, self_attention_shape
-from hpu_mm.scheduler.caches.adapter_slots import AdapterSlots
-from hpu_mm.scheduler.caches.coordinator import CacheCoordinator
+from hpu_mm.scheduler.admission import Admission
 from hpu_mm.scheduler.drafts import accept_drafts
 from hpu_mm.scheduler.encoder_work import EncoderScheduler
-from hpu_mm.scheduler.policy import QueuePolicy
 from hpu_mm.scheduler.rows import decode_row, prefill_row
 from hpu_mm.scheduler.sequence import Sequence
-from hpu_mm.scheduler.snapshots import SnapshotScheduler
-from hpu_mm.scheduler.stats import SchedulerStats
 from hpu_mm.spec import CacheKind
 from hpu_mm.step import NO_TOKEN, EncodeWork, Row, SampledToken, SamplingRow, StepOutput, StepPlan
 
@@ -44,8 +37,8 @@ _UNUSED_ROW = SamplingRow()
 AddDrafts = abc.Callable[[StepPlan], StepPlan]  # Such a function may turn a decode step into a verify step.
 
 
-class Scheduler:
-    """The scheduler admits waiting sequences, plans each step, and applies the step's sampled tokens."""
+class Scheduler(Admission):
+    """The scheduler plans each step, admitting sequences as it goes, and applies its sampled tokens."""
 
     def __init__(
         self,
@@ -55,53 +48,13 @@ class Scheduler:
         runner_bounds: StepBounds | None = None,
     ) -> None:
         """If `bounds` are narrower than the runner's, `runner_bounds` keeps the encoder's calls the same."""
-        self.bounds = bounds
-        self.buckets = buckets
-        self.stats = SchedulerStats()
-        self._limits = bounds.limits
-        self._block_size = bounds.limits.block_size
-        self._prefix_caching = prefix_caching
+        super().__init__(bounds, buckets, prefix_caching)
         self._encoder = EncoderScheduler(runner_bounds or bounds, buckets)
         self._max_scored_tokens = max(_MAX_SCORED_TOKENS, self._block_size, bounds.whole_item_tokens)
-        self._has_cross_phases = bounds.cross_tiles_per_sequence > 0
-        self._block_budgets: dict[tuple[Phase, int], int] = {}  # This memoizes `_block_budget`.
-        self.clear()
 
     def clear(self) -> None:
-        """Drops every sequence, and empties the prefix cache, the encoder cache and the LoRA slots."""
-        self.caches = CacheCoordinator(self.bounds, self._prefix_caching)
-        self.encoder_cache = self.caches.media.cache
-        takes_snapshots = self.bounds.has_states and self._prefix_caching
-        self._snapshots = SnapshotScheduler(self.caches, self._block_size) if takes_snapshots else None
-        self.adapter_slots = AdapterSlots(self._limits.max_loras)
-        self.waiting = QueuePolicy(self._limits.max_num_seqs, self.adapter_slots)
-        self.running: dict[int, Sequence] = {}  # The keys are sequence ids, in order of admission.
-        self._unfinished: dict[int, Sequence] = {}  # This holds both the waiting and the running sequences.
-        self._free_slots = list(range(self._limits.max_num_seqs, 0, -1))
+        super().clear()
         self._decode_is_due = False
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._unfinished)
-
-    def add(self, sequence: Sequence) -> None:
-        """Queues a new sequence for admission."""
-        self._unfinished[sequence.id] = sequence
-        self.waiting.add(sequence)
-        self.encoder_cache.expect(sequence.media)
-
-    def remove(self, sequence: Sequence) -> None:
-        """Removes a sequence that finished, failed or was aborted, and frees everything that it holds.
-
-        Every sequence leaves the scheduler through this method. Removing a sequence twice does nothing.
-        """
-        if not self._unfinished.pop(sequence.id, None):
-            return
-        if sequence.id in self.running:
-            self._stop_running(sequence)
-        elif not sequence.awaits_vector:
-            self.waiting.remove(sequence)
-            self.encoder_cache.stop_expecting(sequence.media)
 
     def schedule(self, add_drafts: AddDrafts | None = None) -> StepPlan | None:
         """Plans the next step and counts it as computed.
@@ -216,12 +169,6 @@ class Scheduler:
         self.caches.reset_prefix_cache()
         return readers
 
-    def preempt(self, sequence: Sequence) -> None:
-        """Frees a running sequence's blocks and requeues it. The sequence is recomputed when readmitted."""
-        self._requeue(sequence)
-        self.stats.preemptions += 1
-        sequence.num_preemptions += 1
-
     def _schedule_prefill(self) -> StepPlan | None:
         """Plans a prefill step, which first continues unfinished prompts and then admits new ones.
 
@@ -241,9 +188,9 @@ class Scheduler:
             others_decode = len(prefilling) < len(self.running)
             if sequence.scores_prompt and others_decode:
                 token_budget = min(token_budget, self._max_scored_tokens)
-            num_tokens = self._chunk_length(sequence, token_budget)
+            num_tokens = self._fitter.chunk_length(sequence, token_budget)
             row = prefill_row(sequence, num_tokens, self.caches, self.bounds.media_block_size)
-            if not num_tokens or not self._has_buckets([*rows, row]):
+            if not num_tokens or not self._fitter.has_buckets([*rows, row]):
                 break
             if not self._encoder.schedule(sequence, self.encoder_cache, encode):
                 break
@@ -255,124 +202,6 @@ class Scheduler:
             next_up = list(islice(self.waiting, self._limits.max_num_prefill_seqs))
             rows = self._snapshots.added_to(rows, next_up)
         return StepPlan(is_decode=False, rows=rows, encode=encode) if rows or encode else None
-
-    def _chunk_length(self, sequence: Sequence, token_budget: int) -> int:
-        """Returns how many of the sequence's remaining tokens to prefill within the token budget, maybe none.
-
-        A chunk that does not finish the prompt normally ends on a block boundary, so that the next chunk's
-        context has no partly filled block. It never ends inside a media item with bidirectional attention.
-        """
-        start = sequence.num_computed_tokens
-        if len(sequence.token_ids) - start <= token_budget:
-            return len(sequence.token_ids) - start
-        end = start + token_budget - token_budget % self.bounds.chunk_alignment
-        return self._cut_before_item(sequence, end) - start
-
-    def _cut_before_item(self, sequence: Sequence, end: int) -> int:
-        """Returns `end`, moved back to the start of any image or video frame that a cut there would split.
-
-        This applies only to models whose media tokens attend to each other bidirectionally.
-        """
-        spans = sequence.request.spans if self.bounds.whole_item_tokens else ()
-        runs = (run for span in spans if span.start < end < span.end for run in span.bidirectional_runs)
-        return next((run.start for run in runs if end in run), end)
-
-    def _has_buckets(self, rows: list[Row]) -> bool:
-        """Returns whether a prefill step of these rows fits a bucket in each phase that it runs."""
-        shapes = (
-            self_attention_shape(rows, is_decode=False, bounds=self.bounds),
-            cross_attention_shape(rows, is_decode=False) if self._has_cross_phases else None,
-        )
-        return all(shape is None or self.buckets.find(*shape) for shape in shapes)
-
-    def _admit_next(self, prefilling: list[Sequence]) -> Sequence | None:
-        """Admits and returns the sequence that the queue policy names, or returns None if it has to wait.
-
-        To make room, this may preempt sequences of a client that is over its quota.
-        """
-        while sequence := self.waiting.next_to_admit():
-            # A sequence that was preempted with a token in flight must wait until that token is known.
-            if sequence.num_placeholders or self._awaits_prefix(sequence, prefilling):
-                return None
-            if self._admit(sequence):
-                return sequence
-            if (victim := self.waiting.victim_for_admission(sequence, self.running.values())) is None:
-                return None
-            self.preempt(victim)
-        return None
-
-    def _admit(self, sequence: Sequence) -> bool:
-        """Starts a waiting sequence, with its prefix cache hits, new blocks in every cache and a LoRA slot.
-
-        Returns False, and changes nothing, if `max_num_seqs` sequences run already or any cache lacks
-        room. The queue policy has already checked that a LoRA slot is available.
-        """
-        if not self._free_slots:
-            return False
-        hit = self._longest_hit(sequence)
-        if not self.caches.can_allocate(sequence, hit):
-            return False
-
-        self.waiting.on_admitted(sequence)
-        self.running[sequence.id] = sequence
-        sequence.slot = self._free_slots.pop()
-        sequence.adapter_slot = self.adapter_slots.hold(sequence.request.adapter)
-        sequence.sampling.assign_slot(sequence.slot, self.bounds.vocab_size)
-        self.encoder_cache.stop_expecting(sequence.media)
-        num_new_items = self.caches.media.num_missing(sequence, hit)
-        missed = self._snapshots.plan(sequence, hit) if self._snapshots else 0
-        self.caches.allocate(sequence, hit)
-        sequence.num_computed_tokens = hit
-        if sequence.num_cached_tokens is None:  # A readmission after preemption is not counted again.
-            sequence.num_cached_tokens = hit
-            self.stats.cached_tokens += hit
-            self.stats.snapshot_miss_tokens += missed
-            self.stats.prompt_tokens += len(sequence.token_ids)
-            self.stats.media_items += len(sequence.media)
-            self.stats.cached_items += len(sequence.media) - num_new_items
-        return True
-
-    def _cacheable_tokens(self, sequence: Sequence) -> int:
-        """Returns how many of the sequence's leading tokens may come from the prefix cache.
-
-        Prompt logprobs need the logits of every token, so a sequence that asks for them reuses none.
-        """
-        if not self._prefix_caching or sequence.scores_prompt:
-            return 0
-        # The last token is always computed, because its hidden state gives the next token or the vector.
-        return len(sequence.token_ids) - 1
-
-    def _longest_hit(self, sequence: Sequence) -> int:
-        """Returns how many of its leading tokens the prefix cache lets the sequence skip.
-
-        The hit is cut short if it would end inside a media item whose tokens attend to each other
-        bidirectionally, because such an item must be computed in one chunk.
-        """
-        hit = self.caches.longest_hit(sequence, self._cacheable_tokens(sequence))
-        while (end := self._cut_before_item(sequence, hit)) < hit:
-            hit = self.caches.longest_hit(sequence, end)
-        return hit
-
-    def _awaits_prefix(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
-        """Returns whether a sequence in `prefilling` is about to compute this sequence's next uncached block.
-
-        If so, the sequence waits and then takes the block from the prefix cache instead of computing it too.
-        With recurrent layers, it waits only for a snapshot that saves it at least a block of tokens.
-        """
-        if not prefilling:
-            return False
-        hit = self._longest_hit(sequence)
-        if hit + self._block_size > self._cacheable_tokens(sequence):
-            return False
-        if self._snapshots:
-            return self._snapshots.coming_hit(sequence, prefilling) >= hit + self._block_size
-        index = hit // self._block_size
-        wanted = sequence.block_hash(index, self._block_size)
-        return any(
-            other.num_computed_tokens < (index + 1) * self._block_size <= len(other.token_ids)
-            and other.block_hash(index, self._block_size) == wanted
-            for other in prefilling
-        )
 
     def _schedule_decode(self) -> StepPlan | None:
         """Plans a decode step for the running sequences that are ready, or returns None if none is.
@@ -396,28 +225,19 @@ class Scheduler:
         # The gather lists a shared block once for each row, so the rows together can list more blocks than
         # any bucket holds. The rows that ran longest ago then go first.
         ready.sort(key=attrgetter("last_step"))
-        block_budget = self._block_budget(Phase.DECODE, len(ready))
-        tile_budget = self._block_budget(Phase.CROSS_DECODE, len(ready))
+        block_budget = self._fitter.block_budget(Phase.DECODE, len(ready))
+        tile_budget = self._fitter.block_budget(Phase.CROSS_DECODE, len(ready))
         rows = []
         for sequence in ready:
             row = decode_row(sequence, self.caches)
             block_budget -= row.start // self._block_size + 1
             block_budget += self.bounds.first_visible_block(CacheKind.KV, row.start)
-            for view in row.cross if self._has_cross_phases else ():
+            for view in row.cross if self._fitter.has_cross_phases else ():
                 tile_budget -= len(view.blocks)
             if block_budget < 0 or tile_budget < 0:
                 break
             rows.append(row)
         return StepPlan(is_decode=True, rows=rows) if rows else None
-
-    def _block_budget(self, phase: Phase, num_rows: int) -> int:
-        """Returns the most cache blocks that any bucket of this decode phase holds for `num_rows` rows."""
-        if (budget := self._block_budgets.get((phase, num_rows))) is None:
-            budget = max(
-                (blocks for rows, blocks in self.buckets.shapes[phase] if rows >= num_rows), default=0
-            )
-            self._block_budgets[phase, num_rows] = budget
-        return budget
 
     def _append_block(self, sequence: Sequence) -> None:
         """Gives a sequence one more block in each cache where its last is full.
@@ -476,24 +296,3 @@ class Scheduler:
                 self._requeue(sequence)
         loads = self.adapter_slots.take_loads()
         return step._replace(sampled_rows=sampled_rows, load_adapters=loads, block_copies=block_copies)
-
-    def _requeue(self, sequence: Sequence) -> None:
-        """Moves a running sequence back to the waiting queue, to be recomputed."""
-        self._stop_running(sequence)
-        self.waiting.requeue(sequence)
-        self.encoder_cache.expect(sequence.media)
-
-    def _stop_running(self, sequence: Sequence) -> None:
-        """Takes a sequence out of `running`, frees its slots and cache blocks, and resets its progress.
-
-        The sequence keeps its tokens, so that it can be recomputed if it is queued again.
-        """
-        del self.running[sequence.id]
-        self.waiting.on_stopped(sequence)
-        self._free_slots.append(sequence.slot)
-        self.adapter_slots.release(sequence.adapter_slot)
-        self.caches.free(sequence)
-        if self._snapshots:
-            self._snapshots.forget(sequence)
-        sequence.num_computed_tokens = 0
-        sequence.is_decoding = False

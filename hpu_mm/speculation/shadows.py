@@ -154,9 +154,9 @@ class ShadowScheduler(Scheduler):
 
         That is all of them unless they share blocks, which a step lists once for each row.
         """
-        budgets = {x: self._block_budget(x, len(rows)) for x in (Phase.DECODE, Phase.CROSS_DECODE)}
+        budgets = {x: self._fitter.block_budget(x, len(rows)) for x in (Phase.DECODE, Phase.CROSS_DECODE)}
         for count, row in enumerate(rows):
-            cross = cross_attention_shape([row], is_decode=True) if self._has_cross_phases else None
+            cross = cross_attention_shape([row], is_decode=True) if self._fitter.has_cross_phases else None
             for phase, (_, blocks) in filter(None, (self_attention_shape([row], True, self.bounds), cross)):
                 budgets[phase] -= blocks
             if min(budgets.values()) < 0:
