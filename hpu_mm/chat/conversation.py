@@ -1,6 +1,6 @@
 """This module holds a conversation as turns, and the rewrites that fit it to a chat template's rules.
 
-`chat.templates` decides which rewrites a template needs. Each rewrite returns a new list of turns.
+`rewriting.py` decides which rewrites a template needs. Each rewrite returns a new list of turns.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

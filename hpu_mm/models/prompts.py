@@ -10,14 +10,9 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from hpu_mm.chat.conversation import Turn
-from hpu_mm.chat.templates import (
-    TemplateRules,
-    as_messages,
-    as_unchanged_messages,
-    require_read,
-    rewritten,
-    without_dropped_texts,
-)
+from hpu_mm.chat.rewriting import rewritten, without_dropped_texts
+from hpu_mm.chat.template_rules import TemplateRules
+from hpu_mm.chat.templates import as_messages, as_unchanged_messages, require_read
 from hpu_mm.chat.thinking import THOUGHT_CHANNEL, Thinking
 from hpu_mm.chat.tool_formats import BARE_JSON, detected_format
 from hpu_mm.errors import ModelError, RequestError
