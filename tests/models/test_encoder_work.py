@@ -23,7 +23,7 @@ from hpu_mm.planning.memory.estimate import fits
 from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.simulation.step_counter import StepCounter
 from hpu_mm.planning.traffic.requests import SimulatedRequest
-from hpu_mm.qa import probes
+from hpu_mm.qa.doctor import probes
 from hpu_mm.request import MediaSpan, Request
 from hpu_mm.scheduler.scheduler import Scheduler
 from hpu_mm.scheduler.sequence import Sequence

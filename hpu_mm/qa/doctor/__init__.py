@@ -1,4 +1,4 @@
-"""This module implements `hpu-mm doctor`, which checks that a machine is set up to run the engine."""
+"""This package implements `hpu-mm doctor`, which checks that a machine is set up to run the engine."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -60,7 +60,7 @@ def _try_device(backend: "Backend") -> tuple[dict[str, str], list[CheckResult]]:
 
     import torch
 
-    from hpu_mm.qa.probes import probes
+    from hpu_mm.qa.doctor.probes import probes
 
     torch.manual_seed(0)
     checks = []
