@@ -1,24 +1,20 @@
 """This module runs the language model's forward pass for one step, on any back end.
 
 The layers run in segments (`segments.py`), each of which has one graph for each bucket. The segments pass
-their hidden states through one shared buffer.
+their hidden states through one shared buffer. This module is the host's side, and `traced.py` holds what the
+graphs compute.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from hpu_mm.backends.attention import Attention, AttentionInputs, BlockTable, selected
 from hpu_mm.backends.base import Backend
-from hpu_mm.backends.delta_rule import DeltaRule
 from hpu_mm.bucketing.bounds import StepBounds
 from hpu_mm.bucketing.buckets import DECODE_PHASES, VERIFY_PHASES, Bucket, Phase
 from hpu_mm.bucketing.shapes import cross_attention_calls, self_attention_shape, verify_shapes
-from hpu_mm.layers.attention.batch import ForwardBatch
-from hpu_mm.layers.lora import AdapterMask
 from hpu_mm.models.drafters.protocol import DraftHead
 from hpu_mm.models.protocol import Model
 from hpu_mm.runner.caches import Caches, NumBlocks
@@ -29,36 +25,19 @@ from hpu_mm.runner.layout import Layout
 from hpu_mm.runner.packer import Packer, row_starts
 from hpu_mm.runner.placement import Indices
 from hpu_mm.runner.rollback import RollbackStage, VerifiedRows
-from hpu_mm.runner.segments import LayerCache, Region, segments_of
-from hpu_mm.runner.states import StateSizes, pack_states, state_inputs
+from hpu_mm.runner.segments import segments_of
+from hpu_mm.runner.states import StateSizes, pack_states
 from hpu_mm.runner.tail import tail_calls
+from hpu_mm.runner.traced import DECODE, PREFILL, VERIFY, GraphSizes, TracedDecoder
 from hpu_mm.spec import TOKEN_CACHES
-from hpu_mm.step import NO_MEDIA, Row, StepPlan
-
-_PREFILL, _DECODE, _VERIFY = range(3)  # These are plain numbers, because Dynamo cannot index with an enum.
-
-
-class _Sizes(NamedTuple):
-    """`_Sizes` holds every size that a segment's graph depends on, and so serves as the graph's key.
-
-    Only recurrent layers depend on the number of prompts. Without them, prefill buckets that differ only in
-    that number usually share a graph.
-    """
-
-    layout: int  # This is `_PREFILL`, `_DECODE` or `_VERIFY`.
-    is_decode: bool
-    is_cross: bool
-    tokens: int
-    blocks: NumBlocks  # The segment reads this many blocks of each cache.
-    is_one_prompt: bool = False  # The step has one prompt and no context, so plain causal attention will do.
-    states: StateSizes | None = None
+from hpu_mm.step import Row, StepPlan
 
 
 class _Call(NamedTuple):
     """A call is one run of every self-attention segment, of every cross-attention segment, or of the tail."""
 
     bucket: Bucket
-    sizes: _Sizes
+    sizes: GraphSizes
     packed_inputs: Tensor
     buffer: Indices  # This is the host's copy of the self-attention call's inputs.
     tail_indices: Tensor | None = None  # In prefill, the tail runs on only these tokens.
@@ -80,14 +59,10 @@ class Forward:
         head: DraftHead | None = None,
     ) -> None:
         self._spec = spec = model.spec
-        self._decoder = model.decoder
-        self._adapters = model.adapters
         self._backend = backend
         self._graphs = graphs
         self._media_embeddings = caches.embeddings
-        self._last_token_ids = last_token_ids
         self._bounds = bounds
-        self._block_sizes = caches.block_sizes
         self._decodes_in_place = bounds.decodes_in_place and backend.pads
         self._fuses_cross_attention = spec.fuses_cross_attention
         segments_on = partial(segments_of, model, caches, query_buffers, backend.compiles_regions)
@@ -101,7 +76,7 @@ class Forward:
             )
             self._verify_segments = segments_on(self._rollback.caches)
         self._verified: VerifiedRows | None = None  # The states of these rows wait for `commit`.
-        # The layouts and packers are indexed by `_Sizes.layout`.
+        # The layouts and packers are indexed by `GraphSizes.layout`.
         self._layouts = [Layout.of(graphs.buckets, is_decode, spec, bounds) for is_decode in (False, True)]
         if bounds.query_len > 1:
             self._layouts.append(Layout.of_verify(graphs.buckets, spec, bounds, backend.pads))
@@ -130,10 +105,16 @@ class Forward:
             self._follower = HeadFollower(
                 head, spec, backend, caches, graphs, bounds.limits, last_token_ids, self._hidden_buffer
             )
-        self._taps = self._follower.taps if self._follower else {}
-        self._tap_region = backend.region(_copy_tokens)
-        self._embed_region = backend.region(self._embed)
-        self._layers_region = backend.region(self._run_layers)
+        self._traced = TracedDecoder(
+            model,
+            backend,
+            self._segments,
+            self._layouts,
+            caches.block_sizes,
+            self._decodes_in_place,
+            last_token_ids,
+            self._follower.taps if self._follower else {},
+        )
 
     def __call__(self, step: StepPlan) -> Tensor:
         """Launches the forward pass, and returns the hidden states of the packed tokens, followed by padding.
@@ -153,7 +134,9 @@ class Forward:
                 # A graph replay would copy any argument that the graph does not read, so those are None.
                 media_embeddings = self._media_embeddings if index == 0 and not step.is_decode else None
                 additions = None if step.is_decode else segment.additions
-                graph = self._graphs.get(bucket, (index, sizes), partial(self._run_segment, index, sizes))
+                graph = self._graphs.get(
+                    bucket, (index, sizes), partial(self._traced.run_segment, index, sizes)
+                )
                 graph(
                     packed_inputs,
                     tail_indices,
@@ -233,201 +216,37 @@ class Forward:
         calls = tail_calls(step.rows, self_call.sizes.tokens if self._backend.pads else None)
         return [self_call._replace(tail_indices=self._backend.upload(indices)) for indices in calls]
 
-    def _sizes(self, bucket: Bucket, step_rows: Sequence[Row], is_cross: bool) -> _Sizes:
+    def _sizes(self, bucket: Bucket, step_rows: Sequence[Row], is_cross: bool) -> GraphSizes:
         """Returns the sizes of a self-attention or cross-attention segment's graph for this bucket."""
         is_decode = bucket.phase in DECODE_PHASES
         tokens, blocks = bucket.shape[-2:]  # A prefill bucket's first axis is its number of prompts.
-        layout = _DECODE if is_decode else _PREFILL
+        layout = DECODE if is_decode else PREFILL
         repeats = 1  # The block table lists each block at most this many times.
         if bucket.phase in VERIFY_PHASES:
-            layout = _VERIFY
+            layout = VERIFY
             if self._backend.pads:
                 tokens *= self._bounds.query_len
             else:
                 repeats = self._bounds.query_len
         if is_cross:
-            return _Sizes(layout, is_decode, True, tokens, NumBlocks(0, blocks * repeats))
+            return GraphSizes(layout, is_decode, True, tokens, NumBlocks(0, blocks * repeats))
         rows = bucket.shape[0]
         media_blocks = rows if self._fuses_cross_attention else 0
         if is_decode and self._decodes_in_place:
             media_blocks = min(media_blocks, self._bounds.media_blocks)
         read = NumBlocks(blocks * repeats, media_blocks, self._bounds.window_blocks_in(bucket) * repeats)
         states = self._state_sizes(layout, rows, tokens, step_rows)
-        return _Sizes(layout, is_decode, False, tokens, read, rows == 1 and not blocks, states)
+        return GraphSizes(layout, is_decode, False, tokens, read, rows == 1 and not blocks, states)
 
     def _state_sizes(
         self, layout: int, rows: int, tokens: int, step_rows: Sequence[Row]
     ) -> StateSizes | None:
         """Returns the sizes of the recurrent layers in a bucket of these rows and tokens, or None."""
         pads = self._backend.pads
-        if layout == _VERIFY and not pads:
+        if layout == VERIFY and not pads:
             # A replayed step is padded with empty rows, so that one recording serves each number of tokens.
             is_replayed = tokens <= self._backend.max_replayed_rows
             rows = min(tokens, self._max_verify_rows) if is_replayed else len(step_rows)
-        query_len = self._bounds.query_len if layout == _VERIFY else 1
-        states = StateSizes.padded(self._spec, layout != _PREFILL, rows, tokens, query_len)
-        return states.trimmed(step_rows) if states and layout == _PREFILL and not pads else states
-
-    def _run_segment(
-        self,
-        index: int,
-        sizes: _Sizes,
-        packed_inputs: Tensor,
-        tail_indices: Tensor | None,
-        hidden_buffer: Tensor,
-        layer_inputs: Tensor | None,
-        caches: list[Sequence[LayerCache]],
-        query_buffers: list[Sequence[Tensor | None]],
-        media_embeddings: Tensor | None,
-        additions: list[Sequence[Tensor | None]] | None,
-    ) -> Tensor:
-        """Runs segment `index` on the hidden buffer, in place. The first segment also embeds the tokens."""
-        if index == 0:
-            self._embed_region(
-                sizes.layout, sizes.tokens, packed_inputs, hidden_buffer, layer_inputs, media_embeddings
-            )
-        segment = self._segments[index]
-        for number, region in enumerate(segment.regions):
-            # A tap is a region of its own, so that a tapped layer still shares its recipe with the others.
-            if (tap := self._taps.get(segment.first_layers[number])) is not None:
-                self._tap_region(sizes.tokens, hidden_buffer, tap)
-            region_additions = additions[number] if additions else [None] * len(region.layers)
-            self._layers_region(
-                region,
-                sizes,
-                packed_inputs,
-                tail_indices,
-                hidden_buffer,
-                layer_inputs,
-                caches[number],
-                query_buffers[number],
-                region_additions,
-            )
-        return hidden_buffer
-
-    def _embed(
-        self,
-        layout_index: int,
-        tokens: int,
-        packed_inputs: Tensor,
-        hidden_buffer: Tensor,
-        layer_inputs: Tensor | None,
-        media_embeddings: Tensor | None,
-    ) -> Tensor:
-        """Writes the embeddings of the step's tokens to the hidden buffer, with media embeddings spliced in.
-
-        A decode row whose token the host has not read yet takes that token from the device's
-        `last_token_ids`. A model with per-layer embeddings also gets those written to `layer_inputs`.
-        """
-        layout = self._layouts[layout_index]
-        token_ids = layout.token_ids.of(packed_inputs, tokens)
-        if layout_index == _DECODE and self._backend.overlaps_steps:
-            assert self._last_token_ids is not None
-            pending = layout.pending_token_index.of(packed_inputs, tokens)
-            token_ids = torch.where(pending > 0, self._last_token_ids.index_select(0, pending), token_ids)
-        hidden = self._decoder.embed(token_ids, layout.positions_of(packed_inputs, tokens))
-        is_media = None
-        if media_embeddings is not None:
-            slots = layout.media_slots.of(packed_inputs, tokens)
-            is_media = slots != NO_MEDIA
-            hidden = torch.where(is_media[:, None], media_embeddings.index_select(0, slots), hidden)
-        token_indices = torch.arange(tokens, device=packed_inputs.device)
-        if layer_inputs is not None:
-            adapters = self._adapter_mask(layout_index, packed_inputs, token_indices)
-            inputs = self._decoder.layer_inputs(token_ids, is_media, hidden, adapters)
-            layer_inputs.index_copy_(0, token_indices, inputs)
-        return hidden_buffer.index_copy_(0, token_indices, hidden)
-
-    def _run_layers(
-        self,
-        region: Region,
-        sizes: _Sizes,
-        packed_inputs: Tensor,
-        tail_indices: Tensor | None,
-        hidden_buffer: Tensor,
-        layer_inputs: Tensor | None,
-        caches: Sequence[LayerCache],
-        query_buffers: Sequence[Tensor | None],
-        additions: Sequence[Tensor | None],
-    ) -> Tensor:
-        """Runs one region's layers on their tokens' rows of the hidden buffer, in place.
-
-        The attention masks are built inside the region, so they need no separate launch and no graph has to
-        keep them in memory.
-        """
-        if sizes.is_cross:
-            token_indices = self._layouts[sizes.layout].cross_token_indices.of(packed_inputs, sizes.tokens)
-        elif tail_indices is not None:
-            token_indices = tail_indices
-        else:
-            token_indices = torch.arange(sizes.tokens, device=packed_inputs.device)
-        hidden = hidden_buffer.index_select(0, token_indices)
-        adapters = self._adapter_mask(sizes.layout, packed_inputs, token_indices)
-        if layer_inputs is not None:
-            layer_inputs = selected(layer_inputs[: sizes.tokens], tail_indices)
-        batches: dict[int, ForwardBatch] = {}
-        for layer, index, kind, cache, queries, added in zip(
-            *region, caches, query_buffers, additions, strict=True
-        ):
-            if index not in batches:
-                batches[index] = self._batch(layer.attn, kind, sizes, packed_inputs, tail_indices)
-            batch = batches[index]
-            hidden = layer.forward(
-                hidden, ForwardBatch(batch.rope, batch.attention, adapters, queries, layer_inputs), cache
-            )
-            if added is not None:
-                slots = self._layouts[sizes.layout].media_slots.of(packed_inputs, sizes.tokens)
-                hidden = torch.where(
-                    slots[:, None] == NO_MEDIA, hidden, hidden + added.index_select(0, slots)
-                )
-        return hidden_buffer.index_copy_(0, token_indices, hidden)
-
-    def _adapter_mask(self, layout_index: int, packed_inputs: Tensor, token_indices: Tensor) -> AdapterMask:
-        """Returns the mask that selects each token's LoRA adapter, or None if LoRA is not enabled."""
-        if self._adapters is None:
-            return None
-        column = self._layouts[layout_index].adapter_slots
-        indices = token_indices.clamp(max=column.capacity - 1)  # The padding row is past the column's end.
-        return self._adapters.mask(column.of(packed_inputs, column.capacity).index_select(0, indices))
-
-    def _batch(
-        self,
-        attention: Attention | DeltaRule,
-        cache: int,
-        sizes: _Sizes,
-        packed_inputs: Tensor,
-        tail_indices: Tensor | None,
-    ) -> ForwardBatch:
-        """Builds a layer's attention metadata and rotary embeddings from the packed inputs."""
-        layout = self._layouts[sizes.layout]
-        if isinstance(attention, DeltaRule):
-            assert sizes.states is not None
-            return ForwardBatch(None, state_inputs(packed_inputs[layout.states.start :], sizes.states))
-        tokens = sizes.tokens
-        columns = layout.caches[cache]
-        blocks = sizes.blocks[cache]
-        has_chunks = attention.spec.source == "self" and not sizes.is_decode
-        inputs = AttentionInputs(
-            is_decode=sizes.is_decode,
-            num_queries=tokens,
-            block_size=self._block_sizes[cache],
-            block_table=BlockTable(*[column.of(packed_inputs, blocks) for column in columns.block_table]),
-            slot_mapping=columns.slot_mapping and columns.slot_mapping.of(packed_inputs, tokens),
-            chunk_start=layout.chunk_start.of(packed_inputs, tokens) if has_chunks else None,
-            is_one_prompt=has_chunks and sizes.is_one_prompt,
-            block_starts=columns.block_starts and columns.block_starts.of(packed_inputs, blocks),
-            item_ends=layout.item_ends.of(packed_inputs, tokens) if has_chunks and layout.item_ends else None,
-            in_place=sizes.is_decode and self._decodes_in_place,
-            query_indices=tail_indices,
-            query_len=layout.row_stride or 1,
-        )
-        rope = None
-        if attention.spec.rope_table is not None:
-            positions = selected(layout.positions_of(packed_inputs, tokens), tail_indices, dim=1)
-            rope = self._decoder.rotary_tables[attention.spec.rope_table](positions)
-        return ForwardBatch(rope, attention.prepare(inputs))
-
-
-def _copy_tokens(tokens: int, source: Tensor, target: Tensor) -> Tensor:
-    indices = torch.arange(tokens, device=source.device)
-    return target.index_copy_(0, indices, source.index_select(0, indices))
+        query_len = self._bounds.query_len if layout == VERIFY else 1
+        states = StateSizes.padded(self._spec, layout != PREFILL, rows, tokens, query_len)
+        return states.trimmed(step_rows) if states and layout == PREFILL and not pads else states

@@ -32,7 +32,7 @@ def test_rejected_drafts_leave_no_trace_even_if_they_are_nan(checkpoint, recordi
         runner = verify.worker_of(llm).runner
         verify.assert_same_tokens(verify.decode_with_drafts(runner, recording)[0], recording)
 
-        decoder = runner._forward._decoder
+        decoder = runner._forward._traced._decoder
         embed = decoder.embed
         decoder.embed = lambda ids, *rest: torch.where(ids[:, None] == poison, torch.nan, embed(ids, *rest))
         runner.graphs.drop(*Phase)  # A replay would not run the changed function.

@@ -171,7 +171,7 @@ def test_a_nan_in_a_rejected_draft_reaches_no_kept_token(checkpoint, cache, engi
     poison = min(set(range(1, 500)) - used)
     with ENGINES[engine](checkpoint(name), **options, **SPECULATION) as llm:
         runner = worker_of(llm).runner
-        decoder = runner._forward._decoder
+        decoder = runner._forward._traced._decoder
         embed = decoder.embed
         decoder.embed = lambda ids, *rest: torch.where(ids[:, None] == poison, torch.nan, embed(ids, *rest))
         runner.graphs.drop(*Phase)  # A replay would not run the changed function.
