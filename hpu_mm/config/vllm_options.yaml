@@ -72,8 +72,10 @@ accepted:
     {chat_template_content_format: auto, interleave_mm_strings: false}
   this feature is always on:
     {enable_auto_tool_choice: false, enable_reasoning: false, enable_request_id_headers: false,
-     enable_prompt_tokens_details: false, enable_tokenizer_info_endpoint: false, trust_request_mm_kwargs: false,
+     enable_tokenizer_info_endpoint: false, trust_request_mm_kwargs: false,
      enable_server_load_tracking: false, exclude_tools_when_tool_choice_none: false}
+  only a server can leave out the cached tokens, which batch files and Python always report:
+    {enable_prompt_tokens_details: false}
   prompts and answers are never logged, and successful requests are logged only with enable_log_requests:
     {disable_log_requests: false, uvicorn_log_level: ~, max_log_len: ~, disable_uvicorn_access_log: false,
      disable_access_log_for_endpoints: ~, enable_log_deltas: false, log_error_stack: false}

@@ -199,5 +199,6 @@ def _check_ids(owner: str, token_ids: Sequence[int], end: int) -> None:
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < end:
         wrong = next(token for token in token_ids if not 0 <= token < end)
         raise RequestError(
-            f"{owner} has the token id {brief(wrong)}; this model's ids go from 0 to {end - 1}"
+            f"{owner} has the token id {brief(wrong)}, which is out of vocabulary; "
+            f"this model has {end} tokens, with ids from 0 to {end - 1}"
         )

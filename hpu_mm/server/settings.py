@@ -53,6 +53,9 @@ class ServerSettings:
     return_tokens_as_token_ids: StrictBool = option(
         False, "write each token in logprobs as token_id:N, and not as text"
     )
+    enable_prompt_tokens_details: StrictBool = option(
+        True, "say in each reply's usage how many of the prompt's tokens were found in the prefix cache"
+    )
     enable_log_requests: StrictBool = option(False, "log a line for every request, not only for refused ones")
     otlp_traces_endpoint: StrictStr | None = option(
         None, "the OpenTelemetry collector that receives a span for each request"

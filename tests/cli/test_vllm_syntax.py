@@ -12,6 +12,7 @@ from hpu_mm.cli.options import engine_config
 from hpu_mm.config import EngineConfig, flag_name
 from hpu_mm.config.vllm_options import translate_vllm_options, vllm_options
 from hpu_mm.errors import ConfigError
+from hpu_mm.server.settings import ServerSettings
 from hpu_mm.utils.validation import options_of
 from tests.support import option_tables
 
@@ -83,7 +84,7 @@ def test_every_option_has_its_fate_as_a_flag_and_as_an_argument(caplog):
         asking = f"m {flag_name(name)}" + " 77" * (not option.is_switch)
         if option.fate == "accepted":
             assert engine_config(parsed(asking)) == EngineConfig(model="m")
-            assert option.note in caplog.text
+            assert (option.note in caplog.text) != (name in options_of(ServerSettings))
         elif option.fate == "refused":
             with pytest.raises(ConfigError, match=name):
                 parsed(asking)

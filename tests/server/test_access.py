@@ -1,4 +1,4 @@
-"""These tests check that a client cannot read the server's files, or use its memory without the API key."""
+"""These tests check what a client can learn of the server's files and caches, and what needs the API key."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import pytest
 from hpu_mm import Segment, Transcript
 from hpu_mm.speech.subtitles import subtitles
 from tests.support import chats
+from tests.support.scripted import events, in_process
 from tests.support.serving import serving
 
 
@@ -128,3 +129,28 @@ def test_a_transcript_stays_text_in_subtitles(vtt):
     assert [len(cue.splitlines()) for cue in cues] == [3] * len(said)
     assert not any(re.search(r"[<>{\\]", cue.splitlines()[2]) for cue in cues)
     assert "font color=red" in cues[1]
+
+
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_a_server_can_keep_cache_hits_to_itself(checkpoint, is_reported):
+    messages = [{"role": "user", "content": "bako mide " * 30}]
+    stream = {"stream": True, "stream_options": {"include_usage": True}}
+    settings = {"enable_prompt_tokens_details": is_reported}
+    with in_process(checkpoint("llama-tiny"), settings, block_size=16) as client:
+
+        def post(path, **body):
+            return client.post(path, json={"model": str(checkpoint("llama-tiny")), **body})
+
+        post("/v1/chat/completions", messages=messages, max_tokens=1)
+        chat = post("/v1/chat/completions", messages=messages, max_tokens=1).json()["usage"]
+        streamed = events(post("/v1/chat/completions", messages=messages, max_tokens=1, **stream))[-1][
+            "usage"
+        ]
+        message = post("/v1/messages", messages=messages, max_tokens=1).json()["usage"]
+        response = post("/v1/responses", input=messages, max_output_tokens=1).json()["usage"]
+
+    cached = (chat["prompt_tokens"] - 1) // 16 * 16 * is_reported
+    assert chat == streamed
+    assert chat.get("prompt_tokens_details") == ({"cached_tokens": cached} if is_reported else None)
+    assert message["cache_read_input_tokens"] == response["input_tokens_details"]["cached_tokens"] == cached
+    assert message["input_tokens"] == chat["prompt_tokens"] - cached

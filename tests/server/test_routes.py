@@ -168,6 +168,7 @@ def with_image(url):
         ({"model": "other\ud800"}, 404, "this server has m"),
         ({"watermarking": True}, 400, "watermarking is not supported"),
         ({"store": True}, 400, "store is not supported"),
+        ({"logit_bias": {"600": 1}}, 400, "id 600, which is out of vocabulary; this model has 512 tokens"),
         ({"best_of": 3}, 400, "best_of above n is not supported"),
         ({"n": 21}, 400, "the queue holds 20"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),

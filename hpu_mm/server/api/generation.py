@@ -23,16 +23,23 @@ from hpu_mm.server.http.replies import Json
 class Usage:
     """This class counts a completion's tokens for the reply's `usage`, over all prompts and answers."""
 
+    reports_cached_tokens: bool = True  # If this is False, `cached_tokens` stays 0.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
 
+    def add_prompt(self, result: RequestOutput) -> None:
+        self.prompt_tokens += len(result.prompt_token_ids)
+        if self.reports_cached_tokens:
+            self.cached_tokens += result.num_cached_tokens
+
     def as_json(self) -> Json:
+        details = {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            **(details if self.reports_cached_tokens else {}),
         }
 
 
@@ -52,7 +59,7 @@ class Generation:
     def __init__(
         self, server: ServerState, body: GenerationBody, call: Call, requests: Sequence[Request]
     ) -> None:
-        self.usage = Usage()
+        self.usage = Usage(server.reports_cached_tokens)
         self.model = server.models.name_of(body.model)
         self._server = server
         self._body = body
@@ -79,8 +86,7 @@ class Generation:
                 if output.index and result.prompt_logprobs is not None:
                     continue  # Only the first answer scores the prompt, so the others wait for it.
                 started.add(prompt)
-                self.usage.prompt_tokens += len(result.prompt_token_ids)
-                self.usage.cached_tokens += result.num_cached_tokens
+                self.usage.add_prompt(result)
             for delta in early.pop(prompt):
                 self.usage.completion_tokens += len(delta.token_ids)
                 if self._body.stream:

@@ -31,6 +31,7 @@ class ServerState:
     models: ServedModels
     origin: Origin  # decides whether a media string may name a local file
     tokens_as_ids: bool = False  # the default for a request's `return_tokens_as_token_ids`
+    reports_cached_tokens: bool = True  # False keeps prefix cache hits out of every reply's usage.
 
     def require_ready(self) -> None:
         if not self.engine.is_ready:

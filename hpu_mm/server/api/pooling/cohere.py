@@ -57,7 +57,7 @@ async def create_embeddings(server: ServerState, body: CohereEmbedBody, call: Ca
         "response_type": "embeddings_by_type",
         "embeddings": embeddings,
         "texts": texts,
-        "meta": {"api_version": {"version": "2"}, "billed_units": {"input_tokens": job.prompt_tokens}},
+        "meta": {"api_version": {"version": "2"}, "billed_units": {"input_tokens": job.usage.prompt_tokens}},
     }
 
 

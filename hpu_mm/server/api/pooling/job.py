@@ -23,6 +23,7 @@ from hpu_mm.multimodal.documents import READING_COST
 from hpu_mm.multimodal.pools import JobCost
 from hpu_mm.multimodal.sources import naming
 from hpu_mm.request import Request, RequestOptions
+from hpu_mm.server.api.generation import Usage
 from hpu_mm.server.api.pooling.bodies import PoolingBody
 from hpu_mm.server.api.state import ServerState
 from hpu_mm.server.http.call import Call
@@ -76,8 +77,7 @@ class PoolingJob:
         self._window_bytes = 0
         self._input_ended = asyncio.Event()
         self._kept: Request | None = None
-        self.prompt_tokens = 0
-        self._cached_tokens = 0
+        self.usage = Usage(server.reports_cached_tokens)
 
     async def run(self, inputs: Sequence[Input], query: Any = None) -> list[Vector]:
         """Returns each input's result. `query` is what all the inputs begin with, if they are pairs."""
@@ -107,12 +107,7 @@ class PoolingJob:
 
     def head(self, id_prefix: str) -> Json:
         """Returns the fields that start a reply, with the usage of all the inputs."""
-        usage = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": 0,
-            "total_tokens": self.prompt_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
+        usage = self.usage.as_json()
         reply_id = f"{id_prefix}-{self._call.id}"
         return {"id": reply_id, "created": int(time.time()), "model": self._model, "usage": usage}
 
@@ -181,8 +176,7 @@ class PoolingJob:
             raise delta.error
         assert delta.output.pooled is not None
         assert request.pooling is not None
-        self.prompt_tokens += len(request.token_ids)
-        self._cached_tokens += stream.results[0].num_cached_tokens
+        self.usage.add_prompt(stream.results[0])
         is_full = len(request.token_ids) >= self._server.processor.limits.max_model_len
         is_cut = is_full and request.pooling.truncate_prompt_tokens is not None
         call.is_shrunk_to_fit |= request.is_shrunk_to_fit or is_cut
