@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from tests.agents.openai_shapes import codex_request, function, message
 from tests.support import chats, scripted
-from tests.support.agent_requests import codex_request, function, message
 from tests.support.serving import data_url
 
 CONTEXT = 256

@@ -8,8 +8,7 @@ import pytest
 
 from hpu_mm.server.api import hosted_tools
 from hpu_mm.server.api.responses import ResponsesBody
-from tests.support import chats, scripted
-from tests.support.agent_requests import (
+from tests.agents.openai_shapes import (
     codex_request,
     function,
     message,
@@ -19,6 +18,7 @@ from tests.support.agent_requests import (
     sent_back,
     without_ids,
 )
+from tests.support import chats, scripted
 from tests.support.marks import cases
 from tests.support.serving import data_url
 
