@@ -61,7 +61,11 @@ LISTINGS = {
     "qa": Listing((*_MODEL, "dtype", "kv_cache_dtype", "recipe_cache"), ("profile_dir",), _SEVERAL_ENGINES),
     "compare": Listing(),
     "bench": Listing(_LIMITS, (*_URLS, *_SCHEMAS, "profile_dir"), _SEVERAL_ENGINES),
-    "doctor": Listing(_DEVICE, options_of(EngineConfig).keys() - {*_DEVICE, *_STACK, "worker_timeout"}),
+    "doctor": Listing(
+        _DEVICE,
+        options_of(EngineConfig).keys() - {*_DEVICE, *_STACK, "worker_timeout", *_SEVERAL_ENGINES},
+        _SEVERAL_ENGINES,
+    ),
 }
 
 

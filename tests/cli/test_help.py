@@ -21,7 +21,7 @@ def parser_of(command):
 
 def described(page):
     """Returns the flags that have an entry of their own, and not only a mention."""
-    page = re.sub(r"\n(accepted, but|refused by|  Also ).*?\n\n", "\n", page, flags=re.DOTALL)
+    page = re.sub(r"\n(accepted, but|refused by|  Also ).*?(?=\n\n)", "", page, flags=re.DOTALL)
     return set(re.findall(r"--[\w-]+", " ".join(re.findall(r"^  (-.*?)(?:  |$)", page, re.MULTILINE))))
 
 
@@ -53,6 +53,7 @@ def test_help_has_the_own_options_and_help_all_has_every_flag(run, command):
 def test_serve_names_what_an_operator_needs_first(run):
     page = run("serve", "--help")[1]
     assert {"--host", "--port", "--api-key", "--max-model-len", "--tensor-parallel-size"} <= described(page)
+    assert {"--data-parallel-size", "--truncation"} <= described(page)
     assert "--ssl-certfile" in page
     assert "--max-schema-depth" not in page
 
@@ -61,6 +62,16 @@ def test_doctor_lists_only_settings_of_the_device_and_still_takes_the_others(run
     assert "--max-schema-depth" not in run("doctor", "--help")[1]
     assert len(described(run("doctor", "--help=all")[1]) & set(map(flag_name, options_of(EngineConfig)))) < 12
     assert build_parser(["doctor"]).parse_args(["doctor", "--max-schema-depth=9"]).max_schema_depth == 9
+
+
+def test_doctor_refuses_several_engines(run):
+    status, _, errors = run("doctor", "--data-parallel-size=2")
+    assert (status, "leave out --data-parallel-size" in errors) == (2, True), errors
+
+
+def test_every_listed_setting_exists():
+    for command, listing in LISTINGS.items():
+        assert {*listing.usual, *listing.idle} <= {action.dest for action in parser_of(command)._actions}
 
 
 def test_the_spellings_of_help(run):
