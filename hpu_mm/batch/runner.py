@@ -12,6 +12,7 @@ from hpu_mm.batch.files import FORMAT, BatchInput, BatchOutput, Fate, Line, Stor
 from hpu_mm.batch.folders import FolderInput, naming_flags
 from hpu_mm.batch.provenance import Provenance, difference, difference_by_name
 from hpu_mm.batch.window import run_in_order
+from hpu_mm.engine.jobs import slow_start
 from hpu_mm.errors import ConfigError, EngineError, RequestError
 from hpu_mm.multimodal.pools import MAX_PARALLEL_JOBS
 from hpu_mm.server.api.audio import AudioRow
@@ -117,9 +118,6 @@ class BatchJob:
 
         A folder's lines run only as far ahead of the engines as keeps the decoders and two prefill steps
         of each supplied. A batch file's lines may wait for downloads, so only the window limits them.
-
-        A CPU takes seconds to encode a picture, and each such step delays every running answer by a token.
-        Pictures therefore get a slow start there, with one more line for each row that has been written.
         """
         if not isinstance(self._input, FolderInput):
             return sys.maxsize
@@ -127,8 +125,10 @@ class BatchJob:
         engines = len(engine.engines)
         prefills = 2 * engines * engine.processor.limits.max_num_prefill_seqs
         limit = engine.stats["running"] + MAX_PARALLEL_JOBS + prefills
-        is_slow = engine.report and engine.report.device == "CPU" and self._input.has_pictures
-        return min(limit, engines + num_written, engines * _MAX_CPU_PICTURES) if is_slow else limit
+        pace = engine.report and slow_start(
+            engine.report.device, self._input.has_pictures, num_written, engines
+        )
+        return min(limit, pace, engines * _MAX_CPU_PICTURES) if pace else limit
 
     def _fates(self) -> Callable[[StoredRow], Fate]:
         """Returns the function that decides, given the answers so far, what becomes of any other row."""

@@ -1,4 +1,4 @@
-"""This module describes the requests of one call of the Python API, before they are drafted."""
+"""This module describes the requests of one call or run before they are drafted, and paces their start."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,3 +24,13 @@ def one_each(name: str, given: Any, count: int) -> Sequence[Any]:
     if len(given) != count:
         raise RequestError(f"there are {len(given)} {name} for {count} requests; give one for each")
     return given
+
+
+def slow_start(device: str, has_pictures: bool, num_answered: int, num_engines: int = 1) -> int | None:
+    """Returns how many of a run's requests may be under way, or None if the run needs no slow start.
+
+    A CPU takes seconds to encode a picture, and each such step delays every running answer by a token. So
+    each engine starts with one request there, and every answer lets one more run. The first answers, and so
+    the estimate of the time left, then come early.
+    """
+    return num_engines + num_answered if device == "CPU" and has_pictures else None

@@ -1,10 +1,12 @@
 """This module asks an engine each question of a dataset, as `generate` would, and scores the answers."""
 
 import logging
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from hpu_mm.engine.jobs import slow_start
 from hpu_mm.engine.local import Engine
 from hpu_mm.errors import ConfigError, RequestError
 from hpu_mm.inputs.answer_options import is_whole_json, sampling_with
@@ -83,14 +85,13 @@ class Questions:
         """Yields each label's score as its answer ends, so that only the running requests take memory.
 
         Each step first waits for as many requests as it could admit, so timing cannot change the batches.
-        A CPU takes seconds to encode a picture, so labels with files get a slow start there, as in a folder
-        run: one more may run for each answer. The first answers, and so the time left, then come early.
         """
-        is_slow = engine.core.report.device == "CPU" and any(label.paths for label in self._labels)
-        max_running = 1 if is_slow else len(self._labels)
+        has_files = any(label.paths for label in self._labels)
+        num_answered = 0
         running: dict[str, Label] = {}
         arrival_time = time.time()
         while True:
+            max_running = slow_start(engine.core.report.device, has_files, num_answered) or sys.maxsize
             has_room = len(engine.core.scheduler.waiting) < self._processor.limits.max_num_prefill_seqs
             if has_room and len(running) < max_running and (entry := next(prepared, None)):
                 label, request = entry
@@ -101,7 +102,7 @@ class Questions:
             elif engine.has_work:
                 for answer in engine.step():
                     if answer.result.finished:
-                        max_running += 1
+                        num_answered += 1
                         yield self._score(running.pop(answer.result.request_id), answer.result)
             else:
                 return
