@@ -9,7 +9,7 @@ import pytest
 from hpu_mm import ConfigError, RequestError, SamplingParams
 from hpu_mm.config import EngineConfig
 from hpu_mm.server.settings import ListenSettings
-from hpu_mm.utils.nesting import nesting_depth
+from hpu_mm.utils.nesting import nesting_depth, referenced
 
 
 @pytest.mark.parametrize(
@@ -48,3 +48,21 @@ def test_nesting_depth_needs_no_recursion():
     for _ in range(4999):
         deep = [deep]
     assert nesting_depth(deep) == 5000
+
+
+@pytest.mark.parametrize(
+    ("reference", "target"),
+    [
+        ("#/$defs/a~1b~0/anyOf/1", False),
+        ("#/$defs/Box%5Bint%5D", {"type": "integer"}),
+        ("#/$defs/a~1b~0/anyOf/2", None),
+        ("#/$defs/a~1b~0/anyOf/" + "9" * 5000, None),
+        ("#/$defs/Box[int]/type/0", None),
+        ("#/missing/a", None),
+    ],
+    ids=range(6),
+)
+def test_a_reference_is_a_json_pointer(reference, target):
+    schema = {"$defs": {"a/b~": {"anyOf": [{}, False]}, "Box[int]": {"type": "integer"}}}
+    assert referenced(reference, schema) == target
+    assert referenced("#", schema) is schema

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from hpu_mm.utils.nesting import referenced
+
 # A parameter's name of this form is read back unchanged. `str.strip` also removes \x1c to \x1f.
 BARE_NAME = r"[^<>\s\x1c-\x1f]([^<>\n]{0,126}[^<>\s\x1c-\x1f])?"
 
@@ -128,7 +130,4 @@ def _subschemas(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
         for key in ("anyOf", "oneOf", "allOf"):
             pending += part[key][:_MAX_SUBSCHEMAS] if isinstance(part.get(key), list) else ()
         if isinstance(reference := part.get("$ref"), str):
-            target = root
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            pending.append(target)
+            pending.append(referenced(reference, root))

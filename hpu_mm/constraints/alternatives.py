@@ -6,10 +6,10 @@ llguidance does the same for JSON, but keeps the result to itself. Tool calls th
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
-from urllib.parse import unquote
 
 from hpu_mm.chat.tagged_arguments import JSON_TYPES
 from hpu_mm.errors import RequestError
+from hpu_mm.utils.nesting import referenced
 from hpu_mm.utils.validation import brief
 
 # An alternative is a schema with one `type`, and only that type's keywords. Its `pattern` is a list.
@@ -91,13 +91,8 @@ class ToolSchema:
             return found
 
     def _target(self, reference: str) -> Any:
-        start, *keys = unquote(reference).split("/")
-        if start != "#":
+        if reference.partition("/")[0] != "#" or (target := referenced(reference, self.root)) is None:
             self.refuse(f"the $ref {brief(reference)}")
-        target = self.root
-        for key in keys:
-            key = key.replace("~1", "/").replace("~0", "~")
-            target = target[int(key) if isinstance(target, list) else key]
         return target
 
     def _merged(self, one: Alternative, other: Alternative) -> Alternative | None:

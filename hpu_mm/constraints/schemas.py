@@ -4,9 +4,10 @@ No rewrite allows an answer that the original schema forbids. A keyword without 
 in place, so that llguidance refuses the schema.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Any
+
+from hpu_mm.utils.nesting import referenced
 
 Schema = dict[str, Any]
 
@@ -107,7 +108,8 @@ def _rewrite_property_names(schema: Schema, root: Mapping[str, Any]) -> None:
     """
     names = schema.get("propertyNames")
     if isinstance(names, dict) and set(names) - _ANNOTATIONS == {"$ref"}:
-        names = _resolve(names["$ref"], root)
+        reference = str(names["$ref"])
+        names = referenced(reference, root) if reference.startswith(("#/$defs/", "#/definitions/")) else None
     if not isinstance(names, dict):
         return
     rules = {key: value for key, value in names.items() if key not in _ANNOTATIONS}
@@ -140,9 +142,3 @@ def _key_pattern(rules: Schema) -> str | None:
     if set(rules) <= {"minLength", "maxLength"} and name is None:
         return rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
     return None
-
-
-def _resolve(reference: Any, root: Mapping[str, Any]) -> Any:
-    """Returns the schema that a $ref into `$defs` or `definitions` points to, or None for any other."""
-    match = re.fullmatch(r"#/(\$defs|definitions)/(.+)", str(reference))
-    return match and root.get(match[1], {}).get(match[2])

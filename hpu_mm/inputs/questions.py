@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import reduce
 from typing import Any
 
 from hpu_mm.multimodal.documents import FEWER_PAGES
+from hpu_mm.utils.nesting import referenced
 
 _FIELDS_HEADING = "Answer in JSON, with these fields:"
 _MAX_DEPTH = 64  # The fields of a deeper schema are not described.
@@ -67,8 +66,7 @@ def _described(node: Any, root: Any, path: str, followed: set[str], depth: int) 
     children = [(path, child) for key in ("allOf", "anyOf", "oneOf") for child in _listed(node.get(key))]
     if isinstance(reference := node.get("$ref"), str) and reference not in followed:
         followed.add(reference)
-        with suppress(LookupError, TypeError):  # The grammar's compiler refuses a reference to nothing.
-            children.append((path, reduce(_step_into, reference.split("/")[1:], root)))
+        children.append((path, referenced(reference, root)))
     children += ((f"{path}[{index}]", child) for index, child in enumerate(_listed(node.get("prefixItems"))))
     children.append((f"{path}[]", node.get("items")))
     properties = node.get("properties")
@@ -82,9 +80,3 @@ def _described(node: Any, root: Any, path: str, followed: set[str], depth: int) 
 
 def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list) else ()
-
-
-def _step_into(node: Any, token: str) -> Any:
-    """Follows one token of a JSON pointer."""
-    is_index = isinstance(node, list) and token.isdecimal()
-    return node[int(token) if is_index else token.replace("~1", "/").replace("~0", "~")]

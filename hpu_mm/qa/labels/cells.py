@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 from hpu_mm.inputs.answer_options import OWN_COLUMNS
 from hpu_mm.qa.labels.matching import json_in, number_in, truth_in
+from hpu_mm.utils.nesting import referenced
 from hpu_mm.utils.validation import brief
 
 Schema = Mapping[str, Any]
@@ -104,7 +104,7 @@ class LabelTypes:
                 break
             choices = [x for x in schema.get("anyOf") or schema.get("oneOf") or () if x != {"type": "null"}]
             if isinstance(reference := schema.get("$ref"), str):
-                schema = reduce(lambda inner, key: inner.get(key, {}), reference.split("/")[1:], self._root)
+                schema = referenced(reference, self._root)
             elif len(choices) == 1:
                 schema = choices[0]
             elif isinstance(kinds := schema.get("type"), list) and len(kept := set(kinds) - {"null"}) == 1:
