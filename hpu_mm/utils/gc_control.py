@@ -1,5 +1,9 @@
-"""Keeps Python's garbage collector from scanning the many objects that torch and transformers create."""
+"""Controls when memory is reclaimed, by Python's garbage collector and by the C library's allocator.
 
+The collector is kept from scanning the many objects that torch and transformers create.
+"""
+
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,3 +31,13 @@ def freeze_heap() -> None:
     """
     gc.collect()
     gc.freeze()
+
+
+def return_free_memory() -> None:
+    """Gives the allocator's free pages back to the system. It does nothing without glibc.
+
+    glibc keeps what each thread has freed for that thread, so a process otherwise stays as large as the sum
+    of its threads' peaks.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -13,6 +13,7 @@ from hpu_mm.server.http.budget import HostBudget, Reservation
 from hpu_mm.server.http.call import NO_REPLY, PROBES
 from hpu_mm.server.http.errors import ApiError
 from hpu_mm.server.http.replies import error_response
+from hpu_mm.utils.gc_control import return_free_memory
 from hpu_mm.utils.numbers import format_bytes
 
 STALL_SECONDS = 30
@@ -21,6 +22,8 @@ CUT_OFF = "the server shut down before this request ended; send it again"
 _MIN_PROGRESS_BYTES = 2**18
 # A body up to this size is exempt from the upload quota, because a socket buffers that much anyway.
 _SMALL_BODY_BYTES = 2**16
+# The memory of a body over this size, such as a long chat's, goes back to the system after its reply.
+_LARGE_BODY_BYTES = 2**23
 # After shutdown cuts requests off, each has this long to send the engine's error to its client.
 _LAST_WORD_SECONDS = 1
 
@@ -73,6 +76,8 @@ class Guard:
                 await work
             if is_unanswered and call.status == NO_REPLY:
                 await error_response(ApiError(503, CUT_OFF), call)(scope, receive, send)
+        if call.body_bytes > _LARGE_BODY_BYTES:
+            await asyncio.to_thread(return_free_memory)
 
     def _check_key(self, headers: Headers) -> None:
         """Raises a 401 unless a valid key comes as OpenAI's bearer token or as Anthropic's `x-api-key`."""
