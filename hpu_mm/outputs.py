@@ -14,7 +14,7 @@ class Logprob:
     """A logprob is the model's own log-probability of a token, before temperature, penalties and bias."""
 
     logprob: float
-    rank: int
+    rank: int  # The likeliest token has rank 1. A token that only `logprob_token_ids` names has 0.
     decoded_token: str | None
 
 

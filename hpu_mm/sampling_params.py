@@ -40,6 +40,9 @@ _StopStrings = Annotated[
 ]
 _TokenIds = Annotated[list[NonNegativeInteger], Field(fail_fast=True, description="a list of token ids")]
 _NonEmptyTokenIds = Annotated[_TokenIds, Field(min_length=1, description="a list of at least one token id")]
+_ScoredTokenIds = Annotated[
+    _TokenIds, Field(max_length=MAX_LOGPROBS, description=f"a list of up to {MAX_LOGPROBS} token ids")
+]
 # JSON keys are strings, so a logit_bias that was read from JSON has its token ids as strings.
 _TokenKey = Annotated[
     NonNegativeInteger,
@@ -103,6 +106,8 @@ class SamplingParams:
     include_stop_str_in_output: StrictBool = False
     logprobs: _LogprobCount | None = None
     prompt_logprobs: _LogprobCount | None = None
+    # These tokens take the place of the likeliest ones in an answer's logprobs, and set `logprobs`.
+    logprob_token_ids: _ScoredTokenIds | None = None
     detokenize: StrictBool = True
     skip_special_tokens: StrictBool = True
     structured_outputs: _Structure | None = None
@@ -117,6 +122,8 @@ class SamplingParams:
         validate_fields(self, RequestError)
         for name in ("stop", "stop_token_ids"):
             setattr(self, name, getattr(self, name) or [])
+        if self.logprob_token_ids:
+            self.logprobs = len(self.logprob_token_ids)
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be at least 1, or -1 for as many as fit")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

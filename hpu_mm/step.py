@@ -193,6 +193,7 @@ class SamplingRow(NamedTuple):
     # These drafts come before the row's position. The penalties count them, but the device's counts do not
     # take them, because they may be rejected.
     draft_ids: Sequence[int] = ()
+    logprob_token_ids: Sequence[int] = ()  # These tokens are scored in place of the likeliest ones.
 
 
 class SampledToken(NamedTuple):

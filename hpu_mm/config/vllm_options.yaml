@@ -158,7 +158,8 @@ refused:
      structured_outputs_config: ~, guided_decoding_disable_additional_properties: false}
   leave the option out, as replies hold the model's raw logprobs and none of its internal state:
     {logprobs_mode: raw_logprobs, return_sampling_mask: false, enable_return_routed_experts: false,
-     aux_output_config: ~, enable_trace_replay: false, enable_per_request_metrics: false, fingerprint_value: ~}
+     aux_output_config: ~, enable_trace_replay: false, fingerprint_value: ~}
+  give the option to a server, or read a result's metrics in Python: {enable_per_request_metrics: false}
   ask for stream_options.include_usage in the request: {enable_force_include_usage: false}
   stop the engine and start a new one, which a recipe_cache makes faster:
     {enable_sleep_mode: false, sleep_mode_backend: ~, sleep_mode_offload_cudagraph: false,

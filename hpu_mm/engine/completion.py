@@ -13,11 +13,16 @@ from hpu_mm.request import Request
 from hpu_mm.step import SampledToken
 
 
-def logprobs_of(token: SampledToken, top: int, spell: Callable[[int], str] | None) -> dict[int, Logprob]:
-    """Returns the logprobs of the sampled token and then of the `top` likeliest tokens, by token id."""
+def logprobs_of(
+    token: SampledToken, top: int, spell: Callable[[int], str] | None, is_ranked: bool = True
+) -> dict[int, Logprob]:
+    """Returns the logprobs of the sampled token and then of `top` others, by token id.
+
+    With `is_ranked`, the others are the likeliest tokens. Otherwise they get the rank 0, which means unknown.
+    """
     found = {token.token_id: (token.logprob, token.rank)}
     for rank, (token_id, logprob) in enumerate(zip(token.top_ids[:top], token.top_logprobs, strict=False), 1):
-        found.setdefault(token_id, (logprob, rank))
+        found.setdefault(token_id, (logprob, rank if is_ranked else 0))
     return {
         key: Logprob(logprob, rank, spell(key) if spell else None) for key, (logprob, rank) in found.items()
     }
@@ -89,7 +94,8 @@ class Completion:
         if token.cross_attention is not None:
             output.cross_attention.append(token.cross_attention)
         if output.logprobs is not None:
-            output.logprobs.append(logprobs_of(token, params.logprobs or 0, self._spell))
+            is_ranked = not params.logprob_token_ids
+            output.logprobs.append(logprobs_of(token, params.logprobs or 0, self._spell, is_ranked))
             output.cumulative_logprob = (output.cumulative_logprob or 0.0) + token.logprob
         old_chars = len(output.text)
         if self._detokenizer and (params.include_stop_str_in_output or finish_reason != "stop"):

@@ -158,6 +158,7 @@ class RequestChecks:
         """Checks the sampling parameters that depend on the vocabulary or on the engine's settings."""
         biased = params.logit_bias or {}
         _check_ids("stop_token_ids", params.stop_token_ids or (), self._spec.vocab_size)
+        _check_ids("logprob_token_ids", params.logprob_token_ids or (), self._spec.vocab_size)
         _check_ids("logit_bias", list(biased), self._spec.vocab_size)
         _check_ids("allowed_token_ids", params.allowed_token_ids or (), self._spec.vocab_size)
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > (most := self._config.max_logprobs):

@@ -240,5 +240,10 @@ def _source(name: str, key: str, value: Any, origin: Origin) -> Any:
 
 def _string(value: Any, name: str, key: str, form: str) -> str:
     if not isinstance(value, str):
-        raise RequestError(f'a part of type {name} needs {form} under "{key}"')
+        uuid = (
+            "; no media is stored here, so a uuid cannot take its place"
+            if key in _KINDS and not value
+            else ""
+        )
+        raise RequestError(f'a part of type {name} needs {form} under "{key}"{uuid}')
     return value

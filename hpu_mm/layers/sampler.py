@@ -102,17 +102,20 @@ def sample(logits: Tensor, settings: Settings, method: int, kernels: Kernels) ->
     return torch.where(settings.temperature > 0, sampled, greedy)
 
 
-def with_logprobs(tokens: Tensor, logits: Tensor, top: int) -> Tensor:
+def with_logprobs(tokens: Tensor, logits: Tensor, top: int, named_ids: Tensor | None = None) -> Tensor:
     """Returns a table with each row's token, that token's logprob and rank, and the top logprobs.
 
-    The last columns hold the ids of the `top` likeliest tokens, and then their logprobs.
+    The last columns hold the ids of the `top` likeliest tokens, and then their logprobs. An entry of
+    `named_ids`, which is [batch, top], replaces the token in its place unless it is negative.
     """
     scores = _below_top(logits).log_softmax(-1)
     logprob = scores.gather(1, tokens.long())
     columns = [tokens, logprob, 1 + _total(_ones(scores > logprob))]
     if top:
-        likeliest = scores.topk(top)
-        columns += [likeliest.indices.float(), likeliest.values]
+        token_ids = scores.topk(top).indices.float()
+        if named_ids is not None:
+            token_ids = torch.where(named_ids < 0, token_ids, named_ids)
+        columns += [token_ids, scores.gather(1, token_ids.long())]
     return torch.cat(columns, 1)
 
 

@@ -41,8 +41,8 @@ class _Extras(NamedTuple):
 
 
 # The table has a row per sequence. Its columns hold the `Settings`, the `_Extras`, the arguments of the
-# family's logits processor, the drafts that the penalties count, and last the logit bias: its token ids and
-# then its shifts. In a verify step, the table has a row per token.
+# family's logits processor, the drafts that the penalties count, the logit bias (its token ids and then its
+# shifts), and last the `logprob_token_ids`. In a verify step, the table has a row per token.
 _EXTRAS_START = len(Settings._fields)
 assert SamplingRow._fields[:_EXTRAS_START] == Settings._fields, "SamplingRow must start with Settings' fields"
 _ARGUMENTS_START = _EXTRAS_START + len(_Extras._fields)
@@ -126,7 +126,8 @@ class SamplerStage:
         bucket = self._graphs.fit(sampler_shape(rows, self._vocab_size))
         batch, method, logprobs, edits, masked = bucket.shape
         # Token ids up to 2**24 are exact in float32.
-        table = np.zeros((batch, self._bias_start + 2 * edits), np.float32)
+        bias_end = self._bias_start + 2 * edits
+        table = np.zeros((batch, bias_end + max(0, logprobs - 1)), np.float32)
         table[:, :_ARGUMENTS_START] = _PADDING
         table[: len(rows), :_EXTRAS_START] = [row[:_EXTRAS_START] for row in rows]
         extras = _Extras(*table[: len(rows), _EXTRAS_START:_ARGUMENTS_START].T)
@@ -136,10 +137,15 @@ class SamplerStage:
         if edits:
             if self._max_drafts:
                 self._fill_drafts(table[:, self._drafts_start : self._bias_start], rows)
-            self._fill_bias(table[:, self._bias_start :], rows)
+            self._fill_bias(table[:, self._bias_start : bias_end], rows)
             for row in rows:
                 if row.history:
                     self._store_history(bucket, row.slot, row.history)
+        if logprobs > 1:
+            table[:, bias_end:] = NO_TOKEN
+            for index, row in enumerate(rows):
+                if row.logprob_token_ids:
+                    table[index, bias_end:][: len(row.logprob_token_ids)] = row.logprob_token_ids
         masks = None
         if masked:
             for index, row in enumerate(rows):
@@ -207,8 +213,10 @@ class SamplerStage:
         is_sound = (is_bounded(hidden) & is_bounded(raw_logits))[:, None]
 
         logits = scored_logits = raw_logits
-        if table.shape[1] > self._bias_start:
-            token_ids, shifts = table[:, self._bias_start :].chunk(2, 1)
+        top = max(0, logprobs - 1)
+        bias_end = table.shape[1] - top
+        if bias_end > self._bias_start:
+            token_ids, shifts = table[:, self._bias_start : bias_end].chunk(2, 1)
             draft_ids = table[:, self._drafts_start : self._bias_start] if self._max_drafts else None
             logits = apply_penalties(logits, settings, self._token_counts, draft_ids)
             logits = apply_bias(logits, token_ids.long(), shifts)
@@ -228,7 +236,8 @@ class SamplerStage:
             return torch.where(is_sound, tokens, NO_TOKEN)
 
         tokens = torch.where(extras.forced_token_id == NO_TOKEN, tokens, extras.forced_token_id)
-        return torch.where(is_sound, with_logprobs(tokens, scored_logits, logprobs - 1), NO_TOKEN)
+        named_ids = table[:, bias_end:] if top else None
+        return torch.where(is_sound, with_logprobs(tokens, scored_logits, top, named_ids), NO_TOKEN)
 
 
 def output_bytes(shape: Shape) -> int:

@@ -69,6 +69,7 @@ class SamplingState:
             slot=slot if self._has_penalties else 0,
             bias=_logit_bias(bias),
             logprobs=params.logprobs,
+            logprob_token_ids=params.logprob_token_ids or (),
             logits_processor_args=self._request.logits_processor_args,
             returns_cross_attention=self._request.returns_cross_attention,
         )

@@ -41,8 +41,7 @@ def create_app(engine: EngineClient, settings: ServerSettings, replica: int | No
     log_settings(config)
     models = ServedModels(processor, settings.served_model_name or [config.model], settings.lora_modules)
     tracer = Tracer(settings.otlp_traces_endpoint, models.name) if settings.otlp_traces_endpoint else None
-    replies = settings.return_tokens_as_token_ids, settings.enable_prompt_tokens_details
-    server = ServerState(engine, processor, models, Origin.HTTP, *replies)
+    server = ServerState(engine, processor, models, Origin.HTTP, settings)
     budget = HostBudget(settings, len(engine.engines) * processor.limits.max_num_seqs)
     root_path = f"/{(settings.root_path or '').strip('/')}".rstrip("/")
     app = FastAPI(title="hpu-mm", version=__version__, docs_url=None, redoc_url=None, root_path=root_path)

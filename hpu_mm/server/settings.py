@@ -56,6 +56,9 @@ class ServerSettings:
     enable_prompt_tokens_details: StrictBool = option(
         True, "say in each reply's usage how many of the prompt's tokens were found in the prefix cache"
     )
+    enable_per_request_metrics: StrictBool = option(
+        False, "add the timings of its answer to each chat completion and text completion, as metrics"
+    )
     enable_log_requests: StrictBool = option(False, "log a line for every request, not only for refused ones")
     otlp_traces_endpoint: StrictStr | None = option(
         None, "the OpenTelemetry collector that receives a span for each request"

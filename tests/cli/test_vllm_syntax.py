@@ -82,9 +82,11 @@ def test_every_option_has_its_fate_as_a_flag_and_as_an_argument(caplog):
         assert EngineConfig.from_arguments(model="m", **{name: nothing}) == engine_config(parsed(f"m {idle}"))
         assert not caplog.records, name
         asking = f"m {flag_name(name)}" + " 77" * (not option.is_switch)
-        if option.fate == "accepted":
+        if name in options_of(ServerSettings):  # The entry is for Python and for the other commands.
+            assert getattr(parsed(asking), name) is True
+        elif option.fate == "accepted":
             assert engine_config(parsed(asking)) == EngineConfig(model="m")
-            assert (option.note in caplog.text) != (name in options_of(ServerSettings))
+            assert option.note in caplog.text
         elif option.fate == "refused":
             with pytest.raises(ConfigError, match=name):
                 parsed(asking)

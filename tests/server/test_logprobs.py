@@ -1,10 +1,12 @@
 """These tests check that the tokens in a reply's logprobs, when joined, equal the reply's text."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from hpu_mm import LLM, SamplingParams, StructuredOutputsParams
+from tests.support import reference
 
 TEXTS = ["café 🙂 ba da", "a🦜b", "猫の bako"]
 HELLO = [{"role": "user", "content": "hi"}]
@@ -82,3 +84,35 @@ def test_in_python(checkpoint, name, text):
     scored = list(zip(result.prompt_token_ids, result.prompt_logprobs, strict=True))[1:]
     assert "".join(answer[:-1]) == output.text
     assert "".join(entries[token].decoded_token for token, entries in scored).lstrip() == text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_named_tokens_take_the_place_of_the_likeliest(client, checkpoint, name, stream):
+    named = [300, 7, 411]
+    extra = {"logprob_token_ids": named, "return_tokens_as_token_ids": True, "return_token_ids": True}
+    ask = {"model": "m", "temperature": 0, "max_tokens": 3, "stream": stream, "logit_bias": {"5": 1}}
+
+    reply = client.chat.completions.create(**ask, messages=HELLO, logprobs=True, extra_body=extra)
+
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    token_ids = [token_id for choice in choices for token_id in choice.token_ids]
+    entries = [entry for choice in choices for entry in choice.logprobs.content]
+    scores = reference.score(checkpoint(name), HELLO, token_ids).log_softmax(-1)
+    assert len(entries) == 3
+    for entry, token_id, row in zip(entries, token_ids, scores, strict=True):
+        expected = {f"token_id:{key}": row[key].item() for key in (token_id, *named)}
+        assert {x.token: x.logprob for x in entry.top_logprobs} == pytest.approx(expected, abs=1e-3)
+
+
+def test_named_tokens_leave_the_rest_of_the_batch_alone(llm):
+    ranked = SamplingParams(temperature=0, max_tokens=1, logprobs=5)
+    (alone,) = llm.generate("bako", ranked)
+    top = alone.outputs[0].logprobs[0]
+    first, _, third, *_ = top
+
+    named, beside = llm.generate(["bako"] * 2, [replace(ranked, logprob_token_ids=[third, 7]), ranked])
+
+    assert list(beside.outputs[0].logprobs[0]) == list(top)
+    found = named.outputs[0].logprobs[0]
+    assert {key: x.rank for key, x in found.items()} == {first: 1, third: 0, 7: 0}
+    assert found[third].logprob == pytest.approx(top[third].logprob, abs=1e-4)

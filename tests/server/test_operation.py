@@ -18,7 +18,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from hpu_mm.cli import build_parser
+from hpu_mm.outputs import RequestMetrics
+from hpu_mm.server.api.timings import timings
 from tests.support import chats, costly
+from tests.support.scripted import events, in_process
 from tests.support.serving import as_json, serving, wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -243,3 +246,35 @@ def test_a_histogram_has_round_edges(server):
     edges = set(re.findall(r'_bucket\{.*le="([\d.]+)"', server.http.get("/metrics").text))
     assert {"0.3", "0.03", "0.075"} <= edges
     assert max(map(len, edges)) <= len("500000.0")
+
+
+def test_each_timing_has_the_definition_of_vllm():
+    times = RequestMetrics(10, first_scheduled_time=11, first_token_time=13, finished_time=19)
+
+    assert timings(times, 4, first_content_time=15) == {
+        "queue_time_ms": 1000,
+        "time_to_first_token_ms": 2000,
+        "time_to_first_content_token_ms": 4000,
+        "generation_time_ms": 6000,
+        "mean_itl_ms": 2000,
+        "tokens_per_second": 0.5,
+    }
+
+
+def test_only_a_reply_with_one_answer_has_timings(checkpoint):
+    chat = {"messages": [{"role": "user", "content": "hi"}], "temperature": 0, "ignore_eos": True}
+    stream = {"stream": True, "stream_options": {"include_usage": True}}
+    with in_process(checkpoint("llama-tiny"), {"enable_per_request_metrics": True}) as client:
+        whole = client.post("/v1/chat/completions", json=chat | {"max_tokens": 5}).json()["metrics"]
+        *chunks, last = events(client.post("/v1/chat/completions", json=chat | stream | {"max_tokens": 1}))
+        one, *several = (
+            client.post("/v1/completions", json={"prompt": "a", "max_tokens": 2, **more}).json()
+            for more in ({}, {"n": 2}, {"prompt": ["a", "b"]})
+        )
+
+    assert whole["generation_time_ms"] == pytest.approx(4 * whole["mean_itl_ms"])
+    assert whole["time_to_first_content_token_ms"] is None
+    assert last["metrics"].keys() == whole.keys() - {"mean_itl_ms"}
+    assert last["metrics"]["time_to_first_content_token_ms"] == last["metrics"]["time_to_first_token_ms"]
+    assert one["metrics"].keys() == whole.keys()
+    assert not any("metrics" in reply for reply in (*chunks, *several))

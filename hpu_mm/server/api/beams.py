@@ -26,7 +26,7 @@ from hpu_mm.step import SampledToken
 # Beams are ranked by the model's own logprobs, so each of these fields may have only its neutral value.
 _CONFLICTS = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_tokens"), 0),
-    **{name: [] for name in ("stop", "bad_words", "allowed_token_ids")},
+    **{name: [] for name in ("stop", "bad_words", "allowed_token_ids", "logprob_token_ids")},
     "repetition_penalty": 1,
     "logit_bias": {},
 }

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 from hpu_mm.config import Truncation
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import MAX_MESSAGES
-from hpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
+from hpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from hpu_mm.server.http.replies import Json
 from hpu_mm.utils.validation import options_of, plain_type
 
@@ -128,13 +128,11 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
         "mm_payload": ANY_VALUE,  # This field only tunes a feature that another field would have to turn on.
         "spaces_between_special_tokens": ANY_VALUE,  # vLLM reads it only for slow tokenizers.
         **dict.fromkeys(("watermarking", "store"), OFF),
-        **dict.fromkeys(
-            ("logits_processors", "logprob_token_ids", "vllm_xargs", "return_token_offsets"), OFF
-        ),
+        **dict.fromkeys(("logits_processors", "vllm_xargs", "return_token_offsets"), OFF),
         **dict.fromkeys(("return_prompt_text", "return_mm_kwargs", "return_weight_versions"), OFF),
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "routed_experts_prompt_start"), OFF),
         **dict.fromkeys(("guided_regex", "guided_grammar", "stop"), ("",)),
-        "guided_choice": ([],),
+        **dict.fromkeys(("guided_choice", "logprob_token_ids"), ([],)),
         "structured_outputs": ({},),
     }
 
@@ -159,6 +157,7 @@ class GenerationBody(SamplingBody):  # type: ignore[misc]
     bad_words: Strings | None = None
     truncation_side: Literal["left", "right"] | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: Annotated[list[int], at_most(MAX_LOGPROBS)] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None  # None leaves it to the server's setting.
     cache_salt: str | None = None

@@ -33,7 +33,10 @@ class Chat(Generation):
 
     async def events(self) -> AsyncIterator[ChatEvent]:
         async for _, delta in self:
-            yield self._parsers[delta.index].parse(delta)
+            event = self._parsers[delta.index].parse(delta)
+            if event.text:
+                self.note_content(delta)
+            yield event
 
     def media_field(self) -> Json:
         """Returns the reply's fields about media: the sizes that the model saw, and what it did not see."""
@@ -123,7 +126,7 @@ async def create_completion(server: ServerState, body: ChatBody, call: Call) -> 
     async for event in chat.events():
         answers[event.answer_index].append(event)
     choices = [_choice(body, join_events(answers[index]), is_first=True) for index in range(body.n)]
-    return head | await about_prompt() | {"choices": choices, "usage": chat.usage.as_json()}
+    return head | await about_prompt() | {"choices": choices} | chat.totals()
 
 
 def _choice(body: ChatBody, event: ChatEvent, is_first: bool) -> Json:
@@ -153,8 +156,9 @@ def _choice(body: ChatBody, event: ChatEvent, is_first: bool) -> Json:
 
 
 def _sampling_params(server: ServerState, body: ChatBody) -> SamplingParams:
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs; set logprobs to true")
+    for name in ("top_logprobs", "logprob_token_ids"):
+        if getattr(body, name) and not body.logprobs:
+            raise RequestError(f"{name} needs logprobs; set logprobs to true")
     longest = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     params = body.params(server.processor.default_params, max_tokens=longest, logprobs=logprobs)

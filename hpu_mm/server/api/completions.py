@@ -47,6 +47,8 @@ async def complete(server: ServerState, body: CompletionBody, call: Call) -> Rep
     options = admit(server, body, call, len(body.prompts))
     if body.echo and body.stream and body.n > 1:
         raise RequestError("echo cannot be streamed with n above 1; leave out one of them")
+    if body.logprob_token_ids and body.logprobs is None:
+        raise RequestError("logprob_token_ids needs logprobs; set logprobs to 0")
     pools = server.processor.pools
     tokenizer = server.processor.tokenizer
     requests = await pools.run(
@@ -73,10 +75,7 @@ async def complete(server: ServerState, body: CompletionBody, call: Call) -> Rep
         return EventStream(generation.chunks(head, ({"choices": [x.take()]} async for x in grown_choices())))
     async for _ in grown_choices():
         pass
-    return head | {
-        "choices": [choices[index].take() for index in sorted(choices)],
-        "usage": generation.usage.as_json(),
-    }
+    return head | {"choices": [choices[index].take() for index in sorted(choices)]} | generation.totals()
 
 
 def _requests(

@@ -148,7 +148,8 @@ class AnswerParser:
             return EncodedList([])
         self._unspelled += are_shown
         shown = [token for token in self._speller.add(delta) if self._unspelled.popleft()]
-        top, as_ids = self._body.top_logprobs or 0, bool(self._body.return_tokens_as_token_ids)
+        top = None if self._body.logprob_token_ids else self._body.top_logprobs or 0
+        as_ids = bool(self._body.return_tokens_as_token_ids)
         return EncodedList([chat_logprob(token, top, self._tokenizer, as_ids) for token in shown])
 
 

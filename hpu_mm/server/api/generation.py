@@ -14,6 +14,7 @@ from hpu_mm.server.api.beams import BeamStream
 from hpu_mm.server.api.bodies import GenerationBody
 from hpu_mm.server.api.logprobs import encode_prompt_logprobs
 from hpu_mm.server.api.state import ServerState
+from hpu_mm.server.api.timings import timings
 from hpu_mm.server.http.budget import Reservation
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.replies import Json
@@ -49,7 +50,7 @@ def admit(server: ServerState, body: GenerationBody, call: Call, num_prompts: in
     options = RequestOptions(adapter, body.cache_salt, body.priority)
     server.processor.checks.check_options(options)
     if body.return_tokens_as_token_ids is None:
-        body.return_tokens_as_token_ids = server.tokens_as_ids
+        body.return_tokens_as_token_ids = server.settings.return_tokens_as_token_ids
     return options
 
 
@@ -59,11 +60,12 @@ class Generation:
     def __init__(
         self, server: ServerState, body: GenerationBody, call: Call, requests: Sequence[Request]
     ) -> None:
-        self.usage = Usage(server.reports_cached_tokens)
+        self.usage = Usage(server.settings.enable_prompt_tokens_details)
         self.model = server.models.name_of(body.model)
         self._server = server
         self._body = body
         self._call = call
+        self._first_content_time: float | None = None
         self.stream = (
             BeamStream(server, body, requests, call.reservation)
             if body.use_beam_search
@@ -102,6 +104,23 @@ class Generation:
             "model": self.model,
         }
 
+    def totals(self) -> Json:
+        """Returns the fields that end a reply: its `usage`, and for one answer perhaps its `metrics`."""
+        totals = {"usage": self.usage.as_json()}
+        result, *others = self.stream.results
+        if self._server.settings.enable_per_request_metrics and self._body.n == 1 and not others:
+            found = timings(result.metrics, self.usage.completion_tokens, self._first_content_time)
+            totals["metrics"] = {key: x for key, x in found.items() if x is not None or not self._body.stream}
+        return totals
+
+    def note_content(self, delta: CompletionOutput) -> None:
+        """Records when a stream first had content, as opposed to thinking, given a delta that has some."""
+        if self._body.stream and self._first_content_time is None:
+            is_first = self.usage.completion_tokens == len(delta.token_ids)
+            self._first_content_time = (
+                self.stream.results[0].metrics.first_token_time if is_first else time.time()
+            )
+
     async def prompt_fields(self, result: RequestOutput) -> Json:
         """Returns vLLM's reply fields `prompt_logprobs` and `prompt_token_ids`. A stream omits null ones."""
         body = self._body
@@ -118,7 +137,7 @@ class Generation:
         async for content in contents:
             yield self.chunk(head, content)
         if self._body.stream_options.include_usage:
-            yield head | {"choices": [], "usage": self.usage.as_json()}
+            yield head | {"choices": [], **self.totals()}
 
     def chunk(self, head: Json, content: Json) -> Json:
         options = self._body.stream_options

@@ -117,11 +117,11 @@ def check_logprob_count(requests: Sequence[Request], max_model_len: int) -> None
         )
 
 
-def chat_logprob(token: Spelled, top: int, tokenizer: Tokenizer, as_ids: bool) -> Json:
-    """Returns one entry of a chat's `logprobs.content`, with the `top` likeliest tokens at its position."""
+def chat_logprob(token: Spelled, top: int | None, tokenizer: Tokenizer, as_ids: bool) -> Json:
+    """Returns one entry of a chat's `logprobs.content`, with its `top` likeliest tokens, or all for None."""
     assert token.entries is not None
     names = _candidate_names(token, tokenizer, as_ids)
-    ranked = sorted(token.entries.items(), key=lambda item: item[1].rank)
+    ranked = sorted(token.entries.items(), key=lambda item: (-item[1].logprob, item[1].rank))
     return {
         "token": f"token_id:{token.token_id}" if as_ids else token.text,
         "logprob": _finite(token.entries[token.token_id]),

@@ -1,7 +1,7 @@
 """`ServerState` holds what the handlers of all APIs share, whether they serve HTTP or a batch file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hpu_mm.config.setting_types import video_sampling
@@ -16,6 +16,7 @@ from hpu_mm.server.api.models import ServedModels
 from hpu_mm.server.http.call import Call
 from hpu_mm.server.http.errors import ApiError
 from hpu_mm.server.http.replies import EncodedList, Json
+from hpu_mm.server.settings import ServerSettings
 
 # A grammar adds this much work to a job's cost. Compiling one may take a second, so the job must not run in
 # the pool for quick jobs.
@@ -30,8 +31,7 @@ class ServerState:
     processor: Processor
     models: ServedModels
     origin: Origin  # decides whether a media string may name a local file
-    tokens_as_ids: bool = False  # the default for a request's `return_tokens_as_token_ids`
-    reports_cached_tokens: bool = True  # False keeps prefix cache hits out of every reply's usage.
+    settings: ServerSettings = field(default_factory=ServerSettings)  # A batch job has the defaults.
 
     def require_ready(self) -> None:
         if not self.engine.is_ready:

@@ -77,7 +77,7 @@ class PoolingJob:
         self._window_bytes = 0
         self._input_ended = asyncio.Event()
         self._kept: Request | None = None
-        self.usage = Usage(server.reports_cached_tokens)
+        self.usage = Usage(server.settings.enable_prompt_tokens_details)
 
     async def run(self, inputs: Sequence[Input], query: Any = None) -> list[Vector]:
         """Returns each input's result. `query` is what all the inputs begin with, if they are pairs."""
