@@ -240,10 +240,7 @@ def _source(name: str, key: str, value: Any, origin: Origin) -> Any:
 
 def _string(value: Any, name: str, key: str, form: str) -> str:
     if not isinstance(value, str):
-        uuid = (
-            "; no media is stored here, so a uuid cannot take its place"
-            if key in _KINDS and not value
-            else ""
-        )
+        lacks_media = key in _KINDS and not value
+        uuid = "; no media is stored here, so a uuid cannot take its place" * lacks_media
         raise RequestError(f'a part of type {name} needs {form} under "{key}"{uuid}')
     return value

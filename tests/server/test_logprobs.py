@@ -116,3 +116,16 @@ def test_named_tokens_leave_the_rest_of_the_batch_alone(llm):
     found = named.outputs[0].logprobs[0]
     assert {key: x.rank for key, x in found.items()} == {first: 1, third: 0, 7: 0}
     assert found[third].logprob == pytest.approx(top[third].logprob, abs=1e-4)
+
+
+def test_an_echo_with_token_ids_keeps_the_prompt_out_of_the_text(client):
+    ask = {"model": "m", "prompt": "bako mide", "temperature": 0, "logprobs": 0}
+    ids = {"extra_body": {"return_token_ids": True}}
+    plain, echoed, scored = (
+        client.completions.create(**ask, **ids, echo=echo, max_tokens=count).choices[0]
+        for echo, count in ((False, 3), (True, 3), (True, 0))
+    )
+
+    assert (echoed.text, echoed.logprobs.tokens) == (plain.text, plain.logprobs.tokens)
+    assert len(echoed.logprobs.tokens) == len(echoed.token_ids)
+    assert (scored.text, len(scored.logprobs.tokens)) == ("bako mide", len(scored.prompt_token_ids))

@@ -37,6 +37,14 @@ class CompletionBody(GenerationBody):
     logprobs: int | None = None
 
     @property
+    def repeats_prompt(self) -> bool:
+        """Tells whether the text begins with the prompt. As in vLLM, `return_token_ids` echoes only its ids.
+
+        A request for no tokens has its prompt scored, and so always gets it back.
+        """
+        return self.echo and (not self.return_token_ids or self.max_tokens == 0)
+
+    @property
     def prompts(self) -> list[Any]:
         is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if is_several else [self.prompt]
@@ -45,7 +53,7 @@ class CompletionBody(GenerationBody):
 async def complete(server: ServerState, body: CompletionBody, call: Call) -> Reply:
     """Answers each prompt `n` times, as one reply or as a stream of chunks."""
     options = admit(server, body, call, len(body.prompts))
-    if body.echo and body.stream and body.n > 1:
+    if body.repeats_prompt and body.stream and body.n > 1:
         raise RequestError("echo cannot be streamed with n above 1; leave out one of them")
     if body.logprob_token_ids and body.logprobs is None:
         raise RequestError("logprob_token_ids needs logprobs; set logprobs to 0")
@@ -63,7 +71,7 @@ async def complete(server: ServerState, body: CompletionBody, call: Call) -> Rep
             if first not in choices:
                 result = generation.stream.results[prompt]
                 cost = JobCost.of_text(len(result.prompt_token_ids) * (1 + (body.logprobs or 0)))
-                echo = await pools.run(cost, _echo, body, result, tokenizer) if body.echo else None
+                echo = await pools.run(cost, _echo, body, result, tokenizer) if body.repeats_prompt else None
                 fields = await generation.prompt_fields(result)
                 for index in range(first, first + body.n):
                     choices[index] = _Choice(index, body, result, tokenizer, echo, fields)
@@ -87,7 +95,7 @@ def _requests(
     """
     processor = server.processor
     more: Json = {"logprobs": body.logprobs}
-    if body.echo and body.prompt_logprobs is None:
+    if body.repeats_prompt and body.prompt_logprobs is None:
         more["prompt_logprobs"] = body.logprobs
     if body.echo and body.max_tokens == 0:
         more["max_tokens"] = 1
