@@ -78,8 +78,10 @@ def create_app(engine: EngineClient, settings: ServerSettings, replica: int | No
 
 def _add_get_routes(app: FastAPI, server: ServerState) -> None:
     @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": server.models.cards()})
+    async def models(request: Request) -> Response:
+        # Codex sends its version, and fails to decode a reply that lacks `models`, its own kind of catalogue.
+        catalogue: dict[str, list[str]] = {"models": []} if "client_version" in request.query_params else {}
+        return json_response({"object": "list", "data": server.models.cards(), **catalogue})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:

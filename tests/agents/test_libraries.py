@@ -46,7 +46,6 @@ def run_program():
 )
 def test_the_openai_agents_sdk_finishes_a_streamed_loop(run_program, api, tools):
     run = run_program("openai_agents.py", api)
-    print(run["ran"], run["answer"], run["cached"])
     assert [name for name, _ in run["ran"]] == tools
     assert run["answer"] == 731
     assert run["events"].count("response.completed") == len(tools) + 1

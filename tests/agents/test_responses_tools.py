@@ -18,7 +18,9 @@ from tests.agents.openai_shapes import (
     sent_back,
     without_ids,
 )
+from tests.constraints.test_call_grammars import FAMILIES, allows, check_walks
 from tests.support import chats, scripted
+from tests.support.call_formats import Chatter
 from tests.support.marks import cases
 from tests.support.serving import data_url
 
@@ -157,6 +159,26 @@ def test_a_forced_custom_tool_follows_its_grammar(caller, syntax, definition):
     assert [(x["type"], x["status"]) for x in cut_off["output"]] == [("message", "incomplete")]
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_built_in_schemas_are_enforced_in_formats_that_are_not_json(family, tmp_path):
+    model = Chatter(family, tmp_path)
+    click = {"type": "click", "x": 1, "y": 2, "button": "left"}
+    digits = {
+        "type": "custom",
+        "name": "digits",
+        "format": {"type": "grammar", "syntax": "regex", "definition": r"^\d+|x$"},
+    }
+    for tool, arguments in [
+        *((tool, CALLS[tool["type"]]) for tool in BUILT_IN),
+        (PREVIEW, {"action": click}),
+        ({"type": "computer"}, {"actions": [click, {"type": "type", "text": "a"}]}),
+        (digits, {"input": "12"}),
+    ]:
+        schema = chat_of(tools=[tool])["tools"][0]["function"]["parameters"]
+        assert allows(model, schema, **arguments)
+        check_walks(model, schema, 3)
+
+
 HOSTED = [
     {"type": "web_search_preview_2025_03_11"},
     {"type": "file_search", "vector_store_ids": ["a"]},
@@ -256,6 +278,7 @@ def test_stored_state_is_refused_with_advice_to_send_the_history(caller, body):
     assert "leave it out" not in reply.text
 
 
+@pytest.mark.lengthy
 def test_no_wrong_value_in_a_tool_or_an_item_fails_the_server(caller):
     def spoiled(value):
         """Yields copies of a JSON value, each with one part replaced by a value of a wrong type."""

@@ -13,6 +13,7 @@ from hpu_mm.config import Truncation
 from hpu_mm.errors import RequestError
 from hpu_mm.inputs.messages import MAX_MESSAGES
 from hpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from hpu_mm.server.api.chat_fields import in_plain_fields
 from hpu_mm.server.http.replies import Json
 from hpu_mm.utils.validation import options_of, plain_type
 
@@ -306,6 +307,11 @@ class ChatBody(GenerationBody, Conversation):
     echo: bool = False  # True repeats the last message, which the answer continues.
     prediction: Prediction | None = None
     modalities: Annotated[list[Literal["text"]], at_most(8)] = Field([])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_plain_fields(cls, given: Any) -> Any:
+        return in_plain_fields(given) if isinstance(given, dict) else given
 
     @property
     def is_structured(self) -> bool:
