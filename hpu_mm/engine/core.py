@@ -180,7 +180,7 @@ class EngineCore:
     def adapters_in_use(self) -> AdaptersInUse:
         if not self._config.enable_lora:
             return AdaptersInUse()
-        running, waiting = set(), set()
+        running, waiting = set[bytes](), set[bytes]()
         for sequence_id, tracked in self._tracked.items():
             if adapter := tracked.sequence.request.adapter:
                 (running if sequence_id in self.scheduler.running else waiting).add(adapter.key)
