@@ -51,3 +51,13 @@ def test_the_openai_agents_sdk_finishes_a_streamed_loop(run_program, api, tools)
     assert run["events"].count("response.completed") == len(tools) + 1
     assert run["events"].count("response.output_text.delta") > 1
     assert 0 < run["cached"][1] < run["cached"][2]
+
+
+@pytest.mark.parametrize("api", ["messages", "chat"])
+def test_pydantic_ai_finishes_a_streamed_loop(run_program, api):
+    run = run_program("pydantic_ai_loop.py", api)
+    print(run["ran"], run["answer"], run["cached"])
+    assert [name for name, _ in run["ran"]] == ["find_order", "ship", "count_stock"]
+    assert run["answer"] == 731
+    assert run["events"].count("function_tool_result") == 3
+    assert 0 < run["cached"][1] < run["cached"][2] < run["cached"][3]

@@ -1,7 +1,6 @@
 """These tests serve Qwen3.5's and Gemma 4's thinking and calls, from scripted models and from small ones."""
 
 import json
-import shutil
 from contextlib import ExitStack
 from itertools import product
 
@@ -11,7 +10,7 @@ import pytest
 from hpu_mm import LLM, ConfigError, SamplingParams
 from hpu_mm.config.vllm_options import translate_vllm_options
 from tests.support import scripted
-from tests.support.call_formats import QUESTION, write_tokenizer
+from tests.support.call_formats import QUESTION
 from tests.support.marks import cases
 from tests.support.scripted import chat, events
 
@@ -58,19 +57,7 @@ def family(request):
 @pytest.fixture
 def script(checkpoint, tmp_path, family):
     """Returns a function that writes a scripted model with the family's tokenizer and chat template."""
-
-    def write(*pieces):
-        layers = checkpoint("llama-tiny" if family == "gemma4" else "qwen3-tiny")
-        unused = shutil.ignore_patterns("tokenizer*", "chat_template*", "special_tokens*")
-        base = shutil.copytree(layers, tmp_path / "base", ignore=unused)
-        write_tokenizer(family, base)
-        # Like many quantized copies, this one has lost all end tokens but the tokenizer's.
-        (base / "generation_config.json").write_text("{}")
-        config = json.loads((base / "config.json").read_text())
-        (base / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
-        return scripted.write(base, tmp_path / "model", pieces)
-
-    return write
+    return lambda *pieces: scripted.with_call_format(family, checkpoint, tmp_path, pieces)
 
 
 @pytest.fixture

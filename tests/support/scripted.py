@@ -13,6 +13,7 @@ from hpu_mm.config import serving_config
 from hpu_mm.engine.client import EngineClient
 from hpu_mm.server.app import create_app
 from hpu_mm.server.settings import ServerSettings
+from tests.support.call_formats import write_tokenizer
 from tests.support.checkpoints.parts import write_json, write_weights
 
 SPARE_TOKENS = 64
@@ -53,6 +54,27 @@ def write(base, folder, pieces):
     weights |= {"model.embed_tokens.weight": embeddings, "lm_head.weight": head}
     weights["model.norm.weight"].fill_(1)
     write_weights(folder, {name: tensor.clone() for name, tensor in weights.items()})
+    return folder
+
+
+def with_call_format(family, checkpoint, folder, pieces):
+    """Writes a scripted model with the tokenizer and the chat template of Qwen3.5 or Gemma 4."""
+    layers = checkpoint("llama-tiny" if family == "gemma4" else "qwen3-tiny")
+    unused = shutil.ignore_patterns("tokenizer*", "chat_template*", "special_tokens*")
+    base = shutil.copytree(layers, folder / "base", ignore=unused)
+    write_tokenizer(family, base)
+    # Like many quantized copies, this one has lost all end tokens but the tokenizer's.
+    (base / "generation_config.json").write_text("{}")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
+    return write(base, folder / "model", pieces)
+
+
+def lengthened(model, folder, positions):
+    """Copies a small checkpoint with a longer context, which an agent's tools need."""
+    config = json.loads((shutil.copytree(model, folder) / "config.json").read_text())
+    config.get("text_config", config)["max_position_embeddings"] = positions
+    write_json(folder / "config.json", config)
     return folder
 
 

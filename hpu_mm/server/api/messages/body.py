@@ -1,29 +1,21 @@
 """Validates the body of a Messages request, and translates it into the body of a chat completion."""
 
-from typing import Annotated, ClassVar, Literal
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from hpu_mm.server.api.blocks import (
-    given_fields,
-)
-from hpu_mm.server.api.bodies import (
-    ANY_VALUE,
-    MAX_TOOLS,
-    OFF,
-    Body,
-    Messages,
-    NoopFields,
-    Strings,
-    at_most,
-)
-from hpu_mm.server.api.messages.input import messages_of, parts_of
-from hpu_mm.server.api.messages.tools import AnthropicTool, AnthropicToolChoice
+from hpu_mm.config import Truncation
+from hpu_mm.server.api import hosted_tools
+from hpu_mm.server.api.blocks import given_fields, required
+from hpu_mm.server.api.bodies import ANY_VALUE, MAX_TOOLS, OFF, Body, Messages, NoopFields, Strings, at_most
+from hpu_mm.server.api.messages.context_edits import ContextManagement
+from hpu_mm.server.api.messages.input import chat_messages
+from hpu_mm.server.api.messages.tools import AnthropicTool, AnthropicToolChoice, Toolbox
 from hpu_mm.server.http.replies import Json
 
 _SHARED_FIELDS = (
     "model",
-    "max_tokens",
     "temperature",
     "top_p",
     "top_k",
@@ -31,14 +23,19 @@ _SHARED_FIELDS = (
     "cache_salt",
     "priority",
 )
-_KEEPS_EVERYTHING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 
 
 class Thinking(Body):
-    NOOP_FIELDS: ClassVar[NoopFields] = {"display": ("summarized",)}
+    NOOP_FIELDS: ClassVar[NoopFields] = {"block_binding": ANY_VALUE}  # No thinking block is ever refused.
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: int | None = Field(None, ge=0)
+    # We write no progress updates or titles, so only "summarized" shows the thinking, and it shows all of it.
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+
+    @property
+    def is_on(self) -> bool:
+        return self.type in ("enabled", "adaptive")
 
 
 class OutputFormat(Body):
@@ -56,7 +53,12 @@ class MessagesBody(Body):
 
     NOOP_FIELDS: ClassVar[NoopFields] = {
         **dict.fromkeys(("metadata", "service_tier", "speed", "cache_control", "inference_geo"), ANY_VALUE),
-        "context_management": (*OFF, {"edits": []}, _KEEPS_EVERYTHING),
+        **dict.fromkeys(("diagnostics", "billing_policy", "server_timeout_minutes"), ANY_VALUE),
+        "fallbacks": ANY_VALUE,  # These models would answer after a refusal, which we never send.
+        # Claude Code asks for a review of the answer's calls, and does it itself if the reply has none.
+        "safeguards": ANY_VALUE,
+        "context_management": OFF,
+        "resumption": ({"type": "disabled"},),
     }
 
     model: str | None = None
@@ -72,28 +74,40 @@ class MessagesBody(Body):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
+    context_management: ContextManagement | None = None
+    mcp_servers: Annotated[list[Any], at_most(MAX_TOOLS)] = Field([])
     stream: bool = False
     # vLLM adds the following fields to this API.
     min_tokens: int | None = None
     cache_salt: str | None = None
     priority: int | None = None
     chat_template_kwargs: Json = Field({})
+    truncation: Truncation | None = None  # This field is our own, with the meaning that it has in a chat.
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools, self.tool_choice)
 
     def conversation(self) -> Json:
         """Returns the chat fields that decide the prompt. The answer continues a last assistant message."""
-        system = self.system if isinstance(self.system, str) else parts_of(self.system or [])
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        messages += (message for given in self.messages for message in messages_of(given))
-        thinks = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        messages = chat_messages(self.system, self.messages, self.toolbox)
+        hosted_tools.note_left_out(["mcp_servers"] if self.mcp_servers else [])
+        thinks = {"enable_thinking": self.thinking.is_on} if self.thinking else {}
+        # A system message in mid-chat may change the effort.
+        configs = (
+            OutputConfig.model_validate(required(x, "output_config", dict))
+            for x in self.messages
+            if x.get("output_config")
+        )
+        efforts = [config.effort for config in (self.output_config, *configs) if config.effort]
         return {
             "model": self.model,
             "messages": messages,
             "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
-            "tools": [
-                {"function": tool.function()} for tool in self.tools if self.tool_choice.type != "none"
-            ],
-            "reasoning_effort": self.output_config.effort,
+            "tools": self.toolbox.chat_tools(),
+            "reasoning_effort": efforts[-1] if efforts else None,
             "chat_template_kwargs": thinks | self.chat_template_kwargs,
+            "truncation": self.truncation,
         }
 
     def as_chat(self) -> Json:
@@ -105,6 +119,8 @@ class MessagesBody(Body):
             given_fields(self, *_SHARED_FIELDS)
             | self.conversation()
             | {
+                # A `max_tokens` of 0 only fills the prefix cache, and the writer drops the one token.
+                "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
                 "stop": self.stop_sequences,
                 "thinking_token_budget": self.thinking.budget_tokens if self.thinking else None,
                 "tool_choice": choices.get(choice.type, choice.type),
