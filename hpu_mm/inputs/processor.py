@@ -125,7 +125,7 @@ class Processor:
         if not self._pooling:
             raise RequestError(
                 "this model generates text, and neither embeds nor scores; use an embedder or a reranker, "
-                "or set runner to pooling for one that has no modules.json"
+                "or set runner to pooling (--runner pooling) for one that has no modules.json"
             )
         return self._pooling
 
@@ -136,7 +136,10 @@ class Processor:
                 "embed": ("an embedder", "llm.embed, /v1/embeddings or hpu-mm embed"),
                 "score": ("a reranker", "llm.score, /v1/rerank or /v1/score"),
             }[self._pooling.task]
-            raise RequestError(f"this model is {kind}, and generates no text; use {use}")
+            raise RequestError(
+                f"this model is {kind}, and generates no text; use {use}, or set runner to generate "
+                "(--runner generate) if its checkpoint is a whole language model"
+            )
 
     @property
     def is_speech_model(self) -> bool:
@@ -152,7 +155,7 @@ class Processor:
                 raise RequestError(
                     "this model takes audio only in a chat; send it there, or use a speech model"
                 )
-            raise RequestError("this model takes no audio; use a speech model")
+            raise RequestError("this model takes no audio, which no setting changes; use a speech model")
         return self._prompter
 
     def load_tables(self) -> None:

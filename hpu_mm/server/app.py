@@ -21,6 +21,7 @@ from hpu_mm.server.http.errors import ApiError
 from hpu_mm.server.http.guard import Guard
 from hpu_mm.server.http.parsing import read_form, read_json
 from hpu_mm.server.http.replies import error_response, json_response, response_of
+from hpu_mm.server.http.unserved import refuse_unserved
 from hpu_mm.server.settings import ServerSettings
 from hpu_mm.server.telemetry.access_log import AccessLog
 from hpu_mm.server.telemetry.metrics import Metrics
@@ -61,10 +62,7 @@ def create_app(engine: EngineClient, settings: ServerSettings, replica: int | No
         )
     app.add_middleware(AccessLog, app.router.routes, metrics, tracer, settings.enable_log_requests)
 
-    @app.exception_handler(HTTPException)
-    async def on_wrong_call(request: Request, error: HTTPException) -> Response:
-        return error_response(ApiError(error.status_code, error.detail), request.scope["call"], error.headers)
-
+    app.exception_handler(HTTPException)(refuse_unserved)
     add_probes(app, server, metrics)
     _add_get_routes(app, server)
     routes = ROUTES | LORA_ROUTES if env.allows_lora_updates() else ROUTES

@@ -61,7 +61,10 @@ class WhisperPrompter(SpeechPrompter):
 
     def place(self, bare: Request, items: Items) -> Request:
         if len(clips := items.get("audio", ())) != 1:
-            raise RequestError(f"the request has {len(clips)} audio clips; Whisper takes exactly one")
+            raise RequestError(
+                f"the request has {len(clips)} audio clips; Whisper takes exactly one, and only transcribes "
+                "it, as in llm.transcribe or /v1/audio/transcriptions"
+            )
         if self._tokens.start not in bare.token_ids:
             raise RequestError("a prompt for Whisper must be empty, or contain <|startoftranscript|>")
         if bare.constraint:

@@ -18,6 +18,7 @@ class Call:
     method: str = ""
     path: str = ""  # without the root path
     client: str = ""  # the User-Agent header
+    speaks_anthropic: bool = False  # True if the call's errors take the form of Anthropic's API
     # The `Guard` middleware sets the call's share of the host budget, except on the routes in `PROBES`.
     reservation: Reservation = field(init=False)
     body_bytes: int = 0

@@ -107,7 +107,7 @@ def error_response(cause: Exception, call: Call, headers: Mapping[str, str] | No
     """Returns the reply for a failure, in the form of the API that was called, and notes it for the log."""
     error = ApiError.of(cause)
     call.refusal = str(error)
-    body = error.anthropic_body if call.path.startswith("/v1/messages") else error.body
+    body = error.anthropic_body if call.speaks_anthropic else error.body
     return json_response(body, error.status, {**error.headers, **(headers or {})})
 
 

@@ -59,6 +59,11 @@ class AccessLog:
         # The label is the route's pattern, because a client can make up any number of paths.
         matching = (route for route in self._routes if route.matches(scope)[0] is not Match.NONE)
         handler = getattr(next(matching, None), "path", "none")
+        # Where the path belongs to neither API alone, Anthropic's clients are known by their version header.
+        is_shared = handler == "none" or handler.startswith("/v1/models")
+        call.speaks_anthropic = call.path.startswith("/v1/messages") or (
+            is_shared and "anthropic-version" in request.headers
+        )
         log_context = logs.request_id.set(call.id)
         started = time.monotonic()
         self._metrics.open_requests += 1
