@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from hpu_mm import LLM
 from hpu_mm.cli import main
+from hpu_mm.utils import gc_control
 from tests.support import chats, checkpoints, preloaded, reference  # noqa: F401
 from tests.support.serving import serving
 
@@ -36,6 +37,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if folder := config.getoption("--outside-checkpoint"):
         checkpoints.add_outside(folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Exempts all that has been imported or cached so far from garbage collection.
+
+    Closing an engine runs a full collection, which would otherwise take longer than most tests.
+    """
+    gc_control.freeze_heap()
 
 
 @pytest.fixture(scope="session")
