@@ -44,6 +44,7 @@ DEFAULT_MAX_MODEL_LEN = 8192
 _BLOCK_SIZE = 128  # A card's decode attention needs large blocks.
 # A pooling model never decodes, and only whole blocks are shared, so small ones let it share a short query.
 _POOLING_BLOCK_SIZE = 16
+_DECODE_PIXELS_PER_ENGINE = 3 * 2**26  # This admits five photos at once, too few for a host's cards.
 _MAX_ENGINES = 64  # Each engine is a process, so a mistyped number must not exhaust the host.
 INSTEAD_OF_INC = (
     "use --quantization fp8, which needs no calibration, and --kv-cache-dtype fp8; "
@@ -251,8 +252,10 @@ class EngineConfig:
     max_image_pixels: PositiveInteger = option(
         2**27, "the maximum number of pixels in one image, checked before the image is decoded"
     )
-    max_decode_pixels: PositiveInteger = option(
-        3 * 2**26, "the maximum number of pixels or audio samples being decoded at once, over all requests"
+    max_decode_pixels: PositiveInteger | None = option(
+        None,
+        "the maximum number of pixels or audio samples being decoded at once, over all requests "
+        "(default: 201 million for each engine)",
     )
     max_video_frames: PositiveInteger = option(256, "the maximum number of frames taken from one video")
     max_audio_seconds: PositiveInteger = option(3600, "the maximum length of one recording, in seconds")
@@ -322,6 +325,11 @@ class EngineConfig:
     def kernels_off(self) -> list[str]:
         """Returns the names in `disabled_kernels` as a list."""
         return (self.disabled_kernels or "").replace(",", " ").split()
+
+    @property
+    def decode_budget(self) -> int:
+        """Returns `max_decode_pixels`, whose default grows with the engines that the decoders must supply."""
+        return self.max_decode_pixels or _DECODE_PIXELS_PER_ENGINE * self.data_parallel_size
 
     @property
     def may_use_card(self) -> bool:

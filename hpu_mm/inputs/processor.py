@@ -103,7 +103,7 @@ class Processor:
         self.rules = AnswerRules(
             self.constraints, tokenizer, self.tool_format, spec.vocab_size, limits.max_model_len, config
         )
-        self.pools = WorkerPools(config.max_decode_pixels)
+        self.pools = WorkerPools(config.decode_budget)
         self._media = MediaLoader(family.inputs, self._prompter, limits.max_model_len, config)
         self.adapters = AdapterLibrary(
             config,

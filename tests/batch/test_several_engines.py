@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from hpu_mm.config import EngineConfig
 from hpu_mm.engine.parallel.group import EngineGroup
 from tests.support import chats
 
@@ -26,6 +27,11 @@ def routed(monkeypatch):
 
     monkeypatch.setattr(EngineGroup, "add", add_and_kill)
     return numbers
+
+
+def test_the_decoding_budget_grows_with_the_engines_unless_it_is_given():
+    settings = {}, {"data_parallel_size": 8}, {"data_parallel_size": 8, "max_decode_pixels": 99}
+    assert [EngineConfig(model="m", **each).decode_budget for each in settings] == [3 * 2**26, 24 * 2**26, 99]
 
 
 @pytest.mark.lengthy
