@@ -83,9 +83,8 @@ class Router:
     def forget(self, engine: int) -> None:
         """Empties the prediction for an engine that has restarted, and keeps the sizes of its caches."""
         old = self._engines[engine]
-        self._engines[engine] = _Engine(
-            *(_Lru(lru.capacity) for lru in (old.blocks, old.media, old.adapters))
-        )
+        blocks, media, adapters = (_Lru(lru.capacity) for lru in (old.blocks, old.media, old.adapters))
+        self._engines[engine] = _Engine(blocks, media, adapters)
 
     def choose(self, request: Request, loads: Mapping[int, int]) -> int:
         """Returns the engine for a request, and records that this engine will cache it.
