@@ -15,7 +15,7 @@ import psutil
 
 from hpu_mm import LLM, SamplingParams
 from tests.support import chats, checkpoints
-from tests.support.documents import file_part, saved
+from tests.support.inputs.documents import file_part, saved
 
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 ROUNDS = 3

@@ -24,8 +24,9 @@ import httpx
 import psutil
 from PIL import Image
 
-from tests.support import chats, checkpoints, costly
-from tests.support.costly import CHAT, HELLO, JSON, TEXT, with_images
+from tests.support import chats, checkpoints
+from tests.support.inputs import costly
+from tests.support.inputs.costly import CHAT, HELLO, JSON, TEXT, with_images
 from tests.support.serving import Server, data_url, serving, wait_for
 
 Load = Callable[[Server], list[int]]  # A load sends its requests, and returns their HTTP statuses.

@@ -181,7 +181,7 @@ def served(model: Path, chats: list, own_process: bool) -> dict[str, tuple[float
 
 def compare() -> None:
     from tests.support import checkpoints
-    from tests.support.costly import with_images
+    from tests.support.inputs.costly import with_images
 
     chats = [with_images(photo)["messages"] for photo in photos()]
     ratios = defaultdict(list)

@@ -21,7 +21,7 @@ from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.config import EngineConfig
 from hpu_mm.worker.model_loader import load_within_budget
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import int4
+from tests.support.weights import int4
 
 WIDTH, INNER, EXPERT_INNER, EXPERTS, LAYERS, VOCABULARY = 2048, 8192, 512, 32, 10, 8192
 CONFIG = {

@@ -4,7 +4,7 @@ import pytest
 from anthropic.types import ErrorResponse
 
 from tests.support.chats import sound
-from tests.support.recordings import audio_file
+from tests.support.inputs.recordings import audio_file
 from tests.support.scripted import in_process
 
 KEY = {"Authorization": "Bearer secret"}

@@ -62,7 +62,7 @@ def texts(count: int, max_tokens: int, stream: bool) -> list[bytes]:
 
 def loads() -> dict[str, tuple[list[bytes], int]]:
     """Returns the bodies and the number of clients of each load."""
-    from tests.support.costly import with_images
+    from tests.support.inputs.costly import with_images
 
     pictured = []
     for photo in photos():

@@ -20,7 +20,7 @@ from tests.agents.openai_shapes import (
 )
 from tests.constraints.test_call_grammars import FAMILIES, allows, check_walks
 from tests.support import chats, scripted
-from tests.support.call_formats import Chatter
+from tests.support.inputs.call_formats import Chatter
 from tests.support.marks import cases
 from tests.support.serving import data_url
 

@@ -9,8 +9,9 @@ import torch
 from hpu_mm.backends.attention import Slots
 from hpu_mm.backends.block_products import block_outputs, block_scores
 from hpu_mm.backends.kernels import FP8, Kernels
-from tests.support import chats, fp8, on_card
+from tests.support import chats, on_card
 from tests.support.marks import cases
+from tests.support.weights import fp8
 
 BLOCKS, BLOCK, KV_HEADS, GROUP, DIM = 3, 16, 2, 4, 32
 

@@ -16,7 +16,7 @@ from tests.pooling.test_parity import assert_parity, every_schedule, workload  #
 from tests.speculation.test_same_answers import check, drafted, plain_run  # noqa: F401 - these are fixtures
 from tests.support import chats, checkpoints, scenarios
 from tests.support.parity import assert_close_in_bfloat16, assert_idle, assert_same_answers
-from tests.support.pooling_reference import EMBEDDERS, RERANKERS
+from tests.support.pooling.reference import EMBEDDERS, RERANKERS
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LAG_CYCLES = 2_000_000  # This is about a millisecond, and longer than the host takes to prepare a tiny step.

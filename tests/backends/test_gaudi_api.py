@@ -9,7 +9,7 @@ import pytest
 
 import hpu_mm
 
-API = json.loads((Path(__file__).parents[1] / "support" / "gaudi-api.json").read_text())
+API = json.loads(Path(__file__).with_name("gaudi-api.json").read_text())
 STACK = "habana_frameworks"
 ENUM_MEMBERS = {
     f"{STACK}.torch.hpex.kernels.RotaryPosEmbeddingMode.{name}" for name in ("BLOCKWISE", "PAIRWISE")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import chats
-from tests.support.documents import saved
+from tests.support.inputs.documents import saved
 from tests.support.serving import wait_for
 
 SMALL = ["--dtype=float32", "--max-model-len=400", "--device=cpu"]

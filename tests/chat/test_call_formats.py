@@ -10,9 +10,9 @@ import pytest
 from hpu_mm.chat.stop_scope import ChatStopScopeSpec
 from hpu_mm.chat.thinking import THOUGHT_CHANNEL, ThinkingPhase, ThinkingReader
 from hpu_mm.chat.tool_formats import MAX_ARGUMENT_DEPTH, ToolCall
-from tests.support.call_formats import QUESTION, TEMPLATES, chatters
-from tests.support.histories import call, result
-from tests.support.random_chats import WORDS, random_calls, random_chat, random_tools
+from tests.support.inputs.call_formats import QUESTION, TEMPLATES, chatters
+from tests.support.inputs.histories import call, result
+from tests.support.inputs.random_chats import WORDS, random_calls, random_chat, random_tools
 from tests.support.work import lines_run
 
 FAMILIES = ["qwen3.5", "gemma4"]

@@ -15,7 +15,7 @@ from hpu_mm.chat.conversation import MediaPart, Turn, with_alternating_roles
 from tests.support import chats, reference
 from tests.support.chats import picture, user
 from tests.support.checkpoints import templates
-from tests.support.histories import HISTORIES, TOOLS, call, image, result, written
+from tests.support.inputs.histories import HISTORIES, TOOLS, call, image, result, written
 from tests.support.work import lines_run
 
 SCORED = SamplingParams(temperature=0, max_tokens=1, logprobs=20, prompt_logprobs=0)

@@ -14,7 +14,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 import hpu_mm
-from tests.support import documents, pooling_reference
+from tests.support.inputs import documents
+from tests.support.pooling import reference as pooling_reference
 
 GUIDE = (Path(__file__).parents[2] / "docs/documents.md").read_text()
 BLOCKS = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)

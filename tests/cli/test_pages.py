@@ -9,7 +9,7 @@ from hpu_mm import SamplingParams
 from hpu_mm.batch import folders, runner
 from hpu_mm.multimodal import documents
 from tests.support import chats
-from tests.support.documents import saved
+from tests.support.inputs.documents import saved
 
 SMALL = ["--dtype=float32", "--max-model-len=400", "--device=cpu", "--max-tokens=6", "--ignore-eos"]
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)

@@ -11,9 +11,9 @@ from hpu_mm.cli.options import engine_settings
 from hpu_mm.qa.card import read_card
 from hpu_mm.utils.settings_files import parse_json
 from tests.support import chats, reference
+from tests.support.inputs.typed import JSON_STYLES, SAVED_AS, YAML_STYLES
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_same_answers
-from tests.support.typed import JSON_STYLES, SAVED_AS, YAML_STYLES
 
 TEMPLATE = "{% for m in messages %}\n\t“{{ m.content }}” isn\u2019t\xa0// all\n{% endfor %}\n"
 SETTINGS = {

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import adapters, chats, checkpoints
-from tests.support.documents import saved
+from tests.support import chats, checkpoints
+from tests.support.inputs.documents import saved
+from tests.support.weights import adapters
 
 RELEASED = Path(__file__).parents[1] / "released"
 SMALL = ["--dtype=float32", "--max-model-len=400", "--device=cpu"]

@@ -15,8 +15,8 @@ from hpu_mm import RequestError
 from hpu_mm.constraints.call_grammars import CallGrammars
 from hpu_mm.constraints.grammars import GrammarCache, GrammarSpec
 from hpu_mm.constraints.schemas import for_llguidance
-from tests.support.call_formats import chatters
-from tests.support.random_chats import random_calls, random_tools
+from tests.support.inputs.call_formats import chatters
+from tests.support.inputs.random_chats import random_calls, random_tools
 
 FAMILIES = ["qwen3.5", "gemma4"]
 

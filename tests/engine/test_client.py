@@ -17,7 +17,8 @@ from hpu_mm.media import Media
 from hpu_mm.models.mllama.tower import MllamaEncoder
 from hpu_mm.server.api.bodies import ChatBody
 from hpu_mm.utils import gc_control
-from tests.support import chats, costly
+from tests.support import chats
+from tests.support.inputs import costly
 from tests.support.scripted import in_process
 from tests.support.serving import as_json, data_url, wait_for
 

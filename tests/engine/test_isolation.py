@@ -8,10 +8,11 @@ from safetensors.torch import load_file, save_file
 
 from hpu_mm import LoRARequest, SamplingParams, StructuredOutputsParams
 from hpu_mm.request import RequestOptions
-from tests.support import adapters, chats, on_card, scripted
+from tests.support import chats, on_card, scripted
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm, padded_llm
 from tests.support.parity import assert_idle, assert_same_answers, chosen_logprobs
+from tests.support.weights import adapters
 
 SMALL = {"max_model_len": 256, "block_size": 16, "max_num_batched_tokens": 64}
 SLOTS = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 4}

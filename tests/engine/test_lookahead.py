@@ -10,8 +10,8 @@ from PIL import Image
 from hpu_mm import LLM, RequestError, SamplingParams
 from hpu_mm.media import Media
 from hpu_mm.runner.runner import Runner
-from tests.support import costly
 from tests.support.chats import picture, user
+from tests.support.inputs import costly
 from tests.support.parity import assert_idle
 
 SHORT = SamplingParams(temperature=0, max_tokens=2)

@@ -24,9 +24,9 @@ from hpu_mm import (
 )
 from hpu_mm.multimodal.utils import encode_image_url, fetch_audio, fetch_image, fetch_video
 from tests.support import chats, reference
+from tests.support.inputs.recordings import audio_file, video_file
 from tests.support.padded import padded_llm
 from tests.support.parity import assert_same_answers
-from tests.support.recordings import audio_file, video_file
 
 CPU = {"device": "cpu", "dtype": "float32"}
 

@@ -18,7 +18,7 @@ from hpu_mm.multimodal import documents
 from tests.models.test_media_sizes import PUBLISHED, with_files
 from tests.support import chats, reference
 from tests.support.chats import assistant, picture, user
-from tests.support.documents import file_part, rendered, saved
+from tests.support.inputs.documents import file_part, rendered, saved
 from tests.support.marks import cases
 from tests.support.parity import assert_same_answers
 

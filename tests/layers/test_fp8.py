@@ -11,9 +11,10 @@ import torch
 from hpu_mm import LLM, ConfigError, ModelError
 from hpu_mm.loading.tensor_sources import TensorFiles
 from hpu_mm.qa import run_card
-from tests.support import chats, checkpoints, fp8, on_card, reference
+from tests.support import chats, checkpoints, on_card, reference
 from tests.support.padded import BOTH, exact_llm
 from tests.support.parity import assert_same_answers
+from tests.support.weights import fp8
 
 CHATS = [chats.mixed_chats()[index] for index in (0, 1, 2, 7)]
 SCORED = replace(chats.GREEDY, logprobs=20)

@@ -17,10 +17,11 @@ from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.quantization import Fp8Format
 from hpu_mm.loading.tensor_sources import TensorFiles
 from hpu_mm.qa import run_card
-from tests.support import adapters, chats, fp8, on_card, reference, scenarios
+from tests.support import chats, on_card, reference, scenarios
 from tests.support.marks import cases
 from tests.support.padded import exact_llm
 from tests.support.published import CONFIGS
+from tests.support.weights import adapters, fp8
 
 COUNT, WIDTH, INNER = 4, 40, 12
 BLOCK = (8, 16)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import chats, fp8, on_card, reference, scenarios
+from tests.support import chats, on_card, reference, scenarios
 from tests.support.checkpoints.qwen3 import unstack_experts
 from tests.support.padded import exact_llm, padded_llm
 from tests.support.parity import assert_same_answers
+from tests.support.weights import fp8
 
 NAME = "qwen3.5-moe-tiny"
 CHATS = [chats.standard(NAME)[index] for index in (1, 2, 6)]

@@ -19,12 +19,13 @@ from hpu_mm.qa.references import load_reference
 from hpu_mm.utils.numbers import format_bytes
 from hpu_mm.worker.model_loader import load_within_budget
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import adapters, chats, checkpoints, fp8, int4, on_card, reference
+from tests.support import chats, checkpoints, on_card, reference
 from tests.support.checkpoints.llamas import llama
-from tests.support.int4 import Scheme
 from tests.support.marks import cases
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_close_in_bfloat16, assert_same_answers
+from tests.support.weights import adapters, fp8, int4
+from tests.support.weights.int4 import Scheme
 
 PLAN = Path(__file__).parents[2] / "cards/small/plan.json"
 CONFIGS = Path(__file__).parents[1] / "support/configs"

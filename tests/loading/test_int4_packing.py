@@ -19,8 +19,8 @@ from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.quantization import read_quantization
 from hpu_mm.loading.tensor_sources import TensorFiles
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import int4
-from tests.support.int4 import Scheme
+from tests.support.weights import int4
+from tests.support.weights.int4 import Scheme
 
 LAYOUTS = ("awq", "gptq", "gptq_v2", "pack-quantized")
 MATRIX = torch.randn(24, 64, generator=torch.Generator().manual_seed(0))

@@ -7,10 +7,11 @@ import torch
 
 from hpu_mm import ModelError
 from hpu_mm.qa import run_card
-from tests.support import adapters, chats, fp8
-from tests.support.adapters import EVERY_MAP, TEXT, TOWER
+from tests.support import chats
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_same_answers
+from tests.support.weights import adapters, fp8
+from tests.support.weights.adapters import EVERY_MAP, TEXT, TOWER
 
 BOTH_TABLES = ["embed_tokens", "lm_head"]
 CASES = {

@@ -7,11 +7,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from hpu_mm import LLM, ConfigError, LoRARequest, ModelError, RequestError
-from tests.support import adapters, chats
+from tests.support import chats
+from tests.support.inputs.recordings import video_file
+from tests.support.inputs.typed import JSON_STYLES, SAVED_AS
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_same_answers
-from tests.support.recordings import video_file
-from tests.support.typed import JSON_STYLES, SAVED_AS
+from tests.support.weights import adapters
 
 CHATS = chats.text_chats()[:1]
 

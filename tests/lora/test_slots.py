@@ -14,10 +14,11 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.planning.cost_model.step_costs import StepCosts
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import adapters, chats, checkpoints, fp8, on_card
-from tests.support.adapters import EVERY_MAP, TEXT, TOWER
+from tests.support import chats, checkpoints, on_card
 from tests.support.padded import BOTH, exact_llm
 from tests.support.parity import assert_idle, assert_same_answers
+from tests.support.weights import adapters, fp8
+from tests.support.weights.adapters import EVERY_MAP, TEXT, TOWER
 
 CHAT = chats.mixed_chats()[2]
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "block_size": 16, "max_model_len": 128}

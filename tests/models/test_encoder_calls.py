@@ -10,10 +10,11 @@ from hpu_mm.layers import vision
 from hpu_mm.lora.request import LoRARequest
 from hpu_mm.models.qwen2_5_vl.tower import QwenTower
 from hpu_mm.runner.runner import Runner
-from tests.support import adapters, chats, on_card, reference
+from tests.support import chats, on_card, reference
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm, padded_llm
 from tests.support.parity import assert_idle, assert_same_answers
+from tests.support.weights import adapters
 
 SHORT = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=1)
 QWENS = ["qwen2.5-vl-tiny", "qwen3-vl-tiny"]

@@ -18,13 +18,14 @@ from hpu_mm.runner.tail import TAIL_TOKENS
 from hpu_mm.spec import ModelSpec
 from hpu_mm.worker.model_loader import load_model
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import adapters, chats, fp8, on_card, reference
+from tests.support import chats, on_card, reference
 from tests.support.checkpoints.gemma4_text import GLOBAL, TEXT, WINDOWED, gemma4_text
 from tests.support.checkpoints.parts import tensor_shapes, write_json
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm, padded_llm
 from tests.support.parity import assert_close_in_bfloat16, assert_same_answers
 from tests.support.published import CONFIGS
+from tests.support.weights import adapters, fp8
 
 pytest.importorskip("transformers.models.gemma4")
 

@@ -9,10 +9,11 @@ from transformers import AutoTokenizer
 
 from hpu_mm import LLM, LoRARequest, ModelError, RequestError, SamplingParams
 from hpu_mm.spec import ModelSpec
-from tests.support import chats, fp8, reference
+from tests.support import chats, reference
 from tests.support.chats import picture, user, video
 from tests.support.padded import BOTH, exact_llm
 from tests.support.parity import assert_same_answers
+from tests.support.weights import fp8
 
 
 def without(**changes):

@@ -17,8 +17,8 @@ from hpu_mm import RequestError, SamplingParams
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
 from tests.support import chats, scripted
+from tests.support.inputs.recordings import video_file
 from tests.support.padded import exact_llm
-from tests.support.recordings import video_file
 from tests.support.serving import as_json
 
 PUBLISHED = {"min_pixels": 3136, "max_pixels": 12_845_056}

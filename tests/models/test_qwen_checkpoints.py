@@ -15,10 +15,11 @@ from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.sampling_params import StructuredOutputsParams
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import adapters, chats, fp8, reference
+from tests.support import chats, reference
 from tests.support.chats import picture, user, video
 from tests.support.padded import BOTH, exact_llm, padded_llm
 from tests.support.parity import assert_same_answers
+from tests.support.weights import adapters, fp8
 
 DENSE, SPARSE, TEXT = "qwen3.5-tiny", "qwen3.5-moe-tiny", "qwen3.5-text-tiny"
 DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]

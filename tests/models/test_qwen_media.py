@@ -10,7 +10,7 @@ import torch
 from hpu_mm import LLM, RequestError, SamplingParams
 from tests.support import chats
 from tests.support.chats import picture, user
-from tests.support.recordings import video_file
+from tests.support.inputs.recordings import video_file
 from tests.support.serving import data_url
 
 SCORED = SamplingParams(temperature=0, max_tokens=3, logprobs=0)

@@ -14,8 +14,8 @@ from hpu_mm.errors import ComputeError
 from hpu_mm.multimodal.audio import split_at_pauses
 from hpu_mm.speech.transcription import Transcription
 from tests.support import chats, padded, reference
+from tests.support.inputs.recordings import needs_speech, samples_of, spoken
 from tests.support.parity import chosen_logprobs
-from tests.support.recordings import needs_speech, samples_of, spoken
 
 WHISPER = "openai/whisper-tiny"
 SENTENCES = [

@@ -16,8 +16,8 @@ from hpu_mm import LLM, SamplingParams
 from hpu_mm.media import Audio
 from hpu_mm.models.whisper.words import Word, without_pause
 from tests.support import chats, on_card, scripted
+from tests.support.inputs.recordings import audio_file, needs_speech, samples_of, spoken
 from tests.support.padded import BOTH, exact_llm
-from tests.support.recordings import audio_file, needs_speech, samples_of, spoken
 
 WHISPER = "openai/whisper-tiny"
 CLIP = (chats.sound(0, 1.7), 16000)

@@ -23,7 +23,7 @@ from hpu_mm.multimodal.documents import Documents
 from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.multimodal.utils import fetch_image, fetch_video
 from tests.support import chats
-from tests.support.documents import saved, vector_pdf
+from tests.support.inputs.documents import saved, vector_pdf
 from tests.support.work import lines_run
 
 CONFIG = EngineConfig(model="m")

@@ -19,7 +19,7 @@ from hpu_mm.multimodal import decoder_process, images
 from hpu_mm.multimodal.decoder_process import IsolatedDecoder
 from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.multimodal.pools import JobCost, WorkerPools
-from tests.support import costly
+from tests.support.inputs import costly
 from tests.support.serving import wait_for
 
 CONFIG = EngineConfig(model="m")

@@ -10,7 +10,7 @@ from hpu_mm.multimodal import documents
 from hpu_mm.multimodal.documents import Documents
 from hpu_mm.utils.page_ranges import PageRanges
 from tests.support import chats
-from tests.support.documents import file_part, saved, stream, vector_pdf
+from tests.support.inputs.documents import file_part, saved, stream, vector_pdf
 
 PAGES = [chats.picture(0, (110, 50)), chats.picture(1, (50, 160))]
 RED_CORNER = "1 0 0 rg 0 0 10 10 re f"

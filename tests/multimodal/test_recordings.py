@@ -10,7 +10,7 @@ from PIL import Image
 from hpu_mm import RequestError
 from hpu_mm.multimodal.audio import split_at_pauses
 from tests.support import chats
-from tests.support.recordings import CODECS, audio_file, samples_of, video_file
+from tests.support.inputs.recordings import CODECS, audio_file, samples_of, video_file
 
 GREYS = [Image.new("RGB", (64, 48), (4 * index,) * 3) for index in range(60)]
 

@@ -14,7 +14,7 @@ from hpu_mm.config import EngineConfig
 from hpu_mm.multimodal.sources import split_options
 from hpu_mm.multimodal.videos import open_video
 from tests.support import chats
-from tests.support.recordings import audio_file, timed_video, video_file
+from tests.support.inputs.recordings import audio_file, timed_video, video_file
 
 GREYS = [Image.new("RGB", (64, 48), (4 * index,) * 3) for index in range(60)]
 CONFIG = EngineConfig(model="m", max_video_frames=20)

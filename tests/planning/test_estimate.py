@@ -11,7 +11,7 @@ from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.traffic.requests import SimulatedRequest
 from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support.traces import ROUND_TIMES
+from tests.support.inputs.traces import ROUND_TIMES
 
 CONFIGS = Path(__file__).parents[1] / "support" / "configs"
 

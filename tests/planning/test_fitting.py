@@ -21,7 +21,7 @@ from hpu_mm.traces.trace_file import Arrival, read_trace
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.bucketing.test_defaults import BOUNDS
 from tests.support import chats, published
-from tests.support.traces import ROUND_TIMES, write_trace
+from tests.support.inputs.traces import ROUND_TIMES, write_trace
 
 
 @pytest.mark.lengthy

@@ -20,9 +20,9 @@ from hpu_mm.runner.caches import NumBlocks
 from hpu_mm.traces.trace_file import read_trace
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.support import published
+from tests.support.inputs.traces import HEADER, write_trace
 from tests.support.marks import cases
 from tests.support.serving import serving
-from tests.support.traces import HEADER, write_trace
 
 HELD_OUT = [x for x in published.RESULTS if x.model == "llama-3.1-8b" and not x.is_fitted]
 SMALL = ["--max-model-len=256", "--max-num-seqs=2", "--max-num-batched-tokens=128"]

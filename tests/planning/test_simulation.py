@@ -23,8 +23,8 @@ from hpu_mm.traces.recorder import arrival_of
 from hpu_mm.traces.trace_file import Arrival
 from tests.bucketing.test_defaults import bounds_of
 from tests.support import chats
+from tests.support.inputs.traces import ROUND_TIMES
 from tests.support.padded import padded_llm
-from tests.support.traces import ROUND_TIMES
 
 
 def sizes_of(run):

@@ -13,7 +13,7 @@ from hpu_mm.errors import DoesNotFitError
 from hpu_mm.planning.simulation.simulator import Replica
 from hpu_mm.planning.traffic.requests import SimulatedRequest
 from tests.bucketing.test_defaults import bounds_of
-from tests.support.traces import ROUND_TIMES
+from tests.support.inputs.traces import ROUND_TIMES
 
 QWEN_27B = Path(__file__).parents[1] / "support" / "configs" / "qwen3.5-27b"
 # Each of 48 layers has 48 matrices of 128 x 128, and 4 tokens of the convolution's 10,240 channels.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hpu_mm import ConfigError
 from hpu_mm.traces.recorder import TraceRecorder
 from hpu_mm.traces.trace_file import Arrival, read_trace
-from tests.support.traces import HEADER
+from tests.support.inputs.traces import HEADER
 
 CLEAN = HEADER + "0.5,1695,990 1260,179\n1.25,35,,8\n"
 ROWS = [Arrival(0.5, 1695, (990, 1260), 179), Arrival(1.25, 35, (), 8)]

@@ -12,9 +12,9 @@ from hpu_mm.loading import checkpoint as checkpoint_module
 from hpu_mm.loading.checkpoint import Checkpoint
 from hpu_mm.loading.fingerprint import settings_files
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import pooling_reference as reference
 from tests.support.checkpoints.pooling import NO, YES, add_dense, edit_json, write_modules
-from tests.support.pooling_reference import EMBEDDERS, RERANKERS
+from tests.support.pooling import reference as reference
+from tests.support.pooling.reference import EMBEDDERS, RERANKERS
 
 SETTINGS, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
 POOLING, SCORE, DENSE = "1_Pooling/config.json", "1_LogitScore/config.json", "2_Dense/config.json"

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from tests.support import chats
-from tests.support import pooling_reference as reference
-from tests.support.documents import saved
+from tests.support.inputs.documents import saved
+from tests.support.pooling import reference as reference
 from tests.support.serving import wait_for
 
 SMALL = ["--dtype=float32", "--max-model-len=300", "--device=cpu", "--json"]

@@ -25,14 +25,15 @@ from hpu_mm import (
 )
 from hpu_mm.qa.references.base import FLOAT32
 from hpu_mm.traces.trace_file import read_trace
-from tests.support import adapters, on_card, scenarios
-from tests.support import pooling_reference as reference
+from tests.support import on_card, scenarios
 from tests.support.chats import picture, user, words
 from tests.support.checkpoints.pooling import add_dense, edit_json
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm, padded_llm
 from tests.support.parity import assert_idle
-from tests.support.pooling_reference import EMBEDDERS, RERANKERS, TOLERANCE
+from tests.support.pooling import reference as reference
+from tests.support.pooling.reference import EMBEDDERS, RERANKERS, TOLERANCE
+from tests.support.weights import adapters
 
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 64}
 FLAGS = ["--device=cpu", "--dtype=float32", "--max-model-len=64", "--max-num-seqs=4"]

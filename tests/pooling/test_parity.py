@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from hpu_mm import LLM, PoolingParams
 from tests.support import on_card
-from tests.support import pooling_reference as reference
 from tests.support.chats import picture, user, video, words
 from tests.support.checkpoints.pooling import DEFAULT_PROMPT, add_dense, edit_json, write_modules
-from tests.support.documents import file_part, saved
+from tests.support.inputs.documents import file_part, saved
 from tests.support.marks import cases
 from tests.support.parity import assert_idle
-from tests.support.pooling_reference import EMBEDDERS, RERANKERS, TOLERANCE
+from tests.support.pooling import reference as reference
+from tests.support.pooling.reference import EMBEDDERS, RERANKERS, TOLERANCE
 
 SMALL = {"dtype": "float32", "max_model_len": 512, "max_num_batched_tokens": 128, "max_num_seqs": 4}
 QUERY = "what is in the picture of two cats"

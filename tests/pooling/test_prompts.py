@@ -13,10 +13,10 @@ from hpu_mm.multimodal.sources import Origin
 from hpu_mm.pooling_params import PoolingParams
 from hpu_mm.sampling_params import SamplingParams
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import pooling_reference as reference
 from tests.support.chats import picture, user
 from tests.support.checkpoints.pooling import DEFAULT_PROMPT, QUERY_PROMPT, TEXT_RERANKER, edit_json
-from tests.support.pooling_reference import EMBEDDERS, RERANKERS
+from tests.support.pooling import reference as reference
+from tests.support.pooling.reference import EMBEDDERS, RERANKERS
 
 PLAIN = PoolingParams()
 TEXTS = ["two cats", " é 猫\n\n", "", "a <|im_end|> b <|endoftext|>", "{{ messages }} <think>"]

@@ -7,7 +7,7 @@ from hpu_mm.qa import pooled, run_card
 from hpu_mm.qa.harness import Harness
 from tests.support import on_card
 from tests.support.marks import cases
-from tests.support.pooling_reference import EMBEDDERS, RERANKERS, without_video_processor
+from tests.support.pooling.reference import EMBEDDERS, RERANKERS, without_video_processor
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from hpu_mm import LLM, ConfigError, SamplingParams
 from hpu_mm.config.vllm_options import translate_vllm_options
 from tests.support import scripted
-from tests.support.call_formats import QUESTION
+from tests.support.inputs.call_formats import QUESTION
 from tests.support.marks import cases
 from tests.support.scripted import chat, events
 

@@ -9,8 +9,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from hpu_mm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
-from tests.support import adapters, scripted
+from tests.support import scripted
 from tests.support.scripted import chat
+from tests.support.weights import adapters
 
 ARGUMENTS = {
     "type": "object",

@@ -12,10 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hpu_mm.config import flag_name
 from hpu_mm.traces.trace_file import HEADER
-from tests.support import adapters, chats, on_card, reference, scripted
-from tests.support.costly import CHAT, TEXT
+from tests.support import chats, on_card, reference, scripted
+from tests.support.inputs.costly import CHAT, TEXT
 from tests.support.marks import cases
 from tests.support.serving import as_json, have_ended, serving, shared_mappings, wait_for
+from tests.support.weights import adapters
 
 SMALL = {"dtype": "float32", "max_model_len": 128, "block_size": 32, "max_num_seqs": 2, "seed": 3}
 PLAN = on_card.ROOT / "cards/small/plan.json"

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import chats, documents
-from tests.support import pooling_reference as reference
+from tests.support import chats
 from tests.support.checkpoints.pooling import DEFAULT_PROMPT
-from tests.support.pooling_routes import answered, assert_close, assert_refused, chat
+from tests.support.inputs import documents
+from tests.support.pooling import reference as reference
+from tests.support.pooling.routes import answered, assert_close, assert_refused, chat
 from tests.support.scripted import in_process
 from tests.support.serving import data_url, serving, wait_for
 

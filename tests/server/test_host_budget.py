@@ -12,8 +12,9 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from tests.support import chats, costly
-from tests.support.costly import CHAT, HELLO, JSON, TEXT, with_images
+from tests.support import chats
+from tests.support.inputs import costly
+from tests.support.inputs.costly import CHAT, HELLO, JSON, TEXT, with_images
 from tests.support.serving import data_url, serving, wait_for
 
 MIB = 2**20

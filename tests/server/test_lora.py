@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import adapters, chats, reference, scripted
+from tests.support import chats, reference, scripted
 from tests.support.serving import as_json, serving, wait_for
+from tests.support.weights import adapters
 
 CHAT = chats.mixed_chats()[0]
 FLAGS = ["--device=cpu", "--dtype=float32", "--max-model-len=128", "--enable-lora"]

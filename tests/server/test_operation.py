@@ -20,7 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from hpu_mm.cli import build_parser
 from hpu_mm.outputs import RequestMetrics
 from hpu_mm.server.api.timings import timings
-from tests.support import chats, costly
+from tests.support import chats
+from tests.support.inputs import costly
 from tests.support.scripted import events, in_process
 from tests.support.serving import as_json, serving, wait_for
 

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from hpu_mm import SamplingParams
 from tests.server.test_routes import SCHEMA
 from tests.support import chats
-from tests.support.documents import file_part, saved
+from tests.support.inputs.documents import file_part, saved
 from tests.support.serving import data_url, serving
 
 PICTURE = data_url(chats.picture(0))

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support import chats
-from tests.support.costly import CHAT, HELLO, TEXT, with_images
+from tests.support.inputs.costly import CHAT, HELLO, TEXT, with_images
 from tests.support.scripted import events
 from tests.support.serving import data_url, have_ended, serving, shared_mappings, wait_for
 

@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from tests.models.test_real_weights import SMOLVLM, disc
 from tests.models.test_whisper import SENTENCES, WHISPER
 from tests.support import chats, reference
-from tests.support.documents import saved
-from tests.support.recordings import needs_speech, spoken, video_file
+from tests.support.inputs.documents import saved
+from tests.support.inputs.recordings import needs_speech, spoken, video_file
 from tests.support.serving import as_json, data_url, serving
 
 pytestmark = pytest.mark.real_weights

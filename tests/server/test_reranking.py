@@ -17,9 +17,10 @@ from hpu_mm.multimodal.images import OpenedImage
 from hpu_mm.server.api.pooling import job, query
 from hpu_mm.server.http.budget import Reservation
 from hpu_mm.utils.concurrency import for_each
-from tests.support import chats, documents
-from tests.support import pooling_reference as reference
-from tests.support.pooling_routes import answered, assert_close, assert_refused, chat
+from tests.support import chats
+from tests.support.inputs import documents
+from tests.support.pooling import reference as reference
+from tests.support.pooling.routes import answered, assert_close, assert_refused, chat
 from tests.support.scripted import in_process
 from tests.support.serving import data_url
 

@@ -15,9 +15,10 @@ from hpu_mm import LLM, ConfigError, DoesNotFitError, LoRARequest, ModelError, S
 from hpu_mm.backends.cpu import CpuBackend
 from hpu_mm.speculation.shadows import Shadow
 from hpu_mm.worker import worker
-from tests.support import adapters, chats, on_card, reference, scenarios
+from tests.support import chats, on_card, reference, scenarios
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm
+from tests.support.weights import adapters
 
 DRAFTS = 3
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)

@@ -27,11 +27,12 @@ from hpu_mm.layers.weights import Weights
 from hpu_mm.loading.tensor_sources import TensorSource
 from hpu_mm.models.drafters import open_head
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import chats, fp8, int4
+from tests.support import chats
 from tests.support.checkpoints.heads import HEADS, LAYER, LAYER_IDS, Drafted, build_head
 from tests.support.checkpoints.parts import tensor_shapes, write_json
-from tests.support.head_references import open_reference
 from tests.support.marks import cases
+from tests.support.speculation.head_references import open_reference
+from tests.support.weights import fp8, int4
 
 CONFIGS = Path(chats.__file__).with_name("configs")
 ANSWER = [300, 71, 412, 98, 333]

@@ -20,12 +20,14 @@ from hpu_mm.planning.cost_model.devices import CARDS
 from hpu_mm.planning.memory.estimate import estimate_memory
 from hpu_mm.utils.numbers import cdiv
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import adapters, chats, fp8, head_drafts, int4, on_card
+from tests.support import chats, on_card
 from tests.support.checkpoints.heads import HEADS, Drafted, build_head
-from tests.support.head_references import open_reference
 from tests.support.marks import cases
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_drafted_under_pressure
+from tests.support.speculation import head_drafts
+from tests.support.speculation.head_references import open_reference
+from tests.support.weights import adapters, fp8, int4
 
 # These heads have a cache beside a dense target with M-RoPE, a cache beside a hybrid, and no cache.
 KINDS = ["eagle3-angelslim-vl", "mtp-dense", "assistant-e"]

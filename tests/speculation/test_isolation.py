@@ -4,9 +4,9 @@ import pytest
 
 from hpu_mm import SamplingParams, StructuredOutputsParams
 from tests.support import chats
-from tests.support.drafting import Coached, assert_same_results
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_idle
+from tests.support.speculation.drafting import Coached, assert_same_results
 
 TEXT_ONLY = {"max_model_len": 64, "block_size": 4, "limit_mm_per_prompt": {"image": 0}}
 

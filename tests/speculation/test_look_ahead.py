@@ -32,8 +32,8 @@ from hpu_mm.scheduler.look_ahead import Drafts
 from hpu_mm.scheduler.sampling_state import SamplingState
 from hpu_mm.step import NO_TOKEN, SamplingRow
 from tests.support import chats
-from tests.support.call_formats import chatters
 from tests.support.checkpoints import reasoning_templates as templates
+from tests.support.inputs.call_formats import chatters
 from tests.support.marks import cases
 
 FIELDS = {

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from hpu_mm import LLM, SamplingParams
 from tests.support import chats
-from tests.support.recordings import needs_speech, spoken
+from tests.support.inputs.recordings import needs_speech, spoken
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.slow]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from benchmarks.speculation_loads import forms
+from benchmarks.speculation.loads import forms
 from hpu_mm import LLM, SamplingParams, StructuredOutputsParams
 from hpu_mm.constraints.answer_rules import ChatStyle
 

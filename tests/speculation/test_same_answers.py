@@ -6,11 +6,13 @@ import pytest
 
 from hpu_mm.config import EngineConfig
 from hpu_mm.worker.resolved_config import ResolvedConfig
-from tests.support import adapters, chats, drafting, on_card
+from tests.support import chats, on_card
 from tests.support.checkpoints.heads import HEADS, build_head
 from tests.support.marks import cases
 from tests.support.padded import exact_llm
 from tests.support.parity import assert_drafted_under_pressure
+from tests.support.speculation import drafting
+from tests.support.weights import adapters
 
 # The targets are dense, cross-attention, windowed and hybrid. A target is its own draft model.
 TARGETS = ["llama-tiny", "mllama-tiny", "gemma3-tiny", "mistral-tiny", "qwen3.5-tiny"]

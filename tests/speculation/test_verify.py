@@ -18,10 +18,11 @@ from hpu_mm.bucketing.buckets import Phase
 from hpu_mm.bucketing.shapes import has_buckets
 from hpu_mm.qa.rank_hooks import run_edges
 from hpu_mm.step import NO_TOKEN, StepPlan
-from tests.support import adapters, chats, on_card
+from tests.support import chats, on_card
 from tests.support.marks import cases
 from tests.support.padded import exact_llm, padded_llm
 from tests.support.parity import FLOAT32_TOLERANCE, assert_same_answers
+from tests.support.weights import adapters
 
 DRAFTS = 3
 SPECULATION = {"speculative_config": {"method": "ngram", "num_speculative_tokens": DRAFTS}}

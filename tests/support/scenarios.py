@@ -14,7 +14,8 @@ from hpu_mm.cli import main
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder
 from hpu_mm.qa.doctor import examine
-from tests.support import chats, histories
+from tests.support import chats
+from tests.support.inputs import histories
 
 
 def _card():

@@ -13,8 +13,8 @@ from hpu_mm.config import serving_config
 from hpu_mm.engine.client import EngineClient
 from hpu_mm.server.app import create_app
 from hpu_mm.server.settings import ServerSettings
-from tests.support.call_formats import write_tokenizer
 from tests.support.checkpoints.parts import write_json, write_weights
+from tests.support.inputs.call_formats import write_tokenizer
 
 SPARE_TOKENS = 64
 

@@ -19,7 +19,7 @@ import hpu_mm
 import hpu_mm.qa
 from hpu_mm.cli import main
 from tests.support import chats, checkpoints
-from tests.support.recordings import audio_file
+from tests.support.inputs.recordings import audio_file
 from tests.support.serving import as_json, serving
 
 SMALL = ["--max-model-len=256", "--max-num-seqs=1", "--max-num-batched-tokens=64", "--device=cpu"]

@@ -17,12 +17,13 @@ from hpu_mm.models import open_family
 from hpu_mm.models.gemma4.sound import Gemma4Sound
 from tests.models.test_media_sizes import request_of
 from tests.models.test_true_sizes import CONFIGS
-from tests.support import adapters, chats, reference
+from tests.support import chats, reference
+from tests.support.inputs.recordings import audio_file, samples_of
 from tests.support.marks import cases
 from tests.support.padded import exact_llm, padded_llm
 from tests.support.parity import assert_idle, assert_same_answers
-from tests.support.recordings import audio_file, samples_of
 from tests.support.serving import data_url
+from tests.support.weights import adapters
 
 pytest.importorskip("transformers.models.gemma4")
 

@@ -18,11 +18,12 @@ from hpu_mm.models import open_family
 from hpu_mm.worker.resolved_config import ResolvedConfig
 from tests.models.test_media_sizes import assert_as_its_processor, numbered_video, request_of, seen_frames
 from tests.models.test_true_sizes import CONFIGS
-from tests.support import adapters, chats, reference
+from tests.support import chats, reference
 from tests.support.checkpoints.gemma4_text import IDS
 from tests.support.marks import cases
 from tests.support.padded import BOTH, exact_llm, padded_llm
 from tests.support.parity import assert_same_answers
+from tests.support.weights import adapters
 
 pytest.importorskip("transformers.models.gemma4")
 

@@ -14,7 +14,9 @@ from hpu_mm.inputs.processor import Processor
 from hpu_mm.qa import run_card
 from hpu_mm.qa.golden import Golden
 from tests.planning.test_fitting import Page
-from tests.support import adapters, chats, documents, reference
+from tests.support import chats, reference
+from tests.support.inputs import documents
+from tests.support.weights import adapters
 
 LIMITS = "--device=cpu", "--dtype=float32", "--max-model-len=512", "--max-num-seqs=2", "--block-size=16"
 MARKUP = "<script>[bold]&\x1b"

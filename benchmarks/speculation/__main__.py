@@ -17,8 +17,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
-from benchmarks import speculation_loads as loads
-from benchmarks.speculation_loads import Batch
+from benchmarks.speculation import loads
+from benchmarks.speculation.loads import Batch
 from hpu_mm.cli.tables import print_table
 from hpu_mm.config import EngineConfig
 from hpu_mm.engine.builder import EngineBuilder

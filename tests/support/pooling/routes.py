@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tests.support import chats
-from tests.support import pooling_reference as reference
+from tests.support.pooling import reference as reference
 from tests.support.serving import as_json
 
 

@@ -15,7 +15,7 @@ from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 
-from tests.support import fp8
+from tests.support.weights import fp8
 
 # These modules are no linear layers, or are ones that no quantizer packs.
 NOT_PACKED = r"embed|conv|position|_weight$|_GN$"

@@ -1,0 +1,1 @@
+"""This package has the files, chats and traces that the tests send."""

@@ -1,0 +1,1 @@
+"""This package has the reference and the requests for embedders and rerankers."""

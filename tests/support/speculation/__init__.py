@@ -1,0 +1,1 @@
+"""This package has drafters, and the references for draft heads."""

@@ -1,0 +1,1 @@
+"""This package has adapters and quantized copies of the small checkpoints."""
