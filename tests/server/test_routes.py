@@ -192,7 +192,8 @@ def with_image(url):
 def test_a_bad_request(server, change, status, message):
     body, headers = json.dumps({"messages": HELLO} | change), {"Content-Type": "application/json"}
     reply = server.http.post("/v1/chat/completions", content=body, headers=headers)
-    assert reply.status_code == reply.json()["error"]["code"] == status
+    assert reply.status_code == status
+    assert reply.json()["error"]["code"] == ("context_length_exceeded" if "characters" in message else status)
     assert re.search(message, reply.json()["error"]["message"])
 
 
