@@ -1,6 +1,7 @@
 """Runs the lines of a batch. A second run answers only the lines that have no current answer yet."""
 
 import asyncio
+import hashlib
 import logging
 import sys
 from collections import Counter
@@ -201,7 +202,7 @@ class BatchJob:
         """Runs one line, and returns its output row, with any error in it. A failed group raises instead."""
         error = None
         extra_fields: Json = {}
-        call = Call(body_bytes=len(line.content))
+        call = Call(body_bytes=len(line.content), seed=self._seed_of(line, entry))
         source = await asyncio.to_thread(self._input.source_of, line, entry)
         try:
             status = 200
@@ -234,6 +235,16 @@ class BatchJob:
             "source": source,
             "made_by": made_by,
         }
+
+    def _seed_of(self, line: Line, entry: Json) -> int | None:
+        """Returns a hash of the run's seed and the line's name, so that its draws depend on nothing else.
+
+        Lines reach the engines in the order in which their media is decoded, which differs between runs.
+        """
+        if (seed := self._server.processor.config.seed) is None:
+            return None
+        name = ascii((seed, entry.get("custom_id"), line.page)).encode()
+        return int.from_bytes(hashlib.blake2b(name, digest_size=7).digest(), "little")
 
     async def _reply(self, entry: Json, call: Call) -> Reply:
         """Runs one line's request. Where an HTTP client would get a 429 or a 503, the line tries again.

@@ -34,6 +34,21 @@ def test_the_decoding_budget_grows_with_the_engines_unless_it_is_given():
     assert [EngineConfig(model="m", **each).decode_budget for each in settings] == [3 * 2**26, 24 * 2**26, 99]
 
 
+def test_a_lines_draws_depend_only_on_its_name_and_the_seed(run, mllama, tmp_path):
+    def answers(names, *flags):
+        body = {"prompt": ["a", "a"], "temperature": 1, "max_tokens": 8, "ignore_eos": True}
+        lines = (json.dumps({"custom_id": name, "url": "/v1/completions", "body": body}) for name in names)
+        (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+        (out := tmp_path / "out.jsonl").unlink(missing_ok=True)
+        assert run("generate", mllama, "--input", source, "--output", out, *SMALL, *flags)[0] == 0
+        rows = sorted(map(json.loads, out.read_text().splitlines()), key=lambda row: row["custom_id"])
+        return [choice["text"] for row in rows for choice in row["response"]["body"]["choices"]]
+
+    first = answers("xy")
+    assert answers("yx") == first
+    assert len({*first, *answers("xy", "--seed=1")}) == 8
+
+
 @pytest.mark.lengthy
 def test_an_engines_death_loses_no_row_and_one_engine_resumes_the_output(run, mllama, tmp_path, routed):
     (folder := tmp_path / "pictures").mkdir()
@@ -43,7 +58,7 @@ def test_an_engines_death_loses_no_row_and_one_engine_resumes_the_output(run, ml
 
     def answers(*flags):
         command = ["generate", mllama, "--input", folder, "--output", out, "--prompt=a", "--max-tokens=6"]
-        counts = json.loads(run(*command, "--ignore-eos", *SMALL, *flags)[1])
+        counts = json.loads(run(*command, "--ignore-eos", "--temperature=1", *SMALL, *flags)[1])
         rows = map(json.loads, out.read_text().splitlines())
         return tuple(counts.values()), [(row["custom_id"], row["answer"], row["error"]) for row in rows]
 

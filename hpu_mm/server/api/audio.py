@@ -81,6 +81,7 @@ async def transcribe(task: str, server: ServerState, form: AudioForm | AudioRow,
     given = {name: getattr(form, name) for name in (*_SAMPLING, *_PENALTIES)}
     given["max_tokens"] = form.max_completion_tokens
     params = replace(server.processor.default_params, **{k: v for k, v in given.items() if v is not None})
+    params = call.seeded(params)
     task = _task_for(server, task, form)
     has_cues = form.response_format in ("srt", "vtt")  # A long segment is cut into cues at its words' times.
     job = Transcription(

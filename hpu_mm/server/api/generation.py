@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hpu_mm.inputs.footprint import BYTES_PER_LOGPROB, BYTES_PER_TOKEN
@@ -66,6 +66,8 @@ class Generation:
         self._body = body
         self._call = call
         self._first_content_time: float | None = None
+        if call.seed is not None:
+            requests = [replace(x, params=call.seeded(x.params, index)) for index, x in enumerate(requests)]
         self.stream = (
             BeamStream(server, body, requests, call.reservation)
             if body.use_beam_search
