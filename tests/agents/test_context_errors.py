@@ -82,6 +82,22 @@ def test_a_large_picture(client, side):
     assert_all_chats(client, *parts, {"type": "image", "source": source})
 
 
+def test_a_count_leaves_the_answer_the_same_room_as_a_reply_does(client):
+    data = data_url(chats.picture(0).resize((196, 196))).partition(",")[2]
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    counts = []
+    for limit in ({"max_tokens": 1}, {"max_tokens": 100}, {}):
+        body = {"messages": [chats.user(picture)] * 3, "truncation": "auto", **limit}
+        counted = client.post("/v1/messages/count_tokens", json=body).json()
+        reply = client.post("/v1/messages", json=body | {"stop_sequences": list("aeiou ")}).json()
+        counts.append(reply["usage"]["input_tokens"] + reply["usage"]["cache_read_input_tokens"])
+        assert (counted["input_tokens"], counted.get("dropped_media")) == (
+            counts[-1],
+            reply.get("dropped_media"),
+        )
+    assert counts[0] > max(counts[1:])
+
+
 def test_a_token_limit_beyond_the_context_is_no_error(client):
     body = {"messages": [chats.user("a b " * 40)], "max_tokens": 32_000, "ignore_eos": True}
     assert client.post("/v1/chat/completions", json=body).json()["usage"]["total_tokens"] == CONTEXT

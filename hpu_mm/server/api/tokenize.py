@@ -1,5 +1,6 @@
 """Serves vLLM's tokenizer routes, which run no model: `/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from hpu_mm.constraints.answer_rules import ChatStyle
@@ -23,6 +24,7 @@ class TokenizeBody(Conversation):
     model: str | None = None
     prompt: str | None = None
     return_token_strs: bool = False
+    max_tokens: int | None = None  # The answer's room decides how much media is scaled down or dropped.
 
 
 class DetokenizeBody(Body):
@@ -58,7 +60,10 @@ def _draft(server: ServerState, body: TokenizeBody, options: RequestOptions) -> 
     """Drafts a chat as the route that answers it would, which for an embedder is `/v1/embeddings`."""
     processor = server.processor
     if not processor.limits.is_pooling:
-        return draft_conversation(server, body, processor.default_params, options, ChatStyle())
+        params = replace(
+            processor.default_params, max_tokens=None if body.max_tokens == -1 else body.max_tokens
+        )
+        return draft_conversation(server, body, params, options, ChatStyle())
     if processor.pooling.task == "score":
         raise RequestError("this model is a reranker, and reads no chats; tokenize a prompt in their place")
     if body.truncation == "auto":

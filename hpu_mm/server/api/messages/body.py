@@ -100,14 +100,18 @@ class MessagesBody(Body):
             if x.get("output_config")
         )
         efforts = [config.effort for config in (self.output_config, *configs) if config.effort]
+        last = messages[-1] if messages else {}
         return {
             "model": self.model,
             "messages": messages,
-            "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
+            # A message is continued at the end of its text, which would cut off its calls.
+            "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
             "tools": self.toolbox.chat_tools(),
             "reasoning_effort": efforts[-1] if efforts else None,
             "chat_template_kwargs": thinks | self.chat_template_kwargs,
             "truncation": self.truncation,
+            # A `max_tokens` of 0 only fills the prefix cache, and the writer drops the one token.
+            "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
         }
 
     def as_chat(self) -> Json:
@@ -119,8 +123,6 @@ class MessagesBody(Body):
             given_fields(self, *_SHARED_FIELDS)
             | self.conversation()
             | {
-                # A `max_tokens` of 0 only fills the prefix cache, and the writer drops the one token.
-                "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
                 "stop": self.stop_sequences,
                 "thinking_token_budget": self.thinking.budget_tokens if self.thinking else None,
                 "tool_choice": choices.get(choice.type, choice.type),
