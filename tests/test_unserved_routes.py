@@ -55,6 +55,8 @@ def refusal(reply):
         ("POST /v1/chat/completion", 404, "did you mean /v1/chat/completions?"),
         ("GET /v1/batches/batch_1", 404, "hpu-mm run-batch"),
         ("GET /v1/responses/resp_1", 404, "it stores nothing"),
+        ("POST /v1/responses/compact", 404, "ask the model for a summary"),
+        ("POST /v1/responses/input_tokens", 404, "/v1/messages/count_tokens"),
         ("GET /", 404, "GET /openapi.json lists its routes"),
         pytest.param("GET /" + "a/" * 20_000 + "b", 404, "GET /openapi.json lists its routes", id="long"),
         ("GET /v1/chat/completions", 405, "use POST"),

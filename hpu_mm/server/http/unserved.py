@@ -22,6 +22,8 @@ _REPLACEMENTS = {
     "/v1/(messages/)?batches(/.*)?": "answer a batch file with the command hpu-mm run-batch",
     "/v1/(files|uploads)(/.*)?": "send a file as a data URL, or a batch to the command hpu-mm run-batch",
     "/v1/(responses/resp.*|conversations(/.*)?)": "it stores nothing, so send the whole history each time",
+    "/v1/responses/compact": "ask the model for a summary, and send that in place of the history",
+    "/v1/responses/input_tokens": "count a chat's tokens with /tokenize or /v1/messages/count_tokens",
     "/v1/complete": "use /v1/messages",
     "/(sleep|wake_up|is_sleeping)": "stop the server and start it again, which --recipe-cache makes faster",
     "/reset_(prefix|mm|encoder)_cache": "give a request a new cache_salt to bypass the caches",
