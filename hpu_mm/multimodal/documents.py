@@ -287,7 +287,7 @@ def _declared_kind(source: Any, filename: str) -> str:
     if isinstance(source, str) and url_scheme(source) == "data":
         media_type = source[len("data:") : _HEAD_BYTES].partition(";")[0].lower()
         return kind_of(filename) or kind_of(f"file{mimetypes.guess_extension(media_type) or ''}")
-    return kind_of(filename if isinstance(source, bytes | bytearray) else source)
+    return kind_of(source if isinstance(source, str | Path) else filename)
 
 
 def _is_text(file: FileContent, declared_kind: str) -> bool:

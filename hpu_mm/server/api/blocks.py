@@ -127,7 +127,8 @@ def given_fields(body: BaseModel, *names: str) -> Json:
 def required(part: Json, key: str, kind: Any = str) -> Any:
     """Returns `part[key]`, and raises `RequestError` if that is missing or of another type."""
     if not isinstance(value := part.get(key), kind):
-        raise RequestError(f"an item of type {brief(part.get('type'))} lacks its {key}, or has a wrong one")
+        of_type = f" of type {brief(part['type'])}" if part.get("type") else ""
+        raise RequestError(f"an item{of_type} lacks its {key}, or has a wrong one")
     return value
 
 

@@ -17,6 +17,7 @@ from hpu_mm.utils.validation import brief
 _BILLING_LINE = re.compile(r"\s{0,8}x-anthropic-billing-header:.*\n*", re.IGNORECASE)
 # These keys of a block are read here. `parsed_output` is the client's own parse of an answer's text.
 _READ_KEYS = ("type", "text", "source", "title", "context", "citations", "parsed_output", "transformations")
+_PDF = "application/pdf"
 _DEFAULT_TRANSFORMATIONS: tuple[Any, ...] = (None, {}, {"oversized_image": "downsize"})
 
 
@@ -25,11 +26,14 @@ def chat_messages(system: Any, messages: Sequence[Json], toolbox: Toolbox) -> li
     last_user = max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=0)
     converted = list(_system_message(system, toolbox, is_shown=True))
     for index, message in enumerate(messages):
-        if required(message, "role") == "system":
-            has_expired = message.get("clear_at") == "next_user_message" and index < last_user
-            converted += _system_message(message.get("content") or [], toolbox, is_shown=not has_expired)
-        else:
-            converted += _messages_of(message, toolbox)
+        try:
+            if required(message, "role") == "system":
+                has_expired = message.get("clear_at") == "next_user_message" and index < last_user
+                converted += _system_message(message.get("content") or [], toolbox, is_shown=not has_expired)
+            else:
+                converted += _messages_of(message, toolbox)
+        except RequestError as error:
+            raise error.at(f"messages.{index}") from None
     return converted
 
 
@@ -121,8 +125,10 @@ def _content_part(block: Json) -> Json:
     if source.get("type") == "text" and kind == "document":
         return _text(required(source, "data"))
     if source.get("type") not in ("base64", "url"):
-        raise RequestError(f"the source of an {kind} must be base64 or url, as no file is stored here")
-    url = required(source, "url") if source["type"] == "url" else f"data:;base64,{required(source, 'data')}"
+        raise RequestError(f"the {kind}'s source must be base64 or url, as no file is stored here")
+    # A file that is declared as a PDF is never read as text, and stays unread if `truncation` drops it.
+    prefix = f"data:{_PDF if source.get('media_type') == _PDF else ''};base64,"
+    url = required(source, "url") if source["type"] == "url" else prefix + required(source, "data")
     return (
         {"type": "image_url", "image_url": url}
         if kind == "image"

@@ -163,6 +163,8 @@ class Toolbox:
         choice = self._choice
         if choice.type == "none":
             return []
+        if choice.type == "tool" and not choice.name:
+            raise RequestError("a tool_choice of type tool needs its name")
         functions = {name: x for name, x in self._functions.items() if name not in self._removed}
         if choice.type == "tool" and choice.name in self._hosted and choice.name not in functions:
             raise hosted_tools.forced(choice.name)

@@ -28,9 +28,12 @@ def loaded_tools(items: Sequence[Json]) -> list[AnyTool]:
 
 
 def without_old_reasoning(items: Sequence[Json]) -> list[Json]:
-    """Leaves out the reasoning from before the user's last message."""
+    """Empties the reasoning from before the user's last message. Each item keeps its index, for errors."""
     last = max((index for index, item in enumerate(items) if item.get("role") == "user"), default=0)
-    return [item for index, item in enumerate(items) if index > last or item.get("type") != "reasoning"]
+    return [
+        item if index > last or item.get("type") != "reasoning" else {"type": "reasoning"}
+        for index, item in enumerate(items)
+    ]
 
 
 def messages_of(items: Sequence[Json], instructions: str, toolbox: Toolbox) -> list[Json]:
@@ -45,7 +48,7 @@ def messages_of(items: Sequence[Json], instructions: str, toolbox: Toolbox) -> l
             messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
-    for item in items:
+    def add(item: Json) -> None:
         kind = _type_of(item)
         if kind == "message":
             parts = _parts_of(item.get("content"))
@@ -69,6 +72,12 @@ def messages_of(items: Sequence[Json], instructions: str, toolbox: Toolbox) -> l
             messages.append({"role": "tool", **ids, "content": _parts_of(_RESULTS[kind](item))})
         elif kind not in ("additional_tools", "configuration_update"):  # The body applies these.
             raise _refusal(kind)
+
+    for index, item in enumerate(items):
+        try:
+            add(item)
+        except RequestError as error:
+            raise error.at(f"input.{index}") from None
     for message in messages:
         if "reasoning_content" in message:
             message["reasoning_content"] = "".join(message["reasoning_content"])

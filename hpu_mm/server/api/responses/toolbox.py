@@ -147,6 +147,8 @@ class Toolbox:
             if names := by_label.get((kind, space, own_name)):
                 # A bare name means the tool outside of any namespace, if there is one.
                 chosen.update([name for name in names if not self._entries[name].namespace] or names)
+            elif kind in ("function", "custom", "namespace") and not own_name:
+                raise RequestError(f'a tool_choice of type {kind} needs its "name" beside "type"')
             elif not (kind.startswith(HOSTED_TYPES) or kind in self._hosted):
                 raise RequestError(
                     f"tool_choice asks for {brief(own_name or kind)}, which is not in tools; add it there"

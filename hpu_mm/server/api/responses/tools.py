@@ -4,7 +4,7 @@ import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from jsonschema import Draft202012Validator
-from pydantic import ConfigDict, Discriminator, Field, Tag
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
 from hpu_mm.server.api.bodies import ANY_VALUE, MAX_TOOLS, Body, Function, NoopFields, at_most
 from hpu_mm.server.api.responses import schemas
@@ -58,6 +58,13 @@ class ClientTool(Body):
 
 class FunctionTool(ClientTool, Function):
     CALL = "function_call"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_chat_form(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("function"):
+            raise ValueError('this tool has the form of a chat\'s; put its name and parameters beside "type"')
+        return given
 
     def function(self) -> Json:
         return {"description": self.description, "parameters": self.parameters, "strict": self.strict}

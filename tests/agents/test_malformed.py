@@ -1,0 +1,67 @@
+"""These tests send faulty requests. An error must say what is wrong and where, and no content may be lost."""
+
+import base64
+
+import pytest
+
+from tests.support import scripted
+from tests.support.chats import user
+
+
+@pytest.fixture(scope="module")
+def client(checkpoint):
+    with scripted.in_process(checkpoint("qwen2.5-vl-tiny"), max_model_len=256) as client:
+        yield client
+
+
+def refusal(client, path, **body):
+    reply = client.post(path, json=body)
+    assert reply.status_code == 400, reply.text
+    return reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("truncation", ["auto", "disabled"])
+@pytest.mark.parametrize("data", [7, [[]], {"url": "a"}])
+def test_file_data_of_a_wrong_type(client, data, truncation):
+    messages = [user({"type": "file", "file": {"file_data": data}})]
+    message = refusal(client, "/v1/chat/completions", messages=messages, truncation=truncation)
+    assert "file_data must be a data URL" in message
+
+
+def test_an_error_names_the_place_of_its_item_in_the_request(client):
+    items = [{"type": "reasoning", "summary": []}, user("a"), {"content": "b"}]
+    fields = {"instructions": "c", "reasoning": {"context": "current_turn"}}
+    assert refusal(client, "/v1/responses", input=items, **fields).startswith(
+        "input.2: an item lacks its role"
+    )
+    messages = [user("a"), {"role": "assistant", "content": [{"type": "tool_use", "name": "b", "input": {}}]}]
+    message = refusal(client, "/v1/messages", system="c", messages=messages)
+    assert message.startswith("messages.1: an item of type 'tool_use' lacks its id")
+
+
+@pytest.mark.parametrize("truncation", ["auto", "disabled"])
+def test_an_error_page_that_is_sent_as_a_pdf_is_not_read_as_text(client, truncation):
+    data = base64.b64encode(b"<html>Not Found</html>").decode()
+    document = {
+        "type": "document",
+        "source": {"type": "base64", "media_type": "application/pdf", "data": data},
+    }
+    message = refusal(client, "/v1/messages", messages=[user(document)], max_tokens=1, truncation=truncation)
+    assert "not in a supported format" in message
+
+
+def test_a_tool_or_a_choice_in_the_form_of_another_api(client):
+    nested, flat = {"type": "function", "function": {"name": "a"}}, {"type": "function", "name": "a"}
+    assert 'parameters beside "type"' in refusal(client, "/v1/responses", input="a", tools=[nested])
+    assert 'needs its "name"' in refusal(client, "/v1/responses", input="a", tools=[flat], tool_choice=nested)
+    choice = {"type": "tool"}
+    assert "needs its name" in refusal(client, "/v1/messages", messages=[user("a")], tool_choice=choice)
+
+
+def test_a_last_call_without_a_result_stays_in_the_prompt(client):
+    def count(arguments):
+        call = {"type": "tool_use", "id": "a", "name": "b", "input": arguments}
+        messages = [user("a"), {"role": "assistant", "content": [call]}]
+        return client.post("/v1/messages/count_tokens", json={"messages": messages}).json()["input_tokens"]
+
+    assert count({"path": "notes.txt"}) > count({})
