@@ -70,6 +70,15 @@ def prefer_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def limit_onednn_caches() -> None:
+    """Bounds the matmul kernels that oneDNN and torch's wrapper of it keep. Both read their variable once.
+
+    Each new length of a prompt adds kernels, so the default of 1,024 grows a process by hundreds of MiB.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+
+
 def lazy_mode() -> str | None:
     """Returns PT_HPU_LAZY_MODE: "1" for lazy mode, "0" for compile mode, or None if unset."""
     return os.environ.get("PT_HPU_LAZY_MODE")

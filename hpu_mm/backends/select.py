@@ -91,6 +91,7 @@ def _open_other_device(config: EngineConfig) -> "Backend":
 
         return open_gpu(config)
     env.prefer_huge_pages()
+    env.limit_onednn_caches()
     from hpu_mm.backends.cpu import CpuBackend
 
     rounds_to_fp8 = "fp8" in (config.quantization, config.kv_cache_dtype)
