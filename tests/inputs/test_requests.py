@@ -75,7 +75,7 @@ def test_a_bad_conversation(llm, chat, message):
 
 @pytest.mark.parametrize("settings", [{"logit_bias": {512: 1.0}}, {"stop_token_ids": [9999]}])
 def test_an_id_without_a_logit(llm, settings):
-    assert_refused(llm, llm.generate, "fine", "fine", "go from 0 to 511", SamplingParams(**settings))
+    assert_refused(llm, llm.generate, "fine", "fine", "ids from 0 to 511", SamplingParams(**settings))
 
 
 @pytest.mark.parametrize(
