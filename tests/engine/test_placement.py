@@ -87,6 +87,7 @@ def test_engines_on_the_cpu_share_its_memory(host):
     assert [x.config.gpu_memory_utilization for x in places] == [0.005] * 4
     assert [x.config.profile_dir for x in places] == [f"traces/engine{number}" for number in range(4)]
     assert str(places[1]) == "the CPUs 4-7,20-23"
+    assert str(places[1]._replace(modules=(3,))) == "the Gaudi module 3 and the CPUs 4-7,20-23"
     assert "HABANA_VISIBLE_MODULES" not in places[1].variables
     assert str(place(17, device="cpu")[0]) == "every CPU"
 

@@ -29,7 +29,8 @@ class Placement(NamedTuple):
     variables: dict[str, str] | None = None  # This is its process's environment, or None for our own.
 
     def __str__(self) -> str:
-        cards = f"the Gaudi modules {', '.join(map(str, self.modules))} and " if self.modules else ""
+        noun = "modules" if len(self.modules) > 1 else "module"
+        cards = f"the Gaudi {noun} {', '.join(map(str, self.modules))} and " if self.modules else ""
         return cards + (f"the CPUs {_as_cpu_list(self.cpus)}" if self.cpus else "every CPU")
 
 
