@@ -88,7 +88,9 @@ class Prompter:
         turns, restore_texts = without_dropped_texts(turns, rules, self.tool_format)
         options = {**options, "tools": tools if tools and rules.prints_tools else None}
         messages = as_messages(turns, options, rules, self.media_text, self._gap)
-        return restore_texts(self.tokenizer.render(template, messages, options)), turns
+        text = restore_texts(self.tokenizer.render(template, messages, options))
+        # An agent that shortens a tool's output may cut an emoji in half, and resends that in every turn.
+        return re.sub("[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text), turns
 
     def render_unchanged(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> str:
         """Applies the chat template as `render` does, but refuses the turns that `render` would rewrite."""

@@ -188,6 +188,14 @@ def test_arguments_that_no_template_could_print_stay_text(engine, arguments):
     assert json.dumps(arguments) in prompt
 
 
+def test_half_an_emoji_in_a_result_does_not_end_the_chat(engine):
+    def tokens(text):
+        history = [user("go"), {"role": "assistant", "tool_calls": [call("a", {})]}, result("a", text)]
+        return answer(engine("mllama-tiny"), history, tools=TOOLS).prompt_token_ids
+
+    assert tokens("cut \ud83d here") == tokens("cut \ufffd here")
+
+
 def test_a_placeholder_across_two_parts_of_a_result_is_text(engine):
     calling = {"role": "assistant", "tool_calls": [call("a", {})]}
     history = [user("go"), calling, result("a", ["see <|ima", "ge|>"])]

@@ -70,7 +70,7 @@ def scaled(name, size):
         NAMES,
         CHUNKINGS,
         usual=lambda name, x: name == "mllama-tiny" or x[0] in ((3, 7, 50, 2048) if is_main(name) else (50,)),
-        quick=lambda name, x: name == "mllama-tiny" or (is_main(name) and x[0] == 50),
+        quick=lambda name, x: (name == "mllama-tiny" and x[0] > 1) or (is_main(name) and x[0] == 50),
     ),
 )
 def test_any_chunk_size(checkpoint, expected, name, chunking):
