@@ -60,7 +60,7 @@ def scores(found):
 @pytest.mark.parametrize(
     ("name", "template"),
     [
-        pytest.param(*pair, id=f"{pair[0]}-{index}", marks=[pytest.mark.lengthy] * (index >= 3))
+        pytest.param(*pair, id=f"{pair[0]}-{index}", marks=[pytest.mark.lengthy] * (index >= 2))
         for index, pair in enumerate(CHATTERS)
     ],
 )

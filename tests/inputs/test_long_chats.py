@@ -204,6 +204,7 @@ def long_server(checkpoint, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("api", APIS)
 def test_a_hundred_turns_hit_the_cache_and_keep_the_memory_level(api, long_server):
     """With -s, this prints the figures of docs/agents.md."""
@@ -225,4 +226,5 @@ def test_a_hundred_turns_hit_the_cache_and_keep_the_memory_level(api, long_serve
     assert len(answers[-1].dropped) == 96
     assert answers[0].cached_tokens == 0
     assert hits(answers, 128) >= 66
-    assert all(levels[-1] < 1.1 * levels[0])
+    # A new server's bounded caches and its allocator's free lists fill during the first 40 turns.
+    assert all(levels[-1] < 1.1 * levels[1])

@@ -12,7 +12,7 @@ TEXTS = ["café 🙂 ba da", "a🦜b", "猫の bako"]
 HELLO = [{"role": "user", "content": "hi"}]
 
 
-@pytest.fixture(scope="module", params=["mllama-tiny", "phi3v-tiny"])
+@pytest.fixture(scope="module", params=["mllama-tiny", pytest.param("phi3v-tiny", marks=pytest.mark.lengthy)])
 def name(request):
     return request.param
 

@@ -89,6 +89,7 @@ def test_when_a_rank_is_killed_the_engine_and_the_server_exit(mllama):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.lengthy
 def test_when_the_server_is_killed_no_process_is_left_to_hold_shared_memory(phi):
     with serving(phi, *LIMITS, "--distributed-executor-backend=mp") as server:
         with endless_picture_stream(server):
