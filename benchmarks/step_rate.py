@@ -207,6 +207,6 @@ if __name__ == "__main__":
     use_waiting_back_end()
     if sys.argv[1:]:
         start_child = process.start_child
-        process.start_child = lambda module, variables: start_child("benchmarks.step_rate", variables)
+        process.start_child = lambda _, *arguments: start_child("benchmarks.step_rate", *arguments)
         sys.exit(cli.main())
     compare()
