@@ -77,13 +77,7 @@ class ToolFormat(NamedTuple):
         return {"anyOf": [*calls, self._call_schema({"enum": list(others)}, {})] if others else calls}
 
     def _call_schema(self, name: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        properties = {"name": name, self.arguments_key: {"type": "object", **arguments}}
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": list(properties),
-            "additionalProperties": False,
-        }
+        return object_of({"name": name, self.arguments_key: {"type": "object", **arguments}})
 
 
 def as_object(arguments: Any) -> Mapping[str, Any]:
@@ -117,3 +111,18 @@ def detected_format(tokenizer: Tokenizer) -> ToolFormat | None:
         return DELIMITED
     is_tagged = any("<function=" in text and "<parameter=" in text for text in tokenizer.chat_templates)
     return TAGGED_PARAMETERS if is_tagged else None
+
+
+def object_of(required: Mapping[str, Any], /, **optional: Any) -> dict[str, Any]:
+    """Returns the JSON schema of an object that has these properties and no others."""
+    return {
+        "type": "object",
+        "properties": {**required, **optional},
+        "required": list(required),
+        "additionalProperties": False,
+    }
+
+
+def one_of(*values: str) -> dict[str, Any]:
+    """Returns the JSON schema of a string that is one of these values."""
+    return {"type": "string", "enum": list(values)}

@@ -61,7 +61,7 @@ class _Engine:
 
 
 class Router:
-    """A router chooses the engine for each request. It takes no lock, so its caller must hold one."""
+    """A router chooses the engine for each request. It takes no lock, so only one thread may call it."""
 
     def __init__(self, num_engines: int, block_size: int, max_num_seqs: int) -> None:
         self._engines = [_Engine() for _ in range(num_engines)]

@@ -7,6 +7,7 @@ the schema in the prompt. The names of the arguments are Anthropic's, which the 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from hpu_mm.chat.tool_formats import object_of, one_of
 from hpu_mm.server.http.replies import Json
 
 
@@ -20,20 +21,11 @@ class Definition(NamedTuple):
 
     @property
     def schema(self) -> Json:
-        return {
-            "type": "object",
-            "properties": {**self.required, **self.optional},
-            "required": list(self.required),
-            "additionalProperties": False,
-        }
+        return object_of(self.required, **self.optional)
 
 
 def _of(kind: str, description: str) -> Json:
     return {"type": kind, "description": description}
-
-
-def _one_of(*values: str) -> Json:
-    return {"type": "string", "enum": list(values)}
 
 
 def _integers(count: int, description: str) -> Json:
@@ -49,7 +41,7 @@ def _with_actions(opening: str, key: str, actions: dict[str, Definition]) -> Def
 
     description = "\n".join([opening, *(line(name, action) for name, action in actions.items())])
     arguments = {name: x for action in actions.values() for name, x in action.schema["properties"].items()}
-    return Definition(description, {key: _one_of(*actions)}, arguments)
+    return Definition(description, {key: one_of(*actions)}, arguments)
 
 
 _BASH = Definition(
@@ -106,7 +98,7 @@ _POINT = {"coordinate": _integers(2, "The point [x, y], in pixels from the scree
 _TEXT = {"text": _of("string", 'Text to type, or keys to press or hold, such as "Return" or "ctrl+s".')}
 _SECONDS = {"duration": _of("integer", "The time in seconds.")}
 _REPEAT = {"repeat": _of("integer", "How often to press the keys.")}
-_DIRECTION = {"scroll_direction": _one_of("up", "down", "left", "right")}
+_DIRECTION = {"scroll_direction": one_of("up", "down", "left", "right")}
 _AMOUNT = {"scroll_amount": _of("integer", "The distance in steps of the mouse wheel.")}
 _REGION = {"region": _integers(4, "The rectangle [left, top, right, bottom], in pixels.")}
 _CLICKS = {
@@ -156,8 +148,8 @@ def computer(kind: str, size: Sequence[int | None], can_zoom: bool) -> Definitio
 
 
 _XY = {"x": {"type": "integer"}, "y": {"type": "integer"}}
-_AT_POINT = Definition("", {"type": _one_of("coordinate")} | _XY).schema
-_AT_ELEMENT = Definition("", {"type": _one_of("ref"), "ref": {"type": "string"}}).schema
+_AT_POINT = Definition("", {"type": one_of("coordinate")} | _XY).schema
+_AT_ELEMENT = Definition("", {"type": one_of("ref"), "ref": {"type": "string"}}).schema
 _ELEMENT = {"target": _AT_ELEMENT}
 # Gemma 4's chat template does not print anyOf, so the description repeats the choices.
 _EITHER = 'An object with the type "coordinate", x and y, or with the type "ref" and a ref.'
@@ -170,7 +162,7 @@ _PAGE_ACTIONS = {  # Each of these also takes the id of a tab other than the act
     "zoom": Definition("Takes an enlarged picture of a part of the page.", _REGION),
     "read_page": Definition(
         "Lists the page's elements, each with the ref that other tools take as a target.",
-        optional={"filter": _one_of("all", "interactive"), "depth": {"type": "integer"}}
+        optional={"filter": one_of("all", "interactive"), "depth": {"type": "integer"}}
         | {"ref": _of("string", "The element whose content to list.")},
     ),
     "find": Definition("Finds the refs of elements.", {"query": _of("string", "The elements, in words.")}),

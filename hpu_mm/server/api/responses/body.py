@@ -7,9 +7,7 @@ from pydantic import Field, create_model, model_validator
 
 from hpu_mm.config import Truncation
 from hpu_mm.server.api import hosted_tools
-from hpu_mm.server.api.blocks import (
-    given_fields,
-)
+from hpu_mm.server.api.blocks import given_fields
 from hpu_mm.server.api.bodies import (
     ANY_VALUE,
     OFF,

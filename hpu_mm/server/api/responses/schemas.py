@@ -3,6 +3,7 @@
 No schema has a `$ref`, because some chat templates do not print those.
 """
 
+from hpu_mm.chat.tool_formats import object_of, one_of
 from hpu_mm.server.http.replies import Json
 
 _TEXT = {"type": "string"}
@@ -11,21 +12,8 @@ _TEXTS = {"type": "array", "items": _TEXT, "minItems": 1}
 _POINT = {"x": _INTEGER, "y": _INTEGER}
 
 
-def object_of(required: Json, **optional: Json) -> Json:
-    return {
-        "type": "object",
-        "properties": required | optional,
-        "required": list(required),
-        "additionalProperties": False,
-    }
-
-
-def _choice(*values: str) -> Json:
-    return {"type": "string", "enum": list(values)}
-
-
 _POINTER_ACTIONS: dict[str, Json] = {
-    "click": {**_POINT, "button": _choice("left", "right", "wheel", "back", "forward")},
+    "click": {**_POINT, "button": one_of("left", "right", "wheel", "back", "forward")},
     "double_click": _POINT,
     "move": _POINT,
     "scroll": {**_POINT, "scroll_x": _INTEGER, "scroll_y": _INTEGER},
@@ -38,8 +26,8 @@ _OTHER_ACTIONS: dict[str, Json] = {
     "wait": {},
 }
 _ACTIONS = [
-    *(object_of({"type": _choice(name), **needs}, keys=_TEXTS) for name, needs in _POINTER_ACTIONS.items()),
-    *(object_of({"type": _choice(name), **needs}) for name, needs in _OTHER_ACTIONS.items()),
+    *(object_of({"type": one_of(name), **needs}, keys=_TEXTS) for name, needs in _POINTER_ACTIONS.items()),
+    *(object_of({"type": one_of(name), **needs}) for name, needs in _OTHER_ACTIONS.items()),
 ]
 # The description repeats the actions, for a chat template that does not print `anyOf`.
 _ACTION_LIST = ", ".join(
@@ -61,8 +49,8 @@ PATCH = object_of(
         "operation": {
             "type": "object",
             "anyOf": [
-                object_of({"type": _choice("create_file", "update_file"), "path": _TEXT, "diff": _TEXT}),
-                object_of({"type": _choice("delete_file"), "path": _TEXT}),
+                object_of({"type": one_of("create_file", "update_file"), "path": _TEXT, "diff": _TEXT}),
+                object_of({"type": one_of("delete_file"), "path": _TEXT}),
             ],
         }
     }

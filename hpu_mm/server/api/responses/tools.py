@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from jsonschema import Draft202012Validator
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
+from hpu_mm.chat.tool_formats import object_of
 from hpu_mm.server.api.bodies import ANY_VALUE, MAX_TOOLS, Body, Function, NoopFields, at_most
 from hpu_mm.server.api.responses import schemas
 from hpu_mm.server.http.replies import Json
@@ -103,7 +104,7 @@ class CustomTool(ClientTool):
             text["pattern"] = f"^(?:{_without_anchors(pattern)})$"
         elif grammar := self.grammar("lark"):  # llguidance cannot enforce this inside a JSON string.
             text["description"] += f" It must follow this Lark grammar:\n{grammar}"
-        parameters = schemas.object_of({"input": text})
+        parameters = object_of({"input": text})
         return {
             "description": self.description,
             "parameters": parameters,
@@ -218,7 +219,7 @@ class SearchTool(ClientTool):
     def function(self) -> Json:
         return {
             "description": self.description or "Finds more tools, which can then be called.",
-            "parameters": self.parameters or schemas.object_of({"query": {"type": "string"}}),
+            "parameters": self.parameters or object_of({"query": {"type": "string"}}),
         }
 
     def _is_valid(self, arguments: Any) -> bool:
