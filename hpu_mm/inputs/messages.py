@@ -18,6 +18,7 @@ from hpu_mm.utils.page_ranges import PageRanges
 from hpu_mm.utils.validation import brief
 
 MAX_MESSAGES = 8192
+PLACE = "place in the request"
 _MAX_PARTS = 16_384  # This limit counts the parts and tool calls of all messages together.
 _MAX_LISTED = 4096  # One part may list this many items, such as a video's frames.
 _MAX_BYTES_PER_CHAR = 4
@@ -30,7 +31,7 @@ _KINDS = {
 }
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _ROLES = {"developer": "system", "function": "tool"}
-_READ_KEYS = ("role", "content", "refusal", "tool_calls", "function_call")
+_READ_KEYS = ("role", "content", "refusal", "tool_calls", "function_call", PLACE)
 # These are qwen-vl-utils' options. The media loader refuses one that a model or a kind of media lacks.
 _PART_OPTIONS = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
@@ -44,6 +45,18 @@ _LABELS = (
 _DETAILS = ("auto", "low", "high", "original")
 _BARE_BASE64 = ("JVBERi0", "SUkqA", "TU0AK")  # Some clients send a PDF or a TIFF without "data:".
 _JPEG_FRAMES = "data:video/jpeg;base64,"  # In this form of vLLM's, commas separate the frames.
+
+
+class Place(str):
+    """A place, such as "input.3", says where the client wrote a message that another API has translated.
+
+    The translation stores it under the message's key `PLACE`. No JSON value has this type.
+    """
+
+
+def place_of(messages: Sequence[Mapping[str, Any]], index: int) -> str:
+    """Returns the words with which an error points the client to one of its messages."""
+    return place if isinstance(place := messages[index].get(PLACE), Place) else f"message {index}"
 
 
 def parse_chat(
@@ -86,7 +99,7 @@ def parse_chat(
                 parts.append(message["refusal"])
             calls = list(map(_parse_call, _calls_of(message)))
         except RequestError as error:
-            raise error.at(f"message {index}") from None
+            raise error.at(place_of(messages, index)) from None
         extras = {key: value for key, value in message.items() if value is not None and key not in _READ_KEYS}
         if "reasoning" in extras:  # Our replies use both names, but templates read only one.
             extras.setdefault("reasoning_content", extras["reasoning"])

@@ -26,7 +26,7 @@ from hpu_mm.inputs.footprint import BYTES_PER_TOKEN, host_bytes
 from hpu_mm.inputs.full_context import with_room_to_answer
 from hpu_mm.inputs.long_audio import join_windows
 from hpu_mm.inputs.media_loader import MediaLoader, MediaPlan
-from hpu_mm.inputs.messages import parse_chat, sources_of
+from hpu_mm.inputs.messages import parse_chat, place_of, sources_of
 from hpu_mm.inputs.pooling import PoolingInputs
 from hpu_mm.inputs.prompts import Prompt, parse_prompt
 from hpu_mm.inputs.truncation import History
@@ -211,7 +211,7 @@ class Processor:
             )
         documents = Documents(self.config, self.limits.max_items.get("image"))
         turns = parse_chat(messages, origin, self.checks.check_chars, documents.unopened)
-        history = History.within(turns, self.limits.max_items)
+        history = History.within(turns, self.limits.max_items, partial(place_of, messages))
         draft = draft_history(history)
         return draft._replace(truncated=TruncatedChat(history, draft.sources, draft_history))
 

@@ -6,7 +6,7 @@ follow extend the prompt before them.
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -77,10 +77,13 @@ class History(NamedTuple):
     attachments: Sequence[_Attachment]
 
     @classmethod
-    def within(cls, turns: Sequence[Turn], max_items: Mapping[str, int]) -> "History":
+    def within(
+        cls, turns: Sequence[Turn], max_items: Mapping[str, int], place_of: Callable[[int], str]
+    ) -> "History":
         """Drops media until each kind is within its limit, and opens the documents that remain.
 
-        A kind that the model does not take stays, so that the request is refused.
+        A kind that the model does not take stays, so that the request is refused. `place_of` names a turn in
+        an error.
         """
         attachments: list[_Attachment] = []
         messages = []  # the index of each attachment's message
@@ -100,7 +103,7 @@ class History(NamedTuple):
                 try:
                     attachments[place] = attachment.opened()
                 except RequestError as error:
-                    raise error.at(f"message {messages[place]}") from None
+                    raise error.at(place_of(messages[place])) from None
                 counts[kind] = counts.get(kind, 0) + len(attachments[place].items)
         history = cls(turns, attachments)
         for kind, limit in max_items.items():

@@ -39,6 +39,30 @@ def test_an_error_names_the_place_of_its_item_in_the_request(client):
     assert message.startswith("messages.1: an item of type 'tool_use' lacks its id")
 
 
+BROKEN_PDF = base64.b64encode(b"%PDF-1.4 and no more").decode()
+
+
+@pytest.mark.parametrize("truncation", ["auto", "disabled"])
+def test_the_chat_parsers_errors_name_the_place_that_the_client_wrote(client, truncation):
+    def place(path, **body):
+        return refusal(client, path, truncation=truncation, **body).partition(":")[0]
+
+    call = {"type": "function_call", "call_id": "a", "name": "b", "arguments": "{}"}
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "c"}]}
+    file = {"type": "input_file", "file_data": f"data:application/pdf;base64,{BROKEN_PDF}"}
+    result = {"type": "function_call_output", "call_id": "a", "output": [file]}
+    assert place("/v1/responses", input=[user("a"), thought, call, call, result]) == "input.4"
+    answer = {"role": "assistant", "content": [{"type": "output_text", "txet": "d"}]}
+    assert place("/v1/responses", input=[user("a"), thought, answer, call], instructions="e") == "input.2"
+
+    source = {"type": "base64", "media_type": "application/pdf", "data": BROKEN_PDF}
+    results = user(*({"type": "tool_result", "tool_use_id": name, "content": "a"} for name in "ab"))
+    messages = [results, user({"type": "document", "source": source})]
+    for path in ("/v1/messages", "/v1/messages/count_tokens"):
+        assert place(path, messages=messages, system="b") == "messages.1"
+        assert place(path, messages=[user("a")], system=[{"type": "text", "text": "b", "c": 1}]) == "system"
+
+
 @pytest.mark.parametrize("truncation", ["auto", "disabled"])
 def test_an_error_page_that_is_sent_as_a_pdf_is_not_read_as_text(client, truncation):
     data = base64.b64encode(b"<html>Not Found</html>").decode()

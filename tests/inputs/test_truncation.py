@@ -46,7 +46,7 @@ def sources(turns, kind):
 )
 def test_a_history_keeps_its_newest_items_within_the_limits(rounds, limits):
     for turns in growing(rounds):
-        history = History.within(turns, limits)
+        history = History.within(turns, limits, str)
         for kind, limit in limits.items():
             sent, seen = sources(turns, kind), sources(history.turns, kind)
             assert seen == sent[len(sent) - len(seen) :]
@@ -57,14 +57,14 @@ def test_a_history_keeps_its_newest_items_within_the_limits(rounds, limits):
         for sent, seen in zip(turns, history.turns, strict=True):
             for before, after in zip(sent.parts, seen.parts, strict=True):
                 assert after in (before, f"[{getattr(before, 'kind', '')} omitted]")
-        assert History.within(history.turns, limits).turns == history.turns
+        assert History.within(history.turns, limits, str).turns == history.turns
 
 
 @settings(max_examples=12)
 @given(st.integers(3, 16), st.integers(1, 3), st.integers(0, 1))
 def test_two_turns_in_three_extend_the_turn_before(fitting, per_turn, pause):
     rounds = [["image"] * per_turn, *[[]] * pause] * 40
-    seen = [History.within(turns, {"image": fitting * per_turn}).turns for turns in growing(rounds)]
+    seen = [History.within(turns, {"image": fitting * per_turn}, str).turns for turns in growing(rounds)]
     misses = sum(after[: len(before)] != before for before, after in itertools.pairwise(seen))
     assert 0 < misses <= (40 - fitting + 2) // 3 + 1
     assert min(len(sources(turns, "image")) for turns in seen[fitting * (1 + pause) :]) >= (

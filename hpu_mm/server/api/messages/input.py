@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.messages import PLACE, Place
 from hpu_mm.server.api.blocks import as_parts, required
 from hpu_mm.server.api.messages.signatures import thinking_in
 from hpu_mm.server.api.messages.tools import Toolbox, function_name
@@ -24,17 +25,26 @@ _DEFAULT_TRANSFORMATIONS: tuple[Any, ...] = (None, {}, {"oversized_image": "down
 def chat_messages(system: Any, messages: Sequence[Json], toolbox: Toolbox) -> list[Json]:
     """Returns a chat's messages, and tells `toolbox` which tools the chat loads, adds and removes."""
     last_user = max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=0)
-    converted = list(_system_message(system, toolbox, is_shown=True))
+
+    def translated(index: int, message: Json) -> Iterator[Json]:
+        if required(message, "role") == "system":
+            has_expired = message.get("clear_at") == "next_user_message" and index < last_user
+            yield from _system_message(message.get("content") or [], toolbox, is_shown=not has_expired)
+        else:
+            yield from _messages_of(message, toolbox)
+
+    converted = _placed("system", _system_message(system, toolbox, is_shown=True))
     for index, message in enumerate(messages):
-        try:
-            if required(message, "role") == "system":
-                has_expired = message.get("clear_at") == "next_user_message" and index < last_user
-                converted += _system_message(message.get("content") or [], toolbox, is_shown=not has_expired)
-            else:
-                converted += _messages_of(message, toolbox)
-        except RequestError as error:
-            raise error.at(f"messages.{index}") from None
+        converted += _placed(f"messages.{index}", translated(index, message))
     return converted
+
+
+def _placed(place: str, messages: Iterator[Json]) -> list[Json]:
+    """Runs a translation, so that its own errors and the chat parser's later ones name `place`."""
+    try:
+        return [message | {PLACE: Place(place)} for message in messages]
+    except RequestError as error:
+        raise error.at(place) from None
 
 
 def _system_message(content: Any, toolbox: Toolbox, is_shown: bool) -> Iterator[Json]:

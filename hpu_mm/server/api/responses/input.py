@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hpu_mm.errors import RequestError
+from hpu_mm.inputs.messages import PLACE, Place
 from hpu_mm.server.api import hosted_tools
 from hpu_mm.server.api.blocks import as_parts, required
 from hpu_mm.server.api.responses.schemas import KEY_ORDER
@@ -38,7 +39,8 @@ def without_old_reasoning(items: Sequence[Json]) -> list[Json]:
 
 def messages_of(items: Sequence[Json], instructions: str, toolbox: Toolbox) -> list[Json]:
     """Translates input items into chat messages, joining an answer's reasoning, text and calls into one."""
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    system = {"role": "system", "content": instructions, PLACE: Place("instructions")}
+    messages: list[Json] = [system] if instructions else []
 
     def answer(is_before_text: bool = False) -> Json:
         """Returns the answer that an item belongs to. Nothing may come between a call and its result."""
@@ -74,10 +76,14 @@ def messages_of(items: Sequence[Json], instructions: str, toolbox: Toolbox) -> l
             raise _refusal(kind)
 
     for index, item in enumerate(items):
+        place = Place(f"input.{index}")
         try:
             add(item)
         except RequestError as error:
-            raise error.at(f"input.{index}") from None
+            raise error.at(place) from None
+        # Of the items that an answer joins, only the text has parts that the chat parser can refuse.
+        if messages and (PLACE not in messages[-1] or _type_of(item) == "message"):
+            messages[-1][PLACE] = place
     for message in messages:
         if "reasoning_content" in message:
             message["reasoning_content"] = "".join(message["reasoning_content"])
