@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hpu_mm.qa.references.base import SplitChat
-from tests.support import reference
+from tests.support import on_card, reference
 from tests.support.chats import picture, user
-from tests.support.serving import as_json, wait_for
+from tests.support.serving import as_json, serving, wait_for
 
 MODEL = "mllama-tiny"
 CHAT = [user(picture(3), "what is in the picture")]
@@ -51,6 +51,20 @@ def test_beams_about_a_picture_are_those_of_transformers(server, model, options)
     assert endings == [("stop", x[-1]) if x[-1] in stop_ids else ("length", None) for x in beams]
     assert reply["usage"]["prompt_tokens"] == len(reply["prompt_token_ids"])
     assert reply["usage"]["completion_tokens"] == sum(map(len, beams))
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("mode", ["lazy", pytest.param("compile", marks=pytest.mark.slow)])
+def test_more_beams_than_sequences_on_a_card_compile_nothing(mllama, model, mode):
+    flags = ["--dtype=float32", "--max-model-len=128", "--block-size=32", "--max-num-seqs=2"]
+    flags += [f"--bucket-plan={on_card.ROOT / 'cards/small/plan.json'}", "--limit-mm-per-prompt=image=1"]
+    body = {"messages": as_json(CHAT), "n": 3, "max_tokens": 10, "ignore_eos": True, "stop_token_ids": [9]}
+
+    with serving(mllama, *flags, env=on_card.environment(mode), start_seconds=400) as server:
+        beams = [choice["token_ids"] for choice in search(server, **body).json()["choices"]]
+
+        assert beams == expected_beams(model, model.prompt(SplitChat.of(CHAT)), 3, [9])
+        assert server.metric("hpu_mm:late_compilations_total") == 0
 
 
 def test_each_prompt_of_a_completion_has_its_own_beams(server, model):
