@@ -53,6 +53,7 @@ class BatchJob:
         self._models = server.models
         self._provenance = Provenance(server.processor)
         self._max_model_len = server.processor.limits.max_model_len
+        self._max_items = dict(server.processor.limits.max_items)
         self.output = output
         self._is_by_page = isinstance(source, FolderInput) and source.per_page
         self._ids: list[str] = []  # the id of each line's row, in the input's order
@@ -162,10 +163,12 @@ class BatchJob:
         self._ids.append(key if line.id in self._done else line.id)
 
     def _is_current(self, row: StoredRow, source: Json) -> bool:
-        """Tells whether a stored answer still holds, given its files and the length of the context."""
+        """Tells whether a stored answer still holds, given its files and the limits that shaped it."""
         if row.made_by is None:  # The first releases (no `made_by`) stored a cut-off number as an answer.
             return not (row.is_cut and row.is_number)
         if row.made_by.get("max_model_len", self._max_model_len) < self._max_model_len:
+            return False
+        if row.made_by.get("limit_mm_per_prompt", self._max_items) != self._max_items:
             return False
         return row.source.get("files") == source.get("files")
 
@@ -224,6 +227,8 @@ class BatchJob:
         # context answer this line again.
         if call.is_shrunk_to_fit or _filled_context(content, self._max_model_len):
             made_by = made_by | {"max_model_len": self._max_model_len}
+        if "dropped_media" in content:
+            made_by = made_by | {"limit_mm_per_prompt": self._max_items}
         return {
             "id": line.id,
             "format": FORMAT,

@@ -53,6 +53,8 @@ def run_batch(
         names = ".csv for a spreadsheet, or in .jsonl" if folder else ".jsonl"
         raise ConfigError(f"rows are not written as {suffix}; give the output a name that ends in {names}")
     config = engine_config(arguments)
+    if folder:  # With truncation, an answer about a document's last pages would pass for a whole one.
+        config = replace(config, truncation="disabled")
     if folder and config.max_cached_tokens is None:
         config = replace(config, max_cached_tokens=_FOLDER_CACHED_TOKENS)
     protect_files(arguments, [config], [(arguments.output, Kind.ROWS)])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from hpu_mm.errors import USE_TRUNCATION
 from hpu_mm.multimodal.documents import FEWER_PAGES
 from hpu_mm.utils.nesting import referenced
 
@@ -29,9 +30,11 @@ def chat_about(
 def cause_of(error: Exception, fewer_pages: str) -> str:
     """Returns why a chat from `chat_about` was refused, for a user who never saw its messages or parts.
 
-    `fewer_pages` tells that user how to ask about fewer pages.
+    `fewer_pages` tells that user how to ask about fewer pages. Truncation is not advised, because one
+    question has no old media to lose.
     """
-    return re.sub(r"\Amessage \d+: ", "", str(error)).replace(FEWER_PAGES, fewer_pages)
+    cause = re.sub(r"\Amessage \d+: ", "", str(error))
+    return cause.replace(FEWER_PAGES, fewer_pages).replace(f", {USE_TRUNCATION}", "")
 
 
 def with_descriptions(prompt: str, schema: Any) -> str:

@@ -49,6 +49,14 @@ def test_a_folder_gives_a_row_for_each_page_and_a_column_for_each_field(run, mll
     assert (status, "dtype 'float32'" in errors, out.read_bytes()) == (2, True, written)
 
 
+def test_truncation_never_answers_from_a_part_of_a_file(run, checkpoint, tmp_path):
+    document(tmp_path / "over the context.pdf", 4), document(tmp_path / "over the limit.pdf", 5)
+    ask = ["generate", checkpoint("idefics3-tiny"), "--input", tmp_path, "--prompt=a", "--truncation=auto"]
+    run(*ask, "--output", tmp_path / "a.csv", "--device=cpu", "--max-model-len=40")
+    errors = [error for _, _, error, _ in table(tmp_path / "a.csv")[1:]]
+    assert [("--per-page" in error, "truncation" in error) for error in errors] == [(True, False)] * 2
+
+
 def test_one_file_gets_the_answer_that_is_printed_without_an_output(run, mllama, tmp_path):
     ask = ["generate", mllama, "--file", document(tmp_path / "a.pdf", 1), "--prompt=a", "--max-tokens=4"]
     assert run(*ask, "--output", tmp_path / "a.csv", *SMALL)[0] == 0

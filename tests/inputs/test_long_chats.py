@@ -180,6 +180,11 @@ def test_a_batch_file_follows_the_setting_unless_a_line_has_its_own(run, mllama,
     assert rows["0"]["made_by"]["settings"]["truncation"] == "auto"
     assert "set truncation to auto" in rows["1"]["error"]["message"]
 
+    again = ["run-batch", "--model", mllama, "-i", given, "-o", written, "--truncation=auto"]
+    assert run(*again)[1] == "0 answered, 1 failed, 1 done before\n"
+    assert run(*again, "--limit-mm-per-prompt=image=5")[1] == "2 answered, 0 failed, 0 done before\n"
+    assert "dropped_media" not in written.read_text()
+
 
 @cache
 def screenshot(seed):

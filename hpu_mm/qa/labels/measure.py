@@ -79,7 +79,10 @@ class Questions:
             return processor.draft_prompt(label.prompt, self._params, options=options)
         parts = [media_part(path, kind_of(path), label.pages) for path in label.paths]
         messages = chat_about(parts, label.prompt, dataset.system, dataset.schema)
-        return processor.draft_chat(messages, self._params, {"add_generation_prompt": True}, options=options)
+        # As in a folder run, a file that does not fit is an error and never loses pages.
+        return processor.draft_chat(
+            messages, self._params, {"add_generation_prompt": True}, options=options, truncation="disabled"
+        )
 
     def _run(self, engine: Engine, prepared: Iterator[tuple[Label, Request | str]]) -> Iterator[Score]:
         """Yields each label's score as its answer ends, so that only the running requests take memory.

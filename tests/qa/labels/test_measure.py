@@ -50,6 +50,13 @@ def text_of(model, generation):
     return AutoTokenizer.from_pretrained(model).decode(generation.token_ids, skip_special_tokens=True).strip()
 
 
+def test_truncation_never_measures_a_part_of_a_document(run, card):
+    Path("job/data/a.pdf").write_bytes(documents.saved([chats.picture(seed) for seed in range(5)], "PDF"))
+    path = card([{"file": "a.pdf", "prompt": "a", "expected": "b"}], "max_tokens: 1")
+    (check,) = json.loads(run("qa", path, *LIMITS, "--truncation=auto", "--json")[1])["cards"][0]["checks"]
+    assert "the limit is 4 images" in check["labels"]["misses"][0]["error"]
+
+
 def test_known_misses_give_exactly_that_accuracy(run, card, mllama, monkeypatch):
     lines = []
     for seed in range(7):
