@@ -18,7 +18,7 @@ from hpu_mm.utils.page_ranges import PageRanges
 from hpu_mm.utils.validation import brief
 
 MAX_MESSAGES = 8192
-PLACE = "place in the request"
+PLACE = "_place"  # A translated message has its `Place` under this key, which no template sees.
 _MAX_PARTS = 16_384  # This limit counts the parts and tool calls of all messages together.
 _MAX_LISTED = 4096  # One part may list this many items, such as a video's frames.
 _MAX_BYTES_PER_CHAR = 4
@@ -50,7 +50,7 @@ _JPEG_FRAMES = "data:video/jpeg;base64,"  # In this form of vLLM's, commas separ
 class Place(str):
     """A place, such as "input.3", says where the client wrote a message that another API has translated.
 
-    The translation stores it under the message's key `PLACE`. No JSON value has this type.
+    No JSON value has this type, so a client cannot put its own text in an error's place.
     """
 
 

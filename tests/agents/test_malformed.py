@@ -54,6 +54,8 @@ def test_the_chat_parsers_errors_name_the_place_that_the_client_wrote(client, tr
     assert place("/v1/responses", input=[user("a"), thought, call, call, result]) == "input.4"
     answer = {"role": "assistant", "content": [{"type": "output_text", "txet": "d"}]}
     assert place("/v1/responses", input=[user("a"), thought, answer, call], instructions="e") == "input.2"
+    more = [call, {"role": "assistant", "content": "f"}] * 2
+    assert place("/v1/responses", input=[user("a"), answer, *more]) == "input.1 to input.5"
 
     source = {"type": "base64", "media_type": "application/pdf", "data": BROKEN_PDF}
     results = user(*({"type": "tool_result", "tool_use_id": name, "content": "a"} for name in "ab"))

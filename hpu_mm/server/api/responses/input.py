@@ -50,12 +50,16 @@ def messages_of(items: Sequence[Json], instructions: str, toolbox: Toolbox) -> l
             messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
-    def add(item: Json) -> None:
+    def add(item: Json, place: Place) -> None:
         kind = _type_of(item)
         if kind == "message":
             parts = _parts_of(item.get("content"))
             if (role := required(item, "role")) == "assistant":
-                answer(is_before_text=True)["content"] += parts
+                joined = answer(is_before_text=True)
+                # The chat parser refuses only an answer's parts, so its place spans the items that have some.
+                first = joined[PLACE].partition(" ")[0] if joined["content"] else None
+                joined[PLACE] = Place(f"{first} to {place}") if first else place
+                joined["content"] += parts
             else:
                 messages.append({"role": role, "content": parts})
         elif kind == "agent_message":  # Codex's agents write to each other in this form.
@@ -78,12 +82,11 @@ def messages_of(items: Sequence[Json], instructions: str, toolbox: Toolbox) -> l
     for index, item in enumerate(items):
         place = Place(f"input.{index}")
         try:
-            add(item)
+            add(item, place)
         except RequestError as error:
             raise error.at(place) from None
-        # Of the items that an answer joins, only the text has parts that the chat parser can refuse.
-        if messages and (PLACE not in messages[-1] or _type_of(item) == "message"):
-            messages[-1][PLACE] = place
+        if messages:
+            messages[-1].setdefault(PLACE, place)
     for message in messages:
         if "reasoning_content" in message:
             message["reasoning_content"] = "".join(message["reasoning_content"])
