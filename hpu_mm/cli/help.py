@@ -45,7 +45,7 @@ LISTINGS = {
     "generate": Listing((*_MODEL, "limit_mm_per_prompt", "data_parallel_size"), ("profile_dir",)),
     "embed": Listing(
         (*_MODEL, "data_parallel_size", "runner", "mm_processor_kwargs"),
-        (*_ANSWERS, "speculative_config", "decode_attention", "seed", "profile_dir"),
+        (*_ANSWERS, "speculative_config", "decode_attention", "truncation", "seed", "profile_dir"),
     ),
     "serve": Listing(
         (*_SERVER, *_LIMITS, "data_parallel_size", "truncation", "enable_lora", "recipe_cache"), ("json",)

@@ -30,8 +30,8 @@ def chat_about(
 def cause_of(error: Exception, fewer_pages: str) -> str:
     """Returns why a chat from `chat_about` was refused, for a user who never saw its messages or parts.
 
-    `fewer_pages` tells that user how to ask about fewer pages. Truncation is not advised, because one
-    question has no old media to lose.
+    `fewer_pages` tells that user how to ask about fewer pages. Truncation is not advised, because it
+    would answer from only a part of the files.
     """
     cause = re.sub(r"\Amessage \d+: ", "", str(error))
     return cause.replace(FEWER_PAGES, fewer_pages).replace(f", {USE_TRUNCATION}", "")
