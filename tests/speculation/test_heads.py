@@ -219,6 +219,6 @@ def test_a_quantized_checkpoint_drafts_with_the_values_that_it_stands_for(
     narrow, plain = (case._replace(drafted=Drafted(folder, speculation)) for folder in folders)
     answers, proposals, _, _ = narrow.run(device="cpu")
     traces = plain.traces(answers)
-    wanted = [head_drafts.reference_drafts(traces[x.seed], x)[0] for x in proposals]
+    wanted = [head_drafts.reference_drafts(traces[x.seed], x) for x in proposals]
     assert [x.drafts for x in proposals] == wanted
     assert sum(map(len, wanted)) > 50
